@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint calibrate bench
+
+.venv/.product: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.dev: .venv/.product
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+# The peers pin their own versions, so they get their own environment.
+.venv-bench/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet --editable ".[bench]"
+	touch $@
+
+demo: .venv/.product
+	$(BIN)/partialpool fit examples/rat_tumours.csv "tumours | trials(rats) ~ (1 | experiment)" \
+		--family beta-binomial --prior "dispersion=flat"
+
+test: .venv/.dev
+	$(BIN)/pytest -q -n auto
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+calibrate: .venv/.dev
+	$(BIN)/python tests/calibration.py
+
+bench: .venv-bench/.ready
+	.venv-bench/bin/python bench/run.py $(ROWS)

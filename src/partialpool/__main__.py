@@ -1,0 +1,3 @@
+from partialpool.cli.main import main
+
+main()

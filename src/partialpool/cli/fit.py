@@ -1,0 +1,36 @@
+"""partialpool fit"""
+
+from dataclasses import asdict
+
+from partialpool.cli.options import Data, Formula, Model, Output
+from partialpool.spec.request import probabilities
+
+_ROWS = 100  # of each group table in the terminal
+
+
+def fit(
+    data: Data, formula: Formula, /, *, model: Model = Model(), output: Output = Output()
+) -> None:
+    """Estimate each group's value, with an interval.
+
+    Examples:
+
+    ```
+    partialpool fit cells.csv "fade ~ (1 | cell)"
+    partialpool fit trials.csv "y | se(se) ~ (1 | study)" --level 0.9
+    partialpool fit rats.csv "tumours | trials(rats) ~ (1 | experiment)" \\
+        --family beta-binomial --prior "dispersion=flat" --out groups.csv
+    ```
+    """
+    output.check(data)
+    probabilities(output.level)
+    fitted = model.fit(data, formula)
+    groups = fitted.groups(output.level)
+    document = {
+        "population": fitted.population(output.level),
+        "groups": groups,
+        "accuracy": asdict(fitted.accuracy) | {"met": fitted.accuracy.met},
+        "notes": fitted.notes,
+    }
+    text = fitted.summary(output.level, _ROWS, notes=False) if output.format == "table" else ""
+    output.emit(text, groups, document)

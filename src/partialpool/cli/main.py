@@ -1,0 +1,41 @@
+"""The `partialpool` command."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError
+
+from partialpool.cli.fit import fit
+from partialpool.errors import InputError
+from partialpool.version import __version__
+
+app = App(
+    name="partialpool",
+    version=__version__,
+    help="""Bayesian partial pooling of grouped data, without MCMC.
+
+    ```
+    partialpool fit cells.csv "fade ~ (1 | cell)"
+    partialpool fit --help
+    ```
+    """,
+    result_action="return_value",
+)
+app.command(fit)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8", newline="")
+    try:
+        app(arguments, exit_on_error=False, print_error=False)
+    except (InputError, CycloptsError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # the reader, such as head, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

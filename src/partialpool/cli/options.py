@@ -1,0 +1,85 @@
+"""Options that the commands share, and how results are printed."""
+
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import polars as pl
+from cyclopts import Parameter
+
+from partialpool import api
+from partialpool.data.output import check_destination, csv_text, json_text, write_table
+from partialpool.errors import AccuracyWarning, DataWarning, InputError, quoted
+from partialpool.present.summary import note_lines
+
+Data = Annotated[str, Parameter(help="A CSV or Parquet file.", allow_leading_hyphen=True)]
+Formula = Annotated[str, Parameter(help='The model, in quotes: "y ~ x + (1 | group)".')]
+
+
+def parse_priors(pairs: Sequence[str]) -> dict[str, object]:
+    priors: dict[str, object] = {}
+    for pair in pairs:
+        name, equals, prior = pair.rpartition("=")
+        if not equals or name.strip() in priors:
+            raise InputError(
+                f"--prior {quoted(pair)} should read NAME=PRIOR, once for each name, "
+                'such as "sd=half_normal(1)".'
+            )
+        priors[name.strip()] = prior
+    return priors
+
+
+@Parameter(name="*", group="Model", negative=())
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    family: str | None = None
+    """normal, beta-binomial or gamma-poisson."""
+    prior: list[str] | None = None
+    """NAME=PRIOR, such as "sd=half_normal(1)" or "sigma=0.6". May be repeated."""
+    method: str = "bayes"
+    """bayes, or a plug-in method: ml, reml or james-stein."""
+    tolerance: float | None = None
+    """The numerical error allowed, in posterior SDs; 0.01 by default."""
+    seed: int = 0
+    """The same seed gives the same numbers."""
+
+    def keywords(self) -> dict[str, Any]:
+        options = vars(self) | {"priors": parse_priors(self.prior or [])}
+        del options["prior"]
+        return options
+
+    def fit(self, data: str, formula: str) -> api.Fit:
+        with warnings.catch_warnings():  # they come out among the notes
+            warnings.simplefilter("ignore", DataWarning)
+            warnings.simplefilter("ignore", AccuracyWarning)
+            return api.fit(formula, data, **self.keywords())
+
+
+@Parameter(name="*", group="Output", negative=())
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    level: float = 0.95
+    """The probability that an interval holds."""
+    format: Literal["table", "csv", "json"] = "table"
+    """What goes to standard output."""
+    out: Path | None = None
+    """Also write the table to this .csv, .parquet or .json file."""
+
+    def check(self, *inputs: str) -> None:
+        if self.out is not None:
+            check_destination(self.out, [Path(name).expanduser() for name in inputs])
+
+    def emit(self, text: str, table: pl.DataFrame, document: Mapping[str, Any]) -> None:
+        """`document` is the JSON form; its notes go to stderr."""
+        if self.out is not None:
+            write_table(self.out, table, document)
+        if self.format == "table":
+            print(text)
+        else:
+            sys.stdout.write(csv_text(table) if self.format == "csv" else json_text(document))
+        sys.stdout.flush()
+        for line in note_lines(tuple(document["notes"])):
+            print(line, file=sys.stderr)

@@ -1,0 +1,144 @@
+"""Runs inside the engine: turns many rows into few that have the same likelihood.
+
+A cell is the rows that share all their labels.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import combinations_with_replacement
+
+import narwhals as nw
+import numpy as np
+import polars as pl
+
+from partialpool.arrays import Floats
+from partialpool.data.design import Monomial
+from partialpool.data.source import Frame, collect
+from partialpool.data.table import Table
+from partialpool.spec.syntax import Node
+
+_SAFE_SHARE = 1e-7  # of a sum of squares left after centring, for nine good digits
+
+
+@dataclass(frozen=True)
+class Rows:
+    """R rows, each standing for `count` of the user's. A variable is NaN where those differ."""
+
+    labels: pl.DataFrame
+    y: Floats
+    size: Floats
+    offset: Floats
+    count: Floats
+    variables: dict[Node, Floats]
+    monomials: dict[Monomial, Floats]
+
+
+def as_rows(frame: pl.DataFrame, table: Table, monomials: list[Monomial]) -> Rows:
+    ones = np.ones(len(frame))
+    variables = {v: frame[alias].to_numpy() for v, alias in table.values.items()}
+    return Rows(
+        frame.select(*table.labels.values()),
+        frame["y"].to_numpy(),
+        frame["size"].to_numpy(),
+        frame["offset"].to_numpy(),
+        frame["count"].cast(pl.Float64).to_numpy() if "count" in frame.columns else ones,
+        variables,
+        {
+            m: math.prod((variables[v] for v in table.values if v in m), start=ones) if m else ones
+            for m in monomials
+        },
+    )
+
+
+def distinct_rows(table: Table) -> pl.DataFrame:
+    """Equal rows merged and counted, in an order that does not depend on the engine."""
+    columns = table.frame.collect_schema().names()
+    return collect(table.frame.group_by(*columns).agg(count=nw.len())).sort(columns)
+
+
+def _cell_sums(frame: Frame, keys: list[str], width: int, extremes: list[str]) -> pl.DataFrame:
+    u = [nw.col(f"u{a}") for a in range(width)]
+    pairs = list(combinations_with_replacement(range(width), 2))
+    # Products become columns first, since Dask refuses them inside an aggregation.
+    frame = frame.with_columns(**{f"p{a}_{b}": u[a] * u[b] for a, b in pairs})
+    sums = [column.sum() for column in u] + [nw.col(f"p{a}_{b}").sum() for a, b in pairs]
+    sums += [nw.col(v).min().alias(f"low{v}") for v in extremes]
+    sums += [nw.col(v).max().alias(f"high{v}") for v in extremes]
+    return collect(frame.group_by(*keys).agg(*sums, count=nw.len())).sort(keys)
+
+
+def _roots(cells: pl.DataFrame, width: int) -> tuple[Floats, Floats, Floats]:
+    """Cell means (m, C), Cholesky roots of centred products (m, m, C), and raw squares (m, C)."""
+    count = cells["count"].to_numpy()
+    means = np.array([cells[f"u{a}"].to_numpy() / count for a in range(width)])
+    raw = np.array([cells[f"p{a}_{a}"].to_numpy() for a in range(width)])
+    root = np.zeros((width, width, len(cells)))
+    for a, b in combinations_with_replacement(range(width), 2):
+        left = cells[f"p{a}_{b}"].to_numpy() - count * means[a] * means[b]
+        left -= (root[:a, a] * root[:a, b]).sum(axis=0)
+        if a == b:
+            root[a, a] = np.sqrt(np.where(left > 1e-13 * raw[a], left, 0))
+        else:
+            np.divide(left, root[a, a], out=root[a, b], where=root[a, a] > 0)
+    return means, root, raw
+
+
+def compress_measurements(table: Table, monomials: list[Monomial]) -> Rows:
+    """For each cell, its mean and the root of its centred cross-products, as rows.
+
+    Sums of squares and products over these rows equal those over the user's.
+    """
+    keys = [*table.labels.values(), "size"]
+    columns = [
+        math.prod((nw.col(a) for v, a in table.values.items() if v in m), start=nw.lit(1.0))
+        for m in monomials[1:]
+    ]
+    columns.append(nw.col("y") - nw.col("offset"))
+    names = [f"u{a}" for a in range(len(columns))]
+    width, extremes = len(names), list(table.values.values())
+    frame: Frame = table.frame.with_columns(**dict(zip(names, columns, strict=True)))
+    origin = collect(frame.select(*names).head(1)).row(0)
+    frame = frame.with_columns(nw.col(u) - at for u, at in zip(names, origin, strict=True))
+    cells = _cell_sums(frame, keys, width, extremes)
+    means, root, raw = _roots(cells, width)
+
+    varies = {v: (cells[f"low{a}"] < cells[f"high{a}"]).to_numpy() for v, a in table.values.items()}
+    open_columns = [any(varies[v].any() for v in m) for m in monomials[1:]]
+    open_columns.append(table.rows > len(cells))
+    left = np.einsum("aac,aac->a", root, root)
+    if (open_columns & (left < _SAFE_SHARE * raw.sum(axis=1))).any():
+        root = _recentred_root(frame, keys, names, root)
+
+    count = cells["count"].cast(pl.Float64).to_numpy()
+    means += np.array(origin)[:, None]
+    for a, monomial in enumerate(monomials[1:]):
+        root[:, a] *= np.any([varies[v] for v in monomial], axis=0)
+    stacked = np.concatenate([(np.sqrt(count) * means)[None], root])
+    which, cell = np.nonzero(stacked.any(axis=1) | (np.arange(width + 1) == 0)[:, None])
+    values, stands_for = stacked[which, :, cell].T, np.where(which == 0, count[cell], 0)
+    return Rows(
+        cells.select(*table.labels.values())[cell] if table.labels else pl.DataFrame(),
+        values[-1],
+        cells["size"].to_numpy()[cell],
+        np.zeros(len(cell)),
+        stands_for,
+        {
+            v: np.where(varies[v], np.nan, cells[f"low{a}"].to_numpy())[cell]
+            for v, a in table.values.items()
+        },
+        dict(zip(monomials, [np.sqrt(stands_for), *values[:-1]], strict=True)),
+    )
+
+
+def _recentred_root(frame: Frame, keys: list[str], names: list[str], rough: Floats) -> Floats:
+    """A second pass for data that cancel: cell means and the common slopes are taken out first."""
+    stacked = rough.transpose(0, 2, 1).reshape(-1, len(names))
+    slopes = np.linalg.lstsq(stacked[:, :-1], stacked[:, -1])[0]
+    means = frame.group_by(*keys).agg(nw.col(u).mean().alias(f"mean{u}") for u in names)
+    frame = frame.join(means, on=keys)  # type: ignore[arg-type]
+    frame = frame.with_columns(nw.col(u) - nw.col(f"mean{u}") for u in names)
+    fitted = [nw.col(u) * -float(slope) for u, slope in zip(names, slopes, strict=False)]
+    frame = frame.with_columns(sum(fitted, start=nw.col(names[-1])).alias(names[-1]))
+    _, root, _ = _roots(_cell_sums(frame, keys, len(names), []), len(names))
+    root[:, -1] += np.einsum("abc,b->ac", root[:, :-1], slopes)
+    return root

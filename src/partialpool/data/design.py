@@ -1,0 +1,166 @@
+"""Terms to named columns, with R's rules for coding categories."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import TypeAlias
+
+import numpy as np
+import polars as pl
+
+from partialpool.arrays import Floats, Ints
+from partialpool.data.table import Coding
+from partialpool.errors import InputError, listing, quoted
+from partialpool.spec.formula import Formula, Term
+from partialpool.spec.syntax import Node, show
+
+MAX_COLUMNS = 1_000
+MAX_EFFECTS = 30  # varying coefficients in one factor
+INTERCEPT = "Intercept"
+
+Monomial: TypeAlias = frozenset[Node]  # a product of numeric variables
+
+
+@dataclass(frozen=True)
+class Column:
+    """A product of parts: numeric variables (level None) and indicators of a level."""
+
+    name: str
+    parts: frozenset[tuple[Node, int | None]]
+
+    @property
+    def monomial(self) -> Monomial:
+        return frozenset(variable for variable, level in self.parts if level is None)
+
+
+@dataclass(frozen=True)
+class Effects:
+    """A factor's varying columns. Those within one of `blocks` are correlated."""
+
+    keys: tuple[str, ...]
+    columns: tuple[Column, ...]
+    blocks: tuple[slice, ...]
+
+    @property
+    def name(self) -> str:
+        return ":".join(self.keys)
+
+
+@dataclass(frozen=True)
+class Design:
+    formula: Formula
+    coding: Coding
+    levels: dict[str, pl.Series]  # of each categorical column
+    fixed: tuple[Column, ...]
+    effects: tuple[Effects, ...]
+
+
+def monomials(formula: Formula, coding: Coding) -> list[Monomial]:
+    terms = [(), *formula.fixed, *(term for varying in formula.varying for term in varying.terms)]
+    numeric = (frozenset(v for v in term if v not in coding.categorical) for term in terms)
+    return list(dict.fromkeys(numeric))
+
+
+def matrix(
+    columns: Sequence[Column], values: Mapping[Monomial, Floats], codes: Mapping[Node, Ints]
+) -> Floats:
+    """(columns, rows)"""
+    result = np.empty((len(columns), len(values[frozenset()])))
+    for row, column in zip(result, columns, strict=True):
+        row[:] = values[column.monomial]
+        for variable, level in column.parts:
+            if level is not None:
+                row *= codes[variable] == level
+    return result
+
+
+@dataclass(frozen=True)
+class _Expander:
+    categorical: dict[Node, str]
+    levels: dict[str, pl.Series]
+    reserved: Sequence[str]
+
+    def columns(self, terms: Sequence[Term]) -> list[Column]:
+        columns: list[Column] = []
+        spanned: set[Monomial] = set()
+        for position, term in enumerate(terms):
+            earlier = [set(other) for other in terms[:position]]
+            numeric = frozenset(v for v in term if v not in self.categorical)
+            # A category loses its base level if earlier terms hold the term without it.
+            first_level = {
+                v: int(any(set(term) - {v} <= other for other in earlier))
+                if len(term) > 1
+                else int(numeric in spanned)
+                for v in term
+                if v in self.categorical
+            }
+            choices = [self.choices(v, first_level.get(v)) for v in reversed(term)]
+            if len(columns) + math.prod(map(len, choices)) > MAX_COLUMNS:
+                raise InputError(
+                    f"With {quoted(':'.join(map(show, term)))}, the formula expands past the limit "
+                    f"of {MAX_COLUMNS:,} columns. Make such a term a group: (1 | a:b)."
+                )
+            found = [self.column(parts[::-1]) for parts in product(*choices)]
+            if not any(first_level.values()):  # these columns add up to the numeric part
+                found = found[numeric in spanned :]
+                spanned.add(numeric)
+            columns += found
+        return columns
+
+    def choices(self, variable: Node, first: int | None) -> list[tuple[Node, int | None]]:
+        if first is None:
+            return [(variable, None)]
+        name = self.categorical[variable]
+        levels = self.levels[name]
+        if len(levels) > MAX_COLUMNS:
+            raise InputError(
+                f"The covariate {quoted(name)} has {len(levels):,} levels, past the limit of "
+                f"{MAX_COLUMNS:,} columns. Make it a group instead: (1 | {name})."
+            )
+        if len(levels) < 2:
+            raise InputError(
+                f"{quoted(name)} is always {listing(levels)}. Remove it from the formula."
+            )
+        return [(variable, level) for level in range(first, len(levels))]
+
+    def column(self, parts: Sequence[tuple[Node, int | None]]) -> Column:
+        name = ":".join(
+            show(v) if level is None else f"{self.categorical[v]}[{self.level(v, level)}]"
+            for v, level in parts
+        )
+        return Column(f"`{name}`" if name in self.reserved else name or INTERCEPT, frozenset(parts))
+
+    def level(self, variable: Node, level: int) -> str:
+        return str(self.levels[self.categorical[variable]][level])
+
+
+def _distinct(columns: Sequence[Column], where: str) -> tuple[Column, ...]:
+    if twice := [name for name, n in Counter(c.name for c in columns).items() if n > 1]:
+        raise InputError(f"The formula has {listing(twice)} twice {where}. Remove one.")
+    return tuple(columns)
+
+
+def make_design(
+    formula: Formula, coding: Coding, levels: dict[str, pl.Series], parameters: Sequence[str]
+) -> Design:
+    """`parameters` are the names that a covariate must not be mistaken for."""
+    expander = _Expander(coding.categorical, levels, (INTERCEPT, "coef", "sd", "cor", *parameters))
+    effects = []
+    for keys in formula.factors:
+        columns: list[Column] = []
+        blocks = []
+        for varying in dict.fromkeys(v for v in formula.varying if v.keys == keys):
+            start = len(columns)
+            columns += expander.columns(varying.terms)
+            blocks.append(slice(start, len(columns)))
+        where = f"among the effects of {quoted(':'.join(keys))}"
+        if len(columns) > MAX_EFFECTS:
+            raise InputError(
+                f"There are {len(columns):,} columns {where}, past the limit of {MAX_EFFECTS}. "
+                "Let a category vary as a group instead: (1 | group:category)."
+            )
+        effects.append(Effects(keys, _distinct(columns, where), tuple(blocks)))
+    fixed = _distinct(expander.columns(formula.fixed), "among its terms")
+    return Design(formula, coding, levels, fixed, tuple(effects))

@@ -1,0 +1,93 @@
+"""Tables out: to pandas, to text, and to files that are written whole or not at all."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from partialpool.errors import InputError, listing, quoted
+
+# A spreadsheet runs a cell that starts with one of these, unless it is a plain number.
+_FORMULA = r"^[=+\-@\t\r]"
+_PLAIN_NUMBER = r"^[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?$"
+
+
+def to_pandas(table: pl.DataFrame) -> Any:
+    import pandas
+
+    if all(dtype == pl.Float64 for dtype in table.dtypes):
+        return pandas.DataFrame(table.to_numpy(writable=True), columns=table.columns)
+    return pandas.DataFrame({column.name: column.to_numpy() for column in table})
+
+
+def csv_text(table: pl.DataFrame) -> str:
+    text = pl.col(pl.String)
+    risky = text.str.contains(_FORMULA) & ~text.str.contains(_PLAIN_NUMBER)
+    return table.with_columns(
+        pl.when(risky).then("'" + text).otherwise(text).name.keep()
+    ).write_csv()
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, pl.DataFrame):
+        finite = value.select(pl.col(pl.Float64).is_finite().all())
+        return (
+            value.to_dicts()
+            if all(finite.row(0) if finite.width else ())
+            else _jsonable(value.to_dicts())
+        )
+    if isinstance(value, Mapping):
+        return {key: _jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_jsonable(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(float(value))
+    return value
+
+
+def json_text(document: Any) -> str:
+    """Valid JSON: infinity is "inf", and an undefined number is null."""
+    return json.dumps(_jsonable(document), allow_nan=False) + "\n"
+
+
+_WRITERS: dict[str, Callable[[pl.DataFrame, Any, Path], object]] = {
+    ".csv": lambda table, _, path: path.write_text(csv_text(table), "utf-8", newline=""),
+    ".parquet": lambda table, _, path: table.write_parquet(path),
+    ".json": lambda _, document, path: path.write_text(json_text(document), "utf-8"),
+}
+
+
+def check_destination(path: Path, inputs: list[Path], endings: list[str] | None = None) -> None:
+    """Before any work is done, so that none is lost."""
+    endings = endings or list(_WRITERS)
+    if path.suffix.lower() not in endings:
+        raise InputError(
+            f"Can't tell how to write {quoted(path)}. End its name with one of {listing(endings)}."
+        )
+    if not path.parent.is_dir() or path.is_dir():
+        raise InputError(f"Can't write {quoted(path)}: name a file in a folder that exists.")
+    if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+        raise InputError(f"{quoted(path)} is the input, which would be lost. Choose another name.")
+
+
+def write_whole(path: Path, write: Callable[[Path], object]) -> None:
+    path = path.resolve()
+    draft = path.with_name(f".{os.getpid()}-{path.name}")
+    try:
+        write(draft)
+        if path.exists():
+            draft.chmod(path.stat().st_mode)
+        draft.replace(path)
+    except OSError as error:
+        raise InputError(f"Can't write {quoted(path)}: {error.strerror or error}.") from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_table(path: Path, table: pl.DataFrame, document: Any) -> None:
+    """By the file's ending. JSON gets the whole `document`."""
+    write_whole(path, lambda draft: _WRITERS[path.suffix.lower()](table, document, draft))

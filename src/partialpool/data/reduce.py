@@ -1,0 +1,163 @@
+"""The first step of a fit: a table in, the arrays that the likelihood needs out."""
+
+from dataclasses import replace
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import polars as pl
+from scipy.special import betaln, gammaln, xlogy
+
+from partialpool.arrays import Floats, Ints
+from partialpool.data.compress import Rows, as_rows, compress_measurements, distinct_rows
+from partialpool.data.design import Design, make_design, matrix, monomials
+from partialpool.data.labels import as_text, encode, encode_keys, joined
+from partialpool.data.reduced import Factor, Linear, Reduced
+from partialpool.data.source import collect, open_source
+from partialpool.data.table import Table, prepare, wanted_columns
+from partialpool.errors import counted, listing, quoted
+from partialpool.spec.request import Request
+from partialpool.spec.syntax import Node
+
+_PARAMETERS = {
+    "measurements": ("sigma", "sigma_spread"),
+    "successes": ("dispersion", "alpha", "beta"),
+    "events": ("dispersion", "alpha", "beta"),
+}
+
+
+def reduce(request: Request, data: Any) -> Reduced:
+    formula = request.formula
+    table = prepare(open_source(data, wanted_columns(formula)), formula, request.observes)
+    products = monomials(formula, table.coding)
+    if isinstance(table.frame, nw.DataFrame):
+        rows = as_rows(collect(table.frame), table, products)
+    elif request.observes == "measurements":
+        rows = compress_measurements(table, products)
+    else:
+        rows = as_rows(distinct_rows(table), table, products)
+    return assemble(request, table, rows)
+
+
+def assemble(request: Request, table: Table, rows: Rows) -> Reduced:
+    encoded = {name: encode(rows.labels[alias]) for name, alias in table.labels.items()}
+    levels = {name: encoded[name][0] for name in table.coding.categorical.values()}
+    design = make_design(request.formula, table.coding, levels, _PARAMETERS[request.observes])
+    groups = [encode_keys([encoded[key] for key in effects.keys]) for effects in design.effects]
+    categories = {v: encoded[name][1] for v, name in table.coding.categorical.items()}
+    codes = [code for _, code in groups]
+    log_constant = _log_constant(rows, request.observes)
+    squares = np.zeros(0)
+    if request.observes != "measurements":
+        rows, squares, kept = _merge_counts(rows, [*codes, *categories.values()])
+        codes = [code[kept] for code in codes]
+        categories = {v: code[kept] for v, code in categories.items()}
+    variables = rows.variables | {v: code.astype(float) for v, code in categories.items()}
+    factors = _factors(design, [labels for labels, _ in groups], codes, rows.count, variables)
+    return Reduced(
+        design=design,
+        origin=table.origin,
+        linear=Linear(
+            matrix(design.fixed, rows.monomials, categories),
+            tuple(matrix(e.columns, rows.monomials, categories) for e in design.effects),
+            tuple(codes),
+        ),
+        y=rows.y,
+        size=rows.size,
+        offset=rows.offset,
+        count=rows.count,
+        one=rows.monomials[frozenset()],
+        variables=variables,
+        factors=factors,
+        log_constant=log_constant,
+        squares=squares,
+        text_levels={
+            name: encoded[name][0]
+            for name, alias in table.labels.items()
+            if rows.labels[alias].dtype == pl.String
+        },
+        warnings=_left_out(table, factors),
+    )
+
+
+def log_constants(y: Floats, size: Floats, observes: str) -> Floats:
+    """For each row, the part of its log likelihood that has no parameter in it."""
+    if observes == "measurements":
+        return 0.5 * np.log(size / (2 * np.pi))
+    if observes == "events":
+        return xlogy(y, size) - gammaln(y + 1)
+    if size.max() < len(size):  # a table is faster where counts repeat
+        factorial = gammaln(np.arange(size.max() + 1) + 1)
+        k, n = y.astype(np.int64), size.astype(np.int64)
+        return factorial[n] - factorial[k] - factorial[n - k]
+    return -np.log1p(size) - betaln(y + 1, size - y + 1)
+
+
+def _log_constant(rows: Rows, observes: str) -> float:
+    return float(np.einsum("r,r->", rows.count, log_constants(rows.y, rows.size, observes)))
+
+
+def _merge_counts(rows: Rows, codes: list[Ints]) -> tuple[Rows, Floats, Ints | slice]:
+    """Adds up rows with the same groups and covariates. Also gives one old row for each new one."""
+    count = rows.count
+    squares = np.divide(count * rows.y**2, rows.size, out=np.zeros(len(count)), where=rows.size > 0)
+    rows = replace(rows, y=count * rows.y, size=count * rows.size)
+    if any(code.max() + 1 == len(count) for code in codes):
+        return rows, squares, slice(None)
+    keys = {f"k{i}": key for i, key in enumerate([*codes, *rows.variables.values(), rows.offset])}
+    sums = {"y": rows.y, "size": rows.size, "count": count, "squares": squares}
+    merged = (
+        pl.DataFrame(keys | sums)
+        .with_row_index("kept")
+        .group_by(*keys, maintain_order=True)
+        .agg(pl.col(*sums).sum(), pl.col("kept").first())
+    )
+    kept = merged["kept"].to_numpy()
+    rows = replace(
+        rows,
+        y=merged["y"].to_numpy(),
+        size=merged["size"].to_numpy(),
+        offset=rows.offset[kept],
+        count=merged["count"].to_numpy(),
+        variables={v: values[kept] for v, values in rows.variables.items()},
+        monomials={m: values[kept] for m, values in rows.monomials.items()},
+    )
+    return rows, merged["squares"].to_numpy(), kept
+
+
+def _factors(
+    design: Design,
+    labels: list[pl.Series],
+    codes: list[Ints],
+    count: Floats,
+    variables: dict[Node, Floats],
+) -> tuple[Factor, ...]:
+    factors = []
+    for f, (effects, own) in enumerate(zip(design.effects, codes, strict=True)):
+        example = np.empty(len(labels[f]), dtype=np.int64)
+        example[own] = np.arange(len(own))
+        peer = example[own] if variables or len(codes) > 1 else own
+        enclosing = tuple(
+            other
+            for other, outer in enumerate(codes)
+            if (len(labels[other]), other) < (len(labels[f]), f) and (outer[peer] == outer).all()
+        )
+        constant = frozenset(v for v, values in variables.items() if (values[peer] == values).all())
+        rows = np.bincount(own, count).astype(np.int64)
+        factors.append(Factor(effects, labels[f], rows, example, enclosing, constant))
+    return tuple(factors)
+
+
+def _left_out(table: Table, factors: tuple[Factor, ...]) -> tuple[str, ...]:
+    if not table.left_out:
+        return ()
+    where = ", ".join(f"{n:,} in {quoted(name)}" for name, n in table.missing.items())
+    message = f"Left out {counted(table.left_out, 'row')} with missing values ({where})."
+    for factor in factors if table.incomplete is not None else ():
+        assert table.incomplete is not None
+        keys = [table.labels[key] for key in factor.effects.keys]
+        seen = collect(table.incomplete.select(*keys).unique()).drop_nulls().sort(keys)
+        labels = joined([as_text(seen[key]) for key in keys])
+        if lost := labels.filter(~labels.is_in(factor.labels.implode())).to_list():
+            message += f" No rows remain for {quoted(factor.name)} {listing(lost)}."
+    return (message,)

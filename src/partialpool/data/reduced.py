@@ -1,0 +1,130 @@
+"""What a model gets from the data: plain arrays, with no handle on any engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from partialpool.arrays import Floats, Index, Ints
+from partialpool.data.design import Column, Design, Effects
+from partialpool.data.labels import distinct
+from partialpool.data.source import Origin
+from partialpool.spec.syntax import Node
+
+
+@dataclass(frozen=True)
+class Linear:
+    """M sums of coefficients and group effects: a table's rows, or the groups' own values.
+
+    x is (p, M). For each factor, z is (q, M) and codes (M,); code -1 is a group never seen.
+    """
+
+    x: Floats
+    z: tuple[Floats, ...]
+    codes: tuple[Ints, ...]
+
+    def __len__(self) -> int:
+        return int(self.x.shape[1])
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Linear"]) -> "Linear":
+        z = tuple(np.hstack(each) for each in zip(*(part.z for part in parts), strict=True))
+        codes = tuple(np.hstack(each) for each in zip(*(part.codes for part in parts), strict=True))
+        return cls(np.hstack([part.x for part in parts]), z, codes)
+
+    def take(self, index: Index) -> "Linear":
+        return Linear(
+            self.x[:, index],
+            tuple(z[:, index] for z in self.z),
+            tuple(c[index] for c in self.codes),
+        )
+
+
+@dataclass(frozen=True)
+class Factor:
+    effects: Effects
+    labels: pl.Series  # (J,) text, sorted
+    rows: Ints  # (J,) how many of the user's rows each group has
+    example: Ints  # (J,) a reduced row of each group
+    enclosing: tuple[int, ...]  # the factors in whose groups this one's lie
+    constant: frozenset[Node]  # the variables that are constant in every group
+
+    @property
+    def name(self) -> str:
+        return self.effects.name
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def includes(self, term: int, column: Column) -> bool:
+        """Whether a column is this varying term times variables constant in every group."""
+        parts = self.effects.columns[term].parts
+        return parts <= column.parts and all(v in self.constant for v, _ in column.parts - parts)
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """R rows with the likelihood of the user's.
+
+    For measurements, `size` is a row's weight; for counts, its trials or exposure.
+    """
+
+    design: Design
+    origin: Origin
+    linear: Linear
+    y: Floats
+    size: Floats
+    offset: Floats
+    count: Floats  # how many of the user's rows each stands for
+    one: Floats  # the intercept's column, whether or not the model has one
+    variables: dict[Node, Floats]  # each variable's value or level
+    factors: tuple[Factor, ...]
+    log_constant: float  # the part of the log likelihood that has no parameter in it
+    squares: Floats  # for counts, the sum of y^2 / size over the rows merged into each
+    text_levels: dict[str, pl.Series]  # of each column whose labels were typed as text
+    warnings: tuple[str, ...]
+
+    @cached_property
+    def rows(self) -> int:
+        return int(self.count.sum())
+
+    @cached_property
+    def row_weights(self) -> Floats:
+        """Sums of products of columns under these weights are means over the user's rows."""
+        return self.count / self.rows if len(self.squares) else np.full(len(self.y), 1 / self.rows)
+
+    @property
+    def columns(self) -> list[Column]:
+        return [*self.design.fixed, *(c for f in self.factors for c in f.effects.columns)]
+
+    def same_covariates(self, factor: int) -> tuple[Ints, Ints]:
+        """By the variables constant in its groups: one group of each kind, and each one's kind."""
+        own = self.factors[factor]
+        keys = [values[own.example] for v, values in self.variables.items() if v in own.constant]
+        return distinct(keys or [np.zeros(len(own), dtype=np.int64)])
+
+    def without_groups(self) -> "Reduced":
+        return replace(self, linear=Linear(self.linear.x, (), ()), factors=())
+
+    def own_values(self, factor: int, term: int, groups: Index = slice(None)) -> Linear:
+        """A varying term's value in each group: every column that is the term times constants."""
+        own = self.factors[factor]
+        parts = own.effects.columns[term].parts
+        example = own.example[groups]
+
+        def loadings(columns: tuple[Column, ...], included: bool) -> Floats:
+            result = np.zeros((len(columns), len(example)))
+            for row, column in zip(result, columns if included else (), strict=False):
+                if own.includes(term, column):
+                    row[:] = 1
+                    for variable, level in sorted(column.parts - parts, key=repr):
+                        values = self.variables[variable][example]
+                        row *= values if level is None else values == level
+            return result
+
+        z = [loadings(f.effects.columns, i in own.enclosing) for i, f in enumerate(self.factors)]
+        z[factor][term] = 1
+        codes = tuple(codes[example] for codes in self.linear.codes)
+        return Linear(loadings(self.design.fixed, True), tuple(z), codes)

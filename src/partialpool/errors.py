@@ -1,0 +1,43 @@
+"""What the library raises and warns."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """The data, formula or options can't be used; the message names the cause and the remedy."""
+
+
+class DataWarning(UserWarning):
+    """Some rows were left out."""
+
+
+class AccuracyWarning(UserWarning):
+    """The numerical error is above the tolerance."""
+
+
+def plain(text: object, width: int = 200) -> str:
+    """Users' text on one short line, with control characters spelt out."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text)[: width + 1])
+    return shown if len(shown) <= width else shown[: width - 1] + "…"
+
+
+def quoted(text: object) -> str:
+    return f"'{plain(text, 80)}'"
+
+
+def listing(items: Iterable[object], most: int = 12) -> str:
+    names = list(items)
+    shown = ", ".join(quoted(name) for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or nothing."""
+    by_folded = {name.casefold(): name for name in known}
+    close = get_close_matches(word.casefold(), by_folded, n=1)
+    return f" Did you mean {quoted(by_folded[close[0]])}?" if close else ""
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

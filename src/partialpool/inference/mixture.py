@@ -1,0 +1,149 @@
+"""The last step: a posterior is the mixture of its conditionals at the nodes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import ndtri
+
+from partialpool.arrays import Bools, Floats, Ints
+from partialpool.models.conditionals import Conditional
+
+_MAX_STEPS = 200
+_FARTHEST = 700.0  # on a log or logit scale, beyond which a value is 0 or 1 in float64
+
+
+def mix(weights: Floats, values: Floats) -> Floats:
+    """(M,), from values (K, M)."""
+    return values[0] if len(values) == 1 else np.asarray(np.einsum("k,km->m", weights, values))
+
+
+def mean_and_sd(conditional: Conditional, weights: Floats) -> tuple[Floats, Floats]:
+    means, variances = conditional.moments()
+    mean = mix(weights, means)
+    if len(means) > 1:
+        variances = variances + (means - mean) ** 2
+    return mean, np.sqrt(np.maximum(mix(weights, variances), 0))
+
+
+def _expansion(
+    conditional: Conditional, weights: Floats, z: Floats
+) -> tuple[Floats, Floats, Floats, Floats]:
+    """Cornish-Fisher quantiles (P, M), a bound on their error in SDs, and the mean and SD."""
+    means, variances, *higher = conditional.cumulants()
+    mean = mix(weights, means)
+    if len(means) == 1 and not higher:
+        sd = np.sqrt(variances[0])
+        return mean + z[:, None] * sd, np.zeros(len(mean)), mean, sd
+    shift = means - mean
+    square = shift * shift
+    between = mix(weights, square)
+    variance = mix(weights, variances) + between
+    third = shift * (square + 3 * variances)
+    fourth = square * (square + 6 * variances) + 3 * variances * variances
+    if higher:
+        third += higher[0]
+        fourth += higher[1] + 4 * shift * higher[0]
+    sd = np.sqrt(variance)
+    skew, excess = (
+        mix(weights, third) / (variance * sd),
+        mix(weights, fourth) / (variance * variance) - 3,
+    )
+    terms = np.stack([z, (z * z - 1) / 6, z * (z * z - 3) / 24, z * (5 - 2 * z * z) / 36], axis=1)
+    scores = np.einsum("pt,tm->pm", terms, np.array([np.ones(len(sd)), skew, excess, skew * skew]))
+    # The first terms left out. A mixture of scales has a sixth cumulant of the order of its fourth.
+    share, skew, excess = between / variance, np.abs(skew), np.abs(excess)
+    plain = np.abs(excess - (1.4 * skew * skew if higher else 0))
+    bound = (
+        0.05 * skew * (skew * skew + excess)
+        + 0.03 * plain
+        + 0.2 * share * share * np.sqrt(np.abs(share))
+    )
+    return mean + sd * scores, bound * max(1, np.abs(z).max() / 2) ** 5, mean, sd
+
+
+def _solve(
+    conditional: Conditional,
+    weights: Floats,
+    columns: Ints,
+    z: Floats,
+    x: Floats,
+    low: Floats,
+    high: Floats,
+    tolerance: float,
+) -> Floats:
+    """Newton's method on the normal score of the CDF, which is nearly linear, kept in a bracket."""
+    active = np.arange(len(x))
+    close = 0.25 * np.sqrt(tolerance)  # the step from here leaves about its square
+    for turn in range(_MAX_STEPS):
+        at = x[active]
+        cdfs, densities = conditional.distribution(at, columns[active])
+        score = ndtri(np.clip(mix(weights, cdfs), 1e-300, 1 - 1e-16))
+        miss = z[active] - score
+        below = np.where(miss > 0, at, low[active])
+        above = np.where(miss > 0, high[active], at)
+        step = at + miss * np.exp(-0.5 * score * score) / (
+            np.sqrt(2 * np.pi) * mix(weights, densities)
+        )
+        inside: Bools = (step >= below) & (step <= above)
+        done = (np.abs(miss) < close * np.where(inside, 1, close)) | (
+            above - below <= 1e-15 * np.abs(at)
+        )
+        newton = inside & (done | (turn < 8 or turn % 2 == 0))
+        x[active] = np.where(newton, step, np.where(done, at, (below + above) / 2))
+        low[active], high[active] = below, above
+        active = active[~done & np.isfinite(miss)]
+        if not len(active):
+            break
+    return x
+
+
+def quantiles(
+    conditional: Conditional, weights: Floats, scores: Floats, tolerance: float
+) -> Floats:
+    """(P, M) on the working scale, at the normal `scores` (P,) or (P, M), within `tolerance` SDs."""
+    with np.errstate(all="ignore"):
+        found, bound, mean, sd = _expansion(
+            conditional, weights, scores.reshape(len(scores), -1)[:, 0]
+        )
+        hard = np.flatnonzero(~(bound <= tolerance) & (sd > 0) if scores.ndim == 1 else sd > 0)
+        found[:, sd == 0] = mean[sd == 0]
+        if not len(hard):
+            return found
+        z = np.broadcast_to(scores.reshape(len(scores), -1), found.shape)[:, hard]
+        mean, sd = mean[hard], sd[hard]
+        reach = sd * 3 * np.exp(z * z / 3)  # beyond Cantelli's bound
+        low, high = mean - reach, mean + reach
+        start = np.where(bound[hard] < 0.3, found[:, hard], mean + z * sd)
+        if (
+            wild := ~(bound[hard] < 1)
+        ).any():  # far nodes own the moments: start from a central one
+            central = [
+                np.broadcast_to(c, (len(weights), found.shape[1]))[weights.argmax(), hard]
+                for c in conditional.cumulants()[:2]
+            ]
+            start = np.where(wild, central[0] + z * np.sqrt(central[1]), start)
+        if conditional.link.name != "identity":
+            low, high = np.fmax(low, -_FARTHEST), np.fmin(high, _FARTHEST)
+            low = np.minimum(low, high)
+        start = np.clip(start, low, high)
+        columns = np.tile(hard, len(z))
+        solved = _solve(
+            conditional,
+            weights,
+            columns,
+            z.ravel(),
+            start.ravel(),
+            low.ravel(),
+            high.ravel(),
+            tolerance,
+        )
+        found[:, hard] = solved.reshape(z.shape)
+    return found
+
+
+def summarise(
+    conditional: Conditional, weights: Floats, probabilities: Sequence[float], tolerance: float
+) -> Floats:
+    """(2 + P, M): mean, SD and quantiles."""
+    working = quantiles(conditional, weights, ndtri(probabilities), tolerance)
+    return np.vstack([*mean_and_sd(conditional, weights), conditional.link.value(working)])

@@ -1,0 +1,89 @@
+"""Plug-in methods: one node, at an estimate of the hyperparameters."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from partialpool.arrays import Floats
+from partialpool.errors import InputError, listing, plain
+from partialpool.integrate.modes import Mode, climb
+from partialpool.integrate.target import finite
+from partialpool.models.base import Family, Model
+from partialpool.spec.priors import Priors
+from partialpool.spec.request import Request
+
+_GAIN = 1e-10
+
+
+@dataclass(frozen=True)
+class Estimate:
+    theta: Floats  # (1, D)
+    errors: Floats  # for each reported parameter: a coefficient's standard error, else NaN
+    converged: bool = True
+
+
+def only_known(request: Request) -> Request:
+    """A plug-in fit keeps the known values and has no other use for priors."""
+    given = request.priors.given
+    return replace(
+        request, priors=Priors({k: p if p.known is not None else None for k, p in given.items()})
+    )
+
+
+def estimate(model: Family) -> Estimate:
+    space, unknown = model.space, np.full(len(model.reported), np.nan)
+    if model.request.method == "james-stein":
+        return Estimate(model.james_stein(), unknown)
+    if model.request.method == "reml" and any(p.group == "coef" for p in model.reported):
+        raise InputError(
+            "reml is for normal data, whose coefficients integrate out. Use method='ml'."
+        )
+    if not len(space.axes):
+        return Estimate(space.decode_plugin(np.zeros((1, 0))), unknown)
+
+    def objective(points: Floats) -> Floats:
+        return finite(lambda u: model.log_likelihood(space.decode_plugin(u)), points)
+
+    modes: list[Mode] = []
+    cautious = space.axes != "linear"
+    for stretch in (1.0, 0.05, 8.0) if model.cost < 1e-4 else (1.0,):
+        found = climb(objective, space.start(stretch, plugin=True), cautious, _GAIN, 0.01)
+        modes += [found] if found else []
+    if not modes:
+        raise InputError(
+            "The likelihood can't be computed for these data. Check for extreme values."
+        )
+    best = max(modes, key=lambda mode: mode.value)
+    point = best.point.copy()
+    for axis in np.flatnonzero(cautious & (np.abs(point) < 0.05)):  # a zero should be exact
+        trial = np.where(np.arange(len(point)) == axis, 0, point)
+        here, there = objective(np.array([point, trial]))
+        point = trial if there >= here - 1e-9 - 1e-14 * abs(here) else point
+    values = model.report(space.decode_plugin(np.vstack([point, point + 1e-3 * best.root.T])))
+    with np.errstate(invalid="ignore"):
+        errors = 1e3 * np.linalg.norm(values[:, 1:] - values[:, :1], axis=1)
+    errors = np.where([p.group == "coef" for p in model.reported], errors, np.nan)
+    return Estimate(space.decode_plugin(point[None]), errors, best.converged)
+
+
+def plugin_notes(model: Model, theta: Floats) -> list[str]:
+    method = model.request.method
+    notes = [
+        f"{method} plugs in estimates as if they were known, so its intervals are too narrow, "
+        "above all with few groups. The default method, bayes, allows for that."
+    ]
+    free = [p.prior is not None and p.prior.known is None for p in model.reported]
+    for parameter, value, estimated in zip(
+        model.reported, model.report(theta)[:, 0], free, strict=True
+    ):
+        name = plain(parameter.name)
+        if estimated and parameter.group not in ("coef", "cor") and value == 0:
+            notes.append(
+                f"{name} has collapsed to zero, so this fit treats the groups as identical, "
+                "although the data allow them to differ."
+            )
+        if estimated and parameter.group == "cor" and abs(value) > 1 - 1e-6:
+            notes.append(f"{name} has collapsed to {value:+.0f}: the fit is singular.")
+    if unused := [key for key, prior in model.request.priors.given.items() if prior is None]:
+        notes.append(f"{method} uses no priors, so those on {listing(unused)} had no effect.")
+    return notes

@@ -1,0 +1,112 @@
+"""The four steps of a fit: reduce, collapse, integrate, mix."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from partialpool.arrays import Floats
+from partialpool.data.reduce import reduce
+from partialpool.data.reduced import Reduced
+from partialpool.errors import InputError
+from partialpool.inference.plugin import Estimate, estimate, only_known
+from partialpool.inference.probes import Probes, existing
+from partialpool.integrate.choose import at_point, integrate
+from partialpool.integrate.target import Integral, Nodes, Point, Target
+from partialpool.models.base import Family, Model
+from partialpool.models.families import build
+from partialpool.spec.request import Request
+
+THINNING_SHARE = 0.25  # of the tolerance
+QUANTILE_SHARE = 0.08
+WORTH_THINNING = 4_000  # nodes times values
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """How the integral was done. `error` is in posterior SDs, and bounds any reported number's."""
+
+    method: str
+    hyperparameters: int
+    evaluations: int
+    error: float
+    tolerance: float
+    ess: float | None = None  # of importance sampling, as a share of its points
+
+    @property
+    def met(self) -> bool:
+        return self.error <= self.tolerance
+
+
+@dataclass(frozen=True)
+class Posterior:
+    model: Model
+    integral: Integral
+    table_nodes: Nodes  # few, and good for every group's own values
+    accuracy: Accuracy
+    plugin: Estimate | None = None
+
+    def theta(self, points: Floats) -> Floats:
+        return points if self.plugin else self.model.space.decode(points)[0]
+
+    @property
+    def log_evidence(self) -> float | None:
+        flat = any(p.prior and p.prior.kind == "flat" for p in self.model.parameters)
+        return None if flat or self.plugin else self.integral.log_value
+
+
+def fit_model(request: Request, data: Any) -> tuple[Family, Posterior]:
+    return fit_reduced(request, reduce(request, data))
+
+
+def fit_reduced(request: Request, data: Reduced) -> tuple[Family, Posterior]:
+    if request.method == "bayes":
+        model = build(request, data)
+        return model, integrate_model(model)
+    model = build(only_known(request), data)
+    return model, plug_in(model)
+
+
+def plug_in(model: Family) -> Posterior:
+    found, request = estimate(model), model.request
+    integral = at_point(f"plug-in ({request.method})", Point(found.theta[0]), np.nan)
+    error = QUANTILE_SHARE * request.tolerance if found.converged else np.inf
+    accuracy = Accuracy(integral.method, len(model.space.axes), 1, error, request.tolerance)
+    return Posterior(model, integral, integral.nodes, accuracy, found)
+
+
+def integrate_model(model: Model) -> Posterior:
+    space, tolerance = model.space, model.request.tolerance
+
+    def theta(points: Floats) -> Floats:
+        return space.decode(points)[0]
+
+    def log_density(points: Floats) -> Floats:
+        values, log_prior = space.decode(points)
+        return model.log_likelihood(values) + log_prior
+
+    probes = Probes.of_tables(model, theta)
+    target = Target(
+        log_density=log_density,
+        starts=model.starts(),
+        logarithmic=space.axes == "log",
+        logistic=space.axes == "logit",
+        report=lambda points: model.report(theta(points)),
+        moments=existing(model.moment_bounds()),
+        influence=probes.influence,
+        cost=model.cost,
+    )
+    spare = (THINNING_SHARE + QUANTILE_SHARE) * tolerance
+    integral = integrate(target, tolerance, spare, model.request.seed)
+    if integral is None:
+        raise InputError(
+            "The posterior can't be computed: the priors or known values are too far from the data. "
+            "Check their units."
+        )
+    nodes, thinning_error = integral.nodes, 0.0
+    values = sum(map(model.groups, model.terms))
+    if len(nodes) > 1 and len(nodes) * values > WORTH_THINNING and not model.pinned:
+        nodes, thinning_error = probes.thinned(nodes, THINNING_SHARE * tolerance)
+    error = max(integral.error, integral.node_error + thinning_error + QUANTILE_SHARE * tolerance)
+    accuracy = Accuracy(integral.method, len(space.axes), integral.evaluations, error, tolerance)
+    return Posterior(model, integral, nodes, replace(accuracy, ess=integral.ess))

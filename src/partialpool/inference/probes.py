@@ -1,0 +1,151 @@
+"""A few groups stand in for all when the nodes are judged and thinned."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from partialpool.arrays import Bools, Floats, Ints
+from partialpool.inference import mixture
+from partialpool.integrate.target import NORMAL_WIDTH, Nodes
+from partialpool.integrate.thin import thin
+from partialpool.models.base import Answer, Ask, Model
+from partialpool.work import chunks, each
+
+_SPACED = 12  # ordinary probes, beside the extreme ones
+_ROUGH_NODES = 24
+_SCORES = np.array([-1.96, -1.645, 0.0, 1.645, 1.96])
+
+
+def pick(total: int, traits: Sequence[Floats]) -> tuple[Ints, Bools]:
+    """Probes among `total` values, and which of them to hold out when thinning."""
+    extreme = {int(find(trait)) for trait in traits for find in (np.argmin, np.argmax)}
+    spaced = np.unique(np.linspace(0, total - 1, _SPACED).astype(np.int64))
+    ordinary = [i for i in spaced.tolist() if i not in extreme]
+    held_out = [False] * len(extreme) + [i % 2 == 1 for i in range(len(ordinary))]
+    return np.array([*sorted(extreme), *ordinary]), np.array(held_out)
+
+
+def moment_bounds(
+    model: Model, theta: Callable[[Floats], Floats], point: Floats, asks: Sequence[Ask]
+) -> list[Floats]:
+    """For each value, the order below which its moments exist: a scale's, if it grows with it."""
+    bounds = [np.full(len(ask.linear), np.inf) for ask in asks]
+    for tail in model.tails:
+        if not tail.axes or tail.bound >= 2 + MARGIN:
+            continue
+        far = np.tile(point, (2, 1))
+        far[:, list(tail.axes)] += np.array([[7], [8]])
+        for bound, answer in zip(bounds, model.given(theta(far))(asks), strict=True):
+            near, farther = np.broadcast_to(answer.conditional.moments()[1], (2, len(bound)))
+            bound[farther > 3 * near] = np.minimum(bound[farther > 3 * near], tail.bound)
+    return bounds
+
+
+MARGIN = 0.2  # a moment nearer to its bound than this is finite only in name
+
+
+def existing(bounds: Floats) -> Floats:
+    """How many of the first two moments exist."""
+    return np.asarray((bounds >= 1 + MARGIN).astype(float) + (bounds >= 2 + MARGIN))
+
+
+@dataclass(frozen=True)
+class _Reference:
+    """Rough posteriors of one ask's values, which turn integrands into units of SDs."""
+
+    x: Floats  # (P, M) quantiles on the working scale
+    per_probability: Floats  # (P, M) how far each moves, in SDs, for a change in the CDF
+    mean: Floats
+    sd: Floats
+    unit: Floats
+
+    @classmethod
+    def of(cls, answer: Answer, weights: Floats) -> "_Reference":
+        conditional = answer.conditional
+        mean, sd = mixture.mean_and_sd(conditional, weights)
+        scores = np.tile(_SCORES[:, None], len(mean))
+        scores[2] = 1.3 * np.sin(2.4 * np.arange(len(mean)))  # so that other levels are checked too
+        x = mixture.quantiles(conditional, weights, scores, 0.05)
+        values = conditional.link.value(x)
+        unit = (values[3] - values[1]) / NORMAL_WIDTH
+        # Where the interval all but vanishes beside the SD, as with no events, judge by the SD.
+        unit = np.maximum(np.maximum(unit, 0.01 * sd), 1e-13 * np.abs(mean))
+        outer, inner = [1, 2, 3, 4, 4], [0, 0, 1, 2, 3]
+        slope = (values[outer] - values[inner]) / (scores[outer] - scores[inner])
+        return cls(x, slope * np.sqrt(2 * np.pi) * np.exp(scores**2 / 2) / unit, mean, sd, unit)
+
+    def integrands(self, answer: Answer, moments: Floats, nodes: int) -> Floats:
+        """(8, K, M)"""
+        mean, variance = answer.conditional.moments()
+        shift, m = mean - self.mean, len(self.mean)
+        cdfs = answer.conditional.distribution(self.x.ravel(), np.tile(np.arange(m), len(self.x)))[
+            0
+        ]
+        rows = np.zeros((3 + len(self.x), nodes, m))
+        rows[0] = np.where(moments > 0, shift / self.unit, 0)
+        rows[1] = np.where(moments > 1, (variance + shift * shift) / (2 * self.sd * self.unit), 0)
+        if answer.shrinkage is not None:
+            rows[2] = answer.shrinkage
+        rows[3:] = cdfs.reshape(len(cdfs), -1, m).swapaxes(0, 1) * self.per_probability[:, None]
+        return np.where(np.isfinite(rows) & (self.unit > 0), rows, 0)
+
+
+class Probes:
+    def __init__(
+        self,
+        model: Model,
+        theta: Callable[[Floats], Floats],
+        asks: list[Ask],
+        held_out: list[Bools],
+    ) -> None:
+        self.model, self.theta, self.asks = model, theta, asks
+        self.held_out = np.concatenate(
+            [np.zeros(0, dtype=bool), *(np.tile(h, 8) for h in held_out)]
+        )
+        self.last: tuple[Nodes, Floats] | None = None
+
+    @classmethod
+    def of_tables(cls, model: Model, theta: Callable[[Floats], Floats]) -> "Probes":
+        asks, held_out = [], []
+        for term in () if model.pinned else model.terms:
+            groups, held = pick(model.groups(term), model.traits(term))
+            asks.append(model.ask(term, groups))
+            held_out.append(held)
+        if model.integrated:
+            asks.append(model.ask_coefficients())
+            held_out.append(np.zeros(len(model.integrated), dtype=bool))
+        return cls(model, theta, asks, held_out)
+
+    def influence(self, nodes: Nodes) -> Floats:
+        """(F, K): integrands whose errors are those of means, SDs, shrinkage and quantiles."""
+        if self.last is not None and self.last[0].points is nodes.points:
+            return self.last[1]
+        if not self.asks:
+            return np.zeros((0, len(nodes)))
+        model, theta = self.model, self.theta(nodes.points)
+        bounds = moment_bounds(model, self.theta, nodes.points[nodes.weights.argmax()], self.asks)
+        whole = len(nodes) <= min(4 * _ROUGH_NODES, model.batch)
+        cumulative = np.cumsum(np.maximum(nodes.weights, 0))
+        rough = np.searchsorted(
+            cumulative, (np.arange(_ROUGH_NODES) + 0.5) * cumulative[-1] / _ROUGH_NODES
+        )
+        weights = nodes.weights if whole else np.full(_ROUGH_NODES, 1 / _ROUGH_NODES)
+
+        def batch(part: slice) -> Floats:
+            answers = first if whole else model.given(theta[part])(self.asks)
+            pieces = zip(references, answers, bounds, strict=True)
+            count = part.stop - part.start
+            rows = [r.integrands(answer, existing(bound), count) for r, answer, bound in pieces]
+            return np.vstack([row.swapaxes(1, 2).reshape(-1, count) for row in rows])
+
+        with np.errstate(all="ignore"):
+            first = model.given(theta if whole else theta[rough])(self.asks)
+            references = [_Reference.of(answer, weights) for answer in first]
+            parts = chunks(len(nodes), model.batch if model.costly_asks else min(model.batch, 1024))
+            self.last = nodes, np.hstack(each(batch, parts, threads=model.cost < 1e-5))
+        return self.last[1]
+
+    def thinned(self, nodes: Nodes, tolerance: float) -> tuple[Nodes, float]:
+        rows = self.influence(nodes)
+        return thin(nodes, rows[~self.held_out], rows[self.held_out], tolerance)

@@ -1,0 +1,82 @@
+"""A fitted model, with the fits that it is compared against."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import polars as pl
+
+from partialpool.data.labels import label_notes
+from partialpool.inference.plugin import plugin_notes
+from partialpool.inference.posterior import Posterior, integrate_model
+from partialpool.inference.tables import group_table, population_table, term_means, term_summaries
+from partialpool.models.base import Family
+from partialpool.spec.request import POOLINGS, choice, probabilities
+
+
+@dataclass(frozen=True)
+class Result:
+    model: Family
+    posterior: Posterior
+    _last_groups: dict[tuple[float, str], pl.DataFrame] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def complete(self) -> Posterior:
+        return integrate_model(self.model.complete())
+
+    @cached_property
+    def unpooled(self) -> list[Posterior]:
+        return [
+            integrate_model(self.model.unpooled(f)) for f in range(len(self.model.data.factors))
+        ]
+
+    def _posteriors(self, pooling: str) -> list[Posterior]:
+        if choice("pooling", pooling, POOLINGS) == "partial" or not self.model.terms:
+            return [self.posterior]
+        return [self.complete] if pooling == "complete" else self.unpooled
+
+    def population(self, level: float, pooling: str) -> pl.DataFrame:
+        """Without pooling, what is left: sigma and the slopes within the finest factor's groups."""
+        posteriors, sizes = self._posteriors(pooling), list(map(len, self.model.data.factors))
+        finest = sizes.index(max(sizes)) if len(posteriors) > 1 else 0
+        table = population_table(posteriors[finest], probabilities(level))
+        return table.drop_nulls("median") if pooling == "none" else table
+
+    def groups(self, level: float, pooling: str) -> pl.DataFrame:
+        wanted, posteriors = probabilities(level), self._posteriors(pooling)
+        if not self.model.terms:
+            return group_table(self.model, [], [])
+        if (level, pooling) not in self._last_groups:
+            summaries = [s for posterior in posteriors for s in term_summaries(posterior, wanted)]
+            table = group_table(self.model, summaries, term_means(self.complete))
+            self._last_groups.clear()
+            self._last_groups[level, pooling] = table
+        return self._last_groups[level, pooling].clone()
+
+    @property
+    def accuracy_notes(self) -> list[str]:
+        accuracy = self.posterior.accuracy
+        if accuracy.met:
+            return []
+        return [
+            f"NOT ACCURATE: the numerical error may be {accuracy.error:.2g} posterior SDs, above the "
+            f"tolerance of {accuracy.tolerance:g}. Simplify the model, or give it tighter priors."
+        ]
+
+    @cached_property
+    def notes(self) -> tuple[str, ...]:
+        data, plugin = self.model.data, self.posterior.plugin
+        return (
+            *self.accuracy_notes,
+            *data.warnings,
+            *(
+                note
+                for name, levels in data.text_levels.items()
+                for note in label_notes(name, levels)
+            ),
+            *(
+                plugin_notes(self.model, plugin.theta)
+                if plugin and len(self.model.space.axes)
+                else ()
+            ),
+            *self.model.notes(),
+        )

@@ -1,0 +1,193 @@
+"""Summaries of a posterior, computed on demand and in chunks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from partialpool.arrays import Floats, Index, Ints
+from partialpool.inference import mixture
+from partialpool.inference.posterior import QUANTILE_SHARE, Posterior
+from partialpool.inference.probes import existing, moment_bounds
+from partialpool.integrate.target import Nodes
+from partialpool.models.base import Answer, Ask, Family, Term
+from partialpool.models.conditionals import Normal
+from partialpool.work import CHUNK, chunks, each
+
+SUMMARY = ("mean", "sd", "lower", "median", "upper")
+
+Asker = tuple[int, Callable[[slice], Ask]]  # how many values, and the ask for some of them
+
+
+def mark_missing_moments(summary: Floats, bounds: Floats, positive: bool) -> None:
+    """In place, on (2 + P, M). A mean that is missing is infinite for a scale, else undefined."""
+    moments = existing(bounds)
+    summary[0, moments < 1] = np.inf if positive else np.nan
+    summary[1, moments < 2] = np.inf
+
+
+def over_asks(
+    posterior: Posterior,
+    nodes: Nodes,
+    askers: Sequence[Asker],
+    finish: Callable[[Ask, Answer], Floats],
+) -> list[Floats]:
+    """`finish` on every value, as (rows, M) for each asker."""
+    model = posterior.model
+    given = model.given(posterior.theta(nodes.points))
+    if model.costly_asks:
+        asks = [ask(slice(0, total)) for total, ask in askers]
+        return each(lambda pair: finish(*pair), list(zip(asks, given(asks), strict=True)))
+    size = 2 * CHUNK / (len(nodes) * (1 + len(model.data.linear.x) // 8))
+    tasks = [(i, part) for i, (total, _) in enumerate(askers) for part in chunks(total, size)]
+
+    def run(task: tuple[int, slice]) -> Floats:
+        ask = askers[task[0]][1](task[1])
+        return finish(ask, given([ask])[0])
+
+    results = each(run, tasks, threads=len(tasks) > len(askers))
+    return [
+        np.hstack([r for (j, _), r in zip(tasks, results, strict=True) if j == i])
+        for i in range(len(askers))
+    ]
+
+
+def summarise_asks(
+    posterior: Posterior, nodes: Nodes, askers: Sequence[Asker], probabilities: Sequence[float]
+) -> list[Floats]:
+    """(3 + P, M) for each asker: mean, SD, quantiles and shrinkage."""
+    model, weights = posterior.model, nodes.weights
+    tolerance = QUANTILE_SHARE * model.request.tolerance
+
+    def finish(ask: Ask, answer: Answer) -> Floats:
+        if model.pinned and not posterior.plugin:
+            summary = _pinned_summary(posterior, ask, probabilities)
+        else:
+            summary = mixture.summarise(answer.conditional, weights, probabilities, tolerance)
+        if not posterior.plugin and len(nodes) > 1:
+            (bounds,) = moment_bounds(model, posterior.theta, nodes.points[weights.argmax()], [ask])
+            mark_missing_moments(summary, bounds, answer.conditional.link.name != "identity")
+        shrinkage = np.ones(summary[:1].shape) if answer.shrinkage is None else answer.shrinkage
+        return np.vstack([summary, mixture.mix(weights, shrinkage)])
+
+    return over_asks(posterior, nodes, askers, finish)
+
+
+def _pinned_summary(posterior: Posterior, ask: Ask, probabilities: Sequence[float]) -> Floats:
+    """Values that are functions of the hyperparameters need their continuous density."""
+
+    def summary(part: slice) -> Floats:
+        def values(points: Floats) -> Floats:
+            some = replace(ask, linear=ask.linear.take(part))
+            return (
+                posterior.model.given(posterior.theta(points))([some])[0].conditional.moments()[0].T
+            )
+
+        return posterior.integral.density.summarise(values, probabilities).T
+
+    return np.hstack([summary(part) for part in chunks(len(ask.linear), 32)])
+
+
+def _term_askers(posterior: Posterior, terms: Sequence[Term]) -> tuple[list[Asker], list[Index]]:
+    """Asks for one group of each kind. Also gives each group's place among the answers."""
+    model, askers, places = posterior.model, [], []
+    for term in terms:
+        alike = model.alike(term)
+
+        def ask(part: slice, term: Term = term, alike: tuple[Ints, Ints] | None = alike) -> Ask:
+            return model.ask(term, part if alike is None else alike[0][part])
+
+        askers.append((model.groups(term) if alike is None else len(alike[0]), ask))
+        places.append(slice(None) if alike is None else alike[1])
+    return askers, places
+
+
+def term_summaries(posterior: Posterior, probabilities: Sequence[float]) -> list[Floats]:
+    askers, places = _term_askers(posterior, posterior.model.terms)
+    summaries = summarise_asks(posterior, posterior.table_nodes, askers, probabilities)
+    return [
+        s if isinstance(p, slice) else s.take(p, axis=1)
+        for s, p in zip(summaries, places, strict=True)
+    ]
+
+
+def term_means(posterior: Posterior) -> list[Floats]:
+    askers, places = _term_askers(posterior, posterior.model.terms)
+    nodes = posterior.table_nodes
+
+    def finish(ask: Ask, answer: Answer) -> Floats:
+        return mixture.mix(nodes.weights, answer.conditional.moments()[0])[None]
+
+    return [
+        m[0][place]
+        for m, place in zip(over_asks(posterior, nodes, askers, finish), places, strict=True)
+    ]
+
+
+def group_table(model: Family, summaries: list[Floats], pooled: list[Floats]) -> pl.DataFrame:
+    if not model.terms:
+        columns = {"factor": pl.String, "group": pl.String, "term": pl.String, "n": pl.Int64}
+        numbers = (*SUMMARY, "shrinkage", "unpooled", "pooled")
+        return pl.DataFrame(schema=columns | dict.fromkeys(numbers, pl.Float64))
+    pieces = []
+    for term, summary, common in zip(model.terms, summaries, pooled, strict=True):
+        factor = model.data.factors[term.factor]
+        undetermined = np.flatnonzero(np.isnan(summary[3]))
+        numbers = [
+            pl.Series(name, row) for name, row in zip((*SUMMARY, "shrinkage"), summary, strict=True)
+        ]
+        if len(undetermined):
+            numbers = [column.scatter(undetermined, None) for column in numbers]
+        pieces.append(
+            pl.DataFrame(
+                [
+                    pl.Series("factor", [factor.name]).new_from_index(0, len(factor)),
+                    factor.labels.alias("group"),
+                    pl.Series("term", [term.name]).new_from_index(0, len(factor)),
+                    pl.Series("n", factor.rows),
+                    *numbers,
+                    pl.Series("unpooled", model.raw(term), nan_to_null=True),
+                    pl.Series("pooled", common),
+                ]
+            )
+        )
+    return pl.concat(pieces)
+
+
+def population_table(posterior: Posterior, probabilities: Sequence[float]) -> pl.DataFrame:
+    model, integral = posterior.model, posterior.integral
+    with np.errstate(all="ignore"):
+        summary = integral.density.summarise(
+            lambda u: model.report(posterior.theta(u)), probabilities
+        ).T
+    known = np.array(
+        [bool(p.prior and p.prior.known is not None) for p in model.reported], dtype=bool
+    )
+    if posterior.plugin:
+        errors = np.where(known, 0, posterior.plugin.errors)
+        wald = mixture.summarise(
+            Normal(summary[:1], errors[None] ** 2), np.ones(1), probabilities, 1
+        )
+        summary[[1, 2, 4]] = wald[[1, 2, 4]]
+    elif len(model.space.axes):
+        coefficient = np.array([p.group == "coef" for p in model.reported])
+        bounds = model.moment_bounds()
+        mark_missing_moments(summary, np.where(coefficient, np.inf, bounds), positive=True)
+        mark_missing_moments(summary, np.where(coefficient, bounds, np.inf), positive=False)
+    for i in np.flatnonzero(known):
+        summary[:, i] = model.reported[i].prior.known * np.array([1, 0, 1, 1, 1])  # type: ignore[union-attr, operator]
+    if model.integrated:
+        asker = (len(model.integrated), lambda part: replace(ask, linear=ask.linear.take(part)))
+        ask = model.ask_coefficients()
+        nodes = posterior.table_nodes if model.costly_asks else integral.nodes
+        summary = np.hstack(
+            [summarise_asks(posterior, nodes, [asker], probabilities)[0][:-1], summary]
+        )
+    names = pl.Series("parameter", [p.name for p in model.parameters], dtype=pl.String)
+    undefined_mean = pl.Series(np.isnan(summary[0]) & np.isinf(summary[1]))
+    columns = [
+        pl.Series(name, row, nan_to_null=True) for name, row in zip(SUMMARY, summary, strict=True)
+    ]
+    columns[0] = pl.Series("mean", summary[0]).zip_with(undefined_mean, columns[0])
+    return pl.DataFrame([names, *columns])

@@ -1,0 +1,1 @@
+"""A log density in; weighted nodes and an error out. Knows no statistics."""

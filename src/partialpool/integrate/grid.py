@@ -1,0 +1,289 @@
+"""One or two dimensions: the trapezoid rule on stretched axes, widened and halved as needed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from partialpool.arrays import Floats
+from partialpool.integrate.modes import Mode
+from partialpool.integrate.target import (
+    CHECKED,
+    FARTHEST,
+    Function,
+    Integral,
+    Nodes,
+    Target,
+    in_sds,
+    mean_and_sd,
+    normalised,
+    weighted_quantiles,
+)
+
+_LINEAR = 3.0  # SDs from a mode at which the spacing starts to grow
+_FIRST_STEP = 0.5
+_MAX_POINTS = 400_000
+_MAX_CELLS = 2_000_000
+_FLOOR = 32.0  # log density below the top at which interpolation stops following it
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Nodes equally spaced in t(u), which rises by one for each SD near a mode."""
+
+    centres: Floats
+    scales: Floats
+    t: Floats
+
+    @property
+    def step(self) -> float:
+        return float(self.t[1] - self.t[0])
+
+    def stretch(self, u: Floats) -> Floats:
+        return np.sum(
+            _LINEAR * np.arcsinh((u[:, None] - self.centres) / (_LINEAR * self.scales)), 1
+        )
+
+    def position(self, t: Floats) -> Floats:
+        each = t[:, None] / (_LINEAR * len(self.centres))
+        bounds = self.centres + _LINEAR * self.scales * np.sinh(each)
+        low, high = bounds.min(axis=1), bounds.max(axis=1)
+        for _ in range(60 * (len(self.centres) > 1)):
+            middle = (low + high) / 2
+            above = self.stretch(middle) > t
+            low, high = np.where(above, low, middle), np.where(above, middle, high)
+        return np.asarray((low + high) / 2)
+
+    @cached_property
+    def u(self) -> Floats:
+        return self.position(self.t)
+
+    @cached_property
+    def log_width(self) -> Floats:
+        slope = (1 / np.hypot(self.scales, (self.u[:, None] - self.centres) / _LINEAR)).sum(axis=1)
+        return np.asarray(np.log(self.step / slope))
+
+    def cells(self, split: int) -> Floats:
+        """The midpoints in t, after splitting each step."""
+        return self.t[0] + (np.arange((len(self.t) - 1) * split) + 0.5) * (self.step / split)
+
+
+def _mesh(coordinates: Sequence[Floats]) -> Floats:
+    return np.stack(np.meshgrid(*coordinates, indexing="ij"), axis=-1).reshape(-1, len(coordinates))
+
+
+def _interpolate(values: Floats, split: int) -> Floats:
+    """Local cubics along the last axis, at the points of `Axis.cells`."""
+    f = (np.arange(split) + 0.5) / split
+    basis = [f * (f - 1) * (2 - f) / 6, (f * f - 1) * (f - 2) / 2]
+    basis += [f * (f + 1) * (2 - f) / 2, f * (f * f - 1) / 6]
+    padded = np.concatenate([values[..., :1], values, values[..., -1:]], axis=-1)
+    n = values.shape[-1] - 1
+    stencils = np.stack([padded[..., i : i + n] for i in range(4)], axis=-1)
+    return np.asarray(stencils @ np.array(basis)).reshape(*values.shape[:-1], -1)
+
+
+@dataclass(frozen=True)
+class Grid:
+    axes: tuple[Axis, ...]
+    values: Floats  # the log density, one array axis for each of `axes`
+    tolerance: float
+
+    @cached_property
+    def points(self) -> Floats:
+        return _mesh([axis.u for axis in self.axes])
+
+    @cached_property
+    def log_mass(self) -> Floats:
+        return np.asarray(self.values + sum(np.ix_(*(axis.log_width for axis in self.axes))))
+
+    @cached_property
+    def weights(self) -> Floats:
+        return normalised(self.log_mass)[0]
+
+    def with_axis(self, target: Target, a: int, t: Floats, old: slice) -> "Grid":
+        """The grid with new nodes on one axis; those that it has are t[old]."""
+        axes = [*self.axes[:a], replace(self.axes[a], t=t), *self.axes[a + 1 :]]
+        fresh = np.ones(len(t), dtype=bool)
+        fresh[old] = False
+        coordinates = [axis.u[fresh] if i == a else axis.u for i, axis in enumerate(axes)]
+        found = target.evaluate(_mesh(coordinates)).reshape([len(c) for c in coordinates])
+        values = np.empty([len(axis.t) for axis in axes])
+        values.swapaxes(0, a)[old] = self.values.swapaxes(0, a)
+        values.swapaxes(0, a)[fresh] = found.swapaxes(0, a)
+        return Grid(tuple(axes), values, self.tolerance)
+
+    def split(self, axis: Axis) -> int:
+        """Fine enough that a density held constant over a cell costs little of the tolerance."""
+        most = _MAX_CELLS ** (1 / len(self.axes)) / len(axis.t)
+        return max(1, int(min(max(4, math.ceil(axis.step / math.sqrt(self.tolerance / 4))), most)))
+
+    @cached_property
+    def _cells(self) -> tuple[Floats, Floats]:
+        """Points and masses of the fine cells, shaped as the grid."""
+        fine = np.maximum(self.log_mass - self.log_mass.max(), -_FLOOR)
+        for a, axis in enumerate(self.axes):
+            fine = _interpolate(fine.swapaxes(a, -1), self.split(axis)).swapaxes(a, -1)
+        points = _mesh([axis.position(axis.cells(self.split(axis))) for axis in self.axes])
+        return points, normalised(fine)[0]
+
+    def cloud(self) -> Nodes:
+        points, mass = self._cells
+        kept = mass.ravel() > 1e-12
+        return Nodes(points[kept], mass.ravel()[kept])
+
+    def summarise(self, function: Function, probabilities: Sequence[float]) -> Floats:
+        points, mass = self._cells
+        kept = mass > 1e-12
+        quantiles = []
+        for values in function(points).reshape(-1, *mass.shape):
+            with np.errstate(over="ignore", invalid="ignore"):
+                slopes = [np.gradient(values, axis=a)[kept] for a in range(mass.ndim)]
+                widths = np.sqrt(np.sum(np.square(slopes), axis=0))
+            quantiles.append(_spread_quantiles(values[kept], widths, mass[kept], probabilities))
+        alive = self.weights.ravel() > 0
+        moments = mean_and_sd(function(self.points[alive]), self.weights.ravel()[alive])
+        return np.hstack([moments, np.reshape(quantiles, (-1, len(probabilities)))])
+
+    def draw(self, count: int, rng: np.random.Generator) -> Floats:
+        mass = self._cells[1]
+        cells = np.unravel_index(rng.choice(mass.size, count, p=mass.ravel()), mass.shape)
+        return np.column_stack(
+            [
+                axis.position(axis.t[0] + (cell + rng.random(count)) * axis.step / self.split(axis))
+                for axis, cell in zip(self.axes, cells, strict=True)
+            ]
+        )
+
+
+def _spread_quantiles(
+    values: Floats, widths: Floats, mass: Floats, probabilities: Sequence[float]
+) -> list[float]:
+    """Quantiles when each cell's mass is spread evenly over its range of values."""
+    quantiles = []
+    rough = weighted_quantiles(values, mass, np.array(probabilities))
+    for p, guess in zip(probabilities, rough, strict=True):
+        reach = widths[np.abs(values - guess) <= widths].max(initial=0)
+        near = (np.abs(values - guess) < reach + widths / 2) & (widths > 0)
+        trials = guess + reach * np.linspace(-1, 1, 33)
+        shares = np.clip((trials[:, None] - values[near]) / widths[near] + 0.5, 0, 1)
+        cdf = mass[~near & (values < guess)].sum() + shares @ mass[near]
+        quantiles.append(float(np.interp(p, cdf, trials)))
+    return quantiles
+
+
+def _relevance(target: Target, grid: Grid, mode: Mode) -> Floats:
+    """The log of each node's share in the mass or in a wanted moment, whichever is larger."""
+    with np.errstate(all="ignore"):
+        values = target.report(
+            np.concatenate([[mode.point], mode.point + mode.root.T, grid.points])
+        )
+        distance = np.abs(values[:, 1:] - values[:, :1])
+        d = len(mode.point)
+        sds = distance[:, d:] / distance[:, :d].max(axis=1, keepdims=True)
+        tilt = target.moments[:, None] * np.log(np.clip(np.nan_to_num(sds) / 3, 1, 1e100))
+    log_mass = grid.log_mass - grid.log_mass.max()
+    return np.asarray(log_mass + tilt.max(axis=0, initial=0).reshape(log_mass.shape))
+
+
+def _widen(target: Target, grid: Grid, mode: Mode, drop: float) -> tuple[Grid, Floats, float]:
+    """Extends the axes until their ends are negligible. Also gives what is left at an end."""
+    while True:
+        relevance, before, left = _relevance(target, grid, mode), grid, 0.0
+        for a, axis in enumerate(before.axes):
+            farthest = FARTHEST if target.logarithmic[a] or target.logistic[a] else 1e12
+            ends = np.array([relevance.take(end, axis=a).max() for end in (0, -1)])
+            room = np.abs(axis.u[[0, -1]] - mode.point[a]) < farthest
+            left = max(left, 10 * math.exp(min(ends[~room].max(initial=-np.inf), 0)))
+            below, above = ((ends > -drop) & room) * round(2 / axis.step)
+            if below or above:
+                t = axis.t[0] + axis.step * np.arange(-below, len(axis.t) + above)
+                grid = grid.with_axis(target, a, t, slice(below, below + len(axis.t)))
+        if grid is before:
+            return grid, relevance, left
+
+
+def _marginal_quantiles(axis: Axis, mass: Floats) -> Floats:
+    fine = np.exp(_interpolate(np.log(np.maximum(mass / mass.max(), math.exp(-_FLOOR))), 16))
+    cdf = np.concatenate([[0], np.cumsum(fine)])
+    edges = axis.t[0] + np.arange(len(cdf)) * (axis.step / 16)
+    return axis.position(np.interp(CHECKED * cdf[-1], cdf, edges))
+
+
+def _errors(target: Target, grid: Grid, nodes: Nodes, kept: Floats) -> Floats:
+    """For each axis, the most that any result moves when every other node on it is left out."""
+    influence = target.influence(nodes)
+    values = target.report(nodes.points)
+    moments = mean_and_sd(values, nodes.weights)
+    rough = np.reshape([weighted_quantiles(v, nodes.weights, CHECKED) for v in values], (-1, 5))
+    exists = target.moments[:, None] > [0, 1]
+    top = nodes.points[nodes.weights.argmax()]
+
+    def quantiles(grid_axes: Sequence[Axis], weights: Floats) -> list[Floats]:
+        lines = np.tile(top, (len(top), len(CHECKED), 1))
+        for a, axis in enumerate(grid_axes):
+            lines[a, :, a] = _marginal_quantiles(
+                axis, weights.swapaxes(0, a).reshape(len(axis.t), -1).sum(1)
+            )
+        return [target.report(line) for line in lines]
+
+    fine = [np.sort(q, axis=1) for q in quantiles(grid.axes, grid.weights)]
+    errors = []
+    for a, axis in enumerate(grid.axes):
+        even = (np.indices(kept.shape)[a] % 2 == 0)[kept > 0]
+        share = nodes.weights[even].sum()
+        if share == 0:
+            errors.append(np.inf)
+            continue
+        weights = nodes.weights * even / share
+        axes = [*grid.axes[:a], replace(axis, t=axis.t[::2]), *grid.axes[a + 1 :]]
+        coarse = quantiles(axes, grid.weights.swapaxes(0, a)[::2].swapaxes(0, a))
+        moved = np.where(exists, mean_and_sd(values, weights) - moments, 0)
+        changes = [
+            np.abs(influence @ (weights - nodes.weights)),
+            in_sds(moved, rough),
+            *(in_sds(np.sort(c, axis=1) - f, f) for c, f in zip(coarse, fine, strict=True)),
+        ]
+        cell = (axis.step / grid.split(axis)) ** 2 / 4
+        errors.append(cell + max(abs(2 * share - 1), *(c.max(initial=0) for c in changes)))
+    return np.nan_to_num(errors, nan=np.inf)
+
+
+def _first_axis(target: Target, modes: list[Mode], a: int) -> Axis:
+    scales = np.array(
+        [
+            min(np.linalg.norm(m.root[a]), 1.6 / np.linalg.norm(np.linalg.inv(m.root)[:, a]))
+            for m in modes
+        ]
+    )
+    if target.logarithmic[a] or target.logistic[a]:
+        scales = np.minimum(scales, 0.6)
+    centres = np.array([mode.point[a] for mode in modes])
+    axis = Axis(centres, scales, np.zeros(2))
+    reach = 20 if target.cost < 2e-6 and len(target.logarithmic) == 1 else 5.5
+    ends = axis.stretch(np.array([min(centres - reach * scales), max(centres + reach * scales)]))
+    return replace(axis, t=np.arange(math.floor(ends[0]), math.ceil(ends[1]) + 0.1, _FIRST_STEP))
+
+
+def integrate_on_grid(target: Target, modes: list[Mode], tolerance: float) -> Integral:
+    axes = tuple(_first_axis(target, modes, a) for a in range(len(modes[0].point)))
+    values = target.evaluate(_mesh([axis.u for axis in axes]))
+    grid = Grid(axes, values.reshape([len(axis.t) for axis in axes]), tolerance)
+    drop = 7 - math.log(tolerance)
+    while True:
+        grid, relevance, left = _widen(target, grid, modes[0], drop)
+        kept = relevance > -drop - 1
+        weights, log_value = normalised(grid.log_mass[kept])
+        nodes = Nodes(grid.points[kept.ravel()], weights)
+        with np.errstate(all="ignore"):
+            errors = _errors(target, grid, nodes, kept)
+        size = grid.values.size
+        if errors.sum() <= tolerance or size > min(_MAX_POINTS, 100 / target.cost) / 2:
+            error = float(errors.sum() + left + math.exp(3 - drop))
+            return Integral("quadrature", nodes, grid, log_value, error, error, size)
+        for a in np.flatnonzero(errors >= max(errors.max() / 4, tolerance / len(errors))):
+            t = grid.axes[a].t
+            halved = np.linspace(t[0], t[-1], 2 * len(t) - 1)
+            grid = grid.with_axis(target, int(a), halved, slice(None, None, 2))

@@ -1,0 +1,123 @@
+"""What an integrator takes and gives. Points are (K, d) and unconstrained."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+import numpy as np
+
+from partialpool.arrays import Bools, Floats
+
+Function: TypeAlias = Callable[[Floats], Floats]
+
+NORMAL_WIDTH = 3.29  # of a 90% interval, in SDs: errors are in units of that width over this
+CHECKED = np.array([0.025, 0.05, 0.5, 0.95, 0.975])  # the quantiles that the tolerance covers
+FARTHEST = 60.0  # from a mode, on a logarithmic axis
+
+
+@dataclass(frozen=True)
+class Nodes:
+    points: Floats
+    weights: Floats  # sum to one; a few may be negative
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A density to integrate, and the results that must come out right."""
+
+    log_density: Function  # -> (K,)
+    starts: Floats  # where modes may be, the likeliest first
+    logarithmic: Bools  # (d,) axes that are the log of a positive number
+    logistic: Bools  # (d,) axes that are the logit of a bounded one
+    report: Function  # -> (r, K): quantities whose means, SDs and quantiles are wanted
+    moments: Floats  # (r,) how many of each one's first two moments exist
+    influence: Callable[[Nodes], Floats]  # -> (F, K): integrands, scaled to units of the tolerance
+    cost: float  # rough seconds for one point, from the problem's size and not from a clock
+
+    def evaluate(self, points: Floats) -> Floats:
+        return finite(self.log_density, points)
+
+
+def finite(log_density: Function, points: Floats) -> Floats:
+    """Far points overflow; they count as impossible."""
+    with np.errstate(all="ignore"):
+        values = log_density(points)
+    return np.where(np.isfinite(values), values, -np.inf)
+
+
+class Density(Protocol):
+    """The normalised continuous density."""
+
+    def cloud(self) -> Nodes:
+        """Many points of positive weight."""
+
+    def summarise(self, function: Function, probabilities: Sequence[float]) -> Floats:
+        """(r, 2 + P): the mean, SD and quantiles of each row of `function`."""
+
+    def draw(self, count: int, rng: np.random.Generator) -> Floats:
+        """Independent points."""
+
+
+@dataclass(frozen=True)
+class Integral:
+    method: str
+    nodes: Nodes
+    density: Density
+    log_value: float
+    error: float  # of the reported quantities and `log_value`
+    node_error: float  # of the influence integrals over `nodes`
+    evaluations: int
+    ess: float | None = None  # as a share of the points
+
+
+@dataclass(frozen=True)
+class Point:
+    """All the mass at one point."""
+
+    at: Floats
+
+    def cloud(self) -> Nodes:
+        return Nodes(self.at[None], np.ones(1))
+
+    def summarise(self, function: Function, probabilities: Sequence[float]) -> Floats:
+        summary = np.repeat(function(self.at[None]), 2 + len(probabilities), axis=1)
+        summary[:, 1] = 0
+        return summary
+
+    def draw(self, count: int, rng: np.random.Generator) -> Floats:
+        return np.repeat(self.at[None], count, axis=0)
+
+
+def normalised(log_weights: Floats) -> tuple[Floats, float]:
+    """Weights that sum to one, and the log of their former sum."""
+    top = log_weights.max()
+    weights = np.exp(log_weights - top)
+    total = weights.sum()
+    return weights / total, float(top + np.log(total))
+
+
+def mean_and_sd(values: Floats, weights: Floats) -> Floats:
+    """(r, 2), from values (r, K)."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        mean = np.einsum("rk,k->r", values, weights)
+        deviations = values - mean[:, None]
+        variance = np.einsum("rk,rk,k->r", deviations, deviations, weights)
+    return np.stack([mean, np.sqrt(np.maximum(variance, 0))], axis=1)
+
+
+def weighted_quantiles(values: Floats, weights: Floats, probabilities: Floats) -> Floats:
+    order = np.argsort(values)
+    ordered = weights[order]
+    cumulative = np.cumsum(ordered)
+    return np.interp(probabilities * cumulative[-1], cumulative - ordered / 2, values[order])
+
+
+def in_sds(difference: Floats, quantiles: Floats) -> Floats:
+    """A difference (r, n) over the posterior SD that the CHECKED quantiles (r, 5) imply."""
+    with np.errstate(invalid="ignore"):
+        unit = (quantiles[:, 3] - quantiles[:, 1]) / NORMAL_WIDTH
+    varies = unit > 1e-13 * np.abs(quantiles[:, 2])
+    return np.abs(difference[varies]) / unit[varies, None]

@@ -1,0 +1,186 @@
+"""What every model offers. Nothing above this package asks which family it holds."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from partialpool.arrays import Floats, Index, Ints
+from partialpool.data.reduced import Linear, Reduced
+from partialpool.errors import InputError, listing, quoted
+from partialpool.models.conditionals import Conditional
+from partialpool.models.space import Parameter, Space
+from partialpool.spec.request import Request
+
+Quantity: TypeAlias = Literal["linear", "response", "sigma"]
+
+
+@dataclass(frozen=True)
+class Ask:
+    """M values to find: sums of coefficients and effects, or what follows from them."""
+
+    linear: Linear
+    quantity: Quantity = "linear"
+    factor: int | None = None  # whose shrinkage is wanted too
+
+
+@dataclass(frozen=True)
+class Answer:
+    conditional: Conditional
+    shrinkage: Floats | None = None  # (K, M)
+
+
+Given: TypeAlias = Callable[[Sequence[Ask]], list[Answer]]
+
+
+@dataclass(frozen=True)
+class Term:
+    """One value that every group of a factor has."""
+
+    factor: int
+    column: int
+    name: str
+    quantity: Quantity = "linear"
+
+
+@dataclass(frozen=True)
+class Tail:
+    """Along `axes` together, the posterior has moments only of orders below `bound`."""
+
+    axes: tuple[int, ...]
+    names: tuple[str, ...]  # the parameters that grow
+    bound: float
+
+
+@dataclass(frozen=True)
+class Layers:
+    """The model in words and symbols: each is (words, symbols)."""
+
+    observations: tuple[str, str]
+    groups: list[tuple[str, str]]
+    remarks: list[str] = field(default_factory=list)
+
+
+class Model(ABC):
+    """theta is (K, D): the hyperparameters' values at K nodes, as `space` decodes them."""
+
+    request: Request
+    data: Reduced
+    space: Space
+    terms: list[Term]
+    cost: float  # rough seconds to evaluate one node
+    integrated: Sequence[Parameter] = ()  # coefficients that are not hyperparameters
+    tails: Sequence[Tail] = ()
+    stretches: Sequence[float] = (1.0,)  # of the guessed scales, to start the search for modes
+    batch: int = 1 << 14  # the most nodes to hold at once
+    costly_asks = False  # whether each call of a `Given` repeats the work on all the data
+    pinned = False  # whether the hyperparameters leave a group's value no freedom
+
+    @abstractmethod
+    def log_likelihood(self, theta: Floats) -> Floats:
+        """(K,), with the groups and the `integrated` coefficients integrated out."""
+
+    @abstractmethod
+    def given(self, theta: Floats) -> Given:
+        """Answers asks with their conditional distributions."""
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return [*self.integrated, *self.reported]
+
+    @property
+    def reported(self) -> list[Parameter]:
+        return self.space.parameters
+
+    def report(self, theta: Floats) -> Floats:
+        """(reported, K)"""
+        return self.space.report(theta)
+
+    def moment_bounds(self) -> Floats:
+        """For each of `reported`, the order below which its moments exist."""
+        return np.array(
+            [
+                min((tail.bound for tail in self.tails if p.name in tail.names), default=math.inf)
+                for p in self.reported
+            ]
+        )
+
+    def starts(self) -> Floats:
+        return np.array([self.space.start(stretch) for stretch in self.stretches])
+
+    def groups(self, term: Term) -> int:
+        return len(self.data.factors[term.factor])
+
+    def ask(self, term: Term, groups: Index = slice(None)) -> Ask:
+        linear = self.data.own_values(term.factor, term.column, groups)
+        return Ask(linear, term.quantity, term.factor)
+
+    def ask_coefficients(self) -> Ask:
+        """For the `integrated` coefficients."""
+        linear, p = self.data.linear, len(self.integrated)
+        z = tuple(np.zeros((len(z), p)) for z in linear.z)
+        codes = tuple(np.zeros(p, dtype=np.int64) for _ in z)
+        return Ask(Linear(np.eye(len(linear.x), p), z, codes))
+
+    def alike(self, term: Term) -> tuple[Ints, Ints] | None:
+        """Where many groups share a posterior: one group of each kind, and each group's kind."""
+        return None
+
+    def traits(self, term: Term) -> list[Floats]:
+        """Numbers (J,) whose extremes mark the groups that are hardest to integrate."""
+        return [self.data.factors[term.factor].rows.astype(float)]
+
+
+class Family(Model):
+    """A model that a user can fit."""
+
+    @abstractmethod
+    def __init__(self, request: Request, data: Reduced) -> None: ...
+
+    @abstractmethod
+    def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
+        """One joint draw (K, M) of all the asks at each node."""
+
+    @abstractmethod
+    def layers(self) -> Layers: ...
+
+    @abstractmethod
+    def notes(self) -> list[str]:
+        """What a user should know about these data under this model."""
+
+    @abstractmethod
+    def raw(self, term: Term) -> Floats:
+        """(J,) each group's estimate from its own rows; NaN where they don't determine it."""
+
+    @abstractmethod
+    def unpooled(self, factor: int) -> Model:
+        """The model in which this factor's groups share nothing."""
+
+    @abstractmethod
+    def complete(self) -> Model:
+        """The model in which groups do not differ."""
+
+    def james_stein(self) -> Floats:
+        """theta (1, D)"""
+        raise InputError("james-stein is for normal estimates with equal errors. Use method='ml'.")
+
+    def check(self, scales: Sequence[Sequence[Parameter]]) -> None:
+        """Refuses priors on nothing, lone groups and improper posteriors. `scales` is by factor."""
+        given = [p for p in self.parameters if p.prior is not None]
+        classes = dict.fromkeys(p.group for p in given if p.group)
+        self.request.priors.check_keys([*(p.name for p in given), *classes])
+        for factor, parameters in zip(self.data.factors, scales, strict=True):
+            if len(factor) == 1 and any(p.prior and p.prior.known is None for p in parameters):
+                raise InputError(
+                    f"{quoted(factor.name)} has only one group, {quoted(factor.labels[0])}, so there "
+                    "is nothing to pool. Add data from other groups, or remove the group term."
+                )
+        for tail in self.tails if self.request.method == "bayes" else ():
+            if tail.bound <= 0:
+                raise InputError(
+                    f"The posterior is improper: these data can't bound {listing(tail.names)} under "
+                    "a flat prior. Leave that prior out, to get the default, or give a proper one."
+                )

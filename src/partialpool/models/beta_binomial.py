@@ -1,0 +1,42 @@
+"""y ~ Binomial(n, proportion), proportion ~ Beta(alpha, beta)."""
+
+import numpy as np
+from scipy.special import expit
+
+from partialpool.arrays import Floats
+from partialpool.models.conditionals import Beta
+from partialpool.models.conjugate import Conjugate, Tally
+from partialpool.models.counts import Counted
+from partialpool.spec.priors import Prior, default
+
+
+class BetaBinomial(Conjugate):
+    counted = Counted(bounded=True)
+    words = ("Binomial({}, {})", "Beta(alpha, beta), alpha + beta = 1 / dispersion²")
+
+    def default_priors(self, level: float) -> tuple[Prior, Prior, Prior]:
+        return default("logistic", 0, 1), default("normal", 0, 2.5), default("half_normal", 0.5)
+
+    def tally(self) -> int:
+        self.successes = Tally.of(self.pattern, self.y)
+        self.failures = Tally.of(self.pattern, self.size - self.y)
+        self.trials = Tally.of(np.zeros_like(self.pattern), self.size)
+        return sum(len(tally.counts) for tally in (self.successes, self.failures, self.trials))
+
+    def marginal(self, linear: Floats, concentration: Floats) -> Floats:
+        """p(y) = M(alpha, y) M(beta, n - y) / M(alpha + beta, n), with M the multichoose."""
+        alpha, beta = self.shapes(linear, concentration)
+        above = self.successes.log_multichoose(alpha) + self.failures.log_multichoose(beta)
+        return above - self.trials.log_multichoose(concentration)
+
+    def shapes(self, linear: Floats, concentration: Floats) -> tuple[Floats, Floats]:
+        return concentration * expit(linear), concentration * expit(-linear)
+
+    def update(self, alpha: Floats, beta: Floats, y: Floats, size: Floats) -> tuple[Beta, Floats]:
+        return Beta(alpha + y, beta + (size - y)), (alpha + beta) / (alpha + beta + size)
+
+    def sample(
+        self, alpha: Floats, beta: Floats, y: Floats, size: Floats, rng: np.random.Generator
+    ) -> Floats:
+        posterior = self.update(alpha, beta, y, size)[0]
+        return rng.beta(posterior.a, posterior.b)

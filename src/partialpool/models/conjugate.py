@@ -1,0 +1,276 @@
+"""Counts whose groups' values have a conjugate population, so that they integrate out exactly."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from partialpool.arrays import Floats, Ints
+from partialpool.data.design import INTERCEPT
+from partialpool.data.labels import distinct
+from partialpool.data.reduce import log_constants
+from partialpool.data.reduced import Reduced
+from partialpool.errors import InputError, listing, plain, quoted
+from partialpool.models.base import Answer, Ask, Family, Given, Layers, Model, Term
+from partialpool.models.coefficients import Coefficients
+from partialpool.models.conditionals import Conditional
+from partialpool.models.counts import (
+    Counted,
+    CountsUnpooled,
+    count_notes,
+    extra_variation_note,
+    ratio,
+    repeat_statistic,
+    separation_tails,
+    totals,
+)
+from partialpool.models.effects import (
+    exchangeable_text,
+    few_groups_notes,
+    own_value_remarks,
+    predictor_text,
+    scale_tails,
+)
+from partialpool.models.space import Parameter, Scale, Space
+from partialpool.models.special import log_multichoose
+from partialpool.spec.priors import Prior, Priors, known
+from partialpool.spec.request import Request
+from partialpool.spec.syntax import show
+from partialpool.work import CHUNK, chunks, each
+
+_LEAST_DISPERSION = 1e-14  # stands for zero
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Distinct positive counts within each pattern of covariates, and how many groups have each."""
+
+    pattern: Ints
+    counts: Floats
+    groups: Floats
+
+    @classmethod
+    def of(cls, pattern: Ints, counts: Floats) -> "Tally":
+        example, kind = distinct([pattern, counts])
+        kept = counts[example] > 0
+        return cls(
+            pattern[example[kept]], counts[example[kept]], np.bincount(kind)[kept].astype(float)
+        )
+
+    def log_multichoose(self, shape: Floats) -> Floats:
+        """(K,): the sum over groups, from shape (K, patterns)."""
+        total = np.zeros(len(shape))
+        for part in chunks(len(self.counts), CHUNK / len(shape)):
+            terms = log_multichoose(shape.take(self.pattern[part], axis=1), self.counts[part])
+            total += np.einsum("kt,t->k", terms, self.groups[part])
+        return total
+
+
+class Conjugate(Family):
+    """The population has the mean link^-1(x.beta) and the concentration dispersion^-2."""
+
+    counted: Counted
+    words: tuple[str, str]  # the observation's and the population's distributions
+
+    @abstractmethod
+    def default_priors(self, level: float) -> tuple[Prior, Prior, Prior]:
+        """On the intercept, the other coefficients and the dispersion."""
+
+    @abstractmethod
+    def tally(self) -> int:
+        """Prepares the likelihood's distinct terms, and says how many there are."""
+
+    @abstractmethod
+    def marginal(self, linear: Floats, concentration: Floats) -> Floats:
+        """(K,), from the linear predictor (K, patterns) and the concentration (K, 1)."""
+
+    @abstractmethod
+    def shapes(self, linear: Floats, concentration: Floats) -> tuple[Floats, Floats]:
+        """The population's alpha and beta."""
+
+    @abstractmethod
+    def update(
+        self, alpha: Floats, beta: Floats, y: Floats, size: Floats
+    ) -> tuple[Conditional, Floats]:
+        """A group's posterior and its shrinkage."""
+
+    @abstractmethod
+    def sample(
+        self, alpha: Floats, beta: Floats, y: Floats, size: Floats, rng: np.random.Generator
+    ) -> Floats: ...
+
+    def __init__(self, request: Request, data: Reduced) -> None:
+        self.request, self.data = request, data
+        self._check_shape()
+        level = self.counted.level(data)
+        intercept, slope, usual = self.default_priors(level)
+        self.coefficients = Coefficients(data, request.priors, intercept, slope, level)
+        self.y, self.size = totals(data, 0)
+        prior = request.priors.find("dispersion", None, "scale") or usual
+        self.dispersion = Scale(Parameter("dispersion", prior), self._guess(level))
+        self.space = Space([self.coefficients, self.dispersion])
+        self.pinned = prior.known == 0
+        self.terms = [Term(0, 0, self.counted.term, "response")]
+        groups, self.pattern = data.same_covariates(0)
+        rows = data.factors[0].example[groups]
+        self.x, self.offset = self.coefficients.x[:, rows], self.coefficients.offset[rows]
+        self.cost = 2e-7 + 3e-8 * self.tally()
+        self.constant = 0.0
+        if len(self.y) < data.rows:
+            self.constant = (
+                data.log_constant - log_constants(self.y, self.size, request.observes).sum()
+            )
+        self.tails = [
+            *separation_tails(request, data, self.counted, self.coefficients),
+            *scale_tails(self.space, self.decay),
+        ]
+        self.check([self.dispersion.parameters])
+
+    def _check_shape(self) -> None:
+        data, family = self.data, self.request.family
+        general = "binomial" if self.counted.bounded else "poisson"
+        terms = [column.name for factor in data.factors for column in factor.effects.columns]
+        if terms != [INTERCEPT] or (self.counted.bounded and self.request.formula.offset):
+            raise InputError(
+                f"The family {quoted(family)} takes one group term, (1 | group)"
+                f"{', and no offset' * self.counted.bounded}. For this formula use family='{general}'."
+            )
+        factor = data.factors[0]
+        if varying := [show(v) for v in data.variables if v not in factor.constant]:
+            raise InputError(
+                f"In the family {quoted(family)} all rows of a group share one {self.counted.term}, but "
+                f"{listing(varying)} varies within {quoted(factor.name)}. Use family='{general}'."
+            )
+
+    def _guess(self, level: float) -> float:
+        """The dispersion, by moments."""
+        mean = float(self.counted.link.value(np.array(level)))
+        size, y = self.size[self.size > 0], self.y[self.size > 0]
+        unit = mean * (1 - mean) if self.counted.bounded else mean
+        pearson = ((y - size * mean) ** 2 / size).sum() / unit
+        excess = max(pearson - len(y), np.sqrt(len(y))) / size.sum()
+        return float(np.sqrt(min(excess if self.counted.bounded else excess / mean, 4)))
+
+    def decay(self, grown: tuple[Scale, ...]) -> float:
+        """As the dispersion grows, each group with a count inside its range costs its square."""
+        return 2.0 * self.counted.interior(self.y, self.size).sum()
+
+    def _split(self, theta: Floats) -> tuple[Floats, Floats]:
+        gamma, dispersion = self.space.split(theta)
+        return gamma, np.maximum(dispersion, _LEAST_DISPERSION) ** -2
+
+    def log_likelihood(self, theta: Floats) -> Floats:
+        def batch(part: slice) -> Floats:
+            gamma, concentration = self._split(theta[part])
+            return self.marginal(np.einsum("kp,pj->kj", gamma, self.x) + self.offset, concentration)
+
+        return np.concatenate(each(batch, chunks(len(theta), 2e-3 / self.cost))) + self.constant
+
+    def starts(self) -> Floats:
+        starts = [self.space.start()]
+        if self.request.priors.given and len(self.y) < 10_000:  # a prior may conflict with the data
+            starts += [self.space.start(stretch) for stretch in (0.05, 10)]
+            starts[-1][: self.coefficients.width] = self.coefficients.prior_centre()
+        return np.array(starts)
+
+    def _pieces(self, theta: Floats, ask: Ask) -> tuple[Floats, Floats, Floats, Floats]:
+        gamma, concentration = self._split(theta)
+        x, codes = ask.linear.x, ask.linear.codes[0]
+        same = (x == x[:, :1]).all()
+        linear = np.clip(self.coefficients.predict(gamma, x[:, :1] if same else x), -300, 300)
+        groups = np.maximum(codes, 0)
+        seen = codes >= 0
+        return *self.shapes(linear, concentration), self.y[groups] * seen, self.size[groups] * seen
+
+    def given(self, theta: Floats) -> Given:
+        return partial(self._answer, theta)
+
+    def _answer(self, theta: Floats, asks: Sequence[Ask]) -> list[Answer]:
+        return [Answer(*self.update(*self._pieces(theta, ask))) for ask in asks]
+
+    def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
+        drawn = []
+        for ask in asks:
+            example, kind = distinct([ask.linear.codes[0], *ask.linear.x])
+            pieces = self._pieces(theta, replace(ask, linear=ask.linear.take(example)))
+            drawn.append(self.sample(*pieces, rng).take(kind, axis=1))
+        return drawn
+
+    @property
+    def reported(self) -> list[Parameter]:
+        return [*self.space.parameters, Parameter("alpha", None), Parameter("beta", None)]
+
+    def report(self, theta: Floats) -> Floats:
+        """alpha and beta are those of a group whose covariates are zero."""
+        gamma, dispersion = self.space.split(theta)
+        base = np.array([[float(column.name == INTERCEPT)] for column in self.data.design.fixed])
+        with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
+            shapes = self.shapes(
+                self.coefficients.predict(gamma, base.reshape(-1, 1)), dispersion**-2.0
+            )
+        return np.vstack([self.space.report(theta), np.hstack(shapes).T])
+
+    def moment_bounds(self) -> Floats:
+        """Nothing in the data rules out a dispersion of zero, where alpha and beta are infinite."""
+        bounds = super().moment_bounds()
+        bounds[-2:] = self.dispersion.prior.inverse_moments / 2
+        return bounds
+
+    def alike(self, term: Term) -> tuple[Ints, Ints]:
+        return (
+            self.data.same_covariates(0)
+            if self.pinned
+            else distinct([self.pattern, self.size, self.y])
+        )
+
+    def traits(self, term: Term) -> list[Floats]:
+        return [self.size, self.y, (self.y + 0.5) / (self.size + self.size.mean() / 100)]
+
+    def raw(self, term: Term) -> Floats:
+        return ratio(self.y, self.size)
+
+    def unpooled(self, factor: int) -> Model:
+        return CountsUnpooled(
+            self.request, self.data, self.counted, self.terms[0], self.y, self.size
+        )
+
+    def complete(self) -> Model:
+        priors = {
+            p.name: p.prior for p in self.coefficients.parameters if p.prior and not p.prior.default
+        }
+        if INTERCEPT in priors and priors[INTERCEPT].known is not None:
+            del priors[INTERCEPT]
+        given = Priors().replacing(priors | {"dispersion": known(0)})
+        return type(self)(replace(self.request, priors=given, method="bayes"), self.data)
+
+    def layers(self) -> Layers:
+        formula, term, link = self.request.formula, self.counted.term, self.counted.link.name
+        name, group = plain(show(formula.response)), plain(self.data.factors[0].name)
+        size = plain(show(formula.size)) if formula.size else "1"
+        value = f"{term}[{group}]"
+        mean = f"{link}(mean) = {predictor_text(self.data, effects=False)}"
+        remarks = own_value_remarks(self.data)
+        if success := self.data.design.coding.success:
+            remarks.append(f"A success is {name} = {quoted(success)}.")
+        return Layers(
+            (
+                f"Each {name} is a count, at its group's {term}.",
+                f"{name} ~ {self.words[0].format(size, value)}",
+            ),
+            [(exchangeable_text(self.data, 0), f"{value} ~ {self.words[1]}, {mean}")],
+            [*remarks, "A dispersion of zero would mean that all groups are alike."],
+        )
+
+    def notes(self) -> list[str]:
+        general = "binomial" if self.counted.bounded else "poisson"
+        remedy = (
+            f"Give each row an id and its own effect: (1 | {self.data.factors[0].name}/id) "
+            f"with family='{general}'."
+        )
+        return [
+            *few_groups_notes(self.data, [[self.dispersion]], self.request.method),
+            *count_notes(self.data, self.counted, self.coefficients),
+            *extra_variation_note(*repeat_statistic(self.data, self.counted), remedy),
+        ]

@@ -1,0 +1,190 @@
+"""What all models of counts share: raw estimates, no pooling, separation and notes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import chdtrc
+
+from partialpool.arrays import Bools, Floats, Ints
+from partialpool.data.reduced import Reduced
+from partialpool.errors import InputError, listing, plain
+from partialpool.models.base import Answer, Ask, Given, Model, Tail, Term
+from partialpool.models.coefficients import Coefficients
+from partialpool.models.conditionals import LOG, LOGIT, Beta, Conditional, Gamma, Link
+from partialpool.models.space import Space
+from partialpool.spec.request import Request
+
+
+@dataclass(frozen=True)
+class Counted:
+    """Successes in trials, or events in an exposure."""
+
+    bounded: bool
+
+    @property
+    def link(self) -> Link:
+        return LOGIT if self.bounded else LOG
+
+    @property
+    def term(self) -> str:
+        return "proportion" if self.bounded else "rate"
+
+    def level(self, data: Reduced) -> float:
+        """The overall proportion or rate, on the link's scale."""
+        if not data.size.any():
+            raise InputError(
+                f"No row has any {'trials' if self.bounded else 'exposure'}. Check the data."
+            )
+        events = data.y.sum() + 0.5
+        return math.log(events / (data.size.sum() + self.bounded * (1 - events)))
+
+    def unpooled(self, y: Floats, size: Floats) -> Conditional:
+        """Under Beta(1, 1) or Gamma(1/2, 0)."""
+        if self.bounded:
+            return Beta(y + 1, size - y + 1)
+        return Gamma(y + 0.5, np.where(size > 0, size, np.nan))
+
+    def interior(self, y: Floats, size: Floats) -> Bools:
+        """The counts that bound their own proportion or rate on both sides."""
+        return (y > 0) & (y < size) if self.bounded else y > 0
+
+
+def totals(data: Reduced, factor: int) -> tuple[Floats, Floats]:
+    codes = data.linear.codes[factor]
+    return np.bincount(codes, data.y), np.bincount(codes, data.size)
+
+
+def ratio(y: Floats, size: Floats) -> Floats:
+    return np.asarray(np.divide(y, size, out=np.full(len(y), np.nan), where=size > 0))
+
+
+class CountsUnpooled(Model):
+    """Each group's counts on their own."""
+
+    cost = 1e-7
+
+    def __init__(
+        self, request: Request, data: Reduced, counted: Counted, term: Term, y: Floats, size: Floats
+    ) -> None:
+        self.request, self.data, self.counted, self.terms = request, data, counted, [term]
+        self.space, self.y, self.size = Space([]), y, size
+
+    def log_likelihood(self, theta: Floats) -> Floats:
+        return np.zeros(len(theta))
+
+    def given(self, theta: Floats) -> Given:
+        return self._answer
+
+    def _answer(self, asks: Sequence[Ask]) -> list[Answer]:
+        groups = [ask.linear.codes[self.terms[0].factor][None] for ask in asks]
+        return [
+            Answer(self.counted.unpooled(self.y[g], self.size[g]), np.zeros(g.shape))
+            for g in groups
+        ]
+
+
+def _escape(x: Floats, sign: Floats) -> Floats | None:
+    """A direction that moves no row with sign 0, and the others only as their signs allow."""
+    pinned = x[:, sign == 0]
+    values, vectors = np.linalg.eigh(pinned @ pinned.T)
+    loose = vectors[:, values <= 1e-12 * values.max(initial=0)]
+    moves = (loose.T @ x[:, sign != 0]) * sign[sign != 0]
+    if not moves.size:
+        return None
+    gain = moves.sum(axis=1)
+    if len(moves) == 1:
+        tolerance = 1e-9 * np.abs(moves).max()
+        return (
+            loose @ np.sign(gain)
+            if (moves * np.sign(gain) >= -tolerance).all() and gain[0]
+            else None
+        )
+    from scipy.optimize import linprog
+
+    active = np.arange(0, moves.shape[1], moves.shape[1] // 200 + 1)
+    while True:  # add the rows that object, as most data settle the matter in a few
+        best = linprog(-gain, -moves[:, active].T, np.zeros(len(active)), bounds=(-1, 1))
+        if best.x is None or gain @ best.x < 1e-6:
+            return None
+        margins = best.x @ moves
+        if margins.min() > -1e-6:
+            return np.asarray(loose @ best.x)
+        active = np.append(active, np.argsort(margins)[:100])
+
+
+def separated(
+    data: Reduced, counted: Counted, block: Coefficients, kinds: Sequence[str] | None = None
+) -> list[str]:
+    """The coefficients, among those with these kinds of prior, that the data push without end."""
+    names = [p.name for p, free in zip(block.parameters, block.basis.free, strict=True) if free]
+    chosen = [i for i, prior in enumerate(block.priors) if kinds is None or prior.kind in kinds]
+    if not chosen:
+        return []
+    directions = np.linalg.inv(block.rows)[:, chosen]
+    directions = np.linalg.qr(directions)[0]
+    rows = data.size > 0
+    sign = np.where(counted.interior(data.y, data.size), 0.0, np.where(data.y > 0, 1.0, -1.0))
+    escape = _escape(directions.T @ block.x[:, rows], sign[rows])
+    if escape is None:
+        return []
+    x = data.linear.x[block.basis.free]
+    spreads = np.where(np.ptp(x, axis=1) > 0, x.std(axis=1), 1)
+    moved = np.abs(block.basis.transform[block.basis.free] @ directions @ escape) * spreads
+    return [name for name, size in zip(names, moved, strict=True) if size > 1e-5 * moved.max()]
+
+
+def separation_tails(
+    request: Request, data: Reduced, counted: Counted, block: Coefficients
+) -> list[Tail]:
+    """A separated coefficient keeps its prior's tail."""
+    if request.method != "bayes" and (names := separated(data, counted, block)):
+        raise InputError(
+            f"The likelihood has no maximum: the data push {listing(names)} without end "
+            "(separation, or no events). Use method='bayes', whose priors keep it finite."
+        )
+    if names := separated(data, counted, block, ["flat"]):
+        return [Tail((), tuple(names), -1)]
+    names = separated(data, counted, block, ["flat", "student_t"])
+    bound = min((p.moments for p in block.priors if p.kind == "student_t"), default=math.inf)
+    return [Tail((), tuple(names), bound)] if names else []
+
+
+def count_notes(data: Reduced, counted: Counted, block: Coefficients) -> list[str]:
+    if not data.y.any() or (counted.bounded and (data.y == data.size).all()):
+        what = "no events at all" if not data.y.any() else "only successes"
+        return [
+            f"There are {what}, so the data give a limit on one side only. The other end of each "
+            "interval, and the estimate, come from the prior."
+        ]
+    if names := separated(data, counted, block):
+        return [
+            f"Separation: some values of {listing(names)} go with one outcome only, so the data give "
+            "the effect's sign but no limit on its size. The prior keeps it finite; state your own."
+        ]
+    return []
+
+
+def extra_variation_note(statistic: float, freedom: float, remedy: str) -> list[str]:
+    """From Pearson's statistic; the excess must be both certain and large enough to matter."""
+    if freedom < 1 or statistic < 1.25 * freedom or chdtrc(freedom, statistic) > 1e-3:
+        return []
+    return [
+        f"Rows of one group vary {statistic / freedom:.2g} times as much as counts alone would, so "
+        f"the intervals are too narrow. {plain(remedy, 400)}"
+    ]
+
+
+def repeat_statistic(data: Reduced, counted: Counted) -> tuple[float, float]:
+    """Pearson's statistic and its degrees of freedom, among rows that were merged."""
+    share = ratio(data.y, data.size)
+    rarer = np.minimum(data.y, data.size - data.y) if counted.bounded else data.y
+    usable: Ints = np.flatnonzero((data.count > 1) & (rarer >= data.count / 2) & (rarer > 1))
+    if counted.bounded:  # single trials can't vary more than they must
+        usable = usable[data.size[usable] > data.count[usable]]
+    share = share[usable]
+    excess = (data.squares[usable] - share * data.y[usable]) / (
+        share * (1 - counted.bounded * share)
+    )
+    return float(excess.sum()), float((data.count[usable] - 1).sum())

@@ -1,0 +1,53 @@
+"""y ~ Poisson(exposure * rate), rate ~ Gamma(shape alpha, rate beta)."""
+
+import numpy as np
+
+from partialpool.arrays import Floats
+from partialpool.data.labels import distinct
+from partialpool.models.conditionals import Gamma
+from partialpool.models.conjugate import Conjugate, Tally
+from partialpool.models.counts import Counted
+from partialpool.models.space import Scale
+from partialpool.spec.priors import Prior, default
+from partialpool.work import CHUNK, chunks
+
+
+class GammaPoisson(Conjugate):
+    counted = Counted(bounded=False)
+    words = ("Poisson({}·{})", "Gamma(alpha, beta), alpha = 1 / dispersion², mean = alpha / beta")
+
+    def default_priors(self, level: float) -> tuple[Prior, Prior, Prior]:
+        return default("normal", level, 2), default("normal", 0, 2.5), default("half_normal", 1)
+
+    def tally(self) -> int:
+        self.events = Tally.of(np.zeros_like(self.pattern), self.y)
+        self.exposures = Tally.of(self.pattern, self.size)
+        example, kind = distinct([self.pattern, self.size])
+        self.events_at = np.bincount(kind, self.y)[self.size[example] > 0]
+        return len(self.events.counts) + len(self.events_at) // 5
+
+    def marginal(self, linear: Floats, concentration: Floats) -> Floats:
+        """p(y) = M(alpha, y) (1 + 1/r)^-y (1 + r)^-alpha, with r = exposure / beta."""
+        total = self.events.log_multichoose(concentration)
+        scale, exposures = np.exp(linear) / concentration, self.exposures
+        for part in chunks(len(self.events_at), CHUNK / len(linear)):
+            r = scale.take(exposures.pattern[part], axis=1) * exposures.counts[part]
+            total -= np.einsum("kt,t->k", np.log1p(1 / r), self.events_at[part])
+            total -= np.einsum("kt,t->k", np.log1p(r), exposures.groups[part]) * concentration[:, 0]
+        return total
+
+    def decay(self, grown: tuple[Scale, ...]) -> float:
+        """A flat prior lets the log mean range as far as the dispersion's square."""
+        return super().decay(grown) - 2 * sum(p.kind == "flat" for p in self.coefficients.priors)
+
+    def shapes(self, linear: Floats, concentration: Floats) -> tuple[Floats, Floats]:
+        return np.broadcast_to(concentration, linear.shape), concentration * np.exp(-linear)
+
+    def update(self, alpha: Floats, beta: Floats, y: Floats, size: Floats) -> tuple[Gamma, Floats]:
+        return Gamma(alpha + y, beta + size), beta / (beta + size)
+
+    def sample(
+        self, alpha: Floats, beta: Floats, y: Floats, size: Floats, rng: np.random.Generator
+    ) -> Floats:
+        posterior = self.update(alpha, beta, y, size)[0]
+        return rng.standard_gamma(posterior.shape) / posterior.rate

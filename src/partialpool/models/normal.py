@@ -1,0 +1,296 @@
+"""y = x.beta + z.b + noise, with normal effects b. Both b and beta are integrated out exactly."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from partialpool.arrays import Floats, Index, Ints
+from partialpool.data.design import INTERCEPT
+from partialpool.data.reduced import Reduced
+from partialpool.errors import InputError, plain
+from partialpool.models import lanes
+from partialpool.models.base import Answer, Ask, Family, Given, Layers, Model, Term
+from partialpool.models.conditionals import Normal
+from partialpool.models.covariance import covariances, factor_root
+from partialpool.models.effects import (
+    effect_rank,
+    few_groups_notes,
+    group_layers,
+    own_value_remarks,
+    predictor_text,
+    scale_tails,
+    sum_effects,
+)
+from partialpool.models.normal_checks import error_notes, refuse_without_noise
+from partialpool.models.normal_data import NormalData
+from partialpool.models.normal_unpooled import NormalUnpooled
+from partialpool.models.space import Parameter, Scale, Space
+from partialpool.models.tree import Solution, as_lanes
+from partialpool.spec.priors import Prior, Priors, default
+from partialpool.spec.request import Request
+from partialpool.spec.syntax import show
+from partialpool.work import chunks, each
+
+_TINY = 1e-100  # stands for an SD of zero, so that shrinkage has its limit there
+
+
+@dataclass(frozen=True)
+class _State:
+    """At K nodes. `root` is the Cholesky root of the Gram matrix of [x, y], priors included."""
+
+    sigma: Floats
+    roots: list[Floats]
+    solution: Solution
+    root: Floats
+
+    def coefficients(self) -> tuple[Floats, Floats]:
+        """gamma's mean (p, K), and W (p, p, K) with covariance W' W."""
+        inverse = lanes.inverse_triangular(self.root[:-1, :-1])
+        return lanes.transposed_times(inverse, self.root[-1, :-1]), inverse
+
+
+class NormalModel(Family):
+    def __init__(self, request: Request, data: Reduced) -> None:
+        self.request, self.data = request, data
+        self.known_errors = request.formula.size is not None
+        given = request.priors
+        priors = [given.find(c.name, "coef", "normal coefficient") for c in data.design.fixed]
+        self.integrated = [
+            Parameter(column.name, prior or default("flat"), "coef")
+            for column, prior in zip(data.design.fixed, priors, strict=True)
+        ]
+        self.prepared = prepared = NormalData.of(data, priors)
+        usual = default("half_t", 3, 2.5 * prepared.spread)
+        self.noise = (
+            None if self.known_errors else self._noise(given.find("sigma", None, "scale"), usual)
+        )
+        sigma = self.noise.guess if self.noise else 1.0
+        if not prepared.spread:  # every response is the same, and sigma is known
+            usual = default("half_t", 3, 2.5 * sigma)
+        self.blocks = [
+            covariances(data, f, centring, given, usual, prepared.guess_sds(f, sigma))
+            for f, centring in enumerate(prepared.centrings)
+        ]
+        self.space = Space(
+            [*(b for blocks in self.blocks for b in blocks), *filter(None, [self.noise])]
+        )
+        self.scales = [
+            [scale for block in blocks for scale in block.scales] for blocks in self.blocks
+        ]
+        self.terms = [
+            Term(f, t, column.name)
+            for f, factor in enumerate(data.factors)
+            for t, column in enumerate(factor.effects.columns)
+        ]
+        self.tails = scale_tails(self.space, self._decay)
+        self.check([[scale.parameters[0] for scale in scales] for scales in self.scales])
+        self.solver = prepared.solver()
+        self.cost, self.batch = self.solver.cost, self.solver.batch
+        self.costly_asks = not prepared.nested
+        if self.noise is not None and self.noise.axes:
+            refuse_without_noise(prepared, self.solver, self.noise, self.scales)
+        finest = sigma / math.sqrt(data.size.max())
+        if finest < 1e-3 * prepared.spread:  # least squares left too much in y for such precision
+            theta = self.space.decode(self.space.start()[None])[0]
+            self.prepared = prepared.shifted(self._state(theta).coefficients()[0][:, 0])
+            self.solver = self.prepared.solver()
+        self.stretches = self._stretches()
+
+    def _noise(self, prior: Prior | None, usual: Prior) -> Scale:
+        prior = prior or usual
+        if prior.known == 0:
+            raise InputError("sigma can't be zero: without noise there is nothing to pool.")
+        variances = [w.squares / w.freedom for w in self.prepared.withins if w.freedom > 0]
+        guess = prior.known or math.sqrt(min(variances, default=self.prepared.spread**2 / 2))
+        return Scale(Parameter("sigma", prior), guess or 1.0, can_vanish=False)
+
+    def _stretches(self) -> list[float]:
+        """A prior that conflicts with the data makes a second mode, with a large SD or a small one."""
+        guesses = [scale.guess for scales in self.scales for scale in scales if scale.axes]
+        if len(self.space.axes) < 2 or not guesses or not self.request.priors.given:
+            return [1.0]
+        rows = self.prepared.prior_rows
+        conflict = np.abs(rows[:, -1]) / np.linalg.norm(rows[:, :-1], axis=1)
+        return [1.0, 0.02, 5.0 + conflict.max(initial=0)]
+
+    def _decay(self, grown: tuple[Scale, ...]) -> float:
+        """Each dimension that growing scales spread over costs a power, unless a flat prior has it."""
+        flat = [i for i, p in enumerate(self.integrated) if p.prior and p.prior.kind == "flat"]
+        if any(scale is self.noise for scale in grown):
+            return self.data.rows - len(flat)
+        columns = [
+            (t.factor, t.column) for t in self.terms if self.scales[t.factor][t.column] in grown
+        ]
+        x = self.prepared.columns[:-1] / np.sqrt(self.data.size)
+        whitened = len(flat) == len(x)
+        return effect_rank(self.data, columns, x if whitened else self.data.linear.x[flat])
+
+    def _state(self, theta: Floats, floor: float = 0.0) -> _State:
+        values = self.space.split(theta)
+        sigma = values.pop()[:, 0] if self.noise else np.ones(len(theta))
+        roots = []
+        for blocks in self.blocks:
+            root = factor_root(blocks, [values.pop(0) for _ in blocks]) / sigma[:, None, None]
+            roots.append(root + floor * np.eye(root.shape[1]) if floor else root)
+        solution = self.solver.solve(roots)
+        rows = self.prepared.prior_rows
+        gram = solution.gram / sigma**2 + (rows.T @ rows)[:, :, None]
+        return _State(sigma, roots, solution, lanes.cholesky(gram))
+
+    def _log_likelihood(self, theta: Floats) -> Floats:
+        state = self._state(theta)
+        value = -self.data.rows * np.log(state.sigma) - state.solution.log_determinant / 2
+        value -= state.root[-1, -1] ** 2 / 2
+        if self.request.method != "ml":
+            value -= np.log(np.einsum("aak->ak", state.root[:-1, :-1])).sum(axis=0)
+        return np.asarray(value)
+
+    def log_likelihood(self, theta: Floats) -> Floats:
+        batches = [theta[part] for part in chunks(len(theta), self.batch)]
+        value = np.concatenate(each(self._log_likelihood, batches, threads=False))
+        basis = self.prepared.basis
+        constant = (
+            self.data.log_constant + np.log(np.abs(np.diag(basis.transform[basis.free]))).sum()
+        )
+        for parameter in self.integrated:
+            if parameter.prior and parameter.prior.kind == "normal":
+                constant -= math.log(parameter.prior.arguments[1])
+        return np.asarray(value + constant)
+
+    def given(self, theta: Floats) -> Given:
+        return partial(self._answer, self._state(theta, _TINY))
+
+    def _answer(self, state: _State, asks: Sequence[Ask]) -> list[Answer]:
+        queries, constants = zip(*(self.prepared.internal(ask.linear) for ask in asks), strict=True)
+        gamma, root = state.coefficients()
+        weights = np.vstack([gamma, -np.ones(len(state.sigma))])[:, :, None]
+        answers = []
+        replies = state.solution.reply(queries)
+        for ask, query, constant, reply in zip(asks, queries, constants, replies, strict=True):
+            mean = lanes.dot(reply.loadings, weights) + constant
+            variance = state.sigma[:, None] ** 2 * reply.variance
+            # ml plugs the coefficients in; their own rows still get a standard error.
+            if self.request.method != "ml" or not any(z.any() for z in query.z):
+                spread = _spread(root, reply.loadings[:-1])
+                variance = variance + lanes.dot(spread, spread)
+            shrinkage = None
+            if ask.factor is not None:
+                prior = lanes.transposed_times(
+                    as_lanes(state.roots[ask.factor]), query.z[ask.factor][:, None]
+                )
+                shrinkage = np.minimum(reply.local[ask.factor] / lanes.dot(prior, prior), 1)
+            answers.append(Answer(Normal(mean, np.broadcast_to(variance, mean.shape)), shrinkage))
+        return answers
+
+    def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
+        state = self._state(theta)
+        gamma, root = state.coefficients()
+        if self.request.method != "ml":
+            gamma = gamma + lanes.transposed_times(root, rng.standard_normal(gamma.shape))
+        weights = np.vstack([gamma, -np.ones(len(theta))])
+        queries, constants = zip(*(self.prepared.internal(ask.linear) for ask in asks), strict=True)
+        effects = sum_effects(
+            queries,
+            [root * state.sigma[:, None, None] for root in state.roots],
+            lambda wanted: state.solution.draw(weights, state.sigma, wanted, rng),
+            rng.standard_normal,
+        )
+        return [gamma.T @ q.x + c + b for q, c, b in zip(queries, constants, effects, strict=True)]
+
+    def traits(self, term: Term) -> list[Floats]:
+        part, t = self.prepared.projections[term.factor], term.column
+        return [part.r[t, t], part.c[t, -1], part.c[t, -1] / (np.abs(part.r[t, t]) + _TINY)]
+
+    def raw(self, term: Term) -> Floats:
+        unpooled = self.unpooled(term.factor)
+        parts = chunks(len(self.data.factors[term.factor]), 1 << 15)
+        return np.concatenate(
+            each(lambda part: unpooled.estimate(self.ask(term, part).linear)[0], parts)
+        )
+
+    def unpooled(self, factor: int) -> NormalUnpooled:
+        return NormalUnpooled(self.request, self.prepared, factor, self.noise, self.terms)
+
+    def complete(self) -> Model:
+        priors = {p.name: p.prior for p in self.integrated if p.prior}
+        if INTERCEPT in priors and priors[INTERCEPT].known is not None:
+            del priors[INTERCEPT]
+        if self.noise and not self.noise.prior.default:
+            priors["sigma"] = self.noise.prior
+        request = replace(self.request, priors=Priors().replacing(priors), method="bayes")
+        return _Complete(request, self)
+
+    def james_stein(self) -> Floats:
+        prepared, scales = self.prepared, [s for scales in self.scales for s in scales]
+        if len(scales) != 1 or not scales[0].axes or self.terms[0].name != INTERCEPT:
+            raise InputError(
+                "james-stein needs one varying intercept with an unknown SD. Use 'reml'."
+            )
+        part, within = prepared.projections[0], prepared.withins[0]
+        precision, columns = part.r[0, 0] ** 2, part.c[0]
+        if np.ptp(precision) > 1e-6 * precision[0] or len(within.root):
+            raise InputError(
+                "james-stein needs the same error in every group, and covariates of the group only. "
+                "These data differ; use method='reml', its counterpart for them."
+            )
+        freedom = len(precision) - (len(columns) - 1) - 2
+        if freedom < 1:
+            raise InputError(
+                f"james-stein needs at least {len(columns) + 2} groups. Use method='bayes'."
+            )
+        sigma = self.noise.guess if self.noise else 1.0
+        left = columns[-1] - np.linalg.lstsq(columns[:-1].T, columns[-1])[0] @ columns[:-1]
+        tau = math.sqrt(max(left @ left / freedom - sigma**2, 0) / precision[0])
+        return np.array([[tau, sigma] if self.noise else [tau]])
+
+    def layers(self) -> Layers:
+        formula = self.request.formula
+        noise, words = "sigma", "with the same noise, sigma, in every row"
+        if formula.size is not None:
+            noise, words = plain(show(formula.size)), "with its own known error"
+            noise = f"sqrt({noise})" if formula.size_kind == "var" else noise
+        name = plain(show(formula.response))
+        return Layers(
+            (
+                f"Each {name} is measured {words}.",
+                f"{name} ~ Normal({predictor_text(self.data)}, {noise})",
+            ),
+            group_layers(self.data, self.blocks),
+            own_value_remarks(self.data),
+        )
+
+    def notes(self) -> list[str]:
+        return [
+            *few_groups_notes(self.data, self.scales, self.request.method),
+            *error_notes(self.data),
+        ]
+
+
+def _spread(root: Floats, loadings: Floats) -> Floats:
+    """W (p, p, K) times loadings (p, K, M)."""
+    if len(root) < 4:
+        return lanes.times(root[..., None], loadings)
+    return (root.transpose(2, 0, 1) @ loadings.swapaxes(0, 1)).swapaxes(0, 1)
+
+
+class _Complete(NormalModel):
+    """A plain regression that answers for the groups of the full model."""
+
+    def __init__(self, request: Request, full: NormalModel) -> None:
+        super().__init__(request, full.data.without_groups())
+        self.full, self.terms = full, full.terms
+
+    def groups(self, term: Term) -> int:
+        return self.full.groups(term)
+
+    def ask(self, term: Term, groups: Index = slice(None)) -> Ask:
+        return Ask(self.full.ask(term, groups).linear)
+
+    def traits(self, term: Term) -> list[Floats]:
+        return self.full.traits(term)
+
+    def alike(self, term: Term) -> tuple[Ints, Ints] | None:
+        return self.full.data.same_covariates(term.factor)

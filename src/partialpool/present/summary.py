@@ -1,0 +1,122 @@
+"""The printed summary: the three layers, the main tables, the accuracy and the notes."""
+
+import textwrap
+
+from partialpool.errors import counted, plain
+from partialpool.inference.posterior import Accuracy
+from partialpool.inference.result import Result
+from partialpool.models.space import Parameter
+from partialpool.present.text import align, table_lines
+
+WIDTH = 96
+_GLOSSES = {
+    "sd": "sd(...) is how much the groups' true values differ.",
+    "cor": "cor(...) is how two of a group's effects go together.",
+}
+
+
+def _wrapped(text: str, first: str = "", rest: str | None = None) -> list[str]:
+    indent = " " * len(first) if rest is None else rest
+    return textwrap.wrap(
+        text, WIDTH, initial_indent=first, subsequent_indent=indent, break_on_hyphens=False
+    )
+
+
+def prior_rows(result: Result) -> list[list[str]]:
+    """Name, prior and remark of each parameter."""
+
+    def row(parameter: Parameter) -> list[str]:
+        prior, name = parameter.prior, plain(parameter.name, 60)
+        assert prior is not None
+        if prior.known is not None:
+            return [name, f"= {prior}", "known"]
+        if result.posterior.plugin:
+            return [name, f"estimated by {result.model.request.method}", ""]
+        return [
+            name,
+            f"~ {prior}",
+            ", ".join(filter(None, ["default" * prior.default, parameter.remark])),
+        ]
+
+    return [row(parameter) for parameter in result.model.parameters if parameter.prior is not None]
+
+
+def data_text(result: Result) -> str:
+    data = result.model.data
+    groups = [f"{counted(len(factor), 'group')} of {plain(factor.name)}" for factor in data.factors]
+    return f"{counted(data.rows, 'row')}{' in ' * bool(groups)}{' and '.join(groups)}"
+
+
+def accuracy_text(accuracy: Accuracy) -> str:
+    work = ""
+    if accuracy.evaluations > 1:
+        work = f" over {counted(accuracy.hyperparameters, 'hyperparameter')}, {accuracy.evaluations:,} points"
+    verdict = "" if accuracy.met else ": NOT MET"
+    return (
+        f"{accuracy.method}{work}. Numerical error: about {accuracy.error:.2g} posterior SDs at most "
+        f"(tolerance {accuracy.tolerance:g}{verdict})."
+    )
+
+
+def _model_lines(result: Result) -> list[str]:
+    layers = result.model.layers()
+    lines = [
+        *_wrapped(layers.observations[0], "1. Observations  "),
+        *_wrapped(layers.observations[1], " " * 19),
+    ]
+    for i, (words, symbols) in enumerate(
+        layers.groups or [("There are none: nothing is pooled.", "")]
+    ):
+        lines += _wrapped(words, " " * 17 if i else "2. Groups        ") + _wrapped(
+            symbols, " " * 19
+        )
+    plugin = result.posterior.plugin
+    heading = (
+        "Estimates are plugged in:" if plugin else "What is assumed before the data (the priors):"
+    )
+    rows = prior_rows(result)
+    priors = align(rows, [True] * 3) if rows else []
+    return [*lines, f"3. Population    {heading}", *(" " * 19 + line for line in priors)]
+
+
+def _group_lines(result: Result, level: float, most: int | None) -> list[str]:
+    table = result.groups(level, "partial").drop("median", "sd")
+    lines = []
+    for (factor, term), part in table.partition_by("factor", "term", as_dict=True).items():
+        lines += [
+            "",
+            f"Each {plain(factor)}'s own {plain(term)}, with its {100 * level:g}% interval",
+        ]
+        shown = table_lines(part, most, hide=("factor", "term"))
+        lines += ["  " + line for line in shown]
+    key = (
+        "mean: the best estimate. unpooled: from the group's own rows alone. pooled: if all groups "
+        "were the same. shrinkage: how far the estimate leans on the other groups, from 0 to 1."
+    )
+    return [*lines, *_wrapped(key, "  ")] if lines else []
+
+
+def note_lines(notes: tuple[str, ...]) -> list[str]:
+    return [line for note in notes for line in _wrapped(note, "Note: ", "  ")]
+
+
+def summary(result: Result, level: float = 0.95, most: int | None = 12, notes: bool = True) -> str:
+    """`most` limits the rows of each group table."""
+    model = result.model
+    classes = dict.fromkeys(parameter.group for parameter in model.parameters)
+    remarks = [*(_GLOSSES[name] for name in classes if name in _GLOSSES), *model.layers().remarks]
+    lines = [
+        plain(model.request.formula.text, 1000),
+        f"{model.request.family}; {data_text(result)}",
+        "",
+        *_model_lines(result),
+        "",
+        f"Population, with {100 * level:g}% intervals",
+        *("  " + line for line in table_lines(result.population(level, "partial"))),
+        *_wrapped(" ".join(remarks), "  "),
+        *_group_lines(result, level, most),
+        "",
+        *_wrapped(accuracy_text(result.posterior.accuracy), "Accuracy: ", "  "),
+        *note_lines(result.notes if notes else ()),
+    ]
+    return "\n".join(lines)

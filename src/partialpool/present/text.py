@@ -1,0 +1,74 @@
+"""Numbers and tables as plain text."""
+
+import math
+from collections.abc import Sequence
+
+import polars as pl
+from rich.cells import cell_len
+
+from partialpool.errors import plain
+
+_LOCATIONS = ("mean", "sd", "lower", "median", "upper", "unpooled", "pooled")
+
+
+def number(value: float | None, spread: float | None = None) -> str:
+    """With the digits that an uncertainty of `spread` deserves."""
+    if value is None:
+        return "-"
+    if not math.isfinite(value):
+        return "undefined" if math.isnan(value) else f"{value}"
+    if not spread or not math.isfinite(spread):
+        return f"{value:.4g}"
+    decimals = 1 - math.floor(math.log10(spread))
+    if -6 < decimals <= 7:
+        return f"{round(value, max(decimals, 0)) + 0.0:.{max(decimals, 0)}f}"
+    digits = decimals + math.floor(math.log10(abs(value))) if value else 0
+    return f"{value:.{min(max(digits, 1), 15)}e}"
+
+
+def cells(table: pl.DataFrame) -> list[list[str]]:
+    """A row's estimates share the precision of its interval; rows of one term share the finest."""
+    rows = table.to_dicts()
+    spreads: dict[object, float] = {}
+    keys = [(row.get("factor"), row["term"]) if "term" in row else i for i, row in enumerate(rows)]
+    for key, row in zip(keys, rows, strict=True):
+        if row.get("upper") is not None and row.get("lower") is not None:
+            width = (row["upper"] - row["lower"]) / 4
+            if width > 0:
+                spreads[key] = min(width, spreads.get(key, math.inf))
+
+    def cell(name: str, value: object, spread: float | None) -> str:
+        if isinstance(value, float) or value is None:
+            if name == "shrinkage" and value is not None:
+                return f"{value:.2f}"
+            return number(value, spread if name in _LOCATIONS else None)
+        return plain(value, 60)
+
+    return [
+        [cell(name, value, spreads.get(key)) for name, value in row.items()]
+        for key, row in zip(keys, rows, strict=True)
+    ]
+
+
+def align(rows: Sequence[Sequence[str]], left: Sequence[bool]) -> list[str]:
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+
+    def pad(text: str, width: int, flush_left: bool) -> str:
+        space = " " * (width - cell_len(text))
+        return text + space if flush_left else space + text
+
+    return ["  ".join(map(pad, row, widths, left)).rstrip() for row in rows]
+
+
+def table_lines(
+    table: pl.DataFrame, most: int | None = None, hide: Sequence[str] = ()
+) -> list[str]:
+    """Past `most` rows, only the two ends."""
+    cut = most is not None and len(table) > most
+    shown = pl.concat([table.head(most // 2), table.tail(most // 2)]) if most and cut else table
+    rows = cells(shown)
+    if cut:
+        rows.insert(len(rows) // 2, ["…"] * table.width)
+    kept = [i for i, name in enumerate(table.columns) if name not in hide]
+    left = [table.dtypes[i] == pl.String for i in kept]
+    return align([[row[i] for i in kept] for row in [table.columns, *rows]], left)

@@ -1,0 +1,1 @@
+"""Formulas, priors and options: plain values that describe a model."""

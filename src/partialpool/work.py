@@ -1,0 +1,104 @@
+"""Long work in chunks: threads, and a progress bar on a terminal."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+CHUNK = 1 << 15  # numbers in one temporary array, so that a few of them stay in cache
+QUIET_SECONDS = 2.0
+
+_worker = threading.local()
+
+
+def thread_count() -> int:
+    if setting := os.environ.get("PARTIALPOOL_THREADS"):
+        return max(1, int(setting))
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def chunks(total: int, size: float) -> list[slice]:
+    """Slices of about equal length, at most `size`, that cover range(total)."""
+    count = max(1, -(-total // max(1, int(size))))
+    return [slice(total * i // count, total * (i + 1) // count) for i in range(count)]
+
+
+class _Bar:
+    """Appears only once the work has taken a while."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self.start = time.monotonic()
+        self.display: Progress | None = None
+
+    def update(self, done: int, total: int) -> None:
+        if self.display is None:
+            if time.monotonic() - self.start < QUIET_SECONDS:
+                return
+            from rich.console import Console
+            from rich.progress import Progress
+
+            self.display = Progress(console=Console(stderr=True), transient=True)
+            self.task = self.display.add_task(self.label)
+            self.display.start()
+        self.display.update(self.task, completed=done, total=total)
+
+
+_bar: ContextVar[_Bar | None] = ContextVar("bar", default=None)
+
+
+@contextmanager
+def progress(label: str) -> Iterator[None]:
+    """Show the progress of the `each` calls within, if stderr is a terminal."""
+    if _bar.get() is not None or sys.stderr is None or not sys.stderr.isatty():
+        yield
+        return
+    bar = _Bar(label)
+    token = _bar.set(bar)
+    try:
+        yield
+    finally:
+        _bar.reset(token)
+        if bar.display is not None:
+            bar.display.stop()
+
+
+def each(
+    task: Callable[[Item], Result], items: Sequence[Item], threads: bool = True
+) -> list[Result]:
+    """`task` on every item, in order. Only the outermost call with several items uses threads."""
+    if len(items) == 1 or getattr(_worker, "busy", False):
+        return [task(item) for item in items]
+    errors = np.geterr()
+
+    def run(item: Item) -> Result:
+        _worker.busy = True
+        with np.errstate(**errors):
+            return task(item)
+
+    bar = _bar.get()
+    token = _bar.set(None)
+    pool = ThreadPoolExecutor(thread_count())
+    results = []
+    try:
+        for result in pool.map(run, items) if threads else map(task, items):
+            results.append(result)
+            if bar is not None:
+                bar.update(len(results), len(items))
+    finally:
+        _bar.reset(token)
+        pool.shutdown(cancel_futures=True)  # so that Ctrl-C waits for one chunk only
+    return results
