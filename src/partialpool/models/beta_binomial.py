@@ -15,7 +15,10 @@ class BetaBinomial(Conjugate):
     words = ("Binomial({}, {})", "Beta(alpha, beta), alpha + beta = 1 / dispersion²")
 
     def default_priors(self, level: float) -> tuple[Prior, Prior, Prior]:
-        return default("logistic", 0, 1), default("normal", 0, 2.5), default("half_normal", 0.5)
+        """Groups differ by about dispersion * sqrt(p (1 - p)), so rare events need a small one."""
+        spread = np.sqrt(expit(level) * expit(-level))
+        dispersion = default("half_normal", 1.5 * spread)
+        return default("logistic", 0, 1), default("normal", 0, 2.5), dispersion
 
     def tally(self) -> int:
         self.successes = Tally.of(self.pattern, self.y)

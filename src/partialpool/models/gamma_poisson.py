@@ -17,7 +17,8 @@ class GammaPoisson(Conjugate):
     words = ("Poisson({}·{})", "Gamma(alpha, beta), alpha = 1 / dispersion², mean = alpha / beta")
 
     def default_priors(self, level: float) -> tuple[Prior, Prior, Prior]:
-        return default("normal", level, 2), default("normal", 0, 2.5), default("half_normal", 1)
+        """At `level` the intercept's prior rises as rate^(1/2): half an event, as in Jeffreys's."""
+        return default("normal", level + 2, 2), default("normal", 0, 2.5), default("half_normal", 2)
 
     def tally(self) -> int:
         self.events = Tally.of(np.zeros_like(self.pattern), self.y)

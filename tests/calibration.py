@@ -1,0 +1,230 @@
+"""Simulation-based calibration: python tests/calibration.py [--replicates N] [NAME ...]
+
+Draw the parameters from a proper prior, draw data from them, and fit under that prior. If the
+posterior is right, the truth's rank among its draws is uniform, and intervals cover at their level.
+The simulators share no code with the product. To add a model, write one more `@scenario`.
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import warnings
+import zlib
+from collections import namedtuple
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+from scipy import special, stats
+
+import partialpool as pp
+
+DRAWS = 199
+LEVEL = 0.9
+TOLERANCE = 0.05
+FALSE_ALARM = 0.001  # the chance that one scenario fails although its posterior is right
+
+Scenario = namedtuple("Scenario", "simulate formula options")
+Check = namedtuple("Check", "quantity statistic value low high")
+SCENARIOS = {}
+
+
+def scenario(name, formula, **options):
+    """Registers `simulate(rng) -> data, truth`. The truth's keys are columns of `fit.draws`."""
+
+    def register(simulate):
+        SCENARIOS[name] = Scenario(simulate, formula, options)
+        return simulate
+
+    return register
+
+
+def half_normal(rng, scale):
+    return abs(rng.normal(0, scale))
+
+
+@scenario(
+    "known-errors", "y | se(s) ~ (1 | g)", priors={"coef": "normal(1, 2)", "sd": "half_normal(1)"}
+)
+def known_errors(rng):
+    s = np.array([1.5, 0.3, 0.5, 1, 1, 2])
+    mu, tau = rng.normal(1, 2), half_normal(rng, 1)
+    theta = rng.normal(mu, tau, 6)
+    truth = {"Intercept": mu, "sd(Intercept|g)": tau, "g/0/Intercept": theta[0]}
+    return {"y": rng.normal(theta, s), "s": s, "g": np.arange(6)}, truth
+
+
+@scenario(
+    "raw-rows",
+    "y ~ x + (1 | g)",
+    priors={"coef": "normal(0, 2)", "sd": "exponential(1)", "sigma": "log_normal(0, 0.5)"},
+)
+def raw_rows(rng):
+    g = np.repeat(np.arange(6), [2, 1, 3, 4, 6, 8])
+    x = rng.normal(1, 1, len(g))
+    (a, b), tau, sigma = rng.normal(0, 2, 2), rng.exponential(1), rng.lognormal(0, 0.5)
+    theta = rng.normal(a, tau, 6)
+    truth = {"Intercept": a, "x": b, "sd(Intercept|g)": tau, "sigma": sigma}
+    data = {"y": rng.normal(theta[g] + b * x, sigma), "x": x, "g": g}
+    return data, truth | {"g/0/Intercept": theta[0]}
+
+
+@scenario(
+    "slopes",
+    "y ~ x + (x | g)",
+    priors={
+        "coef": "normal(0, 2)",
+        "sd": "half_normal(1)",
+        "cor": "lkj(2)",
+        "sigma": "log_normal(-0.5, 0.5)",
+    },
+)
+def slopes(rng):
+    g = np.repeat(np.arange(8), [3, 1, 2, 4, 5, 6, 8, 10])
+    x = rng.normal(1, 1, len(g))  # off centre, because these priors hold at x = 0
+    beta, sd = rng.normal(0, 2, 2), np.abs(rng.normal(0, 1, 2))
+    cor, sigma = 2 * rng.beta(2, 2) - 1, rng.lognormal(-0.5, 0.5)
+    a, b = (beta + sd * rng.multivariate_normal([0, 0], [[1, cor], [cor, 1]], 8)).T
+    truth = {"Intercept": beta[0], "x": beta[1], "sd(Intercept|g)": sd[0], "sd(x|g)": sd[1]}
+    truth |= {"cor(Intercept,x|g)": cor, "sigma": sigma, "g/0/Intercept": a[0], "g/0/x": b[0]}
+    return {"y": rng.normal(a[g] + b[g] * x, sigma), "x": x, "g": g}, truth
+
+
+@scenario(
+    "beta-binomial",
+    "k | trials(n) ~ (1 | g)",
+    family="beta-binomial",
+    priors={"coef": "normal(-1, 0.7)", "dispersion": "half_normal(0.3)"},
+)
+def beta_binomial(rng):
+    n = np.array([10, 5, 20, 20, 40, 100])
+    intercept, dispersion = rng.normal(-1, 0.7), half_normal(rng, 0.3)
+    p = rng.beta(*special.expit([intercept, -intercept]) / dispersion**2, 6)
+    truth = {"Intercept": intercept, "dispersion": dispersion, "g/0/proportion": p[0]}
+    return {"k": rng.binomial(n, p), "n": n, "g": np.arange(6)}, truth
+
+
+@scenario(
+    "gamma-poisson",
+    "k | exposure(t) ~ (1 | g)",
+    family="gamma-poisson",
+    priors={"coef": "normal(0.5, 0.7)", "dispersion": "half_normal(0.6)"},
+)
+def gamma_poisson(rng):
+    t = np.array([1, 0.5, 2, 3, 5, 12])
+    intercept, dispersion = rng.normal(0.5, 0.7), half_normal(rng, 0.6)
+    rate = rng.gamma(dispersion**-2, np.exp(intercept) * dispersion**2, 6)
+    truth = {"Intercept": intercept, "dispersion": dispersion, "g/0/rate": rate[0]}
+    return {"k": rng.poisson(rate * t), "t": t, "g": np.arange(6)}, truth
+
+
+def replicate(name, method, index):
+    """The truth's ranks, whether the group table covers it, and whether the fit warned."""
+    simulate, formula, options = SCENARIOS[name]
+    rng = np.random.default_rng([zlib.crc32(name.encode()), index])
+    data, truth = simulate(rng)
+    options = {"tolerance": TOLERANCE, **options, "method": method, "seed": index}
+    if method != "bayes":
+        del options["priors"]
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            fit = pp.fit(formula, data, **options)
+            draws, groups = fit.draws(DRAWS), fit.groups(LEVEL)
+    except Exception as error:
+        error.add_note(f"In replicate({name!r}, {method!r}, {index}), on {data}")
+        raise
+    for warning in caught:
+        print(f"replicate({name!r}, {method!r}, {index}): {warning.message}", file=sys.stderr)
+    ranks = {key: int((draws[key] < value).sum()) for key, value in truth.items()}
+    covered = {
+        key: row["lower"] <= truth[key] <= row["upper"]
+        for row in groups.iter_rows(named=True)
+        if (key := "{factor}/{group}/{term}".format(**row)) in truth
+    }
+    return ranks, covered, bool(caught)
+
+
+def judge(ranks, covered):
+    """Checks on independent replicates, which share FALSE_ALARM equally."""
+    n, alpha = len(ranks), FALSE_ALARM / (2 * len(ranks[0]) + len(covered[0]))
+
+    def share(quantity, statistic, hits, expected):
+        low, high = np.array(stats.binom.interval(1 - alpha, n, expected)) / n
+        return Check(quantity, statistic, np.mean(hits), low, high)
+
+    checks, uniform = [], np.arange(1, DRAWS + 2) / (DRAWS + 1)
+    for key in ranks[0]:
+        values = np.array([r[key] for r in ranks])
+        distance = np.abs(np.bincount(values, minlength=DRAWS + 1).cumsum() / n - uniform).max()
+        checks.append(Check(key, "ranks: KS distance", distance, 0, stats.kstwo.isf(alpha, n)))
+        # The distance is nearly blind to the tails, where too narrow a posterior shows.
+        outer = np.minimum(values, DRAWS - values) < (DRAWS + 1) // 20
+        checks.append(share(key, "ranks: outer tenth", outer, 0.1))
+    return checks + [
+        share(key, "interval: coverage", [c[key] for c in covered], LEVEL) for key in covered[0]
+    ]
+
+
+def calibrate(name, replicates, method="bayes", run=map):
+    """The checks, and the number of fits that warned."""
+    results = run(partial(replicate, name, method), range(replicates))
+    ranks, covered, warned = zip(*results, strict=True)
+    return judge(ranks, covered), sum(warned)
+
+
+def failures(checks):
+    return [check for check in checks if not check.low <= check.value <= check.high]
+
+
+def too_narrow(checks):
+    """Whether a group's intervals cover too seldom. A plug-in SD fails its ranks trivially."""
+    return any(c.statistic == "interval: coverage" and c.value < c.low for c in checks)
+
+
+def command_line(description, names, replicates):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(names))
+    parser.add_argument("--replicates", type=int, default=replicates)
+    parser.add_argument("--processes", type=int, default=os.cpu_count() or 1)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(names):
+        parser.error(f"unknown: {', '.join(sorted(unknown))}; choose from {', '.join(names)}")
+    arguments.names = arguments.names or list(names)
+    return arguments
+
+
+@contextmanager
+def workers(processes):
+    """Yields a `map`."""
+    if processes == 1:
+        yield map
+        return
+    os.environ.update(PARTIALPOOL_THREADS="1", OPENBLAS_NUM_THREADS="1", POLARS_MAX_THREADS="1")
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+        yield partial(pool.map, chunksize=5)
+
+
+def main():
+    arguments = command_line(__doc__, SCENARIOS, 1000)
+    runs = [(name, "bayes") for name in arguments.names]
+    runs += [("known-errors", "ml")] * ("known-errors" in arguments.names)
+    unmet = 0
+    with workers(arguments.processes) as run:
+        for name, method in runs:
+            checks, warned = calibrate(name, arguments.replicates, method, run)
+            print(f"{name}, {method}: {arguments.replicates} replicates, {warned} warned")
+            for c in checks:
+                bounds = f"({c.low:.3f} to {c.high:.3f}){'  outside' * bool(failures([c]))}"
+                print(f"  {c.quantity:20} {c.statistic:20} {c.value:.3f}  {bounds}")
+            met = not failures(checks) and not warned if method == "bayes" else too_narrow(checks)
+            expected = "calibrated, with no warning" if method == "bayes" else "too narrow"
+            print(f"  {'ok' if met else 'FAILED'}: expected to be {expected}\n", flush=True)
+            unmet += not met
+    return int(unmet > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

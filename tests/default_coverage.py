@@ -1,0 +1,128 @@
+"""Coverage of 90% intervals under the default priors: python tests/default_coverage.py [NAME ...]
+
+The population is fixed; groups and data are drawn afresh. A star marks a figure that misses its
+target by more than three standard errors, and makes the exit status 1. The exception is the mean
+of a count family, which is starred but has known shortfalls: docs/priors.md lists them.
+"""
+
+import sys
+import warnings
+import zlib
+from functools import cache, partial
+
+import numpy as np
+from calibration import LEVEL, TOLERANCE, command_line, workers
+from scipy.special import logit
+
+import partialpool as pp
+
+# Groups, expected events in all, and the SD of the groups' values over their mean.
+COUNTS = [(3, 0.5, 0), (20, 0.5, 0), (5, 1, 0), (5, 2, 0), (5, 5, 0), (20, 2, 2), (5, 5, 1)]
+COUNTS += [(20, 20, 2), (3, 30, 1), (8, 80, 2)]
+# The same, and the mean proportion.
+PROPORTIONS = [(*case, 1e-4) for case in COUNTS]
+PROPORTIONS += [(3, 0.5, 0, 1 / 120), (8, 40, 2, 0.1), (8, 80, 0.8, 0.5)]
+
+
+def covers(table, truth):
+    return (table["lower"].to_numpy() <= truth) & (truth <= table["upper"].to_numpy())
+
+
+def fit(formula, data, family=None):
+    """The intercept's row, and the group table in the order of its integer labels."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = pp.fit(formula, data, family=family, tolerance=TOLERANCE)
+        mean, groups = result.population(LEVEL)[0], result.groups(LEVEL)
+    for warning in caught:
+        print(f"{formula}, {family}, on {data}: {warning.message}", file=sys.stderr)
+    return mean, groups[groups["group"].cast(int).arg_sort()]
+
+
+def normal(rng, groups, tau):
+    theta = rng.normal(0, tau, groups)
+    data = {"y": rng.normal(theta), "s": np.ones(groups), "g": np.arange(groups)}
+    mean, table = fit("y | se(s) ~ (1 | g)", data)
+    return covers(table, theta).mean(), covers(mean, 0)[0]
+
+
+@cache
+def fit_counts(family, counts, size):
+    term = "trials" if family == "beta-binomial" else "exposure"
+    data = {"k": list(counts), "n": [size] * len(counts), "g": np.arange(len(counts))}
+    return fit(f"k | {term}(n) ~ (1 | g)", data, family)
+
+
+def count_coverage(family, counts, size, values, intercept):
+    order = np.argsort(counts)  # sorted, data sets with few events repeat, and share one fit
+    mean, table = fit_counts(family, tuple(counts[order].tolist()), size)
+    return covers(table, values[order]).mean(), covers(mean, intercept)[0]
+
+
+def beta_binomial(rng, groups, events, cv, mean):
+    n, p = round(events / groups / mean), np.full(groups, mean)
+    if cv:
+        total = (1 - mean) / mean / cv**2 - 1
+        p = rng.beta(total * mean, total * (1 - mean), groups)
+    return count_coverage("beta-binomial", rng.binomial(n, p), n, p, logit(mean))
+
+
+def gamma_poisson(rng, groups, events, cv):
+    mean = events / groups
+    rate = rng.gamma(cv**-2, mean * cv**2, groups) if cv else np.full(groups, mean)
+    return count_coverage("gamma-poisson", rng.poisson(rate), 1, rate, np.log(mean))
+
+
+def cells(rng):
+    """Four cells in each of a short, a medium and a long test."""
+    tests = [np.linspace(0, last, n) for last, n in [(40, 3), (100, 6), (280, 15)] for _ in "1234"]
+    cycle, cell = np.concatenate(tests), np.repeat(np.arange(12), list(map(len, tests)))
+    start, slope = rng.normal(1000, 10, 12), rng.normal(-0.4, 0.05, 12)
+    capacity = rng.normal(start[cell] + slope[cell] * cycle, 3)
+    data = {"capacity": capacity, "cycle": cycle, "cell": cell}
+    table = fit("capacity ~ cycle + (cycle | cell)", data)[1]
+    return covers(table.filter(term="cycle"), slope).reshape(3, 4).mean(axis=1)
+
+
+GROUPS, MEAN = ("groups", 0.85, 1, True), ("mean", 0.85, 1, True)  # name, low, high, binding
+COUNT_MEAN = ("mean", 0.85, 1, False)
+STUDIES = {  # the simulator, its arguments, their values, and the target for each of its results
+    "normal": (
+        normal,
+        "groups, tau/se",
+        [(groups, tau) for groups in (2, 3, 8, 50) for tau in (0, 1, 3, 20)],
+        [GROUPS, MEAN],
+    ),
+    "beta-binomial": (beta_binomial, "groups, events, cv, p", PROPORTIONS, [GROUPS, COUNT_MEAN]),
+    "gamma-poisson": (gamma_poisson, "groups, events, cv", COUNTS, [GROUPS, COUNT_MEAN]),
+    "cells": (cells, "", [()], [(kind, 0.86, 0.94, True) for kind in ("short", "medium", "long")]),
+}
+
+
+def replicate(name, case, index):
+    rng = np.random.default_rng([zlib.crc32(f"{name}{case}".encode()), index])
+    return STUDIES[name][0](rng, *case)
+
+
+def main():
+    arguments = command_line(__doc__, STUDIES, 1000)
+    n, missed = arguments.replicates, False
+    with workers(arguments.processes) as run:
+        for name in arguments.names:
+            _, heading, cases, targets = STUDIES[name]
+            print(f"\n{name}: % covered, with its standard error, over {n} data sets a row")
+            print(f"{heading:24}" + "".join(f"{target[0]:>13} " for target in targets))
+            for case in cases:
+                shares = np.array(list(run(partial(replicate, name, case), range(n))), dtype=float)
+                line = f"{', '.join(f'{value:.3g}' for value in case):24}"
+                for share, (_, low, high, binding) in zip(shares.T, targets, strict=True):
+                    value, error = share.mean(), share.std(ddof=1) / np.sqrt(n)
+                    miss = not low - 3 * error <= value <= high + 3 * error
+                    line += f"{100 * value:7.1f} ±{100 * error:4.1f}{'*' if miss else ' '}"
+                    missed |= miss and binding
+                print(line, flush=True)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,28 @@
+"""A short calibration, which finds gross errors only. `make calibrate` runs the full one."""
+
+import numpy as np
+import pytest
+from calibration import DRAWS, SCENARIOS, calibrate, failures, judge, too_narrow
+from scipy import stats
+
+REPLICATES = {"known-errors": 100, "raw-rows": 50}  # the cheap ones; 25 for the rest
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_posterior_is_calibrated(name):
+    checks, warned = calibrate(name, REPLICATES.get(name, 25))
+    assert not failures(checks)
+    assert not warned
+
+
+def test_plug_in_intervals_are_too_narrow():
+    assert too_narrow(calibrate("known-errors", 150, "ml")[0])
+
+
+@pytest.mark.parametrize(
+    ("shift", "width", "right"), [(0, 1, True), (0.3, 1, False), (0, 0.8, False), (0, 1.3, False)]
+)
+def test_checks_find_a_wrong_posterior(shift, width, right):
+    below = stats.norm(shift, width).cdf(stats.norm.ppf((np.arange(1000) + 0.5) / 1000))
+    checks = judge([{"x": min(int(p * (DRAWS + 1)), DRAWS)} for p in below], [{}] * 1000)
+    assert (not failures(checks)) == right
