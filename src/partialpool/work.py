@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -34,6 +36,16 @@ def chunks(total: int, size: float) -> list[slice]:
     """Slices of about equal length, at most `size`, that cover range(total)."""
     count = max(1, -(-total // max(1, int(size))))
     return [slice(total * i // count, total * (i + 1) // count) for i in range(count)]
+
+
+def _blas() -> ThreadpoolController:
+    """BLAS's threads spin while they wait, which starves ours. SciPy's copy loads late."""
+    return _controller("scipy.linalg" in sys.modules)
+
+
+@cache
+def _controller(_: bool) -> ThreadpoolController:
+    return ThreadpoolController()
 
 
 class _Bar:
@@ -80,7 +92,7 @@ def each(
     task: Callable[[Item], Result], items: Sequence[Item], threads: bool = True
 ) -> list[Result]:
     """`task` on every item, in order. Only the outermost call with several items uses threads."""
-    if len(items) == 1 or getattr(_worker, "busy", False):
+    if len(items) <= 1 or getattr(_worker, "busy", False):
         return [task(item) for item in items]
     errors = np.geterr()
 
@@ -94,10 +106,11 @@ def each(
     pool = ThreadPoolExecutor(thread_count())
     results = []
     try:
-        for result in pool.map(run, items) if threads else map(task, items):
-            results.append(result)
-            if bar is not None:
-                bar.update(len(results), len(items))
+        with _blas().limit(limits=1 if threads else None, user_api="blas"):
+            for result in pool.map(run, items) if threads else map(task, items):
+                results.append(result)
+                if bar is not None:
+                    bar.update(len(results), len(items))
     finally:
         _bar.reset(token)
         pool.shutdown(cancel_futures=True)  # so that Ctrl-C waits for one chunk only

@@ -13,8 +13,6 @@ def fit(
 ) -> None:
     """Estimate each group's value, with an interval.
 
-    Examples:
-
     ```
     partialpool fit cells.csv "fade ~ (1 | cell)"
     partialpool fit trials.csv "y | se(se) ~ (1 | study)" --level 0.9

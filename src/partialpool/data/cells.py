@@ -20,8 +20,7 @@ def totals(frame: Frame, conditions: list[nw.Expr]) -> list[int]:
     """How many rows meet each condition, in one pass."""
     if not conditions:
         return []
-    flags = frame.select(c.alias(f"f{i}") for i, c in enumerate(conditions))
-    sums = flags.select(count(nw.col(f"f{i}")) for i in range(len(conditions)))
+    sums = frame.select(**{f"f{i}": count(c) for i, c in enumerate(conditions)})
     return [int(total or 0) for total in collect(sums).row(0)]
 
 

@@ -34,13 +34,16 @@ class Rows:
 
 
 def as_rows(frame: pl.DataFrame, table: Table, monomials: list[Monomial]) -> Rows:
+    def copied(name: str) -> Floats:  # a view could be of the user's own array
+        return frame[name].to_numpy(writable=True)
+
     ones = np.ones(len(frame))
-    variables = {v: frame[alias].to_numpy() for v, alias in table.values.items()}
+    variables = {v: copied(alias) for v, alias in table.values.items()}
     return Rows(
         frame.select(*table.labels.values()),
-        frame["y"].to_numpy(),
-        frame["size"].to_numpy(),
-        frame["offset"].to_numpy(),
+        copied("y"),
+        copied("size"),
+        copied("offset"),
         frame["count"].cast(pl.Float64).to_numpy() if "count" in frame.columns else ones,
         variables,
         {

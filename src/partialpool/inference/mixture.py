@@ -50,14 +50,12 @@ def _expansion(
     )
     terms = np.stack([z, (z * z - 1) / 6, z * (z * z - 3) / 24, z * (5 - 2 * z * z) / 36], axis=1)
     scores = np.einsum("pt,tm->pm", terms, np.array([np.ones(len(sd)), skew, excess, skew * skew]))
-    # The first terms left out. A mixture of scales has a sixth cumulant of the order of its fourth.
-    share, skew, excess = between / variance, np.abs(skew), np.abs(excess)
-    plain = np.abs(excess - (1.4 * skew * skew if higher else 0))
-    bound = (
-        0.05 * skew * (skew * skew + excess)
-        + 0.03 * plain
-        + 0.2 * share * share * np.sqrt(np.abs(share))
-    )
+    # The first terms left out. Mixing adds to them even where the skew and the excess cancel.
+    skew, excess = np.abs(skew), np.abs(excess)
+    bound = 0.05 * skew * (skew * skew + excess) + 0.03 * excess * np.sqrt(excess)
+    if len(means) > 1:
+        apart = (square + np.abs(variances + (between - variance))) / variance
+        bound += 0.15 * mix(np.abs(weights), apart * apart * np.sqrt(apart))
     return mean + sd * scores, bound * max(1, np.abs(z).max() / 2) ** 5, mean, sd
 
 
@@ -69,13 +67,12 @@ def _solve(
     x: Floats,
     low: Floats,
     high: Floats,
-    tolerance: float,
+    near: Floats,
 ) -> Floats:
     """Newton's method on the normal score of the CDF, which is nearly linear, kept in a bracket."""
     active = np.arange(len(x))
-    close = 0.25 * np.sqrt(tolerance)  # the step from here leaves about its square
     for turn in range(_MAX_STEPS):
-        at = x[active]
+        at, close = x[active], near[active]
         cdfs, densities = conditional.distribution(at, columns[active])
         score = ndtri(np.clip(mix(weights, cdfs), 1e-300, 1 - 1e-16))
         miss = z[active] - score
@@ -127,15 +124,13 @@ def quantiles(
             low = np.minimum(low, high)
         start = np.clip(start, low, high)
         columns = np.tile(hard, len(z))
+        # A step from this near leaves about its square, times how far the mixture is from normal.
+        near = np.tile(
+            np.sqrt(tolerance) * np.where(wild, 0.005, np.where(bound[hard] < 0.03, 0.3, 0.08)),
+            len(z),
+        )
         solved = _solve(
-            conditional,
-            weights,
-            columns,
-            z.ravel(),
-            start.ravel(),
-            low.ravel(),
-            high.ravel(),
-            tolerance,
+            conditional, weights, columns, z.ravel(), start.ravel(), low.ravel(), high.ravel(), near
         )
         found[:, hard] = solved.reshape(z.shape)
     return found

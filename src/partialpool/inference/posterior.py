@@ -1,6 +1,7 @@
 """The four steps of a fit: reduce, collapse, integrate, mix."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,6 @@ from partialpool.spec.request import Request
 
 THINNING_SHARE = 0.25  # of the tolerance
 QUANTILE_SHARE = 0.08
-WORTH_THINNING = 4_000  # nodes times values
 
 
 @dataclass(frozen=True)
@@ -75,24 +75,52 @@ def plug_in(model: Family) -> Posterior:
     return Posterior(model, integral, integral.nodes, accuracy, found)
 
 
+def log_posterior(model: Model, points: Floats) -> Floats:
+    theta, log_prior = model.space.decode(points)
+    return model.log_likelihood(theta) + log_prior
+
+
 def integrate_model(model: Model) -> Posterior:
     space, tolerance = model.space, model.request.tolerance
 
     def theta(points: Floats) -> Floats:
         return space.decode(points)[0]
 
-    def log_density(points: Floats) -> Floats:
-        values, log_prior = space.decode(points)
-        return model.log_likelihood(values) + log_prior
+    # A known value has no error, and a derived one, being a power of a scale, is judged by its log.
+    free = np.array([p.prior is not None and p.prior.known is None for p in model.reported], bool)
+    derived = np.array([p.prior is None for p in model.reported], bool)
+    # Far from x = 0, a correlation there is 1 but for digits that nobody reads.
+    floors = np.array([0.01 * (p.group == "cor") for p in model.reported])
+    moments = existing(model.moment_bounds())
+
+    def report(points: Floats) -> Floats:
+        values = model.report(theta(points))
+        with np.errstate(divide="ignore"):
+            return (
+                np.vstack([values[free], np.log(values[derived])])
+                if derived.any()
+                else values[free]
+            )
+
+    def watch(points: Floats) -> Floats:
+        values, powers = theta(points), (moments / 2)[derived & (moments > 0), None]
+        heavy = (
+            model.report(values)[derived & (moments > 0)] ** powers if len(powers) else points.T[:0]
+        )
+        return np.vstack([model.watch(values), heavy])
 
     probes = Probes.of_tables(model, theta)
     target = Target(
-        log_density=log_density,
+        log_density=partial(log_posterior, model),
+        cheap_part=space.log_prior,
+        smooth=space.smooth,
         starts=model.starts(),
         logarithmic=space.axes == "log",
         logistic=space.axes == "logit",
-        report=lambda points: model.report(theta(points)),
-        moments=existing(model.moment_bounds()),
+        report=report,
+        moments=np.append(moments[free], np.zeros(derived.sum())),
+        floors=np.append(floors[free], np.zeros(derived.sum())),
+        watch=watch,
         influence=probes.influence,
         cost=model.cost,
     )
@@ -104,9 +132,9 @@ def integrate_model(model: Model) -> Posterior:
             "Check their units."
         )
     nodes, thinning_error = integral.nodes, 0.0
-    values = sum(map(model.groups, model.terms))
-    if len(nodes) > 1 and len(nodes) * values > WORTH_THINNING and not model.pinned:
-        nodes, thinning_error = probes.thinned(nodes, THINNING_SHARE * tolerance)
+    if not model.pinned:
+        values = sum(map(model.groups, model.terms))
+        nodes, thinning_error = probes.thinned(nodes, values, THINNING_SHARE * tolerance)
     error = max(integral.error, integral.node_error + thinning_error + QUANTILE_SHARE * tolerance)
     accuracy = Accuracy(integral.method, len(space.axes), integral.evaluations, error, tolerance)
     return Posterior(model, integral, nodes, replace(accuracy, ess=integral.ess))

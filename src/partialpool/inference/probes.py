@@ -1,27 +1,29 @@
 """A few groups stand in for all when the nodes are judged and thinned."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from partialpool.arrays import Bools, Floats, Ints
 from partialpool.inference import mixture
-from partialpool.integrate.target import NORMAL_WIDTH, Nodes
+from partialpool.integrate.target import Nodes
 from partialpool.integrate.thin import thin
 from partialpool.models.base import Answer, Ask, Model
 from partialpool.work import chunks, each
 
-_SPACED = 12  # ordinary probes, beside the extreme ones
+_SPACED = 8  # ordinary probes, beside the extreme ones
 _ROUGH_NODES = 24
-_SCORES = np.array([-1.96, -1.645, 0.0, 1.645, 1.96])
+_WORTH_THINNING = 10_000  # nodes times values
+_SCORES = np.array([-2.0, -1.45, 0.0, 1.45, 2.0])
+_JITTER = np.array([-0.2, -0.25, 1.0, 0.25, 0.2])
 
 
 def pick(total: int, traits: Sequence[Floats]) -> tuple[Ints, Bools]:
     """Probes among `total` values, and which of them to hold out when thinning."""
     extreme = {int(find(trait)) for trait in traits for find in (np.argmin, np.argmax)}
-    spaced = np.unique(np.linspace(0, total - 1, _SPACED).astype(np.int64))
-    ordinary = [i for i in spaced.tolist() if i not in extreme]
+    ordinary = np.linspace(0, total - 0.01, _SPACED).astype(np.int64).tolist()
+    extreme -= set(ordinary[::2])
     held_out = [False] * len(extreme) + [i % 2 == 1 for i in range(len(ordinary))]
     return np.array([*sorted(extreme), *ordinary]), np.array(held_out)
 
@@ -64,16 +66,20 @@ class _Reference:
     def of(cls, answer: Answer, weights: Floats) -> "_Reference":
         conditional = answer.conditional
         mean, sd = mixture.mean_and_sd(conditional, weights)
-        scores = np.tile(_SCORES[:, None], len(mean))
-        scores[2] = 1.3 * np.sin(2.4 * np.arange(len(mean)))  # so that other levels are checked too
+        # Each probe has its own scores, so that between them all levels are checked.
+        scores = _SCORES[:, None] + _JITTER[:, None] * np.sin(2.4 * np.arange(len(mean)))
         x = mixture.quantiles(conditional, weights, scores, 0.05)
         values = conditional.link.value(x)
-        unit = (values[3] - values[1]) / NORMAL_WIDTH
+        unit = (values[3] - values[1]) / (scores[3] - scores[1])
         # Where the interval all but vanishes beside the SD, as with no events, judge by the SD.
         unit = np.maximum(np.maximum(unit, 0.01 * sd), 1e-13 * np.abs(mean))
         outer, inner = [1, 2, 3, 4, 4], [0, 0, 1, 2, 3]
         slope = (values[outer] - values[inner]) / (scores[outer] - scores[inner])
         return cls(x, slope * np.sqrt(2 * np.pi) * np.exp(scores**2 / 2) / unit, mean, sd, unit)
+
+    def is_sharp(self, answer: Answer) -> Bools:
+        """(K,): whether any conditional at a node is far narrower than its posterior."""
+        return np.asarray((answer.conditional.moments()[1] < 0.03 * self.unit**2).any(axis=1))
 
     def integrands(self, answer: Answer, moments: Floats, nodes: int) -> Floats:
         """(8, K, M)"""
@@ -83,8 +89,9 @@ class _Reference:
             0
         ]
         rows = np.zeros((3 + len(self.x), nodes, m))
-        rows[0] = np.where(moments > 0, shift / self.unit, 0)
-        rows[1] = np.where(moments > 1, (variance + shift * shift) / (2 * self.sd * self.unit), 0)
+        unit = np.maximum(self.unit, self.sd / 3)
+        rows[0] = np.where(moments > 0, shift / unit, 0)
+        rows[1] = np.where(moments > 1, (variance + shift * shift) / (2 * self.sd * unit), 0)
         if answer.shrinkage is not None:
             rows[2] = answer.shrinkage
         rows[3:] = cdfs.reshape(len(cdfs), -1, m).swapaxes(0, 1) * self.per_probability[:, None]
@@ -103,6 +110,7 @@ class Probes:
         self.held_out = np.concatenate(
             [np.zeros(0, dtype=bool), *(np.tile(h, 8) for h in held_out)]
         )
+        self.sharp_mass = 0.0
         self.last: tuple[Nodes, Floats] | None = None
 
     @classmethod
@@ -119,13 +127,20 @@ class Probes:
 
     def influence(self, nodes: Nodes) -> Floats:
         """(F, K): integrands whose errors are those of means, SDs, shrinkage and quantiles."""
-        if self.last is not None and self.last[0].points is nodes.points:
-            return self.last[1]
-        if not self.asks:
-            return np.zeros((0, len(nodes)))
-        model, theta = self.model, self.theta(nodes.points)
-        bounds = moment_bounds(model, self.theta, nodes.points[nodes.weights.argmax()], self.asks)
-        whole = len(nodes) <= min(4 * _ROUGH_NODES, model.batch)
+        if self.last is None or self.last[0].points is not nodes.points:
+            self.last = nodes, self._influence(nodes) if self.asks else np.zeros((0, len(nodes)))
+        return self.last[1]
+
+    def _influence(self, nodes: Nodes, repeats: int = 1) -> Floats:
+        model, theta, asks = self.model, self.theta(nodes.points), self.asks
+        if repeats > 1:
+            asks = [
+                replace(a, linear=a.linear.take(np.arange(len(a.linear)).repeat(repeats)))
+                for a in asks
+            ]
+        bounds = moment_bounds(model, self.theta, nodes.points[nodes.weights.argmax()], asks)
+        whole = len(nodes) <= min(6 * _ROUGH_NODES, model.batch)
+        sharp = np.zeros(len(nodes), dtype=bool)
         cumulative = np.cumsum(np.maximum(nodes.weights, 0))
         rough = np.searchsorted(
             cumulative, (np.arange(_ROUGH_NODES) + 0.5) * cumulative[-1] / _ROUGH_NODES
@@ -133,19 +148,31 @@ class Probes:
         weights = nodes.weights if whole else np.full(_ROUGH_NODES, 1 / _ROUGH_NODES)
 
         def batch(part: slice) -> Floats:
-            answers = first if whole else model.given(theta[part])(self.asks)
+            answers = first if whole else model.given(theta[part])(asks)
+            sharp[part] = np.any(
+                [r.is_sharp(a) for r, a in zip(references, answers, strict=True)], axis=0
+            )
             pieces = zip(references, answers, bounds, strict=True)
             count = part.stop - part.start
             rows = [r.integrands(answer, existing(bound), count) for r, answer, bound in pieces]
             return np.vstack([row.swapaxes(1, 2).reshape(-1, count) for row in rows])
 
         with np.errstate(all="ignore"):
-            first = model.given(theta if whole else theta[rough])(self.asks)
+            first = model.given(theta if whole else theta[rough])(asks)
             references = [_Reference.of(answer, weights) for answer in first]
             parts = chunks(len(nodes), model.batch if model.costly_asks else min(model.batch, 1024))
-            self.last = nodes, np.hstack(each(batch, parts, threads=model.cost < 1e-5))
-        return self.last[1]
+            rows = np.hstack(each(batch, parts, threads=model.cost < 1e-5))
+        self.sharp_mass = float(np.abs(nodes.weights[sharp]).sum())
+        return rows
 
-    def thinned(self, nodes: Nodes, tolerance: float) -> tuple[Nodes, float]:
+    def thinned(self, nodes: Nodes, values: int, tolerance: float) -> tuple[Nodes, float]:
+        """Few nodes for a table of so many `values`, and the error that this adds."""
+        if len(nodes) == 1 or len(nodes) * values < _WORTH_THINNING:
+            return nodes, 0.0
         rows = self.influence(nodes)
-        return thin(nodes, rows[~self.held_out], rows[self.held_out], tolerance)
+        held_out = rows[self.held_out]
+        if self.sharp_mass > tolerance / 10:  # few sharp nodes make a CDF with steps: look harder
+            if values < 100:
+                return nodes, 0.0
+            held_out = np.vstack([held_out, self._influence(nodes, repeats=4)])
+        return thin(nodes, rows[~self.held_out], held_out, tolerance)

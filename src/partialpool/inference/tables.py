@@ -161,6 +161,8 @@ def population_table(posterior: Posterior, probabilities: Sequence[float]) -> pl
         summary = integral.density.summarise(
             lambda u: model.report(posterior.theta(u)), probabilities
         ).T
+        centre = model.report(posterior.theta(integral.nodes.points[:1]))[:, 0]
+    summary[:, np.isinf(centre)] = np.inf  # such as alpha at a dispersion of zero
     known = np.array(
         [bool(p.prior and p.prior.known is not None) for p in model.reported], dtype=bool
     )

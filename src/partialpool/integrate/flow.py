@@ -10,17 +10,13 @@ import numpy as np
 from scipy.special import expit, ndtr, ndtri
 
 from partialpool.arrays import Bools, Floats
+from partialpool.integrate.base_points import LOG_ROOT_TWO_PI, Base, log_base, log_normal
 from partialpool.integrate.modes import Mode
 from partialpool.integrate.target import Target, weighted_quantiles
 
-_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _MATCHED = np.array([-2.0, -0.8, 0.0, 0.8, 2.0])  # normal scores of the quantiles that are matched
 _POWERS = np.linspace(0.85, 2.5, 34)  # how much heavier than normal a tail may be
 _INNER, _OUTER = np.arcsinh(_MATCHED[3:])
-
-
-def log_normal(z: Floats) -> Floats:
-    return np.asarray(-0.5 * np.einsum("dk,dk->k", z, z) - len(z) * _LOG_ROOT_TWO_PI)
 
 
 @dataclass(frozen=True)
@@ -50,7 +46,7 @@ class Probit:
         shifted = np.clip(mode.point - self.origin, -200, 200)
         tail = expit(-np.abs(shifted))
         v = np.copysign(ndtri(tail), shifted)
-        slope = tail * (1 - tail) * np.exp(0.5 * v * v + _LOG_ROOT_TWO_PI)
+        slope = tail * (1 - tail) * np.exp(0.5 * v * v + LOG_ROOT_TWO_PI)
         root = np.where(self.bent, slope, 1)[:, None] * mode.root
         return np.where(self.bent, v, mode.point), np.linalg.qr(root.T, mode="r").T
 
@@ -153,41 +149,26 @@ class _Chain:
 
 
 @dataclass(frozen=True)
-class _Tails:
-    """Heavier tails than the target's, which keep the weights bounded."""
-
-    onset: float
-
-    def forward(self, z: Floats) -> tuple[Floats, Floats]:
-        bent = np.sinh(z / self.onset)
-        return self.onset * bent, 0.5 * np.log1p(bent * bent).sum(axis=0)
-
-    def inverse(self, x: Floats) -> tuple[Floats, Floats]:
-        bent = x / self.onset
-        return self.onset * np.arcsinh(bent), 0.5 * np.log1p(bent * bent).sum(axis=0)
-
-
-@dataclass(frozen=True)
 class Flow:
-    steps: tuple[_Tails | _Skew | _Chain, ...]
+    steps: tuple[_Skew | _Chain, ...]
 
     @classmethod
-    def normal(cls, centre: Floats, root: Floats, onset: float) -> "Flow":
-        return cls((_Tails(onset), _Chain.linear(centre, root)))
+    def linear(cls, centre: Floats, root: Floats) -> "Flow":
+        return cls((_Chain.linear(centre, root),))
 
     @classmethod
-    def fit(cls, x: Floats, weights: Floats, onset: float) -> "Flow":
+    def fit(cls, x: Floats, weights: Floats) -> "Flow":
         margins = _Skew.fit(x, weights)
         scores = margins.inverse(x)[0]
         chain = _Chain.fit(scores, weights)
-        return cls((_Tails(onset), _Skew.fit(chain.inverse(scores)[0], weights), chain, margins))
+        return cls((_Skew.fit(chain.inverse(scores)[0], weights), chain, margins))
 
-    def forward(self, z: Floats) -> tuple[Floats, Floats]:
+    def forward(self, base: Base) -> tuple[Floats, Floats]:
         """Points, and the log density of the proposal there."""
-        log_density = log_normal(z)
+        z, log_density = base
         for step in self.steps:
             z, log_slope = step.forward(z)
-            log_density -= log_slope
+            log_density = log_density - log_slope
         return z, log_density
 
     def log_density(self, x: Floats) -> Floats:
@@ -195,4 +176,4 @@ class Flow:
         for step in reversed(self.steps):
             x, log_slope = step.inverse(x)
             total -= log_slope
-        return np.nan_to_num(total + log_normal(x), nan=-np.inf)
+        return np.nan_to_num(total + log_base(x), nan=-np.inf)

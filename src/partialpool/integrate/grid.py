@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from partialpool.arrays import Floats
+from partialpool.arrays import Bools, Floats
 from partialpool.integrate.modes import Mode
 from partialpool.integrate.target import (
     CHECKED,
@@ -24,6 +24,9 @@ from partialpool.integrate.target import (
 
 _LINEAR = 3.0  # SDs from a mode at which the spacing starts to grow
 _FIRST_STEP = 0.5
+_GOLDEN = (math.sqrt(5) - 1) / 2
+# Halving the step divides a smooth result's error by 16 or more, and that of a step by 2 or more.
+_SMOOTH_GAIN, _ROUGH_GAIN = 6.0, 1.5
 _MAX_POINTS = 400_000
 _MAX_CELLS = 2_000_000
 _FLOOR = 32.0  # log density below the top at which interpolation stops following it
@@ -62,8 +65,12 @@ class Axis:
 
     @cached_property
     def log_width(self) -> Floats:
-        slope = (1 / np.hypot(self.scales, (self.u[:, None] - self.centres) / _LINEAR)).sum(axis=1)
-        return np.asarray(np.log(self.step / slope))
+        return np.log(self.step / self.slope(self.u))
+
+    def slope(self, u: Floats) -> Floats:
+        return np.asarray(
+            np.sum(1 / np.hypot(self.scales, (u[:, None] - self.centres) / _LINEAR), 1)
+        )
 
     def cells(self, split: int) -> Floats:
         """The midpoints in t, after splitting each step."""
@@ -163,13 +170,14 @@ def _spread_quantiles(
 ) -> list[float]:
     """Quantiles when each cell's mass is spread evenly over its range of values."""
     quantiles = []
-    rough = weighted_quantiles(values, mass, np.array(probabilities))
-    for p, guess in zip(probabilities, rough, strict=True):
-        reach = widths[np.abs(values - guess) <= widths].max(initial=0)
-        near = (np.abs(values - guess) < reach + widths / 2) & (widths > 0)
-        trials = guess + reach * np.linspace(-1, 1, 33)
-        shares = np.clip((trials[:, None] - values[near]) / widths[near] + 0.5, 0, 1)
-        cdf = mass[~near & (values < guess)].sum() + shares @ mass[near]
+    starts, ends = values - widths / 2, values + widths / 2
+    least = weighted_quantiles(starts - widths / 2, mass, np.array(probabilities))
+    most = weighted_quantiles(ends + widths / 2, mass, np.array(probabilities))
+    for p, low, high in zip(probabilities, least, most, strict=True):
+        near = (ends > low) & (starts < high) & (widths > 0)
+        trials = np.linspace(low, high, 33)
+        shares = np.clip((trials[:, None] - starts[near]) / widths[near], 0, 1)
+        cdf = mass[~near & (starts <= low)].sum() + shares @ mass[near]
         quantiles.append(float(np.interp(p, cdf, trials)))
     return quantiles
 
@@ -177,13 +185,13 @@ def _spread_quantiles(
 def _relevance(target: Target, grid: Grid, mode: Mode) -> Floats:
     """The log of each node's share in the mass or in a wanted moment, whichever is larger."""
     with np.errstate(all="ignore"):
-        values = target.report(
-            np.concatenate([[mode.point], mode.point + mode.root.T, grid.points])
-        )
+        points = np.concatenate([[mode.point], mode.point + mode.root.T, grid.points])
+        values = np.vstack([target.report(points), target.watch(points)])
+        moments = np.append(target.moments, np.full(len(values) - len(target.moments), 2))
         distance = np.abs(values[:, 1:] - values[:, :1])
         d = len(mode.point)
         sds = distance[:, d:] / distance[:, :d].max(axis=1, keepdims=True)
-        tilt = target.moments[:, None] * np.log(np.clip(np.nan_to_num(sds) / 3, 1, 1e100))
+        tilt = moments[:, None] * np.log(np.clip(np.nan_to_num(sds) / 3, 1, 1e100))
     log_mass = grid.log_mass - grid.log_mass.max()
     return np.asarray(log_mass + tilt.max(axis=0, initial=0).reshape(log_mass.shape))
 
@@ -212,8 +220,24 @@ def _marginal_quantiles(axis: Axis, mass: Floats) -> Floats:
     return axis.position(np.interp(CHECKED * cdf[-1], cdf, edges))
 
 
-def _errors(target: Target, grid: Grid, nodes: Nodes, kept: Floats) -> Floats:
-    """For each axis, the most that any result moves when every other node on it is left out."""
+def _nodes(target: Target, grid: Grid, kept: Bools) -> Nodes:
+    """The nodes that matter. Beside a scale, each row of a location axis is shifted differently.
+
+    Near a scale of zero, integrands are steps in the location; aligned rows would all err alike.
+    """
+    points, log_mass = grid.points[kept.ravel()], grid.log_mass[kept]
+    linear = np.flatnonzero(~target.logarithmic & ~target.logistic)
+    if kept.ndim == 2 and len(linear) == 1 and target.cost < 5e-5:
+        places, axis, other = np.nonzero(kept), grid.axes[linear[0]], 1 - linear[0]
+        shifts = 2 * axis.step * (places[other] * _GOLDEN % 1 - 0.5)
+        points[:, linear[0]] = axis.position(axis.t[places[linear[0]]] + shifts)
+        log_mass = target.evaluate(points) + grid.axes[other].log_width[places[other]]
+        log_mass -= np.log(axis.slope(points[:, linear[0]]))
+    return Nodes(points, normalised(log_mass)[0])
+
+
+def _errors(target: Target, grid: Grid, nodes: Nodes, kept: Bools) -> Floats:
+    """For each axis, from how far any result moves when every other node on it is left out."""
     influence = target.influence(nodes)
     values = target.report(nodes.points)
     moments = mean_and_sd(values, nodes.weights)
@@ -232,7 +256,7 @@ def _errors(target: Target, grid: Grid, nodes: Nodes, kept: Floats) -> Floats:
     fine = [np.sort(q, axis=1) for q in quantiles(grid.axes, grid.weights)]
     errors = []
     for a, axis in enumerate(grid.axes):
-        even = (np.indices(kept.shape)[a] % 2 == 0)[kept > 0]
+        even = (np.indices(kept.shape)[a] % 2 == 0)[kept]
         share = nodes.weights[even].sum()
         if share == 0:
             errors.append(np.inf)
@@ -242,12 +266,17 @@ def _errors(target: Target, grid: Grid, nodes: Nodes, kept: Floats) -> Floats:
         coarse = quantiles(axes, grid.weights.swapaxes(0, a)[::2].swapaxes(0, a))
         moved = np.where(exists, mean_and_sd(values, weights) - moments, 0)
         changes = [
-            np.abs(influence @ (weights - nodes.weights)),
-            in_sds(moved, rough),
-            *(in_sds(np.sort(c, axis=1) - f, f) for c, f in zip(coarse, fine, strict=True)),
+            np.abs(influence @ (weights - nodes.weights)) / _ROUGH_GAIN,
+            in_sds(moved, rough, target.floors) / _SMOOTH_GAIN,
+            *(
+                in_sds(np.sort(c, axis=1) - f, f, target.floors) / _SMOOTH_GAIN
+                for c, f in zip(coarse, fine, strict=True)
+            ),
         ]
         cell = (axis.step / grid.split(axis)) ** 2 / 4
-        errors.append(cell + max(abs(2 * share - 1), *(c.max(initial=0) for c in changes)))
+        errors.append(
+            cell + max(abs(2 * share - 1) / _ROUGH_GAIN, *(c.max(initial=0) for c in changes))
+        )
     return np.nan_to_num(errors, nan=np.inf)
 
 
@@ -275,8 +304,7 @@ def integrate_on_grid(target: Target, modes: list[Mode], tolerance: float) -> In
     while True:
         grid, relevance, left = _widen(target, grid, modes[0], drop)
         kept = relevance > -drop - 1
-        weights, log_value = normalised(grid.log_mass[kept])
-        nodes = Nodes(grid.points[kept.ravel()], weights)
+        nodes, log_value = _nodes(target, grid, kept), normalised(grid.log_mass)[1]
         with np.errstate(all="ignore"):
             errors = _errors(target, grid, nodes, kept)
         size = grid.values.size

@@ -92,7 +92,7 @@ def climb(
 def _other_peaks(target: Target, mode: Mode) -> list[Floats]:
     """Local maxima along each logarithmic axis: a scale can have a small and a large mode."""
     axes = np.flatnonzero(target.logarithmic | target.logistic)
-    side = np.arange(0.5, 16, 0.5) if target.cost < 1e-4 else np.array([1.0, 2.5, 4.5, 7, 10])
+    side = np.arange(0.5, 16, 0.5) if target.cost < 1e-4 else np.array([1.5, 3.5, 6.5, 10])
     offsets = np.concatenate([-side[::-1], [0], side])
     d = len(mode.point)
     lines = mode.point + offsets[None, :, None] * np.eye(d)[axes][:, None, :]

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from functools import lru_cache, partial
 
 import numpy as np
 from scipy.special import ndtr, ndtri
 
 from partialpool.arrays import Floats
+from partialpool.integrate.base_points import NORMAL_PER_WIDE, Base, random_base, sobol_base
+from partialpool.integrate.polynomial import Regression, mean_monomials, terms
 from partialpool.integrate.flow import Flow, Probit
 from partialpool.integrate.modes import Mode
 from partialpool.integrate.target import (
@@ -17,6 +20,7 @@ from partialpool.integrate.target import (
     Integral,
     Nodes,
     Target,
+    finite,
     in_sds,
     mean_and_sd,
     normalised,
@@ -28,24 +32,9 @@ REPLICATES = 8
 _COVER = 2.0 / math.sqrt(REPLICATES)  # from the SD between replicates to a bound on the error
 _MAX_POINTS = 1 << 21
 _MAX_SECONDS = 240  # by Target.cost
-_BITS = 30
+_REACH = 14.0  # from the modes, on a logarithmic axis
+_SHORT = (32, 128, 512)
 _BLOCK = 1024  # points of each replicate that are generated and evaluated together
-
-
-@lru_cache(maxsize=8)
-def _sobol(d: int, seed: int, power: int) -> "np.ndarray[tuple[int, ...], np.dtype[np.uint32]]":
-    from scipy.stats import qmc  # slow to import, and small fits never get here
-
-    points = qmc.Sobol(d, bits=_BITS, rng=seed).random_base2(power)
-    return np.ascontiguousarray((points.T * 2**_BITS).astype(np.uint32))
-
-
-@lru_cache(maxsize=64)
-def normal_points(d: int, seed: int, stream: int, start: int, stop: int, copies: int = 1) -> Floats:
-    """(d, copies * n): part of a Sobol sequence under independent digital shifts, as normals."""
-    sequence = _sobol(d, seed, max(12, (stop - 1).bit_length()))[:, None, start:stop]
-    shifts = np.random.default_rng([seed, stream]).integers(2**_BITS, size=(d, copies, 1))
-    return ndtri(((sequence ^ shifts) + 0.5) / 2**_BITS).reshape(d, -1)
 
 
 @dataclass(frozen=True)
@@ -54,37 +43,45 @@ class Proposal:
 
     probit: Probit
     flows: tuple[Flow, ...]
+    box: tuple[Floats, Floats]  # outside it the density is negligible, and rounding may be wild
 
-    def weigh(self, log_density: Function, z: Floats) -> tuple[Floats, Floats, Floats, Floats]:
-        """For every flow's image of z: v (d, M K), points, log weights, each flow's share of q."""
+    def weigh(self, log_density: Function, base: Base) -> tuple[Floats, Floats, Floats, Floats]:
+        """For every flow's image of `base`: v (d, M K), points, log weights, each flow's share of q."""
         with np.errstate(all="ignore"):
-            images = [flow.forward(z) for flow in self.flows]
+            images = [flow.forward(base) for flow in self.flows]
             v = np.hstack([image for image, _ in images])
             single = len(images) == 1
             log_q = np.array([images[0][1] if single else f.log_density(v) for f in self.flows])
             log_mixture = log_q[0] if single else np.logaddexp.reduce(log_q, axis=0)
             points, log_jacobian = self.probit.points(v)
-            log_weights = log_density(points) + log_jacobian - log_mixture
+            inside = np.clip(points, *self.box)
+            log_weights = log_density(inside) + log_jacobian - log_mixture
+            log_weights[(inside != points).any(axis=1)] = -np.inf
             shares = np.exp(log_q - log_mixture)
-        return v, points, np.where(np.isfinite(log_weights), log_weights, -np.inf), shares
+        return v, inside, np.where(np.isfinite(log_weights), log_weights, -np.inf), shares
 
 
 def _ess(weights: Floats) -> float:
     return float(weights.sum() ** 2 / np.einsum("k,k->", weights, weights))
 
 
-def _adapt(target: Target, modes: list[Mode], seed: int) -> tuple[Proposal, int]:
-    d = len(modes[0].point)
+def first_proposal(target: Target, modes: list[Mode]) -> Proposal:
     probit = Probit.around(target, modes[0])
-    onset = max(2.5, 1.1 * math.sqrt(d))
-    flows = [Flow.normal(*probit.approximate(mode), 0.65 * onset) for mode in modes]
+    points, reach = np.array([mode.point for mode in modes]), np.where(probit.bent, _REACH, 1e6)
+    flows = tuple(Flow.linear(*probit.approximate(mode)) for mode in modes)
+    return Proposal(probit, flows, (points.min(axis=0) - reach, points.max(axis=0) + reach))
+
+
+def adapt(target: Target, proposal: Proposal, seed: int) -> tuple[Proposal, int]:
+    """Refits the flows to their own weighted points. Also gives the number of evaluations."""
+    d, flows = len(target.logarithmic), list(proposal.flows)
     size = 1024 if d < 8 else 2048 if d < 20 else 4096
-    seen: list[list[tuple[Floats, Floats]]] = [[] for _ in modes]
+    seen: list[list[tuple[Floats, Floats]]] = [[] for _ in flows]
     previous = 0.0
     for turn in range(12):
-        proposal = Proposal(probit, tuple(flows))
+        proposal = replace(proposal, flows=tuple(flows))
         v, _, log_weights, shares = proposal.weigh(
-            target.evaluate, normal_points(d, seed, turn + 1, 0, size)
+            target.evaluate, sobol_base(d, seed, turn + 1, 0, size)
         )
         alive = np.isfinite(log_weights)
         quality = 1.0
@@ -96,11 +93,11 @@ def _adapt(target: Target, modes: list[Mode], seed: int) -> tuple[Proposal, int]
             history.append((v[:, alive], weights * _ess(weights)))
             pooled = np.concatenate([w for _, w in history[-4:]])
             points = np.hstack([x for x, _ in history[-4:]])
-            flows[m] = Flow.fit(points, pooled / pooled.sum(), onset)
-        if turn >= 1 and (quality > 0.8 or (turn >= 3 and quality < 1.1 * previous)):
+            flows[m] = Flow.fit(points, pooled / pooled.sum())
+        if turn >= 1 and (quality > 0.9 or (turn >= 3 and quality < 1.1 * previous)):
             break
         previous = quality
-    return Proposal(probit, tuple(flows)), (turn + 1) * size * len(modes)
+    return replace(proposal, flows=tuple(flows)), (turn + 1) * size * len(flows)
 
 
 @lru_cache(maxsize=32)
@@ -142,6 +139,12 @@ class Sample:
     log_weights: Floats
     width: float
 
+    @property
+    def log_value(self) -> float:
+        return normalised(self.log_weights)[1] - math.log(
+            self.log_weights.size / len(self.proposal.flows)
+        )
+
     def cloud(self) -> Nodes:
         weights = normalised(self.log_weights.ravel())[0]
         return Nodes(self.points.reshape(len(weights), -1)[weights > 0], weights[weights > 0])
@@ -158,10 +161,10 @@ class Sample:
         rate = np.minimum(weights / ceiling, 1).mean()
         found: list[Floats] = []
         while (missing := count - sum(map(len, found))) > 0:
-            z = rng.standard_normal(
-                (self.points.shape[2], min(int(1.1 * missing / rate) + 8, 1 << 16))
+            base = random_base(
+                self.points.shape[2], min(int(1.1 * missing / rate) + 8, 1 << 16), rng
             )
-            _, points, log_weights, _ = self.proposal.weigh(self.log_density, z)
+            _, points, log_weights, _ = self.proposal.weigh(self.log_density, base)
             chance = np.exp(np.minimum(log_weights - self.log_weights.max(), 50)) / ceiling
             found.append(rng.permutation(points[rng.random(len(points)) < chance]))
         return np.concatenate(found)[:count]
@@ -182,10 +185,10 @@ def _cloud_error(target: Target, points: Floats, log_weights: Floats) -> tuple[f
         results = np.array(each(replicate, range(REPLICATES), threads=weights.size > 16_000))
         results[..., :2] = np.where(target.moments[:, None] > [0, 1], results[..., :2], 0)
         centre, noise = results.mean(axis=0), _COVER * results.std(axis=0, ddof=1)
-    # The smoothing's bias grows as the fourth power of its width.
-    bias = [1.25 * (centre[0] - centre[1]), *(centre[1:-1] - centre[2:]), 0 * centre[-1]]
+        # The smoothing's bias grows as the fourth power of its width.
+        bias = [1.25 * (centre[0] - centre[1]), *(centre[1:-1] - centre[2:]), 0 * centre[-1]]
     errors = [
-        in_sds(np.hypot(b, n), centre[-1][:, 2:]).max(initial=0)
+        in_sds(np.hypot(b, n), centre[-1][:, 2:], target.floors).max(initial=0)
         for b, n in zip(bias, noise, strict=True)
     ]
     totals = weights.sum(axis=1)
@@ -195,92 +198,105 @@ def _cloud_error(target: Target, points: Floats, log_weights: Floats) -> tuple[f
 
 
 class _Growing:
-    """The replicates' points so far."""
+    """The replicates' points so far. A length counts a replicate's normal points for one flow."""
 
     def __init__(self, target: Target, proposal: Proposal, seed: int) -> None:
         self.target, self.proposal, self.seed = target, proposal, seed
         self.d, self.flows = len(target.logarithmic), len(proposal.flows)
         self.points = np.empty((REPLICATES, 0, self.d))
         self.log_weights = np.empty((REPLICATES, 0))
-        self.most = max(4096, min(_MAX_POINTS, 2e7 / self.d, _MAX_SECONDS / target.cost))
+        self.length = 0
 
-    def can_reach(self, length: int) -> bool:
-        return REPLICATES * length * self.flows <= self.most
+    def size(self, length: int) -> int:
+        return self.flows * (length + length // NORMAL_PER_WIDE)
+
+    def affords(self, length: int, cost: float) -> bool:
+        return REPLICATES * self.size(length) <= min(_MAX_POINTS, 3e7 / self.d, _MAX_SECONDS / cost)
 
     def first(self, length: int) -> tuple[Floats, Floats]:
-        """Each replicate's points from the first `length` of the sequence."""
-        have = self.points.shape[1] // self.flows
-        if length > have:
-            parts = [(have + s.start, have + s.stop) for s in chunks(length - have, _BLOCK)]
-            points, log_weights = zip(
-                *each(self._block, parts, self.target.cost < 1e-5), strict=True
-            )
+        if length > self.length:
+            # Short blocks at first, so that every shorter length that is used is a whole prefix.
+            edges = sorted({self.length, length, *_SHORT, *range(_BLOCK, length, _BLOCK)})
+            parts = [(a, b) for a, b in pairwise(edges) if self.length <= a and b <= length]
+            threads = self.target.cost < 1e-5 and length - self.length > _BLOCK
+            points, log_weights = zip(*each(self._block, parts, threads), strict=True)
             self.points = np.concatenate([self.points, *points], axis=1)
             self.log_weights = np.concatenate([self.log_weights, *log_weights], axis=1)
-        return self.points[:, : length * self.flows], self.log_weights[:, : length * self.flows]
+            self.length = length
+        return self.points[:, : self.size(length)], self.log_weights[:, : self.size(length)]
 
     def _block(self, part: tuple[int, int]) -> tuple[Floats, Floats]:
-        z = normal_points(self.d, self.seed, 0, *part, REPLICATES)
-        _, points, log_weights, _ = self.proposal.weigh(self.target.evaluate, z)
+        base = sobol_base(self.d, self.seed, 0, *part, REPLICATES)
+        _, points, log_weights, _ = self.proposal.weigh(self.target.evaluate, base)
         points = points.reshape(self.flows, REPLICATES, -1, self.d).transpose(1, 2, 0, 3)
         log_weights = log_weights.reshape(self.flows, REPLICATES, -1).transpose(1, 2, 0)
         return points.reshape(REPLICATES, -1, self.d), log_weights.reshape(REPLICATES, -1)
 
     def sample(self, tolerance: float, length: int) -> tuple[Sample, float]:
+        expected = 0.0
         while True:
             points, log_weights = self.first(length)
             error, width = _cloud_error(self.target, points, log_weights)
-            if error <= tolerance or not self.can_reach(2 * length):
-                return Sample(
-                    self.target.evaluate, self.proposal, points, log_weights, width
-                ), error
-            length *= 4 if error > 2.5 * tolerance and self.can_reach(4 * length) else 2
+            error = max(error, expected)  # an estimate from eight replicates can be low by luck
+            if error <= tolerance or not self.affords(2 * length, self.target.cost):
+                log_density = partial(finite, self.target.log_density)
+                return Sample(log_density, self.proposal, points, log_weights, width), error
+            growth = (
+                4 if error > 2.5 * tolerance and self.affords(4 * length, self.target.cost) else 2
+            )
+            length, expected = length * growth, min(error, 1) / growth
 
-    def nodes(self, tolerance: float) -> tuple[Nodes, float]:
-        length = 256
+    def nodes(self, cloud: Nodes, tolerance: float, cost: float) -> tuple[Nodes, float]:
+        """The first few points, reweighted to have the whole cloud's low moments."""
+        centre, spread = mean_and_sd(cloud.points.T, cloud.weights).T
+
+        def bounded(points: Floats) -> Floats:
+            return np.tanh((points - centre) / (2.5 * spread)).T
+
+        length, everything = _SHORT[cost < 1e-4], bounded(cloud.points)
         while True:
             points, log_weights = self.first(length)
             weights = normalised(log_weights)[0]
             alive = weights > 1e-14
-            nodes = Nodes(points[alive], weights[alive])
+            weights, z = weights[alive], bounded(points[alive])
+            degree = max(
+                n for n in range(5) if n == 0 or 12 * terms(self.d, n) <= min(_ess(weights), 3000)
+            )
+            regression = Regression(z, weights, degree, floor=0)
+            rule = regression.rule(mean_monomials(everything, cloud.weights, degree))
+            nodes = Nodes(points[alive], rule)
             member = np.nonzero(alive)[0][:, None] == np.arange(REPLICATES)
-            shares = member * nodes.weights[:, None]
-            with np.errstate(all="ignore"):
-                results = self.target.influence(nodes) @ (shares / shares.sum(axis=0))
-                error = float(_COVER * results.std(axis=1, ddof=1).max(initial=0))
-            if error <= tolerance or not self.can_reach(8 * length):
+            left = regression.residuals(self.target.influence(nodes))
+            error = float(
+                _COVER
+                * REPLICATES
+                * (left @ (member * rule[:, None])).std(axis=1, ddof=1).max(initial=0)
+            )
+            if error <= tolerance or not self.affords(16 * length, cost):
                 return nodes, error if math.isfinite(error) else math.inf
-            length *= 4 if error > 2.5 * tolerance else 2
+            length = next((n for n in _SHORT if n > length), 2 * length)
 
 
 def sample_from(
     target: Target, proposal: Proposal, tolerance: float, seed: int
 ) -> tuple[Sample, float]:
-    return _Growing(target, proposal, seed).sample(tolerance, 1024)
-
-
-def log_integral(sample: Sample) -> float:
-    return normalised(sample.log_weights)[1] - math.log(
-        sample.log_weights.size / len(sample.proposal.flows)
-    )
+    return _Growing(target, proposal, seed).sample(tolerance, _BLOCK)
 
 
 def integrate_by_sampling(
-    target: Target, modes: list[Mode], tolerance: float, spare: float, seed: int
+    target: Target, proposal: Proposal, tolerance: float, spare: float, seed: int, node_cost: float
 ) -> Integral:
-    proposal, evaluations = _adapt(target, modes, seed)
+    """`node_cost` is the cost of a point in `target.influence`."""
     growing = _Growing(target, proposal, seed)
-    nodes, node_error = growing.nodes(tolerance - spare)
-    sample, error = growing.sample(tolerance, max(512, growing.points.shape[1] // growing.flows))
-    ess = _ess(sample.cloud().weights) * growing.flows / sample.log_weights.size
-    evaluations += growing.log_weights.size
+    sample, error = growing.sample(tolerance, _BLOCK if target.cost < 1e-4 else _SHORT[1])
+    cloud = sample.cloud()
+    # The nodes inherit the error of the cloud's low moments, which is well below that of its tails.
+    inherited = min(error, tolerance) / 3
+    nodes, node_error = growing.nodes(
+        cloud, math.sqrt((tolerance - spare) ** 2 - inherited**2), node_cost
+    )
+    node_error = math.hypot(node_error, error / 3)
+    ess, size = _ess(cloud.weights) / sample.log_weights.size, growing.log_weights.size
     return Integral(
-        "importance sampling",
-        nodes,
-        sample,
-        log_integral(sample),
-        error,
-        node_error,
-        evaluations,
-        min(ess, 1),
+        "importance sampling", nodes, sample, sample.log_value, error, node_error, size, ess
     )

@@ -29,11 +29,15 @@ class Target:
     """A density to integrate, and the results that must come out right."""
 
     log_density: Function  # -> (K,)
+    cheap_part: Function  # -> (K,): a term of the log density that costs little
+    smooth: Function  # -> (n, K): coordinates in which the rest is close to a polynomial
     starts: Floats  # where modes may be, the likeliest first
     logarithmic: Bools  # (d,) axes that are the log of a positive number
     logistic: Bools  # (d,) axes that are the logit of a bounded one
     report: Function  # -> (r, K): quantities whose means, SDs and quantiles are wanted
     moments: Floats  # (r,) how many of each one's first two moments exist
+    floors: Floats  # (r,) the least posterior SD by which each one's error is judged
+    watch: Function  # -> (w, K): more quantities whose variances the range must hold
     influence: Callable[[Nodes], Floats]  # -> (F, K): integrands, scaled to units of the tolerance
     cost: float  # rough seconds for one point, from the problem's size and not from a clock
 
@@ -115,9 +119,9 @@ def weighted_quantiles(values: Floats, weights: Floats, probabilities: Floats) -
     return np.interp(probabilities * cumulative[-1], cumulative - ordered / 2, values[order])
 
 
-def in_sds(difference: Floats, quantiles: Floats) -> Floats:
+def in_sds(difference: Floats, quantiles: Floats, floors: Floats) -> Floats:
     """A difference (r, n) over the posterior SD that the CHECKED quantiles (r, 5) imply."""
     with np.errstate(invalid="ignore"):
-        unit = (quantiles[:, 3] - quantiles[:, 1]) / NORMAL_WIDTH
+        unit = np.maximum((quantiles[:, 3] - quantiles[:, 1]) / NORMAL_WIDTH, floors)
     varies = unit > 1e-13 * np.abs(quantiles[:, 2])
     return np.abs(difference[varies]) / unit[varies, None]

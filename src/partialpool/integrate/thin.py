@@ -15,7 +15,7 @@ def thin(nodes: Nodes, fitted: Floats, held_out: Floats, tolerance: float) -> tu
     The error is measured on `held_out` as well. The nodes come back whole if too many are needed.
     """
     goal, check = fitted @ nodes.weights, held_out @ nodes.weights
-    pool = np.arange(min(len(nodes), _CANDIDATES)) * max(1, len(nodes) // _CANDIDATES)
+    pool = np.arange(0, len(nodes), len(nodes) // _CANDIDATES + 1)
     deviations = fitted[:, pool].T - goal
     # The last column asks that the weights sum to one.
     rows = np.hstack([deviations, np.full((len(pool), 1), 3.0)])

@@ -99,6 +99,10 @@ class Model(ABC):
         """(reported, K)"""
         return self.space.report(theta)
 
+    def watch(self, theta: Floats) -> Floats:
+        """(w, K): what a group without data would inherit, if it can outgrow all of `report`."""
+        return theta.T[:0]
+
     def moment_bounds(self) -> Floats:
         """For each of `reported`, the order below which its moments exist."""
         return np.array(

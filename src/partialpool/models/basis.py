@@ -27,6 +27,10 @@ def triangular_root(columns: Floats) -> Floats:
     n = len(columns)
     if n <= 1:
         return np.sqrt(np.einsum("ar,br->ab", columns, columns))
+    gram = columns @ columns.T
+    lengths = np.sqrt(np.diag(gram))
+    if lengths.all() and np.linalg.eigvalsh(gram / lengths / lengths[:, None])[0] > 1e-3:
+        return np.linalg.cholesky(gram).T  # as good as QR where nothing cancels, and far faster
     step = max(4096, 8 * n)  # in pieces that stay in cache
     pieces = [
         np.linalg.qr(columns[:, i : i + step].T, mode="r") for i in range(0, columns.shape[1], step)

@@ -82,6 +82,9 @@ class Coefficients:
     def report(self, values: Floats) -> Floats:
         return self.basis.origin[:, None] + self.basis.transform @ values.T
 
+    def smooth(self, values: Floats) -> Floats:
+        return values.T
+
     def predict(self, gamma: Floats, x: Floats) -> Floats:
         """(K, M), from printed columns x (p, M)."""
         columns = np.einsum("pf,pm->fm", self.basis.transform, x)

@@ -21,6 +21,7 @@ from partialpool.models.counts import (
     CountsUnpooled,
     count_notes,
     extra_variation_note,
+    rate_tails,
     ratio,
     repeat_statistic,
     separation_tails,
@@ -109,7 +110,7 @@ class Conjugate(Family):
         self.coefficients = Coefficients(data, request.priors, intercept, slope, level)
         self.y, self.size = totals(data, 0)
         prior = request.priors.find("dispersion", None, "scale") or usual
-        self.dispersion = Scale(Parameter("dispersion", prior), self._guess(level))
+        self.dispersion = Scale(Parameter("dispersion", prior), *self._guess(level))
         self.space = Space([self.coefficients, self.dispersion])
         self.pinned = prior.known == 0
         self.terms = [Term(0, 0, self.counted.term, "response")]
@@ -125,6 +126,7 @@ class Conjugate(Family):
         self.tails = [
             *separation_tails(request, data, self.counted, self.coefficients),
             *scale_tails(self.space, self.decay),
+            *rate_tails(self.counted, self.coefficients, self.pinned),
         ]
         self.check([self.dispersion.parameters])
 
@@ -144,14 +146,15 @@ class Conjugate(Family):
                 f"{listing(varying)} varies within {quoted(factor.name)}. Use family='{general}'."
             )
 
-    def _guess(self, level: float) -> float:
-        """The dispersion, by moments."""
-        mean = float(self.counted.link.value(np.array(level)))
-        size, y = self.size[self.size > 0], self.y[self.size > 0]
-        unit = mean * (1 - mean) if self.counted.bounded else mean
-        pearson = ((y - size * mean) ** 2 / size).sum() / unit
-        excess = max(pearson - len(y), np.sqrt(len(y))) / size.sum()
-        return float(np.sqrt(min(excess if self.counted.bounded else excess / mean, 4)))
+    def _guess(self, level: float) -> tuple[float, float]:
+        """The dispersion by moments, and its blur."""
+        mean, groups = float(self.counted.link.value(np.array(level))), np.count_nonzero(self.size)
+        deviations = self.y - self.size * mean
+        pearson = np.einsum("j,j->", deviations, deviations / np.maximum(self.size, 1e-300))
+        pearson /= mean * (1 - mean * self.counted.bounded)
+        information = self.size.sum() * (1 if self.counted.bounded else mean)
+        guess = min(max(pearson - groups, groups**0.5) / information, 4)
+        return guess**0.5, (groups / information) ** 0.5
 
     def decay(self, grown: tuple[Scale, ...]) -> float:
         """As the dispersion grows, each group with a count inside its range costs its square."""
@@ -211,6 +214,12 @@ class Conjugate(Family):
                 self.coefficients.predict(gamma, base.reshape(-1, 1)), dispersion**-2.0
             )
         return np.vstack([self.space.report(theta), np.hstack(shapes).T])
+
+    def watch(self, theta: Floats) -> Floats:
+        gamma, dispersion = self.space.split(theta)
+        if self.counted.bounded or any(p.kind != "normal" for p in self.coefficients.priors):
+            return theta.T[:0]
+        return np.exp(gamma @ self.x.mean(axis=1)) * (1 + dispersion.T)
 
     def moment_bounds(self) -> Floats:
         """Nothing in the data rules out a dispersion of zero, where alpha and beta are infinite."""

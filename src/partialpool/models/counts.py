@@ -151,6 +151,15 @@ def separation_tails(
     return [Tail((), tuple(names), bound)] if names else []
 
 
+def rate_tails(counted: Counted, block: Coefficients, pinned: bool) -> list[Tail]:
+    """A rate that no data bound is exp of its coefficients, whose priors may be too heavy for it."""
+    return [
+        Tail((axis,), (), 1 / prior.arguments[1] if prior.kind == "logistic" else 0.5)
+        for axis, prior in enumerate(block.priors[:1])
+        if prior.kind != "normal" and not counted.bounded and not pinned
+    ]
+
+
 def count_notes(data: Reduced, counted: Counted, block: Coefficients) -> list[str]:
     if not data.y.any() or (counted.bounded and (data.y == data.size).all()):
         what = "no events at all" if not data.y.any() else "only successes"

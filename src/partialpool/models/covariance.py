@@ -3,7 +3,6 @@
 Its value is a root L of the covariance of the effects on centred predictors.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,6 +13,7 @@ from partialpool.arrays import Floats
 from partialpool.data.design import INTERCEPT
 from partialpool.data.reduced import Reduced
 from partialpool.errors import InputError, listing
+from partialpool.models import lanes
 from partialpool.models.space import Parameter, Scale
 from partialpool.spec.priors import Prior, Priors, default
 
@@ -41,9 +41,17 @@ class Covariance:
         self.axes = [axis for scale in scales for axis in scale.axes]
         self.axes += ["logit"] * len(self.pairs) * (self.known_root is None)
         self.all_free = len(self.axes) == len(self.parameters)
-        # Far from x = 0 the posterior is a thin ridge there, so stay centred where the prior allows.
-        unbounded = all(scale.prior.support == (0, math.inf) for scale in scales)
-        self.axes_at_zero = priors_at_zero and not (self.all_free and unbounded)
+        self.axes_at_zero = priors_at_zero and not self._ridge_at_zero()
+
+    def _ridge_at_zero(self) -> bool:
+        """Whether the slopes decide the intercepts at x = 0, so that centred axes serve better."""
+        if not self.all_free or self.scales[0].low > 0:
+            return False
+        centred = self.scales[0].guess
+        far = float(np.linalg.norm(self.uncentre[0] * [scale.guess for scale in self.scales]))
+        with np.errstate(all="ignore"):
+            near, there = self.scales[0].prior.log_density(np.array([centred, far]))
+        return bool(far > 4 * centred and there > near - 20)
 
     def _known_root(self, correlations: list[Parameter], priors: list[Prior]) -> Floats | None:
         names = listing(c.name for c in correlations)
@@ -125,6 +133,14 @@ class Covariance:
         sds = np.concatenate([scale.start(stretch, plugin) for scale in self.scales])
         return np.append(sds, np.zeros(len(self.axes) - len(sds)))
 
+    def smooth(self, values: Floats) -> Floats:
+        """The Cholesky form of the covariance of a typical group's own estimates."""
+        root = values.reshape(-1, self.q, self.q)
+        total = root @ root.swapaxes(1, 2) + np.diag([scale.blur**2 for scale in self.scales])
+        lower = lanes.cholesky(total.transpose(1, 2, 0))
+        slopes = [lower[i, j] / lower[j, j] for i, j in self.pairs]
+        return np.array([*np.log(np.einsum("aak->ak", lower)), *slopes])
+
     def report(self, values: Floats) -> Floats:
         if self.q == 1:
             return values.T
@@ -174,9 +190,12 @@ def covariances(
     centring: Centring,
     priors: Priors,
     usual: Prior,
-    guesses: Sequence[float] | Floats,
+    guesses: Sequence[tuple[float, float]],
 ) -> list[Covariance]:
-    """A factor's blocks. `usual` is the default prior on an intercept's SD; its scale comes last."""
+    """A factor's blocks. `usual` is the default prior on an intercept's SD; its scale comes last.
+
+    `guesses` holds each SD's guess and blur.
+    """
     factor, blocks = data.factors[f], []
     for block in factor.effects.blocks:
         names = [column.name for column in factor.effects.columns[block]]
@@ -195,7 +214,7 @@ def covariances(
         for i, (name, prior, unit) in enumerate(zip(sd_names, sds, units, strict=True)):
             prior = prior or default(usual.kind, *usual.arguments[:-1], usual.arguments[-1] * unit)
             parameter = Parameter(name, prior, "sd", remark * (i == 0))
-            scales.append(Scale(parameter, guesses[block.start + i]))
+            scales.append(Scale(parameter, *guesses[block.start + i]))
         shared = next(
             (prior for prior in cors if prior and prior.kind == "lkj"), default("lkj", _ETA)
         )

@@ -4,23 +4,24 @@ As in `tree`, the noise has unit variance. The dense part's T columns are the n 
 smaller factors, then [x, y].
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import lapack
+from scipy.linalg.lapack import dtrtrs
 
 from partialpool.arrays import Floats, Ints
 from partialpool.data.reduced import Linear
 from partialpool.errors import InputError, listing
-from partialpool.models import lanes
+from partialpool.models import lanes, lapack
 from partialpool.models.compiled import kernel
-from partialpool.models.tree import Reply, as_lanes, draw_effects, eliminate
+from partialpool.models.tree import Memory, Reply, as_lanes, draw_effects, eliminate
 from partialpool.work import chunks, each
 
 MAX_DENSE = 12_000
-_BLAS_FROM = 200  # dense size at which BLAS's own threads take over from ours
+_IN_PLACE_FROM = 40
+_ONE_AT_A_TIME_FROM = 4_000  # dense size at which memory matters, and BLAS's threads replace ours
 
 
 @kernel
@@ -44,18 +45,14 @@ def _subtract_leaves(
 
 
 @kernel
-def _sparse_forms(
-    starts: Ints, places: Ints, values: Floats, covariance: Floats, out: Floats
-) -> None:
-    """out[m] = r' covariance r for each sparse row r."""
+def _add_forms(starts: Ints, places: Ints, values: Floats, lower: Floats, out: Floats) -> None:
+    """out[m] += r' A r for each sparse row r, where `lower` is a triangle of A."""
     for m in range(len(out)):
-        total = 0.0
         for s in range(starts[m], starts[m + 1]):
-            row, inner = covariance[places[s]], 0.0
-            for t in range(starts[m], starts[m + 1]):
-                inner += row[places[t]] * values[t]
-            total += values[s] * inner
-        out[m] = total
+            inner = lower[places[s], places[s]] * values[s] / 2
+            for t in range(starts[m], s):
+                inner += lower[max(places[s], places[t]), min(places[s], places[t])] * values[t]
+            out[m] += 2 * values[s] * inner
 
 
 def _indicators(z: Floats, codes: Ints, groups: int) -> sparse.csr_array:
@@ -66,10 +63,19 @@ def _indicators(z: Floats, codes: Ints, groups: int) -> sparse.csr_array:
     return sparse.csr_array(entries, shape=(rows, groups * q))
 
 
-def _inverse_root(root: Floats) -> Floats:
-    if root.shape[1] < 40:
-        return np.linalg.inv(root)
-    return np.array([lapack.dtrtri(one.T, lower=0)[0].T for one in root])
+def _factor(dense: Floats) -> Floats:
+    """The lower roots of (K, T, T), in place where they are large."""
+    if dense.shape[1] < _IN_PLACE_FROM:
+        return lanes.cholesky(dense.transpose(1, 2, 0)).transpose(2, 0, 1)
+    for matrix in dense:
+        if not lapack.cholesky(matrix, len(matrix)):
+            matrix[:] = np.nan  # a point so far out that it counts as impossible
+    return dense
+
+
+def _pulls(lower: Floats, n: int) -> Floats:
+    """H (n, p + 1): given beta, the dense effects have the mean -H [beta, -1]."""
+    return np.asarray(dtrtrs(lower.T[:, :n], lower[n:, :n].T, lda=len(lower))[0])
 
 
 class Crossed:
@@ -85,7 +91,7 @@ class Crossed:
             raise InputError(
                 f"The crossed factors {listing(names[f] for f in self.others)} have {self.n:,} effects "
                 f"besides those of the largest, past the limit of {MAX_DENSE:,}: they would need "
-                f"{24e-9 * self.n**2:,.0f} GB. Merge rare levels, or fit a subset of them."
+                f"{8e-9 * self.n**2:,.0f} GB. Merge rare levels, or fit a subset of them."
             )
         self.starts = dict(
             zip(self.others, np.cumsum([0, *(widths[f] for f in self.others)]), strict=False)
@@ -101,6 +107,8 @@ class Crossed:
         self.size = size = top.shape[1]
         pairs = float(np.sum(np.diff(self.row_starts).astype(float) ** 2))
         self.cost = 1e-6 + 4e-10 * pairs * len(z[leaf]) + 4e-9 * size**2 + 5e-12 * size**3
+        self.threads = size < _ONE_AT_A_TIME_FROM
+        self.memory = Memory(self.cost > 1e-4)
         self.batch = max(1, int(2e5 / (size**2 + widths[leaf])))
 
     def design(self, z: Sequence[Floats], codes: Sequence[Ints]) -> sparse.csr_array:
@@ -143,21 +151,24 @@ class Crossed:
             first = self.starts[f] + q * np.arange(self.groups[f])
             for a, b in zip(*np.tril_indices(q), strict=True):
                 dense[:, first + a, first + b] += precision[a, b][:, None]
-        lower = lanes.cholesky(dense.transpose(1, 2, 0)).transpose(2, 0, 1)
+        lower = _factor(dense)
         log_determinant += 2 * np.log(np.einsum("kaa->ka", lower)[:, : self.n]).sum(axis=1)
         return variances, lower, log_determinant
 
-    def solve(self, roots: list[Floats]) -> "CrossedSolution":
+    def _collapse(self, roots: list[Floats]) -> tuple[Floats, Floats]:
         def batch(part: slice) -> tuple[Floats, Floats]:
             _, lower, log_determinant = self.factorise([root[part] for root in roots])
             rest = lower[:, self.n :, self.n :]
             return rest @ rest.swapaxes(1, 2), log_determinant
 
         parts = chunks(len(roots[0]), self.batch)
-        grams, logs = zip(*each(batch, parts, threads=self.size < _BLAS_FROM), strict=True)
-        return CrossedSolution(
-            self, roots, np.concatenate(grams).transpose(1, 2, 0), np.concatenate(logs)
-        )
+        grams, logs = zip(*each(batch, parts, self.threads), strict=True)
+        return np.concatenate(grams), np.concatenate(logs)
+
+    def solve(self, roots: list[Floats]) -> "CrossedSolution":
+        nodes = np.hstack([root.reshape(len(root), -1) for root in roots])
+        gram, logs = self.memory.recall(nodes, lambda k: self._collapse([r[k] for r in roots]))
+        return CrossedSolution(self, roots, gram.transpose(1, 2, 0), logs)
 
 
 @dataclass
@@ -169,16 +180,15 @@ class CrossedSolution:
     gram: Floats
     log_determinant: Floats
 
-    def _nodes(self) -> Iterator[tuple[int, Floats, Floats, Floats]]:
-        """For each node: the leaves' variances; W, with the dense effects' covariance W' W; and H,
-        with their mean -H [beta, -1]."""
-        solver, n = self.solver, self.solver.n
-        for part in chunks(len(self.log_determinant), solver.batch):
-            variances, lower, _ = solver.factorise([root[part] for root in self.roots])
-            inverse = _inverse_root(lower[:, :n, :n])
-            pulls = (lower[:, n:, :n] @ inverse).swapaxes(1, 2)
-            for i in range(len(inverse)):
-                yield part.start + i, variances[:, :, i], inverse[i], pulls[i]
+    def _each_node(self, task: Callable[[int, Floats, Floats], None]) -> None:
+        """Calls `task` with each node's number, its leaves' variances and its dense root."""
+
+        def batch(part: slice) -> None:
+            variances, lower, _ = self.solver.factorise([root[part] for root in self.roots])
+            for i, root in enumerate(lower):
+                task(part.start + i, variances[:, :, i], np.ascontiguousarray(root))
+
+        each(batch, chunks(len(self.log_determinant), self.solver.batch), self.solver.threads)
 
     def reply(self, queries: Sequence[Linear]) -> list[Reply]:
         solver, leaf, n = self.solver, self.solver.leaf, self.solver.n
@@ -213,17 +223,21 @@ class CrossedSolution:
         rows, places = rows[order], places[order]
         starts = np.searchsorted(rows[:split], np.arange(len(query) + 1))
         cells = (places[split:] - n) * len(query) + rows[split:]
-        coupling, forms = solver.packed[:, source], np.empty(len(query))
-        for k, variances, inverse, pulls in self._nodes():
+        coupling = solver.packed[:, source]
+
+        def node(k: int, variances: Floats, lower: Floats) -> None:
+            pulls = _pulls(lower, n)
+            lapack.inverse_from_cholesky(lower, n)
             carried = lanes.times(variances.take(codes, axis=2), query.z[leaf]).reshape(q, -1)
             values = np.concatenate([-lanes.dot(carried[:, owner], coupling), direct.data])[order]
-            _sparse_forms(starts, places[:split], values[:split], inverse.T @ inverse, forms)
-            variance[k] += forms
+            _add_forms(starts, places[:split], values[:split], lower, variance[k])
             loadings[:, k] = np.bincount(cells, values[split:], loadings[:, k].size).reshape(
                 -1, len(query)
             )
             for row, pull in zip(loadings[:, k], pulls.T, strict=True):
                 row -= np.bincount(rows[:split], values[:split] * pull[places[:split]], len(query))
+
+        self._each_node(node)
         ends = np.cumsum([len(one) for one in queries])
         parts = [slice(end - len(one), end) for one, end in zip(queries, ends, strict=True)]
         return [
@@ -235,9 +249,14 @@ class CrossedSolution:
         self, weights: Floats, sigma: Floats, wanted: list[Ints], rng: np.random.Generator
     ) -> list[Floats]:
         solver, leaf = self.solver, self.solver.leaf
-        dense = np.empty((solver.n, len(sigma)))
-        for k, _, inverse, pulls in self._nodes():
-            dense[:, k] = sigma[k] * rng.standard_normal(solver.n) @ inverse - pulls @ weights[:, k]
+        dense = sigma * rng.standard_normal((solver.n, len(sigma)))
+
+        def node(k: int, _: Floats, lower: Floats) -> None:
+            n = solver.n
+            pull = dense[:, k] - weights[:, k] @ lower[n:, :n]
+            dense[:, k] = dtrtrs(lower.T[:, :n], pull, lda=len(lower))[0]
+
+        self._each_node(node)
         effects = {}
         for f in solver.others:
             q = self.roots[f].shape[1]

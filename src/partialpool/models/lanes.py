@@ -9,7 +9,15 @@ import numpy as np
 
 from partialpool.arrays import Floats
 
-_LAPACK_FROM = 12
+STACKED_FROM = 7  # size at which BLAS and LAPACK, one matrix at a time, are faster
+
+
+def _stacked(matrix: Floats) -> Floats:
+    return np.moveaxis(matrix, (0, 1), (-2, -1))
+
+
+def _unstacked(matrix: Floats) -> Floats:
+    return np.moveaxis(matrix, (-2, -1), (0, 1))
 
 
 def times(matrix: Floats, vector: Floats) -> Floats:
@@ -27,6 +35,8 @@ def product(left: Floats, right: Floats) -> Floats:
     """(a, b, ...) by (b, c, ...)"""
     if len(right) == 1:
         return left * right
+    if len(right) >= STACKED_FROM:
+        return _unstacked(_stacked(left) @ _stacked(right))
     return np.asarray(np.einsum("ab...,bc...->ac...", left, right))
 
 
@@ -79,10 +89,9 @@ def invert_inner(gram: Floats, root: Floats) -> tuple[Floats, Floats]:
 def cholesky(matrix: Floats) -> Floats:
     """The lower root. A pivot lost to rounding is put at the level of that rounding."""
     n = len(matrix)
-    if n >= _LAPACK_FROM:
+    if n >= STACKED_FROM:
         try:
-            stacked = np.linalg.cholesky(np.moveaxis(matrix, (0, 1), (-2, -1)))
-            return np.moveaxis(stacked, (-2, -1), (0, 1))
+            return _unstacked(np.linalg.cholesky(_stacked(matrix)))
         except np.linalg.LinAlgError:
             pass
     root = np.zeros_like(matrix)

@@ -53,7 +53,7 @@ class _State:
 
 
 class NormalModel(Family):
-    def __init__(self, request: Request, data: Reduced) -> None:
+    def __init__(self, request: Request, data: Reduced, prepared: NormalData | None = None) -> None:
         self.request, self.data = request, data
         self.known_errors = request.formula.size is not None
         given = request.priors
@@ -62,7 +62,7 @@ class NormalModel(Family):
             Parameter(column.name, prior or default("flat"), "coef")
             for column, prior in zip(data.design.fixed, priors, strict=True)
         ]
-        self.prepared = prepared = NormalData.of(data, priors)
+        self.prepared = prepared = prepared or NormalData.of(data, priors)
         usual = default("half_t", 3, 2.5 * prepared.spread)
         self.noise = (
             None if self.known_errors else self._noise(given.find("sigma", None, "scale"), usual)
@@ -88,12 +88,14 @@ class NormalModel(Family):
         self.tails = scale_tails(self.space, self._decay)
         self.check([[scale.parameters[0] for scale in scales] for scales in self.scales])
         self.solver = prepared.solver()
-        self.cost, self.batch = self.solver.cost, self.solver.batch
+        self.cost, self.batch = self.solver.cost, self.solver.batch if prepared.nested else 1024
         self.costly_asks = not prepared.nested
         if self.noise is not None and self.noise.axes:
             refuse_without_noise(prepared, self.solver, self.noise, self.scales)
         finest = sigma / math.sqrt(data.size.max())
-        if finest < 1e-3 * prepared.spread:  # least squares left too much in y for such precision
+        if (
+            finest < 1e-3 * prepared.spread and self.blocks
+        ):  # least squares left too much in y for such precision
             theta = self.space.decode(self.space.start()[None])[0]
             self.prepared = prepared.shifted(self._state(theta).coefficients()[0][:, 0])
             self.solver = self.prepared.solver()
@@ -105,7 +107,7 @@ class NormalModel(Family):
             raise InputError("sigma can't be zero: without noise there is nothing to pool.")
         variances = [w.squares / w.freedom for w in self.prepared.withins if w.freedom > 0]
         guess = prior.known or math.sqrt(min(variances, default=self.prepared.spread**2 / 2))
-        return Scale(Parameter("sigma", prior), guess or 1.0, can_vanish=False)
+        return Scale(Parameter("sigma", prior), guess or 1.0)
 
     def _stretches(self) -> list[float]:
         """A prior that conflicts with the data makes a second mode, with a large SD or a small one."""
@@ -216,12 +218,15 @@ class NormalModel(Family):
 
     def complete(self) -> Model:
         priors = {p.name: p.prior for p in self.integrated if p.prior}
+        prepared = None
         if INTERCEPT in priors and priors[INTERCEPT].known is not None:
             del priors[INTERCEPT]
+        else:
+            prepared = self.prepared.without_groups()
         if self.noise and not self.noise.prior.default:
             priors["sigma"] = self.noise.prior
         request = replace(self.request, priors=Priors().replacing(priors), method="bayes")
-        return _Complete(request, self)
+        return _Complete(request, self, prepared)
 
     def james_stein(self) -> Floats:
         prepared, scales = self.prepared, [s for scales in self.scales for s in scales]
@@ -279,8 +284,10 @@ def _spread(root: Floats, loadings: Floats) -> Floats:
 class _Complete(NormalModel):
     """A plain regression that answers for the groups of the full model."""
 
-    def __init__(self, request: Request, full: NormalModel) -> None:
-        super().__init__(request, full.data.without_groups())
+    def __init__(self, request: Request, full: NormalModel, prepared: NormalData | None) -> None:
+        super().__init__(
+            request, prepared.data if prepared else full.data.without_groups(), prepared
+        )
         self.full, self.terms = full, full.terms
 
     def groups(self, term: Term) -> int:

@@ -30,7 +30,8 @@ def response_spread(data: Reduced) -> float:
         rows = (
             data.size if data.rows == len(y) else np.repeat(data.size, data.count.astype(np.int64))
         )
-        variance += np.median(1 / rows)
+        parted = np.partition(rows, len(rows) // 2)  # np.median is five times slower
+        variance += (1 / parted[len(rows) // 2] + 1 / parted[: (len(rows) + 1) // 2].max()) / 2
     return math.sqrt(variance)
 
 
@@ -62,7 +63,7 @@ class NormalData:
         spread = response_spread(data)
         known_errors = data.design.formula.size is not None
         # One tiny error must not decide the basis.
-        weights = 1 / (spread**2 + known_errors / data.size + 1e-200)
+        weights = data.size / (data.size * (spread**2 + 1e-200) + known_errors)
         basis, x = whiten(data, priors, weights)
         y = data.y - data.offset
         if basis.origin.any():
@@ -78,18 +79,24 @@ class NormalData:
             )
             basis, x = replace(basis, transform=basis.transform @ change), change.T @ x
             prior_rows[:, :-1] = prior_rows[:, :-1] @ change
-        fitted = np.einsum("pr,r->p", x, y * weights) + prior_rows[:, -1] @ prior_rows[:, :-1]
+        fitted = np.einsum("pr,r,r->p", x, y, weights) + prior_rows[:, -1] @ prior_rows[:, :-1]
         centrings = [Centring.of(data, f) for f in range(len(data.factors))]
         z = [centring.apply(z) for centring, z in zip(centrings, data.linear.z, strict=True)]
         columns = np.vstack([x, y])
         if known_errors:
             root = np.sqrt(data.size)
-            columns, z = columns * root, [part * root for part in z]
+            columns *= root
+            z = [part * root for part in z]
         return cls(data, basis, centrings, columns, z, prior_rows, spread).shifted(fitted)
 
+    def without_groups(self) -> "NormalData":
+        """The plain regression, in as many rows as it has columns."""
+        columns = triangular_root(self.columns).T
+        return replace(self, data=self.data.without_groups(), centrings=[], z=[], columns=columns)
+
     def shifted(self, gamma: Floats) -> "NormalData":
-        """With x.gamma taken out of y, which keeps the sums of squares from cancelling."""
-        columns, prior_rows = self.columns.copy(), self.prior_rows.copy()
+        """With x.gamma taken out of y, so that sums of squares don't cancel. Uses up this one."""
+        columns, prior_rows = self.columns, self.prior_rows
         columns[-1] -= np.einsum("p,pr->r", gamma, columns[:-1])
         prior_rows[:, -1] -= prior_rows[:, :-1] @ gamma
         basis = replace(self.basis, origin=self.basis.origin + self.basis.transform @ gamma)
@@ -142,21 +149,22 @@ class NormalData:
             )
         return found
 
-    def guess_sds(self, f: int, sigma: float) -> Floats:
-        """By moments, from each group's own regression."""
+    def guess_sds(self, f: int, sigma: float) -> list[tuple[float, float]]:
+        """Each SD's guess and blur: by moments, from each group's own regression."""
         part, guesses = self.projections[f], []
         sample = slice(None, None, part.r.shape[2] // 20_000 + 1)
         for t, spread in enumerate(self.centrings[f].spreads):
             r, c = part.r[t, t, sample], part.c[t, -1, sample]
             if not r.any():
-                guesses.append((self.spread or sigma) / spread)
+                guesses.append(((self.spread or sigma) / spread, sigma / spread))
                 continue
             estimates, variances = c[r != 0] / r[r != 0], (sigma / r[r != 0]) ** 2
             usual = typical(variances)
             weights = 1 / (variances + usual) ** 2
             excess = np.average(estimates**2 - variances, weights=weights)
-            guesses.append(math.sqrt(max(excess, usual / math.sqrt(len(weights) + 4))))
-        return np.array(guesses)
+            guess = math.sqrt(max(excess, usual / math.sqrt(len(weights) + 4)))
+            guesses.append((guess, math.sqrt(usual)))
+        return guesses
 
     def solver(self) -> Solver:
         data, order = self.data, self.order

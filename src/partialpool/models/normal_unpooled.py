@@ -59,7 +59,7 @@ class NormalUnpooled(Model):
             unknown |= (r[a, a] == 0) & (np.abs(left) > _UNDETERMINED * np.abs(z[a]))
         carried = lanes.transposed_times(c, solved)
         rest, within = query.x - carried[:-1], self.within
-        size = np.einsum("bp,pm->m", np.abs(within.blind), np.abs(query.x) + np.abs(carried[:-1]))
+        size = np.abs(within.blind).sum() * (np.abs(query.x) + np.abs(carried[:-1])).sum(axis=0)
         blind = np.abs(np.einsum("bp,pm->bm", within.blind, rest)).sum(axis=0)
         unknown |= blind > _UNDETERMINED * size
         mean, variance = constant + carried[-1], lanes.dot(solved, solved)

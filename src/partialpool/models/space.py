@@ -39,14 +39,18 @@ class Block(Protocol):
     def report(self, values: Floats) -> Floats:
         """(parameters, K)"""
 
+    def smooth(self, values: Floats) -> Floats:
+        """(n, K): coordinates in which the log likelihood is close to a polynomial."""
+
 
 class Scale:
     width = 1
 
-    def __init__(self, parameter: Parameter, guess: float, can_vanish: bool = True) -> None:
+    def __init__(self, parameter: Parameter, guess: float, blur: float = 0.0) -> None:
+        """`blur` is the size below which noise hides this scale; zero for that of the noise itself."""
         assert parameter.prior is not None
         self.parameters, self.prior = [parameter], parameter.prior
-        self.guess, self.can_vanish = guess, can_vanish
+        self.guess, self.blur, self.can_vanish = guess, blur, blur > 0
         self.low, self.high = self.prior.support
         bounded = math.isfinite(self.high)
         self.axes = [] if self.prior.known is not None else ["logit" if bounded else "log"]
@@ -90,6 +94,9 @@ class Scale:
     def report(self, values: Floats) -> Floats:
         return values.T
 
+    def smooth(self, values: Floats) -> Floats:
+        return np.log(values.T**2 + self.blur**2)
+
 
 class Space:
     def __init__(self, blocks: Sequence[Block]) -> None:
@@ -114,6 +121,13 @@ class Space:
         return np.concatenate(
             [np.zeros(0), *(block.start(stretch, plugin) for block in self.blocks)]
         )
+
+    def log_prior(self, points: Floats) -> Floats:
+        return self.decode(points)[1]
+
+    def smooth(self, points: Floats) -> Floats:
+        blocks = zip(self.blocks, self.split(self.decode(points)[0]), strict=True)
+        return np.vstack([block.smooth(values) for block, values in blocks if block.axes])
 
     def split(self, theta: Floats) -> list[Floats]:
         return [theta[:, place] for place in self.places]

@@ -5,10 +5,10 @@ its covariance over sigma. What is left is the Gram matrix of the columns [x, y]
 of the marginal covariance.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Protocol
+from functools import cache
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
@@ -47,6 +47,32 @@ class Solver(Protocol):
     def solve(self, roots: list[Floats]) -> Solution: ...
 
 
+class Memory:
+    """Keeps costly results by node: the nodes that are integrated over are then mixed over."""
+
+    def __init__(self, worthwhile: bool) -> None:
+        self.room = 600 * worthwhile
+        self.results: dict[bytes, tuple[Floats, ...]] = {}
+
+    def recall(
+        self, nodes: Floats, compute: Callable[[Index], tuple[Floats, ...]]
+    ) -> tuple[Floats, ...]:
+        """`compute` gives arrays (K, ...) for some rows of `nodes`."""
+        if len(nodes) > self.room:
+            return compute(slice(None))
+        keys = [row.tobytes() for row in nodes]
+        found = {key: self.results[key] for key in keys if key in self.results}
+        if missing := {key: i for i, key in enumerate(keys) if key not in found}:
+            fresh = zip(*compute(np.array(list(missing.values()))), strict=True)
+            found |= zip(missing, fresh, strict=True)
+            if len(self.results) < self.room:
+                self.results |= found
+        return tuple(np.array(part) for part in zip(*(found[key] for key in keys), strict=True))
+
+
+_Features: TypeAlias = tuple[list[list[Floats]], list[list[Floats]]]
+
+
 def as_lanes(root: Floats) -> Floats:
     """(K, q, q) to (q, q, K, 1)"""
     return root.transpose(1, 2, 0)[..., None]
@@ -76,9 +102,12 @@ def draw_effects(
     return lanes.times(root, lanes.times(inverse, lanes.transposed_times(root, pull)) + noise)
 
 
+_pairs = cache(np.tril_indices)
+
+
 def _pair_products(rows: Floats) -> list[list[Floats]]:
     """For a >= b, the entries c >= d of the symmetrised product of rows a and b: (pairs, J)."""
-    c, d = np.tril_indices(rows.shape[1])
+    c, d = _pairs(rows.shape[1])
     left, right = rows[:, c], rows[:, d]
     return [
         [left[a] * right[b] + left[b] * right[a] for b in range(a)] + [left[a] * right[a]]
@@ -86,11 +115,13 @@ def _pair_products(rows: Floats) -> list[list[Floats]]:
     ]
 
 
-def _unpack(pairs: Floats, m: int) -> Floats:
-    c, d = np.tril_indices(m)
+@cache
+def _places(m: int) -> Ints:
+    """(m, m): each entry's place among the pairs."""
+    c, d = _pairs(m)
     places = np.empty((m, m), dtype=np.int64)
     places[c, d] = places[d, c] = np.arange(len(c))
-    return pairs[places]
+    return places
 
 
 def _sum_by_parent(values: Floats, parents: Ints, count: int) -> Floats:
@@ -118,35 +149,38 @@ class Tree:
         if parents:
             self.sorted = np.argsort(parents[0], kind="stable")
             owner = parents[0][leaves.residual_codes]
-            pairs = zip(*np.tril_indices(self.m), strict=True)
+            pairs = zip(*_pairs(self.m), strict=True)
             sums = [np.bincount(owner, residual[c] * residual[d], self.counts[1]) for c, d in pairs]
             self.within = np.array(sums, dtype=float)
         else:
-            self.within = (residual @ residual.T)[np.tril_indices(self.m)][:, None]
+            self.within = (residual @ residual.T)[_pairs(self.m)][:, None]
         pairs_of_effects = q * (q + 1) // 2
         footprint = pairs_of_effects * (pairs_of_effects + len(self.within))
         self.parts = chunks(self.groups, min(CHUNK / 4, 32 * CHUNK / footprint))
-        self.cost = 1e-7 + self.groups * (1e-9 * q**2.5 + (1e-9 if parents else 3e-11) * footprint)
+        self.keeps_features = footprint * self.groups < 8e6
+        self.features: dict[int, _Features] = {}
+        self.memory = Memory(self.groups > 2000 and self.within.size < 20_000)
+        self.cost = 1e-7 + self.groups * (
+            1.2e-9 * q**2.5 + (1e-9 if parents else 5e-11) * footprint
+        )
         self.batch = max(1, int(4e6 / (self.m**2 * sum(self.counts[1:], 1))))
 
-    def _features(self, part: slice) -> tuple[list[list[Floats]], list[list[Floats]]]:
+    def _features(self, part: slice) -> _Features:
         """R Sigma R' is linear in Sigma, and C' P C in P, so both are matrix products."""
         index = part if isinstance(self.sorted, slice) else self.sorted[part]
         r = self.leaves.r[..., index]
-        c, d = np.tril_indices(len(r))
+        c, d = _pairs(len(r))
         spread = [
             [r[a, c] * r[b, d] + r[a, d] * r[b, c] * (c != d)[:, None] for b in range(a + 1)]
             for a in range(len(r))
         ]
         return spread, _pair_products(self.leaves.c[..., index])
 
-    @cached_property
-    def _only_features(self) -> tuple[list[list[Floats]], list[list[Floats]]]:
-        return self._features(self.parts[0])
-
     def _leaf_sums(self, covariance: Floats, part: slice) -> tuple[Floats, Floats, slice]:
         """For some groups: the sum of C' (I + R Sigma R')^-1 C by parent, and of log determinants."""
-        spread, products = self._only_features if len(self.parts) == 1 else self._features(part)
+        spread, products = self.features.get(part.start) or self._features(part)
+        if self.keeps_features:
+            self.features[part.start] = spread, products
         owners = slice(0, 1)
         if self.parents:
             assert not isinstance(self.sorted, slice)
@@ -170,29 +204,38 @@ class Tree:
                         gram[:, nodes, 0] += weight @ entry.T
         return gram, log_determinant, owners
 
-    def solve(self, roots: list[Floats]) -> "TreeSolution":
-        root = roots[self.order[0]]
-        c, d = np.tril_indices(self.sizes[0])
-        covariance = np.einsum("kpa,kpa->kp", root[:, c], root[:, d])
-        pairs = np.repeat(self.within[:, None], len(root), axis=1)
-        log_determinant = np.zeros(len(root))
+    def _leaves(self, covariance: Floats) -> tuple[Floats, Floats]:
+        """Gram matrices (K, pairs, parents) and log determinants, with the leaves integrated out."""
+        count = len(covariance)
+        pairs, log_determinant = np.repeat(self.within[:, None], count, axis=1), np.zeros(count)
         tasks = [
             (n, part)
             for part in self.parts
-            for n in chunks(len(root), 32 * CHUNK / (part.stop - part.start))
+            for n in chunks(count, 32 * CHUNK / (part.stop - part.start))
         ]
-        results = each(lambda task: self._leaf_sums(covariance[task[0]], task[1]), tasks)
+        threads = count * self.groups > 8 * CHUNK
+        results = each(lambda task: self._leaf_sums(covariance[task[0]], task[1]), tasks, threads)
         for (nodes, _), (sums, logs, owners) in zip(tasks, results, strict=True):
             pairs[:, nodes, owners] += sums
             log_determinant[nodes] += logs
-        gram, blocks = _unpack(pairs, self.m), []
+        return pairs.swapaxes(0, 1), log_determinant
+
+    def solve(self, roots: list[Floats]) -> "TreeSolution":
+        root = roots[self.order[0]]
+        c, d = _pairs(self.sizes[0])
+        covariance = np.einsum("kpa,kpa->kp", root[:, c], root[:, d])
+        pairs, log_determinant = self.memory.recall(
+            covariance, lambda k: self._leaves(covariance[k])
+        )
+        gram, blocks = pairs.swapaxes(0, 1)[_places(self.m)], []
         for level in range(1, len(self.order)):
             q, lifted = self.sizes[level], as_lanes(roots[self.order[level]])
             blocks.append(gram[:q])
             inverse, determinant = lanes.invert_inner(gram[:q, :q], lifted)
             log_determinant += np.log(determinant).sum(axis=1)
             coupling = lanes.product(lifted.swapaxes(0, 1), gram[:q, q:])
-            gram = gram[q:, q:] - lanes.product(
+            rounding = 1e-15 * np.eye(len(gram) - q)[..., None, None]  # keeps what is left positive
+            gram = gram[q:, q:] * (1 + rounding) - lanes.product(
                 coupling.swapaxes(0, 1), lanes.product(inverse, coupling)
             )
             if level < len(self.parents):

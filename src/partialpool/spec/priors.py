@@ -50,7 +50,9 @@ _KINDS = {
     "logistic": _Kind(("mean", "scale"), _logistic, lambda mean, scale: mean),
     "student_t": _Kind(("df", "mean", "scale"), _student_t, lambda *a: a[1], lambda *a: a[0]),
     "uniform": _Kind(
-        ("low", "high"), lambda x, a, b: np.full_like(x, -math.log(b - a)), lambda a, b: (a + b) / 2
+        ("low", "high"),
+        lambda x, a, b: np.where(x > b * (1 + 1e-12), -np.inf, -math.log(b - a)),
+        lambda a, b: (a + b) / 2,
     ),
     "half_normal": _Kind(("scale",), lambda x, s: _LOG_TWO + _normal(x, 0, s), lambda s: s),
     "half_cauchy": _Kind(

@@ -1,0 +1,164 @@
+"""Each contestant takes a workload and returns the function to time.
+
+A function that returns a float has timed itself.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+CHAINS, DRAWS = 4, 1000
+
+
+def ours(formula, data, options):
+    import partialpool as pp
+
+    return lambda: pp.fit(formula, data, **options).groups()
+
+
+def _frame(data):
+    import pandas as pd
+
+    return pd.DataFrame(data)
+
+
+def _sampling_alone(model):
+    import nutpie
+
+    compiled = nutpie.compile_pymc_model(model)
+    return lambda: nutpie.sample(compiled, chains=CHAINS, draws=DRAWS, seed=1, progress_bar=False)
+
+
+def _means_model(data, collapsed=False):
+    import pymc as pm
+
+    with pm.Model() as model:
+        mean, sd = pm.Normal("mean", 0, 5), pm.HalfCauchy("sd", 5)
+        if collapsed:
+            pm.Normal("y", mean, pm.math.sqrt(sd**2 + data["se"] ** 2), observed=data["y"])
+        else:
+            effects = pm.Normal("effects", shape=len(data["y"]))
+            pm.Normal("y", mean + sd * effects, data["se"], observed=data["y"])
+    return model
+
+
+def nutpie_means(formula, data, options):
+    return _sampling_alone(_means_model(data))
+
+
+def nutpie_collapsed_means(formula, data, options):
+    return _sampling_alone(_means_model(data, collapsed=True))
+
+
+def nutpie_rats(formula, data, options):
+    import pymc as pm
+
+    with pm.Model() as model:
+        mean, dispersion = pm.Uniform("mean"), pm.HalfFlat("dispersion")
+        shapes = mean / dispersion**2, (1 - mean) / dispersion**2
+        proportion = pm.Beta("proportion", *shapes, shape=len(data["k"]))
+        pm.Binomial("k", data["n"], proportion, observed=data["k"])
+    return _sampling_alone(model)
+
+
+def nutpie_slopes(formula, data, options):
+    import pymc as pm
+
+    with pm.Model() as model:
+        root, _, _ = pm.LKJCholeskyCov("root", n=2, eta=2, sd_dist=pm.HalfStudentT.dist(3, 2.5))
+        standard = pm.Normal("standard", shape=(data["g"].max() + 1, 2))
+        own = (pm.Normal("beta", 0, 10, shape=2) + standard @ root.T)[data["g"]]
+        sigma = pm.HalfStudentT("sigma", 3, 2.5)
+        pm.Normal("y", own[:, 0] + own[:, 1] * data["x"], sigma, observed=data["y"])
+    return _sampling_alone(model)
+
+
+def bambi_nutpie(formula, data, options):
+    import bambi
+
+    model = bambi.Model(formula, _frame(data), categorical="g")
+    model.build()
+    return _sampling_alone(model.backend.model)
+
+
+def pymare(formula, data, options):
+    from pymare.estimators import VarianceBasedLikelihoodEstimator
+
+    y, v = data["y"][:, None], data["se"][:, None] ** 2
+    return lambda: VarianceBasedLikelihoodEstimator(method="REML").fit(y, np.ones_like(y), v=v)
+
+
+def mixedlm(formula, data, options):
+    import mixedlm
+
+    frame = _frame(data)
+    if options.get("family") == "binomial":
+        return lambda: mixedlm.glmer(formula, frame, family=mixedlm.families.Binomial())
+    return lambda: mixedlm.lmer(formula, frame)
+
+
+def mixedlm_rs(formula, data, options):
+    import mixedlm_rs
+
+    frame = _frame(data)
+    return lambda: mixedlm_rs.mixedlm("y ~ x", frame, groups=frame["g"], re_formula="~x").fit()
+
+
+def lme4(formula, data, options):
+    family = options.get("family")
+    call = f"glmer({formula}, d, family={family})" if family else f"lmer({formula}, d)"
+
+    def run():
+        with tempfile.TemporaryDirectory() as folder:
+            _frame(data).to_csv(Path(folder) / "d.csv", index=False)
+            script = (
+                "suppressMessages(library(lme4)); d <- read.csv('d.csv');"
+                "for (g in setdiff(names(d), c('x', 'y'))) d[[g]] <- factor(d[[g]]);"
+                "invisible(lmer(Reaction ~ (1 | Subject), sleepstudy));"
+                f"cat(system.time({call})[['elapsed']])"
+            )
+            done = subprocess.run(
+                ["Rscript", "-e", script], cwd=folder, capture_output=True, check=True
+            )
+        return float(done.stdout)
+
+    return run
+
+
+def _process(contestant, workload, **environment):
+    script = f"import contestants as c, workloads as w; c.{contestant}(*w.{workload})()"
+    return lambda: subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=Path(__file__).parent,
+        env=os.environ | environment,
+        capture_output=True,
+        check=True,
+    )
+
+
+def our_process(*_):
+    return _process("ours", "schools()")
+
+
+def pymc_process(*_):
+    return _process("nutpie_means", "schools()")
+
+
+def compiling(workload):
+    """A whole process with an empty compile cache, less the same with a full one."""
+
+    def run():
+        import time
+
+        with tempfile.TemporaryDirectory() as folder:
+            clock = [time.perf_counter()]
+            for _ in range(2):
+                _process("ours", workload, NUMBA_CACHE_DIR=folder)()
+                clock.append(time.perf_counter())
+        return max(0.0, 2 * clock[1] - clock[0] - clock[2])
+
+    return lambda *_: run

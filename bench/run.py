@@ -1,0 +1,146 @@
+"""Runs partialpool beside its peers and prints ratios: run.py [WORD ...] picks rows by their text."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+HERE = Path(__file__).parent
+NAMES = {
+    "pymc_process": "PyMC with nutpie",
+    "nutpie_collapsed_means": "nutpie, groups integrated out",
+    "bambi_nutpie": "Bambi with nutpie",
+    "pymare": "PyMARE",
+    "mixedlm_rs": "mixedlm-rs",
+}
+
+
+@cache
+def measure(contestant, workload):
+    if contestant == "lme4" and not shutil.which("Rscript"):
+        return None
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+    command = [sys.executable, HERE / "measure.py", contestant, workload]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        print(f"{contestant} on {workload} failed:\n{done.stderr[-800:]}", file=sys.stderr)
+        return None
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def faster(workload, peer, target, ours="ours", peer_workload=None, name=None):
+    """The peer's time over ours should be at least `target`."""
+
+    def row():
+        mine, theirs = measure(ours, workload), measure(peer, peer_workload or workload)
+        against = name or NAMES.get(peer, peer.split("_")[0])
+        if not mine or not theirs:
+            return "", against, "not run", "", None
+        ratio = theirs["seconds"] / mine["seconds"]
+        shown = f"{ratio:,.0f}" if ratio >= 100 else f"{ratio:.3g}"
+        goal = f"{target:.3g}x" if target else ""
+        met = ratio >= target if target else None
+        return (
+            f"{mine['seconds']:.3g} s",
+            f"{against}, {theirs['seconds']:.3g} s",
+            f"{shown}x",
+            goal,
+            met,
+        )
+
+    return row
+
+
+def memory(workload, most, ours="ours"):
+    def row():
+        mine = measure(ours, workload)
+        peak = mine["bytes"] / 1e9
+        return (
+            f"{mine['seconds']:.3g} s",
+            "peak memory",
+            f"{peak:.2f} GB",
+            f"under {most} GB",
+            peak < most,
+        )
+
+    return row
+
+
+def growth(small, large, key):
+    def row():
+        ratio = measure("ours", large)[key] / measure("ours", small)[key]
+        what = "time" if key == "seconds" else "memory"
+        return (
+            "",
+            f"{what} at a tenth of the groups",
+            f"{ratio:.2g} times more",
+            "at most 12",
+            ratio <= 12,
+        )
+
+    return row
+
+
+def compiling(workload):
+    return lambda: (
+        f"{measure(f'compiling({workload!r})', 'schools()')['seconds']:.1f} s",
+        "",
+        "",
+        "",
+        None,
+    )
+
+
+MILLION, TENTH = "means(10**6)", "means(10**5)"
+SHOPS = "proportions(10**6)"
+ROWS = {
+    "eight schools, whole process": [faster("schools()", "pymc_process", 5, "our_process")],
+    "eight schools, warm": [faster("schools()", "nutpie_means", 5)],
+    "rat tumours, warm": [faster("rats()", "nutpie_rats", 5)],
+    "100,000 normal means": [
+        faster(TENTH, "nutpie_means", 1000),
+        faster(TENTH, "nutpie_collapsed_means", 50),
+    ],
+    "1,000,000 normal means": [
+        faster(MILLION, "pymare", 1),
+        memory(MILLION, 1),
+        growth(TENTH, MILLION, "seconds"),
+        growth(TENTH, MILLION, "bytes"),
+    ],
+    "1,000,000 beta-binomial groups": [
+        faster(SHOPS, "ours", 0.1, peer_workload=MILLION, name="our normal means"),
+        memory(SHOPS, 1),
+        growth("proportions(10**5)", SHOPS, "seconds"),
+        growth("proportions(10**5)", SHOPS, "bytes"),
+    ],
+    "sleepstudy, warm": [faster("sleepstudy()", "bambi_nutpie", 3)],
+    "slopes, 10,000 x 10": [
+        faster("slopes(10**4)", "nutpie_slopes", 150),
+        faster("slopes(10**4)", "lme4", 5),
+        faster("slopes(10**4)", "mixedlm", 1),
+    ],
+    "slopes, 100,000 x 10": [
+        faster("slopes(10**5)", "mixedlm", 1),
+        faster("slopes(10**5)", "mixedlm_rs", None),
+        memory("slopes(10**5)", 1),
+    ],
+    "nested, 1,000 x 100 x 5": [faster("nested()", "lme4", 1)],
+    "crossed, InstEval": [faster("crossed()", "lme4", 0.5)],
+    "first run's compile time, eight schools": [compiling("schools()")],
+}
+
+
+def main(words):
+    print("| work | ours | against | ratio | target | met |\n" + "| --- " * 6 + "|")
+    for work, rows in ROWS.items():
+        for row in rows if not words or any(word in work for word in words) else ():
+            *cells, met = row()
+            verdict = "" if met is None else "yes" if met else "NO"
+            print("| " + " | ".join([work, *cells, verdict]) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,124 @@
+import formulaic
+import numpy as np
+import pandas as pd
+import pytest
+
+import partialpool as pp
+from partialpool.data.reduce import reduce
+from partialpool.spec.request import make_request
+
+rng = np.random.default_rng(0)
+DATA = pd.DataFrame(
+    {
+        "y": rng.normal(size=60),
+        "x": rng.uniform(1, 3, 60),
+        "w": rng.normal(size=60),
+        "a": np.tile(["u", "t", "v"], 20),
+        "b": np.tile(["p", "q"], 30),
+        "k": np.repeat([10, 2, 1], 20),
+        "g": np.repeat(np.arange(6), 10),
+        "h": np.tile(np.arange(5), 12),
+    }
+)
+
+
+def reduced(formula, data=DATA):
+    return reduce(make_request(formula), data)
+
+
+def names(formula, data=DATA):
+    return [column.name for column in reduced(formula, data).design.fixed]
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        *("x + w", "x * w", "x * a", "a * b", "a * b * x", "x:a", "a / x", "a / b", "0 + a"),
+        *("a + b - 1", "0 + a:b", "x * w - x:w", "(x + w + a)**2", "(x + w):a", "C(k) * x"),
+        *(
+            "log(x) + exp(w)",
+            "I(x**2) + I(-x / (1 + w * w))",
+            "center(x) + scale(w)",
+            "1",
+            "-1 + x",
+        ),
+    ],
+)
+def test_columns_are_those_of_formulaic(terms):
+    expected = formulaic.model_matrix(terms, DATA).to_numpy().T
+    found = reduced(f"y ~ {terms} + (1 | g)").linear.x
+    assert found.shape == expected.shape
+    for column in expected:
+        assert np.isclose(found, column, atol=1e-12).all(axis=1).any()
+
+
+def test_functions_and_powers():
+    x = DATA["x"].to_numpy()
+    found = reduced("y ~ 0 + sqrt(x) + log1p(x * 1e-12) + I(-x^2) + I(2^x^2) + I(x - 1 - x/2/4)")
+    expected = [np.sqrt(x), np.log1p(x * 1e-12), -(x**2), 2 ** (x**2), x - 1 - x / 8]
+    np.testing.assert_allclose(found.linear.x, expected, rtol=1e-13, atol=0)
+
+
+def test_names():
+    assert names("y ~ x * b") == ["Intercept", "x", "b[q]", "x:b[q]"]
+    assert names("y ~ factor(k) + I(x**2)") == ["Intercept", "k[2]", "k[10]", "I(x^2)"]
+    odd = DATA.rename(columns={"x": "sigma", "w": "my w", "b": "온도", "y": "y.1"})
+    assert names("y.1 ~ sigma + `my w` + 온도", odd) == ["Intercept", "`sigma`", "my w", "온도[q]"]
+
+
+def test_a_lone_interaction_of_categories_spans_its_cells():
+    assert np.linalg.matrix_rank(reduced("y ~ a:b").linear.x) == len(names("y ~ a:b")) == 6
+
+
+@pytest.mark.parametrize(
+    ("term", "expected"),
+    [
+        ("(x | g)", [("g", [["Intercept", "x"]])]),
+        ("(x || g)", [("g", [["Intercept"], ["x"]])]),
+        ("(1 | g) + (0 + x | g)", [("g", [["Intercept"], ["x"]])]),
+        ("(x - 1 | g)", [("g", [["x"]])]),
+        ("(b | g)", [("g", [["Intercept", "b[q]"]])]),
+        ("(1 | k/g/b)", [(name, [["Intercept"]]) for name in ("k", "k:g", "k:g:b")]),
+        ("(1 | g) + (1 | h)", [("g", [["Intercept"]]), ("h", [["Intercept"]])]),
+    ],
+)
+def test_group_terms(term, expected):
+    effects = reduced(f"y ~ {term}").design.effects
+    assert [
+        (e.name, [[c.name for c in e.columns[b]] for b in e.blocks]) for e in effects
+    ] == expected
+
+
+def test_an_offset_is_taken_from_the_response():
+    with_offset = pp.fit("y ~ x + offset(2 * w) + (1 | g)", DATA).population()
+    by_hand = pp.fit("I(y - 2 * w) ~ x + (1 | g)", DATA).population()
+    np.testing.assert_allclose(with_offset["mean"], by_hand["mean"], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("formula", "cause"),
+    [
+        ("y ~ __import__('os').system('true')", "character 16"),
+        ("y ~ eval(x)", "function 'eval'"),
+        ("y ~ lgo(x)", "Did you mean 'log'"),
+        ("y + x", "one ~"),
+        ("y ~ x ~ w", "one ~"),
+        ("y ~ x +", "its end"),
+        ("y ~ (1 | g", "')'"),
+        ("y ~ 1 | g", "parentheses"),
+        ("y ~ x * (1 | g)", "as a term"),
+        ("y ~ 2 * x", r"inside I"),
+        ("y ~ (1 | log(g))", "not a group term"),
+        ("y ~ (0 | g)", "not a group term"),
+        ("y ~ (1 | g) + (x | g)", "twice"),
+        ("y | weights(x) ~ 1", "se"),
+        ("y ~ se(x)", "before the ~"),
+        ("y ~ y", "also a predictor"),
+        ("y ~ " + "(" * 500 + "x" + ")" * 500, "levels deep"),
+        ("y ~ " + "x + " * 5000 + "x", "longer than"),
+        ("y ~ " + " * ".join(f"x{i}" for i in range(40)), "1,000 terms"),
+    ],
+)
+def test_bad_formulas_are_refused(formula, cause):
+    with pytest.raises(pp.InputError, match=cause.replace(")", r"\)")):
+        pp.fit(formula, DATA)
