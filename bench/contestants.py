@@ -89,7 +89,7 @@ def pymare(formula, data, options):
     from pymare.estimators import VarianceBasedLikelihoodEstimator
 
     y, v = data["y"][:, None], data["se"][:, None] ** 2
-    return lambda: VarianceBasedLikelihoodEstimator(method="REML").fit(y, np.ones_like(y), v=v)
+    return lambda: VarianceBasedLikelihoodEstimator(method="REML").fit(y=y, v=v, X=np.ones_like(y))
 
 
 def mixedlm(formula, data, options):

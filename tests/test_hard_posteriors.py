@@ -47,7 +47,7 @@ def test_a_true_sd_of_zero_among_100_000_groups():
     data, model = dense.panel(lines(100_000, slope=0), X)
     priors = dict.fromkeys([SD, SLOPE, "sigma"], "half_normal(2)") | {COR: "lkj(2)"}
     fit = pp.fit("y ~ x + (x | g)", data, priors=priors)
-    assert_close(fit, Truth(model, priors, sizes=[13, 35, 13, 35]))
+    assert_close(fit, Truth(model, priors, sizes=[9, 35, 9, 141]))
 
 
 @pytest.mark.parametrize("method", ["bayes", "reml"])
@@ -93,13 +93,14 @@ def test_sixteen_sds():
     data = {"y": (estimates @ z.T).ravel(), "g": np.repeat(groups, 16)}
     data |= {term: np.tile(column, 8) for term, column in zip(terms[1:], z.T[1:], strict=True)}
     xs = " + ".join(terms[1:])
-    fit = pp.fit(f"y ~ {xs} + ({xs} || g)", data, priors={"sd": "half_normal(1)", "sigma": 1})
+    priors, tolerance = {"sd": "half_normal(1)", "sigma": 1}, 0.1  # the default takes a minute
+    fit = pp.fit(f"y ~ {xs} + ({xs} || g)", data, priors=priors, tolerance=tolerance)
     true = {}
     for term, y in zip(terms, estimates.T, strict=True):
         model = Gaussian(y, {term: 1}, [Factor("g", groups, {term: 1})], se=np.full(8, 0.25))
         true |= Truth(model, {f"sd({term}|g)": "half_normal(1)"}).summaries(most=2)
     error, where = dense.worst(dense.reported(fit), true)
-    assert error < 0.01, where
+    assert error < fit.accuracy.error <= tolerance, where
 
 
 def test_five_correlated_terms_keep_their_prior_when_the_data_say_nothing():

@@ -55,7 +55,7 @@ def _expansion(
     bound = 0.05 * skew * (skew * skew + excess) + 0.03 * excess * np.sqrt(excess)
     if len(means) > 1:
         apart = (square + np.abs(variances + (between - variance))) / variance
-        bound += 0.15 * mix(np.abs(weights), apart * apart * np.sqrt(apart))
+        bound += 0.2 * mix(np.abs(weights), apart * apart * np.sqrt(apart))
     return mean + sd * scores, bound * max(1, np.abs(z).max() / 2) ** 5, mean, sd
 
 
@@ -126,7 +126,7 @@ def quantiles(
         columns = np.tile(hard, len(z))
         # A step from this near leaves about its square, times how far the mixture is from normal.
         near = np.tile(
-            np.sqrt(tolerance) * np.where(wild, 0.005, np.where(bound[hard] < 0.03, 0.3, 0.08)),
+            np.sqrt(tolerance) * np.where(wild, 0.005, np.where(bound[hard] < 0.03, 0.3, 0.06)),
             len(z),
         )
         solved = _solve(

@@ -136,5 +136,7 @@ def integrate_model(model: Model) -> Posterior:
         values = sum(map(model.groups, model.terms))
         nodes, thinning_error = probes.thinned(nodes, values, THINNING_SHARE * tolerance)
     error = max(integral.error, integral.node_error + thinning_error + QUANTILE_SHARE * tolerance)
-    accuracy = Accuracy(integral.method, len(space.axes), integral.evaluations, error, tolerance)
+    accuracy = Accuracy(
+        integral.method, len(space.axes), integral.evaluations, float(error), tolerance
+    )
     return Posterior(model, integral, nodes, replace(accuracy, ess=integral.ess))

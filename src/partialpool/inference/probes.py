@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from partialpool.work import chunks, each
 
 _SPACED = 8  # ordinary probes, beside the extreme ones
 _ROUGH_NODES = 24
-_WORTH_THINNING = 10_000  # nodes times values
+_WORTH_THINNING, _AFFORDABLE = 1e4, 1e8  # nodes times values
 _SCORES = np.array([-2.0, -1.45, 0.0, 1.45, 2.0])
 _JITTER = np.array([-0.2, -0.25, 1.0, 0.25, 0.2])
 
@@ -116,10 +117,12 @@ class Probes:
     @classmethod
     def of_tables(cls, model: Model, theta: Callable[[Floats], Floats]) -> "Probes":
         asks, held_out = [], []
-        for term in () if model.pinned else model.terms:
-            groups, held = pick(model.groups(term), model.traits(term))
-            asks.append(model.ask(term, groups))
-            held_out.append(held)
+        for _, same_factor in groupby(() if model.pinned else model.terms, lambda t: t.factor):
+            terms = list(same_factor)
+            traits = [trait for term in terms[:2] for trait in model.traits(term)]
+            groups, held = pick(model.groups(terms[0]), traits)
+            asks += [model.ask(term, groups) for term in terms]
+            held_out += [held] * len(terms)
         if model.integrated:
             asks.append(model.ask_coefficients())
             held_out.append(np.zeros(len(model.integrated), dtype=bool))
@@ -175,4 +178,9 @@ class Probes:
             if values < 100:
                 return nodes, 0.0
             held_out = np.vstack([held_out, self._influence(nodes, repeats=4)])
-        return thin(nodes, rows[~self.held_out], held_out, tolerance)
+        few, error = thin(nodes, rows[~self.held_out], held_out, tolerance)
+        return (
+            (nodes, 0.0)
+            if error > tolerance and len(nodes) * values < _AFFORDABLE
+            else (few, error)
+        )

@@ -39,18 +39,25 @@ def over_asks(
     if model.costly_asks:
         asks = [ask(slice(0, total)) for total, ask in askers]
         return each(lambda pair: finish(*pair), list(zip(asks, given(asks), strict=True)))
+    # Askers of one length are a factor's terms, which share work if they are asked together.
+    teams: dict[int, list[int]] = {}
+    for i, (total, _) in enumerate(askers):
+        teams.setdefault(total, []).append(i)
     size = 2 * CHUNK / (len(nodes) * (1 + len(model.data.linear.x) // 8))
-    tasks = [(i, part) for i, (total, _) in enumerate(askers) for part in chunks(total, size)]
-
-    def run(task: tuple[int, slice]) -> Floats:
-        ask = askers[task[0]][1](task[1])
-        return finish(ask, given([ask])[0])
-
-    results = each(run, tasks, threads=len(tasks) > len(askers))
-    return [
-        np.hstack([r for (j, _), r in zip(tasks, results, strict=True) if j == i])
-        for i in range(len(askers))
+    tasks = [
+        (team, part) for total, team in teams.items() for part in chunks(total, size / len(team))
     ]
+    results: dict[int, Floats] = {}
+
+    def run(task: tuple[list[int], slice]) -> None:
+        team, part = task
+        asks = [askers[i][1](part) for i in team]
+        for i, ask, answer in zip(team, asks, given(asks), strict=True):
+            rows = finish(ask, answer)
+            results.setdefault(i, np.empty((len(rows), askers[i][0])))[:, part] = rows
+
+    each(run, tasks, threads=len(tasks) > len(teams))
+    return [results[i] for i in range(len(askers))]
 
 
 def summarise_asks(

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from functools import lru_cache, partial
+from itertools import pairwise
 
 import numpy as np
 from scipy.special import ndtr, ndtri
 
 from partialpool.arrays import Floats
 from partialpool.integrate.base_points import NORMAL_PER_WIDE, Base, random_base, sobol_base
-from partialpool.integrate.polynomial import Regression, mean_monomials, terms
 from partialpool.integrate.flow import Flow, Probit
 from partialpool.integrate.modes import Mode
+from partialpool.integrate.polynomial import Regression, mean_monomials, terms
 from partialpool.integrate.target import (
     CHECKED,
     Function,
@@ -26,10 +26,11 @@ from partialpool.integrate.target import (
     normalised,
     weighted_quantiles,
 )
-from partialpool.work import chunks, each
+from partialpool.work import each
 
 REPLICATES = 8
 _COVER = 2.0 / math.sqrt(REPLICATES)  # from the SD between replicates to a bound on the error
+_NODE_COVER = 0.75 * _COVER  # the largest of hundreds of noisy estimates is already high
 _MAX_POINTS = 1 << 21
 _MAX_SECONDS = 240  # by Target.cost
 _REACH = 14.0  # from the modes, on a logarithmic axis
@@ -268,7 +269,7 @@ class _Growing:
             member = np.nonzero(alive)[0][:, None] == np.arange(REPLICATES)
             left = regression.residuals(self.target.influence(nodes))
             error = float(
-                _COVER
+                _NODE_COVER
                 * REPLICATES
                 * (left @ (member * rule[:, None])).std(axis=1, ddof=1).max(initial=0)
             )

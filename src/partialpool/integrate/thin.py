@@ -2,45 +2,52 @@
 
 import numpy as np
 
-from partialpool.arrays import Floats
+from partialpool.arrays import Floats, Ints
 from partialpool.integrate.target import Nodes
 
-_MOST = 160
-_CANDIDATES = 4096
+_MOST = 200
+_CANDIDATES = 3000
+_SUM = 3.0  # weight of the row that asks the weights to sum to one
+
+
+def _refit(rows: Floats, chosen: Ints) -> tuple[Ints, Floats]:
+    """Least squares for weights that make the rows vanish, dropping nodes that would go negative."""
+    while True:
+        gram = rows[chosen] @ rows[chosen].T + _SUM**2
+        weights = np.linalg.solve(gram + 1e-11 * np.eye(len(gram)), np.full(len(gram), _SUM**2))
+        if weights.min() > 0:
+            return chosen, weights
+        chosen = np.delete(chosen, weights.argmin())
 
 
 def thin(nodes: Nodes, fitted: Floats, held_out: Floats, tolerance: float) -> tuple[Nodes, float]:
-    """Greedy non-negative least squares on the integrands `fitted` (F, K).
+    """Greedy non-negative least squares on the integrands `fitted` (F, K). Also gives the error.
 
-    The error is measured on `held_out` as well. The nodes come back whole if too many are needed.
+    That is measured on `held_out` too. Where only those are missed, the worst join the fit, but
+    never more than half. If the tolerance is out of reach, the best nodes found come back.
     """
-    goal, check = fitted @ nodes.weights, held_out @ nodes.weights
     pool = np.arange(0, len(nodes), len(nodes) // _CANDIDATES + 1)
-    deviations = fitted[:, pool].T - goal
-    # The last column asks that the weights sum to one.
-    rows = np.hstack([deviations, np.full((len(pool), 1), 3.0)])
-    wanted = np.append(np.zeros(len(goal)), 3.0)
-    lengths = np.sqrt(np.einsum("kf,kf->k", rows, rows))
-    chosen, residual = np.zeros(0, dtype=np.int64), wanted
-    for _ in range(min(2 * _MOST, len(nodes))):
-        scores = rows @ residual / lengths
-        scores[chosen] = -np.inf
-        chosen = np.append(chosen, scores.argmax())
-        while True:
-            gram = rows[chosen] @ rows[chosen].T
-            gram[np.diag_indices_from(gram)] *= 1 + 1e-12
-            weights = np.linalg.solve(gram, rows[chosen] @ wanted)
-            if weights.min() > 0:
-                break
-            chosen = np.delete(chosen, weights.argmin())
-        residual = wanted - weights @ rows[chosen]
-        weights /= weights.sum()
-        error = max(
-            np.abs(weights @ deviations[chosen]).max(initial=0),
-            1.5 * np.abs(held_out[:, pool[chosen]] @ weights - check).max(initial=0),
+    rows, checks = (f[:, pool].T - f @ nodes.weights for f in (fitted, held_out))
+    joinable = np.arange(checks.shape[1]) % 2 == 0
+    squares = np.einsum("kf,kf->k", rows, rows) + _SUM**2
+    chosen, weights = np.zeros(0, dtype=np.int64), np.zeros(0)
+    best: tuple[Nodes, float] = nodes, np.inf
+    for _ in range(min(3 * _MOST, len(pool))):
+        scores = (_SUM**2 * (1 - weights.sum()) - rows @ (weights @ rows[chosen])) / np.sqrt(
+            squares
         )
-        if error <= tolerance:
-            return Nodes(nodes.points[pool[chosen]], weights), float(error)
-        if len(chosen) >= min(_MOST, 0.7 * len(nodes)):
+        scores[chosen] = -np.inf
+        chosen, weights = _refit(rows, np.append(chosen, scores.argmax()))
+        shares = weights / weights.sum()
+        own, misses = np.abs(shares @ rows[chosen]).max(initial=0), np.abs(shares @ checks[chosen])
+        error = float(max(own, 1.3 * misses.max(initial=0)))
+        if error < best[1]:
+            best = Nodes(nodes.points[pool[chosen]], shares), error
+        if error <= tolerance or len(chosen) >= _MOST:
             break
-    return nodes, 0.0
+        if own < error / 3 and joinable.any():
+            worst = np.argsort(misses * joinable)[-min(16, joinable.sum()) :]
+            joinable[worst] = False
+            rows = np.hstack([rows, checks[:, worst]])
+            squares += np.einsum("kf,kf->k", checks[:, worst], checks[:, worst])
+    return best

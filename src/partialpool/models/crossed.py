@@ -1,6 +1,6 @@
 """Integrates out crossed factors: the largest is block diagonal, and the rest is factored densely.
 
-As in `tree`, the noise has unit variance. The dense part's T columns are the n effects of the
+The dense part's T columns are the n effects of the
 smaller factors, then [x, y].
 """
 
@@ -16,7 +16,7 @@ from partialpool.data.reduced import Linear
 from partialpool.errors import InputError, listing
 from partialpool.models import lanes, lapack
 from partialpool.models.compiled import kernel
-from partialpool.models.tree import Memory, Reply, as_lanes, draw_effects, eliminate
+from partialpool.models.solver import Memory, Reply, as_lanes, conditional_effect, draw_effects
 from partialpool.work import chunks, each
 
 MAX_DENSE = 12_000
@@ -197,9 +197,9 @@ class CrossedSolution:
         local = {}
         for f, (gram, codes) in enumerate(zip(solver.own_grams, query.codes, strict=True)):
             block = gram.take(np.maximum(codes, 0), axis=3) * (codes >= 0)
-            local[f] = eliminate(
-                block, as_lanes(self.roots[f]), query.z[f][:, None], np.zeros((0, 1, 1))
-            )[1]
+            root = as_lanes(self.roots[f])
+            inverse = lanes.invert_inner(block, root)[0]
+            local[f] = conditional_effect(inverse, root, query.z[f][:, None])[1]
         variance = local[leaf] + sum(local[f] * (query.codes[f] < 0) for f in solver.others)
         loadings = np.empty((len(query.x) + 1, nodes, len(query)))
 

@@ -77,6 +77,10 @@ def invert_inner(gram: Floats, root: Floats) -> tuple[Floats, Floats]:
     q = len(inner)
     for a in range(q):
         inner[a, a] += 1
+    if q >= STACKED_FROM:
+        lower_root = cholesky(inner)
+        determinant = np.einsum("aa...->a...", lower_root).prod(axis=0) ** 2
+        return _unstacked(np.linalg.inv(_stacked(inner))), determinant
     lower = [[inner[a, b] for b in range(a + 1)] for a in range(q)]
     determinant = invert_lower(lower)
     if q == 1:

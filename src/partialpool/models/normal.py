@@ -27,8 +27,8 @@ from partialpool.models.effects import (
 from partialpool.models.normal_checks import error_notes, refuse_without_noise
 from partialpool.models.normal_data import NormalData
 from partialpool.models.normal_unpooled import NormalUnpooled
+from partialpool.models.solver import Solution, as_lanes
 from partialpool.models.space import Parameter, Scale, Space
-from partialpool.models.tree import Solution, as_lanes
 from partialpool.spec.priors import Prior, Priors, default
 from partialpool.spec.request import Request
 from partialpool.spec.syntax import show

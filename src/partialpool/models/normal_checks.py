@@ -9,8 +9,8 @@ from partialpool.data.reduced import Reduced
 from partialpool.errors import InputError, quoted
 from partialpool.models import lanes
 from partialpool.models.normal_data import NormalData, typical
+from partialpool.models.solver import Solver
 from partialpool.models.space import Scale
-from partialpool.models.tree import Solver
 from partialpool.spec.syntax import Name, show
 
 _VARIANCE_NAME = re.compile(

@@ -12,7 +12,8 @@ from partialpool.data.reduced import Linear, Reduced
 from partialpool.models.basis import Basis, triangular_root, whiten
 from partialpool.models.covariance import Centring
 from partialpool.models.projection import Projection, project
-from partialpool.models.tree import NoGroups, Solver, Tree
+from partialpool.models.solver import NoGroups, Solver
+from partialpool.models.tree import Tree
 from partialpool.spec.priors import Prior
 
 

@@ -1,0 +1,51 @@
+"""Runs the code in the README, the docs and the examples.
+
+A `text` block straight after a block of code is its output, in which a line of "..." skips lines.
+"""
+
+import re
+import runpy
+import shlex
+import shutil
+
+import pytest
+from helpers import EXAMPLES, ROOT
+
+from partialpool.cli.main import main
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.S | re.M)
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    shutil.copytree(EXAMPLES, tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
+)
+def test_page(page, scratch, capsys):
+    names = {}
+    for language, code, shown in BLOCK.findall(page.read_text()):
+        if language == "python":
+            exec(code, names)
+        for line in code.replace("\\\n", " ").splitlines() if language == "sh" else ():
+            if line.startswith("partialpool "):
+                main(shlex.split(line, comments=True)[1:])
+        printed = capsys.readouterr().out
+        for part in re.split(r"^ *\.\.\.\n", shown, flags=re.M):
+            assert part in printed
+
+
+@pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
+def test_example(script, scratch, capsys):
+    runpy.run_path(f"examples/{script.name}", run_name="__main__")
+    assert capsys.readouterr().out
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
