@@ -145,7 +145,9 @@ def our_process(*_):
 
 
 def pymc_process(*_):
-    return _process("nutpie_means", "schools()")
+    run = _process("nutpie_means", "schools()")
+    run()  # fills its compile cache
+    return run
 
 
 def compiling(workload):

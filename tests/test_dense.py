@@ -138,7 +138,7 @@ def test_conjugate_families(family, priors):
     formula = f"k | {SIZE[family]}(n) ~ {'w + ' * ('w' in x)}(1 | g)"
     fit = pp.fit(formula, COUNTS, family=family, priors=priors)
     # Near a dispersion of zero the conditionals are narrow, so coefficients need a fine grid.
-    sizes = [71, 51, 21] if fit.accuracy.hyperparameters == 3 else None
+    sizes = [61, 41, 35] if fit.accuracy.hyperparameters == 3 else None
     truth = Truth(Counts(family, COUNTS["k"], COUNTS["n"], x), priors, sizes=sizes)
     assert_close(fit, truth, most=3)
 
@@ -287,7 +287,7 @@ def test_user_priors_apply_at_zero_far_from_the_data(prior):
         return moved, correction
 
     fit = pp.fit("y ~ x + (x | g)", data, priors=priors | {"coef": "normal(0, 30)"})
-    assert_close(fit, Truth(model, priors, {SLOPE: (-8, 3)}, [25, 61, 41], change=change))
+    assert_close(fit, Truth(model, priors, {SLOPE: (-8, 3)}, [101, 121, 61], change=change))
 
 
 @pytest.mark.parametrize("method", ["ml", "reml"])

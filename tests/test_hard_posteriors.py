@@ -47,7 +47,7 @@ def test_a_true_sd_of_zero_among_100_000_groups():
     data, model = dense.panel(lines(100_000, slope=0), X)
     priors = dict.fromkeys([SD, SLOPE, "sigma"], "half_normal(2)") | {COR: "lkj(2)"}
     fit = pp.fit("y ~ x + (x | g)", data, priors=priors)
-    assert_close(fit, Truth(model, priors, sizes=[9, 35, 9, 141]))
+    assert_close(fit, Truth(model, priors, sizes=[11, 35, 13, 121]))
 
 
 @pytest.mark.parametrize("method", ["bayes", "reml"])

@@ -9,3 +9,8 @@ Floats: TypeAlias = NDArray[np.floating[Any]]
 Ints: TypeAlias = NDArray[np.integer[Any]]
 Bools: TypeAlias = NDArray[np.bool_]
 Index: TypeAlias = Ints | slice
+
+
+def sum_by(codes: Ints, values: Floats, groups: int = 0) -> Floats:
+    """The sum of the values that have each code."""
+    return np.asarray(np.bincount(codes, values, groups), dtype=np.float64)

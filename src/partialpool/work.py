@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar
@@ -36,6 +36,12 @@ def chunks(total: int, size: float) -> list[slice]:
     """Slices of about equal length, at most `size`, that cover range(total)."""
     count = max(1, -(-total // max(1, int(size))))
     return [slice(total * i // count, total * (i + 1) // count) for i in range(count)]
+
+
+@cache
+def _pool(process: int, threads: int) -> ThreadPoolExecutor:
+    """By process, because a fork leaves the threads behind."""
+    return ThreadPoolExecutor(threads, thread_name_prefix="partialpool")
 
 
 def _blas() -> ThreadpoolController:
@@ -94,7 +100,7 @@ def each(
     """`task` on every item, in order. Only the outermost call with several items uses threads."""
     if len(items) <= 1 or getattr(_worker, "busy", False):
         return [task(item) for item in items]
-    errors = np.geterr()
+    errors, threads = np.geterr(), threads and thread_count() > 1
 
     def run(item: Item) -> Result:
         _worker.busy = True
@@ -103,15 +109,19 @@ def each(
 
     bar = _bar.get()
     token = _bar.set(None)
-    pool = ThreadPoolExecutor(thread_count())
+    futures = []
     results = []
     try:
-        with _blas().limit(limits=1 if threads else None, user_api="blas"):
-            for result in pool.map(run, items) if threads else map(task, items):
+        with _blas().limit(limits=1, user_api="blas") if threads else nullcontext():
+            if threads:
+                pool = _pool(os.getpid(), thread_count())
+                futures = [pool.submit(run, item) for item in items]
+            for result in (future.result() for future in futures) if threads else map(task, items):
                 results.append(result)
                 if bar is not None:
                     bar.update(len(results), len(items))
     finally:
         _bar.reset(token)
-        pool.shutdown(cancel_futures=True)  # so that Ctrl-C waits for one chunk only
+        for future in futures:  # so that Ctrl-C waits for one chunk only
+            future.cancel()
     return results

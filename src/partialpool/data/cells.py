@@ -44,7 +44,7 @@ class Column:
         if self.is_text:
             text = column.cast(nw.String).str.strip_chars()
             return nw.when(text != "").then(text)
-        return nw.when(~column.is_nan()).then(column) if self.dtype.is_float() else column
+        return column.fill_nan(None) if self.dtype.is_float() else column
 
     def _digits(self) -> nw.Expr:
         return nw.col(self.alias).cast(nw.String).str.strip_chars()

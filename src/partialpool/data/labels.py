@@ -21,6 +21,8 @@ def rank_integers(values: Ints) -> tuple[Ints, Ints]:
     """The distinct values in order, and each value's place among them."""
     if len(values) and (low := int(values.min())) + 4 * len(values) + 1000 > int(values.max()):
         offsets = values - low
+        if (offsets[1:] > offsets[:-1]).all():
+            return values, np.arange(len(values))
         seen = np.bincount(offsets) > 0
         return np.flatnonzero(seen) + low, (np.cumsum(seen) - 1)[offsets]
     return np.unique(values, return_inverse=True)
@@ -28,16 +30,18 @@ def rank_integers(values: Ints) -> tuple[Ints, Ints]:
 
 def distinct(keys: Sequence[Floats | Ints]) -> tuple[Ints, Ints]:
     """Among rows with these keys: one row of each distinct kind, and each row's kind."""
-    kind, kinds = np.zeros(len(keys[0]), dtype=np.int64), 1
+    kind: Ints = np.zeros(len(keys[0]), dtype=np.int64)
+    kinds = 1
     for key in keys:
         if key.min() == key.max():
             continue
-        whole = key.astype(np.int64) if np.abs(key).max() < 1e18 else key
-        values, codes = (
-            rank_integers(whole)
-            if (whole == key).all() and whole.dtype == np.int64
-            else np.unique(key, return_inverse=True)
+        whole = (
+            np.clip(key, -1e18, 1e18).astype(np.int64)
+            if key.dtype.kind == "f"
+            else key.astype(np.int64, copy=False)
         )
+        exact = key.dtype.kind != "f" or (whole == key).all()
+        values, codes = rank_integers(whole) if exact else np.unique(key, return_inverse=True)
         if kinds > 1:
             values, codes = rank_integers(kind * len(values) + codes)
         kind, kinds = codes, len(values)
@@ -48,6 +52,9 @@ def distinct(keys: Sequence[Floats | Ints]) -> tuple[Ints, Ints]:
 
 def look_up(values: pl.Series, levels: pl.Series) -> Ints:
     """Each value's place among the levels, or -1."""
+    if len(values) + len(levels) < 2000:  # a join has a fixed cost
+        place = {level: i for i, level in enumerate(levels.to_list())}
+        return np.array([place.get(value, -1) for value in values.to_list()], dtype=np.int64)
     places = levels.to_frame("label").with_row_index("place")
     found = values.to_frame("label").join(places, on="label", how="left", maintain_order="left")
     return found["place"].cast(pl.Int64).fill_null(-1).to_numpy()

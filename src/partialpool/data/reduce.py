@@ -47,7 +47,7 @@ def assemble(request: Request, table: Table, rows: Rows) -> Reduced:
     categories = {v: encoded[name][1] for v, name in table.coding.categorical.items()}
     codes = [code for _, code in groups]
     log_constant = _log_constant(rows, request.observes)
-    squares = np.zeros(0)
+    squares: Floats = np.zeros(0)
     if request.observes != "measurements":
         rows, squares, kept = _merge_counts(rows, [*codes, *categories.values()])
         codes = [code[kept] for code in codes]
@@ -83,14 +83,14 @@ def assemble(request: Request, table: Table, rows: Rows) -> Reduced:
 def log_constants(y: Floats, size: Floats, observes: str) -> Floats:
     """For each row, the part of its log likelihood that has no parameter in it."""
     if observes == "measurements":
-        return 0.5 * np.log(size / (2 * np.pi))
+        return np.asarray(0.5 * np.log(size / (2 * np.pi)))
     if observes == "events":
         return xlogy(y, size) - gammaln(y + 1)
     if size.max() < len(size):  # a table is faster where counts repeat
         factorial = gammaln(np.arange(size.max() + 1) + 1)
         k, n = y.astype(np.int64), size.astype(np.int64)
-        return factorial[n] - factorial[k] - factorial[n - k]
-    return -np.log1p(size) - betaln(y + 1, size - y + 1)
+        return np.asarray(factorial[n] - factorial[k] - factorial[n - k])
+    return np.asarray(-np.log1p(size) - betaln(y + 1, size - y + 1))
 
 
 def _log_constant(rows: Rows, observes: str) -> float:

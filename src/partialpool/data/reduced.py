@@ -103,7 +103,11 @@ class Reduced:
         """By the variables constant in its groups: one group of each kind, and each one's kind."""
         own = self.factors[factor]
         keys = [values[own.example] for v, values in self.variables.items() if v in own.constant]
-        return distinct(keys or [np.zeros(len(own), dtype=np.int64)])
+        return (
+            distinct(keys)
+            if keys
+            else (np.zeros(1, dtype=np.int64), np.zeros(len(own), dtype=np.int64))
+        )
 
     def without_groups(self) -> "Reduced":
         return replace(self, linear=Linear(self.linear.x, (), ()), factors=())

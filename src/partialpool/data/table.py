@@ -56,7 +56,7 @@ def _classify(
 ) -> tuple[dict[Node, str], bool]:
     """The categorical variables, and whether the response is words."""
     explicit = {v: name for v in formula.variables if (name := factor_column(v))}
-    bare = {v: v.text for v in formula.variables if isinstance(v, Name)}
+    bare: dict[Node, str] = {v: v.text for v in formula.variables if isinstance(v, Name)}
     nodes = _arithmetic_nodes(formula, {**explicit, **bare})
     optional = list(bare.values())
     worded = two_valued and isinstance(formula.response, Name)
@@ -115,7 +115,7 @@ def _rules(formula: Formula, observes: str, values: dict[Node, str], response: b
     checked += [(alias, [variable]) for variable, alias in values.items()]
     rules = [
         (
-            ~(nw.col(alias).abs() <= LARGEST) | nw.col(alias).is_null(),
+            (~(nw.col(alias).abs() <= LARGEST)).fill_null(True),
             nodes,
             f"{quoted(show(node))} is infinite, undefined or beyond {LARGEST:g} there",
         )
@@ -180,11 +180,13 @@ def prepare(source: Source, formula: Formula, observes: str, coding: Coding | No
         typed["word"] = nw.when(column.filled()).then(column.labels())
         aliases[column.name] = "word"
     frame = source.frame.with_columns(**typed)
-    empty = [nw.col(alias).is_null() for alias in aliases.values()]
-    always = nw.col("c0").is_null() | ~nw.col("c0").is_null()
-    gap = nw.any_horizontal(*empty, ~always, ignore_nulls=True)
-    rows, left_out, *gaps = totals(frame, [always, gap, *empty])
-    missing = {name: n for name, n in zip(aliases, gaps, strict=True) if n}
+    nulls = {f"f{i}": nw.col(alias).null_count() for i, alias in enumerate(aliases.values())}
+    rows, *gaps = collect(frame.select(nw.len(), **nulls)).row(0)
+    missing = {name: int(n) for name, n in zip(aliases, gaps, strict=True) if n}
+    gap = nw.any_horizontal(
+        nw.lit(False), *(nw.col(aliases[n]).is_null() for n in missing), ignore_nulls=True
+    )
+    left_out = totals(frame, [gap])[0] if missing else 0
     if rows == left_out:
         cause = (
             f"Every row has a missing value in {listing(missing)}" if rows else "There are no rows"
@@ -215,10 +217,10 @@ def prepare(source: Source, formula: Formula, observes: str, coding: Coding | No
         y=y, size=size, offset=offset, **{alias: compiled(v) for v, alias in values.items()}
     )
     _enforce(frame, _rules(formula, observes, values, fitting), numbers, source.origin)
+    size = nw.col("size")
     if observes == "measurements":  # from here on, size is a row's weight
-        size = nw.col("size")
-        frame = frame.with_columns(size=1 / (size * size if formula.size_kind == "se" else size))
-    frame = frame.select("y", "size", "offset", *labels.values(), *values.values())
+        size = 1 / (size * size if formula.size_kind == "se" else size)
+    frame = frame.select("y", "offset", *labels.values(), *values.values(), size=size)
     return Table(
         frame, labels, values, coding, source.origin, rows - left_out, incomplete, missing, left_out
     )

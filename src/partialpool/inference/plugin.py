@@ -26,7 +26,8 @@ def only_known(request: Request) -> Request:
     """A plug-in fit keeps the known values and has no other use for priors."""
     given = request.priors.given
     return replace(
-        request, priors=Priors({k: p if p.known is not None else None for k, p in given.items()})
+        request,
+        priors=Priors({k: p if p and p.known is not None else None for k, p in given.items()}),
     )
 
 
@@ -72,7 +73,7 @@ def plugin_notes(model: Model, theta: Floats) -> list[str]:
         f"{method} plugs in estimates as if they were known, so its intervals are too narrow, "
         "above all with few groups. The default method, bayes, allows for that."
     ]
-    free = [p.prior is not None and p.prior.known is None for p in model.reported]
+    free = [p.free for p in model.reported]
     for parameter, value, estimated in zip(
         model.reported, model.report(theta)[:, 0], free, strict=True
     ):

@@ -87,7 +87,7 @@ def integrate_model(model: Model) -> Posterior:
         return space.decode(points)[0]
 
     # A known value has no error, and a derived one, being a power of a scale, is judged by its log.
-    free = np.array([p.prior is not None and p.prior.known is None for p in model.reported], bool)
+    free = np.array([p.free for p in model.reported], bool)
     derived = np.array([p.prior is None for p in model.reported], bool)
     # Far from x = 0, a correlation there is 1 but for digits that nobody reads.
     floors = np.array([0.01 * (p.group == "cor") for p in model.reported])
@@ -97,7 +97,7 @@ def integrate_model(model: Model) -> Posterior:
         values = model.report(theta(points))
         with np.errstate(divide="ignore"):
             return (
-                np.vstack([values[free], np.log(values[derived])])
+                np.vstack([values[free], np.log(np.clip(values[derived], 1e-300, 1e300))])
                 if derived.any()
                 else values[free]
             )
@@ -122,6 +122,7 @@ def integrate_model(model: Model) -> Posterior:
         floors=np.append(floors[free], np.zeros(derived.sum())),
         watch=watch,
         influence=probes.influence,
+        regular=min(map(len, model.data.factors), default=model.data.rows) >= 200,
         cost=model.cost,
     )
     spare = (THINNING_SHARE + QUANTILE_SHARE) * tolerance

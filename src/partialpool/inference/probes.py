@@ -69,7 +69,7 @@ class _Reference:
         mean, sd = mixture.mean_and_sd(conditional, weights)
         # Each probe has its own scores, so that between them all levels are checked.
         scores = _SCORES[:, None] + _JITTER[:, None] * np.sin(2.4 * np.arange(len(mean)))
-        x = mixture.quantiles(conditional, weights, scores, 0.05)
+        x = mixture.quantiles(conditional, weights, scores, 1.0)
         values = conditional.link.value(x)
         unit = (values[3] - values[1]) / (scores[3] - scores[1])
         # Where the interval all but vanishes beside the SD, as with no events, judge by the SD.
@@ -163,8 +163,8 @@ class Probes:
         with np.errstate(all="ignore"):
             first = model.given(theta if whole else theta[rough])(asks)
             references = [_Reference.of(answer, weights) for answer in first]
-            parts = chunks(len(nodes), model.batch if model.costly_asks else min(model.batch, 1024))
-            rows = np.hstack(each(batch, parts, threads=model.cost < 1e-5))
+            parts = chunks(len(nodes), model.batch if model.costly_asks else min(model.batch, 2048))
+            rows = np.hstack(each(batch, parts, threads=model.cost < 1e-5 and len(parts) > 3))
         self.sharp_mass = float(np.abs(nodes.weights[sharp]).sum())
         return rows
 

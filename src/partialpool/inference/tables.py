@@ -20,6 +20,10 @@ SUMMARY = ("mean", "sd", "lower", "median", "upper")
 Asker = tuple[int, Callable[[slice], Ask]]  # how many values, and the ask for some of them
 
 
+def asker_for(ask: Ask) -> Asker:
+    return len(ask.linear), lambda part: replace(ask, linear=ask.linear.take(part))
+
+
 def mark_missing_moments(summary: Floats, bounds: Floats, positive: bool) -> None:
     """In place, on (2 + P, M). A mean that is missing is infinite for a scale, else undefined."""
     moments = existing(bounds)
@@ -98,7 +102,9 @@ def _pinned_summary(posterior: Posterior, ask: Ask, probabilities: Sequence[floa
 
 def _term_askers(posterior: Posterior, terms: Sequence[Term]) -> tuple[list[Asker], list[Index]]:
     """Asks for one group of each kind. Also gives each group's place among the answers."""
-    model, askers, places = posterior.model, [], []
+    model = posterior.model
+    askers: list[Asker] = []
+    places: list[Index] = []
     for term in terms:
         alike = model.alike(term)
 
@@ -135,8 +141,8 @@ def term_means(posterior: Posterior) -> list[Floats]:
 def group_table(model: Family, summaries: list[Floats], pooled: list[Floats]) -> pl.DataFrame:
     if not model.terms:
         columns = {"factor": pl.String, "group": pl.String, "term": pl.String, "n": pl.Int64}
-        numbers = (*SUMMARY, "shrinkage", "unpooled", "pooled")
-        return pl.DataFrame(schema=columns | dict.fromkeys(numbers, pl.Float64))
+        floats = dict.fromkeys((*SUMMARY, "shrinkage", "unpooled", "pooled"), pl.Float64)
+        return pl.DataFrame(schema=columns | floats)
     pieces = []
     for term, summary, common in zip(model.terms, summaries, pooled, strict=True):
         factor = model.data.factors[term.factor]
@@ -146,19 +152,17 @@ def group_table(model: Family, summaries: list[Floats], pooled: list[Floats]) ->
         ]
         if len(undetermined):
             numbers = [column.scatter(undetermined, None) for column in numbers]
-        pieces.append(
-            pl.DataFrame(
-                [
-                    pl.Series("factor", [factor.name]).new_from_index(0, len(factor)),
-                    factor.labels.alias("group"),
-                    pl.Series("term", [term.name]).new_from_index(0, len(factor)),
-                    pl.Series("n", factor.rows),
-                    *numbers,
-                    pl.Series("unpooled", model.raw(term), nan_to_null=True),
-                    pl.Series("pooled", common),
-                ]
-            )
+        piece = pl.DataFrame(
+            [
+                factor.labels.alias("group"),
+                pl.Series("n", factor.rows),
+                *numbers,
+                pl.Series("unpooled", model.raw(term), nan_to_null=True),
+                pl.Series("pooled", common),
+            ]
         )
+        names = pl.lit(factor.name).alias("factor"), "group", pl.lit(term.name).alias("term")
+        pieces.append(piece.select(*names, pl.exclude("group")))
     return pl.concat(pieces)
 
 
@@ -170,11 +174,8 @@ def population_table(posterior: Posterior, probabilities: Sequence[float]) -> pl
         ).T
         centre = model.report(posterior.theta(integral.nodes.points[:1]))[:, 0]
     summary[:, np.isinf(centre)] = np.inf  # such as alpha at a dispersion of zero
-    known = np.array(
-        [bool(p.prior and p.prior.known is not None) for p in model.reported], dtype=bool
-    )
     if posterior.plugin:
-        errors = np.where(known, 0, posterior.plugin.errors)
+        errors = posterior.plugin.errors
         wald = mixture.summarise(
             Normal(summary[:1], errors[None] ** 2), np.ones(1), probabilities, 1
         )
@@ -184,11 +185,11 @@ def population_table(posterior: Posterior, probabilities: Sequence[float]) -> pl
         bounds = model.moment_bounds()
         mark_missing_moments(summary, np.where(coefficient, np.inf, bounds), positive=True)
         mark_missing_moments(summary, np.where(coefficient, bounds, np.inf), positive=False)
-    for i in np.flatnonzero(known):
-        summary[:, i] = model.reported[i].prior.known * np.array([1, 0, 1, 1, 1])  # type: ignore[union-attr, operator]
+    for column, parameter in zip(summary.T, model.reported, strict=True):
+        if parameter.known is not None:
+            column[:] = parameter.known * np.array([1, 0, 1, 1, 1])
     if model.integrated:
-        asker = (len(model.integrated), lambda part: replace(ask, linear=ask.linear.take(part)))
-        ask = model.ask_coefficients()
+        asker = asker_for(model.ask_coefficients())
         nodes = posterior.table_nodes if model.costly_asks else integral.nodes
         summary = np.hstack(
             [summarise_asks(posterior, nodes, [asker], probabilities)[0][:-1], summary]

@@ -35,7 +35,9 @@ def log_base(x: Floats) -> Floats:
     normal = log_normal(_onset(d) * np.arcsinh(bent)) - 0.5 * np.log1p(bent * bent).sum(axis=0)
     wide = math.lgamma(2 + d / 2) - d * math.log(2 * width * math.sqrt(math.pi))
     wide -= (2 + d / 2) * np.log1p(np.einsum("dk,dk->k", x, x) / (4 * width**2))
-    return np.logaddexp(normal + math.log(NORMAL_PER_WIDE), wide) - math.log(NORMAL_PER_WIDE + 1)
+    return np.asarray(
+        np.logaddexp(normal + math.log(NORMAL_PER_WIDE), wide) - math.log(NORMAL_PER_WIDE + 1)
+    )
 
 
 def _mixed(normal: Floats, wide: Floats, radii: Floats) -> Base:

@@ -31,7 +31,8 @@ def integrate(target: Target, tolerance: float, spare: float, seed: int) -> Inte
     if not modes:
         return None
     found = None
-    if len(modes) == 1 and target.cost > _SURROGATE_FROM.get(d, _SURROGATE_BEYOND_TWO):
+    costly = target.cost > _SURROGATE_FROM.get(d, _SURROGATE_BEYOND_TWO)
+    if len(modes) == 1 and (costly or (target.regular and d > 2)):
         found = integrate_by_surrogate(target, modes[0], tolerance, spare, seed)
     if found is None and d <= 2:
         return integrate_on_grid(target, modes, 0.95 * (tolerance - spare))

@@ -42,7 +42,9 @@ class _Emulator:
     def __call__(self, points: Floats) -> Floats:
         z = self.whiten @ (self.smooth(points) - self.centre)
         beyond = np.maximum(np.sqrt(np.einsum("dk,dk->k", z, z)) - self.polynomial.radius, 0)
-        return self.cheap_part(points) + np.minimum(self.polynomial(z), self.ceiling) - 3 * beyond
+        return np.asarray(
+            self.cheap_part(points) + np.minimum(self.polynomial(z), self.ceiling) - 3 * beyond
+        )
 
 
 def _fit(target: Target, points: Floats, values: Floats, weights: Floats, degree: int) -> _Emulator:

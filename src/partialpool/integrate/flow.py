@@ -48,7 +48,7 @@ class Probit:
         v = np.copysign(ndtri(tail), shifted)
         slope = tail * (1 - tail) * np.exp(0.5 * v * v + LOG_ROOT_TWO_PI)
         root = np.where(self.bent, slope, 1)[:, None] * mode.root
-        return np.where(self.bent, v, mode.point), np.linalg.qr(root.T, mode="r").T
+        return np.where(self.bent, v, mode.point), np.linalg.qr(root.T).R.T
 
 
 @dataclass(frozen=True)

@@ -45,8 +45,8 @@ class Axis:
         return float(self.t[1] - self.t[0])
 
     def stretch(self, u: Floats) -> Floats:
-        return np.sum(
-            _LINEAR * np.arcsinh((u[:, None] - self.centres) / (_LINEAR * self.scales)), 1
+        return np.asarray(
+            np.sum(_LINEAR * np.arcsinh((u[:, None] - self.centres) / (_LINEAR * self.scales)), 1)
         )
 
     def position(self, t: Floats) -> Floats:
@@ -65,7 +65,7 @@ class Axis:
 
     @cached_property
     def log_width(self) -> Floats:
-        return np.log(self.step / self.slope(self.u))
+        return np.asarray(np.log(self.step / self.slope(self.u)))
 
     def slope(self, u: Floats) -> Floats:
         return np.asarray(
@@ -74,7 +74,9 @@ class Axis:
 
     def cells(self, split: int) -> Floats:
         """The midpoints in t, after splitting each step."""
-        return self.t[0] + (np.arange((len(self.t) - 1) * split) + 0.5) * (self.step / split)
+        return np.asarray(
+            self.t[0] + (np.arange((len(self.t) - 1) * split) + 0.5) * (self.step / split)
+        )
 
 
 def _mesh(coordinates: Sequence[Floats]) -> Floats:

@@ -92,13 +92,16 @@ def climb(
 def _other_peaks(target: Target, mode: Mode) -> list[Floats]:
     """Local maxima along each logarithmic axis: a scale can have a small and a large mode."""
     axes = np.flatnonzero(target.logarithmic | target.logistic)
-    side = np.arange(0.5, 16, 0.5) if target.cost < 1e-4 else np.array([1.5, 3.5, 6.5, 10])
+    side = np.arange(0.5, 16, 0.5) if target.cost < 5e-6 else np.array([1.5, 3.5, 6.5, 10])
     offsets = np.concatenate([-side[::-1], [0], side])
     d = len(mode.point)
     lines = mode.point + offsets[None, :, None] * np.eye(d)[axes][:, None, :]
     if not len(axes):
         return []
-    values = target.evaluate(lines.reshape(-1, d)).reshape(len(axes), -1)
+    values = np.full(lines.shape[:2], mode.value)
+    values[:, offsets != 0] = target.evaluate(lines[:, offsets != 0].reshape(-1, d)).reshape(
+        len(axes), -1
+    )
     inner = values[:, 1:-1]
     peaks = (inner > np.maximum(values[:, :-2], values[:, 2:]) + 1e-3) & (offsets[1:-1] != 0)
     peaks &= inner > mode.value - 1e4

@@ -34,7 +34,8 @@ def _recipe(d: int, degree: int) -> list[tuple[int, int]]:
 
 def _monomials(z: Floats, degree: int) -> Floats:
     recipe = _recipe(len(z), degree)
-    basis = np.ones((len(recipe) + 1, z.shape[1]))
+    basis, z = np.empty((len(recipe) + 1, z.shape[1])), np.ascontiguousarray(z)
+    basis[0] = 1
     for row, (earlier, axis) in zip(basis[1:], recipe, strict=True):
         np.multiply(basis[earlier], z[axis], out=row)
     return basis
@@ -56,7 +57,9 @@ class Polynomial:
     radius: float  # beyond which nothing was measured, and the value stays as it is
 
     def within(self, z: Floats) -> Floats:
-        return z * (self.radius / np.maximum(np.sqrt(np.einsum("dk,dk->k", z, z)), self.radius))
+        return np.asarray(
+            z * (self.radius / np.maximum(np.sqrt(np.einsum("dk,dk->k", z, z)), self.radius))
+        )
 
     def __call__(self, z: Floats) -> Floats:
         bases = _in_chunks(self.within(z), self.degree)
@@ -71,6 +74,7 @@ class Regression:
         self.radius = float(np.linalg.norm(z, axis=0).max())
         self.scale = np.sqrt(weights + floor / len(weights))
         self.q, self.r = np.linalg.qr((_monomials(z, degree) * self.scale).T)
+        self.kept = np.maximum(1 - np.einsum("kt,kt->k", self.q, self.q), 1e-12)
 
     def fit(self, values: Floats) -> Polynomial:
         middle = values @ self.weights
@@ -78,11 +82,15 @@ class Regression:
         coefficients[0] += middle
         return Polynomial(coefficients, self.degree, self.radius)
 
+    def on_residuals(self, weights: Floats) -> Floats:
+        """Weights (K, n) on values that give what `weights` give on their residuals."""
+        scaled = weights / (self.scale * self.kept)[:, None]
+        return np.asarray(self.scale[:, None] * (scaled - self.q @ (self.q.T @ scaled)))
+
     def residuals(self, values: Floats) -> Floats:
         """Each value less its prediction from all the other points."""
         scaled = (values - (values @ self.weights)[..., None]) * self.scale
-        kept = np.maximum(1 - np.einsum("kt,kt->k", self.q, self.q), 1e-12)
-        return np.asarray((scaled - scaled @ self.q @ self.q.T) / (self.scale * kept))
+        return np.asarray((scaled - scaled @ self.q @ self.q.T) / (self.scale * self.kept))
 
     def misfit(self, values: Floats) -> float:
         """The largest RMS residual among the rows of `values`."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -29,8 +29,8 @@ from partialpool.integrate.target import (
 from partialpool.work import each
 
 REPLICATES = 8
-_COVER = 2.0 / math.sqrt(REPLICATES)  # from the SD between replicates to a bound on the error
-_NODE_COVER = 0.75 * _COVER  # the largest of hundreds of noisy estimates is already high
+_COVER = 2.3 / math.sqrt(REPLICATES)  # from the SD between replicates to a bound on the error
+_NODE_COVER = 0.65 * _COVER  # the largest of hundreds of noisy estimates is already high
 _MAX_POINTS = 1 << 21
 _MAX_SECONDS = 240  # by Target.cost
 _REACH = 14.0  # from the modes, on a logarithmic axis
@@ -127,7 +127,7 @@ def _summaries(
     return np.array([np.hstack([moments, smooth[:, i]]) for i in range(len(widths))])
 
 
-_WIDTHS = (0.3, 0.2, 0.1, 0.03)  # of the smoothing, in normal scores
+_WIDTHS = (0.675, 0.45, 0.3, 0.2, 0.1, 0.03)  # of the smoothing, in normal scores
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,9 @@ class Sample:
 
     def summarise(self, function: Function, probabilities: Sequence[float]) -> Floats:
         cloud = self.cloud()
-        return _summaries(function(cloud.points), cloud.weights, probabilities, [self.width])[0]
+        return np.asarray(
+            _summaries(function(cloud.points), cloud.weights, probabilities, [self.width])[0]
+        )
 
     def draw(self, count: int, rng: np.random.Generator) -> Floats:
         """By rejection, under a ceiling that leaves out at most 0.1% of the mass."""
@@ -171,7 +173,7 @@ class Sample:
         return np.concatenate(found)[:count]
 
 
-def _cloud_error(target: Target, points: Floats, log_weights: Floats) -> tuple[float, float]:
+def _cloud_error(target: Target, values: Floats, log_weights: Floats) -> tuple[float, float]:
     """The error of the reported quantities, and the smoothing that makes it least."""
     weights = np.exp(log_weights - log_weights.max())
     if not weights.sum(axis=1).all():
@@ -179,17 +181,18 @@ def _cloud_error(target: Target, points: Floats, log_weights: Floats) -> tuple[f
 
     def replicate(r: int) -> Floats:
         alive = weights[r] > 0
-        values = target.report(points[r] if alive.all() else points[r, alive])
-        return _summaries(values, weights[r, alive], list(CHECKED), _WIDTHS)
+        return _summaries(
+            values[:, r].compress(alive, axis=1), weights[r, alive], list(CHECKED), _WIDTHS
+        )
 
     with np.errstate(all="ignore"):
-        results = np.array(each(replicate, range(REPLICATES), threads=weights.size > 16_000))
+        results = np.array(each(replicate, range(REPLICATES), threads=weights.size > 100_000))
         results[..., :2] = np.where(target.moments[:, None] > [0, 1], results[..., :2], 0)
         centre, noise = results.mean(axis=0), _COVER * results.std(axis=0, ddof=1)
         # The smoothing's bias grows as the fourth power of its width.
-        bias = [1.25 * (centre[0] - centre[1]), *(centre[1:-1] - centre[2:]), 0 * centre[-1]]
+        bias = [*1.25 * (centre[:-1] - centre[1:]), 0 * centre[-1]]
     errors = [
-        in_sds(np.hypot(b, n), centre[-1][:, 2:], target.floors).max(initial=0)
+        in_sds(np.abs(b) + n, centre[-1][:, 2:], target.floors).max(initial=0)
         for b, n in zip(bias, noise, strict=True)
     ]
     totals = weights.sum(axis=1)
@@ -219,7 +222,7 @@ class _Growing:
             # Short blocks at first, so that every shorter length that is used is a whole prefix.
             edges = sorted({self.length, length, *_SHORT, *range(_BLOCK, length, _BLOCK)})
             parts = [(a, b) for a, b in pairwise(edges) if self.length <= a and b <= length]
-            threads = self.target.cost < 1e-5 and length - self.length > _BLOCK
+            threads = self.target.cost < 1e-5 and length - self.length > 4 * _BLOCK
             points, log_weights = zip(*each(self._block, parts, threads), strict=True)
             self.points = np.concatenate([self.points, *points], axis=1)
             self.log_weights = np.concatenate([self.log_weights, *log_weights], axis=1)
@@ -234,10 +237,15 @@ class _Growing:
         return points.reshape(REPLICATES, -1, self.d), log_weights.reshape(REPLICATES, -1)
 
     def sample(self, tolerance: float, length: int) -> tuple[Sample, float]:
-        expected = 0.0
+        expected, values = 0.0, np.empty((len(self.target.moments), REPLICATES, 0))
         while True:
             points, log_weights = self.first(length)
-            error, width = _cloud_error(self.target, points, log_weights)
+            with np.errstate(all="ignore"):
+                fresh = [
+                    self.target.report(np.asfortranarray(p)) for p in points[:, values.shape[2] :]
+                ]
+            values = np.concatenate([values, np.stack(fresh, axis=1)], axis=2)
+            error, width = _cloud_error(self.target, values, log_weights)
             error = max(error, expected)  # an estimate from eight replicates can be low by luck
             if error <= tolerance or not self.affords(2 * length, self.target.cost):
                 log_density = partial(finite, self.target.log_density)
@@ -249,30 +257,30 @@ class _Growing:
 
     def nodes(self, cloud: Nodes, tolerance: float, cost: float) -> tuple[Nodes, float]:
         """The first few points, reweighted to have the whole cloud's low moments."""
-        centre, spread = mean_and_sd(cloud.points.T, cloud.weights).T
+        centre, spread = np.split(mean_and_sd(cloud.points.T.copy(), cloud.weights), 2, axis=1)
 
         def bounded(points: Floats) -> Floats:
-            return np.tanh((points - centre) / (2.5 * spread)).T
+            return np.asarray(np.tanh((points.T.copy() - centre) / (2.5 * spread)))
 
         length, everything = _SHORT[cost < 1e-4], bounded(cloud.points)
+        means = cache(partial(mean_monomials, everything, cloud.weights))
         while True:
             points, log_weights = self.first(length)
             weights = normalised(log_weights)[0]
             alive = weights > 1e-14
             weights, z = weights[alive], bounded(points[alive])
             degree = max(
-                n for n in range(5) if n == 0 or 12 * terms(self.d, n) <= min(_ess(weights), 3000)
+                n
+                for n in range(4 if length < _SHORT[2] else 5)
+                if n == 0 or 12 * terms(self.d, n) <= min(_ess(weights), 3000)
             )
             regression = Regression(z, weights, degree, floor=0)
-            rule = regression.rule(mean_monomials(everything, cloud.weights, degree))
+            rule = regression.rule(means(degree))
             nodes = Nodes(points[alive], rule)
             member = np.nonzero(alive)[0][:, None] == np.arange(REPLICATES)
-            left = regression.residuals(self.target.influence(nodes))
-            error = float(
-                _NODE_COVER
-                * REPLICATES
-                * (left @ (member * rule[:, None])).std(axis=1, ddof=1).max(initial=0)
-            )
+            influence = self.target.influence(nodes)
+            left = influence @ regression.on_residuals(member * rule[:, None])
+            error = float(_NODE_COVER * REPLICATES * left.std(axis=1, ddof=1).max(initial=0))
             if error <= tolerance or not self.affords(16 * length, cost):
                 return nodes, error if math.isfinite(error) else math.inf
             length = next((n for n in _SHORT if n > length), 2 * length)

@@ -39,6 +39,7 @@ class Target:
     floors: Floats  # (r,) the least posterior SD by which each one's error is judged
     watch: Function  # -> (w, K): more quantities whose variances the range must hold
     influence: Callable[[Nodes], Floats]  # -> (F, K): integrands, scaled to units of the tolerance
+    regular: bool  # whether so many groups inform every axis that the density may be near normal
     cost: float  # rough seconds for one point, from the problem's size and not from a clock
 
     def evaluate(self, points: Floats) -> Floats:
@@ -116,7 +117,9 @@ def weighted_quantiles(values: Floats, weights: Floats, probabilities: Floats) -
     order = np.argsort(values)
     ordered = weights[order]
     cumulative = np.cumsum(ordered)
-    return np.interp(probabilities * cumulative[-1], cumulative - ordered / 2, values[order])
+    return np.asarray(
+        np.interp(probabilities * cumulative[-1], cumulative - ordered / 2, values[order])
+    )
 
 
 def in_sds(difference: Floats, quantiles: Floats, floors: Floats) -> Floats:

@@ -30,7 +30,8 @@ def thin(nodes: Nodes, fitted: Floats, held_out: Floats, tolerance: float) -> tu
     rows, checks = (f[:, pool].T - f @ nodes.weights for f in (fitted, held_out))
     joinable = np.arange(checks.shape[1]) % 2 == 0
     squares = np.einsum("kf,kf->k", rows, rows) + _SUM**2
-    chosen, weights = np.zeros(0, dtype=np.int64), np.zeros(0)
+    chosen: Ints = np.zeros(0, dtype=np.int64)
+    weights: Floats = np.zeros(0)
     best: tuple[Nodes, float] = nodes, np.inf
     for _ in range(min(3 * _MOST, len(pool))):
         scores = (_SUM**2 * (1 - weights.sum()) - rows @ (weights @ rows[chosen])) / np.sqrt(

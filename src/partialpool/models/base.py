@@ -177,7 +177,7 @@ class Family(Model):
         classes = dict.fromkeys(p.group for p in given if p.group)
         self.request.priors.check_keys([*(p.name for p in given), *classes])
         for factor, parameters in zip(self.data.factors, scales, strict=True):
-            if len(factor) == 1 and any(p.prior and p.prior.known is None for p in parameters):
+            if len(factor) == 1 and any(p.free for p in parameters):
                 raise InputError(
                     f"{quoted(factor.name)} has only one group, {quoted(factor.labels[0])}, so there "
                     "is nothing to pool. Add data from other groups, or remove the group term."

@@ -26,7 +26,7 @@ def triangular_root(columns: Floats) -> Floats:
     """Upper triangular R (n, n) with R.T @ R = columns @ columns.T, from columns (n, rows)."""
     n = len(columns)
     if n <= 1:
-        return np.sqrt(np.einsum("ar,br->ab", columns, columns))
+        return np.asarray(np.sqrt(np.einsum("ar,br->ab", columns, columns)))
     gram = columns @ columns.T
     lengths = np.sqrt(np.diag(gram))
     if lengths.all() and np.linalg.eigvalsh(gram / lengths / lengths[:, None])[0] > 1e-3:

@@ -83,7 +83,7 @@ def _log_gamma_cumulants(shape: Floats) -> list[Floats]:
     """Polygamma functions 0 to 3 by their series: ten times faster than SciPy's."""
     r = 1 / (shape + 3)
     square = r * r
-    found = [
+    found: list[Floats] = [
         -np.log(r) - r / 2 - square * (1 / 12 - square * (1 / 120 - square / 252)),
         r + square * (1 / 2 + r * (1 / 6 - square / 30)),
         -square * (1 + r * (1 + r * (1 / 2 - square / 6))),

@@ -158,7 +158,7 @@ class Conjugate(Family):
 
     def decay(self, grown: tuple[Scale, ...]) -> float:
         """As the dispersion grows, each group with a count inside its range costs its square."""
-        return 2.0 * self.counted.interior(self.y, self.size).sum()
+        return float(2.0 * self.counted.interior(self.y, self.size).sum())
 
     def _split(self, theta: Floats) -> tuple[Floats, Floats]:
         gamma, dispersion = self.space.split(theta)
@@ -219,7 +219,7 @@ class Conjugate(Family):
         gamma, dispersion = self.space.split(theta)
         if self.counted.bounded or any(p.kind != "normal" for p in self.coefficients.priors):
             return theta.T[:0]
-        return np.exp(gamma @ self.x.mean(axis=1)) * (1 + dispersion.T)
+        return np.asarray(np.exp(gamma @ self.x.mean(axis=1)) * (1 + dispersion.T))
 
     def moment_bounds(self) -> Floats:
         """Nothing in the data rules out a dispersion of zero, where alpha and beta are infinite."""

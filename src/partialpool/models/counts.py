@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import chdtrc
 
-from partialpool.arrays import Bools, Floats, Ints
+from partialpool.arrays import Bools, Floats, Ints, sum_by
 from partialpool.data.reduced import Reduced
 from partialpool.errors import InputError, listing, plain
 from partialpool.models.base import Answer, Ask, Given, Model, Tail, Term
@@ -53,7 +53,7 @@ class Counted:
 
 def totals(data: Reduced, factor: int) -> tuple[Floats, Floats]:
     codes = data.linear.codes[factor]
-    return np.bincount(codes, data.y), np.bincount(codes, data.size)
+    return sum_by(codes, data.y), sum_by(codes, data.size)
 
 
 def ratio(y: Floats, size: Floats) -> Floats:

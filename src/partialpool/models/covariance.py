@@ -68,7 +68,7 @@ class Covariance:
 
     def _correlation_root(self, partial: Floats, rest: Floats) -> Floats:
         """From partial correlations (K, pairs) and the roots of one minus their squares."""
-        root = np.zeros((len(partial), self.q, self.q))
+        root = np.zeros((self.q, self.q, len(partial))).transpose(2, 0, 1)
         left = np.ones((self.q, len(partial)))
         for n, (i, j) in enumerate(self.pairs):
             root[:, i, j] = left[i] * partial[:, n]
@@ -81,14 +81,14 @@ class Covariance:
         return own, rest
 
     def _printed(self, root: Floats) -> Floats:
-        printed = root.copy()
+        printed = root.copy(order="K")
         printed[:, 0] = np.einsum("a,kab->kb", self.uncentre[0], root)
         return printed
 
     def _values(self, root: Floats, at_zero: bool) -> Floats:
         if at_zero:
             root = np.linalg.inv(self.uncentre) @ root
-        return root.reshape(len(root), -1)
+        return root.transpose(1, 2, 0).reshape(self.width, -1).T  # each entry stays contiguous
 
     def decode(self, u: Floats) -> tuple[Floats, Floats]:
         if self.q == 1:
@@ -229,7 +229,7 @@ def covariances(
 def factor_root(blocks: Sequence[Covariance], values: Sequence[Floats]) -> Floats:
     """(K, q, q): a factor's blocks on the diagonal."""
     q = sum(block.q for block in blocks)
-    root, at = np.zeros((len(values[0]), q, q)), 0
+    root, at = np.zeros((q, q, len(values[0]))).transpose(2, 0, 1), 0
     for block, value in zip(blocks, values, strict=True):
         root[:, at : at + block.q, at : at + block.q] = value.reshape(-1, block.q, block.q)
         at += block.q

@@ -31,7 +31,7 @@ def sum_effects(
     """
     named = [np.unique(np.concatenate([q.codes[f] for q in queries])) for f in range(len(roots))]
     seen = draw_seen([codes[codes >= 0] for codes in named])
-    sums = [np.zeros((1, len(query))) for query in queries]
+    sums: list[Floats] = [np.zeros((1, len(query))) for query in queries]
     for f, (codes, root, effects) in enumerate(zip(named, roots, seen, strict=True)):
         if new := int((codes < 0).sum()):
             standard = draw_standard((root.shape[1], len(root), new))

@@ -40,7 +40,7 @@ def _spreads(r: Floats) -> _Entries:
 
 def _products(rows: Floats) -> _Entries:
     c, d = _pairs(rows.shape[1])
-    left, right = rows[:, c], rows[:, d]
+    left, right = rows.take(c, axis=1), rows.take(d, axis=1)
     return [
         [left[a] * right[b] + left[b] * right[a] for b in range(a)] + [left[a] * right[a]]
         for a in range(len(rows))
@@ -83,7 +83,7 @@ class Leaves:
         self.r, self.c, self.groups = r, c, r.shape[2]
         entries = q * (q + 1) // 2
         footprint = entries * (entries + len(self.within))
-        self.parts = chunks(self.groups, min(CHUNK / 4, 32 * CHUNK / footprint))
+        self.parts = chunks(self.groups, min(CHUNK / q**2, 32 * CHUNK / footprint))
         self.keeps_features = footprint * self.groups < 8e6
         self.features: dict[int, tuple[_Entries, _Entries]] = {}
         self.memory = Memory(self.groups > 2000 and self.within.size < 20_000)
@@ -131,7 +131,7 @@ class Leaves:
             for part in self.parts
             for n in chunks(count, 32 * CHUNK / (part.stop - part.start))
         ]
-        threads = count * self.groups > 8 * CHUNK
+        threads = count * self.groups > 16 * CHUNK
         results = each(lambda task: self._sums(covariance[task[0]], task[1]), tasks, threads)
         for (nodes, _), (sums, logs, owners) in zip(tasks, results, strict=True):
             pairs[:, nodes, owners] += sums

@@ -32,7 +32,7 @@ from partialpool.models.space import Parameter, Scale, Space
 from partialpool.spec.priors import Prior, Priors, default
 from partialpool.spec.request import Request
 from partialpool.spec.syntax import show
-from partialpool.work import chunks, each
+from partialpool.work import CHUNK, chunks, each
 
 _TINY = 1e-100  # stands for an SD of zero, so that shrinkage has its limit there
 
@@ -133,7 +133,7 @@ class NormalModel(Family):
     def _state(self, theta: Floats, floor: float = 0.0) -> _State:
         values = self.space.split(theta)
         sigma = values.pop()[:, 0] if self.noise else np.ones(len(theta))
-        roots = []
+        roots: list[Floats] = []
         for blocks in self.blocks:
             root = factor_root(blocks, [values.pop(0) for _ in blocks]) / sigma[:, None, None]
             roots.append(root + floor * np.eye(root.shape[1]) if floor else root)
@@ -208,7 +208,7 @@ class NormalModel(Family):
 
     def raw(self, term: Term) -> Floats:
         unpooled = self.unpooled(term.factor)
-        parts = chunks(len(self.data.factors[term.factor]), 1 << 15)
+        parts = chunks(len(self.data.factors[term.factor]), CHUNK)
         return np.concatenate(
             each(lambda part: unpooled.estimate(self.ask(term, part).linear)[0], parts)
         )

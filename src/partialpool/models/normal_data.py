@@ -69,9 +69,9 @@ class NormalData:
         y = data.y - data.offset
         if basis.origin.any():
             y -= basis.origin @ data.linear.x
-        normal = [(i, *p.arguments) for i, p in enumerate(priors) if p and p.kind == "normal"]
+        normal = [(i, p.arguments) for i, p in enumerate(priors) if p and p.kind == "normal"]
         rows = [
-            np.append(basis.transform[i], mean - basis.origin[i]) / sd for i, mean, sd in normal
+            np.append(basis.transform[i], mean - basis.origin[i]) / sd for i, (mean, sd) in normal
         ]
         prior_rows = np.reshape(rows, (len(rows), len(x) + 1))
         if normal:  # nor may a tight prior spoil the conditioning

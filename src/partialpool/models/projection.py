@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from partialpool.arrays import Floats, Ints
+from partialpool.arrays import Floats, Ints, sum_by
 
 _DEPENDENT = 1e-10  # share of a group's column that the earlier ones must leave over
 
@@ -29,18 +29,15 @@ def project(z: Floats, others: Floats, codes: Ints, groups: int) -> Projection:
         r, c = z.take(order, axis=1), others.take(order, axis=1)
         return Projection(r[None], c[None], others[:, :0], codes[:0], groups)
 
-    def by_group(values: Floats) -> Floats:
-        return np.bincount(codes, values, groups)
-
     columns = np.vstack([z, others])
     top = np.zeros((q, len(columns), groups))
     for a in range(q):
-        length = np.sqrt(by_group(columns[a] ** 2))
+        length = np.sqrt(sum_by(codes, columns[a] ** 2, groups))
         before = np.sqrt(np.einsum("bj,bj->j", top[:a, a], top[:a, a]))
         top[a, a] = np.where(length > _DEPENDENT * before, length, 0)
         unit = columns[a] * np.divide(1, length, out=np.zeros(groups), where=top[a, a] > 0)[codes]
         for b in range(a + 1, len(columns)):
-            top[a, b] = by_group(unit * columns[b])
+            top[a, b] = sum_by(codes, unit * columns[b], groups)
             columns[b] -= unit * top[a, b][codes]
     ranks = (np.einsum("aaj->aj", top[:, :q]) > 0).sum(axis=0)
     # What a saturated group leaves over is rounding, which a huge weight would magnify.

@@ -19,6 +19,14 @@ class Parameter:
     group: str | None = None  # its class: coef, sd or cor
     remark: str = ""  # what the prior applies to, where that is not the printed parameter
 
+    @property
+    def known(self) -> float | None:
+        return None if self.prior is None else self.prior.known
+
+    @property
+    def free(self) -> bool:
+        return self.prior is not None and self.prior.known is None
+
 
 class Block(Protocol):
     """Some hyperparameters that belong together."""
@@ -95,7 +103,7 @@ class Scale:
         return values.T
 
     def smooth(self, values: Floats) -> Floats:
-        return np.log(values.T**2 + self.blur**2)
+        return np.asarray(np.log(values.T**2 + self.blur**2))
 
 
 class Space:
@@ -109,7 +117,7 @@ class Space:
     def decode(self, points: Floats) -> tuple[Floats, Floats]:
         parts = [b.decode(points[:, u]) for b, u in zip(self.blocks, self.coordinates, strict=True)]
         log_prior = sum((part[1] for part in parts), start=np.zeros(len(points)))
-        return np.hstack([points[:, :0], *(part[0] for part in parts)]), log_prior
+        return np.vstack([points.T[:0], *(part[0].T for part in parts)]).T, log_prior
 
     def decode_plugin(self, points: Floats) -> Floats:
         blocks = zip(self.blocks, self.coordinates, strict=True)

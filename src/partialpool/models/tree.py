@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from partialpool.arrays import Floats, Ints
+from partialpool.arrays import Floats, Ints, sum_by
 from partialpool.data.reduced import Linear
 from partialpool.models import lanes
 from partialpool.models.leaves import Leaves
@@ -16,7 +16,7 @@ from partialpool.models.solver import Reply, as_lanes, conditional_effect, draw_
 def _sum_by_parent(values: Floats, parents: Ints, count: int) -> Floats:
     """Over the last axis."""
     flat = values.reshape(-1, len(parents))
-    return np.array([np.bincount(parents, row, count) for row in flat]).reshape(
+    return np.array([sum_by(parents, row, count) for row in flat]).reshape(
         *values.shape[:-1], count
     )
 

@@ -19,17 +19,19 @@ _LOG_TWO = math.log(2)
 
 
 def _normal(x: Floats, mean: float, sd: float) -> Floats:
-    return -0.5 * ((x - mean) / sd) ** 2 - (math.log(sd) + _LOG_ROOT_TWO_PI)
+    return np.asarray(-0.5 * ((x - mean) / sd) ** 2 - (math.log(sd) + _LOG_ROOT_TWO_PI))
 
 
 def _logistic(x: Floats, mean: float, scale: float) -> Floats:
     distance = np.abs((x - mean) / scale)
-    return -distance - 2 * np.log1p(np.exp(-distance)) - math.log(scale)
+    return np.asarray(-distance - 2 * np.log1p(np.exp(-distance)) - math.log(scale))
 
 
 def _student_t(x: Floats, df: float, mean: float, scale: float) -> Floats:
     constant = math.lgamma((df + 1) / 2) - math.lgamma(df / 2) - 0.5 * math.log(df * math.pi)
-    return constant - math.log(scale) - (df + 1) / 2 * np.log1p(((x - mean) / scale) ** 2 / df)
+    return np.asarray(
+        constant - math.log(scale) - (df + 1) / 2 * np.log1p(((x - mean) / scale) ** 2 / df)
+    )
 
 
 def _inv_gamma_variance(x: Floats, a: float, b: float) -> Floats:
