@@ -75,6 +75,8 @@ def fit(
     family: str | None = None,
     priors: Mapping[str, object] | None = None,
     method: str = "bayes",
+    noise: str = "shared",
+    effects: str = "normal",
     tolerance: float | None = None,
     seed: int = 0,
 ) -> Fit:
@@ -84,9 +86,12 @@ def fit(
         formula: lme4's notation, with `| se(s)`, `| var(v)`, `| trials(n)` or `| exposure(t)`
             after the response.
         data: a path, a dict of columns, or a data frame.
-        family: "normal", "beta-binomial" or "gamma-poisson".
+        family: "normal", "binomial", "poisson", "beta-binomial" or "gamma-poisson". By default
+            `trials` and `cbind` mean binomial, `exposure` Poisson, and all else normal.
         priors: by parameter, or by the class "coef", "sd" or "cor". A number is a known value.
         method: "bayes", or a plug-in method: "ml", "reml" or "james-stein".
+        noise: "shared", or "per-group" for a partially pooled sigma in each group.
+        effects: "normal", or "student_t(4)" so that a group that really differs can.
         tolerance: the numerical error allowed, in posterior SDs; 0.01 by default.
         seed: the same seed gives the same numbers.
 
@@ -94,7 +99,14 @@ def fit(
         InputError: with the cause and the remedy, for anything that can't be fitted.
     """
     request = make_request(
-        formula, family=family, priors=priors, method=method, tolerance=tolerance, seed=seed
+        formula,
+        family=family,
+        priors=priors,
+        method=method,
+        noise=noise,
+        effects=effects,
+        tolerance=tolerance,
+        seed=seed,
     )
     with progress("Fitting"):
         result = Result(*fit_model(request, data))

@@ -36,11 +36,15 @@ def parse_priors(pairs: Sequence[str]) -> dict[str, object]:
 @dataclass(frozen=True, kw_only=True)
 class Model:
     family: str | None = None
-    """normal, beta-binomial or gamma-poisson."""
+    """normal, binomial, poisson, beta-binomial or gamma-poisson."""
     prior: list[str] | None = None
     """NAME=PRIOR, such as "sd=half_normal(1)" or "sigma=0.6". May be repeated."""
     method: str = "bayes"
     """bayes, or a plug-in method: ml, reml or james-stein."""
+    noise: str = "shared"
+    """shared, or per-group for a partially pooled sigma in each group."""
+    effects: str = "normal"
+    """normal, or "student_t(4)" for heavy tails."""
     tolerance: float | None = None
     """The numerical error allowed, in posterior SDs; 0.01 by default."""
     seed: int = 0

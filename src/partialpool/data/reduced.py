@@ -24,6 +24,8 @@ class Linear:
     x: Floats
     z: tuple[Floats, ...]
     codes: tuple[Ints, ...]
+    offset: Floats | float = 0.0
+    size: Floats | float = 1.0  # of new observations: their weight, trials or exposure
 
     def __len__(self) -> int:
         return int(self.x.shape[1])
@@ -35,11 +37,9 @@ class Linear:
         return cls(np.hstack([part.x for part in parts]), z, codes)
 
     def take(self, index: Index) -> "Linear":
-        return Linear(
-            self.x[:, index],
-            tuple(z[:, index] for z in self.z),
-            tuple(c[index] for c in self.codes),
-        )
+        z, codes = tuple(z[:, index] for z in self.z), tuple(c[index] for c in self.codes)
+        offset, size = (a if isinstance(a, float) else a[index] for a in (self.offset, self.size))
+        return Linear(self.x[:, index], z, codes, offset, size)
 
 
 @dataclass(frozen=True)

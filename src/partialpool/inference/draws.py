@@ -21,7 +21,7 @@ def joint_draws(
     """Batches of theta (K, D) and the asks' values (K, M), small enough to hold."""
     rng = np.random.default_rng([seed, 1])
     theta = posterior.theta(posterior.integral.density.draw(count, rng))
-    width = sum(len(ask.linear) for ask in asks) * (1 + len(model.data.linear.x) // 8)
+    width = sum(len(ask.linear) for ask in asks) * model.ask_size
     parts = chunks(count, min(max(model.batch, 16), 16 * CHUNK / max(width, 1)))
     tasks = list(zip(parts, rng.spawn(len(parts)), strict=True))
     for some in chunks(len(tasks), _ROUND):

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from partialpool.arrays import Bools, Floats, Ints
-from partialpool.models.conditionals import Conditional
+from partialpool.models.conditionals import Closed, Conditional
 
 _MAX_STEPS = 200
 _FARTHEST = 700.0  # on a log or logit scale, beyond which a value is 0 or 1 in float64
@@ -56,6 +56,8 @@ def _expansion(
     if len(means) > 1:
         apart = (square + np.abs(variances + (between - variance))) / variance
         bound += 0.2 * mix(np.abs(weights), apart * apart * np.sqrt(apart))
+    if not conditional.smooth:
+        bound += 0.02
     return mean + sd * scores, bound * max(1, np.abs(z).max() / 2) ** 5, mean, sd
 
 
@@ -140,5 +142,9 @@ def summarise(
     conditional: Conditional, weights: Floats, probabilities: Sequence[float], tolerance: float
 ) -> Floats:
     """(2 + P, M): mean, SD and quantiles."""
+    if isinstance(conditional, Closed):
+        return np.vstack(
+            [*mean_and_sd(conditional, weights), *map(conditional.quantile, probabilities)]
+        )
     working = quantiles(conditional, weights, ndtri(probabilities), tolerance)
     return np.vstack([*mean_and_sd(conditional, weights), conditional.link.value(working)])

@@ -20,6 +20,7 @@ from partialpool.spec.request import Request
 
 THINNING_SHARE = 0.25  # of the tolerance
 QUANTILE_SHARE = 0.08
+INNER_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ class Posterior:
         return points if self.plugin else self.model.space.decode(points)[0]
 
     @property
+    def centre(self) -> Floats:
+        """theta (1, D) at the mean of the coordinates."""
+        return self.theta((self.integral.nodes.weights @ self.integral.nodes.points)[None])
+
+    @property
     def log_evidence(self) -> float | None:
         flat = any(p.prior and p.prior.kind == "flat" for p in self.model.parameters)
         return None if flat or self.plugin else self.integral.log_value
@@ -60,15 +66,14 @@ def fit_model(request: Request, data: Any) -> tuple[Family, Posterior]:
 
 
 def fit_reduced(request: Request, data: Reduced) -> tuple[Family, Posterior]:
-    if request.method == "bayes":
-        model = build(request, data)
-        return model, integrate_model(model)
-    model = build(only_known(request), data)
-    return model, plug_in(model)
+    model = build(request if request.method == "bayes" else only_known(request), data)
+    if model.obstacle:
+        raise InputError(f"This model can't be collapsed, because {model.obstacle}.")
+    return model, integrate_model(model) if request.method == "bayes" else plug_in(model)
 
 
 def plug_in(model: Family) -> Posterior:
-    found, request = estimate(model), model.request
+    found, request = estimate(model.refined() or model), model.request
     integral = at_point(f"plug-in ({request.method})", Point(found.theta[0]), np.nan)
     error = QUANTILE_SHARE * request.tolerance if found.converged else np.inf
     accuracy = Accuracy(integral.method, len(model.space.axes), 1, error, request.tolerance)
@@ -97,7 +102,7 @@ def integrate_model(model: Model) -> Posterior:
         values = model.report(theta(points))
         with np.errstate(divide="ignore"):
             return (
-                np.vstack([values[free], np.log(np.clip(values[derived], 1e-300, 1e300))])
+                np.vstack([values[free], np.log(np.clip(values[derived], 1e-30, 1e30))])
                 if derived.any()
                 else values[free]
             )
@@ -125,18 +130,26 @@ def integrate_model(model: Model) -> Posterior:
         regular=min(map(len, model.data.factors), default=model.data.rows) >= 200,
         cost=model.cost,
     )
+    inner_share = INNER_SHARE * (model.refined() is not None)
     spare = (THINNING_SHARE + QUANTILE_SHARE) * tolerance
-    integral = integrate(target, tolerance, spare, model.request.seed)
+    integral = integrate(target, (1 - inner_share) * tolerance, spare, model.request.seed)
     if integral is None:
         raise InputError(
             "The posterior can't be computed: the priors or known values are too far from the data. "
             "Check their units."
         )
-    nodes, thinning_error = integral.nodes, 0.0
-    if not model.pinned:
-        values = sum(map(model.groups, model.terms))
-        nodes, thinning_error = probes.thinned(nodes, values, THINNING_SHARE * tolerance)
-    error = max(integral.error, integral.node_error + thinning_error + QUANTILE_SHARE * tolerance)
+    inner_error = 0.0
+    if finer := model.refined():
+        points = integral.nodes.points[integral.nodes.spaced(3 if model.cost > 5e-3 else 12)]
+        change = finer.log_likelihood(theta(points)) - model.log_likelihood(theta(points))
+        inner_error = 2 * change.std() + probes.differences(finer, points)
+        if not inner_error <= inner_share * tolerance and finer.refined():
+            return integrate_model(finer)
+        integral = replace(integral, log_value=integral.log_value + change.mean())
+    values = sum(map(model.groups, model.terms))
+    nodes, thinning_error = probes.thinned(integral.nodes, values, THINNING_SHARE * tolerance)
+    error = integral.node_error + thinning_error + QUANTILE_SHARE * tolerance
+    error = max(integral.error, error) + inner_error
     accuracy = Accuracy(
         integral.method, len(space.axes), integral.evaluations, float(error), tolerance
     )

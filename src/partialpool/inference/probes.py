@@ -11,6 +11,7 @@ from partialpool.inference import mixture
 from partialpool.integrate.target import Nodes
 from partialpool.integrate.thin import thin
 from partialpool.models.base import Answer, Ask, Model
+from partialpool.models.conditionals import Exact
 from partialpool.work import chunks, each
 
 _SPACED = 8  # ordinary probes, beside the extreme ones
@@ -69,6 +70,8 @@ class _Reference:
         mean, sd = mixture.mean_and_sd(conditional, weights)
         # Each probe has its own scores, so that between them all levels are checked.
         scores = _SCORES[:, None] + _JITTER[:, None] * np.sin(2.4 * np.arange(len(mean)))
+        if isinstance(conditional, Exact):  # its quantiles come from the density, not the nodes
+            return cls(0 * scores, 0 * scores, mean, sd, sd)
         x = mixture.quantiles(conditional, weights, scores, 1.0)
         values = conditional.link.value(x)
         unit = (values[3] - values[1]) / (scores[3] - scores[1])
@@ -80,7 +83,8 @@ class _Reference:
 
     def is_sharp(self, answer: Answer) -> Bools:
         """(K,): whether any conditional at a node is far narrower than its posterior."""
-        return np.asarray((answer.conditional.moments()[1] < 0.03 * self.unit**2).any(axis=1))
+        narrow = answer.conditional.moments()[1] < 0.03 * self.unit**2
+        return np.asarray((narrow & self.per_probability.any(axis=0)).any(axis=1))
 
     def integrands(self, answer: Answer, moments: Floats, nodes: int) -> Floats:
         """(8, K, M)"""
@@ -117,7 +121,7 @@ class Probes:
     @classmethod
     def of_tables(cls, model: Model, theta: Callable[[Floats], Floats]) -> "Probes":
         asks, held_out = [], []
-        for _, same_factor in groupby(() if model.pinned else model.terms, lambda t: t.factor):
+        for _, same_factor in groupby(model.terms, lambda t: t.factor):
             terms = list(same_factor)
             traits = [trait for term in terms[:2] for trait in model.traits(term)]
             groups, held = pick(model.groups(terms[0]), traits)
@@ -144,10 +148,7 @@ class Probes:
         bounds = moment_bounds(model, self.theta, nodes.points[nodes.weights.argmax()], asks)
         whole = len(nodes) <= min(6 * _ROUGH_NODES, model.batch)
         sharp = np.zeros(len(nodes), dtype=bool)
-        cumulative = np.cumsum(np.maximum(nodes.weights, 0))
-        rough = np.searchsorted(
-            cumulative, (np.arange(_ROUGH_NODES) + 0.5) * cumulative[-1] / _ROUGH_NODES
-        )
+        rough = nodes.spaced(_ROUGH_NODES)
         weights = nodes.weights if whole else np.full(_ROUGH_NODES, 1 / _ROUGH_NODES)
 
         def batch(part: slice) -> Floats:
@@ -157,7 +158,10 @@ class Probes:
             )
             pieces = zip(references, answers, bounds, strict=True)
             count = part.stop - part.start
-            rows = [r.integrands(answer, existing(bound), count) for r, answer, bound in pieces]
+            rows = [
+                r.integrands(answer, existing(np.minimum(bound, answer.bounds)), count)
+                for r, answer, bound in pieces
+            ]
             return np.vstack([row.swapaxes(1, 2).reshape(-1, count) for row in rows])
 
         with np.errstate(all="ignore"):
@@ -167,6 +171,22 @@ class Probes:
             rows = np.hstack(each(batch, parts, threads=model.cost < 1e-5 and len(parts) > 3))
         self.sharp_mass = float(np.abs(nodes.weights[sharp]).sum())
         return rows
+
+    def differences(self, other: Model, points: Floats) -> float:
+        """The most that another rule for the same model moves a probe at these points, in SDs."""
+        worst, theta, weights = 0.0, self.theta(points), np.full(len(points), 1 / len(points))
+        for pair in zip(*(m.given(theta)(self.asks) for m in (self.model, other)), strict=True):
+            a, b = (
+                mixture.summarise(x.conditional, weights, (0.025, 0.5, 0.975), 1e-4) for x in pair
+            )
+            a[:2] = np.where(
+                existing(pair[0].bounds + np.zeros(a.shape[1])) > [[0], [1]], a[:2], b[:2]
+            )
+            with np.errstate(all="ignore"):
+                worst = max(
+                    worst, np.nan_to_num(np.abs(a - b) / np.fmax(b[1], (b[4] - b[2]) / 4)).max()
+                )
+        return worst
 
     def thinned(self, nodes: Nodes, values: int, tolerance: float) -> tuple[Nodes, float]:
         """Few nodes for a table of so many `values`, and the error that this adds."""

@@ -1,10 +1,11 @@
 """A fitted model, with the fits that it is compared against."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import polars as pl
 
+from partialpool.arrays import Floats
 from partialpool.data.labels import label_notes
 from partialpool.inference.plugin import plugin_notes
 from partialpool.inference.posterior import Posterior, integrate_model
@@ -24,10 +25,16 @@ class Result:
         return integrate_model(self.model.complete())
 
     @cached_property
+    def _pooled(self) -> list[Floats]:
+        """Only means are needed, and their errors are a fraction of the quantiles'."""
+        model = self.model.complete()
+        model.request = replace(model.request, tolerance=min(4 * model.request.tolerance, 1))
+        return term_means(integrate_model(model))
+
+    @cached_property
     def unpooled(self) -> list[Posterior]:
-        return [
-            integrate_model(self.model.unpooled(f)) for f in range(len(self.model.data.factors))
-        ]
+        factors = range(len(self.model.data.factors))
+        return [integrate_model(model) for f in factors for model in self.model.unpooled(f)]
 
     def _posteriors(self, pooling: str) -> list[Posterior]:
         if choice("pooling", pooling, POOLINGS) == "partial" or not self.model.terms:
@@ -36,18 +43,19 @@ class Result:
 
     def population(self, level: float, pooling: str) -> pl.DataFrame:
         """Without pooling, what is left: sigma and the slopes within the finest factor's groups."""
-        posteriors, sizes = self._posteriors(pooling), list(map(len, self.model.data.factors))
-        finest = sizes.index(max(sizes)) if len(posteriors) > 1 else 0
-        table = population_table(posteriors[finest], probabilities(level))
+        finest = max(
+            self._posteriors(pooling), key=lambda p: sum(map(p.model.groups, p.model.terms[:1]))
+        )
+        table = population_table(finest, probabilities(level))
         return table.drop_nulls("median") if pooling == "none" else table
 
     def groups(self, level: float, pooling: str) -> pl.DataFrame:
         wanted, posteriors = probabilities(level), self._posteriors(pooling)
         if not self.model.terms:
-            return group_table(self.model, [], [])
+            return group_table(self.model, self.posterior.centre, [], [])
         if (level, pooling) not in self._last_groups:
             summaries = [s for posterior in posteriors for s in term_summaries(posterior, wanted)]
-            table = group_table(self.model, summaries, term_means(self.complete))
+            table = group_table(self.model, self.posterior.centre, summaries, self._pooled)
             self._last_groups.clear()
             self._last_groups[level, pooling] = table
         return self._last_groups[level, pooling].clone()
@@ -78,5 +86,5 @@ class Result:
                 if plugin and len(self.model.space.axes)
                 else ()
             ),
-            *self.model.notes(),
+            *self.model.notes(self.posterior.centre),
         )

@@ -12,7 +12,7 @@ from partialpool.inference.posterior import QUANTILE_SHARE, Posterior
 from partialpool.inference.probes import existing, moment_bounds
 from partialpool.integrate.target import Nodes
 from partialpool.models.base import Answer, Ask, Family, Term
-from partialpool.models.conditionals import Normal
+from partialpool.models.conditionals import Exact, Normal
 from partialpool.work import CHUNK, chunks, each
 
 SUMMARY = ("mean", "sd", "lower", "median", "upper")
@@ -47,7 +47,7 @@ def over_asks(
     teams: dict[int, list[int]] = {}
     for i, (total, _) in enumerate(askers):
         teams.setdefault(total, []).append(i)
-    size = 2 * CHUNK / (len(nodes) * (1 + len(model.data.linear.x) // 8))
+    size = 2 * CHUNK / (len(nodes) * model.ask_size)
     tasks = [
         (team, part) for total, team in teams.items() for part in chunks(total, size / len(team))
     ]
@@ -72,13 +72,15 @@ def summarise_asks(
     tolerance = QUANTILE_SHARE * model.request.tolerance
 
     def finish(ask: Ask, answer: Answer) -> Floats:
-        if model.pinned and not posterior.plugin:
+        if isinstance(answer.conditional, Exact) and len(posterior.integral.nodes) > 1:
             summary = _pinned_summary(posterior, ask, probabilities)
         else:
             summary = mixture.summarise(answer.conditional, weights, probabilities, tolerance)
-        if not posterior.plugin and len(nodes) > 1:
-            (bounds,) = moment_bounds(model, posterior.theta, nodes.points[weights.argmax()], [ask])
-            mark_missing_moments(summary, bounds, answer.conditional.link.name != "identity")
+        bounds = answer.bounds + np.zeros(len(ask.linear))
+        if len(posterior.integral.nodes) > 1:
+            heaviest = nodes.points[weights.argmax()]
+            bounds = np.minimum(bounds, moment_bounds(model, posterior.theta, heaviest, [ask])[0])
+        mark_missing_moments(summary, bounds, answer.conditional.link.name != "identity")
         shrinkage = np.ones(summary[:1].shape) if answer.shrinkage is None else answer.shrinkage
         return np.vstack([summary, mixture.mix(weights, shrinkage)])
 
@@ -138,7 +140,9 @@ def term_means(posterior: Posterior) -> list[Floats]:
     ]
 
 
-def group_table(model: Family, summaries: list[Floats], pooled: list[Floats]) -> pl.DataFrame:
+def group_table(
+    model: Family, theta: Floats, summaries: list[Floats], pooled: list[Floats]
+) -> pl.DataFrame:
     if not model.terms:
         columns = {"factor": pl.String, "group": pl.String, "term": pl.String, "n": pl.Int64}
         floats = dict.fromkeys((*SUMMARY, "shrinkage", "unpooled", "pooled"), pl.Float64)
@@ -157,7 +161,7 @@ def group_table(model: Family, summaries: list[Floats], pooled: list[Floats]) ->
                 factor.labels.alias("group"),
                 pl.Series("n", factor.rows),
                 *numbers,
-                pl.Series("unpooled", model.raw(term), nan_to_null=True),
+                pl.Series("unpooled", model.raw(term, theta), nan_to_null=True),
                 pl.Series("pooled", common),
             ]
         )

@@ -83,7 +83,7 @@ def _mesh(coordinates: Sequence[Floats]) -> Floats:
     return np.stack(np.meshgrid(*coordinates, indexing="ij"), axis=-1).reshape(-1, len(coordinates))
 
 
-def _interpolate(values: Floats, split: int) -> Floats:
+def interpolate(values: Floats, split: int) -> Floats:
     """Local cubics along the last axis, at the points of `Axis.cells`."""
     f = (np.arange(split) + 0.5) / split
     basis = [f * (f - 1) * (2 - f) / 6, (f * f - 1) * (f - 2) / 2]
@@ -134,7 +134,7 @@ class Grid:
         """Points and masses of the fine cells, shaped as the grid."""
         fine = np.maximum(self.log_mass - self.log_mass.max(), -_FLOOR)
         for a, axis in enumerate(self.axes):
-            fine = _interpolate(fine.swapaxes(a, -1), self.split(axis)).swapaxes(a, -1)
+            fine = interpolate(fine.swapaxes(a, -1), self.split(axis)).swapaxes(a, -1)
         points = _mesh([axis.position(axis.cells(self.split(axis))) for axis in self.axes])
         return points, normalised(fine)[0]
 
@@ -216,7 +216,7 @@ def _widen(target: Target, grid: Grid, mode: Mode, drop: float) -> tuple[Grid, F
 
 
 def _marginal_quantiles(axis: Axis, mass: Floats) -> Floats:
-    fine = np.exp(_interpolate(np.log(np.maximum(mass / mass.max(), math.exp(-_FLOOR))), 16))
+    fine = np.exp(interpolate(np.log(np.maximum(mass / mass.max(), math.exp(-_FLOOR))), 16))
     cdf = np.concatenate([[0], np.cumsum(fine)])
     edges = axis.t[0] + np.arange(len(cdf)) * (axis.step / 16)
     return axis.position(np.interp(CHECKED * cdf[-1], cdf, edges))

@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from partialpool.arrays import Bools, Floats
+from partialpool.arrays import Bools, Floats, Ints
 
 Function: TypeAlias = Callable[[Floats], Floats]
 
@@ -22,6 +22,11 @@ class Nodes:
 
     def __len__(self) -> int:
         return len(self.weights)
+
+    def spaced(self, count: int) -> Ints:
+        """Some nodes that, equally weighted, roughly stand for all."""
+        cumulative = np.cumsum(np.maximum(self.weights, 0))
+        return np.searchsorted(cumulative, (np.arange(count) + 0.5) * cumulative[-1] / count)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from partialpool.models.conditionals import Conditional
 from partialpool.models.space import Parameter, Space
 from partialpool.spec.request import Request
 
-Quantity: TypeAlias = Literal["linear", "response", "sigma"]
+Quantity: TypeAlias = Literal["linear", "response", "observation", "sigma"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Ask:
 class Answer:
     conditional: Conditional
     shrinkage: Floats | None = None  # (K, M)
+    bounds: Floats | float = math.inf  # (M,): moments exist only below these orders
 
 
 Given: TypeAlias = Callable[[Sequence[Ask]], list[Answer]]
@@ -77,7 +78,8 @@ class Model(ABC):
     stretches: Sequence[float] = (1.0,)  # of the guessed scales, to start the search for modes
     batch: int = 1 << 14  # the most nodes to hold at once
     costly_asks = False  # whether each call of a `Given` repeats the work on all the data
-    pinned = False  # whether the hyperparameters leave a group's value no freedom
+    inner_nodes = 1  # rough numbers held for each node and value
+    obstacle = ""  # why the groups can't be integrated out, if they can't
 
     @abstractmethod
     def log_likelihood(self, theta: Floats) -> Floats:
@@ -102,6 +104,14 @@ class Model(ABC):
     def watch(self, theta: Floats) -> Floats:
         """(w, K): what a group without data would inherit, if it can outgrow all of `report`."""
         return theta.T[:0]
+
+    def refined(self) -> Self | None:
+        """The same model with a finer inner rule, if it has one."""
+        return None
+
+    @property
+    def ask_size(self) -> int:
+        return self.inner_nodes * (1 + len(self.data.linear.x) // 8)
 
     def moment_bounds(self) -> Floats:
         """For each of `reported`, the order below which its moments exist."""
@@ -152,16 +162,16 @@ class Family(Model):
     def layers(self) -> Layers: ...
 
     @abstractmethod
-    def notes(self) -> list[str]:
-        """What a user should know about these data under this model."""
+    def notes(self, theta: Floats) -> list[str]:
+        """What a user should know about these data under this model, at a central theta."""
 
     @abstractmethod
-    def raw(self, term: Term) -> Floats:
+    def raw(self, term: Term, theta: Floats) -> Floats:
         """(J,) each group's estimate from its own rows; NaN where they don't determine it."""
 
     @abstractmethod
-    def unpooled(self, factor: int) -> Model:
-        """The model in which this factor's groups share nothing."""
+    def unpooled(self, factor: int) -> list[Model]:
+        """Models in which this factor's groups share nothing. Between them they have its terms."""
 
     @abstractmethod
     def complete(self) -> Model:

@@ -12,7 +12,7 @@ from partialpool.spec.priors import Prior, default
 
 class BetaBinomial(Conjugate):
     counted = Counted(bounded=True)
-    words = ("Binomial({}, {})", "Beta(alpha, beta), alpha + beta = 1 / dispersion²")
+    population = "Beta(alpha, beta), alpha + beta = 1 / dispersion²"
 
     def default_priors(self, level: float) -> tuple[Prior, Prior, Prior]:
         """Groups differ by about dispersion * sqrt(p (1 - p)), so rare events need a small one."""

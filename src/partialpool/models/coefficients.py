@@ -1,68 +1,44 @@
 """Coefficients as hyperparameters, for models that can't integrate them out."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from partialpool.arrays import Floats
 from partialpool.data.design import INTERCEPT
 from partialpool.data.reduced import Reduced
-from partialpool.models.basis import whiten
+from partialpool.models.basis import Basis, whiten
 from partialpool.models.covariance import CENTRED
-from partialpool.models.space import Parameter
+from partialpool.models.space import Parameter, Space
 from partialpool.spec.priors import Prior, Priors, default
 
 
 class Coefficients:
-    """Its values are gamma, the coefficients of orthonormal columns `x` (free, R).
-
-    A default prior is on gamma, so neither a unit nor an origin can change the fit.
-    """
+    """Its values are gamma, the coefficients of a well-conditioned basis."""
 
     def __init__(
-        self, data: Reduced, given: Priors, intercept: Prior, slope: Prior, level: float
+        self,
+        parameters: Sequence[Parameter],
+        basis: Basis,
+        guess: Floats,
+        defaults_on_gamma: bool = False,
     ) -> None:
-        """`level` is a guess at the linear predictor. `intercept` is the default prior on its mean."""
-        priors = [given.find(column.name, "coef", "coefficient") for column in data.design.fixed]
-        self.basis, self.x = whiten(data, priors, data.row_weights)
-        self.offset = data.offset + np.einsum("p,pr->r", self.basis.origin, data.linear.x)
-        self.width = len(self.x)
+        self.parameters, self.basis, self.guess = list(parameters), basis, guess
+        self.width = len(guess)
         self.axes = ["linear"] * self.width
-
-        def nearest(value: float) -> Floats:
-            return np.asarray(
-                np.einsum("pr,r->p", self.x, (value * data.one - self.offset) * data.row_weights)
-            )
-
-        self.guess = nearest(level)
-        centres = nearest(intercept.typical) if intercept.kind != "flat" else self.guess
-        self.priors: list[Prior] = []
-        self.rows = np.eye(self.width)  # each prior is on this combination of gamma
-        self.parameters = []
-        for i, (column, prior) in enumerate(zip(data.design.fixed, priors, strict=True)):
-            remark, g = "", len(self.priors)
-            if prior is None:
-                usual = intercept if column.name == INTERCEPT else slope
-                if usual.kind != "flat":
-                    centre = float(centres[g])
-                    usual = default(
-                        usual.kind, 0.0 if abs(centre) < 1e-9 else centre, usual.arguments[1]
-                    )
-                    remark = (
-                        CENTRED * (self.width > 1)
-                        if column.name == INTERCEPT
-                        else "per SD of its centred column"
-                    )
-                self.priors.append(usual)
-                prior = usual
-            elif prior.known is None:
-                self.priors.append(prior)
-                self.rows[g] = self.basis.transform[i]
-            self.parameters.append(Parameter(column.name, prior, "coef", remark))
+        self.priors = [p.prior for p in parameters if p.prior and p.free]
+        # Each prior is on origins + rows @ gamma.
+        on_gamma = np.array(
+            [defaults_on_gamma and prior.default for prior in self.priors], dtype=bool
+        )
+        self.rows = np.where(on_gamma[:, None], np.eye(self.width), basis.transform[basis.free])
+        self.origins = np.where(on_gamma, 0, basis.origin[basis.free])
         self.log_slope = float(np.log(np.abs(np.diag(self.rows))).sum())
 
     def decode(self, u: Floats) -> tuple[Floats, Floats]:
         log_prior = np.full(len(u), self.log_slope)
-        for prior, value in zip(self.priors, self.rows @ u.T, strict=True):
-            log_prior += prior.log_density(value)
+        for prior, origin, value in zip(self.priors, self.origins, self.rows @ u.T, strict=True):
+            log_prior += prior.log_density(origin + value)
         return u, log_prior
 
     def decode_plugin(self, u: Floats) -> Floats:
@@ -71,13 +47,17 @@ class Coefficients:
     def start(self, stretch: float, plugin: bool) -> Floats:
         return self.guess
 
-    def prior_centre(self) -> Floats:
-        """gamma where the priors would have it."""
-        guessed = self.rows @ self.guess
-        values = [
+    def starts(self, space: Space, conflict: bool) -> Floats:
+        """Where priors may `conflict` with the data, also at their centre with large scales."""
+        if not conflict:
+            return space.start()[None]
+        guessed = self.origins + self.rows @ self.guess
+        centres = [
             g if p.kind == "flat" else p.typical for p, g in zip(self.priors, guessed, strict=True)
         ]
-        return np.linalg.solve(self.rows, np.array(values))
+        starts = np.array([space.start(stretch) for stretch in (1, 0.05, 10)])
+        starts[-1, : self.width] = np.linalg.solve(self.rows, np.array(centres) - self.origins)
+        return starts
 
     def report(self, values: Floats) -> Floats:
         return self.basis.origin[:, None] + self.basis.transform @ values.T
@@ -90,3 +70,39 @@ class Coefficients:
         columns = np.einsum("pf,pm->fm", self.basis.transform, x)
         linear = gamma * columns if self.width == 1 else gamma @ columns
         return np.asarray(linear + np.einsum("p,pm->m", self.basis.origin, x))
+
+    def given_priors(self) -> dict[str, Prior]:
+        """The user's, for another pooling. That always estimates the mean afresh."""
+        return {
+            p.name: p.prior
+            for p in self.parameters
+            if p.prior and not p.prior.default and (p.free or p.name != INTERCEPT)
+        }
+
+
+class CountCoefficients(Coefficients):
+    """With orthonormal columns `x` (free, R). A default prior is on gamma, so that neither a unit
+    nor an origin can change the fit."""
+
+    def __init__(
+        self, data: Reduced, given: Priors, intercept: Prior, slope: Prior, level: float
+    ) -> None:
+        """`level` is a guess at the linear predictor; `intercept` is the default prior on its mean."""
+        priors = [given.find(column.name, "coef", "coefficient") for column in data.design.fixed]
+        basis, self.x = whiten(data, priors, data.row_weights)
+        self.offset = data.offset + np.einsum("p,pr->r", basis.origin, data.linear.x)
+        one, offset = (
+            np.einsum("pr,r,r->p", self.x, a, data.row_weights) for a in (data.one, self.offset)
+        )
+        centres = np.zeros(len(priors))
+        centres[basis.free] = np.round(intercept.typical * one - offset, 9) + 0.0
+        parameters = []
+        for column, prior, centre in zip(data.design.fixed, priors, centres, strict=True):
+            usual, remark = slope, "per SD of its centred column"
+            if column.name == INTERCEPT:
+                usual, remark = intercept, CENTRED * (len(self.x) > 1)
+            usual = default(usual.kind, centre, usual.arguments[1])
+            parameters.append(
+                Parameter(column.name, prior or usual, "coef", "" if prior else remark)
+            )
+        super().__init__(parameters, basis, level * one - offset, defaults_on_gamma=True)

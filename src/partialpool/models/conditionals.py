@@ -3,6 +3,7 @@
 Each works on a scale where it is close to normal: the value itself, its log or its logit.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -47,6 +48,10 @@ class Conditional(Protocol):
     @property
     def link(self) -> Link: ...
 
+    @property
+    def smooth(self) -> bool:
+        """Whether small cumulants mean that it is nearly normal."""
+
     def moments(self) -> tuple[Floats, Floats]:
         """Mean and variance of the value."""
 
@@ -68,6 +73,7 @@ class Normal:
     mean: Floats
     variance: Floats
     link: Link = IDENTITY
+    smooth: bool = True
 
     def moments(self) -> tuple[Floats, Floats]:
         return self.mean, self.variance
@@ -77,6 +83,45 @@ class Normal:
 
     def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
         return normal_distribution(x, self.mean[:, columns], self.variance[:, columns])
+
+
+@dataclass(frozen=True)
+class Exact:
+    """Values that the hyperparameters leave no freedom."""
+
+    at: Floats  # on the working scale
+    link: Link = IDENTITY
+    smooth: bool = False
+
+    def moments(self) -> tuple[Floats, Floats]:
+        return self.link.value(self.at), np.zeros(self.at.shape)
+
+    def cumulants(self) -> tuple[Floats, ...]:
+        return self.at, np.zeros(self.at.shape)
+
+    def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
+        below = self.at[:, columns] <= x
+        return below.astype(float), np.zeros(below.shape)
+
+
+@dataclass(frozen=True)
+class Closed:
+    """A whole posterior in closed form, of a model without hyperparameters. Arrays are (M,)."""
+
+    mean: Floats
+    variance: Floats
+    quantile: Callable[[float], Floats]
+    link: Link = IDENTITY
+    smooth: bool = False
+
+    def moments(self) -> tuple[Floats, Floats]:
+        return self.mean[None], self.variance[None]
+
+    def cumulants(self) -> tuple[Floats, ...]:
+        raise TypeError("a closed form is never mixed")
+
+    def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
+        raise TypeError("a closed form is never mixed")
 
 
 def _log_gamma_cumulants(shape: Floats) -> list[Floats]:
@@ -104,6 +149,7 @@ class Beta:
     a: Floats
     b: Floats
     link: Link = LOGIT
+    smooth: bool = True
 
     def moments(self) -> tuple[Floats, Floats]:
         total = self.a + self.b
@@ -133,6 +179,7 @@ class Gamma:
     shape: Floats
     rate: Floats
     link: Link = LOG
+    smooth: bool = True
 
     def moments(self) -> tuple[Floats, Floats]:
         mean = self.shape / self.rate

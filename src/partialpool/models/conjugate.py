@@ -14,17 +14,19 @@ from partialpool.data.reduce import log_constants
 from partialpool.data.reduced import Reduced
 from partialpool.errors import InputError, listing, plain, quoted
 from partialpool.models.base import Answer, Ask, Family, Given, Layers, Model, Term
-from partialpool.models.coefficients import Coefficients
-from partialpool.models.conditionals import Conditional
+from partialpool.models.coefficients import CountCoefficients
+from partialpool.models.conditionals import Conditional, Exact
 from partialpool.models.counts import (
     Counted,
     CountsUnpooled,
     count_notes,
     extra_variation_note,
+    observation_layer,
     rate_tails,
     ratio,
     repeat_statistic,
     separation_tails,
+    success_remarks,
     totals,
 )
 from partialpool.models.effects import (
@@ -73,7 +75,7 @@ class Conjugate(Family):
     """The population has the mean link^-1(x.beta) and the concentration dispersion^-2."""
 
     counted: Counted
-    words: tuple[str, str]  # the observation's and the population's distributions
+    population: str  # its distribution, in symbols
 
     @abstractmethod
     def default_priors(self, level: float) -> tuple[Prior, Prior, Prior]:
@@ -107,7 +109,7 @@ class Conjugate(Family):
         self._check_shape()
         level = self.counted.level(data)
         intercept, slope, usual = self.default_priors(level)
-        self.coefficients = Coefficients(data, request.priors, intercept, slope, level)
+        self.coefficients = CountCoefficients(data, request.priors, intercept, slope, level)
         self.y, self.size = totals(data, 0)
         prior = request.priors.find("dispersion", None, "scale") or usual
         self.dispersion = Scale(Parameter("dispersion", prior), *self._guess(level))
@@ -172,11 +174,9 @@ class Conjugate(Family):
         return np.concatenate(each(batch, chunks(len(theta), 2e-3 / self.cost))) + self.constant
 
     def starts(self) -> Floats:
-        starts = [self.space.start()]
-        if self.request.priors.given and len(self.y) < 10_000:  # a prior may conflict with the data
-            starts += [self.space.start(stretch) for stretch in (0.05, 10)]
-            starts[-1][: self.coefficients.width] = self.coefficients.prior_centre()
-        return np.array(starts)
+        return self.coefficients.starts(
+            self.space, bool(self.request.priors.given) and len(self.y) < 10_000
+        )
 
     def _pieces(self, theta: Floats, ask: Ask) -> tuple[Floats, Floats, Floats, Floats]:
         gamma, concentration = self._split(theta)
@@ -191,6 +191,12 @@ class Conjugate(Family):
         return partial(self._answer, theta)
 
     def _answer(self, theta: Floats, asks: Sequence[Ask]) -> list[Answer]:
+        if self.pinned:
+            gamma = self._split(theta)[0]
+            return [
+                Answer(Exact(self.coefficients.predict(gamma, a.linear.x), self.counted.link))
+                for a in asks
+            ]
         return [Answer(*self.update(*self._pieces(theta, ask))) for ask in asks]
 
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
@@ -237,42 +243,29 @@ class Conjugate(Family):
     def traits(self, term: Term) -> list[Floats]:
         return [self.size, self.y, (self.y + 0.5) / (self.size + self.size.mean() / 100)]
 
-    def raw(self, term: Term) -> Floats:
+    def raw(self, term: Term, theta: Floats) -> Floats:
         return ratio(self.y, self.size)
 
-    def unpooled(self, factor: int) -> Model:
-        return CountsUnpooled(
-            self.request, self.data, self.counted, self.terms[0], self.y, self.size
-        )
+    def unpooled(self, factor: int) -> list[Model]:
+        return [
+            CountsUnpooled(self.request, self.data, self.counted, self.terms[0], self.y, self.size)
+        ]
 
     def complete(self) -> Model:
-        priors = {
-            p.name: p.prior for p in self.coefficients.parameters if p.prior and not p.prior.default
-        }
-        if INTERCEPT in priors and priors[INTERCEPT].known is not None:
-            del priors[INTERCEPT]
-        given = Priors().replacing(priors | {"dispersion": known(0)})
+        given = Priors().replacing(self.coefficients.given_priors() | {"dispersion": known(0)})
         return type(self)(replace(self.request, priors=given, method="bayes"), self.data)
 
     def layers(self) -> Layers:
-        formula, term, link = self.request.formula, self.counted.term, self.counted.link.name
-        name, group = plain(show(formula.response)), plain(self.data.factors[0].name)
-        size = plain(show(formula.size)) if formula.size else "1"
-        value = f"{term}[{group}]"
-        mean = f"{link}(mean) = {predictor_text(self.data, effects=False)}"
-        remarks = own_value_remarks(self.data)
-        if success := self.data.design.coding.success:
-            remarks.append(f"A success is {name} = {quoted(success)}.")
+        value = f"{self.counted.term}[{plain(self.data.factors[0].name)}]"
+        mean = f"{self.counted.link.name}(mean) = {predictor_text(self.data, effects=False)}"
+        remarks = [*own_value_remarks(self.data), *success_remarks(self.data)]
         return Layers(
-            (
-                f"Each {name} is a count, at its group's {term}.",
-                f"{name} ~ {self.words[0].format(size, value)}",
-            ),
-            [(exchangeable_text(self.data, 0), f"{value} ~ {self.words[1]}, {mean}")],
+            observation_layer(self.data, self.counted, value),
+            [(exchangeable_text(self.data, 0), f"{value} ~ {self.population}, {mean}")],
             [*remarks, "A dispersion of zero would mean that all groups are alike."],
         )
 
-    def notes(self) -> list[str]:
+    def notes(self, theta: Floats) -> list[str]:
         general = "binomial" if self.counted.bounded else "poisson"
         remedy = (
             f"Give each row an id and its own effect: (1 | {self.data.factors[0].name}/id) "

@@ -9,12 +9,13 @@ from scipy.special import chdtrc
 
 from partialpool.arrays import Bools, Floats, Ints, sum_by
 from partialpool.data.reduced import Reduced
-from partialpool.errors import InputError, listing, plain
+from partialpool.errors import InputError, listing, plain, quoted
 from partialpool.models.base import Answer, Ask, Given, Model, Tail, Term
-from partialpool.models.coefficients import Coefficients
+from partialpool.models.coefficients import CountCoefficients
 from partialpool.models.conditionals import LOG, LOGIT, Beta, Conditional, Gamma, Link
 from partialpool.models.space import Space
 from partialpool.spec.request import Request
+from partialpool.spec.syntax import show
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ def _escape(x: Floats, sign: Floats) -> Floats | None:
 
 
 def separated(
-    data: Reduced, counted: Counted, block: Coefficients, kinds: Sequence[str] | None = None
+    data: Reduced, counted: Counted, block: CountCoefficients, kinds: Sequence[str] | None = None
 ) -> list[str]:
     """The coefficients, among those with these kinds of prior, that the data push without end."""
     names = [p.name for p, free in zip(block.parameters, block.basis.free, strict=True) if free]
@@ -136,7 +137,7 @@ def separated(
 
 
 def separation_tails(
-    request: Request, data: Reduced, counted: Counted, block: Coefficients
+    request: Request, data: Reduced, counted: Counted, block: CountCoefficients
 ) -> list[Tail]:
     """A separated coefficient keeps its prior's tail."""
     if request.method != "bayes" and (names := separated(data, counted, block)):
@@ -151,7 +152,7 @@ def separation_tails(
     return [Tail((), tuple(names), bound)] if names else []
 
 
-def rate_tails(counted: Counted, block: Coefficients, pinned: bool) -> list[Tail]:
+def rate_tails(counted: Counted, block: CountCoefficients, pinned: bool) -> list[Tail]:
     """A rate that no data bound is exp of its coefficients, whose priors may be too heavy for it."""
     return [
         Tail((axis,), (), 1 / prior.arguments[1] if prior.kind == "logistic" else 0.5)
@@ -160,7 +161,23 @@ def rate_tails(counted: Counted, block: Coefficients, pinned: bool) -> list[Tail
     ]
 
 
-def count_notes(data: Reduced, counted: Counted, block: Coefficients) -> list[str]:
+def observation_layer(data: Reduced, counted: Counted, value: str) -> tuple[str, str]:
+    formula = data.design.formula
+    name, size = plain(show(formula.response)), plain(show(formula.size)) if formula.size else "1"
+    if counted.bounded:
+        return f"Each {name} counts successes.", f"{name} ~ Binomial({size}, {value})"
+    factors = [size] * bool(formula.size) + (
+        [f"exp({plain(show(formula.offset))})"] if formula.offset else []
+    )
+    return f"Each {name} counts events.", f"{name} ~ Poisson({'·'.join([*factors, value])})"
+
+
+def success_remarks(data: Reduced) -> list[str]:
+    name, success = plain(show(data.design.formula.response)), data.design.coding.success
+    return [f"A success is {name} = {quoted(success)}."] if success else []
+
+
+def count_notes(data: Reduced, counted: Counted, block: CountCoefficients) -> list[str]:
     if not data.y.any() or (counted.bounded and (data.y == data.size).all()):
         what = "no events at all" if not data.y.any() else "only successes"
         return [

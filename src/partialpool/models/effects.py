@@ -106,7 +106,7 @@ def predictor_text(data: Reduced, effects: bool = True) -> str:
     parts = [INTERCEPT if part == "b" else part for part in _sum_of(data.design.fixed, "b")]
     for factor in data.factors if effects else ():
         parts += _sum_of(factor.effects.columns, f"u[{plain(factor.name, 40)}]")
-    if data.design.formula.offset is not None:
+    if data.design.formula.offset is not None and data.offset.any():
         parts.append(plain(show(data.design.formula.offset), 40))
     return " + ".join(parts) or "0"
 

@@ -14,7 +14,7 @@ from partialpool.work import CHUNK, chunks
 
 class GammaPoisson(Conjugate):
     counted = Counted(bounded=False)
-    words = ("Poisson({}·{})", "Gamma(alpha, beta), alpha = 1 / dispersion², mean = alpha / beta")
+    population = "Gamma(alpha, beta), alpha = 1 / dispersion², mean = alpha / beta"
 
     def default_priors(self, level: float) -> tuple[Prior, Prior, Prior]:
         """At `level` the intercept's prior rises as rate^(1/2): half an event, as in Jeffreys's."""

@@ -13,7 +13,7 @@ from partialpool.data.reduced import Reduced
 from partialpool.errors import InputError, plain
 from partialpool.models import lanes
 from partialpool.models.base import Answer, Ask, Family, Given, Layers, Model, Term
-from partialpool.models.conditionals import Normal
+from partialpool.models.conditionals import Exact, Normal
 from partialpool.models.covariance import covariances, factor_root
 from partialpool.models.effects import (
     effect_rank,
@@ -85,7 +85,7 @@ class NormalModel(Family):
             for f, factor in enumerate(data.factors)
             for t, column in enumerate(factor.effects.columns)
         ]
-        self.tails = scale_tails(self.space, self._decay)
+        self.tails = scale_tails(self.space, self.decay)
         self.check([[scale.parameters[0] for scale in scales] for scales in self.scales])
         self.solver = prepared.solver()
         self.cost, self.batch = self.solver.cost, self.solver.batch if prepared.nested else 1024
@@ -96,8 +96,7 @@ class NormalModel(Family):
         if (
             finest < 1e-3 * prepared.spread and self.blocks
         ):  # least squares left too much in y for such precision
-            theta = self.space.decode(self.space.start()[None])[0]
-            self.prepared = prepared.shifted(self._state(theta).coefficients()[0][:, 0])
+            self.prepared = prepared.shifted(self.coefficient_guess()[0])
             self.solver = self.prepared.solver()
         self.stretches = self._stretches()
 
@@ -109,6 +108,11 @@ class NormalModel(Family):
         guess = prior.known or math.sqrt(min(variances, default=self.prepared.spread**2 / 2))
         return Scale(Parameter("sigma", prior), guess or 1.0)
 
+    def coefficient_guess(self) -> tuple[Floats, Floats]:
+        """gamma's mean, and an upper triangular root of its covariance, at the guessed scales."""
+        mean, root = self._state(self.space.decode(self.space.start()[None])[0]).coefficients()
+        return mean[:, 0], root[:, :, 0].T
+
     def _stretches(self) -> list[float]:
         """A prior that conflicts with the data makes a second mode, with a large SD or a small one."""
         guesses = [scale.guess for scales in self.scales for scale in scales if scale.axes]
@@ -118,7 +122,7 @@ class NormalModel(Family):
         conflict = np.abs(rows[:, -1]) / np.linalg.norm(rows[:, :-1], axis=1)
         return [1.0, 0.02, 5.0 + conflict.max(initial=0)]
 
-    def _decay(self, grown: tuple[Scale, ...]) -> float:
+    def decay(self, grown: tuple[Scale, ...]) -> float:
         """Each dimension that growing scales spread over costs a power, unless a flat prior has it."""
         flat = [i for i, p in enumerate(self.integrated) if p.prior and p.prior.kind == "flat"]
         if any(scale is self.noise for scale in grown):
@@ -172,8 +176,13 @@ class NormalModel(Family):
         answers = []
         replies = state.solution.reply(queries)
         for ask, query, constant, reply in zip(asks, queries, constants, replies, strict=True):
+            if ask.quantity == "sigma":
+                answers.append(Answer(Exact(state.sigma[:, None] + np.zeros(len(query)))))
+                continue
             mean = lanes.dot(reply.loadings, weights) + constant
-            variance = state.sigma[:, None] ** 2 * reply.variance
+            variance = state.sigma[:, None] ** 2 * (
+                reply.variance + (ask.quantity == "observation") / ask.linear.size
+            )
             # ml plugs the coefficients in; their own rows still get a standard error.
             if self.request.method != "ml" or not any(z.any() for z in query.z):
                 spread = _spread(root, reply.loadings[:-1])
@@ -206,15 +215,15 @@ class NormalModel(Family):
         part, t = self.prepared.projections[term.factor], term.column
         return [part.r[t, t], part.c[t, -1], part.c[t, -1] / (np.abs(part.r[t, t]) + _TINY)]
 
-    def raw(self, term: Term) -> Floats:
-        unpooled = self.unpooled(term.factor)
+    def raw(self, term: Term, theta: Floats) -> Floats:
+        unpooled = NormalUnpooled(self.request, self.prepared, term.factor, self.noise, self.terms)
         parts = chunks(len(self.data.factors[term.factor]), CHUNK)
         return np.concatenate(
             each(lambda part: unpooled.estimate(self.ask(term, part).linear)[0], parts)
         )
 
-    def unpooled(self, factor: int) -> NormalUnpooled:
-        return NormalUnpooled(self.request, self.prepared, factor, self.noise, self.terms)
+    def unpooled(self, factor: int) -> list[Model]:
+        return [NormalUnpooled(self.request, self.prepared, factor, self.noise, self.terms)]
 
     def complete(self) -> Model:
         priors = {p.name: p.prior for p in self.integrated if p.prior}
@@ -267,7 +276,7 @@ class NormalModel(Family):
             own_value_remarks(self.data),
         )
 
-    def notes(self) -> list[str]:
+    def notes(self, theta: Floats) -> list[str]:
         return [
             *few_groups_notes(self.data, self.scales, self.request.method),
             *error_notes(self.data),
@@ -294,7 +303,7 @@ class _Complete(NormalModel):
         return self.full.groups(term)
 
     def ask(self, term: Term, groups: Index = slice(None)) -> Ask:
-        return Ask(self.full.ask(term, groups).linear)
+        return replace(self.full.ask(term, groups), factor=None)
 
     def traits(self, term: Term) -> list[Floats]:
         return self.full.traits(term)

@@ -107,7 +107,9 @@ class NormalData:
         """A query in the solver's terms, and the constant (M,) to add to its answer."""
         z = tuple(centring.apply(z) for centring, z in zip(self.centrings, query.z, strict=False))
         x = np.einsum("pf,pm->fm", self.basis.transform, query.x)
-        return Linear(x, z, query.codes), np.einsum("p,pm->m", self.basis.origin, query.x)
+        return Linear(x, z, query.codes), np.einsum(
+            "p,pm->m", self.basis.origin, query.x
+        ) + query.offset
 
     @cached_property
     def order(self) -> list[int]:

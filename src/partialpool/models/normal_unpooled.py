@@ -1,16 +1,17 @@
 """No pooling for normal data: one factor's effects have flat priors, and sigma is shared."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
+from scipy.special import chdtri, gammaln, stdtrit
 
-from partialpool.arrays import Floats
+from partialpool.arrays import Floats, sum_by
 from partialpool.data.reduced import Linear
 from partialpool.errors import InputError
 from partialpool.models import lanes
 from partialpool.models.base import Answer, Ask, Given, Model, Term
-from partialpool.models.conditionals import Normal
+from partialpool.models.conditionals import Closed, Normal
 from partialpool.models.effects import scale_tails
 from partialpool.models.normal_data import NormalData
 from partialpool.models.space import Parameter, Scale, Space
@@ -89,3 +90,44 @@ class NormalUnpooled(Model):
             normal = Normal(np.broadcast_to(mean, variance.shape), variance)
             answers.append(Answer(normal, np.zeros(variance.shape)))
         return answers
+
+
+class OwnNoiseUnpooled(NormalUnpooled):
+    """Each group also has its own sigma, with a flat prior on its log."""
+
+    def __init__(
+        self, request: Request, prepared: NormalData, factor: int, terms: list[Term]
+    ) -> None:
+        super().__init__(request, prepared, factor, None, terms)
+        self.integrated = []
+
+    @cached_property
+    def residuals(self) -> tuple[Floats, Floats]:
+        """Each group's sum of squares and degrees of freedom; NaN where it has none."""
+        part, rows = self.prepared.projections[self.factor], self.data.factors[self.factor].rows
+        weights = np.append(-self.within.slopes, 1)
+        squares = sum_by(
+            part.residual_codes, (weights @ part.residual[-len(weights) :]) ** 2, len(rows)
+        )
+        freedom = rows - np.count_nonzero(np.einsum("aaj->aj", part.r), axis=0)
+        return squares, np.where(freedom > 0, freedom, np.nan)
+
+    def raw_sigmas(self) -> Floats:
+        return np.sqrt(np.divide(*self.residuals))
+
+    def _answer(self, sigma: Floats, asks: Sequence[Ask]) -> list[Answer]:
+        return [Answer(self._closed(ask), np.zeros((1, len(ask.linear)))) for ask in asks]
+
+    def _closed(self, ask: Ask) -> Closed:
+        squares, freedom = (values[ask.linear.codes[self.factor]] for values in self.residuals)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            second = np.where(freedom <= 2, np.inf, squares / (freedom - 2))
+            if ask.quantity == "sigma":
+                ratio = np.exp(gammaln((freedom - 1) / 2) - gammaln(freedom / 2))
+                mean = np.sqrt(squares / 2) * ratio
+                variance = np.where(freedom <= 2, np.inf, second - mean**2)
+                return Closed(mean, variance, lambda p: np.sqrt(squares / chdtri(freedom, p)))
+        centre, unit = self.estimate(ask.linear)
+        scale = np.sqrt(unit * squares / freedom)
+        mean = np.where(freedom > 1, centre, np.nan)
+        return Closed(mean, unit * second, lambda p: centre + scale * stdtrit(freedom, p))

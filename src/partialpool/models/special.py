@@ -8,7 +8,7 @@ from partialpool.arrays import Floats
 _STIRLING_FROM = 30.0
 
 
-def _stirling_remainder(x: Floats) -> Floats:
+def stirling_remainder(x: Floats) -> Floats:
     square = 1 / (x * x)
     return np.asarray((1 / 12 - square * (1 / 360 - square * (1 / 1260 - square / 1680))) / x)
 
@@ -16,7 +16,7 @@ def _stirling_remainder(x: Floats) -> Floats:
 def log_rising(a: Floats, k: Floats) -> Floats:
     """log Gamma(a + k) - log Gamma(a), for arrays of one shape."""
     result = k * np.log(a) + (a + k - 0.5) * np.log1p(k / a) - k
-    result += _stirling_remainder(a + k) - _stirling_remainder(a)
+    result += stirling_remainder(a + k) - stirling_remainder(a)
     small = a < _STIRLING_FROM
     result[small] = gammaln(a[small] + k[small]) - gammaln(a[small])
     return np.asarray(result)

@@ -1,5 +1,6 @@
 """Everything that a user asked of a fit, checked, apart from the data."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -13,9 +14,16 @@ POOLINGS = ("partial", "none", "complete")
 DEFAULT_TOLERANCE = 0.01
 
 # What each family observes: the data layer needs to know no more than this.
-OBSERVES = {"normal": "measurements", "beta-binomial": "successes", "gamma-poisson": "events"}
+OBSERVES = {
+    "normal": "measurements",
+    "beta-binomial": "successes",
+    "gamma-poisson": "events",
+    "binomial": "successes",
+    "poisson": "events",
+}
+_CONJUGATE = ("beta-binomial", "gamma-poisson")
 _SIZES = {"measurements": ("se", "var"), "successes": ("trials",), "events": ("exposure",)}
-_DEFAULT_FAMILY = {"trials": "beta-binomial", "exposure": "gamma-poisson"}
+_DEFAULT_FAMILY = {"trials": "binomial", "exposure": "poisson"}
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,8 @@ class Request:
     method: str
     tolerance: float
     seed: int
+    own_noise: bool
+    effects_df: float | None  # None for normal effects
 
     @property
     def observes(self) -> str:
@@ -54,12 +64,40 @@ def probabilities(level: float) -> tuple[float, float, float]:
     return (1 - level) / 2, 0.5, (1 + level) / 2
 
 
+def _own_noise(noise: str, formula: Formula, family: str) -> bool:
+    own = choice("noise", noise, ("shared", "per-group")) == "per-group"
+    if own and (family != "normal" or formula.size is not None or not formula.varying):
+        raise InputError(
+            "noise='per-group' is for raw normal measurements with a group term. Counts and known "
+            "errors have no sigma to estimate, so leave it out for them."
+        )
+    return own
+
+
+def _effects_df(effects: str, formula: Formula, family: str) -> float | None:
+    if effects == "normal":
+        return None
+    found = re.fullmatch(r"\s*student_t\s*\(\s*([0-9]+\.?[0-9]*)\s*\)\s*", str(effects))
+    if not found or not 1 <= float(found[1]) <= 1000:
+        raise InputError(
+            f"effects can't be {quoted(effects)}. Choose 'normal', or 'student_t(4)' with 1 to "
+            "1000 degrees of freedom."
+        )
+    if family in _CONJUGATE or not formula.varying:
+        raise InputError(
+            "Student-t effects need a group term, and the family normal, binomial or poisson."
+        )
+    return float(found[1])
+
+
 def make_request(
     formula: str,
     *,
     family: str | None = None,
     priors: Mapping[str, object] | None = None,
     method: str = "bayes",
+    noise: str = "shared",
+    effects: str = "normal",
     tolerance: float | None = None,
     seed: int = 0,
 ) -> Request:
@@ -84,4 +122,6 @@ def make_request(
         choice("method", method, METHODS),
         float(tolerance),
         whole("seed", seed, 0),
+        _own_noise(noise, parsed, family),
+        _effects_df(effects, parsed, family),
     )

@@ -1,0 +1,87 @@
+"""What models share whose coefficients are hyperparameters, beside their effects' covariances."""
+
+import copy
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+
+from partialpool.arrays import Bools, Floats
+from partialpool.models.base import Model, Tail
+from partialpool.models.coefficients import Coefficients
+from partialpool.models.covariance import Centring, Covariance, factor_root
+from partialpool.models.effects import (
+    group_layers,
+    own_value_remarks,
+    scale_tails,
+)
+from partialpool.models.space import Scale, Space
+
+_FINEST = 4.0
+
+
+class MixedModel(Model):
+    coefficients: Coefficients
+    centrings: list[Centring]
+    blocks: list[list[Covariance]]
+    pinned = False  # whether no group has an effect
+    fineness = 1.0  # of the inner rule
+
+    def assemble(self, others: Sequence[Scale], tails: Sequence[Tail] = ()) -> None:
+        """Completes a model that has the three attributes above. `others` come last in theta."""
+        self.space = Space(
+            [self.coefficients, *(b for blocks in self.blocks for b in blocks), *others]
+        )
+        self.scales = [
+            [scale for block in blocks for scale in block.scales] for blocks in self.blocks
+        ]
+        # A coefficient under a flat prior ranges as widely as the scales do.
+        flat = [p.name for p in self.coefficients.parameters if p.prior and p.prior.kind == "flat"]
+        grown = [
+            replace(t, names=(*t.names, *flat)) if t.bound > 0 else t
+            for t in scale_tails(self.space, self.decay)
+        ]
+        self.tails = [*tails, *grown]
+        self.check([[scale.parameters[0] for scale in scales] for scales in self.scales])
+
+    @abstractmethod
+    def decay(self, grown: tuple[Scale, ...]) -> float:
+        """The power at which the likelihood falls as these scales grow."""
+
+    def unpack(self, theta: Floats) -> tuple[Floats, list[Floats], list[Floats]]:
+        """gamma (K, p), each factor's root (K, q, q), and the other scales (K, 1)."""
+        gamma, *values = self.space.split(theta)
+        return (
+            gamma,
+            [factor_root(blocks, [values.pop(0) for _ in blocks]) for blocks in self.blocks],
+            values,
+        )
+
+    def starts(self) -> Floats:
+        return self.coefficients.starts(
+            self.space, bool(self.request.priors.given) and self.cost < 1e-3
+        )
+
+    def refined(self) -> Self | None:
+        if self.fineness >= _FINEST or self.pinned:
+            return None
+        finer = copy.copy(self)
+        finer.fineness = self.fineness * math.sqrt(2)
+        return finer
+
+    def effect_layers(self) -> tuple[list[tuple[str, str]], list[str]]:
+        """The groups' layers, and remarks."""
+        df, remarks = self.request.effects_df, own_value_remarks(self.data)
+        if df is None:
+            return group_layers(self.data, self.blocks), remarks
+        remarks.append(
+            "The effects are Student-t, so sd(...) is their scale, which is below their SD."
+        )
+        return group_layers(self.data, self.blocks, f"StudentT({df:g}, 0, {{}})"), remarks
+
+    def tail_bounds(self, unseen: Bools) -> Floats:
+        """For values with an effect that no data inform."""
+        return np.where(unseen, self.request.effects_df or np.inf, np.inf)
