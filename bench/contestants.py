@@ -77,6 +77,18 @@ def nutpie_slopes(formula, data, options):
     return _sampling_alone(model)
 
 
+def nutpie_logistic(formula, data, options):
+    import pymc as pm
+
+    slopes = [data["x"]] if "x" in data else [data["period"] == level for level in (2, 3, 4)]
+    x, g = np.column_stack([np.ones(len(data["g"])), *slopes]), data["g"] - data["g"].min()
+    with pm.Model() as model:
+        effects = pm.HalfNormal("sd", 1) * pm.Normal("effects", shape=g.max() + 1)
+        linear = x @ pm.Normal("beta", 0, 5, shape=x.shape[1]) + effects[g]
+        pm.Binomial("y", data.get("n", 1), logit_p=linear, observed=data.get("k", data.get("y")))
+    return _sampling_alone(model)
+
+
 def bambi_nutpie(formula, data, options):
     import bambi
 

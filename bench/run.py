@@ -129,6 +129,23 @@ ROWS = {
     ],
     "nested, 1,000 x 100 x 5": [faster("nested()", "lme4", 1)],
     "crossed, InstEval": [faster("crossed()", "lme4", 0.5)],
+    "cbpp, warm": [faster("cbpp()", "nutpie_logistic", 2)],
+    "logistic, 1,000 x 20": [
+        faster("logistic(1000)", "nutpie_logistic", 50),
+        faster("logistic(1000)", "lme4", 2),
+        faster("logistic(1000)", "mixedlm", 0.5),
+    ],
+    "logistic, 10,000 x 20": [faster("logistic(10**4)", "mixedlm", 0.5)],
+    "1,000,000 binomial groups": [
+        faster(
+            "proportions(10**6, 'binomial')",
+            "ours",
+            1 / 3,
+            peer_workload=SHOPS,
+            name="our beta-binomial",
+        )
+    ],
+    "first run's compile time, logistic": [compiling("logistic(20)")],
     "first run's compile time, eight schools": [compiling("schools()")],
 }
 

@@ -72,3 +72,23 @@ def crossed():
     table = _classic("InstEval")
     data = {"y": table["y"].astype(float), "s": table["s"], "d": table["d"]}
     return "y ~ (1 | s) + (1 | d)", {name: column.to_numpy() for name, column in data.items()}, {}
+
+
+def cbpp():
+    table = _classic("cbpp")
+    data = {
+        "k": table["incidence"],
+        "n": table["size"],
+        "period": table["period"],
+        "g": table["herd"],
+    }
+    options = {"priors": {"coef": "normal(0, 5)", "sd": "half_normal(1)"}}
+    columns = {name: column.to_numpy() for name, column in data.items()}
+    return "k | trials(n) ~ factor(period) + (1 | g)", columns, options
+
+
+def logistic(groups):
+    rng = np.random.default_rng(0)
+    g, x = np.repeat(np.arange(groups), 20), rng.normal(size=groups * 20)
+    y = rng.binomial(1, 1 / (1 + np.exp(0.5 - 0.5 * x - rng.normal(size=groups)[g])))
+    return "y ~ x + (1 | g)", {"y": y, "x": x, "g": g}, {"family": "binomial"}

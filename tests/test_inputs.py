@@ -10,7 +10,12 @@ import partialpool as pp
 
 META = "y | se(se) ~ (1 | g)"
 RAW = "y ~ (1 | g)"
-COUNTS = {"beta-binomial": "k | trials(n) ~ (1 | g)", "gamma-poisson": "k | exposure(n) ~ (1 | g)"}
+COUNTS = {
+    "binomial": "k | trials(n) ~ (1 | g)",
+    "poisson": "k ~ offset(log(n)) + (1 | g)",
+    "beta-binomial": "k | trials(n) ~ (1 | g)",
+    "gamma-poisson": "k | exposure(n) ~ (1 | g)",
+}
 count_families = pytest.mark.parametrize("family", COUNTS)
 
 

@@ -28,6 +28,8 @@ MODELS = [
     ("y ~ x * u + (x | g)", "normal"),
     ("k | trials(n) ~ u + (1 | g)", "beta-binomial"),
     ("k | exposure(n) ~ u + (1 | g)", "gamma-poisson"),
+    ("k | trials(n) ~ u + (1 | g)", "binomial"),
+    ("k | exposure(n) ~ u + (1 | g)", "poisson"),
 ]
 models = pytest.mark.parametrize(("formula", "family"), MODELS)
 

@@ -140,14 +140,19 @@ def integrate_model(model: Model) -> Posterior:
         )
     inner_error = 0.0
     if finer := model.refined():
-        points = integral.nodes.points[integral.nodes.spaced(3 if model.cost > 5e-3 else 12)]
+        points = integral.nodes.points[
+            integral.nodes.spaced(2 + int(min(10, 1e5 / len(model.data.y))))
+        ]
         change = finer.log_likelihood(theta(points)) - model.log_likelihood(theta(points))
         inner_error = 2 * change.std() + probes.differences(finer, points)
         if not inner_error <= inner_share * tolerance and finer.refined():
             return integrate_model(finer)
         integral = replace(integral, log_value=integral.log_value + change.mean())
-    values = sum(map(model.groups, model.terms))
-    nodes, thinning_error = probes.thinned(integral.nodes, values, THINNING_SHARE * tolerance)
+    values = model.inner_nodes * sum(map(model.groups, model.terms))
+    left = (0.99 - QUANTILE_SHARE) * tolerance - integral.node_error - inner_error
+    nodes, thinning_error = probes.thinned(
+        integral.nodes, values, float(np.clip(left / tolerance, THINNING_SHARE, 0.4)) * tolerance
+    )
     error = integral.node_error + thinning_error + QUANTILE_SHARE * tolerance
     error = max(integral.error, error) + inner_error
     accuracy = Accuracy(

@@ -12,7 +12,7 @@ from partialpool.integrate.surrogate import integrate_by_surrogate
 from partialpool.integrate.target import Integral, Point, Target
 
 # Seconds a point above which a polynomial is worth a try.
-_SURROGATE_FROM = {1: np.inf, 2: 2e-3}
+_SURROGATE_FROM = {1: np.inf, 2: 3e-4}
 _SURROGATE_BEYOND_TWO = 2e-6
 _EMULATOR_FROM = 1e-5
 

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from partialpool.arrays import Bools, Floats
+from partialpool.integrate.cubics import interpolate
 from partialpool.integrate.modes import Mode
 from partialpool.integrate.target import (
     CHECKED,
@@ -81,17 +82,6 @@ class Axis:
 
 def _mesh(coordinates: Sequence[Floats]) -> Floats:
     return np.stack(np.meshgrid(*coordinates, indexing="ij"), axis=-1).reshape(-1, len(coordinates))
-
-
-def interpolate(values: Floats, split: int) -> Floats:
-    """Local cubics along the last axis, at the points of `Axis.cells`."""
-    f = (np.arange(split) + 0.5) / split
-    basis = [f * (f - 1) * (2 - f) / 6, (f * f - 1) * (f - 2) / 2]
-    basis += [f * (f + 1) * (2 - f) / 2, f * (f * f - 1) / 6]
-    padded = np.concatenate([values[..., :1], values, values[..., -1:]], axis=-1)
-    n = values.shape[-1] - 1
-    stencils = np.stack([padded[..., i : i + n] for i in range(4)], axis=-1)
-    return np.asarray(stencils @ np.array(basis)).reshape(*values.shape[:-1], -1)
 
 
 @dataclass(frozen=True)

@@ -69,8 +69,8 @@ class Glm(MixedModel):
         elif self.pinned:
             self.cost = 2e-7 + 8e-9 * len(self.patterns[1])
         else:
-            groups = self.distinct_groups[0]
-            self.cost = (1e-7 * len(groups) + 1e-8 * len(groups.size)) * (
+            groups = self.summed[0]
+            self.cost = (5e-8 * len(groups) + 5e-9 * len(groups.size)) * (
                 20 if request.effects_df else 1
             )
             self.batch, self.inner_nodes = (64, 16) if request.effects_df else (1024, 1)
@@ -79,14 +79,15 @@ class Glm(MixedModel):
         """From the spread of the groups' own logits or logs."""
         codes, data = self.data.linear.codes[f], self.data
         events, size = sum_by(codes, data.y) + 0.5, sum_by(codes, data.size)
-        events, size = events[size > 0], size[size > 0]
+        sample = np.flatnonzero(size > 0)[:: len(size) // 20_000 + 1]
+        events, size = events[sample], size[sample]
         rest = size - events + 1 if self.counted.bounded else size
         variances = 1 / events + self.counted.bounded / rest
         blur = float(np.mean(1 / variances) ** -0.5)
         excess = np.average(
             (np.log(events / rest) - self.level) ** 2 - variances, weights=1 / (variances + 1)
         )
-        guess = math.sqrt(max(excess, min(blur, 1) ** 2 / math.sqrt(len(size) + 4)))
+        guess = math.sqrt(max(excess, min(blur, 1) ** 2 / math.sqrt(len(data.factors[f]) + 4)))
         return [(guess / spread, blur / spread) for spread in self.centrings[f].spreads]
 
     def decay(self, grown: tuple[Scale, ...]) -> float:
@@ -115,6 +116,19 @@ class Glm(MixedModel):
         if self.kinds is None:
             return self.grouped, np.ones(len(self.grouped))
         return self.grouped.take(self.kinds[0]), np.bincount(self.kinds[1]).astype(float)
+
+    @cached_property
+    def interpolated(self) -> tuple[Grouped, Floats] | None:
+        return (
+            None
+            if self.kinds is None
+            else self.distinct_groups[0].interpolated(self.distinct_groups[1])
+        )
+
+    @property
+    def summed(self) -> tuple[Grouped, Floats]:
+        """The finer rule interpolates nothing, so it checks that too."""
+        return (self.fineness == 1 and self.interpolated) or self.distinct_groups
 
     @cached_property
     def patterns(self) -> tuple[Floats, Floats, Floats]:
@@ -164,16 +178,23 @@ class Glm(MixedModel):
             return -np.einsum("kr,r->k", means, size)
 
         def collapsed(task: tuple[slice, slice]) -> Floats:
-            groups, repeats = self.distinct_groups
+            groups, repeats = self.summed
             terms = self._marginals(theta[task[0]], groups.take(task[1]))
             each_group = inner_weights(terms)[1] if self.request.effects_df else terms[:, 0]
             return np.asarray(np.einsum("kj,j->k", each_group, repeats[task[1]]))
 
-        count = len(self.patterns[1] if self.pinned else self.distinct_groups[0])
+        count = len(self.patterns[1] if self.pinned else self.summed[0])
         parts = chunks(count, CHUNK / 4)
         nodes = chunks(len(theta), min(self.batch, 2e-3 * len(parts) / self.cost))
         tasks = [(some, part) for some in nodes for part in parts]
         total = gamma @ self.sufficient[0] + self.sufficient[1]
+        if (
+            not self.pinned and self.summed is self.interpolated
+        ):  # made-up groups have their own events
+            groups, repeats = self.summed
+            total += (gamma @ groups.x[:, 0] + groups.offset[0]) * (
+                groups.pull @ repeats - self.data.y.sum()
+            )
         for (some, _), value in zip(
             tasks, each(fixed if self.pinned else collapsed, tasks), strict=True
         ):

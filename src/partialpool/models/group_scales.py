@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import gammaln
 
 from partialpool.arrays import Floats
-from partialpool.integrate.grid import interpolate
+from partialpool.integrate.cubics import interpolate
 from partialpool.models import lanes
 from partialpool.models.mixtures import choose, gamma_reach, gamma_step, student_scales
 from partialpool.models.special import stirling_remainder

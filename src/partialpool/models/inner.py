@@ -12,19 +12,19 @@ from typing import NamedTuple
 import numpy as np
 
 from partialpool.arrays import Floats, Ints
-from partialpool.models import simd
-from partialpool.models.compiled import kernel
+from partialpool.models.compiled import helper, kernel
+from partialpool.models.simd import WIDTH, Vector, exp, full, lane, load, log, maximum, store, total
 
-BLOCK = 16
 SUMMARIES = 11
 MODE, STEP, LOW, HIGH, LOG_MASS, MEAN, VARIANCE, THIRD, FOURTH, VALUE, VALUE_VARIANCE = range(
     SUMMARIES
 )
 
 _SDS_APART, _MOST_APART, _DROP = 0.9, 0.9, 12.0  # the second keeps clear of A's singularities
-_ROOM = 20 * BLOCK
-_GAUSS = np.polynomial.legendre.leggauss(BLOCK - 1)
-_GAUSS_AT, _GAUSS_WEIGHTS = np.append((_GAUSS[0] + 1) / 2, 0), _GAUSS[1] / 2
+_BLOCKS = 20  # the most, at a fineness of one
+_OFFSETS = np.arange(WIDTH) - (WIDTH - 1) / 2
+_GAUSS = np.polynomial.legendre.leggauss(WIDTH - 1)
+_GAUSS_AT, _GAUSS_WEIGHTS = np.append((_GAUSS[0] + 1) / 2, 0), np.append(_GAUSS[1] / 2, 0)
 
 
 class Rows(NamedTuple):
@@ -43,35 +43,63 @@ class Rows(NamedTuple):
     fineness: float  # 1, or more for a finer and wider rule
 
 
-@kernel
-def _slopes(rows: Rows, k: int, j: int, precision: float, u: float) -> tuple[float, float]:
+class _Group(NamedTuple):
+    k: int
+    first: int
+    last: int
+    pull: float
+    precision: float
+    start: float  # of the search for the mode
+    steepest: float  # the largest |z|
+    largest: float  # of the odds, where exp(eta + u) can be the product of two known numbers
+
+
+@helper
+def _group(rows: Rows, k: int, j: int, precision: float) -> _Group:
+    first, last = rows.starts[j], rows.starts[j + 1]
+    level = steepest = largest = start = 0.0
+    for r in range(first, last):
+        level += rows.eta[k, np.uint64(r)]
+        steepest, largest = (
+            max(steepest, abs(rows.z[np.uint64(r)])),
+            max(largest, rows.odds[k, np.uint64(r)]),
+        )
+    if rows.intercept and last > first:
+        start = (
+            (rows.guess[j] - level / (last - first)) * rows.weight[j] / (rows.weight[j] + precision)
+        )
+    largest = largest if rows.intercept and 1e-100 < largest < 1e100 else np.inf
+    return _Group(k, first, last, rows.pull[j], precision, start, steepest, largest)
+
+
+@helper
+def _slopes(rows: Rows, group: _Group, u: float) -> tuple[float, float]:
     """f'(u) and -f''(u)."""
-    slope, bend = rows.pull[j] - precision * u, precision
-    for r in range(rows.starts[j], rows.starts[j + 1]):
-        z = rows.z[np.uint64(r)]
-        mean = simd.exp(rows.eta[k, np.uint64(r)] + z * u)
+    slope, bend = group.pull - group.precision * u, group.precision
+    factored, factor = group.largest < np.inf, math.exp(min(u, 300.0))
+    for row in range(group.first, group.last):
+        r = np.uint64(row)
+        z = rows.z[r]
+        mean = (
+            rows.odds[group.k, r] * factor
+            if factored
+            else math.exp(min(rows.eta[group.k, r] + z * u, 600.0))
+        )
         rest = 1 / (1 + mean) if rows.logistic else 1.0
-        expected = rows.size[np.uint64(r)] * z * (mean * rest)
+        expected = rows.size[r] * z * (mean * rest)
         slope -= expected
         bend += expected * z * rest
     return slope, bend
 
 
-@kernel
-def _mode(rows: Rows, k: int, j: int, precision: float, within: float) -> tuple[float, float]:
-    """The mode to `within` SDs, by Newton's method in a bracket; and the curvature near it."""
-    first, last = rows.starts[j], rows.starts[j + 1]
-    u, level, unit = 0.0, 0.0, 1e-300
-    for r in range(first, last):
-        level += rows.eta[k, np.uint64(r)]
-        unit = max(unit, abs(rows.z[np.uint64(r)]))
-    if rows.intercept and last > first:
-        u = (rows.guess[j] - level / (last - first)) * rows.weight[j] / (rows.weight[j] + precision)
-    low, high, reach, bend = -np.inf, np.inf, 2 / unit, precision
+@helper
+def _mode(rows: Rows, group: _Group, within: float) -> tuple[float, float]:
+    """The mode, from a step of at most `within` SDs; and the curvature near it."""
+    u, low, high, reach, bend = group.start, -np.inf, np.inf, 2 / (group.steepest + 1e-300), 1.0
     for _ in range(200):
-        slope, bend = _slopes(rows, k, j, precision, u)
+        slope, bend = _slopes(rows, group, u)
         step = slope / bend
-        if step * slope <= within * within and abs(step) * unit < 0.7:
+        if not (step * slope > within * within or abs(step) * group.steepest > 0.7):
             return u + step, bend
         low, high = (u, high) if slope > 0 else (low, u)
         if abs(step) > reach:
@@ -80,162 +108,127 @@ def _mode(rows: Rows, k: int, j: int, precision: float, within: float) -> tuple[
     return u, bend
 
 
-@kernel
-def _evaluate(rows: Rows, k: int, j: int, precision: float, work: Floats, at: int) -> None:
-    """work[1] = f(work[0]) for the block that starts `at`. work[2:] is scratch."""
-    first, last = rows.starts[j], rows.starts[j + 1]
-    base = np.uint64(at)
-    largest = 0.0
-    for r in range(first, last):
-        largest = max(largest, rows.odds[k, np.uint64(r)])
-    for i in range(BLOCK):
-        u = work[0, base + np.uint64(i)]
-        work[2, i], work[3, i], work[4, i] = (
-            simd.exp(u),
-            1.0,
-            (rows.pull[j] - precision * u / 2) * u,
-        )
-    # exp(eta + u) is a product of two known numbers, and single trials can share one logarithm.
-    factored = (
-        rows.intercept and largest * max(work[2, 0], work[2, BLOCK - 2]) < 1e17 and largest > 1e-200
-    )
-    waiting = 0
-    for r in range(first, last):
-        size, odds = rows.size[np.uint64(r)], rows.odds[k, np.uint64(r)]
-        if not factored:
-            eta, z = rows.eta[k, np.uint64(r)], rows.z[np.uint64(r)]
-            for i in range(BLOCK):
-                x = eta + z * work[0, base + np.uint64(i)]
-                softplus = (x if x > 0 else 0.0) + simd.log(1 + simd.exp(-abs(x)))
-                work[4, i] -= size * (softplus if rows.logistic else simd.exp(x))
-        elif not rows.logistic:
-            for i in range(BLOCK):
-                work[4, i] -= size * odds * work[2, i]
+@helper
+def _f(rows: Rows, group: _Group, u: Vector) -> Vector:
+    value, factor = (group.pull - 0.5 * group.precision * u) * u, exp(u)
+    if not group.largest * total(factor) < 1e17:
+        for r in range(group.first, group.last):
+            x = rows.eta[group.k, r] + rows.z[r] * u
+            above = maximum(x, 0.0)
+            value = value - rows.size[r] * (
+                above + log(1.0 + exp(x - 2.0 * above)) if rows.logistic else exp(x)
+            )
+        return value
+    product, waiting = full(1.0), 0
+    for row in range(group.first, group.last):
+        size, odds = rows.size[np.uint64(row)], rows.odds[group.k, np.uint64(row)]
+        if not rows.logistic:
+            value = value - size * odds * factor
         elif size != 1:
-            for i in range(BLOCK):
-                work[4, i] -= size * simd.log(1 + odds * work[2, i])
-        else:
-            for i in range(BLOCK):
-                work[3, i] *= 1 + odds * work[2, i]
-            waiting += 1
-        if waiting == 16 or (waiting and r == last - 1):
-            for i in range(BLOCK):
-                work[4, i] -= simd.log(work[3, i])
-                work[3, i] = 1.0
-            waiting = 0
-    for i in range(BLOCK):
-        work[1, base + np.uint64(i)] = work[4, i]
+            value = value - size * log(1.0 + odds * factor)
+        else:  # single trials share one logarithm, as many as can't overflow
+            product, waiting = product * (1.0 + odds * factor), waiting + 1
+        if waiting == 17 or (waiting and row == group.last - 1):
+            value, product, waiting = value - log(product), full(1.0), 0
+    return value
 
 
-@kernel
+@helper
 def _cover(
-    rows: Rows, k: int, j: int, precision: float, tilt: float, work: Floats
+    rows: Rows, group: _Group, tilt: float, work: Floats
 ) -> tuple[int, int, float, float, float]:
-    """Leaves nodes and weights in work[:2, first:last], covering f(u) + tilt u as well.
+    """Lays blocks of nodes that cover f(u) and f(u) + tilt u, and leaves their weights in `work`.
 
-    Returns first, last, the mode, the step and the log of the integral.
+    Returns the first and last block, counted from the mode's; the mode; the step; and the log of
+    the integral.
     """
-    mode, bend = _mode(rows, k, j, precision, 0.4)
-    steepest = 0.0
-    for r in range(rows.starts[j], rows.starts[j + 1]):
-        steepest = max(steepest, abs(rows.z[np.uint64(r)]))
-    step = 1 / (
-        rows.fineness
-        * math.sqrt(bend / _SDS_APART**2 + (max(steepest, abs(tilt) / 2) / _MOST_APART) ** 2)
-    )
-    drop, middle = _DROP * rows.fineness, work.shape[1] // (2 * BLOCK) * BLOCK
-    first = last = at = middle
-    top = 0.0
+    mode, bend = _mode(rows, group, 0.7)
+    sharpest = max(group.steepest, abs(tilt) / 2) / _MOST_APART
+    step = 1 / (rows.fineness * math.sqrt(bend / _SDS_APART**2 + sharpest**2))
+    middle = len(work) // (2 * WIDTH)
+    first = last = block = 0
+    top = left = right = mass = 0.0
     for _ in range(10_000):
-        for i in range(BLOCK):
-            work[0, np.uint64(at + i)] = mode + (at - middle + i - (BLOCK - 1) / 2) * step
-        _evaluate(rows, k, j, precision, work, at)
-        first, last = min(first, at), max(last, at + BLOCK)
-        top = max(work[1, middle + BLOCK // 2], work[1, middle + BLOCK // 2 - 1])
-        if work[1, first] + max(0, tilt * (work[0, first] - mode)) > top - drop:
-            at = first - BLOCK
-        elif work[1, last - 1] + max(0, tilt * (work[0, last - 1] - mode)) > top - drop:
-            at = last
-        else:
+        away = (load(_OFFSETS, 0) + float(block * WIDTH)) * step
+        values = _f(rows, group, mode + away)
+        top = lane(values, WIDTH // 2) if block == 0 else top
+        weights = exp(values - top)
+        store(work, (middle + block) * WIDTH, weights)
+        mass += total(weights)
+        edges = values + maximum(tilt * away, 0.0)
+        if block <= 0:
+            first, left = block, lane(edges, 0)
+        if block >= 0:
+            last, right = block, lane(edges, WIDTH - 1)
+        if not max(left, right) > top - _DROP * rows.fineness:
             break
-        if at < 0 or at + BLOCK > work.shape[1]:  # an enormous SD: start again, coarser
-            first = last = at = middle
-            step *= 3
-    total = 0.0
-    for i in range(first, last):
-        work[1, np.uint64(i)] = simd.exp(work[1, np.uint64(i)] - top)
-        total += work[1, np.uint64(i)]
-    return first, last, mode, step, top + simd.log(total * step)
-
-
-@kernel
-def _workspace(rows: Rows) -> Floats:
-    return np.empty((5, int(rows.fineness**2 + 0.5) * _ROOM + BLOCK))
+        block = first - 1 if left > right else last + 1
+        if abs(block) >= middle:  # an enormous SD: start again, coarser
+            block, mass, step = 0, 0.0, 3 * step
+    return first, last, mode, step, top + math.log(mass * step)
 
 
 @kernel
 def log_integrals(rows: Rows, precisions: Floats, out: Floats) -> None:
     """out (K, L, J): the log of the integral of exp f, at each of a node's L precisions."""
-    work = _workspace(rows)
+    work = np.empty(int(rows.fineness**2 + 0.5) * _BLOCKS * WIDTH)
     for k in range(out.shape[0]):
         for n in range(out.shape[1]):
             for j in range(out.shape[2]):
-                out[k, n, j] = _cover(rows, k, j, precisions[k, n], 0.0, work)[4]
+                out[k, n, j] = _cover(rows, _group(rows, k, j, precisions[k, n]), 0.0, work)[4]
 
 
 @kernel
 def modes(rows: Rows, precision: float, out: Floats) -> None:
     """out (2, J): each mode and its curvature, at the first node."""
     for j in range(out.shape[1]):
-        out[0, j], out[1, j] = _mode(rows, np.int64(0), j, precision, 1e-6)
+        out[0, j], out[1, j] = _mode(
+            rows, _group(rows, np.int64(0), j, precision), np.float64(1e-6)
+        )
 
 
 @kernel
 def summaries(rows: Rows, precisions: Floats, shift: Floats, scale: Floats, out: Floats) -> None:
-    """out (SUMMARIES, K, L, J), of u and of the value link^-1(shift + scale u); shift is (K, J)."""
-    work = _workspace(rows)
-    for k in range(out.shape[1]):
-        for n in range(out.shape[2]):
-            for j in range(out.shape[3]):
-                # Without events, a value's variance lies far out on the side where it grows.
-                tilt = (
-                    2 * scale[j]
-                    if rows.pull[j] == 0 and (rows.starts[j + 1] > rows.starts[j] or rows.logistic)
-                    else 0.0
-                )
-                first, last, mode, step, log_mass = _cover(rows, k, j, precisions[k, n], tilt, work)
-                u, weights, values = work[0, first:last], work[1, first:last], work[2, first:last]
-                total = mean = value = 0.0
-                for i in range(len(u)):
-                    odds = simd.exp(shift[k, j] + scale[j] * u[i])
-                    values[i] = odds / (1 + odds) if rows.logistic else odds
-                    total += weights[i]
-                    mean += weights[i] * u[i]
-                    value += weights[i] * values[i]
-                mean, value = mean / total, value / total
-                second = third = fourth = spread = 0.0
-                for i in range(len(u)):
-                    square = (u[i] - mean) ** 2
-                    second += weights[i] * square
-                    third += weights[i] * square * (u[i] - mean)
-                    fourth += weights[i] * square * square
-                    spread += weights[i] * (values[i] - value) ** 2
-                second /= total
-                found = (
-                    mode,
-                    step,
-                    u[0],
-                    u[-1],
-                    log_mass,
-                    mean,
-                    second,
-                    third / total,
-                    fourth / total - 3 * second**2,
-                    value,
-                    spread / total,
-                )
-                for i in range(SUMMARIES):
-                    out[i, k, n, j] = found[i]
+    """out (K, L, J, SUMMARIES), of u and of the value link^-1(shift + scale u); shift is (K, J)."""
+    work = np.empty(int(rows.fineness**2 + 0.5) * _BLOCKS * WIDTH)
+    middle = len(work) // (2 * WIDTH)
+    for k, n, j in np.ndindex(out.shape[:3]):
+        group = _group(rows, k, j, precisions[k, n])
+        # Without events, a value's variance lies far out on the side where it grows.
+        tilt = (
+            2 * scale[j] if group.pull == 0 and (group.last > group.first or rows.logistic) else 0.0
+        )
+        first, last, mode, step, log_mass = _cover(rows, group, tilt, work)
+        centre = math.exp(min(shift[k, j] + scale[j] * mode, 700.0))
+        centre = centre / (1 + centre) if rows.logistic else centre
+        mass = m1 = m2 = m3 = m4 = v1 = v2 = 0.0  # sums of powers, about the mode and its value
+        for block in range(first, last + 1):
+            away, weights = (
+                (load(_OFFSETS, 0) + float(block * WIDTH)) * step,
+                load(work, (middle + block) * WIDTH),
+            )
+            odds = exp(shift[k, j] + scale[j] * (mode + away))
+            value, squares = (
+                (odds / (1.0 + odds) if rows.logistic else odds) - centre,
+                weights * away * away,
+            )
+            mass, m1, m2 = mass + total(weights), m1 + total(weights * away), m2 + total(squares)
+            m3, m4 = m3 + total(squares * away), m4 + total(squares * away * away)
+            v1, v2 = v1 + total(weights * value), v2 + total(weights * value * value)
+        m1, m2, m3, m4, v1, v2 = m1 / mass, m2 / mass, m3 / mass, m4 / mass, v1 / mass, v2 / mass
+        found = out[k, n, j]
+        found[MODE], found[STEP], found[LOG_MASS] = mode, step, log_mass
+        found[LOW], found[HIGH] = (
+            mode + (first - 0.5) * WIDTH * step,
+            mode + (last + 0.5) * WIDTH * step,
+        )
+        found[MEAN], found[VARIANCE], found[THIRD] = (
+            mode + m1,
+            m2 - m1**2,
+            m3 - 3 * m1 * m2 + 2 * m1**3,
+        )
+        found[FOURTH] = m4 - 4 * m1 * m3 - 3 * m2**2 + 12 * m1**2 * m2 - 6 * m1**4
+        found[VALUE], found[VALUE_VARIANCE] = centre + v1, max(v2 - v1 * v1, 0.0)
 
 
 @kernel
@@ -243,68 +236,50 @@ def distributions(
     rows: Rows, precisions: Floats, known: Floats, groups: Ints, x: Floats, out: Floats
 ) -> None:
     """out (2, K, L, M): the CDF and density of u at x (K, M) in `groups`, given their summaries."""
-    work = np.empty((5, BLOCK))
-    for k in range(out.shape[1]):
-        for n in range(out.shape[2]):
-            for m, j in enumerate(groups):
-                at, log_mass = x[k, m], known[LOG_MASS, k, n, j]
-                above = at > known[MODE, k, n, j]
-                span = known[HIGH if above else LOW, k, n, j] - at  # across the smaller tail
-                tail = density = 0.0
-                panels = (
-                    1 + int(abs(span) / (11 * known[STEP, k, n, j])) if (span > 0) == above else 0
-                )
-                for panel in range(panels):
-                    for i in range(BLOCK):
-                        work[0, i] = at + span * (panel + _GAUSS_AT[i]) / panels
-                    _evaluate(rows, k, j, precisions[k, n], work, np.int64(0))
-                    for i in range(BLOCK):
-                        work[1, i] = simd.exp(work[1, i] - log_mass)
-                    for i in range(BLOCK - 1):
-                        tail += _GAUSS_WEIGHTS[i] * work[1, i] * abs(span) / panels
-                    density = work[1, BLOCK - 1] if panel == 0 else density
-                out[0, k, n, m], out[1, k, n, m] = 1 - tail if above else tail, density
+    for k, n, m in np.ndindex(out.shape[1:]):
+        j, at = groups[m], x[k, m]
+        group, above = _group(rows, k, j, precisions[k, n]), at > known[k, n, j, MODE]
+        span = known[k, n, j, HIGH if above else LOW] - at  # across the smaller tail
+        tail = density = 0.0
+        panels = 1 + int(abs(span) / (11 * known[k, n, j, STEP])) if (span > 0) == above else 0
+        for panel in range(panels if abs(span) < np.inf else 0):
+            u = at + (load(_GAUSS_AT, 0) + float(panel)) * (span / panels)
+            values = exp(_f(rows, group, u) - known[k, n, j, LOG_MASS])
+            tail += total(load(_GAUSS_WEIGHTS, 0) * values) * abs(span) / panels
+            density = lane(values, WIDTH - 1) if panel == 0 else density
+        out[0, k, n, m], out[1, k, n, m] = 1 - tail if above else tail, density
+
+
+@helper
+def _tangent(
+    rows: Rows, group: _Group, mode: float, top: float, reach: float
+) -> tuple[float, float]:
+    """Where a tangent meets the top, and its slope. One far down a steep side would be loose."""
+    drop = 0.0
+    for _ in range(60):
+        drop = top - lane(_f(rows, group, full(mode + reach)), 0)
+        if drop < 20:
+            break
+        reach /= 2
+    slope = _slopes(rows, group, mode + reach)[0]
+    return mode + reach + drop / slope, abs(slope)
 
 
 @kernel
 def sample(rows: Rows, precisions: Floats, rng: np.random.Generator, out: Floats) -> None:
     """out (K, J), at `precisions` (K, J): by rejection from a flat top between two tangents."""
-    work = np.empty((5, BLOCK))
-    for k in range(out.shape[0]):
-        for j in range(out.shape[1]):
-            precision = precisions[k, j]
-            mode, bend = _mode(rows, k, j, precision, 1e-6)
-            reach = math.sqrt(2 / bend)
-            left = right = reach
-            for _ in range(60):  # a tangent far down a steep side would not bound it tightly
-                work[0] = mode + right
-                work[0, 0], work[0, 1] = mode - left, mode
-                _evaluate(rows, k, j, precision, work, np.int64(0))
-                top = work[1, 1]
-                if min(work[1, 0], work[1, 2]) > top - 20:
-                    break
-                left, right = (
-                    left / (2 if work[1, 0] <= top - 20 else 1),
-                    right / (2 if work[1, 2] <= top - 20 else 1),
-                )
-            rise = _slopes(rows, k, j, precision, mode - left)[0]
-            fall = -_slopes(rows, k, j, precision, mode + right)[0]
-            start, end = (
-                mode - left + (top - work[1, 0]) / rise,
-                mode + right - (top - work[1, 2]) / fall,
-            )
-            for _ in range(10_000):
-                place, depth = rng.random() * (1 / rise + end - start + 1 / fall), 0.0
-                u = start + place
-                if place > end - start:
-                    depth = -math.log(1 - rng.random())
-                    u = (
-                        start - depth / rise
-                        if place < end - start + 1 / rise
-                        else end + depth / fall
-                    )
-                work[0] = u
-                _evaluate(rows, k, j, precision, work, np.int64(0))
-                out[k, j] = u
-                if not math.log(1 - rng.random()) > work[1, 0] - top + depth:
-                    break
+    for k, j in np.ndindex(out.shape):
+        group = _group(rows, k, j, precisions[k, j])
+        mode, bend = _mode(rows, group, np.float64(1e-6))
+        top = lane(_f(rows, group, full(mode)), 0)
+        start, rise = _tangent(rows, group, mode, top, -math.sqrt(2 / bend))
+        end, fall = _tangent(rows, group, mode, top, math.sqrt(2 / bend))
+        for _ in range(10_000):
+            place, depth = rng.random() * (1 / rise + end - start + 1 / fall), 0.0
+            u = start + place
+            if place > end - start:
+                depth = -math.log(1 - rng.random())
+                u = start - depth / rise if place < end - start + 1 / rise else end + depth / fall
+            out[k, j] = u
+            if not math.log(1 - rng.random()) > lane(_f(rows, group, full(u)), 0) - top + depth:
+                break

@@ -6,9 +6,10 @@ import numpy as np
 
 from partialpool.data.design import INTERCEPT
 from partialpool.data.reduced import Reduced
-from partialpool.errors import InputError, quoted
+from partialpool.errors import InputError, listing, quoted
 from partialpool.models import lanes
 from partialpool.models.normal_data import NormalData, typical
+from partialpool.models.normal_unpooled import OwnNoiseUnpooled
 from partialpool.models.solver import Solver
 from partialpool.models.space import Scale
 from partialpool.spec.syntax import Name, show
@@ -60,6 +61,18 @@ def _fits_together(prepared: NormalData, solver: Solver) -> bool:
         loose < 0.0101 * tight + 1e-14 * prepared.spread**2 * prepared.data.rows
         and loose < 0.1 * tight
     )
+
+
+def refuse_silent_groups(own: OwnNoiseUnpooled, spread: float) -> None:
+    """A group whose rows agree exactly pulls its own sigma to zero, without limit if many do."""
+    squares, freedom = own.residuals
+    silent = (freedom > 0) & (squares <= (1e-11 * spread) ** 2 * freedom)
+    if freedom[silent].sum() > max(1, ((freedom > 0) & ~silent).sum() / 2):
+        factor = own.data.factors[own.factor]
+        raise InputError(
+            f"The rows of {quoted(factor.name)} {listing(factor.labels.filter(silent), 5)} show no noise at "
+            "all, so their own sigmas would be zero. Check for copied or rounded rows, or use noise='shared'."
+        )
 
 
 def error_notes(data: Reduced) -> list[str]:

@@ -22,6 +22,7 @@ from partialpool.models.group_scales import GroupFits, InnerNodes, noise_nodes, 
 from partialpool.models.mixed import MixedModel
 from partialpool.models.mixtures import Mixed, Tabulated, inner_weights
 from partialpool.models.normal import NormalModel
+from partialpool.models.normal_checks import refuse_silent_groups
 from partialpool.models.normal_unpooled import OwnNoiseUnpooled
 from partialpool.models.solver import as_lanes, draw_effects
 from partialpool.models.space import Parameter, Scale
@@ -54,6 +55,7 @@ class ScaledNormal(MixedModel, Family):
         others = [plain.noise] if plain.noise else []
         if request.own_noise:
             self.noise_factor = plain.prepared.order[0]
+            refuse_silent_groups(self._own_noise_unpooled([]), plain.prepared.spread)
             prior = request.priors.find(SPREAD, None, "scale") or default("half_normal", 1)
             blur = math.sqrt(2 * len(data.factors[self.noise_factor]) / data.rows)
             others.append(Scale(Parameter(SPREAD, prior), 0.4, blur))
@@ -64,7 +66,7 @@ class ScaledNormal(MixedModel, Family):
             self.obstacle = "several factors come with Student-t effects or per-group noise"
         elif request.effects_df and (request.own_noise or len(self.blocks[0]) > 1):
             self.obstacle = "each group has more than one scale of its own"
-        self.cost = 1e-6 + 4e-7 * sum(len(f) * len(f.effects.columns) for f in data.factors)
+        self.cost = 1e-6 + 6e-7 * sum(len(f) * len(f.effects.columns) for f in data.factors)
         self.batch, self.inner_nodes = 256, 16
 
     def decay(self, grown: tuple[Scale, ...]) -> float:
@@ -106,10 +108,10 @@ class ScaledNormal(MixedModel, Family):
             fits, nodes = self._fits(theta[task[0]], np.arange(count)[task[1]])
             return np.asarray(inner_weights(fits.log_terms(nodes))[1].sum(axis=1))
 
-        parts = chunks(count, CHUNK / 16)
+        parts = chunks(count, CHUNK / 64)
         tasks = [
             (some, part)
-            for some in chunks(len(theta), CHUNK / 16 * len(parts) / count)
+            for some in chunks(len(theta), CHUNK / 64 * len(parts) / count)
             for part in parts
         ]
         result = np.full(len(theta), self.data.log_constant)
@@ -174,15 +176,15 @@ class ScaledNormal(MixedModel, Family):
 
     def raw(self, term: Term, theta: Floats) -> Floats:
         if term.quantity == "sigma":
-            return self._own_noise_unpooled().raw_sigmas()
+            return self._own_noise_unpooled(self.terms).raw_sigmas()
         return self.plain.raw(term, theta)
 
-    def _own_noise_unpooled(self) -> OwnNoiseUnpooled:
-        return OwnNoiseUnpooled(self.request, self.plain.prepared, self.noise_factor, self.terms)
+    def _own_noise_unpooled(self, terms: list[Term]) -> OwnNoiseUnpooled:
+        return OwnNoiseUnpooled(self.request, self.plain.prepared, self.noise_factor, terms)
 
     def unpooled(self, factor: int) -> list[Model]:
         if self.request.own_noise and factor == self.noise_factor:
-            return [self._own_noise_unpooled()]
+            return [self._own_noise_unpooled(self.terms)]
         return self.plain.unpooled(factor)
 
     def complete(self) -> Model:
