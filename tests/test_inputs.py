@@ -70,7 +70,7 @@ def test_no_noise(values):
 def test_groups_without_events(family):
     table = counts([0, 0, 3, 5], [10, 200, 40, 50], family).groups()
     assert table["mean"][1] < table["mean"][0]
-    assert table["unpooled"].to_list() == [0, 0, 3 / 40, 5 / 50]
+    assert table["unpooled"].to_list() == pytest.approx([0, 0, 3 / 40, 5 / 50], rel=1e-15)
 
 
 @count_families

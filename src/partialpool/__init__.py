@@ -1,8 +1,22 @@
 """Bayesian hierarchical models without MCMC: partial pooling of grouped data."""
 
-from partialpool.api import Fit, fit
+from partialpool.api.findings import Findings
+from partialpool.api.fitted import Fit, fit
+from partialpool.api.mcmc import JointDensity, funnel, joint_density
 from partialpool.errors import AccuracyWarning, DataWarning, InputError
 from partialpool.inference.posterior import Accuracy
 from partialpool.version import __version__
 
-__all__ = ["Accuracy", "AccuracyWarning", "DataWarning", "Fit", "InputError", "__version__", "fit"]
+__all__ = [
+    "Accuracy",
+    "AccuracyWarning",
+    "DataWarning",
+    "Findings",
+    "Fit",
+    "InputError",
+    "JointDensity",
+    "__version__",
+    "fit",
+    "funnel",
+    "joint_density",
+]

@@ -62,7 +62,7 @@ class _Bar:
         self.start = time.monotonic()
         self.display: Progress | None = None
 
-    def update(self, done: int, total: int) -> None:
+    def update(self, done: int, total: int | None) -> None:
         if self.display is None:
             if time.monotonic() - self.start < QUIET_SECONDS:
                 return
@@ -70,7 +70,7 @@ class _Bar:
             from rich.progress import Progress
 
             self.display = Progress(console=Console(stderr=True), transient=True)
-            self.task = self.display.add_task(self.label)
+            self.task = self.display.add_task(self.label, total=total)
             self.display.start()
         self.display.update(self.task, completed=done, total=total)
 
@@ -92,6 +92,12 @@ def progress(label: str) -> Iterator[None]:
         _bar.reset(token)
         if bar.display is not None:
             bar.display.stop()
+
+
+def still_working() -> None:
+    """Keeps the bar moving during work whose length is not known."""
+    if (bar := _bar.get()) is not None:
+        bar.update(0, None)
 
 
 def each(

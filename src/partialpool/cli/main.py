@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError
 
 from partialpool.cli.fit import fit
+from partialpool.cli.mcmc import funnel
 from partialpool.errors import InputError
 from partialpool.version import __version__
 
@@ -23,7 +24,8 @@ app = App(
     """,
     result_action="return_value",
 )
-app.command(fit)
+for command in (fit, funnel):
+    app.command(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

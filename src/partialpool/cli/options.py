@@ -10,7 +10,8 @@ from typing import Annotated, Any, Literal
 import polars as pl
 from cyclopts import Parameter
 
-from partialpool import api
+from partialpool.api.findings import Findings
+from partialpool.api.fitted import Fit, fit
 from partialpool.data.output import check_destination, csv_text, json_text, write_table
 from partialpool.errors import AccuracyWarning, DataWarning, InputError, quoted
 from partialpool.present.summary import note_lines
@@ -40,7 +41,7 @@ class Model:
     prior: list[str] | None = None
     """NAME=PRIOR, such as "sd=half_normal(1)" or "sigma=0.6". May be repeated."""
     method: str = "bayes"
-    """bayes, or a plug-in method: ml, reml or james-stein."""
+    """bayes; a plug-in method, ml, reml or james-stein; or nuts."""
     noise: str = "shared"
     """shared, or per-group for a partially pooled sigma in each group."""
     effects: str = "normal"
@@ -50,16 +51,19 @@ class Model:
     seed: int = 0
     """The same seed gives the same numbers."""
 
+    parameterization: str = "auto"
+    """For NUTS: auto, centered or noncentered."""
+
     def keywords(self) -> dict[str, Any]:
         options = vars(self) | {"priors": parse_priors(self.prior or [])}
         del options["prior"]
         return options
 
-    def fit(self, data: str, formula: str) -> api.Fit:
+    def fit(self, data: str, formula: str) -> Fit:
         with warnings.catch_warnings():  # they come out among the notes
             warnings.simplefilter("ignore", DataWarning)
             warnings.simplefilter("ignore", AccuracyWarning)
-            return api.fit(formula, data, **self.keywords())
+            return fit(formula, data, **self.keywords())
 
 
 @Parameter(name="*", group="Output", negative=())
@@ -76,7 +80,13 @@ class Output:
         if self.out is not None:
             check_destination(self.out, [Path(name).expanduser() for name in inputs])
 
-    def emit(self, text: str, table: pl.DataFrame, document: Mapping[str, Any]) -> None:
+    def emit(
+        self,
+        text: str,
+        table: pl.DataFrame,
+        document: Mapping[str, Any],
+        notes_in_text: bool = False,
+    ) -> None:
         """`document` is the JSON form; its notes go to stderr."""
         if self.out is not None:
             write_table(self.out, table, document)
@@ -85,5 +95,10 @@ class Output:
         else:
             sys.stdout.write(csv_text(table) if self.format == "csv" else json_text(document))
         sys.stdout.flush()
-        for line in note_lines(tuple(document["notes"])):
+        said = notes_in_text and self.format == "table"
+        for line in note_lines(() if said else tuple(document["notes"])):
             print(line, file=sys.stderr)
+
+    def findings(self, findings: Findings) -> None:
+        document = {"table": findings.table, "flagged": findings.flagged, "notes": findings.notes}
+        self.emit(str(findings), findings.table, document, notes_in_text=True)

@@ -1,26 +1,22 @@
-"""The four steps of a fit: reduce, collapse, integrate, mix."""
+"""A model's posterior as weighted nodes: integrated, or at a plug-in estimate."""
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from partialpool.arrays import Floats
-from partialpool.data.reduce import reduce
-from partialpool.data.reduced import Reduced
 from partialpool.errors import InputError
-from partialpool.inference.plugin import Estimate, estimate, only_known
+from partialpool.inference.plugin import Estimate, estimate
 from partialpool.inference.probes import Probes, existing
 from partialpool.integrate.choose import at_point, integrate
-from partialpool.integrate.target import Integral, Nodes, Point, Target
+from partialpool.integrate.target import Function, Integral, Nodes, Point, Target
 from partialpool.models.base import Family, Model
-from partialpool.models.families import build
-from partialpool.spec.request import Request
 
 THINNING_SHARE = 0.25  # of the tolerance
 QUANTILE_SHARE = 0.08
 INNER_SHARE = 0.05
+MAX_RHAT = 1.01
 
 
 @dataclass(frozen=True)
@@ -32,11 +28,15 @@ class Accuracy:
     evaluations: int
     error: float
     tolerance: float
-    ess: float | None = None  # of importance sampling, as a share of its points
+    ess: float | None = None  # importance sampling: a share of its points; NUTS: the least bulk ESS
+    draws: int | None = None  # this and the rest are for NUTS
+    rhat: float | None = None
+    divergences: int | None = None
+    reason: str = ""  # why the default method handed over to NUTS
 
     @property
     def met(self) -> bool:
-        return self.error <= self.tolerance
+        return self.error <= self.tolerance and (self.rhat or 1) <= MAX_RHAT
 
 
 @dataclass(frozen=True)
@@ -45,31 +45,14 @@ class Posterior:
     integral: Integral
     table_nodes: Nodes  # few, and good for every group's own values
     accuracy: Accuracy
+    theta: Function  # from the integral's points
+    centre: Floats  # a central theta (1, D)
     plugin: Estimate | None = None
-
-    def theta(self, points: Floats) -> Floats:
-        return points if self.plugin else self.model.space.decode(points)[0]
-
-    @property
-    def centre(self) -> Floats:
-        """theta (1, D) at the mean of the coordinates."""
-        return self.theta((self.integral.nodes.weights @ self.integral.nodes.points)[None])
 
     @property
     def log_evidence(self) -> float | None:
         flat = any(p.prior and p.prior.kind == "flat" for p in self.model.parameters)
-        return None if flat or self.plugin else self.integral.log_value
-
-
-def fit_model(request: Request, data: Any) -> tuple[Family, Posterior]:
-    return fit_reduced(request, reduce(request, data))
-
-
-def fit_reduced(request: Request, data: Reduced) -> tuple[Family, Posterior]:
-    model = build(request if request.method == "bayes" else only_known(request), data)
-    if model.obstacle:
-        raise InputError(f"This model can't be collapsed, because {model.obstacle}.")
-    return model, integrate_model(model) if request.method == "bayes" else plug_in(model)
+        return None if flat or np.isnan(self.integral.log_value) else float(self.integral.log_value)
 
 
 def plug_in(model: Family) -> Posterior:
@@ -77,7 +60,7 @@ def plug_in(model: Family) -> Posterior:
     integral = at_point(f"plug-in ({request.method})", Point(found.theta[0]), np.nan)
     error = QUANTILE_SHARE * request.tolerance if found.converged else np.inf
     accuracy = Accuracy(integral.method, len(model.space.axes), 1, error, request.tolerance)
-    return Posterior(model, integral, integral.nodes, accuracy, found)
+    return Posterior(model, integral, integral.nodes, accuracy, np.asarray, found.theta, found)
 
 
 def log_posterior(model: Model, points: Floats) -> Floats:
@@ -86,14 +69,14 @@ def log_posterior(model: Model, points: Floats) -> Floats:
 
 
 def integrate_model(model: Model) -> Posterior:
-    space, tolerance = model.space, model.request.tolerance
-
-    def theta(points: Floats) -> Floats:
-        return space.decode(points)[0]
+    space, tolerance, theta = model.space, model.request.tolerance, model.space.values
 
     # A known value has no error, and a derived one, being a power of a scale, is judged by its log.
     free = np.array([p.free for p in model.reported], bool)
     derived = np.array([p.prior is None for p in model.reported], bool)
+    if derived.any():  # at an x = 0 far from the data they are 0 or infinite, and mean nothing
+        guess = model.report(theta(space.start()[None]))[:, 0]
+        derived &= bool(((guess > 1e-12) & (guess < 1e20))[derived].all())
     # Far from x = 0, a correlation there is 1 but for digits that nobody reads.
     floors = np.array([0.01 * (p.group == "cor") for p in model.reported])
     moments = existing(model.moment_bounds())
@@ -102,7 +85,7 @@ def integrate_model(model: Model) -> Posterior:
         values = model.report(theta(points))
         with np.errstate(divide="ignore"):
             return (
-                np.vstack([values[free], np.log(np.clip(values[derived], 1e-30, 1e30))])
+                np.vstack([values[free], np.log(values[derived])])
                 if derived.any()
                 else values[free]
             )
@@ -158,4 +141,5 @@ def integrate_model(model: Model) -> Posterior:
     accuracy = Accuracy(
         integral.method, len(space.axes), integral.evaluations, float(error), tolerance
     )
-    return Posterior(model, integral, nodes, replace(accuracy, ess=integral.ess))
+    centre = theta((integral.nodes.weights @ integral.nodes.points)[None])
+    return Posterior(model, integral, nodes, replace(accuracy, ess=integral.ess), theta, centre)

@@ -7,8 +7,9 @@ import polars as pl
 
 from partialpool.arrays import Floats
 from partialpool.data.labels import label_notes
+from partialpool.errors import counted
 from partialpool.inference.plugin import plugin_notes
-from partialpool.inference.posterior import Posterior, integrate_model
+from partialpool.inference.posterior import MAX_RHAT, Posterior, integrate_model
 from partialpool.inference.tables import group_table, population_table, term_means, term_summaries
 from partialpool.models.base import Family
 from partialpool.spec.request import POOLINGS, choice, probabilities
@@ -63,18 +64,39 @@ class Result:
     @property
     def accuracy_notes(self) -> list[str]:
         accuracy = self.posterior.accuracy
-        if accuracy.met:
-            return []
-        return [
-            f"NOT ACCURATE: the numerical error may be {accuracy.error:.2g} posterior SDs, above the "
-            f"tolerance of {accuracy.tolerance:g}. Simplify the model, or give it tighter priors."
-        ]
+        notes = []
+        if accuracy.error > accuracy.tolerance:
+            notes.append(
+                f"NOT ACCURATE: the numerical error may be {accuracy.error:.2g} posterior SDs, above "
+                f"the tolerance of {accuracy.tolerance:g}. Simplify the model, or give it tighter priors."
+            )
+        if (accuracy.rhat or 1) > MAX_RHAT:
+            notes.append(
+                f"NOT CONVERGED: the chains disagree, with an R-hat of {accuracy.rhat:.3f} and an ESS "
+                f"of {accuracy.ess:.0f}. Don't use these results. Simplify the model, or give it tighter priors."
+            )
+        if accuracy.divergences:
+            remedy = (
+                "Give the SDs tighter priors."
+                if self.model.request.parameterization == "auto"
+                else "Try parameterization='auto'."
+            )
+            notes.append(
+                f"DIVERGENCES: NUTS diverged {counted(accuracy.divergences, 'time')}, so it may have "
+                f"missed part of the posterior, such as a small SD. {remedy}"
+            )
+        return notes
 
     @cached_property
     def notes(self) -> tuple[str, ...]:
         data, plugin = self.model.data, self.posterior.plugin
         return (
             *self.accuracy_notes,
+            *(
+                [f"Sampled by NUTS, because {reason}."]
+                if (reason := self.posterior.accuracy.reason)
+                else ()
+            ),
             *data.warnings,
             *(
                 note

@@ -72,7 +72,10 @@ def summarise_asks(
     tolerance = QUANTILE_SHARE * model.request.tolerance
 
     def finish(ask: Ask, answer: Answer) -> Floats:
-        if isinstance(answer.conditional, Exact) and len(posterior.integral.nodes) > 1:
+        if posterior.accuracy.draws:
+            values = answer.conditional.moments()[0]
+            summary = posterior.integral.density.summarise(lambda _: values.T, probabilities).T
+        elif isinstance(answer.conditional, Exact) and len(posterior.integral.nodes) > 1:
             summary = _pinned_summary(posterior, ask, probabilities)
         else:
             summary = mixture.summarise(answer.conditional, weights, probabilities, tolerance)
@@ -170,7 +173,8 @@ def group_table(
     return pl.concat(pieces)
 
 
-def population_table(posterior: Posterior, probabilities: Sequence[float]) -> pl.DataFrame:
+def population_summary(posterior: Posterior, probabilities: Sequence[float]) -> Floats:
+    """(2 + P, parameters)"""
     model, integral = posterior.model, posterior.integral
     with np.errstate(all="ignore"):
         summary = integral.density.summarise(
@@ -183,7 +187,9 @@ def population_table(posterior: Posterior, probabilities: Sequence[float]) -> pl
         wald = mixture.summarise(
             Normal(summary[:1], errors[None] ** 2), np.ones(1), probabilities, 1
         )
-        summary[[1, 2, 4]] = wald[[1, 2, 4]]
+        summary[1:] = np.where(
+            np.array([0, 0, *probabilities])[1:, None] == 0.5, summary[0], wald[1:]
+        )
     elif len(model.space.axes):
         coefficient = np.array([p.group == "coef" for p in model.reported])
         bounds = model.moment_bounds()
@@ -191,14 +197,19 @@ def population_table(posterior: Posterior, probabilities: Sequence[float]) -> pl
         mark_missing_moments(summary, np.where(coefficient, bounds, np.inf), positive=False)
     for column, parameter in zip(summary.T, model.reported, strict=True):
         if parameter.known is not None:
-            column[:] = parameter.known * np.array([1, 0, 1, 1, 1])
+            column[:], column[1] = parameter.known, 0
     if model.integrated:
         asker = asker_for(model.ask_coefficients())
         nodes = posterior.table_nodes if model.costly_asks else integral.nodes
         summary = np.hstack(
             [summarise_asks(posterior, nodes, [asker], probabilities)[0][:-1], summary]
         )
-    names = pl.Series("parameter", [p.name for p in model.parameters], dtype=pl.String)
+    return summary
+
+
+def population_table(posterior: Posterior, probabilities: Sequence[float]) -> pl.DataFrame:
+    summary = population_summary(posterior, probabilities)
+    names = pl.Series("parameter", [p.name for p in posterior.model.parameters], dtype=pl.String)
     undefined_mean = pl.Series(np.isnan(summary[0]) & np.isinf(summary[1]))
     columns = [
         pl.Series(name, row, nan_to_null=True) for name, row in zip(SUMMARY, summary, strict=True)

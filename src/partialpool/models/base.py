@@ -12,8 +12,9 @@ from partialpool.arrays import Floats, Index, Ints
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.errors import InputError, listing, quoted
 from partialpool.models.conditionals import Conditional
+from partialpool.models.joint_parts import JointParts
 from partialpool.models.space import Parameter, Space
-from partialpool.spec.request import Request
+from partialpool.spec.request import PLUG_INS, Request
 
 Quantity: TypeAlias = Literal["linear", "response", "observation", "sigma"]
 
@@ -152,7 +153,8 @@ class Family(Model):
     """A model that a user can fit."""
 
     @abstractmethod
-    def __init__(self, request: Request, data: Reduced) -> None: ...
+    def joint_parts(self) -> JointParts:
+        """The same model with nothing integrated out."""
 
     @abstractmethod
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
@@ -192,7 +194,7 @@ class Family(Model):
                     f"{quoted(factor.name)} has only one group, {quoted(factor.labels[0])}, so there "
                     "is nothing to pool. Add data from other groups, or remove the group term."
                 )
-        for tail in self.tails if self.request.method == "bayes" else ():
+        for tail in self.tails if self.request.method not in PLUG_INS else ():
             if tail.bound <= 0:
                 raise InputError(
                     f"The posterior is improper: these data can't bound {listing(tail.names)} under "

@@ -36,6 +36,7 @@ from partialpool.models.effects import (
     predictor_text,
     scale_tails,
 )
+from partialpool.models.joint_parts import EffectBlock, JointParts
 from partialpool.models.space import Parameter, Scale, Space
 from partialpool.models.special import log_multichoose
 from partialpool.spec.priors import Prior, Priors, known
@@ -254,6 +255,12 @@ class Conjugate(Family):
     def complete(self) -> Model:
         given = Priors().replacing(self.coefficients.given_priors() | {"dispersion": known(0)})
         return type(self)(replace(self.request, priors=given, method="bayes"), self.data)
+
+    def joint_parts(self) -> JointParts:
+        block = EffectBlock(
+            0, slice(0, 1), self.dispersion, "beta" if self.counted.bounded else "gamma"
+        )
+        return JointParts(self, self.coefficients, [block], self.counted.link)
 
     def layers(self) -> Layers:
         value = f"{self.counted.term}[{plain(self.data.factors[0].name)}]"

@@ -14,6 +14,7 @@ from partialpool.models import lanes
 from partialpool.models.base import Tail
 from partialpool.models.covariance import Covariance
 from partialpool.models.space import Scale, Space
+from partialpool.spec.request import PLUG_INS
 from partialpool.spec.syntax import show
 
 FEW_GROUPS = 4
@@ -175,5 +176,7 @@ def few_groups_notes(data: Reduced, scales: Sequence[Sequence[Scale]], method: s
         f"{plain(free[0].parameters[0].name)} and with it the intervals. "
         "If you know how much such groups differ, say so in a prior."
         for factor, own in zip(data.factors, scales, strict=True)
-        if len(factor) <= FEW_GROUPS and method == "bayes" and (free := [s for s in own if s.axes])
+        if len(factor) <= FEW_GROUPS
+        and method not in PLUG_INS
+        and (free := [s for s in own if s.axes])
     ]

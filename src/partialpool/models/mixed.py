@@ -5,7 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from partialpool.models.effects import (
     own_value_remarks,
     scale_tails,
 )
+from partialpool.models.joint_parts import EffectBlock
 from partialpool.models.space import Scale, Space
 
 _FINEST = 4.0
@@ -71,6 +72,18 @@ class MixedModel(Model):
         finer = copy.copy(self)
         finer.fineness = self.fineness * math.sqrt(2)
         return finer
+
+    def effect_blocks(self) -> list[EffectBlock]:
+        """For the joint density, which wants each prior on an axis of its own."""
+        population: Literal["normal", "student"] = (
+            "student" if self.request.effects_df else "normal"
+        )
+        found = []
+        for f, blocks in enumerate(self.blocks):
+            for block, columns in zip(blocks, self.data.factors[f].effects.blocks, strict=True):
+                block.axes_at_zero = block.priors_at_zero
+                found.append(EffectBlock(f, columns, block, population))
+        return found
 
     def effect_layers(self) -> tuple[list[tuple[str, str]], list[str]]:
         """The groups' layers, and remarks."""

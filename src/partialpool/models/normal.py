@@ -24,6 +24,7 @@ from partialpool.models.effects import (
     scale_tails,
     sum_effects,
 )
+from partialpool.models.joint_parts import JointParts
 from partialpool.models.normal_checks import error_notes, refuse_without_noise
 from partialpool.models.normal_data import NormalData
 from partialpool.models.normal_unpooled import NormalUnpooled
@@ -236,6 +237,11 @@ class NormalModel(Family):
             priors["sigma"] = self.noise.prior
         request = replace(self.request, priors=Priors().replacing(priors), method="bayes")
         return _Complete(request, self, prepared)
+
+    def joint_parts(self) -> JointParts:
+        from partialpool.models.scaled_normal import ScaledNormal  # which builds on this model
+
+        return ScaledNormal(self.request, self.data).joint_parts()
 
     def james_stein(self) -> Floats:
         prepared, scales = self.prepared, [s for scales in self.scales for s in scales]

@@ -17,8 +17,9 @@ from partialpool.models import lanes
 from partialpool.models.base import Answer, Ask, Family, Given, Layers, Model, Term
 from partialpool.models.basis import Basis
 from partialpool.models.coefficients import Coefficients
-from partialpool.models.conditionals import Normal
+from partialpool.models.conditionals import IDENTITY, Normal
 from partialpool.models.group_scales import GroupFits, InnerNodes, noise_nodes, student_nodes
+from partialpool.models.joint_parts import EffectBlock, JointParts
 from partialpool.models.mixed import MixedModel
 from partialpool.models.mixtures import Mixed, Tabulated, inner_weights
 from partialpool.models.normal import NormalModel
@@ -34,13 +35,12 @@ SPREAD = "sigma_spread"
 
 
 class ScaledNormal(MixedModel, Family):
-    def __init__(self, request: Request, data: Reduced, plain: NormalModel | None = None) -> None:
-        """`plain` is the model with shared noise and normal effects."""
+    def __init__(self, request: Request, data: Reduced) -> None:
         self.request, self.data = request, data
         given = {
             k: p for k, p in request.priors.given.items() if k != SPREAD or not request.own_noise
         }
-        self.plain = plain = plain or NormalModel(replace(request, priors=Priors(given)), data)
+        self.plain = plain = NormalModel(replace(request, priors=Priors(given)), data)
         self.centrings, self.blocks, self.terms = (
             plain.prepared.centrings,
             plain.blocks,
@@ -62,7 +62,9 @@ class ScaledNormal(MixedModel, Family):
             self.terms.append(Term(self.noise_factor, 0, "sigma", "sigma"))
             self.terms.sort(key=lambda term: term.factor)
         self.assemble(others)
-        if len(data.factors) > 1:
+        if not (request.effects_df or request.own_noise):
+            self.obstacle = "only the joint density is wanted"
+        elif len(data.factors) > 1:
             self.obstacle = "several factors come with Student-t effects or per-group noise"
         elif request.effects_df and (request.own_noise or len(self.blocks[0]) > 1):
             self.obstacle = "each group has more than one scale of its own"
@@ -191,6 +193,14 @@ class ScaledNormal(MixedModel, Family):
         model = self.plain.complete()
         model.terms = self.terms
         return model
+
+    def joint_parts(self) -> JointParts:
+        twin = ScaledNormal(self.request, self.data)
+        blocks, spread = twin.effect_blocks(), twin.space.blocks[-1]
+        if self.request.own_noise:
+            assert isinstance(spread, Scale)
+            blocks.append(EffectBlock(self.noise_factor, None, spread, "gamma"))
+        return JointParts(twin, twin.coefficients, blocks, IDENTITY, twin.plain.noise)
 
     def layers(self) -> Layers:
         (words, symbols), (groups, remarks) = self.plain.layers().observations, self.effect_layers()

@@ -130,6 +130,9 @@ class Space:
             [np.zeros(0), *(block.start(stretch, plugin) for block in self.blocks)]
         )
 
+    def values(self, points: Floats) -> Floats:
+        return self.decode(points)[0]
+
     def log_prior(self, points: Floats) -> Floats:
         return self.decode(points)[1]
 

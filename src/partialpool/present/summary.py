@@ -2,6 +2,7 @@
 
 import textwrap
 
+from partialpool.analysis.findings import Diagnosis
 from partialpool.errors import counted, plain
 from partialpool.inference.posterior import Accuracy
 from partialpool.inference.result import Result
@@ -49,6 +50,12 @@ def data_text(result: Result) -> str:
 
 def accuracy_text(accuracy: Accuracy) -> str:
     work = ""
+    if accuracy.draws:
+        return (
+            f"NUTS, {accuracy.draws:,} draws. R-hat {accuracy.rhat:.3f}, ESS {accuracy.ess:,.0f}, "
+            f"{counted(accuracy.divergences or 0, 'divergence')}. Monte Carlo error: {accuracy.error:.2g} posterior SDs "
+            f"(tolerance {accuracy.tolerance:g}{'' if accuracy.met else ': NOT MET'})."
+        )
     if accuracy.evaluations > 1:
         work = f" over {counted(accuracy.hyperparameters, 'hyperparameter')}, {accuracy.evaluations:,} points"
     verdict = "" if accuracy.met else ": NOT MET"
@@ -98,6 +105,11 @@ def _group_lines(result: Result, level: float, most: int | None) -> list[str]:
 
 def note_lines(notes: tuple[str, ...]) -> list[str]:
     return [line for note in notes for line in _wrapped(note, "Note: ", "  ")]
+
+
+def diagnosis_text(diagnosis: Diagnosis, most: int | None = 40) -> str:
+    notes = [line for note in diagnosis.notes for line in _wrapped(note, "", "  ")]
+    return "\n".join([*table_lines(diagnosis.table, most), "", *notes])
 
 
 def summary(result: Result, level: float = 0.95, most: int | None = 12, notes: bool = True) -> str:

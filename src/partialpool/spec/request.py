@@ -9,9 +9,11 @@ from partialpool.errors import InputError, listing, quoted, suggestion
 from partialpool.spec.formula import Formula, parse_formula
 from partialpool.spec.priors import Priors
 
-METHODS = ("bayes", "ml", "reml", "james-stein")
+PLUG_INS = ("ml", "reml", "james-stein")
+METHODS = ("bayes", *PLUG_INS, "nuts")
+PARAMETERIZATIONS = ("auto", "centered", "noncentered")
 POOLINGS = ("partial", "none", "complete")
-DEFAULT_TOLERANCE = 0.01
+DEFAULT_TOLERANCE, NUTS_TOLERANCE = 0.01, 0.05
 
 # What each family observes: the data layer needs to know no more than this.
 OBSERVES = {
@@ -36,6 +38,8 @@ class Request:
     seed: int
     own_noise: bool
     effects_df: float | None  # None for normal effects
+    parameterization: str
+    nuts_tolerance: float
 
     @property
     def observes(self) -> str:
@@ -100,6 +104,7 @@ def make_request(
     effects: str = "normal",
     tolerance: float | None = None,
     seed: int = 0,
+    parameterization: str = "auto",
 ) -> Request:
     parsed = parse_formula(formula)
     if family is None:
@@ -111,17 +116,17 @@ def make_request(
             f"{parsed.size_kind}() does not go with the family {quoted(family)}. "
             f"Choose from {listing(suited)}."
         )
-    if tolerance is None:
-        tolerance = DEFAULT_TOLERANCE
-    if not isinstance(tolerance, Real) or not 1e-6 <= tolerance <= 1:
+    if tolerance is not None and not (isinstance(tolerance, Real) and 1e-6 <= tolerance <= 1):
         raise InputError(f"tolerance must lie between 1e-6 and 1, not at {quoted(tolerance)}.")
     return Request(
         parsed,
         family,
         Priors.parse(priors),
         choice("method", method, METHODS),
-        float(tolerance),
+        float(tolerance or DEFAULT_TOLERANCE),
         whole("seed", seed, 0),
         _own_noise(noise, parsed, family),
         _effects_df(effects, parsed, family),
+        choice("parameterization", parameterization, PARAMETERIZATIONS),
+        float(tolerance or NUTS_TOLERANCE),
     )

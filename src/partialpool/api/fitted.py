@@ -3,20 +3,22 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import polars as pl
 
-from partialpool.data.output import to_pandas
+from partialpool.analysis.audit import audit
+from partialpool.analysis.findings import Diagnosis
+from partialpool.api.findings import Findings, Table, as_table
 from partialpool.errors import AccuracyWarning, DataWarning
 from partialpool.inference.draws import draw_table
-from partialpool.inference.posterior import Accuracy, fit_model
+from partialpool.inference.methods import fit_data
+from partialpool.inference.posterior import Accuracy
 from partialpool.inference.result import Result
+from partialpool.present.arviz import to_arviz
 from partialpool.present.summary import summary
 from partialpool.spec.request import make_request, whole
 from partialpool.work import progress
-
-Table: TypeAlias = Any  # pandas if pandas came in, else Polars
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +28,10 @@ class Fit:
     _result: Result
 
     def _table(self, table: pl.DataFrame) -> Table:
-        return to_pandas(table) if self._result.model.data.origin.pandas else table
+        return as_table(table, self._result.model.data.origin.pandas)
+
+    def _findings(self, diagnosis: Diagnosis) -> Findings:
+        return Findings(diagnosis, self._result.model.data.origin.pandas)
 
     def population(self, level: float = 0.95, pooling: str = "partial") -> Table:
         """Coefficients and scales: parameter, mean, sd, lower, median, upper."""
@@ -40,10 +45,25 @@ class Fit:
 
     def draws(self, n: int = 4000, *, groups: bool = True, seed: int | None = None) -> Table:
         """Independent joint draws, with a column for each parameter and each factor/group/term."""
-        model, posterior = self._result.model, self._result.posterior
-        seed = model.request.seed if seed is None else whole("seed", seed, 0)
+        seed = self._result.model.request.seed if seed is None else whole("seed", seed, 0)
         with progress("Drawing"):
-            return self._table(draw_table(model, posterior, whole("n", n, 1), seed, groups))
+            return self._table(draw_table(self._result, whole("n", n, 1), seed, groups))
+
+    def to_arviz(self, n: int = 4000) -> Any:
+        """`n` draws as ArviZ data, with the groups' labels as coordinates; for NUTS, its chains."""
+        with progress("Drawing"):
+            return to_arviz(self._result, whole("n", n, 4))
+
+    def audit(self, draws: Any, names: Mapping[str, str] | None = None) -> Findings:
+        """Say where your own MCMC draws of this model differ from the exact posterior.
+
+        Args:
+            draws: ArviZ data, a data frame, or a dict of arrays shaped (chains, draws[, groups]).
+            names: from your names to ours, as in
+                {"tau": "sd(Intercept|school)", "theta": "Intercept|school"}. The second form is
+                every group's own value, by label or else in the order of `groups()`.
+        """
+        return self._findings(audit(self._result, draws, names))
 
     @property
     def accuracy(self) -> Accuracy:
@@ -79,6 +99,7 @@ def fit(
     effects: str = "normal",
     tolerance: float | None = None,
     seed: int = 0,
+    parameterization: str = "auto",
 ) -> Fit:
     """Fit a hierarchical model, such as `fit("y ~ x + (1 | group)", "data.csv")`.
 
@@ -89,11 +110,12 @@ def fit(
         family: "normal", "binomial", "poisson", "beta-binomial" or "gamma-poisson". By default
             `trials` and `cbind` mean binomial, `exposure` Poisson, and all else normal.
         priors: by parameter, or by the class "coef", "sd" or "cor". A number is a known value.
-        method: "bayes", or a plug-in method: "ml", "reml" or "james-stein".
+        method: "bayes"; a plug-in method, "ml", "reml" or "james-stein"; or "nuts".
         noise: "shared", or "per-group" for a partially pooled sigma in each group.
         effects: "normal", or "student_t(4)" so that a group that really differs can.
-        tolerance: the numerical error allowed, in posterior SDs; 0.01 by default.
+        tolerance: the numerical error allowed, in posterior SDs; 0.01 by default, and 0.05 for NUTS.
         seed: the same seed gives the same numbers.
+        parameterization: for NUTS: "auto", "centered" or "noncentered".
 
     Raises:
         InputError: with the cause and the remedy, for anything that can't be fitted.
@@ -107,9 +129,10 @@ def fit(
         effects=effects,
         tolerance=tolerance,
         seed=seed,
+        parameterization=parameterization,
     )
     with progress("Fitting"):
-        result = Result(*fit_model(request, data))
+        result = fit_data(request, data)
     for message in result.model.data.warnings:
         warnings.warn(message, DataWarning, stacklevel=2)
     for message in result.accuracy_notes:

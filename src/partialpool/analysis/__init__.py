@@ -1,0 +1,1 @@
+"""Answers and diagnoses that are computed from a fit."""

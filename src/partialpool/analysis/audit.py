@@ -1,0 +1,163 @@
+"""Holds someone's own MCMC draws against the exact posterior."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import polars as pl
+from scipy.special import betainc
+
+from partialpool.analysis.findings import Diagnosis
+from partialpool.arrays import Floats
+from partialpool.errors import InputError, listing, plain, quoted, suggestion
+from partialpool.inference import chains
+from partialpool.inference.result import Result
+from partialpool.inference.tables import population_summary, term_summaries
+
+_LEVELS = np.array([0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.975])
+_FALSE_ALARM = 0.01  # over all quantities and levels
+_FEWEST_EFFECTIVE = 100
+
+
+def _variables(draws: Any) -> dict[str, Any]:
+    if hasattr(draws, "posterior"):
+        draws = draws["posterior"]
+    if hasattr(draws, "data_vars"):
+        return {str(name): v.transpose("chain", "draw", ...) for name, v in draws.data_vars.items()}
+    if hasattr(draws, "columns"):
+        return {str(name): draws[name] for name in draws.columns}
+    if not isinstance(draws, Mapping):
+        raise InputError("The draws must be ArviZ data, a data frame, or a dict of arrays.")
+    return dict(draws)
+
+
+def _by_group(name: str, variable: Any, labels: list[str]) -> Iterator[tuple[str, Floats]]:
+    """The last axis runs over the groups: by its labels if it has ours, else in our order."""
+    values = np.asarray(variable, dtype=np.float64)
+    if values.ndim < 2 or values.shape[-1] != len(labels):
+        raise InputError(
+            f"{quoted(name)} has the shape {values.shape}, but its last axis should hold the {len(labels):,} groups."
+        )
+    if hasattr(variable, "dims"):
+        theirs = [str(label) for label in variable[variable.dims[-1]].values]
+        labels = theirs if set(theirs) == set(labels) else labels
+    return zip(labels, np.moveaxis(values, -1, 0), strict=True)
+
+
+def _matched(
+    result: Result, draws: Any, names: Mapping[str, str] | None, exact: Mapping[str, Floats]
+) -> dict[str, Floats]:
+    """Draws (chains, n) by our names."""
+    variables, model = _variables(draws), result.model
+    factors = [model.data.factors[term.factor] for term in model.terms]
+    vectors = {f"{t.name}|{f.name}": (f, t) for t, f in zip(model.terms, factors, strict=True)}
+    pairs = {name: name for name in variables if name in exact or name in vectors}
+    for theirs, ours in (names or {}).items():
+        if theirs not in variables or (ours not in exact and ours not in vectors):
+            known = [*(p.name for p in model.parameters if p.name in exact), *vectors]
+            raise InputError(
+                f"Can't match {quoted(theirs)} to {quoted(ours)}.{suggestion(ours, known)} names maps your "
+                f"variables, {listing(variables)}, to ours, {listing(known)}."
+            )
+        pairs[theirs] = ours
+    found: dict[str, Any] = {}
+    for theirs, ours in pairs.items():
+        if ours in vectors:
+            factor, term = vectors[ours]
+            columns = _by_group(theirs, variables[theirs], factor.labels.to_list())
+            found |= {f"{factor.name}/{label}/{term.name}": values for label, values in columns}
+        else:
+            found[ours] = variables[theirs]
+    found = {
+        name: np.atleast_2d(np.asarray(values, dtype=np.float64)) for name, values in found.items()
+    }
+    for name, values in found.items():
+        if values.ndim > 2 or values.shape[1] < 20 or not np.isfinite(values).all():
+            raise InputError(
+                f"The draws of {quoted(name)} must be finite, shaped (chains, draws), with 20 or more in a chain."
+            )
+    if not found:
+        raise InputError(
+            f"None of {listing(variables)} is a name of this fit. Map them with names={{yours: ours}}."
+        )
+    return found
+
+
+def _exact(result: Result) -> dict[str, Floats]:
+    """Mean, SD and quantiles of everything that is not known."""
+    model, levels = result.model, list(_LEVELS)
+    summary = population_summary(result.posterior, levels).T
+    exact = {
+        p.name: row for p, row in zip(model.parameters, summary, strict=True) if p.known is None
+    }
+    for term, rows in zip(model.terms, term_summaries(result.posterior, levels), strict=True):
+        factor = model.data.factors[term.factor]
+        exact |= zip(f"{factor.name}/" + factor.labels + f"/{term.name}", rows[:-1].T, strict=True)
+    return exact
+
+
+def audit(result: Result, draws: Any, names: Mapping[str, str] | None) -> Diagnosis:
+    """The share of draws below each exact quantile is binomial, in as many trials as are effective."""
+    if result.model.request.method != "bayes" or result.posterior.accuracy.draws:
+        raise InputError(
+            "An audit needs the exact posterior, which this fit's method does not give."
+        )
+    exact = _exact(result)
+    found, rows = _matched(result, draws, names, exact), []
+    # Our own error may move a quantile too.
+    slack = result.posterior.accuracy.error * np.minimum(
+        2.5 * np.minimum(_LEVELS, 1 - _LEVELS), 0.4
+    )
+    for name, values in found.items():
+        below = values <= exact[name][2:, None, None]
+        shares, ess = below.mean(axis=(1, 2)), float(chains.bulk_ess(values))
+        # A tail that was never visited looks perfectly mixed, so the bulk sets a ceiling.
+        trials = np.minimum(chains.ess(below), ess)
+        hits = shares * trials
+        too_few = betainc(trials - hits + 1e-12, hits + 1, 1 - _LEVELS + slack)
+        too_many = betainc(hits + 1e-12, trials - hits + 1, _LEVELS + slack)
+        chances = 2 * np.minimum(too_few, too_many)
+        worst = int(chances.argmin())
+        differs = chances[worst] < _FALSE_ALARM / (len(found) * len(_LEVELS))
+        rhat = float(chains.rhat(values))
+        verdict = (
+            "differs"
+            if differs
+            else "unmixed"
+            if ess < _FEWEST_EFFECTIVE or rhat > 1.05
+            else "agrees"
+        )
+        rows.append(
+            {
+                "quantity": name,
+                "verdict": verdict,
+                "mean": float(values.mean()),
+                "exact_mean": float(exact[name][0]),
+                "ess": ess,
+                "rhat": rhat,
+                "below": float(exact[name][2 + worst]),
+                "share": float(shares[worst]),
+                "exact_share": float(_LEVELS[worst]),
+            }
+        )
+    bad = [row for row in rows if row["verdict"] != "agrees"]
+    notes = [
+        f"{plain(row['quantity'])} differs from the exact posterior: {row['share']:.1%} of the draws lie below "
+        f"{row['below']:.3g}, where {row['exact_share']:.1%} belong."
+        for row in bad
+        if row["verdict"] == "differs"
+    ][:10]
+    if unmixed := [row["quantity"] for row in bad if row["verdict"] == "unmixed"]:
+        notes.append(
+            f"The chains have not mixed for {listing(unmixed)}, so they can't be trusted there."
+        )
+    remedy = (
+        "Check that the model and the priors are the same. If they are, and a small SD is missed, "
+        "try the non-centered form; pp.funnel says for which groups."
+    )
+    notes.append(
+        remedy
+        if bad
+        else f"All {len(rows):,} quantities agree with the exact posterior, within Monte Carlo error."
+    )
+    return Diagnosis(pl.DataFrame(rows), notes, [str(row["quantity"]) for row in bad])

@@ -1,0 +1,186 @@
+"""Runs a sampler in each parameterization, and holds it against the exact share of the neck."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+
+from partialpool.analysis.findings import Diagnosis
+from partialpool.arrays import Bools, Floats
+from partialpool.data.reduced import Reduced
+from partialpool.errors import InputError, listing, plain
+from partialpool.inference import chains
+from partialpool.inference.posterior import integrate_model
+from partialpool.inference.samplers import Run, has_nuts, metropolis, nuts, tuned
+from partialpool.integrate.target import Nodes, normalised, weighted_quantiles
+from partialpool.models.base import Family
+from partialpool.models.families import build
+from partialpool.models.joint import Joint
+from partialpool.models.sampled import Sampled
+from partialpool.spec.priors import known
+from partialpool.spec.request import PARAMETERIZATIONS, Request, choice, whole
+
+_NECK_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Trace:
+    scales: Floats
+    effects: Floats  # the first group's deviation
+    diverging: Bools
+
+
+@dataclass(frozen=True)
+class FunnelDetail:
+    parameter: str
+    group: str
+    neck: float
+    exact: Nodes  # of the scale
+    traces: dict[str, Trace]
+
+
+def _prior_model(request: Request, data: Reduced) -> Family:
+    """Coefficients can't be drawn from a flat prior, and play no part in the funnel."""
+    model = build(request, data)
+    fixed = {
+        p.name: known(0)
+        for p in model.parameters
+        if p.group == "coef" and p.prior and p.prior.kind == "flat"
+    }
+    if flat := [
+        p.name for p in model.parameters if p.group != "coef" and p.prior and p.prior.kind == "flat"
+    ]:
+        raise InputError(f"The prior alone can't be sampled while it is flat on {listing(flat)}.")
+    return build(replace(request, priors=request.priors.replacing(fixed)), data)
+
+
+def _exact_scale(model: Family, joint: Joint, name: str) -> Nodes:
+    if joint.prior_only:
+        scale = next(
+            s for b in joint.parts.blocks for s in b.scales if s.parameters[0].name == name
+        )
+        values, log_prior = scale.decode(
+            scale.start(1, False) + np.linspace(-40, 40, 80_001)[:, None]
+        )
+        return Nodes(values, normalised(np.nan_to_num(log_prior, nan=-np.inf))[0])
+    if model.obstacle:
+        raise InputError(
+            f"The funnel is judged against the exact answer, and there is none when {model.obstacle}."
+        )
+    posterior = integrate_model(model)
+    cloud, row = posterior.integral.density.cloud(), [p.name for p in model.reported].index(name)
+    return Nodes(model.report(posterior.theta(cloud.points))[row, :, None], cloud.weights)
+
+
+def _advice(
+    table: pl.DataFrame, joint: Joint, block: int, name: str
+) -> tuple[list[str], list[str]]:
+    notes, flagged = [], []
+    for row in table.to_dicts():
+        share, exact = row["neck_share"], row["exact_share"]
+        error = (exact * (1 - exact) / max(row["ess"], 1)) ** 0.5
+        if share < exact / 2 or abs(share - exact) > max(4 * error, exact / 4):
+            flagged.append(row["parameterization"])
+            notes.append(
+                f"The {row['parameterization']} form is wrong here: {share:.1%} of its draws have {plain(name)} in the "
+                f"neck, where {exact:.1%} belong, although it accepts {row['acceptance']:.0%} of its moves."
+            )
+        elif row["divergences"]:
+            notes.append(
+                f"The {row['parameterization']} form diverged {row['divergences']:,} times."
+            )
+    factor = joint.model.data.factors[joint.parts.blocks[block].factor]
+    strong = joint.centering[joint.spans[block]].reshape(len(factor), -1).mean(axis=1) > 0.5
+    if not strong.any():
+        notes.append(
+            "Use the non-centered form for every group: each has little data beside the prior."
+        )
+    elif strong.all():
+        notes.append(
+            "Use the centered form for every group: each has data enough to pin its own value."
+        )
+    else:
+        notes.append(
+            f"Mix the forms, as auto does. Center the groups with much data, {listing(factor.labels.filter(strong), 8)}; "
+            f"leave the others non-centered, {listing(factor.labels.filter(~strong), 8)}."
+        )
+    return notes, flagged
+
+
+def funnel(
+    request: Request,
+    data: Reduced,
+    sampler: str,
+    prior_only: bool,
+    draws: int | None,
+    step: float,
+    neck: float | None,
+    parameter: str | None,
+) -> Diagnosis:
+    use_nuts = choice("sampler", sampler, ("nuts", "metropolis")) == "nuts"
+    draws = whole("draws", (4_000 if use_nuts else 20_000) if draws is None else draws, 100)
+    if not step > 0 or not (neck is None or neck > 0):
+        raise InputError("step and neck must be above zero.")
+    model = _prior_model(request, data) if prior_only else build(request, data)
+    joint = Joint(model.joint_parts(), prior_only)
+    scales = {
+        s.parameters[0].name: (b, t)
+        for b, block in enumerate(joint.parts.blocks)
+        for t, s in enumerate(block.scales)
+        if s.axes
+    }
+    if not scales:
+        raise InputError("A funnel needs a group term whose SD is not known.")
+    name = choice("parameter", parameter or next(iter(scales)), scales)
+    block, column = scales[name]
+    exact = _exact_scale(model, joint, name)
+    low, median = weighted_quantiles(
+        exact.points[:, 0], exact.weights, np.array([_NECK_SHARE, 0.5])
+    )
+    neck = neck or float(low)
+
+    scale = joint.parts.blocks[block].scales[column]
+    if prior_only or not has_nuts():  # no pilot: the exact median serves
+        scale.guess = float(median)
+        joint = Joint(joint.parts, prior_only)
+    tuned(joint, "auto", request.seed, pilot=has_nuts() and not prior_only)
+    auto, rows, traces = joint.centering.copy(), [], {}
+    for form in (*PARAMETERIZATIONS[1:], "auto"):
+        joint.set_centering(auto if form == "auto" else float(form == "centered"))
+        run: Run = (
+            nuts(joint, 4, draws // 4, request.seed)
+            if use_nuts
+            else metropolis(joint, draws, request.seed, step)
+        )
+        sampled = Sampled(joint, run.points.reshape(-1, joint.dimension))
+        values = sampled.report(sampled.thetas)[[p.name for p in sampled.reported].index(name)]
+        traces[form] = Trace(
+            values, sampled.effects[:, joint.spans[block].start + column], run.diverging.ravel()
+        )
+        # The slowest of the hyperparameters and the groups' own values sets the pace.
+        own = sampled.draw(
+            sampled.thetas,
+            [sampled.ask(t, slice(0, 200)) for t in sampled.terms],
+            np.random.default_rng(0),
+        )
+        watched = np.hstack([sampled.coordinates, *own]).T.reshape(-1, *run.diverging.shape)
+        ess = float(chains.bulk_ess(watched).min())
+        rows.append(
+            {
+                "parameterization": form,
+                "acceptance": run.acceptance,
+                "divergences": int(run.diverging.sum()),
+                "ess": ess,
+                "ess_per_gradient": ess / run.evaluations,
+                "smallest_sd": float(values.min()),
+                "neck_share": float((values < neck).mean()),
+                "exact_share": float(exact.weights[exact.points[:, 0] < neck].sum()),
+            }
+        )
+    table = pl.DataFrame(rows)
+    notes, flagged = _advice(table, joint, block, name)
+    label = model.data.factors[joint.parts.blocks[block].factor].labels[0]
+    detail = FunnelDetail(name, label, neck, exact, traces)
+    return Diagnosis(
+        table, [f"The neck is {plain(name)} below {neck:.3g}.", *notes], flagged, detail
+    )

@@ -1,0 +1,1 @@
+"""What users call. It is thin: the work is done below."""

@@ -1,0 +1,104 @@
+"""A posterior by NUTS, sampled until its Monte Carlo error meets the tolerance or the budget ends."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from partialpool.arrays import Bools, Floats
+from partialpool.errors import InputError
+from partialpool.inference import chains
+from partialpool.inference.posterior import Accuracy, Posterior
+from partialpool.inference.probes import pick
+from partialpool.inference.samplers import Run, nuts, tuned
+from partialpool.integrate.target import Function, Integral, Nodes, mean_and_sd
+from partialpool.models.base import Family
+from partialpool.models.joint import Joint
+from partialpool.models.sampled import Sampled
+
+CHAINS, FIRST_DRAWS = 4, 1000
+MAX_DRAWS = 100_000  # over all chains
+MAX_NUMBERS = 250_000_000  # draws times coordinates
+MAX_WORK = 2e10  # gradients times (rows + 1,000)
+_TARGETS = (0.9, 0.98)  # of the acceptance; the second answers divergences
+
+
+@dataclass(frozen=True)
+class Draws:
+    """A density on the numbers of the draws."""
+
+    diverging: Bools  # (chains, n)
+
+    def cloud(self) -> Nodes:
+        size = self.diverging.size
+        return Nodes(np.arange(size, dtype=np.float64)[:, None], np.full(size, 1 / size))
+
+    def summarise(self, function: Function, probabilities: Sequence[float]) -> Floats:
+        cloud = self.cloud()
+        values = function(cloud.points)
+        return np.hstack(
+            [mean_and_sd(values, cloud.weights), np.quantile(values, probabilities, axis=1).T]
+        )
+
+    def draw(self, count: int, rng: np.random.Generator) -> Floats:
+        size = self.diverging.size
+        return rng.choice(size, count, replace=count > size)[:, None].astype(np.float64)
+
+
+def _judge(model: Sampled, run: Run) -> Accuracy:
+    """By the free parameters and a few groups of each term."""
+    rng = np.random.default_rng(0)
+    asks = [
+        model.ask(term, np.unique(pick(model.groups(term), model.traits(term))[0]))
+        for term in model.terms
+    ]
+    watched = [model.report(model.thetas)[[p.free for p in model.reported]]]
+    watched += [values.T for values in model.draw(model.thetas, asks, rng)]
+    draws = np.vstack(watched).reshape(-1, *run.diverging.shape)
+    return Accuracy(
+        "nuts",
+        model.joint.hyperparameters,
+        run.evaluations,
+        max(map(chains.monte_carlo_error, draws)),
+        model.request.nuts_tolerance,
+        ess=float(chains.bulk_ess(draws).min()),
+        draws=run.diverging.size,
+        rhat=float(chains.rhat(draws).max()),
+        divergences=int(run.diverging.sum()),
+    )
+
+
+def sample_model(family: Family, reason: str = "") -> tuple[Family, Posterior]:
+    request, joint = family.request, Joint(family.joint_parts())
+    if not joint.dimension:
+        raise InputError("Every parameter is known, so there is nothing to sample.")
+    if CHAINS * FIRST_DRAWS * joint.dimension > MAX_NUMBERS:
+        raise InputError(
+            f"NUTS would have to sample {joint.dimension:,} values, past its limit of "
+            f"{MAX_NUMBERS // (CHAINS * FIRST_DRAWS):,}. Keep one varying effect, or use fewer groups."
+        )
+    tuned(joint, request.parameterization, request.seed)
+    draws, targets, work = FIRST_DRAWS, list(_TARGETS), 0.0
+    while True:
+        run = nuts(joint, CHAINS, draws, request.seed, 600, targets[0])
+        model = Sampled(joint, run.points.reshape(-1, joint.dimension))
+        accuracy = _judge(model, run)
+        spent = run.evaluations * (len(family.data.y) + 1000)
+        work += spent
+        room = min(MAX_DRAWS, MAX_NUMBERS / joint.dimension) / (CHAINS * draws)
+        room = min(room, (MAX_WORK - work) / spent)
+        growth = max(1, 1.4 * (accuracy.error / accuracy.tolerance) ** 2) if not accuracy.met else 1
+        retry = accuracy.divergences and len(targets) > 1 and room >= 1
+        if not retry and (accuracy.met or room < 1.3):
+            break
+        targets = targets[1:] if retry else targets
+        draws = math.ceil(draws * min(growth, room, 2 if retry else 8))
+    density = Draws(run.diverging)
+    integral = Integral(
+        "nuts", density.cloud(), density, math.nan, accuracy.error, accuracy.error, run.evaluations
+    )
+    centre = model.space.values(model.coordinates.mean(axis=0)[None])
+    return model, Posterior(
+        model, integral, integral.nodes, replace(accuracy, reason=reason), model.look_up, centre
+    )

@@ -1,0 +1,260 @@
+"""The joint density of any model, laid out for `joint_kernel`."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from partialpool.arrays import Floats, sum_by
+from partialpool.models import joint_kernel as kernel
+from partialpool.models.covariance import Covariance
+from partialpool.models.joint_parts import EffectBlock, JointParts, group_grams
+from partialpool.models.space import Block, Scale
+
+_POPULATIONS = {
+    "normal": kernel.NORMAL,
+    "student": kernel.STUDENT,
+    "beta": kernel.BETA,
+    "gamma": kernel.GAMMA,
+}
+_LIKELIHOODS = {"identity": kernel.GAUSSIAN, "logit": kernel.LOGISTIC, "log": kernel.POISSON}
+
+
+def _tabulate(log_density: Callable[[Floats], Floats]) -> Floats:
+    """(n, 2): values, and slopes for one step, at equal steps in asinh of the argument."""
+    count = round(2 * kernel.PRIOR_REACH / kernel.PRIOR_STEP) + 1
+    t, nudge = np.linspace(-kernel.PRIOR_REACH, kernel.PRIOR_REACH, count), 1e-3 * kernel.PRIOR_STEP
+    with np.errstate(all="ignore"):
+        below, at, above = (log_density(np.sinh(t + shift)) for shift in (-nudge, 0, nudge))
+        return np.column_stack([at, (above - below) * 500])
+
+
+class Joint:
+    """A point is the hyperparameters' coordinates, then one for each effect, group by group.
+
+    `centering` holds each effect's degree, from 0 to 1. The density is that of the exact path:
+    its priors are tabulated from the same objects, and its rows are the same reduced ones.
+    """
+
+    def __init__(self, parts: JointParts, prior_only: bool = False) -> None:
+        self.parts, self.model, self.prior_only = parts, parts.model, prior_only
+        self.space, data = parts.model.space, parts.model.data
+        self.hyperparameters = len(self.space.axes)
+        self.shapes = [
+            (len(data.factors[block.factor]), len(block.scales)) for block in parts.blocks
+        ]
+        ends = np.cumsum([0, *(groups * q for groups, q in self.shapes)])
+        self.spans = [slice(a, b) for a, b in zip(ends[:-1], ends[1:], strict=True)]
+        self.dimension = self.hyperparameters + int(ends[-1])
+        self.centering: Floats = np.zeros(ends[-1])
+        self.start = self.space.start()
+        self.typical = [np.array([scale.guess for scale in block.scales]) for block in parts.blocks]
+
+    def values_of(self, block: Block, theta: Floats) -> Floats:
+        return self.space.split(theta)[self.space.blocks.index(block)]
+
+    def roots(self, theta: Floats) -> list[Floats]:
+        return [block.root(self.values_of(block.scale, theta)) for block in self.parts.blocks]
+
+    def _z(self, block: EffectBlock) -> Floats:
+        return np.asarray(block.turn.T @ self.model.data.linear.z[block.factor][block.columns])
+
+    @cached_property
+    def information(self) -> list[Floats]:
+        """(q, q, J) for each block: what a group's rows say of its effects, at unit noise."""
+        data, link, found = self.model.data, self.parts.link.name, []
+        for block, (groups, _) in zip(self.parts.blocks, self.shapes, strict=True):
+            codes = data.linear.codes[block.factor]
+            if block.columns is None:
+                found.append(data.factors[block.factor].rows[None, None] / 2)
+                continue
+            weights = data.size
+            if link != "identity" and block.population != "beta":
+                overall = (data.y.sum() + 0.5) / (data.size.sum() + (link == "logit"))
+                mean = (sum_by(codes, data.y) + 0.5) / (
+                    sum_by(codes, data.size) + 0.5 / min(overall, 1 - overall * (link == "logit"))
+                )
+                mean = (
+                    overall
+                    if block.population == "gamma"
+                    else np.clip(mean, 0, 1 - 1e-9 if link == "logit" else None)[codes]
+                )
+                weights = weights * mean * (1 - mean * (link == "logit"))
+            found.append(group_grams(self._z(block), weights, codes, groups))
+        return found
+
+    def noise(self, theta: Floats) -> Floats:
+        return (
+            self.values_of(self.parts.noise, theta)[:, 0]
+            if self.parts.noise
+            else np.ones(len(theta))
+        )
+
+    def tune(self, points: Floats, parameterization: str) -> None:
+        """From rough draws of the hyperparameters. Auto centres each effect by one less its shrinkage.
+
+        The shrinkage is taken at a low SD, because that is where a funnel's neck is.
+        """
+        theta, self.start = self.space.values(points), np.median(points, axis=0)
+        for i, (block, root) in enumerate(zip(self.parts.blocks, self.roots(theta), strict=True)):
+            scales = np.einsum("kqq->kq", root)
+            self.typical[i] = np.where(scales.any(axis=0), np.median(scales, axis=0), 1)
+            low = np.quantile(
+                scales / (1 if block.columns is None else self.noise(theta)[:, None]), 0.1, axis=0
+            )
+            ratio = np.einsum("qqj->jq", self.information[i]) * low**2 * (not self.prior_only)
+            degree = {"auto": ratio / (1 + ratio), "centered": 1, "noncentered": 0}[
+                parameterization
+            ]
+            self.centering[self.spans[i]] = (np.ones(self.shapes[i]) * degree).ravel()
+        self.set_centering(self.centering)
+
+    def set_centering(self, degrees: Floats | float) -> None:
+        self.centering = np.zeros(len(self.centering)) + degrees
+        for block, span, shape in zip(self.parts.blocks, self.spans, self.shapes, strict=True):
+            # An effect that is known to be zero has no value of its own to sample.
+            self.centering[span].reshape(shape)[:, [s.prior.known == 0 for s in block.scales]] = 0
+        vars(self).pop("arguments", None)
+
+    def _priors(self) -> tuple[Floats, Floats, float]:
+        """Each prior's table, the affine map to its argument, and a constant."""
+        d, coefficients = self.hyperparameters, self.parts.coefficients
+        tables, rows = [], np.hstack([np.eye(d), -self.start[:, None]])
+        for i, prior in enumerate(coefficients.priors):
+            centre, scale = (
+                (0, 1e9 * np.abs(coefficients.rows[i]).max())
+                if prior.kind == "flat"
+                else prior.arguments[-2:]
+            )
+            rows[i, : coefficients.width], rows[i, d] = (
+                coefficients.rows[i] / scale,
+                (coefficients.origins[i] - centre) / scale,
+            )
+            tables.append(_tabulate(lambda v, p=prior, c=centre, s=scale: p.log_density(c + s * v)))  # type: ignore[misc]
+        at_start = float(self.space.log_prior(self.start[None])[0])
+        for unit in np.eye(d)[coefficients.width :]:
+            tables.append(
+                _tabulate(
+                    lambda v, e=unit: self.space.log_prior(self.start + v[:, None] * e) - at_start
+                )
+            )  # type: ignore[misc]
+        own = float(coefficients.decode(self.start[None, : coefficients.width])[1][0])
+        return (
+            np.reshape(tables, (d, -1 if d else 0, 2)),
+            rows,
+            at_start - own + coefficients.log_slope,
+        )
+
+    def _hyper(self, block: Block, typical: Floats) -> list[list[float]]:
+        """For each scale, then each partial correlation: its axis, low, span and typical value."""
+        axis, entries = self.space.coordinates[self.space.blocks.index(block)].start, []
+        scales = block.scales if isinstance(block, Covariance) else [block]
+        for scale, usual in zip(scales, typical, strict=True):
+            assert isinstance(scale, Scale)
+            span = scale.high - scale.low if math.isfinite(scale.high) else 0
+            entries.append(
+                [axis, scale.low, span, usual] if scale.axes else [-1, scale.prior.known, 0, usual]
+            )
+            axis += len(scale.axes)
+        if isinstance(block, Covariance):
+            root = block.known_root
+            for n, (i, j) in enumerate(block.pairs):
+                entries.append(
+                    [axis + n, -1, 2, 0]
+                    if root is None
+                    else [-1, root[i, j] / np.linalg.norm(root[i, j:]), 0, 0]
+                )
+        return entries
+
+    def _means(self, block: EffectBlock, groups: int, q: int) -> tuple[Floats, Floats]:
+        """The population's mean for each effect, as loadings on gamma (J q, p) and a constant."""
+        basis, data = self.parts.coefficients.basis, self.model.data
+        # If every factor were centred on the mean, they would fight over it.
+        spreads = {
+            b.factor: t[0] ** 2 / shape[0]
+            for b, t, shape in zip(
+                self.parts.blocks[::-1], self.typical[::-1], self.shapes[::-1], strict=True
+            )
+            if b.columns
+        }
+        if block.columns is None or block.factor != max(spreads, key=spreads.__getitem__):
+            return np.zeros((groups * q, basis.transform.shape[1])), np.zeros(groups * q)
+        printed = np.array(
+            [
+                data.own_values(block.factor, t).x
+                for t in range(block.columns.start, block.columns.stop)
+            ]
+        )
+        own = np.einsum("ab,bpj->jap", np.linalg.inv(block.turn), printed).reshape(groups * q, -1)
+        return own @ basis.transform, own @ basis.origin
+
+    @cached_property
+    def arguments(self) -> tuple[Floats, ...]:
+        parts, data = self.parts, self.model.data
+        basis, p = parts.coefficients.basis, parts.coefficients.width
+        hyper: list[list[float]] = []
+        blocks, loadings, constants, z, places = (
+            [],
+            [np.zeros((0, p))],
+            [np.zeros(0)],
+            [data.linear.x[:0]],
+            [np.zeros((0, len(data.y)))],
+        )
+        for block, (groups, q), span, typical in zip(
+            parts.blocks, self.shapes, self.spans, self.typical, strict=True
+        ):
+            population = (
+                "normal" if block.scales[0].prior.known == 0 and q == 1 else block.population
+            )
+            blocks.append([_POPULATIONS[population], q, groups, len(hyper), span.start])
+            hyper += self._hyper(block.scale, typical)
+            loading, constant = self._means(block, groups, q)
+            loadings.append(loading)
+            constants.append(constant)
+            z += [self._z(block)] if block.columns else []
+            places.append(span.start + q * data.linear.codes[block.factor] + np.arange(q)[:, None])
+        noise = len(hyper) if parts.noise else -1
+        hyper += self._hyper(parts.noise, np.ones(1)) if parts.noise else []
+        priors, prior_rows, constant_term = self._priors()
+        likelihood = kernel.NOTHING if self.prior_only else _LIKELIHOODS[parts.link.name]
+        settings = [
+            likelihood,
+            self.model.request.effects_df or 0,
+            noise,
+            constant_term + data.log_constant * (not self.prior_only),
+        ]
+        by_group = [self.centering, np.vstack(loadings) @ self.start[:p], np.concatenate(constants)]
+        rows = [data.y, data.size, data.offset + basis.origin @ data.linear.x, data.count]
+        floats = settings, priors, prior_rows, np.reshape(hyper, (-1, 4))
+        more = (
+            np.column_stack(by_group),
+            np.vstack(loadings),
+            np.column_stack(rows),
+            data.linear.x.T @ basis.transform,
+            np.vstack(z).T,
+        )
+        return (
+            *(np.ascontiguousarray(a, dtype=np.float64) for a in floats),
+            np.reshape(blocks, (-1, 5)).astype(np.int64),
+            *(np.ascontiguousarray(a, dtype=np.float64) for a in more),
+            np.ascontiguousarray(np.vstack(places).T, dtype=np.int64),
+        )
+
+    def __call__(self, point: Floats) -> tuple[float, Floats]:
+        """The log density and its gradient."""
+        gradient, effects = np.empty(self.dimension), np.empty(len(self.centering))
+        return kernel.log_density(point, gradient, effects, *self.arguments), gradient
+
+    def effects(self, points: Floats) -> Floats:
+        """(K, effects): each group's deviations, on its block's own axes."""
+        gradient, effects = np.empty(self.dimension), np.empty((len(points), len(self.centering)))
+        for point, out in zip(np.ascontiguousarray(points), effects, strict=True):
+            kernel.log_density(point, gradient, out, *self.arguments)
+        return effects
+
+    def initial_point(self, seed: int) -> Floats:
+        rng = np.random.default_rng(seed)
+        return np.append(self.start, np.zeros(len(self.centering))) + rng.uniform(
+            -0.5, 0.5, self.dimension
+        )

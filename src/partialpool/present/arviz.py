@@ -1,0 +1,47 @@
+"""A fit as ArviZ data. A term's own values are one variable, such as cycle|cell."""
+
+from typing import Any
+
+import numpy as np
+
+from partialpool.errors import InputError
+from partialpool.inference.draws import draw_matrix
+from partialpool.inference.result import Result
+
+_CHAINS = 4
+
+
+def _safe(name: str) -> str:
+    return name.replace("/", "\N{DIVISION SLASH}")  # xarray reads a slash as a path
+
+
+def to_arviz(result: Result, count: int) -> Any:
+    try:
+        from arviz_base import from_dict
+    except ImportError:
+        raise InputError(
+            "to_arviz needs the extra 'arviz'. Install it with: pip install \".[arviz]\" in the partialpool folder."
+        ) from None
+
+    model, posterior, groups = result.model, result.posterior, {}
+    diverging = getattr(posterior.integral.density, "diverging", None)
+    if diverging is None:
+        points = posterior.integral.density.draw(
+            _CHAINS * -(-count // _CHAINS), np.random.default_rng(model.request.seed)
+        )
+    else:  # the chains as they ran
+        points, groups["sample_stats"] = posterior.integral.nodes.points, {"diverging": diverging}
+    values = draw_matrix(result, points, model.terms, model.request.seed).T.reshape(
+        _CHAINS, len(points) // _CHAINS, -1
+    )
+    variables = {
+        _safe(p.name): values[..., i] for i, p in enumerate(model.parameters) if p.known is None
+    }
+    coords, dims, at = {}, {}, len(model.parameters)
+    for term in model.terms:
+        factor = model.data.factors[term.factor]
+        name, dimension = _safe(f"{term.name}|{factor.name}"), _safe(factor.name)
+        dimension += " group" * (dimension in ("chain", "draw", *variables))
+        variables[name], at = values[..., at : at + len(factor)], at + len(factor)
+        coords[dimension], dims[name] = factor.labels.to_list(), [dimension]
+    return from_dict({"posterior": variables, **groups}, coords=coords, dims=dims)

@@ -1,0 +1,111 @@
+"""The joint density: its gradient, and its agreement with the exact path."""
+
+import numpy as np
+import polars as pl
+import pytest
+from helpers import assert_same, noted
+from scipy import stats
+
+import partialpool as pp
+
+rng = np.random.default_rng(0)
+g = np.repeat(np.arange(8), [2, 3, 4, 5, 6, 7, 8, 13])
+x, n = rng.normal(1, 1, 48), rng.integers(5, 30, 48)
+effect = rng.normal(size=8)[g]
+DATA = pl.DataFrame(
+    {
+        **{
+            "g": g,
+            "h": np.arange(48) % 5,
+            "x": x,
+            "v": rng.normal(size=48),
+            "u": np.sin(g),
+            "n": n,
+        },
+        "y": 2 + effect + x * (1 + rng.normal(0, 0.5, 8)[g]) + rng.normal(size=48),
+        "k": rng.binomial(n, 1 / (1 + np.exp(1 - 0.7 * effect))),
+    }
+)
+TIGHT = {"sd": "half_normal(1)"}
+COLLAPSIBLE = [
+    ("y | se(1 + u * u) ~ u + (1 | g)", {"priors": {"sd": stats.gamma(2), "coef": "normal(0, 3)"}}),
+    ("y ~ x * u + (x | g)", {}),
+    ("y ~ x + (1 | g) + (1 | h)", {"priors": {"sd": "uniform(0, 4)"}}),
+    ("y ~ x + (1 | g)", {"effects": "student_t(4)", "priors": TIGHT}),
+    ("y ~ (1 | g)", {"noise": "per-group", "priors": TIGHT | {"sigma_spread": "half_normal(0.5)"}}),
+    ("k | trials(n) ~ u + (1 | g)", {"family": "beta-binomial"}),
+    ("k | exposure(n) ~ (1 | g)", {"family": "gamma-poisson"}),
+    ("k | trials(n) ~ x + (1 | g)", {"priors": {"x": "student_t(4, 0, 1)"}}),
+    ("k | exposure(n) ~ (1 | g)", {}),
+]
+OTHERS = [
+    ("y ~ x + (x + v | g)", {"priors": {"cor": "lkj(3)", "sd(v|g)": 0.3}}),
+    ("y ~ x + (x + v | g)", {"priors": {"cor": 0.3, "x": 1}}),
+    ("y ~ x + (x || g) + (1 | h)", {"effects": "student_t(3)", "noise": "per-group"}),
+    ("k | trials(n) ~ x + offset(v) + (x | g) + (1 | h)", {"effects": "student_t(5)"}),
+    ("k | exposure(n) ~ x + (1 | g/h)", {"priors": {"sd(Intercept|g)": 0}}),
+    ("k | trials(n) ~ x", {}),
+]
+
+
+@pytest.mark.parametrize(("formula", "options"), COLLAPSIBLE + OTHERS)
+def test_gradients(formula, options):
+    rng = np.random.default_rng(1)
+    degrees = rng.random(len(pp.joint_density(formula, DATA, **options).centering))
+    density = pp.joint_density(formula, DATA, centering=degrees, **options)
+    point = density.initial_point()
+    steps = 1e-6 * np.eye(density.dimension)
+    numerical = [(density(point + step)[0] - density(point - step)[0]) / 2e-6 for step in steps]
+    np.testing.assert_allclose(density(point)[1], numerical, rtol=1e-5, atol=1e-5)
+
+
+def test_the_centered_density_is_the_textbook_one():
+    priors = {"Intercept": "normal(1, 3)", "sd": "half_cauchy(2)", "sigma": 1.5}
+    density = pp.joint_density("y ~ (1 | g)", DATA, priors=priors, parameterization="centered")
+    points = [density.initial_point(seed) for seed in range(4)]
+    expected = []
+    for mu, tau, _, *theta in density.table(points).rows():
+        prior = stats.norm(1, 3).logpdf(mu) + stats.halfcauchy(0, 2).logpdf(tau) + np.log(tau)
+        rows = stats.norm(np.array(theta)[g], 1.5).logpdf(DATA["y"]).sum()
+        expected.append(prior + stats.norm(mu, tau).logpdf(theta).sum() + rows)
+    differences = [density(point)[0] for point in points] - np.array(expected)
+    assert np.ptp(differences) < 1e-6  # the coordinates' units add a constant
+
+
+@pytest.mark.filterwarnings("ignore:DIVERGENCES")
+@pytest.mark.parametrize(("formula", "options"), COLLAPSIBLE)
+def test_nuts_agrees_with_the_exact_path(formula, options):
+    sampled = pp.fit(formula, DATA, method="nuts", tolerance=0.12, **options)
+    exact = pp.fit(formula, DATA, tolerance=0.05, **options)
+    within = 4 * sampled.accuracy.error + exact.accuracy.error
+    assert sampled.accuracy.rhat < 1.01
+    assert_same(sampled.groups(), exact.groups(), within)
+    rows = ~pl.col("parameter").is_in(["alpha", "beta"])
+    assert_same(sampled.population().filter(rows), exact.population().filter(rows), within)
+    assert sampled.draws(5).columns == exact.draws(5).columns
+
+
+def test_the_default_method_hands_over_and_says_so():
+    formula, options = "k | trials(n) ~ x + (1 | g) + (1 | h)", {"tolerance": 0.15}
+    fit = pp.fit(formula, DATA, **options)
+    assert fit.accuracy.method == "nuts"
+    assert noted(fit, "NUTS", "several varying effects")
+    assert "R-hat" in str(fit)
+    assert fit.draws(9).equals(pp.fit(formula, DATA, **options).draws(9))
+    assert fit.groups(pooling="none")["factor"].equals(fit.groups(pooling="complete")["factor"])
+    with pytest.raises(pp.InputError, match="default method"):
+        pp.fit(formula, DATA, method="ml")
+
+
+def test_failed_importance_sampling_hands_over(monkeypatch):
+    monkeypatch.setattr("partialpool.integrate.sampling._cloud_error", lambda *_: (0.9, 0.3))
+    monkeypatch.setattr("partialpool.integrate.sampling._MAX_POINTS", 20_000)
+    fit = pp.fit("y ~ x + (x || g)", DATA, tolerance=0.15, priors=TIGHT)
+    assert noted(fit, "NUTS", "importance sampling")
+
+
+def test_without_nutpie_the_message_has_the_install_command(monkeypatch):
+    monkeypatch.setattr("partialpool.inference.samplers.has_nuts", lambda: False)
+    for formula, method in [("y ~ (1 | g)", "nuts"), ("k | trials(n) ~ (x | g)", "bayes")]:
+        with pytest.raises(pp.InputError, match=r'pip install "\.\[mcmc\]"'):
+            pp.fit(formula, DATA, method=method)
