@@ -120,6 +120,67 @@ def gamma_poisson(rng):
     return {"k": rng.poisson(rate * t), "t": t, "g": np.arange(6)}, truth
 
 
+@scenario(
+    "logistic",
+    "k | trials(n) ~ x + (1 | g)",
+    priors={"coef": "normal(-0.5, 1)", "sd": "half_normal(2)"},
+)
+def logistic(rng):
+    g, n = np.repeat(np.arange(6), 2), np.array([1, 4, 1, 1, 1, 1, 3, 5, 10, 10, 2, 40])
+    x = rng.normal(0.5, 1, len(g))
+    (a, b), tau = rng.normal(-0.5, 1, 2), half_normal(rng, 2)
+    theta = rng.normal(a, tau, 6)
+    truth = {"Intercept": a, "x": b, "sd(Intercept|g)": tau}
+    data = {"k": rng.binomial(n, special.expit(theta[g] + b * x)), "n": n, "x": x, "g": g}
+    return data, truth | {"g/0/proportion": special.expit(theta[0])}
+
+
+@scenario(
+    "poisson", "k | exposure(t) ~ (1 | g)", priors={"coef": "normal(0, 1)", "sd": "half_normal(1)"}
+)
+def poisson(rng):
+    g, t = np.array([0, 0, 1, 2, 3, 3, 4, 5]), np.array([0.4, 0.6, 0.5, 2, 1, 2, 5, 12])
+    mu, tau = rng.normal(0, 1), half_normal(rng, 1)
+    rate = np.exp(rng.normal(mu, tau, 6))
+    truth = {"Intercept": mu, "sd(Intercept|g)": tau, "g/0/rate": rate[0]}
+    return {"k": rng.poisson(rate[g] * t), "t": t, "g": g}, truth
+
+
+@scenario(
+    "student-t",
+    "y | se(s) ~ (1 | g)",
+    effects="student_t(4)",
+    priors={"coef": "normal(1, 2)", "sd": "half_normal(1)"},
+)
+def student_t(rng):
+    s = np.array([1.5, 0.3, 0.5, 1, 1, 2, 0.2, 0.4])
+    mu, tau = rng.normal(1, 2), half_normal(rng, 1)
+    theta = mu + tau * rng.standard_t(4, 8)
+    truth = {"Intercept": mu, "sd(Intercept|g)": tau, "g/0/Intercept": theta[0]}
+    return {"y": rng.normal(theta, s), "s": s, "g": np.arange(8)}, truth
+
+
+@scenario(
+    "per-group-noise",
+    "y ~ (1 | g)",
+    noise="per-group",
+    priors={
+        "coef": "normal(0, 2)",
+        "sd": "half_normal(1)",
+        "sigma": "log_normal(0, 0.5)",
+        "sigma_spread": "half_normal(0.6)",
+    },
+)
+def per_group_noise(rng):
+    g = np.repeat(np.arange(6), [3, 1, 2, 4, 6, 8])
+    mu, tau = rng.normal(0, 2), half_normal(rng, 1)
+    sigma, spread = rng.lognormal(0, 0.5), half_normal(rng, 0.6)
+    theta, own = rng.normal(mu, tau, 6), sigma * rng.gamma(spread**-2, spread**2, 6) ** -0.5
+    truth = {"Intercept": mu, "sd(Intercept|g)": tau, "sigma": sigma, "sigma_spread": spread}
+    truth |= {"g/0/Intercept": theta[0], "g/0/sigma": own[0]}
+    return {"y": rng.normal(theta[g], own[g]), "g": g}, truth
+
+
 def replicate(name, method, index):
     """The truth's ranks, whether the group table covers it, and whether the fit warned."""
     simulate, formula, options = SCENARIOS[name]

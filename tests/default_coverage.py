@@ -12,7 +12,7 @@ from functools import cache, partial
 
 import numpy as np
 from calibration import LEVEL, TOLERANCE, command_line, workers
-from scipy.special import logit
+from scipy.special import expit, logit, ndtri
 
 import partialpool as pp
 
@@ -22,6 +22,12 @@ COUNTS += [(20, 20, 2), (3, 30, 1), (8, 80, 2)]
 # The same, and the mean proportion.
 PROPORTIONS = [(*case, 1e-4) for case in COUNTS]
 PROPORTIONS += [(3, 0.5, 0, 1 / 120), (8, 40, 2, 0.1), (8, 80, 0.8, 0.5)]
+# Groups, expected events in all, and the SD of the groups' logs or logits.
+LOGS = [(3, 0.5, 0), (20, 0.5, 0), (5, 1, 0), (5, 2, 0), (5, 5, 0), (20, 2, 1.5), (5, 5, 1)]
+LOGS += [(20, 20, 1.5), (3, 30, 1), (8, 80, 2), (8, 800, 3)]
+# The same, and the median proportion.
+LOGITS = [(*case, 1e-4) for case in LOGS]
+LOGITS += [(3, 0.5, 0, 1 / 120), (8, 80, 2, 0.5), (20, 50, 4, 0.15)]
 
 
 def covers(table, truth):
@@ -48,7 +54,7 @@ def normal(rng, groups, tau):
 
 @cache
 def fit_counts(family, counts, size):
-    term = "trials" if family == "beta-binomial" else "exposure"
+    term = "trials" if family.endswith("binomial") else "exposure"
     data = {"k": list(counts), "n": [size] * len(counts), "g": np.arange(len(counts))}
     return fit(f"k | {term}(n) ~ (1 | g)", data, family)
 
@@ -73,6 +79,18 @@ def gamma_poisson(rng, groups, events, cv):
     return count_coverage("gamma-poisson", rng.poisson(rate), 1, rate, np.log(mean))
 
 
+def binomial(rng, groups, events, sd, median):
+    mean = expit(logit(median) + sd * ndtri((np.arange(10_000) + 0.5) / 10_000)).mean()
+    n, p = round(events / groups / mean), expit(rng.normal(logit(median), sd, groups))
+    return count_coverage("binomial", rng.binomial(n, p), n, p, logit(median))
+
+
+def poisson(rng, groups, events, sd):
+    intercept = np.log(events / groups) - sd**2 / 2
+    rate = np.exp(rng.normal(intercept, sd, groups))
+    return count_coverage("poisson", rng.poisson(rate), 1, rate, intercept)
+
+
 def cells(rng):
     """Four cells in each of a short, a medium and a long test."""
     tests = [np.linspace(0, last, n) for last, n in [(40, 3), (100, 6), (280, 15)] for _ in "1234"]
@@ -95,6 +113,8 @@ STUDIES = {  # the simulator, its arguments, their values, and the target for ea
     ),
     "beta-binomial": (beta_binomial, "groups, events, cv, p", PROPORTIONS, [GROUPS, COUNT_MEAN]),
     "gamma-poisson": (gamma_poisson, "groups, events, cv", COUNTS, [GROUPS, COUNT_MEAN]),
+    "binomial": (binomial, "groups, events, sd, p", LOGITS, [GROUPS, COUNT_MEAN]),
+    "poisson": (poisson, "groups, events, sd", LOGS, [GROUPS, COUNT_MEAN]),
     "cells": (cells, "", [()], [(kind, 0.86, 0.94, True) for kind in ("short", "medium", "long")]),
 }
 

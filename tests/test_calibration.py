@@ -6,6 +6,7 @@ from calibration import DRAWS, SCENARIOS, calibrate, failures, judge, too_narrow
 from scipy import stats
 
 REPLICATES = {"known-errors": 100, "raw-rows": 50}  # the cheap ones; 25 for the rest
+REPLICATES |= {"logistic": 15, "student-t": 8, "per-group-noise": 5}  # and the costly ones
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

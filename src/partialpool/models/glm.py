@@ -11,12 +11,13 @@ from partialpool.data.design import INTERCEPT
 from partialpool.data.labels import distinct
 from partialpool.data.reduced import Reduced
 from partialpool.models import inner
-from partialpool.models.base import Answer, Ask, Given, Term
+from partialpool.models.base import Answer, Ask, Family, Given, Term
 from partialpool.models.coefficients import CountCoefficients
 from partialpool.models.conditionals import IDENTITY, Exact, Link
 from partialpool.models.count_effect import Effect, Grouped
 from partialpool.models.counts import Counted, separation_tails
 from partialpool.models.covariance import Centring, covariances
+from partialpool.models.joint_parts import JointParts
 from partialpool.models.mixed import MixedModel
 from partialpool.models.mixtures import Mixed, choose, inner_weights, student_scales
 from partialpool.models.space import Scale
@@ -34,12 +35,17 @@ class Glm(MixedModel):
     def default_priors(self, level: float, rarer: int) -> tuple[Prior, Prior, Prior]:
         """On the intercept, the other coefficients and an intercept's SD.
 
-        `rarer` counts the events, or the failures if those are fewer.
+        `rarer` counts the events, or the failures if those are fewer. The more there are, the
+        larger an SD the data can show, and the farther the median group may lie from `level`.
+        tests/default_coverage.py measures the result.
         """
+        scale = min(round(2 * (1 + rarer / 10) ** 0.25, 1), 4.0)
         intercept = (
-            default("logistic", 0, 1) if self.counted.bounded else default("normal", level + 2, 2)
+            default("logistic", 0, 1.5)
+            if self.counted.bounded
+            else default("normal", level + 2.5, scale + 0.5)
         )
-        return intercept, default("normal", 0, 2.5), default("half_normal", 1.5)
+        return intercept, default("normal", 0, 2.5), default("half_normal", scale)
 
     def __init__(self, request: Request, data: Reduced) -> None:
         self.request, self.data, counted = request, data, self.counted
@@ -200,6 +206,11 @@ class Glm(MixedModel):
         ):
             total[some] += value
         return np.asarray(total)
+
+    def joint_parts(self) -> JointParts:
+        twin = type(self)(self.request, self.data)
+        assert isinstance(twin, Family)
+        return JointParts(twin, twin.coefficients, twin.effect_blocks(), self.counted.link)
 
     def link(self, ask: Ask) -> Link:
         return self.counted.link if ask.quantity == "response" else IDENTITY

@@ -1,5 +1,6 @@
 """The binomial and Poisson families: their other poolings, their words and their notes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -182,6 +183,9 @@ class _Unpooled(Glm):
         )
         super().__init__(request, own)
         self.terms = [replace(term, factor=0, column=0)]
+
+    def check(self, scales: Sequence[Sequence[Parameter]]) -> None:
+        """The full model has passed, and these priors are its own."""
 
     @property
     def reported(self) -> list[Parameter]:

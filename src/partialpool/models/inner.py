@@ -135,9 +135,9 @@ def _f(rows: Rows, group: _Group, u: Vector) -> Vector:
 
 @helper
 def _cover(
-    rows: Rows, group: _Group, tilt: float, work: Floats
+    rows: Rows, group: _Group, tilt: float, cap: float, work: Floats
 ) -> tuple[int, int, float, float, float]:
-    """Lays blocks of nodes that cover f(u) and f(u) + tilt u, and leaves their weights in `work`.
+    """Lays blocks of nodes that cover f(u) and f(u) + min(tilt u, cap); `work` gets their weights.
 
     Returns the first and last block, counted from the mode's; the mode; the step; and the log of
     the integral.
@@ -145,17 +145,18 @@ def _cover(
     mode, bend = _mode(rows, group, 0.7)
     sharpest = max(group.steepest, abs(tilt) / 2) / _MOST_APART
     step = 1 / (rows.fineness * math.sqrt(bend / _SDS_APART**2 + sharpest**2))
-    middle = len(work) // (2 * WIDTH)
+    middle, room = len(work) // (2 * WIDTH), cap - tilt * mode
     first = last = block = 0
     top = left = right = mass = 0.0
     for _ in range(10_000):
         away = (load(_OFFSETS, 0) + float(block * WIDTH)) * step
         values = _f(rows, group, mode + away)
-        top = lane(values, WIDTH // 2) if block == 0 else top
+        if block == 0:  # after a coarse step, one of the mode's neighbours may be far down a cliff
+            top = max(lane(values, WIDTH // 2 - 1), lane(values, WIDTH // 2))
         weights = exp(values - top)
         store(work, (middle + block) * WIDTH, weights)
         mass += total(weights)
-        edges = values + maximum(tilt * away, 0.0)
+        edges = values + maximum(0.0 - maximum(-tilt * away, -room), 0.0)
         if block <= 0:
             first, left = block, lane(edges, 0)
         if block >= 0:
@@ -175,7 +176,7 @@ def log_integrals(rows: Rows, precisions: Floats, out: Floats) -> None:
     for k in range(out.shape[0]):
         for n in range(out.shape[1]):
             for j in range(out.shape[2]):
-                out[k, n, j] = _cover(rows, _group(rows, k, j, precisions[k, n]), 0.0, work)[4]
+                out[k, n, j] = _cover(rows, _group(rows, k, j, precisions[k, n]), 0.0, 0.0, work)[4]
 
 
 @kernel
@@ -198,15 +199,15 @@ def summaries(rows: Rows, precisions: Floats, shift: Floats, scale: Floats, out:
         tilt = (
             2 * scale[j] if group.pull == 0 and (group.last > group.first or rows.logistic) else 0.0
         )
-        first, last, mode, step, log_mass = _cover(rows, group, tilt, work)
+        cap = -2 * shift[k, j] if rows.logistic else np.inf  # a proportion stops at one
+        first, last, mode, step, log_mass = _cover(rows, group, tilt, cap, work)
         centre = math.exp(min(shift[k, j] + scale[j] * mode, 700.0))
         centre = centre / (1 + centre) if rows.logistic else centre
         mass = m1 = m2 = m3 = m4 = v1 = v2 = 0.0  # sums of powers, about the mode and its value
         for block in range(first, last + 1):
-            away, weights = (
-                (load(_OFFSETS, 0) + float(block * WIDTH)) * step,
-                load(work, (middle + block) * WIDTH),
-            )
+            away = (load(_OFFSETS, 0) + float(block * WIDTH)) * step
+            # exp stops short of zero, and far out a rate is large enough to make that count.
+            weights = maximum(load(work, (middle + block) * WIDTH) - 1e-300, 0.0)
             odds = exp(shift[k, j] + scale[j] * (mode + away))
             value, squares = (
                 (odds / (1.0 + odds) if rows.logistic else odds) - centre,
