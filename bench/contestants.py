@@ -20,6 +20,16 @@ def ours(formula, data, options):
     return lambda: pp.fit(formula, data, **options).groups()
 
 
+def ess_per_gradient(formula, data, options):
+    """The median of three seeds."""
+    import polars as pl
+
+    import partialpool as pp
+
+    tables = pl.concat([pp.funnel(formula, data, seed=seed, **options).table for seed in range(3)])
+    return dict(tables.group_by("parameterization").agg(pl.median("ess_per_gradient")).rows())
+
+
 def _frame(data):
     import pandas as pd
 
@@ -156,8 +166,20 @@ def our_process(*_):
     return _process("ours", "schools()")
 
 
-def pymc_process(*_):
-    run = _process("nutpie_means", "schools()")
+def our_study(*_):
+    """A whole process, as it starts workers."""
+    return _process("study", "twelve_cells()")
+
+
+def study(formula, data, options):
+    import partialpool as pp
+
+    design, truth = {"se": data["se"], "g": data["g"]}, {"Intercept": -0.4, "sd": 0.05}
+    return lambda: pp.study(formula, design, truth, replicates=500, **options)
+
+
+def pymc_process(formula, data, options):
+    run = _process("nutpie_means", "schools()" if len(data["g"]) == 8 else "twelve_cells()")
     run()  # fills its compile cache
     return run
 

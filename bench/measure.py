@@ -20,6 +20,9 @@ def timed(function):
 
 def main(contestant, workload):
     function = eval(contestant, vars(contestants))(*eval(workload, vars(workloads)))
+    if not callable(function):  # a figure that is not a time
+        print(json.dumps({"result": function}))
+        return
     times = [timed(function)]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024

@@ -84,6 +84,19 @@ def growth(small, large, key):
     return row
 
 
+def centering(strong):
+    """Auto's ESS per gradient over that of the better fixed form."""
+
+    def row():
+        found = measure("ess_per_gradient", f"funnel_data({strong})")["result"]
+        ratio = found["auto"] / max(found["centered"], found["noncentered"])
+        fixed = f"centered {found['centered']:.2g}, non-centered {found['noncentered']:.2g}"
+        target = 1 if 0 < strong < 1 else 0.8
+        return f"{found['auto']:.2g}", fixed, f"{ratio:.2f}x", f"{target}x", ratio >= target
+
+    return row
+
+
 def compiling(workload):
     return lambda: (
         f"{measure(f'compiling({workload!r})', 'schools()')['seconds']:.1f} s",
@@ -144,6 +157,12 @@ ROWS = {
             peer_workload=SHOPS,
             name="our beta-binomial",
         )
+    ],
+    "ESS per gradient, weak data": [centering(0)],
+    "ESS per gradient, strong data": [centering(1)],
+    "ESS per gradient, half and half": [centering(0.5)],
+    "a study of 500 data sets, against one fit": [
+        faster("twelve_cells()", "pymc_process", 1, "our_study")
     ],
     "first run's compile time, logistic": [compiling("logistic(20)")],
     "first run's compile time, eight schools": [compiling("schools()")],

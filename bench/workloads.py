@@ -92,3 +92,21 @@ def logistic(groups):
     g, x = np.repeat(np.arange(groups), 20), rng.normal(size=groups * 20)
     y = rng.binomial(1, 1 / (1 + np.exp(0.5 - 0.5 * x - rng.normal(size=groups)[g])))
     return "y ~ x + (1 | g)", {"y": y, "x": x, "g": g}, {"family": "binomial"}
+
+
+def funnel_data(strong):
+    """Twenty groups that differ by 1; a share has errors of 0.05, and the rest of 10."""
+    rng = np.random.default_rng(0)
+    se = np.where(np.arange(20) < 20 * strong, 0.05, 10)
+    data = {"y": rng.normal(0, np.hypot(1, se)), "se": se, "g": np.arange(20)}
+    return "y | se(se) ~ (1 | g)", data, schools()[2]
+
+
+def twelve_cells():
+    se = np.repeat([0.106, 0.036, 0.009], 4)
+    data = {
+        "y": np.random.default_rng(0).normal(-0.4, np.hypot(0.05, se)),
+        "se": se,
+        "g": np.arange(12),
+    }
+    return "y | se(se) ~ (1 | g)", data, {"priors": {"sd": "half_normal(0.2)"}}

@@ -1,5 +1,6 @@
 """Bayesian hierarchical models without MCMC: partial pooling of grouped data."""
 
+from partialpool.api.design import compare, simulate, study
 from partialpool.api.findings import Findings
 from partialpool.api.fitted import Fit, fit
 from partialpool.api.mcmc import JointDensity, funnel, joint_density
@@ -16,7 +17,10 @@ __all__ = [
     "InputError",
     "JointDensity",
     "__version__",
+    "compare",
     "fit",
     "funnel",
     "joint_density",
+    "simulate",
+    "study",
 ]

@@ -94,10 +94,22 @@ def progress(label: str) -> Iterator[None]:
             bar.display.stop()
 
 
-def still_working() -> None:
-    """Keeps the bar moving during work whose length is not known."""
+def advance(done: int = 0, total: int | None = None) -> None:
+    """Moves the bar. Without a total it only shows that work goes on."""
     if (bar := _bar.get()) is not None:
-        bar.update(0, None)
+        bar.update(done, total)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For a task that runs beside others: `each` within it uses no threads and moves no bar."""
+    before, token = getattr(_worker, "busy", False), _bar.set(None)
+    _worker.busy = True
+    try:
+        yield
+    finally:
+        _worker.busy = before
+        _bar.reset(token)
 
 
 def each(

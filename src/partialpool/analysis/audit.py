@@ -158,6 +158,6 @@ def audit(result: Result, draws: Any, names: Mapping[str, str] | None) -> Diagno
     notes.append(
         remedy
         if bad
-        else f"All {len(rows):,} quantities agree with the exact posterior, within Monte Carlo error."
+        else "All quantities agree with the exact posterior, within Monte Carlo error."
     )
     return Diagnosis(pl.DataFrame(rows), notes, [str(row["quantity"]) for row in bad])

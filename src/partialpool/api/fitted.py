@@ -3,18 +3,29 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import polars as pl
 
+from partialpool.analysis import decide
+from partialpool.analysis.asking import find_factor, find_term
 from partialpool.analysis.audit import audit
+from partialpool.analysis.checks import check
+from partialpool.analysis.crossing import crossing
+from partialpool.analysis.curves import Curves
 from partialpool.analysis.findings import Diagnosis
+from partialpool.analysis.loo import loo
+from partialpool.analysis.notes import all_notes
+from partialpool.analysis.predict import predict, predictive_draws
+from partialpool.analysis.sensitivity import Alternatives, sensitivity
 from partialpool.api.findings import Findings, Table, as_table
 from partialpool.errors import AccuracyWarning, DataWarning
 from partialpool.inference.draws import draw_table
 from partialpool.inference.methods import fit_data
 from partialpool.inference.posterior import Accuracy
 from partialpool.inference.result import Result
+from partialpool.models.base import Term
 from partialpool.present.arviz import to_arviz
 from partialpool.present.summary import summary
 from partialpool.spec.request import make_request, whole
@@ -33,6 +44,9 @@ class Fit:
     def _findings(self, diagnosis: Diagnosis) -> Findings:
         return Findings(diagnosis, self._result.model.data.origin.pandas)
 
+    def _term(self, term: str | None, factor: str | None) -> Term:
+        return find_term(self._result.model, term, factor)
+
     def population(self, level: float = 0.95, pooling: str = "partial") -> Table:
         """Coefficients and scales: parameter, mean, sd, lower, median, upper."""
         with progress("Summarising"):
@@ -48,6 +62,110 @@ class Fit:
         seed = self._result.model.request.seed if seed is None else whole("seed", seed, 0)
         with progress("Drawing"):
             return self._table(draw_table(self._result, whole("n", n, 1), seed, groups))
+
+    def predict(
+        self, new: Any, level: float = 0.95, target: str = "mean", *, draws: int | None = None
+    ) -> Table:
+        """For each row of `new`: mean, sd, lower, median, upper, and whether its group is new.
+
+        Args:
+            target: "mean" is the row's expected value, proportion or rate. "observation" is a new
+                measurement or count, and needs the row's error, trials or exposure.
+            draws: give so many joint draws instead, with a column for each row.
+        """
+        with progress("Predicting"):
+            if draws is not None:
+                return self._table(
+                    predictive_draws(self._result, new, whole("draws", draws, 1), target)
+                )
+            return self._table(predict(self._result, new, level, target))
+
+    def rank(
+        self,
+        term: str | None = None,
+        factor: str | None = None,
+        *,
+        best: str = "high",
+        top: int = 3,
+        level: float = 0.95,
+    ) -> Table:
+        """Expected rank with its interval, and the chance of being best, worst, or among the `top`."""
+        with progress("Ranking"):
+            return self._table(
+                decide.rank(self._result, self._term(term, factor), best, top, level)
+            )
+
+    def contrast(
+        self,
+        a: object,
+        b: object,
+        term: str | None = None,
+        factor: str | None = None,
+        *,
+        level: float = 0.95,
+    ) -> Table:
+        """Group `a`'s own value less group `b`'s, and the chance that it is the greater."""
+        with progress("Drawing"):
+            return self._table(decide.contrast(self._result, self._term(term, factor), a, b, level))
+
+    def probability(
+        self,
+        above: float | None = None,
+        below: float | None = None,
+        term: str | None = None,
+        factor: str | None = None,
+    ) -> Table:
+        """Each group's chance that its own value lies above or below a number, or between two."""
+        return self._table(decide.probability(self._result, self._term(term, factor), above, below))
+
+    def crossing(
+        self,
+        x: str,
+        threshold: float,
+        *,
+        relative: bool = False,
+        start: float | None = None,
+        horizon: float | None = None,
+        at: Mapping[str, object] | None = None,
+        factor: str | None = None,
+        level: float = 0.95,
+    ) -> Table:
+        """The `x` at which each group's curve, and a new group's, first reaches `threshold`.
+
+        Args:
+            relative: the threshold is a share of the group's own value at the start, such as 0.8.
+            start: where the curves start; by default the smallest x observed.
+            horizon: how far to look; by default ten observed spans. Beyond it, a quantile is inf.
+            at: values of other covariates. Else they are the group's own, or zero.
+        """
+        model = self._result.model
+        curves = Curves.of(model.data, find_factor(model, factor), x, at)
+        with progress("Drawing curves"):
+            return self._table(
+                crossing(self._result, curves, threshold, relative, start, horizon, level)
+            )
+
+    def check(self) -> Findings:
+        """Look for wild groups, heavy tails, unequal noise, extra variation and curvature."""
+        with progress("Checking"):
+            return self._findings(check(self._result))
+
+    def loo(self, factor: str | None = None) -> Findings:
+        """Predict each group from all the others. By default, the factor with the fewest groups."""
+        model = self._result.model
+        sizes = [len(own) for own in model.data.factors]
+        with progress("Leaving groups out"):
+            return self._findings(
+                loo(
+                    self._result,
+                    find_factor(model, factor, sizes.index(min(sizes)) if sizes else None),
+                )
+            )
+
+    def sensitivity(self, priors: Alternatives | None = None, level: float = 0.95) -> Findings:
+        """How everything moves under other priors: a list of `priors` dicts, or a dict that names them."""
+        with progress("Trying priors"):
+            return self._findings(sensitivity(self._result, priors, level))
 
     def to_arviz(self, n: int = 4000) -> Any:
         """`n` draws as ArviZ data, with the groups' labels as coordinates; for NUTS, its chains."""
@@ -78,11 +196,15 @@ class Fit:
     @property
     def notes(self) -> list[str]:
         """What you should know before you use the results."""
-        return list(self._result.notes)
+        return list(self._notes)
+
+    @cached_property
+    def _notes(self) -> list[str]:
+        return all_notes(self._result)
 
     def summary(self, level: float = 0.95, rows: int | None = 12, notes: bool = True) -> str:
         """The printed summary, with at most `rows` groups for each term."""
-        return summary(self._result, level, rows, notes)
+        return summary(self._result, level, rows, self._notes if notes else ())
 
     def __repr__(self) -> str:
         return self.summary()

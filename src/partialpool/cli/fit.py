@@ -2,10 +2,7 @@
 
 from dataclasses import asdict
 
-from partialpool.cli.options import Data, Formula, Model, Output
-from partialpool.spec.request import probabilities
-
-_ROWS = 100  # of each group table in the terminal
+from partialpool.cli.options import ROWS, Data, Formula, Model, Output
 
 
 def fit(
@@ -21,7 +18,6 @@ def fit(
     ```
     """
     output.check(data)
-    probabilities(output.level)
     fitted = model.fit(data, formula)
     groups = fitted.groups(output.level)
     document = {
@@ -30,5 +26,5 @@ def fit(
         "accuracy": asdict(fitted.accuracy) | {"met": fitted.accuracy.met},
         "notes": fitted.notes,
     }
-    text = fitted.summary(output.level, _ROWS, notes=False) if output.format == "table" else ""
+    text = fitted.summary(output.level, ROWS, notes=False) if output.format == "table" else ""
     output.emit(text, groups, document)

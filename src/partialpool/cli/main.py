@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError
 
+from partialpool.cli import answers, trust
 from partialpool.cli.fit import fit
 from partialpool.cli.mcmc import funnel
 from partialpool.errors import InputError
@@ -24,8 +25,24 @@ app = App(
     """,
     result_action="return_value",
 )
-for command in (fit, funnel):
-    app.command(command)
+for position, command in enumerate(
+    (
+        fit,
+        answers.predict,
+        answers.rank,
+        answers.contrast,
+        answers.probability,
+        answers.crossing,
+        trust.check,
+        trust.loo,
+        trust.compare,
+        trust.sensitivity,
+        trust.study,
+        trust.simulate,
+        funnel,
+    )
+):
+    app.command(command, sort_key=position)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -15,22 +16,31 @@ from partialpool.api.fitted import Fit, fit
 from partialpool.data.output import check_destination, csv_text, json_text, write_table
 from partialpool.errors import AccuracyWarning, DataWarning, InputError, quoted
 from partialpool.present.summary import note_lines
+from partialpool.present.text import table_lines
+from partialpool.spec.request import probabilities
 
 Data = Annotated[str, Parameter(help="A CSV or Parquet file.", allow_leading_hyphen=True)]
 Formula = Annotated[str, Parameter(help='The model, in quotes: "y ~ x + (1 | group)".')]
 
 
-def parse_priors(pairs: Sequence[str]) -> dict[str, object]:
-    priors: dict[str, object] = {}
-    for pair in pairs:
-        name, equals, prior = pair.rpartition("=")
-        if not equals or name.strip() in priors:
-            raise InputError(
-                f"--prior {quoted(pair)} should read NAME=PRIOR, once for each name, "
-                'such as "sd=half_normal(1)".'
-            )
-        priors[name.strip()] = prior
-    return priors
+Term = Annotated[str | None, Parameter(help="Which of a group's values, where it has several.")]
+Factor = Annotated[str | None, Parameter(help="Which groups, where there are several kinds.")]
+ROWS = 100  # of a table in the terminal
+
+
+def parse_pairs(
+    option: str, form: str, pairs: Sequence[str] | None, numbers: bool = False
+) -> dict[str, Any]:
+    """With `numbers`, values that read as numbers become so."""
+    found: dict[str, Any] = {}
+    for pair in pairs or ():
+        name, equals, value = (part.strip() for part in pair.rpartition("="))
+        if not equals or name in found:
+            raise InputError(f"{option} {quoted(pair)} should read {form}, once for each name.")
+        found[name] = value
+        with suppress(ValueError):
+            found[name] = float(value) if numbers else value
+    return found
 
 
 @Parameter(name="*", group="Model", negative=())
@@ -55,7 +65,7 @@ class Model:
     """For NUTS: auto, centered or noncentered."""
 
     def keywords(self) -> dict[str, Any]:
-        options = vars(self) | {"priors": parse_priors(self.prior or [])}
+        options = vars(self) | {"priors": parse_pairs("--prior", "NAME=PRIOR", self.prior)}
         del options["prior"]
         return options
 
@@ -77,6 +87,7 @@ class Output:
     """Also write the table to this .csv, .parquet or .json file."""
 
     def check(self, *inputs: str) -> None:
+        probabilities(self.level)
         if self.out is not None:
             check_destination(self.out, [Path(name).expanduser() for name in inputs])
 
@@ -102,3 +113,6 @@ class Output:
     def findings(self, findings: Findings) -> None:
         document = {"table": findings.table, "flagged": findings.flagged, "notes": findings.notes}
         self.emit(str(findings), findings.table, document, notes_in_text=True)
+
+    def table(self, table: pl.DataFrame, notes: list[str]) -> None:
+        self.emit("\n".join(table_lines(table, ROWS)), table, {"table": table, "notes": notes})

@@ -4,6 +4,7 @@ A cell is the rows that share all their labels.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
 
@@ -13,10 +14,12 @@ import polars as pl
 
 from partialpool.arrays import Floats
 from partialpool.data.design import Monomial
+from partialpool.data.reduced import Factor
 from partialpool.data.source import Frame, collect
 from partialpool.data.table import Table
 from partialpool.spec.syntax import Node
 
+SAMPLE_ROWS = 20_000
 _SAFE_SHARE = 1e-7  # of a sum of squares left after centring, for nine good digits
 
 
@@ -57,6 +60,22 @@ def distinct_rows(table: Table) -> pl.DataFrame:
     """Equal rows merged and counted, in an order that does not depend on the engine."""
     columns = table.frame.collect_schema().names()
     return collect(table.frame.group_by(*columns).agg(count=nw.len())).sort(columns)
+
+
+def sample_rows(table: Table, cells: Rows, factors: Sequence[Factor]) -> pl.DataFrame:
+    """A second pass, for whole groups as far as a few of them are not too many rows."""
+    frame = table.frame
+    if factors and table.rows > SAMPLE_ROWS:
+        key = max(
+            (table.labels[k] for f in factors for k in f.effects.keys),
+            key=lambda k: cells.labels[k].n_unique(),
+        )
+        labels = cells.labels[key].unique().sort()
+        # Neighbours, because sorted files then let the engine skip most of their parts.
+        chosen = labels.head(max(30, len(labels) * SAMPLE_ROWS // table.rows))
+        frame = frame.filter(nw.col(key) <= chosen[-1])
+    sample = collect(frame.head(5 * SAMPLE_ROWS))
+    return sample.sort(sample.columns)
 
 
 def _cell_sums(frame: Frame, keys: list[str], width: int, extremes: list[str]) -> pl.DataFrame:

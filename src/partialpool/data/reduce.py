@@ -9,9 +9,16 @@ import polars as pl
 from scipy.special import betaln, gammaln, xlogy
 
 from partialpool.arrays import Floats, Ints
-from partialpool.data.compress import Rows, as_rows, compress_measurements, distinct_rows
+from partialpool.data.compress import (
+    Rows,
+    as_rows,
+    compress_measurements,
+    distinct_rows,
+    sample_rows,
+)
 from partialpool.data.design import Design, make_design, matrix, monomials
 from partialpool.data.labels import as_text, encode, encode_keys, joined
+from partialpool.data.new_rows import coded
 from partialpool.data.reduced import Factor, Linear, Reduced
 from partialpool.data.source import collect, open_source
 from partialpool.data.table import Table, prepare, wanted_columns
@@ -34,6 +41,9 @@ def reduce(request: Request, data: Any) -> Reduced:
         rows = as_rows(collect(table.frame), table, products)
     elif request.observes == "measurements":
         rows = compress_measurements(table, products)
+        reduced = assemble(request, table, rows)
+        some = as_rows(sample_rows(table, rows, reduced.factors), table, products)
+        return replace(reduced, sampled=coded(reduced, table, some))
     else:
         rows = as_rows(distinct_rows(table), table, products)
     return assemble(request, table, rows)
@@ -46,10 +56,12 @@ def assemble(request: Request, table: Table, rows: Rows) -> Reduced:
     groups = [encode_keys([encoded[key] for key in effects.keys]) for effects in design.effects]
     categories = {v: encoded[name][1] for v, name in table.coding.categorical.items()}
     codes = [code for _, code in groups]
-    log_constant = _log_constant(rows, request.observes)
+    constants = rows.count * log_constants(rows.y, rows.size, request.observes)
     squares: Floats = np.zeros(0)
     if request.observes != "measurements":
-        rows, squares, kept = _merge_counts(rows, [*codes, *categories.values()])
+        rows, squares, constants, kept = _merge_counts(
+            rows, constants, [*codes, *categories.values()]
+        )
         codes = [code[kept] for code in codes]
         categories = {v: code[kept] for v, code in categories.items()}
     variables = rows.variables | {v: code.astype(float) for v, code in categories.items()}
@@ -69,7 +81,7 @@ def assemble(request: Request, table: Table, rows: Rows) -> Reduced:
         one=rows.monomials[frozenset()],
         variables=variables,
         factors=factors,
-        log_constant=log_constant,
+        constants=constants,
         squares=squares,
         text_levels={
             name: encoded[name][0]
@@ -93,19 +105,23 @@ def log_constants(y: Floats, size: Floats, observes: str) -> Floats:
     return np.asarray(-np.log1p(size) - betaln(y + 1, size - y + 1))
 
 
-def _log_constant(rows: Rows, observes: str) -> float:
-    return float(np.einsum("r,r->", rows.count, log_constants(rows.y, rows.size, observes)))
-
-
-def _merge_counts(rows: Rows, codes: list[Ints]) -> tuple[Rows, Floats, Ints | slice]:
+def _merge_counts(
+    rows: Rows, constants: Floats, codes: list[Ints]
+) -> tuple[Rows, Floats, Floats, Ints | slice]:
     """Adds up rows with the same groups and covariates. Also gives one old row for each new one."""
     count = rows.count
     squares = np.divide(count * rows.y**2, rows.size, out=np.zeros(len(count)), where=rows.size > 0)
     rows = replace(rows, y=count * rows.y, size=count * rows.size)
     if any(code.max() + 1 == len(count) for code in codes):
-        return rows, squares, slice(None)
+        return rows, squares, constants, slice(None)
     keys = {f"k{i}": key for i, key in enumerate([*codes, *rows.variables.values(), rows.offset])}
-    sums = {"y": rows.y, "size": rows.size, "count": count, "squares": squares}
+    sums = {
+        "y": rows.y,
+        "size": rows.size,
+        "count": count,
+        "squares": squares,
+        "constants": constants,
+    }
     merged = (
         pl.DataFrame(keys | sums)
         .with_row_index("kept")
@@ -122,7 +138,7 @@ def _merge_counts(rows: Rows, codes: list[Ints]) -> tuple[Rows, Floats, Ints | s
         variables={v: values[kept] for v, values in rows.variables.items()},
         monomials={m: values[kept] for m, values in rows.monomials.items()},
     )
-    return rows, merged["squares"].to_numpy(), kept
+    return rows, merged["squares"].to_numpy(), merged["constants"].to_numpy(), kept
 
 
 def _factors(

@@ -9,7 +9,7 @@ import polars as pl
 
 from partialpool.arrays import Floats, Index, Ints
 from partialpool.data.design import Column, Design, Effects
-from partialpool.data.labels import distinct
+from partialpool.data.labels import distinct, rank_integers
 from partialpool.data.source import Origin
 from partialpool.spec.syntax import Node
 
@@ -35,6 +35,11 @@ class Linear:
         z = tuple(np.hstack(each) for each in zip(*(part.z for part in parts), strict=True))
         codes = tuple(np.hstack(each) for each in zip(*(part.codes for part in parts), strict=True))
         return cls(np.hstack([part.x for part in parts]), z, codes)
+
+    def as_new(self, factor: int, new: bool = True) -> "Linear":
+        """With a group never seen in the place of each of a factor's."""
+        codes = (-1 - c if f == factor and new else c for f, c in enumerate(self.codes))
+        return replace(self, codes=tuple(codes))
 
     def take(self, index: Index) -> "Linear":
         z, codes = tuple(z[:, index] for z in self.z), tuple(c[index] for c in self.codes)
@@ -65,6 +70,30 @@ class Factor:
 
 
 @dataclass(frozen=True)
+class Observed:
+    """Rows as the user gave them, for checks and pictures. Equal rows of counts are merged."""
+
+    linear: Linear
+    y: Floats
+    variables: dict[Node, Floats]
+
+    def sample(self, most: int, factors: Sequence[Factor]) -> "Observed":
+        """Whole groups of the finest factor, as far as that leaves a few."""
+        if len(self.y) <= most:
+            return self
+        kept = np.arange(len(self.y))
+        if factors:
+            finest = max(range(len(factors)), key=lambda f: len(factors[f]))
+            groups = rank_integers(self.linear.codes[finest])[1]
+            kept = kept[groups % max(1, min(-(-len(kept) // most), groups.max() // 30)) == 0]
+        if len(kept) > 1.2 * most:
+            kept = np.sort(np.random.default_rng(0).choice(kept, most, replace=False))
+        return Observed(
+            self.linear.take(kept), self.y[kept], {v: a[kept] for v, a in self.variables.items()}
+        )
+
+
+@dataclass(frozen=True)
 class Reduced:
     """R rows with the likelihood of the user's.
 
@@ -81,10 +110,25 @@ class Reduced:
     one: Floats  # the intercept's column, whether or not the model has one
     variables: dict[Node, Floats]  # each variable's value or level
     factors: tuple[Factor, ...]
-    log_constant: float  # the part of the log likelihood that has no parameter in it
+    constants: Floats  # the part of each one's log likelihood that has no parameter in it
     squares: Floats  # for counts, the sum of y^2 / size over the rows merged into each
     text_levels: dict[str, pl.Series]  # of each column whose labels were typed as text
     warnings: tuple[str, ...]
+    sampled: Observed | None = None  # some of the user's rows, where the rows above are not they
+
+    @property
+    def observed(self) -> Observed:
+        linear = replace(self.linear, offset=self.offset, size=self.size)
+        return self.sampled or Observed(linear, self.y, self.variables)
+
+    @cached_property
+    def log_constant(self) -> float:
+        return float(self.constants.sum())
+
+    @property
+    def response_squares(self) -> Floats:
+        """Their sum is that of the user's measurements. Counts have lost theirs, and give zeros."""
+        return self.y**2 * (not len(self.squares))
 
     @cached_property
     def rows(self) -> int:

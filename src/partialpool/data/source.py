@@ -87,7 +87,7 @@ def _from_columns(columns: dict[str, Any]) -> pl.DataFrame:
     return pl.DataFrame(series)
 
 
-def open_source(data: Any, wanted: Sequence[str]) -> Source:
+def _native(data: Any, wanted: Sequence[str], every: bool = False) -> tuple[Frame, Origin]:
     origin = Origin(pandas=nw.dependencies.is_pandas_dataframe(data))
     if isinstance(data, str | os.PathLike):
         file = read_file(os.fspath(data), wanted)
@@ -96,7 +96,7 @@ def open_source(data: Any, wanted: Sequence[str]) -> Source:
     if isinstance(data, Mapping) or origin.pandas:
         keys = list(data.keys())
         names = [str(key) for key in keys]
-        found = match_columns(wanted, names)
+        found = names if every else match_columns(wanted, names)
         data = _from_columns({name: data[keys[names.index(name)]] for name in found})
     frame = nw.from_native(data, pass_through=True)
     if not isinstance(frame, nw.DataFrame | nw.LazyFrame):
@@ -104,6 +104,11 @@ def open_source(data: Any, wanted: Sequence[str]) -> Source:
             "The data must be a path, a dict of columns or a data frame, "
             f"not {plain(type(data).__name__)}."
         )
+    return frame, origin
+
+
+def open_source(data: Any, wanted: Sequence[str]) -> Source:
+    frame, origin = _native(data, wanted)
     found = match_columns(wanted, frame.collect_schema().names())
     columns = {name: f"c{i}" for i, name in enumerate(wanted)}
     frame = frame.select(nw.col(a).alias(b) for a, b in zip(found, columns.values(), strict=True))
@@ -112,3 +117,9 @@ def open_source(data: Any, wanted: Sequence[str]) -> Source:
     elif frame.implementation.is_polars():
         frame = nw.from_native(frame.to_native().with_row_index(ROW))
     return Source(frame, columns, origin)
+
+
+def whole_table(data: Any, wanted: Sequence[str]) -> tuple[pl.DataFrame, Origin]:
+    """A small table with all its columns, of which `wanted` must be some."""
+    native, origin = _native(data, wanted, every=True)
+    return collect(native), origin

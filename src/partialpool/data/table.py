@@ -212,7 +212,10 @@ def prepare(source: Source, formula: Formula, observes: str, coding: Coding | No
     size, offset = compiled(formula.size, 1.0), compiled(formula.offset)
     if observes == "events" and formula.offset is not None:
         size, offset = size * offset.exp(), compiled(None)
-    values = {v: f"v{i}" for i, v in enumerate(formula.variables) if v not in categorical}
+    variables = [v for v in formula.variables if v not in categorical]
+    # The columns inside log(x) and the like come too: curves and checks run along them.
+    variables += [Name(name) for v in variables for name in columns_of(v)]
+    values = {v: f"v{i}" for i, v in enumerate(dict.fromkeys(variables))}
     frame = frame.with_columns(
         y=y, size=size, offset=offset, **{alias: compiled(v) for v, alias in values.items()}
     )

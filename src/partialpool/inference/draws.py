@@ -25,7 +25,12 @@ def joint_draws(
     """Batches of theta (K, D) and the asks' values (K, M), small enough to hold."""
     model, theta = result.model, result.posterior.theta(points)
     width = sum(len(ask.linear) for ask in asks) * model.ask_size
-    parts = chunks(len(points), min(max(model.batch, 16), 16 * CHUNK / max(width, 1)))
+    parts = chunks(
+        len(points),
+        min(
+            max(model.batch, 16), 512 if model.cost > 1e-5 else 1 << 14, 16 * CHUNK / max(width, 1)
+        ),
+    )
     tasks = list(zip(parts, np.random.default_rng([seed, 2]).spawn(len(parts)), strict=True))
     for some in chunks(len(tasks), _ROUND):
         yield from each(

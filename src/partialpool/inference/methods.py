@@ -28,7 +28,7 @@ def fit_reduced(request: Request, data: Reduced) -> Result:
                 f"{request.method} needs the groups integrated out, which can't be done when "
                 f"{model.obstacle}. Use the default method, which samples such models."
             )
-        return Result(model, plug_in(model))
+        return Result(model, plug_in(model), request)
     model = build(request, data)
     if request.method == "nuts" or model.obstacle:
         return _sample(model, "" if request.method == "nuts" else model.obstacle, None)
@@ -40,7 +40,7 @@ def fit_reduced(request: Request, data: Reduced) -> Result:
         and (accuracy.ess < _POOR_ESS or accuracy.error > NUTS_TOLERANCE)
     ):
         return _sample(model, "importance sampling did not reach the tolerance", exact)
-    return Result(model, exact)
+    return Result(model, exact, request)
 
 
 def _sample(model: Family, reason: str, fallback: Posterior | None) -> Result:
@@ -49,9 +49,9 @@ def _sample(model: Family, reason: str, fallback: Posterior | None) -> Result:
 
     if reason and not has_nuts():
         if fallback is not None:
-            return Result(model, fallback)
+            return Result(model, fallback, model.request)
         raise InputError(f"This model needs NUTS, because {reason}. Install it with: {INSTALL}.")
-    sampled = Result(*sample_model(model, reason))
+    sampled = Result(*sample_model(model, reason), model.request)
     if fallback is not None and sampled.posterior.accuracy.error > fallback.accuracy.error / 2:
-        return Result(model, fallback)
+        return Result(model, fallback, model.request)
     return sampled

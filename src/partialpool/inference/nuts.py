@@ -82,17 +82,19 @@ def sample_model(family: Family, reason: str = "") -> tuple[Family, Posterior]:
     draws, targets, work = FIRST_DRAWS, list(_TARGETS), 0.0
     while True:
         run = nuts(joint, CHAINS, draws, request.seed, 600, targets[0])
-        model = Sampled(joint, run.points.reshape(-1, joint.dimension))
+        model = Sampled(joint, run.points.reshape(-1, joint.dimension), family.obstacle)
         accuracy = _judge(model, run)
         spent = run.evaluations * (len(family.data.y) + 1000)
         work += spent
         room = min(MAX_DRAWS, MAX_NUMBERS / joint.dimension) / (CHAINS * draws)
         room = min(room, (MAX_WORK - work) / spent)
-        growth = max(1, 1.4 * (accuracy.error / accuracy.tolerance) ** 2) if not accuracy.met else 1
+        growth = max(2, 1.4 * (accuracy.error / accuracy.tolerance) ** 2) if not accuracy.met else 1
         retry = accuracy.divergences and len(targets) > 1 and room >= 1
         if not retry and (accuracy.met or room < 1.3):
             break
-        targets = targets[1:] if retry else targets
+        if retry:
+            targets = targets[1:]
+            joint.tune(model.coordinates, request.parameterization, neck=0.005)
         draws = math.ceil(draws * min(growth, room, 2 if retry else 8))
     density = Draws(run.diverging)
     integral = Integral(

@@ -12,14 +12,28 @@ from partialpool.inference.plugin import plugin_notes
 from partialpool.inference.posterior import MAX_RHAT, Posterior, integrate_model
 from partialpool.inference.tables import group_table, population_table, term_means, term_summaries
 from partialpool.models.base import Family
-from partialpool.spec.request import POOLINGS, choice, probabilities
+from partialpool.models.families import build
+from partialpool.spec.request import POOLINGS, Request, choice, probabilities
 
 
 @dataclass(frozen=True)
 class Result:
     model: Family
     posterior: Posterior
+    request: Request  # as it was given; a plug-in model has set its priors aside
     _last_groups: dict[tuple[float, str], pl.DataFrame] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def exact(self) -> "Result":
+        """This fit by the default method, for what a plug-in estimate or a sample can't answer."""
+        if not self.posterior.plugin and not self.posterior.accuracy.draws:
+            return self
+        model = build(replace(self.request, method="bayes"), self.model.data)
+        return Result(model, integrate_model(model), model.request)
+
+    @property
+    def bayesian(self) -> "Result":
+        return self.exact if self.posterior.plugin else self
 
     @cached_property
     def complete(self) -> Posterior:
@@ -30,7 +44,7 @@ class Result:
         """Only means are needed, and their errors are a fraction of the quantiles'."""
         model = self.model.complete()
         model.request = replace(model.request, tolerance=min(4 * model.request.tolerance, 1))
-        return term_means(integrate_model(model))
+        return term_means(integrate_model(model), model.terms)
 
     @cached_property
     def unpooled(self) -> list[Posterior]:

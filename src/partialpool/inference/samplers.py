@@ -10,7 +10,7 @@ import numpy as np
 from partialpool.arrays import Bools, Floats
 from partialpool.errors import InputError
 from partialpool.models.joint import Joint
-from partialpool.work import still_working, thread_count
+from partialpool.work import advance, thread_count
 
 INSTALL = 'pip install ".[mcmc]" in the partialpool folder'
 
@@ -90,7 +90,7 @@ def _wait(running: Any) -> Any:
         try:
             return running.wait(timeout=0.25)
         except TimeoutError:
-            still_working()
+            advance()
 
 
 def metropolis(joint: Joint, draws: int, seed: int, step: float) -> Run:

@@ -105,7 +105,7 @@ def _pinned_summary(posterior: Posterior, ask: Ask, probabilities: Sequence[floa
     return np.hstack([summary(part) for part in chunks(len(ask.linear), 32)])
 
 
-def _term_askers(posterior: Posterior, terms: Sequence[Term]) -> tuple[list[Asker], list[Index]]:
+def term_askers(posterior: Posterior, terms: Sequence[Term]) -> tuple[list[Asker], list[Index]]:
     """Asks for one group of each kind. Also gives each group's place among the answers."""
     model = posterior.model
     askers: list[Asker] = []
@@ -122,7 +122,7 @@ def _term_askers(posterior: Posterior, terms: Sequence[Term]) -> tuple[list[Aske
 
 
 def term_summaries(posterior: Posterior, probabilities: Sequence[float]) -> list[Floats]:
-    askers, places = _term_askers(posterior, posterior.model.terms)
+    askers, places = term_askers(posterior, posterior.model.terms)
     summaries = summarise_asks(posterior, posterior.table_nodes, askers, probabilities)
     return [
         s if isinstance(p, slice) else s.take(p, axis=1)
@@ -130,8 +130,8 @@ def term_summaries(posterior: Posterior, probabilities: Sequence[float]) -> list
     ]
 
 
-def term_means(posterior: Posterior) -> list[Floats]:
-    askers, places = _term_askers(posterior, posterior.model.terms)
+def term_means(posterior: Posterior, terms: Sequence[Term]) -> list[Floats]:
+    askers, places = term_askers(posterior, terms)
     nodes = posterior.table_nodes
 
     def finish(ask: Ask, answer: Answer) -> Floats:

@@ -8,10 +8,11 @@ from typing import Literal, Self, TypeAlias
 
 import numpy as np
 
-from partialpool.arrays import Floats, Index, Ints
+from partialpool.arrays import Bools, Floats, Index, Ints, sum_by
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.errors import InputError, listing, quoted
-from partialpool.models.conditionals import Conditional
+from partialpool.models.conditionals import IDENTITY, Conditional
+from partialpool.models.covariance import Centring
 from partialpool.models.joint_parts import JointParts
 from partialpool.models.space import Parameter, Space
 from partialpool.spec.request import PLUG_INS, Request
@@ -152,6 +153,12 @@ class Model(ABC):
 class Family(Model):
     """A model that a user can fit."""
 
+    centrings: list[Centring]
+    link_of_mean = IDENTITY
+    has_curves = True  # whether covariates may vary within a group
+    heavier_family = ""  # what else Student-t effects would need
+    pinned = False  # whether no group has an effect
+
     @abstractmethod
     def joint_parts(self) -> JointParts:
         """The same model with nothing integrated out."""
@@ -178,6 +185,42 @@ class Family(Model):
     @abstractmethod
     def complete(self) -> Model:
         """The model in which groups do not differ."""
+
+    def log_likelihood_without(self, theta: Floats, factor: int, groups: Ints) -> Floats:
+        """(K, M): that of the data without each of these groups in turn."""
+        return self.log_likelihood(theta)[:, None] - self.group_marginals(theta, groups)
+
+    def group_marginals(self, theta: Floats, groups: Ints) -> Floats:
+        """(K, M): the log likelihood of each group, where they are independent given theta."""
+        raise NotImplementedError
+
+    def needs_group(self, factor: int, groups: Index | int) -> Bools:
+        """Whether a group alone informs some coefficient that has a flat prior."""
+        priors = [p.prior for p in self.parameters if p.group == "coef"]
+        x, codes = (
+            self.data.linear.x[[bool(p and p.kind == "flat") for p in priors]],
+            self.data.linear.codes[factor],
+        )
+        basis = np.linalg.qr(x.T)[0]
+        needed = sum_by(codes, (basis**2).sum(axis=1)) > 1 - 1e-9
+        for group in np.flatnonzero(needed):
+            needed[group] = np.linalg.norm(basis[codes == group], 2) > 1 - 1e-9
+        return np.asarray(needed[groups])
+
+    def ask_effect(self, term: Term, groups: Ints, new: bool = False) -> Ask:
+        """For the groups' deviations from the population, or those of `new` groups in their place."""
+        own = self.ask(term, groups).linear
+        z = [0 * z for z in own.z]
+        z[term.factor] += np.linalg.inv(self.centrings[term.factor].uncentre)[term.column, :, None]
+        return Ask(Linear(0 * own.x, tuple(z), own.codes).as_new(term.factor, new))
+
+    def extra_variation(self, theta: Floats) -> tuple[float, float, str]:
+        """For counts: Pearson's statistic, its degrees of freedom, and a remedy."""
+        return 0.0, 0.0, ""
+
+    @property
+    def classes(self) -> dict[str, str | None]:
+        return {p.name: p.group for p in self.parameters}
 
     def james_stein(self) -> Floats:
         """theta (1, D)"""

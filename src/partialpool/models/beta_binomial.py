@@ -7,6 +7,7 @@ from partialpool.arrays import Floats
 from partialpool.models.conditionals import Beta
 from partialpool.models.conjugate import Conjugate, Tally
 from partialpool.models.counts import Counted
+from partialpool.models.special import log_multichoose
 from partialpool.spec.priors import Prior, default
 
 
@@ -31,6 +32,10 @@ class BetaBinomial(Conjugate):
         alpha, beta = self.shapes(linear, concentration)
         above = self.successes.log_multichoose(alpha) + self.failures.log_multichoose(beta)
         return above - self.trials.log_multichoose(concentration)
+
+    def each_marginal(self, alpha: Floats, beta: Floats, y: Floats, size: Floats) -> Floats:
+        above = log_multichoose(alpha, y) + log_multichoose(beta, size - y)
+        return above - log_multichoose(alpha + beta, size)
 
     def shapes(self, linear: Floats, concentration: Floats) -> tuple[Floats, Floats]:
         return concentration * expit(linear), concentration * expit(-linear)

@@ -59,7 +59,7 @@ class Conditional(Protocol):
         """On the working scale: the first four, or two if it is normal there."""
 
     def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
-        """CDF and density on the working scale, at one x for each of `columns`."""
+        """CDF and density on the working scale, at one x for each of `columns`, or (K, M)."""
 
 
 def normal_distribution(x: Floats, mean: Floats, variance: Floats) -> tuple[Floats, Floats]:

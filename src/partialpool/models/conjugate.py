@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from partialpool.arrays import Floats, Ints
+from partialpool.arrays import Floats, Ints, sum_by
 from partialpool.data.design import INTERCEPT
 from partialpool.data.labels import distinct
 from partialpool.data.reduce import log_constants
@@ -20,7 +20,6 @@ from partialpool.models.counts import (
     Counted,
     CountsUnpooled,
     count_notes,
-    extra_variation_note,
     observation_layer,
     rate_tails,
     ratio,
@@ -76,6 +75,7 @@ class Conjugate(Family):
     """The population has the mean link^-1(x.beta) and the concentration dispersion^-2."""
 
     counted: Counted
+    has_curves = False
     population: str  # its distribution, in symbols
 
     @abstractmethod
@@ -89,6 +89,10 @@ class Conjugate(Family):
     @abstractmethod
     def marginal(self, linear: Floats, concentration: Floats) -> Floats:
         """(K,), from the linear predictor (K, patterns) and the concentration (K, 1)."""
+
+    @abstractmethod
+    def each_marginal(self, alpha: Floats, beta: Floats, y: Floats, size: Floats) -> Floats:
+        """The terms that `marginal` sums by their tallies."""
 
     @abstractmethod
     def shapes(self, linear: Floats, concentration: Floats) -> tuple[Floats, Floats]:
@@ -107,7 +111,9 @@ class Conjugate(Family):
 
     def __init__(self, request: Request, data: Reduced) -> None:
         self.request, self.data = request, data
+        self.general = "binomial" if self.counted.bounded else "poisson"
         self._check_shape()
+        self.link_of_mean, self.heavier_family = self.counted.link, f" with family='{self.general}'"
         level = self.counted.level(data)
         intercept, slope, usual = self.default_priors(level)
         self.coefficients = CountCoefficients(data, request.priors, intercept, slope, level)
@@ -134,8 +140,7 @@ class Conjugate(Family):
         self.check([self.dispersion.parameters])
 
     def _check_shape(self) -> None:
-        data, family = self.data, self.request.family
-        general = "binomial" if self.counted.bounded else "poisson"
+        data, family, general = self.data, self.request.family, self.general
         terms = [column.name for factor in data.factors for column in factor.effects.columns]
         if terms != [INTERCEPT] or (self.counted.bounded and self.request.formula.offset):
             raise InputError(
@@ -143,7 +148,7 @@ class Conjugate(Family):
                 f"{', and no offset' * self.counted.bounded}. For this formula use family='{general}'."
             )
         factor = data.factors[0]
-        if varying := [show(v) for v in data.variables if v not in factor.constant]:
+        if varying := [show(v) for v in self.request.formula.variables if v not in factor.constant]:
             raise InputError(
                 f"In the family {quoted(family)} all rows of a group share one {self.counted.term}, but "
                 f"{listing(varying)} varies within {quoted(factor.name)}. Use family='{general}'."
@@ -173,6 +178,15 @@ class Conjugate(Family):
             return self.marginal(np.einsum("kp,pj->kj", gamma, self.x) + self.offset, concentration)
 
         return np.concatenate(each(batch, chunks(len(theta), 2e-3 / self.cost))) + self.constant
+
+    def group_marginals(self, theta: Floats, groups: Ints) -> Floats:
+        y, size = self.y[groups], self.size[groups]
+        constants = sum_by(self.data.linear.codes[0], self.data.constants)[groups]
+        constants -= log_constants(y, size, self.request.observes)
+        return self.each_marginal(*self._pieces(theta, self.ask(self.terms[0], groups))) + constants
+
+    def ask_effect(self, term: Term, groups: Ints, new: bool = False) -> Ask:
+        return Ask(self.ask(term, groups).linear.as_new(0, new), "response")
 
     def starts(self) -> Floats:
         return self.coefficients.starts(
@@ -273,13 +287,9 @@ class Conjugate(Family):
         )
 
     def notes(self, theta: Floats) -> list[str]:
-        general = "binomial" if self.counted.bounded else "poisson"
-        remedy = (
-            f"Give each row an id and its own effect: (1 | {self.data.factors[0].name}/id) "
-            f"with family='{general}'."
-        )
-        return [
-            *few_groups_notes(self.data, [[self.dispersion]], self.request.method),
-            *count_notes(self.data, self.counted, self.coefficients),
-            *extra_variation_note(*repeat_statistic(self.data, self.counted), remedy),
-        ]
+        few = few_groups_notes(self.data, [[self.dispersion]], self.request.method)
+        return [*few, *count_notes(self.data, self.counted, self.coefficients)]
+
+    def extra_variation(self, theta: Floats) -> tuple[float, float, str]:
+        remedy = f"Give each row an id and its own effect: (1 | {self.data.factors[0].name}/id){self.heavier_family}."
+        return *repeat_statistic(self.data, self.counted), remedy

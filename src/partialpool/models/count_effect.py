@@ -191,6 +191,7 @@ class Effect:
     def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
         groups = np.arange(len(self.scale))[columns]
         scale, out = self.scale[groups], np.empty((2, *self.precisions.shape, len(groups)))
+        x = x if x.ndim == 1 else x[:: self.precisions.shape[1]]
         u = np.ascontiguousarray((x - self.shift[:, groups]) / scale)
         inner.distributions(
             self.rows, self.precisions, np.moveaxis(self.known, 0, -1), groups, u, out

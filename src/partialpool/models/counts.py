@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import chdtrc
 
 from partialpool.arrays import Bools, Floats, Ints, sum_by
 from partialpool.data.reduced import Reduced
@@ -14,7 +13,7 @@ from partialpool.models.base import Answer, Ask, Given, Model, Tail, Term
 from partialpool.models.coefficients import CountCoefficients
 from partialpool.models.conditionals import LOG, LOGIT, Beta, Conditional, Gamma, Link
 from partialpool.models.space import Space
-from partialpool.spec.request import Request
+from partialpool.spec.request import PLUG_INS, Request
 from partialpool.spec.syntax import show
 
 
@@ -140,7 +139,7 @@ def separation_tails(
     request: Request, data: Reduced, counted: Counted, block: CountCoefficients
 ) -> list[Tail]:
     """A separated coefficient keeps its prior's tail."""
-    if request.method != "bayes" and (names := separated(data, counted, block)):
+    if request.method in PLUG_INS and (names := separated(data, counted, block)):
         raise InputError(
             f"The likelihood has no maximum: the data push {listing(names)} without end "
             "(separation, or no events). Use method='bayes', whose priors keep it finite."
@@ -190,16 +189,6 @@ def count_notes(data: Reduced, counted: Counted, block: CountCoefficients) -> li
             "the effect's sign but no limit on its size. The prior keeps it finite; state your own."
         ]
     return []
-
-
-def extra_variation_note(statistic: float, freedom: float, remedy: str) -> list[str]:
-    """From Pearson's statistic; the excess must be both certain and large enough to matter."""
-    if freedom < 1 or statistic < 1.25 * freedom or chdtrc(freedom, statistic) > 1e-3:
-        return []
-    return [
-        f"Rows of one group vary {statistic / freedom:.2g} times as much as counts alone would, so "
-        f"the intervals are too narrow. {plain(remedy, 400)}"
-    ]
 
 
 def repeat_statistic(data: Reduced, counted: Counted) -> tuple[float, float]:

@@ -207,7 +207,7 @@ def covariances(
         cors = [priors.find(name, "cor", "correlation") for name in cor_names]
         uncentre, spreads = centring.uncentre[block, block], centring.spreads[block]
         centred = len(names) > 1 and names[0] == INTERCEPT
-        at_zero = centred and any(prior is not None for prior in [sds[0], *cors])
+        at_zero = centred and any(prior and not prior.default for prior in [sds[0], *cors])
         remark = CENTRED if centred and not at_zero else ""
         units = np.linalg.norm(uncentre / spreads, axis=1) if at_zero else 1 / spreads
         scales = []

@@ -8,6 +8,7 @@ from partialpool.models.conditionals import Gamma
 from partialpool.models.conjugate import Conjugate, Tally
 from partialpool.models.counts import Counted
 from partialpool.models.space import Scale
+from partialpool.models.special import log_multichoose
 from partialpool.spec.priors import Prior, default
 from partialpool.work import CHUNK, chunks
 
@@ -36,6 +37,10 @@ class GammaPoisson(Conjugate):
             total -= np.einsum("kt,t->k", np.log1p(1 / r), self.events_at[part])
             total -= np.einsum("kt,t->k", np.log1p(r), exposures.groups[part]) * concentration[:, 0]
         return total
+
+    def each_marginal(self, alpha: Floats, beta: Floats, y: Floats, size: Floats) -> Floats:
+        r = np.maximum(size / beta, 1e-300)
+        return log_multichoose(alpha, y) - y * np.log1p(1 / r) - alpha * np.log1p(r)
 
     def decay(self, grown: tuple[Scale, ...]) -> float:
         """A flat prior lets the log mean range as far as the dispersion's square."""

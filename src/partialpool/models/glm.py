@@ -49,6 +49,7 @@ class Glm(MixedModel):
 
     def __init__(self, request: Request, data: Reduced) -> None:
         self.request, self.data, counted = request, data, self.counted
+        self.link_of_mean = counted.link
         self.level = level = counted.level(data)
         rarer = (
             min(data.y.sum(), data.size.sum() - data.y.sum()) if counted.bounded else data.y.sum()
@@ -206,6 +207,19 @@ class Glm(MixedModel):
         ):
             total[some] += value
         return np.asarray(total)
+
+    def group_marginals(self, theta: Floats, groups: Ints) -> Floats:
+        data, block, codes = self.data, self.coefficients, self.data.linear.codes[0]
+        slopes = np.array([sum_by(codes, column * data.y)[groups] for column in block.x]).reshape(
+            -1, len(groups)
+        )
+        linear = (
+            self.unpack(theta)[0] @ slopes
+            + sum_by(codes, data.constants + block.offset * data.y)[groups]
+        )
+        return np.asarray(
+            inner_weights(self._marginals(theta, self.grouped.take(groups)))[1] + linear
+        )
 
     def joint_parts(self) -> JointParts:
         twin = type(self)(self.request, self.data)

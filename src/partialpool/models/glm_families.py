@@ -14,7 +14,6 @@ from partialpool.models.counts import (
     Counted,
     CountsUnpooled,
     count_notes,
-    extra_variation_note,
     observation_layer,
     ratio,
     repeat_statistic,
@@ -97,15 +96,12 @@ class _Family(Glm, Family):
         return Layers((words, symbols), groups, [*remarks, *success_remarks(self.data)])
 
     def notes(self, theta: Floats) -> list[str]:
-        groups = [factor.name for factor in self.data.factors]
-        remedy = (
-            f"Give each row an id and its own effect: ({'1 | ' + '/'.join([*groups[-1:], 'id'])})."
-        )
-        return [
-            *few_groups_notes(self.data, self.scales, self.request.method),
-            *count_notes(self.data, self.counted, self.coefficients),
-            *extra_variation_note(*self._pearson(theta), remedy),
-        ]
+        few = few_groups_notes(self.data, self.scales, self.request.method)
+        return [*few, *count_notes(self.data, self.counted, self.coefficients)]
+
+    def extra_variation(self, theta: Floats) -> tuple[float, float, str]:
+        nested = "/".join([*(factor.name for factor in self.data.factors[-1:]), "id"])
+        return *self._pearson(theta), f"Give each row an id and its own effect: (1 | {nested})."
 
     def _pearson(self, theta: Floats) -> tuple[float, float]:
         """About the fitted means; with several effects, only among rows that were merged."""

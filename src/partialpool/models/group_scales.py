@@ -17,7 +17,7 @@ from partialpool.models import lanes
 from partialpool.models.mixtures import choose, gamma_reach, gamma_step, student_scales
 from partialpool.models.special import stirling_remainder
 
-_MOST_NODES = 160
+_MOST_NODES = 80
 _LEAST_SPREAD = 1e-5
 
 
@@ -135,13 +135,16 @@ def noise_nodes(fits: GroupFits, variance: Floats, spread: Floats, fineness: flo
     low = np.log(rate / shape) - gamma_reach(shape, fineness)[1]
     # Far above the effects' variance every row counts; below it, each effect uses one up.
     farthest = np.log((rate + (excess + fits.spreads).sum(axis=0) / (2 * variance)) / shape)
-    high = farthest + gamma_reach(np.maximum(shape - 1, shape / 3), fineness)[0]
+    high = farthest + gamma_reach(np.maximum(shape - 1, shape / 2), fineness)[0]
     weakest = shape - rank / 2 - (excess / (8 * np.maximum(fits.spreads, 1e-300))).sum(axis=0) - 1
     weakest = np.maximum(weakest, 1e-6)
     high = np.minimum(high, np.log(rate / weakest) + gamma_reach(weakest, fineness)[0])
     high = np.minimum(high, low + 150)
-    needed = np.nan_to_num((high - low) / gamma_step(shape, fineness)).max()
-    count = int(np.clip(needed + 2, 9, _MOST_NODES * fineness))
+    # A few wild nodes must not set the count for all; a step twice too long still errs by under 1%.
+    needed = np.nan_to_num((high - low) / gamma_step(shape, fineness)).max(axis=1)
+    count = int(
+        np.clip(max(np.quantile(needed, 0.7), needed.max() / 2) + 2, 9, _MOST_NODES * fineness)
+    )
     step = (high - low) / (count - 1)
     t = low[:, None] + np.arange(count)[:, None] * step[:, None]
     safe = np.minimum(k, 30)

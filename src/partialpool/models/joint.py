@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -45,17 +46,11 @@ class Joint:
             (len(data.factors[block.factor]), len(block.scales)) for block in parts.blocks
         ]
         ends = np.cumsum([0, *(groups * q for groups, q in self.shapes)])
-        self.spans = [slice(a, b) for a, b in zip(ends[:-1], ends[1:], strict=True)]
+        self.spans = [slice(a, b) for a, b in pairwise(ends)]
         self.dimension = self.hyperparameters + int(ends[-1])
         self.centering: Floats = np.zeros(ends[-1])
         self.start = self.space.start()
         self.typical = [np.array([scale.guess for scale in block.scales]) for block in parts.blocks]
-
-    def values_of(self, block: Block, theta: Floats) -> Floats:
-        return self.space.split(theta)[self.space.blocks.index(block)]
-
-    def roots(self, theta: Floats) -> list[Floats]:
-        return [block.root(self.values_of(block.scale, theta)) for block in self.parts.blocks]
 
     def _z(self, block: EffectBlock) -> Floats:
         return np.asarray(block.turn.T @ self.model.data.linear.z[block.factor][block.columns])
@@ -84,24 +79,21 @@ class Joint:
             found.append(group_grams(self._z(block), weights, codes, groups))
         return found
 
-    def noise(self, theta: Floats) -> Floats:
-        return (
-            self.values_of(self.parts.noise, theta)[:, 0]
-            if self.parts.noise
-            else np.ones(len(theta))
-        )
-
-    def tune(self, points: Floats, parameterization: str) -> None:
+    def tune(self, points: Floats, parameterization: str, neck: float = 0.1) -> None:
         """From rough draws of the hyperparameters. Auto centres each effect by one less its shrinkage.
 
-        The shrinkage is taken at a low SD, because that is where a funnel's neck is.
+        The shrinkage is taken at the `neck` quantile of the SD.
         """
         theta, self.start = self.space.values(points), np.median(points, axis=0)
-        for i, (block, root) in enumerate(zip(self.parts.blocks, self.roots(theta), strict=True)):
+        for i, (block, root) in enumerate(
+            zip(self.parts.blocks, self.parts.roots(theta), strict=True)
+        ):
             scales = np.einsum("kqq->kq", root)
             self.typical[i] = np.where(scales.any(axis=0), np.median(scales, axis=0), 1)
             low = np.quantile(
-                scales / (1 if block.columns is None else self.noise(theta)[:, None]), 0.1, axis=0
+                scales / (1 if block.columns is None else self.parts.sigma(theta)[:, None]),
+                neck,
+                axis=0,
             )
             ratio = np.einsum("qqj->jq", self.information[i]) * low**2 * (not self.prior_only)
             degree = {"auto": ratio / (1 + ratio), "centered": 1, "noncentered": 0}[

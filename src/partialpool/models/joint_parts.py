@@ -1,18 +1,22 @@
 """A model with nothing integrated out, as each family describes it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
+from scipy.special import expit
 
 from partialpool.arrays import Floats, Ints, sum_by
+from partialpool.data.reduced import Linear
 from partialpool.models.coefficients import Coefficients
 from partialpool.models.conditionals import Link
 from partialpool.models.covariance import Covariance
-from partialpool.models.space import Scale
+from partialpool.models.observe import observe
+from partialpool.models.space import Block, Scale
 
 if TYPE_CHECKING:
-    from partialpool.models.base import Family
+    from partialpool.models.base import Ask, Family
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,23 @@ class EffectBlock:
             return np.asarray(self.scale.uncentre @ root)
         return root
 
+    def draw(
+        self, root: Floats, mean: Floats, df: float | None, rng: np.random.Generator
+    ) -> Floats:
+        """(K, M, q): effects from the population, for groups whose linear predictor is `mean`."""
+        if self.population in ("normal", "student"):
+            standard = rng.standard_normal((*mean.shape, root.shape[1]))
+            standard /= np.sqrt(rng.chisquare(df, (*mean.shape, 1)) / df) if df else 1
+            return standard @ root.swapaxes(1, 2)
+        size = np.maximum(root[:, 0], 1e-14) ** -2 + 0 * mean
+
+        def log_gamma(shape: Floats) -> Floats:
+            return np.log(rng.standard_gamma(shape) + 1e-300)
+
+        if self.population == "gamma":
+            return (log_gamma(size) - np.log(size))[..., None]
+        return (log_gamma(size * expit(mean)) - log_gamma(size * expit(-mean)) - mean)[..., None]
+
 
 @dataclass(frozen=True)
 class JointParts:
@@ -52,6 +73,41 @@ class JointParts:
     blocks: list[EffectBlock]
     link: Link
     noise: Scale | None = None
+
+    def _values(self, block: Block, theta: Floats) -> Floats:
+        return self.model.space.split(theta)[self.model.space.blocks.index(block)]
+
+    def roots(self, theta: Floats) -> list[Floats]:
+        return [block.root(self._values(block.scale, theta)) for block in self.blocks]
+
+    def sigma(self, theta: Floats) -> Floats:
+        return self._values(self.noise, theta)[:, 0] if self.noise else np.ones(len(theta))
+
+    def fixed(self, theta: Floats, linear: Linear) -> Floats:
+        return (
+            self.coefficients.predict(self._values(self.coefficients, theta), linear.x)
+            + linear.offset
+        )
+
+    def value(
+        self, theta: Floats, ask: "Ask", effects: Sequence[Floats], rng: np.random.Generator
+    ) -> Floats:
+        """(K, M), given each block's effects (K, M, q) in the groups that are asked for."""
+        linear = ask.linear
+        value = self.fixed(theta, linear)
+        sigma = self.sigma(theta)[:, None] + 0 * value
+        for block, own in zip(self.blocks, effects, strict=True):
+            if block.columns is None:
+                sigma *= np.exp(-own[..., 0] / 2)
+            else:
+                value += np.einsum(
+                    "kmq,qm->km", own, block.turn.T @ linear.z[block.factor][block.columns]
+                )
+        if ask.quantity == "observation":
+            return observe("measurements", value, sigma, linear.size, rng)
+        if ask.quantity == "sigma":
+            return sigma
+        return self.link.value(value) if ask.quantity == "response" else value
 
 
 def group_grams(z: Floats, weights: Floats, codes: Ints, groups: int) -> Floats:

@@ -28,7 +28,7 @@ class MixedModel(Model):
     coefficients: Coefficients
     centrings: list[Centring]
     blocks: list[list[Covariance]]
-    pinned = False  # whether no group has an effect
+    pinned = False
     fineness = 1.0  # of the inner rule
 
     def assemble(self, others: Sequence[Scale], tails: Sequence[Tail] = ()) -> None:

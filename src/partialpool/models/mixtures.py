@@ -91,6 +91,7 @@ class Mixed:
         return _mixed_cumulants(self.weights, self._by_node(self.parts.cumulants()))
 
     def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
+        x = x if x.ndim == 1 else np.repeat(x, self.weights.shape[1], axis=0)
         cdf, density = self._by_node(self.parts.distribution(x, columns))
         weights = self.weights[..., columns]
         return np.einsum("klm,klm->km", weights, cdf), np.einsum("klm,klm->km", weights, density)

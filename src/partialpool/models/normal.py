@@ -1,5 +1,6 @@
 """y = x.beta + z.b + noise, with normal effects b. Both b and beta are integrated out exactly."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from partialpool.arrays import Floats, Index, Ints
+from partialpool.arrays import Floats, Index, Ints, sum_by
 from partialpool.data.design import INTERCEPT
 from partialpool.data.reduced import Reduced
 from partialpool.errors import InputError, plain
@@ -27,6 +28,7 @@ from partialpool.models.effects import (
 from partialpool.models.joint_parts import JointParts
 from partialpool.models.normal_checks import error_notes, refuse_without_noise
 from partialpool.models.normal_data import NormalData
+from partialpool.models.normal_left_out import group_shares, without_group
 from partialpool.models.normal_unpooled import NormalUnpooled
 from partialpool.models.solver import Solution, as_lanes
 from partialpool.models.space import Parameter, Scale, Space
@@ -64,6 +66,7 @@ class NormalModel(Family):
             for column, prior in zip(data.design.fixed, priors, strict=True)
         ]
         self.prepared = prepared = prepared or NormalData.of(data, priors)
+        self.centrings = prepared.centrings
         usual = default("half_t", 3, 2.5 * prepared.spread)
         self.noise = (
             None if self.known_errors else self._noise(given.find("sigma", None, "scale"), usual)
@@ -147,25 +150,46 @@ class NormalModel(Family):
         gram = solution.gram / sigma**2 + (rows.T @ rows)[:, :, None]
         return _State(sigma, roots, solution, lanes.cholesky(gram))
 
-    def _log_likelihood(self, theta: Floats) -> Floats:
-        state = self._state(theta)
-        value = -self.data.rows * np.log(state.sigma) - state.solution.log_determinant / 2
-        value -= state.root[-1, -1] ** 2 / 2
+    def _value(
+        self, root: Floats, log_determinant: Floats, rows: Floats | int, sigma: Floats
+    ) -> Floats:
+        value = -rows * np.log(sigma) - log_determinant / 2 - root[-1, -1] ** 2 / 2
         if self.request.method != "ml":
-            value -= np.log(np.einsum("aak->ak", state.root[:-1, :-1])).sum(axis=0)
-        return np.asarray(value)
+            value -= np.log(np.einsum("aa...->a...", root[:-1, :-1])).sum(axis=0)
+        basis = self.prepared.basis
+        sds = [
+            p.prior.arguments[1] for p in self.integrated if p.prior and p.prior.kind == "normal"
+        ]
+        units = np.log(np.abs(np.diag(basis.transform[basis.free]))).sum() - np.log(sds).sum()
+        return np.asarray(value + self.data.log_constant + units)
 
     def log_likelihood(self, theta: Floats) -> Floats:
-        batches = [theta[part] for part in chunks(len(theta), self.batch)]
-        value = np.concatenate(each(self._log_likelihood, batches, threads=False))
-        basis = self.prepared.basis
-        constant = (
-            self.data.log_constant + np.log(np.abs(np.diag(basis.transform[basis.free]))).sum()
-        )
-        for parameter in self.integrated:
-            if parameter.prior and parameter.prior.kind == "normal":
-                constant -= math.log(parameter.prior.arguments[1])
-        return np.asarray(value + constant)
+        def batch(part: slice) -> Floats:
+            state = self._state(theta[part])
+            return self._value(
+                state.root, state.solution.log_determinant, self.data.rows, state.sigma
+            )
+
+        return np.concatenate(each(batch, chunks(len(theta), self.batch), threads=False))
+
+    def log_likelihood_without(self, theta: Floats, factor: int, groups: Ints) -> Floats:
+        rows = self.data.factors[factor].rows[groups]
+        constants = sum_by(self.data.linear.codes[factor], self.data.constants)[groups]
+        if len(self.blocks) == 1:  # take each group's share back out of the sums
+            state, priors = self._state(theta), self.prepared.prior_rows
+            shares, logs = group_shares(self.prepared.projections[0], state.roots[0], groups)
+            sigma = state.sigma[:, None]
+            gram = (state.solution.gram[..., None] - shares) / sigma**2 + (priors.T @ priors)[
+                ..., None, None
+            ]
+            logs = state.solution.log_determinant[:, None] - logs
+            return self._value(lanes.cholesky(gram), logs, self.data.rows - rows, sigma) - constants
+        others, values = copy.copy(self), []
+        log_sigma = np.log(self.space.split(theta)[-1]) if self.noise else 0
+        for group in groups:
+            others.solver = without_group(self.prepared, factor, group).solver()
+            values.append(others.log_likelihood(theta))
+        return np.asarray(np.transpose(values) + rows * log_sigma - constants)
 
     def given(self, theta: Floats) -> Given:
         return partial(self._answer, self._state(theta, _TINY))
@@ -210,7 +234,13 @@ class NormalModel(Family):
             lambda wanted: state.solution.draw(weights, state.sigma, wanted, rng),
             rng.standard_normal,
         )
-        return [gamma.T @ q.x + c + b for q, c, b in zip(queries, constants, effects, strict=True)]
+        values = [
+            gamma.T @ q.x + c + b for q, c, b in zip(queries, constants, effects, strict=True)
+        ]
+        return [
+            0 * v + state.sigma[:, None] if a.quantity == "sigma" else v
+            for a, v in zip(asks, values, strict=True)
+        ]
 
     def traits(self, term: Term) -> list[Floats]:
         part, t = self.prepared.projections[term.factor], term.column

@@ -1,6 +1,7 @@
 """A QR factorisation of every group's rows at once: all that a normal likelihood needs of them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -18,6 +19,14 @@ class Projection:
     residual: Floats  # (m, rows that have one)
     residual_codes: Ints
     rank: int  # of all the groups together
+
+    @cached_property
+    def within(self) -> Floats:
+        """(m, m, J): each group's Gram matrix of the residual."""
+        codes, groups = self.residual_codes, self.r.shape[2]
+        return np.array(
+            [[sum_by(codes, a * b, groups) for b in self.residual] for a in self.residual]
+        )
 
 
 def project(z: Floats, others: Floats, codes: Ints, groups: int) -> Projection:

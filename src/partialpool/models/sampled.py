@@ -10,7 +10,7 @@ from partialpool.models import lanes
 from partialpool.models.base import Answer, Ask, Family, Given, Layers, Model, Term
 from partialpool.models.conditionals import Exact
 from partialpool.models.joint import Joint
-from partialpool.models.joint_parts import EffectBlock, JointParts
+from partialpool.models.joint_parts import JointParts
 from partialpool.models.solver import as_lanes, conditional_effect
 from partialpool.models.space import Parameter
 
@@ -18,7 +18,7 @@ _SHRINKAGE_DRAWS = 400
 
 
 class Sampled(Family):
-    def __init__(self, joint: Joint, points: Floats) -> None:
+    def __init__(self, joint: Joint, points: Floats, obstacle: str = "") -> None:
         """`points` (N, dimension) are draws of the joint density."""
         self.joint, self.base = joint, joint.model
         self.request, self.data, self.space, self.terms = (
@@ -27,7 +27,9 @@ class Sampled(Family):
             self.base.space,
             self.base.terms,
         )
-        self.cost, self.obstacle = self.base.cost, self.base.obstacle
+        self.cost, self.obstacle = 1e-7, obstacle
+        self.link_of_mean, self.has_curves = self.base.link_of_mean, self.base.has_curves
+        self.heavier_family, self.pinned = self.base.heavier_family, self.base.pinned
         self.coordinates = points[:, : joint.hyperparameters].copy()
         self.thetas = np.column_stack([self.space.values(self.coordinates), np.arange(len(points))])
         self.effects = joint.effects(points)
@@ -35,62 +37,26 @@ class Sampled(Family):
     def look_up(self, numbers: Floats) -> Floats:
         return self.thetas[numbers[:, 0].astype(np.int64)]
 
-    def _new(
-        self, block: EffectBlock, root: Floats, mean: Floats, rng: np.random.Generator
-    ) -> Floats:
-        """(K, M, q): effects from the population, for groups whose linear predictor is `mean`."""
-        if block.population in ("normal", "student"):
-            df, standard = (
-                self.request.effects_df,
-                rng.standard_normal((*mean.shape, root.shape[1])),
-            )
-            standard /= np.sqrt(rng.chisquare(df, (*mean.shape, 1)) / df) if df else 1
-            return standard @ root.swapaxes(1, 2)
-        size = np.maximum(root[:, 0], 1e-14) ** -2 + 0 * mean
-
-        def log_gamma(shape: Floats) -> Floats:
-            return np.log(rng.standard_gamma(shape) + 1e-300)
-
-        if block.population == "gamma":
-            return (log_gamma(size) - np.log(size))[..., None]
-        return (
-            log_gamma(size / (1 + np.exp(-mean))) - log_gamma(size / (1 + np.exp(mean))) - mean
-        )[..., None]
-
     def _value(self, theta: Floats, ask: Ask, rng: np.random.Generator) -> Floats:
-        joint, linear, draws = self.joint, ask.linear, theta[:, -1].astype(np.int64)
-        parts = joint.parts
-        fixed = (
-            parts.coefficients.predict(joint.values_of(parts.coefficients, theta), linear.x)
-            + linear.offset
+        joint, parts, draws, effects = (
+            self.joint,
+            self.joint.parts,
+            theta[:, -1].astype(np.int64),
+            [],
         )
-        value, sigma = fixed.copy(), joint.noise(theta)[:, None] + 0 * fixed
         for block, root, span, (_, q) in zip(
-            parts.blocks, joint.roots(theta), joint.spans, joint.shapes, strict=True
+            parts.blocks, parts.roots(theta), joint.spans, joint.shapes, strict=True
         ):
-            codes = linear.codes[block.factor]
-            places: Ints = span.start + q * np.maximum(codes, 0)[:, None] + np.arange(q)
-            effects = self.effects[draws[:, None, None], places]
-            if (new := codes < 0).any():
+            codes = ask.linear.codes[block.factor]
+            own = self.effects[
+                draws[:, None, None], span.start + q * np.maximum(codes, 0)[:, None] + np.arange(q)
+            ]
+            if len(new := np.flatnonzero(codes < 0)):
                 _, example, which = np.unique(codes[new], return_index=True, return_inverse=True)
-                effects[:, new] = self._new(block, root, fixed[:, new][:, example], rng)[:, which]
-            if block.columns is None:
-                sigma *= np.exp(-effects[..., 0] / 2)
-            else:
-                value += np.einsum(
-                    "kmq,qm->km", effects, block.turn.T @ linear.z[block.factor][block.columns]
-                )
-        if ask.quantity == "observation":
-            return np.asarray(
-                value + sigma / np.sqrt(linear.size) * rng.standard_normal(value.shape)
-            )
-        return (
-            sigma
-            if ask.quantity == "sigma"
-            else parts.link.value(value)
-            if ask.quantity == "response"
-            else value
-        )
+                means = parts.fixed(theta, ask.linear.take(new[example]))
+                own[:, new] = block.draw(root, means, self.request.effects_df, rng)[:, which]
+            effects.append(own)
+        return parts.value(theta, ask, effects, rng)
 
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
         return [self._value(theta, ask, rng) for ask in asks]
@@ -100,7 +66,7 @@ class Sampled(Family):
         joint, theta = self.joint, self.thetas[:: len(self.thetas) // _SHRINKAGE_DRAWS + 1]
         kept = prior = np.zeros((len(theta), len(ask.linear)))
         for block, root, information in zip(
-            joint.parts.blocks, joint.roots(theta), joint.information, strict=True
+            joint.parts.blocks, joint.parts.roots(theta), joint.information, strict=True
         ):
             if block.factor == ask.factor and (block.columns is None) == (ask.quantity == "sigma"):
                 z = (
@@ -108,7 +74,7 @@ class Sampled(Family):
                     if block.columns is None
                     else (block.turn.T @ ask.linear.z[block.factor][block.columns])[:, None]
                 )
-                noise = 1 if block.columns is None else joint.noise(theta)[:, None, None]
+                noise = 1 if block.columns is None else joint.parts.sigma(theta)[:, None, None]
                 lifted = as_lanes(root / noise + 1e-100 * np.eye(len(z)))
                 inverse = lanes.invert_inner(
                     information[:, :, None, ask.linear.codes[block.factor]], lifted
@@ -142,6 +108,12 @@ class Sampled(Family):
 
     def moment_bounds(self) -> Floats:
         return self.base.moment_bounds()
+
+    def ask_effect(self, term: Term, groups: Ints, new: bool = False) -> Ask:
+        return self.base.ask_effect(term, groups, new)
+
+    def extra_variation(self, theta: Floats) -> tuple[float, float, str]:
+        return self.base.extra_variation(theta)
 
     def layers(self) -> Layers:
         return self.base.layers()

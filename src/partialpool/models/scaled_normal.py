@@ -62,9 +62,7 @@ class ScaledNormal(MixedModel, Family):
             self.terms.append(Term(self.noise_factor, 0, "sigma", "sigma"))
             self.terms.sort(key=lambda term: term.factor)
         self.assemble(others)
-        if not (request.effects_df or request.own_noise):
-            self.obstacle = "only the joint density is wanted"
-        elif len(data.factors) > 1:
+        if len(data.factors) > 1:
             self.obstacle = "several factors come with Student-t effects or per-group noise"
         elif request.effects_df and (request.own_noise or len(self.blocks[0]) > 1):
             self.obstacle = "each group has more than one scale of its own"
@@ -81,13 +79,9 @@ class ScaledNormal(MixedModel, Family):
     def statistics(self) -> tuple[Floats, Floats, Floats, Floats]:
         """Each group's R, C, residual Gram matrix and rows; the last group is one without data."""
         part, rows = self.plain.prepared.projections[0], self.data.factors[0].rows
-        codes, count = part.residual_codes, len(rows)
-        within = np.array(
-            [[sum_by(codes, a * b, count) for b in part.residual] for a in part.residual]
-        )
         r, c, within, n = (
             np.concatenate([a, 0 * a[..., :1]], axis=-1)
-            for a in (part.r, part.c, within, rows * 1.0)
+            for a in (part.r, part.c, part.within, rows * 1.0)
         )
         return r, c, within, n
 
@@ -103,12 +97,23 @@ class ScaledNormal(MixedModel, Family):
             return fits, student_nodes(fits, variance, df, self.fineness)
         return fits, noise_nodes(fits, variance, others[1], self.fineness)
 
+    def _marginals(self, theta: Floats, groups: Ints) -> Floats:
+        fits, nodes = self._fits(theta, groups)
+        return inner_weights(fits.log_terms(nodes))[1]
+
+    def group_marginals(self, theta: Floats, groups: Ints) -> Floats:
+        return (
+            self._marginals(theta, groups)
+            + sum_by(self.data.linear.codes[0], self.data.constants)[groups]
+        )
+
     def log_likelihood(self, theta: Floats) -> Floats:
         count = len(self.data.factors[0])
 
         def total(task: tuple[slice, slice]) -> Floats:
-            fits, nodes = self._fits(theta[task[0]], np.arange(count)[task[1]])
-            return np.asarray(inner_weights(fits.log_terms(nodes))[1].sum(axis=1))
+            return np.asarray(
+                self._marginals(theta[task[0]], np.arange(count)[task[1]]).sum(axis=1)
+            )
 
         parts = chunks(count, CHUNK / 64)
         tasks = [
@@ -132,10 +137,11 @@ class ScaledNormal(MixedModel, Family):
         for ask in asks:
             fits, nodes = self._fits(theta, ask.linear.codes[0])
             weights = inner_weights(fits.log_terms(nodes))[0]
-            if ask.quantity == "sigma":
+            if ask.quantity == "sigma" and self.request.own_noise:
                 shape = np.maximum(self.unpack(theta)[2][1], 1e-100) ** -2
                 spread = self.space.parameters[-1]
-                bounds = fits.rows + (0.3 if spread.known is None else 2 * shape[0])
+                widest = spread.prior.support[1] if spread.prior and spread.free else spread.known
+                bounds = fits.rows + max(0.3 * spread.free, 2 / max(widest or 0, 1e-100) ** 2)
                 conditional = Tabulated(np.log(nodes.noise) / 2, weights)
                 answers.append(Answer(conditional, shape / (shape + fits.rows / 2), bounds))
                 continue

@@ -23,6 +23,6 @@ def log_rising(a: Floats, k: Floats) -> Floats:
 
 
 def log_multichoose(a: Floats, k: Floats) -> Floats:
-    """log of Gamma(a + k) / (Gamma(a) k!), for k >= 1. It is no larger than it must be."""
-    lesser = np.minimum(a, k + 1)
+    """log of Gamma(a + k) / (Gamma(a) k!). It is no larger than it must be."""
+    lesser = np.where(k > 0, np.minimum(a, k + 1), 1)
     return np.asarray(log_rising(np.maximum(a, k + 1), lesser - 1) - gammaln(lesser))

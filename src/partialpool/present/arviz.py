@@ -1,5 +1,8 @@
 """A fit as ArviZ data. A term's own values are one variable, such as cycle|cell."""
 
+from importlib import import_module
+from importlib.metadata import version
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -44,4 +47,7 @@ def to_arviz(result: Result, count: int) -> Any:
         dimension += " group" * (dimension in ("chain", "draw", *variables))
         variables[name], at = values[..., at : at + len(factor)], at + len(factor)
         coords[dimension], dims[name] = factor.labels.to_list(), [dimension]
-    return from_dict({"posterior": variables, **groups}, coords=coords, dims=dims)
+    tree = from_dict({"posterior": variables, **groups}, coords=coords, dims=dims)
+    if find_spec("arviz") and version("arviz").startswith("0."):  # all that Python 3.11 can get
+        return import_module("arviz").InferenceData.from_datatree(tree)
+    return tree

@@ -1,6 +1,7 @@
 """The printed summary: the three layers, the main tables, the accuracy and the notes."""
 
 import textwrap
+from collections.abc import Sequence
 
 from partialpool.analysis.findings import Diagnosis
 from partialpool.errors import counted, plain
@@ -103,7 +104,7 @@ def _group_lines(result: Result, level: float, most: int | None) -> list[str]:
     return [*lines, *_wrapped(key, "  ")] if lines else []
 
 
-def note_lines(notes: tuple[str, ...]) -> list[str]:
+def note_lines(notes: Sequence[str]) -> list[str]:
     return [line for note in notes for line in _wrapped(note, "Note: ", "  ")]
 
 
@@ -112,7 +113,9 @@ def diagnosis_text(diagnosis: Diagnosis, most: int | None = 40) -> str:
     return "\n".join([*table_lines(diagnosis.table, most), "", *notes])
 
 
-def summary(result: Result, level: float = 0.95, most: int | None = 12, notes: bool = True) -> str:
+def summary(
+    result: Result, level: float = 0.95, most: int | None = 12, notes: Sequence[str] = ()
+) -> str:
     """`most` limits the rows of each group table."""
     model = result.model
     classes = dict.fromkeys(parameter.group for parameter in model.parameters)
@@ -129,6 +132,6 @@ def summary(result: Result, level: float = 0.95, most: int | None = 12, notes: b
         *_group_lines(result, level, most),
         "",
         *_wrapped(accuracy_text(result.posterior.accuracy), "Accuracy: ", "  "),
-        *note_lines(result.notes if notes else ()),
+        *note_lines(notes),
     ]
     return "\n".join(lines)

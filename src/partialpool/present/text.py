@@ -30,17 +30,24 @@ def cells(table: pl.DataFrame) -> list[list[str]]:
     """A row's estimates share the precision of its interval; rows of one term share the finest."""
     rows = table.to_dicts()
     spreads: dict[object, float] = {}
-    keys = [(row.get("factor"), row["term"]) if "term" in row else i for i, row in enumerate(rows)]
+    keys = [
+        (row.get("factor"), row.get("term")) if "group" in row else i for i, row in enumerate(rows)
+    ]
     for key, row in zip(keys, rows, strict=True):
-        if row.get("upper") is not None and row.get("lower") is not None:
+        if isinstance(row.get("upper"), float) and isinstance(row.get("lower"), float):
             width = (row["upper"] - row["lower"]) / 4
-            if width > 0:
+            if 0 < width < math.inf:
                 spreads[key] = min(width, spreads.get(key, math.inf))
 
     def cell(name: str, value: object, spread: float | None) -> str:
         if isinstance(value, float) or value is None:
-            if name == "shrinkage" and value is not None:
+            if value is not None and (
+                name in ("shrinkage", "shift", "extrapolation", "rank")
+                or (name.startswith("p_") and name != "p_value")
+            ):
                 return f"{value:.2f}"
+            if name.endswith(("_error", "_value")) and value is not None:
+                return f"{value:.2g}"
             return number(value, spread if name in _LOCATIONS else None)
         return plain(value, 60)
 

@@ -234,8 +234,15 @@ class Priors:
             )
         return prior
 
-    def replacing(self, changes: Mapping[str, Prior]) -> "Priors":
+    def replacing(self, changes: Mapping[str, Prior | None]) -> "Priors":
         return Priors({**self.given, **{_compact(name): prior for name, prior in changes.items()}})
+
+    def overridden(self, other: "Priors", classes: Mapping[str, str | None]) -> "Priors":
+        """`other`'s classes win over our names too. `classes` gives each parameter's class."""
+        displaced = {_compact(name) for name, group in classes.items() if group in other.given}
+        return Priors(
+            {**{k: p for k, p in self.given.items() if k not in displaced}, **other.given}
+        )
 
     def check_keys(self, names: list[str]) -> None:
         for key in self.given:

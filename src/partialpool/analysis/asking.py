@@ -1,0 +1,82 @@
+"""What the questions share: which term is meant, and draws that stay affordable."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import polars as pl
+
+from partialpool.arrays import Floats
+from partialpool.data.labels import as_text, look_up
+from partialpool.errors import InputError, listing, quoted, suggestion
+from partialpool.inference.draws import draw_points, joint_draws
+from partialpool.inference.result import Result
+from partialpool.inference.tables import SUMMARY
+from partialpool.models.base import Ask, Model, Term
+from partialpool.spec.request import choice
+
+_SECONDS = 5.0  # by Model.cost, on distinct draws of the hyperparameters
+
+
+def find_factor(model: Model, factor: str | None, default: int | None = None) -> int:
+    names = [f.name for f in model.data.factors]
+    if not names:
+        raise InputError("This needs groups. Add a term such as (1 | group) to the formula.")
+    if factor is None and len(names) > 1 and default is None:
+        raise InputError(f"Say which groups are meant: factor= is one of {listing(names)}.")
+    return (default or 0) if factor is None else names.index(choice("factor", factor, names))
+
+
+def find_term(model: Model, term: str | None, factor: str | None) -> Term:
+    having = {t.factor for t in model.terms if t.name == term}
+    f = find_factor(model, factor, having.pop() if len(having) == 1 else None)
+    terms = {t.name: t for t in model.terms if t.factor == f}
+    if term is None and len(terms) > 1:
+        raise InputError(f"Say which value is meant: term= is one of {listing(terms)}.")
+    return terms[choice("term", term or next(iter(terms)), terms)]
+
+
+def find_group(model: Model, factor: int, label: object) -> int:
+    own = model.data.factors[factor]
+    text = as_text(pl.Series([label.strip() if isinstance(label, str) else label]))
+    if (group := int(look_up(text, own.labels)[0])) < 0:
+        raise InputError(
+            f"{quoted(own.name)} has no group {quoted(text[0])}.{suggestion(text[0], own.labels.head(5000))} "
+            f"Its groups are {listing(own.labels.head(12))}{' and more' * (len(own) > 12)}."
+        )
+    return group
+
+
+def shared_points(result: Result, count: int) -> Floats:
+    """Where the hyperparameters are costly they are also well known, so a few hundred are reused.
+
+    Crossed factors pay for every draw, and so get fewer.
+    """
+    model = result.model
+    distinct = (
+        count
+        if result.posterior.accuracy.draws
+        else min(count, max(400, int(_SECONDS / model.cost)))
+    )
+    points = draw_points(result, distinct, model.request.seed)
+    return points if model.costly_asks else points[np.arange(count) * distinct // count]
+
+
+def batches(result: Result, points: Floats, asks: Sequence[Ask]) -> Iterator[list[Floats]]:
+    return (values for _, values in joint_draws(result, points, asks, result.model.request.seed))
+
+
+def all_draws(result: Result, points: Floats, asks: Sequence[Ask]) -> list[Floats]:
+    """(points, M) for each ask."""
+    return [np.vstack(parts) for parts in zip(*batches(result, points, asks), strict=True)]
+
+
+def summarise_draws(values: Floats, probabilities: Sequence[float], whole: bool = False) -> Floats:
+    """(2 + P, M). With `whole`, each quantile is a value that was drawn."""
+    quantiles = np.quantile(
+        values, probabilities, axis=0, method="inverted_cdf" if whole else "linear"
+    )
+    return np.vstack([values.mean(axis=0), values.std(axis=0), quantiles])
+
+
+def summary_columns(summary: Floats) -> dict[str, Floats]:
+    return dict(zip(SUMMARY, summary[: len(SUMMARY)], strict=True))

@@ -1,0 +1,111 @@
+"""Several fits to the same data, by leaving out groups and by evidence."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import polars as pl
+
+from partialpool.analysis.findings import Diagnosis
+from partialpool.analysis.loo import loo_table, total
+from partialpool.arrays import Floats
+from partialpool.errors import InputError, listing, plain, quoted
+from partialpool.inference.result import Result
+from partialpool.spec.request import choice
+
+
+def _fingerprint(result: Result, factor: str | None) -> Floats:
+    data = result.model.data
+    names = [f.name for f in data.factors]
+    codes = (
+        data.linear.codes[names.index(factor)]
+        if factor in names
+        else np.zeros(len(data.y), dtype=np.int64)
+    )
+    return np.array(
+        [
+            np.bincount(codes, values)
+            for values in (data.count, data.y * data.one, data.response_squares)
+        ]
+    )
+
+
+def _same_data(a: Result, b: Result, factor: str | None) -> bool:
+    both = factor if all(factor in [f.name for f in r.model.data.factors] for r in (a, b)) else None
+    first, second = _fingerprint(a, both), _fingerprint(b, both)
+    alike = (a.model.request.observes == "measurements") == (
+        b.model.request.observes == "measurements"
+    )
+    scale = np.abs(first).max(axis=1, keepdims=True)
+    return (
+        alike
+        and first.shape == second.shape
+        and np.allclose(first, second, rtol=0, atol=1e-9 * scale)
+    )
+
+
+def compare(results: Mapping[str, Result], factor: str | None) -> Diagnosis:
+    if len(results) < 2:
+        raise InputError("Give two or more fits to compare.")
+    grouped = [r.model.data.factors for r in results.values() if r.model.data.factors]
+    shared = (
+        [
+            f.name
+            for f in sorted(grouped[0], key=len)
+            if all(f.name in [g.name for g in fs] for fs in grouped)
+        ]
+        if grouped
+        else []
+    )
+    factor = choice("factor", factor, shared) if factor else next(iter(shared), None)
+    (first_name, first), *others = results.items()
+    for name, other in others:
+        if not _same_data(first, other, factor):
+            raise InputError(
+                f"{quoted(first_name)} and {quoted(name)} were fitted to different data, so their scores can't be "
+                "compared. They need the same rows and the same response, untransformed or transformed alike."
+            )
+    scores = {
+        name: loo_table(result, [f.name for f in result.model.data.factors].index(factor))["elpd"]
+        for name, result in results.items()
+        if factor and result.model.data.factors
+    }
+    common = pl.DataFrame(scores).drop_nulls()
+    best = max(scores, key=lambda name: common[name].sum(), default=None)
+    evidence = {name: result.posterior.log_evidence for name, result in results.items()}
+    strongest = max((value for value in evidence.values() if value is not None), default=math.nan)
+    rows = []
+    for name, value in evidence.items():
+        own, behind = (
+            (total(common[name]), total(common[name] - common[best]))
+            if best and name in scores
+            else [(None, None)] * 2
+        )
+        rows.append((name, *own, *behind, value, None if value is None else value - strongest))
+    names = (
+        "elpd",
+        "elpd_error",
+        "difference",
+        "difference_error",
+        "log_evidence",
+        "log_bayes_factor",
+    )
+    table = pl.DataFrame(
+        rows, schema={"model": pl.String, **dict.fromkeys(names, pl.Float64)}, orient="row"
+    )
+    table = table.sort("elpd", "log_evidence", descending=True, nulls_last=True)
+    behind_best = table.filter(pl.col("difference") < -2 * pl.col("difference_error"))[
+        "model"
+    ].to_list()
+    notes = []
+    if best:
+        close = [name for name in scores if name != best and name not in behind_best]
+        notes.append(
+            f"{quoted(best)} best predicts a new group of {plain(factor)}."
+            + f" But {listing(close)} is within two standard errors of it." * bool(close)
+        )
+    if None in evidence.values():
+        notes.append(
+            "Evidence needs the exact method and a proper prior on every parameter, coefficients included."
+        )
+    return Diagnosis(table, notes, behind_best)

@@ -1,0 +1,127 @@
+"""The x at which each group's curve first reaches a threshold."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy as np
+import polars as pl
+
+from partialpool.analysis.asking import all_draws, shared_points
+from partialpool.analysis.curves import Curves
+from partialpool.arrays import Floats
+from partialpool.errors import InputError, quoted
+from partialpool.inference.result import Result
+from partialpool.models.conditionals import Link
+from partialpool.spec.request import probabilities
+from partialpool.spec.syntax import Name
+from partialpool.work import CHUNK, chunks, each
+
+_SPANS = 10  # the default horizon, in spans of the observed x
+_DRAWS, _FEWEST_DRAWS, _NUMBERS = 10_000, 1_000, 1e7
+_STEPS = 240
+
+
+@dataclass(frozen=True)
+class Threshold:
+    value: float
+    relative: bool
+    link: Link
+
+    def gaps(self, first: Floats, curves: Floats) -> Floats:
+        """How far curves (..., n) lie above it, given their values at the start."""
+        level = self.value * self.link.value(first) if self.relative else np.array(self.value)
+        return curves - np.clip(self.link.working(level), -1e300, 1e300)[..., None]
+
+
+def _first_crossings(gaps: Floats, x: Floats) -> Floats:
+    """Where gaps (..., n) first fall to zero; infinite if they never do."""
+    reached = gaps <= 0
+    after = reached.argmax(axis=-1)[..., None]
+    before = np.maximum(after - 1, 0)
+    high, low = np.take_along_axis(gaps, before, -1), np.take_along_axis(gaps, after, -1)
+    share = np.divide(high, high - low, out=np.zeros_like(high), where=after > 0)
+    return np.where(
+        reached.any(axis=-1), (x[before] + share * (x[after] - x[before]))[..., 0], np.inf
+    )
+
+
+def crossing(
+    result: Result,
+    curves: Curves,
+    threshold: float,
+    relative: bool,
+    start: float | None,
+    horizon: float | None,
+    level: float,
+) -> pl.DataFrame:
+    wanted, model, (least, most) = probabilities(level), result.model, curves.observed_range
+    if not model.has_curves:
+        raise InputError(
+            f"In the family {quoted(model.request.family)} a group has no curve. Use binomial or poisson."
+        )
+    start = least if start is None else start
+    horizon = start + _SPANS * (most - least) if horizon is None else horizon
+    if (
+        not all(isinstance(n, Real) and math.isfinite(n) for n in (threshold, start, horizon))
+        or horizon <= start
+    ):
+        raise InputError(
+            "threshold, start and horizon must be finite numbers, with horizon beyond start."
+        )
+    x = start + (horizon - start) * np.linspace(0, 1, 2 if curves.straight else _STEPS) ** 2
+    basis, limit, count = (
+        curves.basis(x),
+        Threshold(threshold, relative, model.link_of_mean),
+        len(curves.labels),
+    )
+    points = shared_points(
+        result, int(np.clip(20 * _NUMBERS / count / len(x) ** 0.5, _FEWEST_DRAWS, _DRAWS))
+    )
+    rows, side = [], 0.0
+    for part in chunks(count, _NUMBERS / len(points)):
+        numbers = np.stack(all_draws(result, points, curves.asks(part)), axis=-1).swapaxes(0, 1)
+        first = numbers @ basis[:, 0]
+        # The curves approach from the side where most of them start; one past it has crossed.
+        side = side or (1.0 if np.median(limit.gaps(first, first[..., None])) >= 0 else -1.0)
+
+        def summary(
+            some: slice, numbers: Floats = numbers, first: Floats = first, side: float = side
+        ) -> Floats:
+            times = _first_crossings(side * limit.gaps(first[some], numbers[some] @ basis), x)
+            quantiles = np.quantile(times, wanted, axis=1, method="inverted_cdf")
+            return np.vstack([quantiles, np.isinf(times).mean(axis=1)])
+
+        rows += each(summary, chunks(len(first), 8 * CHUNK / (len(points) * len(x))))
+    lower, median, upper, never = np.hstack(rows)
+    observed, last = model.data.observed, np.full(count, -np.inf)
+    np.maximum.at(last, observed.linear.codes[curves.factor], observed.variables[Name(curves.x)])
+    last = np.where(np.isfinite(last), last, np.where(np.arange(count) < curves.seen, np.nan, most))
+    with np.errstate(all="ignore"):
+        extrapolation = (median - start) / (last - start)
+    table = {
+        "group": curves.labels,
+        "lower": lower,
+        "median": median,
+        "upper": upper,
+        "p_not_crossed": never,
+    }
+    more = {
+        "horizon": np.full(count, float(horizon)),
+        "last_observed": last,
+        "extrapolation": extrapolation,
+    }
+    return pl.DataFrame(
+        table | more | {"new_group": np.arange(count) >= curves.seen}, nan_to_null=True
+    )
+
+
+def crossing_notes(table: pl.DataFrame, x: str) -> list[str]:
+    ratios = table.filter(~pl.col("new_group"))["extrapolation"]
+    far = ratios.filter(ratios > 1.5)
+    if not len(far):
+        return []
+    return [
+        f"For {len(far):,} of {len(ratios):,} groups the crossing lies far beyond the last {quoted(x)} observed, typically "
+        f"{far.median():.2g} times as far. That trusts the curve's shape where there are no data; see check()."
+    ]

@@ -1,0 +1,173 @@
+"""Groups' curves in one column x: a sum of known functions of x, each times an uncertain number."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import narwhals as nw
+import numpy as np
+import polars as pl
+
+from partialpool.arrays import Floats, Index, Ints
+from partialpool.data.design import Column, Monomial
+from partialpool.data.expressions import compile_node
+from partialpool.data.labels import as_text, distinct, look_up
+from partialpool.data.reduced import Linear, Reduced
+from partialpool.errors import InputError, listing, quoted
+from partialpool.models.base import Ask
+from partialpool.spec.request import choice
+from partialpool.spec.syntax import Name, Node, columns_of, show
+
+_MOST_NEW = 12
+
+
+def numeric_columns(data: Reduced) -> list[str]:
+    """Those that a curve can run along."""
+    numeric = [v for v in data.design.formula.variables if v not in data.design.coding.categorical]
+    return list(dict.fromkeys(name for variable in numeric for name in columns_of(variable)))
+
+
+@dataclass(frozen=True)
+class Curves:
+    """One factor's groups, then a new group for each kind of covariates.
+
+    Other variables are as `at` says; else the group's own; else at zero or their base level.
+    """
+
+    data: Reduced
+    factor: int
+    x: str
+    at: Mapping[str, object]
+    labels: pl.Series
+    example: Ints  # a reduced row for each curve
+    seen: int  # how many curves are of groups with data
+    functions: list[Monomial]
+
+    @classmethod
+    def of(cls, data: Reduced, factor: int, x: str, at: Mapping[str, object] | None) -> "Curves":
+        own, at, variables = data.factors[factor], at or {}, data.design.formula.variables
+        if not numeric_columns(data):
+            raise InputError("A curve needs a numeric predictor, as in 'y ~ x + (x | group)'.")
+        choice("x", x, numeric_columns(data))
+        for name in at:
+            choice("a key of at", name, {n for v in variables for n in columns_of(v)} - {x})
+        moving = {
+            v for v in variables if x in columns_of(v) and v not in data.design.coding.categorical
+        }
+        kinds = [
+            v
+            for v in variables
+            if v in own.constant and v not in moving and not set(columns_of(v)) <= set(at)
+        ]
+        new = own.example[
+            distinct([data.variables[v][own.example] for v in kinds] or [np.zeros(len(own))])[0]
+        ]
+        if len(new) > _MOST_NEW:  # a new group's covariates could be anything: `at` must give them
+            new = new[:0]
+
+        def described(variable: Node, row: int) -> str:
+            value, name = (
+                data.variables[variable][row],
+                data.design.coding.categorical.get(variable),
+            )
+            return (
+                f"{name}={data.design.levels[name][int(value)]}"
+                if name
+                else f"{show(variable)}={value:g}"
+            )
+
+        names = [
+            f"(new{': ' * bool(kinds)}{', '.join(described(v, row) for v in kinds)})" for row in new
+        ]
+        functions = list(dict.fromkeys(column.monomial & moving for column in data.columns))
+        labels = pl.concat([own.labels, pl.Series(names, dtype=pl.String)])
+        return cls(data, factor, x, at, labels, np.append(own.example, new), len(own), functions)
+
+    @property
+    def observed_range(self) -> tuple[float, float]:
+        values = self.data.observed.variables[Name(self.x)]
+        return float(values.min()), float(values.max())
+
+    @property
+    def straight(self) -> bool:
+        lines = {"center", "scale"}
+        return all(
+            len(function) <= 1
+            and all(
+                v == Name(self.x) or show(v) in {f"{f}({self.x})" for f in lines} for v in function
+            )
+            for function in self.functions
+        )
+
+    def _evaluate(self, variable: Node, x: Floats) -> Floats:
+        others = [name for name in columns_of(variable) if name != self.x]
+        if missing := [name for name in others if not isinstance(self.at.get(name), int | float)]:
+            raise InputError(
+                f"{quoted(show(variable))} needs a number for {listing(missing)}: pass at={{...}}."
+            )
+        names = {name: f"c{i}" for i, name in enumerate([self.x, *others])}
+        frame = pl.DataFrame({names[self.x]: x}).with_columns(
+            pl.lit(self.at[n], pl.Float64).alias(names[n]) for n in others
+        )
+        expression = compile_node(variable, names, self.data.design.coding.constants)
+        return np.asarray(nw.from_native(frame).select(value=expression)["value"].to_numpy())
+
+    def basis(self, x: Floats) -> Floats:
+        """(functions, len(x))"""
+        values = np.array(
+            [
+                math.prod((self._evaluate(v, x) for v in f), start=np.ones(len(x)))
+                for f in self.functions
+            ]
+        )
+        if not np.isfinite(values).all():
+            raise InputError(
+                f"The formula is not defined for every {quoted(self.x)} from {x.min():g} to {x.max():g}."
+            )
+        return values
+
+    def _value(self, variable: Node, rows: Ints) -> Floats:
+        design = self.data.design
+        if (name := design.coding.categorical.get(variable)) in self.at:
+            assert name is not None
+            text = as_text(pl.Series([self.at[name]]))
+            choice(name, text[0], design.levels[name].to_list())
+            return look_up(text, design.levels[name]).astype(float)
+        if name is None and set(columns_of(variable)) & set(self.at):
+            return self._evaluate(variable, np.zeros(1))
+        constant = variable in self.data.factors[self.factor].constant
+        return self.data.variables[variable][rows] if constant else np.zeros(1)
+
+    def asks(self, curves: Index) -> list[Ask]:
+        """For each function of x, the number that it is multiplied by."""
+        data, rows = self.data, self.example[curves]
+        numbers = np.arange(len(self.example))[curves]
+        included = {self.factor, *data.factors[self.factor].enclosing}
+        moving = frozenset().union(*self.functions)
+        values = {v: self._value(v, rows) for v in data.design.formula.variables if v not in moving}
+
+        def loadings(columns: tuple[Column, ...], function: Monomial | None) -> Floats:
+            result = np.zeros((len(columns), len(rows)))
+            for row, column in zip(result, columns, strict=True):
+                row[:] = column.monomial & moving == function
+                for variable, level in column.parts:
+                    row *= (
+                        1
+                        if variable in moving
+                        else values[variable]
+                        if level is None
+                        else values[variable] == level
+                    )
+            return result
+
+        codes = tuple(
+            np.where(numbers < self.seen, codes[rows], -1 - numbers) for codes in data.linear.codes
+        )
+        asks = []
+        for function in self.functions:
+            z = tuple(
+                loadings(f.effects.columns, function if i in included else None)
+                for i, f in enumerate(data.factors)
+            )
+            asks.append(Ask(Linear(loadings(data.design.fixed, function), z, codes)))
+        return asks

@@ -1,0 +1,135 @@
+"""Ranks, contrasts and probabilities of the groups' own values."""
+
+import math
+from numbers import Real
+
+import numpy as np
+import polars as pl
+
+from partialpool.analysis.asking import (
+    all_draws,
+    batches,
+    find_group,
+    shared_points,
+    summarise_draws,
+    summary_columns,
+)
+from partialpool.arrays import Floats, Ints
+from partialpool.errors import InputError, quoted
+from partialpool.inference import mixture
+from partialpool.inference.result import Result
+from partialpool.inference.tables import over_asks, term_askers, term_means
+from partialpool.models.base import Answer, Ask, Term
+from partialpool.spec.request import choice, probabilities, whole
+
+_RANK_DRAWS, _FEWEST_RANK_DRAWS, _RANK_NUMBERS = 20_000, 400, 1e8
+_CONTRAST_DRAWS = 100_000
+
+
+class _Smallest:
+    """The `keep` smallest values in each column, among rows that arrive in batches."""
+
+    def __init__(self, keep: int) -> None:
+        self.keep = keep
+        self.parts: list[Ints] = []
+
+    def add(self, values: Ints) -> None:
+        self.parts.append(values)
+        if sum(map(len, self.parts)) > 2 * self.keep + 32:
+            self.largest_kept()
+
+    def largest_kept(self) -> Ints:
+        self.parts = [
+            np.partition(np.vstack(self.parts), self.keep - 1, axis=0)[: self.keep].copy()
+        ]
+        return np.asarray(self.parts[0][-1])
+
+
+def rank(result: Result, term: Term, best: str, top: int, level: float) -> pl.DataFrame:
+    """Rank 1 is the best. Only the tails of each group's ranks are held, never all the draws."""
+    model, sign = result.model, -1 if choice("best", best, ("high", "low")) == "high" else 1
+    factor, tail, top = (
+        model.data.factors[term.factor],
+        probabilities(level)[0],
+        whole("top", top, 1),
+    )
+    groups = len(factor)
+    points = shared_points(
+        result, int(np.clip(_RANK_NUMBERS / groups, _FEWEST_RANK_DRAWS, _RANK_DRAWS))
+    )
+    lowest, highest = (_Smallest(math.ceil(tail * len(points))) for _ in range(2))
+    sums, rng = np.zeros((4, groups)), np.random.default_rng(model.request.seed)
+    for (values,) in batches(result, points, [model.ask(term)]):
+        order = np.argsort(sign * values, axis=1)
+        ordered = np.take_along_axis(values, order, axis=1)
+        for row in np.flatnonzero(
+            (ordered[:, 1:] == ordered[:, :-1]).any(axis=1)
+        ):  # ties fall at random
+            order[row] = np.lexsort((rng.random(groups), sign * values[row]))
+        ranks = np.empty(values.shape, dtype=np.int32)
+        np.put_along_axis(ranks, order, np.arange(1, groups + 1, dtype=np.int32), axis=1)
+        sums[0] += ranks.sum(axis=0)
+        for row, chosen in zip(sums[1:], (order[:, 0], order[:, -1], order[:, :top]), strict=True):
+            row += np.bincount(chosen.ravel(), minlength=groups)
+        lowest.add(ranks)
+        highest.add(-ranks)
+    expected, first, last, leading = sums / len(points)
+    raw = pl.Series(model.raw(term, result.posterior.centre), nan_to_null=True)
+    size = np.bincount(model.data.linear.codes[term.factor], model.data.size)
+    sized = {"successes": {"trials": size}, "events": {"exposure": size}}.get(
+        model.request.observes, {}
+    )
+    table = {
+        "group": factor.labels,
+        "rank": expected,
+        "lower": lowest.largest_kept(),
+        "upper": -highest.largest_kept(),
+        "p_best": first,
+        "p_worst": last,
+        "p_top": leading,
+        "mean": term_means(result.posterior, [term])[0],
+        "raw_rank": (sign * raw).rank("min").cast(pl.Int64),
+        "unpooled": raw,
+        "n": factor.rows,
+    }
+    return pl.DataFrame(table | sized).sort("rank", maintain_order=True)
+
+
+def contrast(result: Result, term: Term, a: object, b: object, level: float) -> pl.DataFrame:
+    model, wanted = result.model, probabilities(level)
+    pair = np.array([find_group(model, term.factor, label) for label in (a, b)])
+    if pair[0] == pair[1]:
+        raise InputError(f"A contrast needs two groups, but both are {quoted(a)}.")
+    (values,) = all_draws(result, shared_points(result, _CONTRAST_DRAWS), [model.ask(term, pair)])
+    difference, labels = values[:, :1] - values[:, 1:], model.data.factors[term.factor].labels
+    names = {"a": labels[pair[:1]], "b": labels[pair[1:]], "term": [term.name]}
+    greater = (np.sign(difference).mean(axis=0) + 1) / 2
+    return pl.DataFrame(
+        {**names, **summary_columns(summarise_draws(difference, wanted)), "p_greater": greater}
+    )
+
+
+def probability(
+    result: Result, term: Term, above: float | None, below: float | None
+) -> pl.DataFrame:
+    """With both limits, the chance of lying between them."""
+    low, high = -math.inf if above is None else above, math.inf if below is None else below
+    if (above is None and below is None) or not (
+        isinstance(low, Real) and isinstance(high, Real) and low < high
+    ):
+        raise InputError("Give a number for above=, below=, or both with above the smaller.")
+    posterior, nodes = result.posterior, result.posterior.table_nodes
+
+    def finish(ask: Ask, answer: Answer) -> Floats:
+        def cdf(value: float) -> Floats:
+            x = answer.conditional.link.working(np.full(len(ask.linear), float(value)))
+            if np.isinf(x[0]):
+                return (x > 0).astype(float)
+            return mixture.mix(nodes.weights, answer.conditional.distribution(x, slice(None))[0])
+
+        return np.clip(cdf(high) - cdf(low), 0, 1)[None]
+
+    askers, (place,) = term_askers(posterior, [term])
+    factor = result.model.data.factors[term.factor]
+    chances = over_asks(posterior, nodes, askers, finish)[0][0, place]
+    return pl.DataFrame({"group": factor.labels, "n": factor.rows, "probability": chances})

@@ -1,0 +1,200 @@
+"""Leave one group out: how well do the other groups predict it, and does it look like them?"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+from scipy.special import ndtr, ndtri
+
+from partialpool.analysis.findings import Diagnosis
+from partialpool.arrays import Floats, Ints
+from partialpool.errors import InputError, listing, quoted
+from partialpool.inference.posterior import Posterior, integrate_model
+from partialpool.inference.result import Result
+from partialpool.integrate.target import Nodes
+from partialpool.models.base import Family, Given, Model, Term
+from partialpool.models.space import Parameter
+from partialpool.work import CHUNK, chunks, each
+
+FALSE_ALARM = 0.05  # of flagging any group, where all are exchangeable
+_MAX_SECONDS = 600
+
+
+class _LeftOut(Model):
+    """The hyperparameters given all groups but one, under the very same priors."""
+
+    def __init__(self, full: Family, factor: int, group: int) -> None:
+        self.full, self.factor, self.group = full, factor, np.array([group])
+        self.request, self.data, self.space, self.terms = full.request, full.data, full.space, []
+        self.cost = 2 * full.cost
+
+    def log_likelihood(self, theta: Floats) -> Floats:
+        return self.full.log_likelihood_without(theta, self.factor, self.group)[:, 0]
+
+    def given(self, theta: Floats) -> Given:
+        return self.full.given(theta)
+
+    def starts(self) -> Floats:
+        return np.vstack([self.full.starts(), self.space.start(0.05)])
+
+    @property
+    def reported(self) -> list[Parameter]:
+        return []
+
+    def report(self, theta: Floats) -> Floats:
+        return theta.T[:0]
+
+
+def effect_scores(model: Family, theta: Floats, term: Term, groups: Ints) -> Floats:
+    """(K, M): how far each group lies from what the others predict, as a standard normal.
+
+    Its effect is turned into a normal score of the population. The mean of that score over
+    sqrt(1 - its variance) is, for normal data, exactly the leave-one-out residual.
+    """
+    own, new = model.given(theta)(
+        [model.ask_effect(term, groups), model.ask_effect(term, groups, new=True)]
+    )
+    mean, variance = own.conditional.cumulants()[:2]
+    with np.errstate(all="ignore"):
+        low, middle, high = (
+            ndtri(
+                np.clip(
+                    new.conditional.distribution(mean + side * np.sqrt(variance), slice(None))[0],
+                    1e-15,
+                    1 - 1e-15,
+                )
+            )
+            for side in (-1, 0, 1)
+        )
+        learnt = 1 - variance / new.conditional.cumulants()[1]
+        scores = middle / np.sqrt(
+            np.maximum(1 - (high - low) ** 2 / 4, np.maximum(learnt / 2, 1e-12))
+        )
+    return np.nan_to_num(scores)
+
+
+def surprise(model: Family, factor: int, theta: Floats, weights: Floats, groups: Ints) -> Floats:
+    """(M,): the chance of a group as far out on any of its terms, under `weights` (K, M)."""
+    terms = [t for t in model.terms if t.factor == factor and t.quantity != "sigma"]
+    below = np.array(
+        [(weights * ndtr(effect_scores(model, theta, t, groups))).sum(axis=0) for t in terms]
+    )
+    return np.asarray(np.clip(2 * len(terms) * np.minimum(below, 1 - below).min(axis=0), 0, 1))
+
+
+def _reweighted(
+    model: Family, posterior: Posterior, factor: int, groups: Ints, full: Floats
+) -> Floats:
+    """(3, M): the score, the surprise, and the weights' squared coefficient of variation."""
+    nodes = posterior.integral.nodes
+    theta = posterior.theta(nodes.points)
+    with np.errstate(all="ignore"):
+        ratios = model.log_likelihood_without(theta, factor, groups) - full[:, None]
+        top = ratios.max(axis=0)
+        ratios = np.exp(ratios - top)
+        mean = nodes.weights @ ratios
+        weights = nodes.weights[:, None] * ratios / mean
+        spread = np.abs(nodes.weights) @ (ratios / mean - 1) ** 2
+        return np.array(
+            [-top - np.log(mean), surprise(model, factor, theta, weights, groups), spread]
+        )
+
+
+def _refitted(model: Family, posterior: Posterior, factor: int, group: int) -> tuple[float, float]:
+    """NaN where the other groups alone leave the posterior improper."""
+    if any(tail.bound <= 1 for tail in model.tails) or model.needs_group(factor, group):
+        return math.nan, math.nan
+    rest = integrate_model(_LeftOut(model, factor, group))
+    nodes: Nodes = rest.integral.nodes
+    chance = surprise(
+        model, factor, rest.theta(nodes.points), nodes.weights[:, None], np.array([group])
+    )
+    return posterior.integral.log_value - rest.integral.log_value, float(chance[0])
+
+
+def loo_cost(result: Result, factor: int) -> float:
+    """Rough seconds, without refits."""
+    model = result.model
+    per_node = model.cost * (len(model.data.factors[factor]) if len(model.data.factors) > 1 else 10)
+    return (per_node + 1e-6 * model.inner_nodes * len(model.data.factors[factor])) * len(
+        result.posterior.integral.nodes
+    )
+
+
+def loo_table(result: Result, factor: int) -> pl.DataFrame:
+    if result.model.obstacle:
+        raise InputError(
+            f"loo needs the groups integrated out, which can't be done when {result.model.obstacle}. Use check()."
+        )
+    result = result.exact
+    model, posterior = result.model, result.posterior
+    own, nodes = model.data.factors[factor], posterior.integral.nodes
+    if len(own) < 2 or loo_cost(result, factor) > _MAX_SECONDS:
+        raise InputError(
+            f"{quoted(own.name)} has too {'few' if len(own) < 2 else 'many'} groups to leave out each in turn. Use check()."
+        )
+    full = model.log_likelihood(posterior.theta(nodes.points))
+    parts = [
+        np.arange(part.start, part.stop)
+        for part in chunks(len(own), 2 * CHUNK / (len(nodes) * model.ask_size))
+    ]
+    found = np.hstack(
+        each(lambda groups: _reweighted(model, posterior, factor, groups, full), parts)
+    )
+    # Quadrature is accurate for any smooth ratio that stays on its nodes; sampled nodes ask for more.
+    limit = (
+        1.0
+        if posterior.accuracy.method == "quadrature"
+        else len(nodes) * 4 * model.request.tolerance**2
+    )
+    refit = (
+        ~(found[2] <= min(limit, 1))
+        | model.needs_group(factor, slice(None))
+        | any(tail.bound <= 2 for tail in model.tails)
+    )
+    again = np.flatnonzero(refit)
+    refits: Sequence[tuple[float, float]] = each(
+        lambda j: _refitted(model, posterior, factor, j), again.tolist(), threads=False
+    )
+    found[:2, again] = np.reshape(refits, (-1, 2)).T
+    columns = {"group": own.labels, "n": own.rows, "elpd": found[0], "p_value": found[1]}
+    return pl.DataFrame(
+        columns | {"flagged": found[1] < threshold(len(own)), "refitted": refit}, nan_to_null=True
+    )
+
+
+def threshold(groups: int) -> float:
+    """Bonferroni's, over the groups' independent differences."""
+    return FALSE_ALARM / (groups - 1)
+
+
+def outlier_note(factor: str, labels: list[str]) -> str:
+    return (
+        f"{listing(labels, 6)} {'does' if len(labels) == 1 else 'do'} not look exchangeable with the other groups of "
+        f"{quoted(factor)}. Check the data, add a covariate that explains the difference, or allow for it "
+        "with effects='student_t(4)'."
+    )
+
+
+def total(scores: pl.Series) -> tuple[float, float]:
+    """A sum over groups, and its standard error."""
+    values = scores.drop_nulls().to_numpy()
+    return float(values.sum()), float(values.std(ddof=1) * math.sqrt(len(values))) if len(
+        values
+    ) > 1 else math.nan
+
+
+def loo(result: Result, factor: int) -> Diagnosis:
+    table, name = loo_table(result, factor), result.model.data.factors[factor].name
+    score, error = total(table["elpd"])
+    flagged = table.filter("flagged").sort("p_value")["group"].to_list()
+    notes = [
+        f"The log score of each group given the others sums to {score:.1f} ± {error:.1f}; higher is better."
+    ]
+    if lost := table.filter(pl.col("elpd").is_null())["group"].to_list():
+        notes.append(
+            f"{listing(lost)} can't be predicted from the rest under a flat prior, and is not counted."
+        )
+    notes.append(outlier_note(name, flagged) if flagged else "No group stands apart from the rest.")
+    return Diagnosis(table, notes, flagged)

@@ -1,0 +1,94 @@
+"""Predictions for known groups, new groups and new observations."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from partialpool.analysis.asking import all_draws, shared_points, summarise_draws, summary_columns
+from partialpool.arrays import Floats
+from partialpool.data.new_rows import new_rows
+from partialpool.data.reduced import Linear
+from partialpool.inference.draws import check_size, draw_points
+from partialpool.inference.posterior import THINNING_SHARE
+from partialpool.inference.probes import Probes, pick
+from partialpool.inference.result import Result
+from partialpool.inference.tables import asker_for, mark_missing_moments, summarise_asks
+from partialpool.models.base import Ask
+from partialpool.models.observe import observe
+from partialpool.spec.request import choice, probabilities
+from partialpool.work import chunks
+
+_COUNT_DRAWS = 20_000
+_NUMBERS = 2e7  # held at once
+
+
+def _rows(result: Result, new: Any, target: str) -> tuple[Linear, bool]:
+    observed = choice("target", target, ("mean", "observation")) == "observation"
+    return new_rows(result.model.data, new, result.model.request.observes, observed), observed
+
+
+def draw_rows(
+    result: Result, rows: Linear, observed: bool, points: Floats, rng: np.random.Generator
+) -> Floats:
+    """(points, M)"""
+    observes = result.model.request.observes
+    asks = [
+        Ask(rows, "response"),
+        *[Ask(rows, "sigma")] * (observed and observes == "measurements"),
+    ]
+    mean, *sigma = all_draws(result, points, asks)
+    if observed:
+        return observe(observes, mean, sigma[0] if sigma else 1.0, rows.size, rng)
+    return mean * rows.size if observes == "events" else mean
+
+
+def summarise_rows(result: Result, ask: Ask, wanted: tuple[float, ...]) -> Floats:
+    """Exactly, on nodes thinned for these rows: new groups need more than the group table does."""
+    posterior, nodes, rows = result.posterior, result.posterior.integral.nodes, ask.linear
+    if not posterior.accuracy.draws:
+        chosen, held_out = pick(
+            len(rows), [*rows.x[:8], *(codes.astype(float) for codes in rows.codes)]
+        )
+        probes = Probes(
+            posterior.model, posterior.theta, [replace(ask, linear=rows.take(chosen))], [held_out]
+        )
+        values = len(rows) * posterior.model.inner_nodes
+        nodes = probes.thinned(nodes, values, THINNING_SHARE * posterior.model.request.tolerance)[0]
+    return summarise_asks(posterior, nodes, [asker_for(ask)], wanted)[0][:-1]
+
+
+def predict(result: Result, new: Any, level: float, target: str) -> pl.DataFrame:
+    wanted, (rows, observed) = probabilities(level), _rows(result, new, target)
+    request = result.model.request
+    if request.observes == "measurements":
+        summary = summarise_rows(
+            result, Ask(rows, "observation" if observed else "response"), wanted
+        )
+    else:
+        summary = summarise_rows(result, Ask(rows, "response"), wanted)
+        if observed:  # counts are whole numbers, so their quantiles come from draws
+            bounds = 0.5 + np.isfinite(summary[:2]).sum(axis=0)
+            points = shared_points(
+                result, int(np.clip(10 * _NUMBERS / len(rows), 2000, _COUNT_DRAWS))
+            )
+            rng = np.random.default_rng(request.seed)
+            for part in chunks(len(rows), _NUMBERS / len(points)):
+                summary[:, part] = summarise_draws(
+                    draw_rows(result, rows.take(part), True, points, rng), wanted, whole=True
+                )
+            mark_missing_moments(summary, bounds, positive=True)
+        elif request.observes == "events":
+            summary *= rows.size  # an offset
+    unseen = np.any([np.zeros(len(rows), dtype=bool), *(codes < 0 for codes in rows.codes)], axis=0)
+    return pl.DataFrame({**summary_columns(summary), "new_group": unseen})
+
+
+def predictive_draws(result: Result, new: Any, count: int, target: str) -> pl.DataFrame:
+    (rows, observed), seed = _rows(result, new, target), result.model.request.seed
+    check_size(count, len(rows))
+    values = draw_rows(
+        result, rows, observed, draw_points(result, count, seed), np.random.default_rng(seed)
+    )
+    return pl.DataFrame(values, schema=[f"row {i + 1}" for i in range(len(rows))], orient="row")

@@ -1,0 +1,245 @@
+"""How the results move under other priors on the scales."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+import polars as pl
+
+from partialpool.analysis.asking import summary_columns
+from partialpool.analysis.findings import Diagnosis
+from partialpool.arrays import Floats
+from partialpool.errors import InputError, listing, plain, quoted
+from partialpool.inference.draws import draw_names
+from partialpool.inference.methods import fit_reduced
+from partialpool.inference.posterior import Posterior
+from partialpool.inference.result import Result
+from partialpool.inference.tables import population_summary, term_summaries
+from partialpool.integrate.target import (
+    Density,
+    Function,
+    Nodes,
+    mean_and_sd,
+    normalised,
+    weighted_quantiles,
+)
+from partialpool.models.base import Family
+from partialpool.models.families import build
+from partialpool.spec.priors import Priors, default
+from partialpool.spec.request import probabilities
+
+Alternatives: TypeAlias = Mapping[str, Mapping[str, object]] | Sequence[Mapping[str, object]]
+
+HANGS = 0.5  # posterior SDs by which an estimate or an interval's end may move
+AS_FITTED = "as fitted"
+_MOST_GROUPS = 2_000  # in the table; the conclusion looks at all
+
+
+@dataclass(frozen=True)
+class _Reweighted:
+    original: Density
+    log_ratio: Function
+
+    def cloud(self) -> Nodes:
+        cloud = self.original.cloud()
+        return Nodes(
+            cloud.points, normalised(np.log(cloud.weights) + self.log_ratio(cloud.points))[0]
+        )
+
+    def summarise(self, function: Function, probabilities: Sequence[float]) -> Floats:
+        cloud = self.cloud()
+        values = function(cloud.points)
+        quantiles = [
+            weighted_quantiles(row, cloud.weights, np.array(probabilities)) for row in values
+        ]
+        return np.hstack([mean_and_sd(values, cloud.weights), quantiles])
+
+    def draw(self, count: int, rng: np.random.Generator) -> Floats:
+        cloud = self.cloud()
+        return rng.choice(cloud.points, count, p=cloud.weights)
+
+
+def usual_alternatives(model: Family) -> dict[str, Priors]:
+    """For the groups' scales, in units of their default priors. Like those, they apply centred."""
+    names = [
+        p.name
+        for p in model.parameters
+        if p.free and p.group not in ("coef", "cor") and p.name != "sigma"
+    ]
+    given = model.request.priors
+    bare = given.replacing(dict.fromkeys(names))
+    usual = {
+        p.name: p.prior
+        for p in build(replace(model.request, priors=bare), model.data).parameters
+        if p.prior and p.name in names
+    }
+    units = {name: prior.arguments[-1] for name, prior in usual.items()}
+    found = {
+        "default": usual
+        if any(not p.prior.default for p in model.parameters if p.prior and p.name in names)
+        else {},
+        "narrower": {name: default("half_normal", 0.4 * unit) for name, unit in units.items()},
+        "wider": {
+            name: default(usual[name].kind, *usual[name].arguments[:-1], 3 * unit)
+            for name, unit in units.items()
+        },
+        "heavy-tailed": {name: default("half_cauchy", unit) for name, unit in units.items()},
+    }
+    return {label: given.replacing(changes) for label, changes in found.items() if changes}
+
+
+def _reweighted(result: Result, other: Family) -> tuple[Posterior, float] | None:
+    """And the factor by which its error may grow. None if the coordinates differ."""
+    posterior, space = result.posterior, result.model.space
+    nodes = posterior.integral.nodes
+    same = [p.prior for p in other.integrated] == [p.prior for p in result.model.integrated]
+    if posterior.accuracy.draws or not same or list(other.space.axes) != list(space.axes):
+        return None
+    if not np.allclose(
+        other.space.values(nodes.points), space.values(nodes.points), rtol=1e-9, atol=0
+    ):
+        return None
+
+    def log_ratio(points: Floats) -> Floats:
+        return other.space.log_prior(points) - space.log_prior(points)
+
+    with np.errstate(all="ignore"):
+        ratios = np.exp((logs := log_ratio(nodes.points)) - logs.max())
+    if not (mean := nodes.weights @ ratios) > 0:
+        return None
+    nodes = Nodes(nodes.points, nodes.weights * ratios / mean)
+    integral = replace(
+        posterior.integral, nodes=nodes, density=_Reweighted(posterior.integral.density, log_ratio)
+    )
+    return replace(posterior, model=other, integral=integral, table_nodes=nodes), float(1 / mean)
+
+
+def _under(result: Result, priors: Priors) -> Posterior:
+    request = replace(result.model.request, priors=priors)
+    accuracy, groups = result.posterior.accuracy, sum(map(len, result.model.data.factors))
+    found = _reweighted(result, build(request, result.model.data))
+    if (
+        found
+        and accuracy.error * found[1] <= accuracy.tolerance
+        and len(found[0].table_nodes) * groups < 1e6
+    ):
+        return found[0]
+    return fit_reduced(request, result.model.data).posterior
+
+
+def _shifts(summary: Floats, base: Floats) -> Floats:
+    """The most that the median or an end moves, in SDs of the wider of the two posteriors."""
+    width = np.maximum(summary[4] - summary[2], base[4] - base[2])
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(np.abs(summary[2:5] - base[2:5]).max(axis=0) / width * 3.29)
+
+
+def _sentence(label: str, name: str, shift: float) -> str:
+    return (
+        f"The results hang on the prior: under the prior {quoted(label)}, {plain(name)} moves by {shift:.1f} "
+        "posterior SDs. Choose the prior from what you know, and report sensitivity()."
+    )
+
+
+def prior_notes(result: Result) -> list[str]:
+    """A quick look, by reweighting. A scale's own upper end always follows its prior, so it is left out."""
+    model, wanted = result.model, probabilities(0.9)
+    judged = np.array([p.free and p.name != "sigma" for p in model.parameters], dtype=bool)
+    if not judged.any() or min(map(len, model.data.factors), default=1000) > 100:
+        return []
+    base, worst = population_summary(result.posterior, wanted), (0.0, "", "")
+    scales = np.array([p.group != "coef" for p in model.parameters])
+    for label, priors in usual_alternatives(model).items():
+        if found := _reweighted(result, build(replace(model.request, priors=priors), model.data)):
+            summary = population_summary(found[0], wanted)
+            medians = (
+                np.abs(summary[3] - base[3])
+                / np.maximum(summary[4] - summary[2], base[4] - base[2] + 1e-300)
+                * 3.29
+            )
+            shifts = np.where(judged, np.where(scales, medians, _shifts(summary, base)), 0)
+            worst = max(
+                worst, (float(shifts.max()), label, model.parameters[int(shifts.argmax())].name)
+            )
+    return [_sentence(worst[1], worst[2], worst[0])] if worst[0] > HANGS else []
+
+
+def sensitivity(
+    result: Result,
+    alternatives: Alternatives | None,
+    level: float,
+) -> Diagnosis:
+    result, wanted = result.bayesian, probabilities(level)
+    model = result.model
+    if alternatives is None:
+        choices = usual_alternatives(model)
+    else:
+        if isinstance(alternatives, Mapping) and not all(
+            isinstance(a, Mapping) for a in alternatives.values()
+        ):
+            alternatives = [alternatives]  # one set of priors
+        if not isinstance(alternatives, Mapping):
+            alternatives = {
+                ", ".join(f"{k}={v}" for k, v in dict(a).items()): a for a in alternatives
+            }
+        choices = {
+            label: model.request.priors.overridden(Priors.parse(a), model.classes)
+            for label, a in alternatives.items()
+        }
+    if not choices:
+        raise InputError(
+            "This fit has no unknown scale whose prior could be changed. Pass the priors to try."
+        )
+    names = draw_names(model, model.terms)
+    kinds = [
+        "coefficient" if p.group == "coef" else "scale" if p.prior else "derived"
+        for p in model.parameters
+    ]
+    kinds += ["group"] * (len(names) - len(kinds))
+    tables, base = [], None
+    for label, priors in {AS_FITTED: None, **choices}.items():
+        posterior = result.posterior if priors is None else _under(result, priors)
+        every = [
+            np.hstack(
+                [population_summary(posterior, p), *(s[:-1] for s in term_summaries(posterior, p))]
+            )
+            for p in dict.fromkeys([wanted, probabilities(0.9)])
+        ]
+        base = every[-1] if base is None else base
+        columns = {
+            "quantity": names,
+            "kind": kinds,
+            **summary_columns(every[0]),
+            "shift": _shifts(every[-1], base),
+        }
+        tables.append(
+            pl.DataFrame(columns)
+            .select(pl.lit(label).alias("prior"), pl.all())
+            .filter(pl.col("kind") != "derived")
+        )
+    table = pl.concat(tables)
+    moved = table.filter(pl.col("shift") > HANGS).sort("shift", descending=True)
+    decisive = moved.filter(pl.col("kind") != "scale")
+    if len(decisive):
+        notes = [
+            _sentence(*decisive.select("prior", "quantity", "shift").row(0)).removesuffix(
+                ", and report sensitivity()."
+            )
+            + "."
+        ]
+    else:
+        largest = table.filter(pl.col("kind") != "scale")["shift"].to_numpy().max(initial=0)
+        notes = [
+            f"The coefficients and the groups hardly depend on the prior: none moves by more than {largest:.2f} posterior SDs."
+        ]
+    if scales := moved.filter(kind="scale")["quantity"].unique(maintain_order=True).to_list():
+        notes.append(f"What the data say of {listing(scales)} does depend on its prior.")
+    if len(names) > _MOST_GROUPS:
+        most = (
+            table.group_by("quantity")
+            .agg(pl.max("shift"))
+            .top_k(_MOST_GROUPS, by="shift")["quantity"]
+        )
+        table = table.filter((pl.col("kind") != "group") | pl.col("quantity").is_in(most.implode()))
+    return Diagnosis(table, notes, moved["quantity"].unique(maintain_order=True).to_list())

@@ -1,0 +1,113 @@
+"""Data sets drawn from a model with known parameters, on a given design."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import polars as pl
+
+from partialpool.arrays import Floats
+from partialpool.data.compress import Rows, as_rows
+from partialpool.data.design import monomials
+from partialpool.data.new_rows import new_rows
+from partialpool.data.reduce import assemble
+from partialpool.data.reduced import Linear, Reduced
+from partialpool.data.source import collect, open_source, whole_table
+from partialpool.data.table import Table, prepare, wanted_columns
+from partialpool.errors import InputError, listing, quoted
+from partialpool.models.base import Ask
+from partialpool.models.families import build
+from partialpool.models.joint_parts import JointParts
+from partialpool.models.observe import observe
+from partialpool.spec.priors import Priors, known
+from partialpool.spec.request import Request
+from partialpool.spec.syntax import Name, columns_of, show
+
+
+@dataclass(frozen=True)
+class Simulator:
+    request: Request
+    design: pl.DataFrame
+    table: Table
+    rows: Rows
+    linear: Linear
+    parts: JointParts
+    pandas: bool
+
+    @classmethod
+    def of(cls, request: Request, design: Any, truth: Mapping[str, float]) -> "Simulator":
+        formula, name = request.formula, show(request.formula.response)
+        if not isinstance(formula.response, Name) or (
+            formula.size and name in columns_of(formula.size)
+        ):
+            raise InputError(
+                f"To simulate, the response must be a plain column, as in 'y ~ ...' or 'k | trials(n) ~ ...'; not {quoted(name)}."
+            )
+        frame, origin = whole_table(design, wanted_columns(formula, response=False))
+        # Any response will do to lay out the design. Counts of zero are possible in any row.
+        filler = np.arange(len(frame)) ** 0.5 * (request.observes == "measurements")
+        source = open_source(frame.with_columns(pl.Series(name, filler)), wanted_columns(formula))
+        source = replace(source, origin=replace(origin, pandas=False))
+        table = prepare(source, formula, request.observes)
+        if table.left_out:
+            raise InputError(
+                f"The design has missing values in {listing(table.missing)}. Fill them in."
+            )
+        rows = as_rows(collect(table.frame), table, monomials(formula, table.coding))
+        data = assemble(request, table, rows)
+        given = Priors.parse(truth)
+        if unknown := [
+            key for key, prior in given.given.items() if prior is None or prior.known is None
+        ]:
+            raise InputError(f"The truth of {listing(unknown)} must be a number.")
+        correlated = any(
+            block.stop - block.start > 1
+            for factor in data.factors
+            for block in factor.effects.blocks
+        )
+        given = Priors({**({"cor": known(0)} if correlated else {}), **given.given})
+        model = build(replace(request, priors=given, method="bayes"), data)
+        if missing := [p.name for p in model.parameters if p.free]:
+            raise InputError(f"The truth needs a number for {listing(missing)}.")
+        linear = new_rows(data, frame, request.observes, sized=True)
+        return cls(
+            request,
+            frame,
+            replace(table, frame=nw.from_native(pl.DataFrame())),
+            rows,
+            linear,
+            model.joint_parts(),
+            origin.pandas,
+        )
+
+    def draw(self, rng: np.random.Generator) -> tuple[Floats, list[Floats]]:
+        """A response, and each term's true own values."""
+        parts, model = self.parts, self.parts.model
+        theta, effects = model.space.values(np.zeros((1, 0))), []
+        for block, root in zip(parts.blocks, parts.roots(theta), strict=True):
+            means = parts.fixed(theta, model.data.own_values(block.factor, 0))
+            effects.append(block.draw(root, means, model.request.effects_df, rng))
+
+        def value(ask: Ask) -> Floats:
+            own = [
+                drawn[:, ask.linear.codes[block.factor]]
+                for block, drawn in zip(parts.blocks, effects, strict=True)
+            ]
+            return np.asarray(parts.value(theta, ask, own, rng)[0])
+
+        mean, sigma = value(Ask(self.linear, "response")), value(Ask(self.linear, "sigma"))
+        y = observe(self.request.observes, mean, sigma, self.linear.size, rng)
+        return y, [value(model.ask(term)) for term in model.terms]
+
+    def reduced(self, y: Floats) -> Reduced:
+        return assemble(self.request, self.table, replace(self.rows, y=y))
+
+    def data_set(self, seed: int) -> pl.DataFrame:
+        y = pl.Series(
+            show(self.request.formula.response), self.draw(np.random.default_rng(seed))[0]
+        )
+        return self.design.with_columns(
+            y if self.request.observes == "measurements" else y.cast(pl.Int64)
+        )

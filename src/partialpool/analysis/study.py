@@ -1,0 +1,149 @@
+"""Error, coverage and width of each kind of pooling, by simulation."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+
+from partialpool.analysis.findings import Diagnosis
+from partialpool.analysis.simulate import Simulator
+from partialpool.arrays import Floats
+from partialpool.data.labels import encode
+from partialpool.data.names import match_columns
+from partialpool.errors import InputError, plain, quoted
+from partialpool.inference.methods import fit_reduced
+from partialpool.inference.tables import term_summaries
+from partialpool.models.base import Term
+from partialpool.processes import in_processes
+from partialpool.spec.request import probabilities
+
+METHODS = ("no pooling", "complete pooling", "empirical Bayes", "full Bayes")
+_MEASURES = ("rmse", "coverage", "width")
+
+
+@dataclass(frozen=True)
+class _Plan:
+    simulator: Simulator
+    wanted: tuple[float, ...]
+    members: list[Floats]  # for each term (cells, J): which groups each row of the table averages
+    collapse: float
+
+
+def _replicate(plan: _Plan, number: int) -> tuple[Floats, float, str]:
+    """Mean squared error, coverage and width (methods, 3, cells); whether an SD collapsed; a refusal."""
+    request = plan.simulator.request
+    y, truths = plan.simulator.draw(np.random.default_rng([request.seed, number]))
+    data, collapsed, refusal = plan.simulator.reduced(y), np.nan, ""
+    found = np.full((len(METHODS), len(_MEASURES), sum(map(len, plan.members))), np.nan)
+    try:
+        result = fit_reduced(request, data)
+    except InputError as error:
+        return found, collapsed, str(error)
+    posteriors = {0: result.unpooled, 1: [result.complete], 3: [result.posterior]}
+    try:
+        plugin = fit_reduced(replace(request, method="ml"), data)
+        posteriors[2] = [plugin.posterior]
+        scales = [
+            p.free and p.group != "coef" and p.group != "cor" and p.name != "sigma"
+            for p in plugin.model.reported
+        ]
+        collapsed = float(
+            (plugin.model.report(plugin.posterior.centre)[scales] <= plan.collapse).any()
+        )
+    except InputError as error:
+        refusal = str(error)
+    for method, parts in posteriors.items():
+        summaries, rows = (
+            [s for posterior in parts for s in term_summaries(posterior, plan.wanted)],
+            [],
+        )
+        for summary, truth, members in zip(summaries, truths, plan.members, strict=True):
+            mean, _, lower, median, upper = summary[:5]
+            each = [
+                (np.where(np.isfinite(mean), mean, median) - truth) ** 2,
+                (lower <= truth) & (truth <= upper),
+                upper - lower,
+            ]
+            determined = members * np.isfinite(median)
+            with np.errstate(invalid="ignore"):
+                rows.append(np.nan_to_num(each) @ determined.T / determined.sum(axis=1))
+        found[method] = np.hstack(rows)
+    return found, collapsed, refusal
+
+
+def _cells(simulator: Simulator, term: Term, by: str | None) -> tuple[list[str | None], Floats]:
+    """A factor within whose groups `by` varies is reported as a whole."""
+    codes = simulator.linear.codes[term.factor]
+    if by is not None:
+        (column,) = match_columns([by], simulator.design.columns)
+        levels, kinds = encode(simulator.design[column].fill_null(strategy="zero"))
+        own = np.zeros(codes.max() + 1, dtype=np.int64)
+        own[codes] = kinds
+        if (own[codes] == kinds).all():
+            return levels.to_list(), (own == np.arange(len(levels))[:, None]).astype(float)
+    return [None], np.ones((1, codes.max() + 1))
+
+
+def study(
+    simulator: Simulator, replicates: int, by: str | None, level: float, collapse: float
+) -> Diagnosis:
+    model = simulator.parts.model
+    if not model.terms:
+        raise InputError("A study needs groups. Add a term such as (1 | group) to the formula.")
+    levels, members = zip(*(_cells(simulator, term, by) for term in model.terms), strict=True)
+    if by is not None and all(own == [None] for own in levels):
+        raise InputError(f"{quoted(by)} varies within groups, so the groups can't be sorted by it.")
+    plan = _Plan(simulator, probabilities(level), list(members), collapse)
+    results, collapses, refusals = zip(
+        *in_processes(_replicate, plan, range(replicates)), strict=True
+    )
+    values = np.ma.masked_invalid(results)
+    if not values.count():
+        raise InputError(refusals[0])
+    means, errors = (
+        a.filled(np.nan)
+        for a in (
+            values.mean(axis=0),
+            values.std(axis=0, ddof=1) / np.ma.sqrt(values.count(axis=0)),
+        )
+    )
+    means[:, 0] = np.sqrt(means[:, 0])
+    errors[:, 0] /= 2 * means[:, 0] + 1e-300
+    keys = [
+        (model.data.factors[t.factor].name, t.name, cell)
+        for t, own in zip(model.terms, levels, strict=True)
+        for cell in own
+    ]
+    fitted = np.array([c for c in collapses if not np.isnan(c)])
+    rate = fitted.mean() if len(fitted) else np.nan
+    collapse_row = [rate, np.sqrt(rate * (1 - rate) / max(len(fitted), 1))]
+    rows = [
+        (
+            *key,
+            method,
+            *np.column_stack([means[m, :, c], errors[m, :, c]]).ravel(),
+            *(collapse_row if m == 2 else [None] * 2),
+        )
+        for c, key in enumerate(keys)
+        for m, method in enumerate(METHODS)
+    ]
+    numbers = [name + end for name in (*_MEASURES, "collapsed") for end in ("", "_error")]
+    label = by if by and by not in ("factor", "term", "method", *numbers) else "by"
+    schema = dict.fromkeys(("factor", "term", label, "method"), pl.String) | dict.fromkeys(
+        numbers, pl.Float64
+    )
+    table = (
+        pl.DataFrame(rows, schema=schema, orient="row").fill_nan(None).drop([] if by else [label])
+    )
+    notes = [
+        f"From {replicates:,} simulated data sets, with {100 * level:g}% intervals. Each _error is a Monte Carlo standard error."
+    ]
+    if len(fitted):
+        notes.append(
+            f"Empirical Bayes collapsed to an SD of {f'{collapse:g} or less' if collapse else 'zero'} in {rate:.1%} of them."
+        )
+    if refused := [text for text in refusals if text]:
+        notes.append(
+            f"In {len(refused):,} of them a method could not be fitted, and is not counted: {plain(refused[0], 300)}"
+        )
+    return Diagnosis(table, notes, detail=level)

@@ -1,0 +1,91 @@
+"""Before the experiment: simulated data, and studies of a design. After it: comparing fits."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from partialpool.analysis import compare as comparing
+from partialpool.analysis import study as studying
+from partialpool.analysis.simulate import Simulator
+from partialpool.api.findings import Findings, Table, as_table
+from partialpool.api.fitted import Fit
+from partialpool.errors import InputError
+from partialpool.spec.request import make_request, whole
+from partialpool.work import progress
+
+_STUDY_TOLERANCE = 0.05  # far below a study's own Monte Carlo error
+
+
+def _simulator(
+    formula: str, design: Any, truth: Mapping[str, float] | Fit, options: dict[str, Any]
+) -> Simulator:
+    if isinstance(truth, Fit):
+        request, table = truth._result.model.request, truth._result.population(0.5, "partial")
+        inherited = {
+            "family": request.family,
+            "noise": "per-group" if request.own_noise else "shared",
+        }
+        inherited |= {"effects": f"student_t({request.effects_df})"} if request.effects_df else {}
+        options = inherited | options
+        named = {p.name for p in truth._result.model.parameters if p.prior}
+        truth = {
+            name: value
+            for name, value in table.select("parameter", "median").rows()
+            if name in named
+        }
+    return Simulator.of(make_request(formula, **options), design, truth)
+
+
+def simulate(formula: str, design: Any, truth: Mapping[str, float] | Fit, **options: Any) -> Table:
+    """The `design`, a table without the response, with a simulated response added.
+
+    `truth` has a number for each parameter, or is a fit whose medians serve. `options` are those
+    of `fit`, such as `family` and `seed`.
+    """
+    simulator = _simulator(formula, design, truth, options)
+    return as_table(simulator.data_set(simulator.request.seed), simulator.pandas)
+
+
+def study(
+    formula: str,
+    design: Any,
+    truth: Mapping[str, float] | Fit,
+    *,
+    replicates: int = 500,
+    by: str | None = None,
+    level: float = 0.95,
+    collapse: float = 0.0,
+    **options: Any,
+) -> Findings:
+    """RMSE, coverage and interval width of each kind of pooling, over simulated data sets.
+
+    Args:
+        design, truth: as for `simulate`.
+        by: a column of the design that sorts the groups, such as the length of a test.
+        collapse: the plug-in SD at or below which it counts as collapsed.
+        options: those of `fit`. `priors` are those of full Bayes.
+    """
+    simulator = _simulator(
+        formula, design, truth, {"tolerance": _STUDY_TOLERANCE} | options | {"method": "bayes"}
+    )
+    with progress("Simulating"):
+        diagnosis = studying.study(
+            simulator, whole("replicates", replicates, 2), by, level, collapse
+        )
+    return Findings(diagnosis, simulator.pandas)
+
+
+def compare(*fits: Fit | Mapping[str, Fit] | list[Fit], factor: str | None = None) -> Findings:
+    """Fits to the same data, by how well they predict a left-out group, and by evidence.
+
+    Pass the fits, or one dict that names them.
+    """
+    given = fits[0] if len(fits) == 1 and not isinstance(fits[0], Fit) else fits
+    values = list(given.values() if isinstance(given, Mapping) else given)
+    results = [fit._result for fit in values if isinstance(fit, Fit)]
+    if len(results) < len(values):
+        raise InputError("compare takes fits, or one dict of named fits.")
+    names = [f"{i + 1}: {r.model.request.formula.text}" for i, r in enumerate(results)]
+    names = list(map(str, given)) if isinstance(given, Mapping) else names
+    with progress("Comparing"):
+        diagnosis = comparing.compare(dict(zip(names, results, strict=True)), factor)
+    return Findings(diagnosis, results[0].model.data.origin.pandas)

@@ -1,0 +1,154 @@
+"""Commands that fit a model and ask it one question."""
+
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from partialpool.analysis.crossing import crossing_notes
+from partialpool.cli.options import Data, Factor, Formula, Model, Output, Term, parse_pairs
+
+
+def predict(
+    data: Data,
+    formula: Formula,
+    new: Annotated[str, Parameter(help="A file of the rows to predict.")],
+    /,
+    *,
+    target: Literal["mean", "observation"] = "mean",
+    draws: int | None = None,
+    model: Model = Model(),
+    output: Output = Output(),
+) -> None:
+    """Predict rows of known or new groups.
+
+    ```
+    partialpool predict cells.csv "capacity ~ cycle + (cycle | cell)" later.csv
+    ```
+
+    Args:
+        target: A row's mean, or a new observation with its noise.
+        draws: Give so many joint draws in place of a summary.
+    """
+    output.check(data, new)
+    fitted = model.fit(data, formula)
+    output.table(fitted.predict(new, output.level, target, draws=draws), fitted.notes)
+
+
+def rank(
+    data: Data,
+    formula: Formula,
+    /,
+    *,
+    term: Term = None,
+    factor: Factor = None,
+    best: Literal["high", "low"] = "high",
+    top: int = 3,
+    model: Model = Model(),
+    output: Output = Output(),
+) -> None:
+    """Rank the groups, with each one's chance of being best or worst.
+
+    ```
+    partialpool rank hospitals.csv "deaths | trials(operations) ~ (1 | hospital)" --best low
+    ```
+
+    Args:
+        best: Which values rank first.
+        top: p_top is the chance of being among so many best.
+    """
+    output.check(data)
+    fitted = model.fit(data, formula)
+    output.table(
+        fitted.rank(term=term, factor=factor, best=best, top=top, level=output.level), fitted.notes
+    )
+
+
+def contrast(
+    data: Data,
+    formula: Formula,
+    a: Annotated[str, Parameter(help="A group's label.")],
+    b: Annotated[str, Parameter(help="The label of the group to subtract.")],
+    /,
+    *,
+    term: Term = None,
+    factor: Factor = None,
+    model: Model = Model(),
+    output: Output = Output(),
+) -> None:
+    """The difference between two groups.
+
+    ```
+    partialpool contrast schools.csv "effect | se(se) ~ (1 | school)" A C
+    ```
+    """
+    output.check(data)
+    fitted = model.fit(data, formula)
+    output.table(fitted.contrast(a, b, term=term, factor=factor, level=output.level), fitted.notes)
+
+
+def probability(
+    data: Data,
+    formula: Formula,
+    /,
+    *,
+    above: float | None = None,
+    below: float | None = None,
+    term: Term = None,
+    factor: Factor = None,
+    model: Model = Model(),
+    output: Output = Output(),
+) -> None:
+    """Each group's chance of lying above or below a value, or between two.
+
+    ```
+    partialpool probability schools.csv "effect | se(se) ~ (1 | school)" --above 0
+    ```
+    """
+    output.check(data)
+    fitted = model.fit(data, formula)
+    output.table(fitted.probability(above, below, term=term, factor=factor), fitted.notes)
+
+
+def crossing(
+    data: Data,
+    formula: Formula,
+    x: Annotated[str, Parameter(help="The column that the curves run along.")],
+    threshold: Annotated[float, Parameter(help="The value to reach.")],
+    /,
+    *,
+    relative: bool = False,
+    start: float | None = None,
+    horizon: float | None = None,
+    at: list[str] | None = None,
+    factor: Factor = None,
+    model: Model = Model(),
+    output: Output = Output(),
+) -> None:
+    """The x at which each group's curve, and a new one's, reaches a threshold.
+
+    ```
+    partialpool crossing cells.csv "capacity ~ cycle + (cycle | cell)" cycle 0.8 --relative
+    ```
+
+    Args:
+        relative: The threshold is a share of each group's own value at the start.
+        start: Where the curves start; by default the smallest x.
+        horizon: How far to look; by default ten times the observed span.
+        at: COLUMN=VALUE for another covariate. May be repeated.
+    """
+    output.check(data)
+    fitted, settings = (
+        model.fit(data, formula),
+        parse_pairs("--at", "COLUMN=VALUE", at, numbers=True),
+    )
+    table = fitted.crossing(
+        x,
+        threshold,
+        relative=relative,
+        start=start,
+        horizon=horizon,
+        at=settings,
+        factor=factor,
+        level=output.level,
+    )
+    output.table(table, [*crossing_notes(table, x), *fitted.notes])

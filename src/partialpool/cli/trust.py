@@ -1,0 +1,167 @@
+"""Commands that say whether to trust a model, or a design."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from partialpool.api import design as designing
+from partialpool.api.fitted import Fit
+from partialpool.cli.options import Data, Factor, Formula, Model, Output, parse_pairs
+from partialpool.errors import InputError
+
+Design = Annotated[str, Parameter(help="A file of the planned rows, without the response.")]
+Truth = Annotated[
+    list[str] | None, Parameter(help="NAME=NUMBER for each parameter. Repeat it.", negative=())
+]
+Pilot = Annotated[
+    str | None, Parameter(help="Take the truth from a fit of the formula to this file.")
+]
+
+
+def check(
+    data: Data, formula: Formula, /, *, model: Model = Model(), output: Output = Output()
+) -> None:
+    """Look for wild groups, heavy tails, unequal noise, extra variation and curvature.
+
+    ```
+    partialpool check cells.csv "capacity ~ cycle + (cycle | cell)"
+    ```
+    """
+    output.check(data)
+    output.findings(model.fit(data, formula).check())
+
+
+def loo(
+    data: Data,
+    formula: Formula,
+    /,
+    *,
+    factor: Factor = None,
+    model: Model = Model(),
+    output: Output = Output(),
+) -> None:
+    """Predict each group from the others.
+
+    ```
+    partialpool loo trials.csv "y | se(se) ~ (1 | study)"
+    ```
+    """
+    output.check(data)
+    output.findings(model.fit(data, formula).loo(factor))
+
+
+def compare(
+    data: Data,
+    /,
+    *formulas: str,
+    factor: Factor = None,
+    model: Model = Model(),
+    output: Output = Output(),
+) -> None:
+    """Compare two or more formulas on one file.
+
+    ```
+    partialpool compare cells.csv "capacity ~ cycle + (1 | cell)" "capacity ~ cycle + (cycle | cell)"
+    ```
+    """
+    output.check(data)
+    output.findings(
+        designing.compare(
+            {formula: model.fit(data, formula) for formula in formulas}, factor=factor
+        )
+    )
+
+
+def sensitivity(
+    data: Data,
+    formula: Formula,
+    /,
+    *,
+    instead: list[str] | None = None,
+    model: Model = Model(),
+    output: Output = Output(),
+) -> None:
+    """Show how the results move under other priors.
+
+    ```
+    partialpool sensitivity trials.csv "y | se(se) ~ (1 | study)" --instead "sd=half_normal(0.5)"
+    ```
+
+    Args:
+        instead: NAME=PRIOR to try, one at a time. May be repeated; by default a usual set.
+    """
+    output.check(data)
+    priors = (
+        [parse_pairs("--instead", "NAME=PRIOR", [pair]) for pair in instead] if instead else None
+    )
+    output.findings(model.fit(data, formula).sensitivity(priors, output.level))
+
+
+def _truth(
+    formula: str, truth: list[str] | None, pilot: str | None, model: Model
+) -> dict[str, float] | Fit:
+    if bool(truth) == bool(pilot):
+        raise InputError("Give either --truth NAME=NUMBER for each parameter, or --pilot FILE.")
+    return (
+        model.fit(pilot, formula)
+        if pilot
+        else parse_pairs("--truth", "NAME=NUMBER", truth, numbers=True)
+    )
+
+
+def simulate(
+    design: Design,
+    formula: Formula,
+    /,
+    *,
+    truth: Truth = None,
+    pilot: Pilot = None,
+    model: Model = Model(),
+    output: Output = Output(),
+) -> None:
+    """Add a simulated response to a design.
+
+    ```
+    partialpool simulate plan.csv "y ~ (1 | cell)" --truth Intercept=2 --truth sd=0.3 --truth sigma=0.6
+    ```
+    """
+    output.check(design, pilot or "")
+    output.table(
+        designing.simulate(
+            formula, design, _truth(formula, truth, pilot, model), **model.keywords()
+        ),
+        [],
+    )
+
+
+def study(
+    design: Design,
+    formula: Formula,
+    /,
+    *,
+    truth: Truth = None,
+    pilot: Pilot = None,
+    replicates: int = 500,
+    by: str | None = None,
+    collapse: float = 0.0,
+    model: Model = Model(),
+    output: Output = Output(),
+) -> None:
+    """Simulate a design many times, and compare the kinds of pooling on it.
+
+    ```
+    partialpool study plan.csv "capacity ~ cycle + (cycle | cell)" --pilot cells.csv --by test
+    ```
+
+    Args:
+        replicates: How many data sets.
+        by: A column of the design that sorts the groups.
+        collapse: The plug-in SD at or below which it counts as collapsed.
+    """
+    output.check(design, pilot or "")
+    settings = {"replicates": replicates, "by": by, "level": output.level, "collapse": collapse}
+    output.findings(
+        designing.study(
+            formula, design, _truth(formula, truth, pilot, model), **settings | model.keywords()
+        )
+    )
