@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint calibrate bench
+.PHONY: demo test test-engines lint calibrate bench
 
 .venv/.product: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -24,6 +24,14 @@ demo: .venv/.product
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n auto
+
+.venv/.engines: .venv/.dev
+	$(BIN)/pip install --quiet --editable ".[engines]"
+	touch $@
+
+# Spark needs Java 17 or later.
+test-engines: .venv/.engines
+	$(BIN)/pytest -q -m cluster
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

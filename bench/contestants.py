@@ -107,6 +107,12 @@ def bambi_nutpie(formula, data, options):
     return _sampling_alone(model.backend.model)
 
 
+def polars_sum(formula, data, options):
+    import polars as pl
+
+    return lambda: pl.scan_parquet(data).group_by("g").agg(pl.sum("x", "y")).collect(engine="streaming")
+
+
 def pymare(formula, data, options):
     from pymare.estimators import VarianceBasedLikelihoodEstimator
 

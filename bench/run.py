@@ -164,6 +164,11 @@ ROWS = {
     "a study of 500 data sets, against one fit": [
         faster("twelve_cells()", "pymc_process", 1, "our_study")
     ],
+    "100,000,000 rows from Parquet": [
+        faster("parquet_files()", "polars_sum", 1 / 5, name="a bare Polars group-by sum"),
+        memory("parquet_files()", 3),
+    ],
+    "10,000,000 normal means": [memory("means(10**7)", 6)],
     "first run's compile time, logistic": [compiling("logistic(20)")],
     "first run's compile time, eight schools": [compiling("schools()")],
 }

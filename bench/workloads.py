@@ -1,5 +1,6 @@
 """The data sets of the benchmark: each gives a formula, columns, and options for `pp.fit`."""
 
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -92,6 +93,23 @@ def logistic(groups):
     g, x = np.repeat(np.arange(groups), 20), rng.normal(size=groups * 20)
     y = rng.binomial(1, 1 / (1 + np.exp(0.5 - 0.5 * x - rng.normal(size=groups)[g])))
     return "y ~ x + (1 | g)", {"y": y, "x": x, "g": g}, {"family": "binomial"}
+
+
+def parquet_files(rows=10**8, groups=10**5):
+    """Written once, to the temporary folder: 1.7 GB, with the groups' rows scattered."""
+    import polars as pl
+
+    folder = Path(tempfile.gettempdir()) / f"partialpool-bench-{rows}-{groups}"
+    effects = np.random.default_rng(0).multivariate_normal([2, 1], [[1, 0.15], [0.15, 0.25]], groups)
+    folder.mkdir(exist_ok=True)
+    for part in range(100):
+        if not (path := folder / f"{part:03}.parquet").exists():
+            rng = np.random.default_rng([1, part])
+            g, x = rng.integers(groups, size=rows // 100, dtype=np.int32), rng.normal(size=rows // 100)
+            y = effects[g, 0] + effects[g, 1] * x + rng.normal(size=len(g))
+            pl.DataFrame({"g": g, "x": x, "y": y}).write_parquet(path.with_suffix(".part"))
+            path.with_suffix(".part").rename(path)
+    return "y ~ x + (x | g)", str(folder / "*.parquet"), {}
 
 
 def funnel_data(strong):

@@ -2,6 +2,7 @@
 
 import warnings
 
+import numba
 import numpy as np
 import polars as pl
 import pytest
@@ -28,29 +29,28 @@ def exact():
     return pp.fit(FORMULA, SCHOOLS, priors=PRIORS)
 
 
-def someones_draws(centered, seed):
-    """Eight schools as a user would write it, sharing nothing with the product."""
+@numba.njit(error_model="numpy")
+def eight_schools(v, centered):
+    """As a user would write it, sharing nothing with the product."""
+    mu, tau = v[0], np.exp(v[1])
+    theta = v[2:].copy() if centered else mu + tau * v[2:]
+    eta, pull = (theta - mu) / tau, (Y - theta) * PRECISION
+    value = v[1] - mu**2 / 50 - np.log1p(tau * tau / 25) - (eta**2 + pull * (Y - theta)).sum() / 2
+    gradient = np.empty(10)
+    gradient[0] = -mu / 25 + (eta.sum() / tau if centered else pull.sum())
+    gradient[1] = (25 - tau * tau) / (25 + tau * tau)
+    gradient[1] += (eta**2).sum() - 8 if centered else tau * (pull * eta).sum()
+    gradient[2:] = pull - eta / tau if centered else tau * pull - eta
+    return value - 8 * v[1] * centered, gradient
 
+
+def someones_draws(centered, seed):
     def expand(v):
         mu, tau = np.array(v[0]), np.array(np.exp(v[1]))
         return {"mu": mu, "tau": tau, "theta": v[2:].copy() if centered else mu + tau * v[2:]}
 
-    def log_density(v):
-        mu, tau, theta = expand(v).values()
-        eta, pull = (theta - mu) / tau, (Y - theta) * PRECISION
-        value = v[1] - mu**2 / 50 - np.log1p(tau * tau / 25) - (eta @ eta + pull @ (Y - theta)) / 2
-        gradient = np.empty(10)
-        gradient[:2] = -mu / 25, 1 - 2 * tau * tau / (25 + tau * tau)
-        if centered:
-            gradient[:2] += eta.sum() / tau, eta @ eta - 8
-        else:
-            gradient[:2] += pull.sum(), tau * (pull @ eta)
-        gradient[2:] = pull - eta / tau if centered else tau * pull - eta
-        return value - 8 * v[1] * centered, gradient
-
-    quiet = np.errstate(all="ignore")(log_density)
     shapes, types = [(), (), (8,)], [np.dtype("float64")] * 3
-    model = from_pyfunc(10, lambda: quiet, lambda *_: expand, types, shapes, list(NAMES))
+    model = from_pyfunc(10, lambda: lambda v: eight_schools(v, centered), lambda *_: expand, types, shapes, list(NAMES))
     return nutpie.sample(model, chains=4, draws=1000, seed=seed, cores=1, progress_bar=False)
 
 

@@ -222,13 +222,15 @@ def fit(
     tolerance: float | None = None,
     seed: int = 0,
     parameterization: str = "auto",
+    sheet: str | int | None = None,
 ) -> Fit:
     """Fit a hierarchical model, such as `fit("y ~ x + (1 | group)", "data.csv")`.
 
     Args:
         formula: lme4's notation, with `| se(s)`, `| var(v)`, `| trials(n)` or `| exposure(t)`
             after the response.
-        data: a path, a dict of columns, or a data frame.
+        data: a path (CSV, TSV, Excel, Parquet or a pattern of them, JSON Lines), a dict of
+            columns, or a frame of Polars, pandas, PyArrow, DuckDB, Dask or Spark.
         family: "normal", "binomial", "poisson", "beta-binomial" or "gamma-poisson". By default
             `trials` and `cbind` mean binomial, `exposure` Poisson, and all else normal.
         priors: by parameter, or by the class "coef", "sd" or "cor". A number is a known value.
@@ -238,6 +240,7 @@ def fit(
         tolerance: the numerical error allowed, in posterior SDs; 0.01 by default, and 0.05 for NUTS.
         seed: the same seed gives the same numbers.
         parameterization: for NUTS: "auto", "centered" or "noncentered".
+        sheet: of a workbook, by name or by its number from 1.
 
     Raises:
         InputError: with the cause and the remedy, for anything that can't be fitted.
@@ -252,6 +255,7 @@ def fit(
         tolerance=tolerance,
         seed=seed,
         parameterization=parameterization,
+        sheet=sheet,
     )
     with progress("Fitting"):
         result = fit_data(request, data)

@@ -13,13 +13,20 @@ from cyclopts import Parameter
 
 from partialpool.api.findings import Findings
 from partialpool.api.fitted import Fit, fit
+from partialpool.data.files import input_paths
 from partialpool.data.output import check_destination, csv_text, json_text, write_table
 from partialpool.errors import AccuracyWarning, DataWarning, InputError, quoted
 from partialpool.present.summary import note_lines
 from partialpool.present.text import table_lines
 from partialpool.spec.request import probabilities
 
-Data = Annotated[str, Parameter(help="A CSV or Parquet file.", allow_leading_hyphen=True)]
+Data = Annotated[
+    str,
+    Parameter(
+        help="A CSV, TSV, Excel, Parquet or JSON Lines file, or - for standard input.",
+        allow_leading_hyphen=True,
+    ),
+]
 Formula = Annotated[str, Parameter(help='The model, in quotes: "y ~ x + (1 | group)".')]
 
 
@@ -64,6 +71,9 @@ class Model:
     parameterization: str = "auto"
     """For NUTS: auto, centered or noncentered."""
 
+    sheet: str | None = None
+    """Of a workbook: its name, or its number from 1."""
+
     def keywords(self) -> dict[str, Any]:
         options = vars(self) | {"priors": parse_pairs("--prior", "NAME=PRIOR", self.prior)}
         del options["prior"]
@@ -84,12 +94,12 @@ class Output:
     format: Literal["table", "csv", "json"] = "table"
     """What goes to standard output."""
     out: Path | None = None
-    """Also write the table to this .csv, .parquet or .json file."""
+    """Also write the table to this .csv, .tsv, .xlsx, .parquet or .json file."""
 
     def check(self, *inputs: str) -> None:
         probabilities(self.level)
         if self.out is not None:
-            check_destination(self.out, [Path(name).expanduser() for name in inputs])
+            check_destination(self.out, [path for name in inputs for path in input_paths(name)])
 
     def emit(
         self,

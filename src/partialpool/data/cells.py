@@ -1,26 +1,28 @@
 """Cells to numbers or labels. An empty cell becomes null; a cell that is neither is refused."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 import narwhals as nw
 
+from partialpool.data.notation import NUMBER_LIKE, hint
 from partialpool.data.source import ROW, Frame, Origin, Source, collect
 from partialpool.errors import InputError, quoted
 
 MISSING_WORDS = ["NA", "NaN", "nan", "N/A", "n/a", "#N/A", "NULL", "null"]
-_NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
-
-
-def count(condition: nw.Expr) -> nw.Expr:
-    return condition.cast(nw.Int64).sum()
+_ISO_DATE = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}([T ][0-9]{2}:[0-9]{2}(:[0-9]{2}([.][0-9]+)?)?Z?)?$"
+_DATE_LIKE = (
+    r"^([0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]{1,4}([T ][0-9].*)?|[0-9]{1,2}-[A-Za-z]{3}-[0-9]+)$"
+)
+_MICROSECONDS_A_DAY = 86_400e6
 
 
 def totals(frame: Frame, conditions: list[nw.Expr]) -> list[int]:
     """How many rows meet each condition, in one pass."""
     if not conditions:
         return []
-    sums = frame.select(**{f"f{i}": count(c) for i, c in enumerate(conditions)})
+    sums = frame.select(**{f"f{i}": c.cast(nw.Int64).sum() for i, c in enumerate(conditions)})
     return [int(total or 0) for total in collect(sums).row(0)]
 
 
@@ -34,30 +36,58 @@ class Column:
     alias: str
     dtype: Any
     origin: Origin
+    written_dates: bool = False
 
     @property
     def is_text(self) -> bool:
         return self.dtype in (nw.String, nw.Categorical, nw.Enum)
 
+    @property
+    def is_date(self) -> bool:
+        return self.written_dates or self.dtype in (nw.Date, nw.Datetime)
+
+    def _stripped(self) -> nw.Expr:
+        return nw.col(self.alias).cast(nw.String).str.strip_chars()
+
     def labels(self) -> nw.Expr:
         column = nw.col(self.alias)
         if self.is_text:
-            text = column.cast(nw.String).str.strip_chars()
-            return nw.when(text != "").then(text)
-        return column.fill_nan(None) if self.dtype.is_float() else column
-
-    def _digits(self) -> nw.Expr:
-        return nw.col(self.alias).cast(nw.String).str.strip_chars()
+            return nw.when(self._stripped() != "").then(self._stripped())
+        return nw.when(~column.is_nan()).then(column) if self.dtype.is_float() else column
 
     def filled(self) -> nw.Expr:
-        return ~self._digits().is_in(["", *MISSING_WORDS]) & ~nw.col(self.alias).is_null()
+        return (~self._stripped().is_in(["", *MISSING_WORDS])) & ~nw.col(self.alias).is_null()
 
-    def holds_number(self) -> nw.Expr:
-        return self._digits().str.contains(_NUMBER) & ~nw.col(self.alias).is_null()
+    def matches(self, pattern: str) -> nw.Expr:
+        return self._stripped().str.contains(pattern).fill_null(False)
+
+    def readable(self) -> nw.Expr:
+        return self.matches(_ISO_DATE if self.written_dates else self.origin.notation.pattern)
 
     def numbers(self) -> nw.Expr:
+        """Dates are days since 1970, and durations days."""
+        column = nw.col(self.alias)
+        if self.written_dates:
+            text = nw.when(self.readable()).then(
+                self._stripped().str.replace_all("T", " ").str.replace_all("Z", "")
+            )
+            text = text.str.replace_all(r"^(.{10})$", "${1} 00:00").str.replace_all(
+                r"^(.{16})$", "${1}:00"
+            )
+            column = text.str.to_datetime("%Y-%m-%d %H:%M:%S%.f")
+        if self.is_date:
+            column = column.cast(nw.Datetime("us")) if self.dtype == nw.Date else column
+            return (column - nw.lit(datetime(1970, 1, 1))).dt.total_microseconds().cast(
+                nw.Float64
+            ) / _MICROSECONDS_A_DAY
+        if self.dtype == nw.Duration:
+            return column.dt.total_microseconds().cast(nw.Float64) / _MICROSECONDS_A_DAY
         if self.is_text:
-            return nw.when(self.holds_number()).then(self._digits()).cast(nw.Float64)
+            return (
+                nw.when(self.readable())
+                .then(self.origin.notation.standard(self._stripped()))
+                .cast(nw.Float64)
+            )
         # Cast first: products of 32-bit integers wrap around.
         return self.labels().cast(nw.Float64)
 
@@ -71,26 +101,44 @@ def columns_in(source: Source) -> dict[str, Column]:
     return columns
 
 
-def find_numeric(source: Source, needed: list[Column], optional: list[Column]) -> set[str]:
-    """The names of the columns that are numeric: all `needed`, and some `optional` ones.
+def find_numeric(source: Source, needed: list[Column], optional: list[Column]) -> dict[str, Column]:
+    """The columns that are numbers or dates: all `needed`, and some `optional` ones.
 
-    Optional text is numeric if most of its cells are numbers, so a typo never makes categories.
-    Text that a typed frame holds as text on purpose stays so.
+    Optional text is numeric if most of its cells look so, so a typo never makes categories.
+    Numbers that a typed frame holds as text on purpose stay text.
     """
-    text = [c for c in needed if c.is_text] + [c for c in optional if c.dtype == nw.String]
-    sums = totals(source.frame, [e for c in text for e in (c.filled(), c.holds_number())])
-    numeric = {c.name for c in needed}
-    numeric |= {c.name for c in optional if not c.is_text and c.dtype != nw.Boolean}
-    for column, filled, numbers in zip(text, sums[::2], sums[1::2], strict=True):
-        required = any(column is other for other in needed)
-        if numbers < filled and (required or 2 * numbers > filled):
-            row = first_row(source.frame, column.filled() & ~column.holds_number())
-            remedy = "" if required else f", or write factor({column.name}) if these are categories"
-            raise InputError(
-                f"The column {quoted(column.name)} has {quoted(row[column.alias])} in "
-                f"{source.origin.place(row.get(ROW))}, which is not a number. "
-                f"Correct it or empty the cell{remedy}."
+    required = {column.name for column in needed}
+    text = {
+        c.name: c
+        for c in [*(c for c in needed if c.is_text), *(c for c in optional if c.dtype == nw.String)]
+    }
+    numeric = {
+        c.name: c
+        for c in [*needed, *(c for c in optional if not c.is_text and c.dtype != nw.Boolean)]
+    }
+    sums = totals(source.frame, [e for c in text.values() for e in (c.filled(), c.readable())])
+    for column, filled, readable in zip(text.values(), sums[::2], sums[1::2], strict=True):
+        if readable < filled:
+            dated = replace(column, written_dates=True)
+            numbers, dates, iso = totals(
+                source.frame,
+                [column.matches(NUMBER_LIKE), column.matches(_DATE_LIKE), dated.readable()],
             )
-        if numbers == filled and source.origin.text:
-            numeric.add(column.name)
+            if column.name not in required and 2 * max(numbers, dates) <= filled:
+                continue
+            column, readable = (dated, iso) if 2 * dates > filled else (column, readable)
+        if readable < filled:
+            row = first_row(source.frame, column.filled() & ~column.readable())
+            cell = str(row[column.alias]).strip()
+            remedy = (
+                ""
+                if column.name in required
+                else f", or write factor({column.name}) if these are categories"
+            )
+            raise InputError(
+                f"The column {quoted(column.name)} has {quoted(cell)} in {source.origin.place(row.get(ROW))}, "
+                f"which {hint(cell, source.origin.notation)}. Correct it or empty the cell{remedy}."
+            )
+        if source.origin.text or column.written_dates or column.name in required:
+            numeric[column.name] = column
     return numeric

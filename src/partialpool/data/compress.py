@@ -14,6 +14,7 @@ import polars as pl
 
 from partialpool.arrays import Floats
 from partialpool.data.design import Monomial
+from partialpool.data.memory import bytes_needed, check_memory, usable_bytes
 from partialpool.data.reduced import Factor
 from partialpool.data.source import Frame, collect
 from partialpool.data.table import Table
@@ -56,9 +57,22 @@ def as_rows(frame: pl.DataFrame, table: Table, monomials: list[Monomial]) -> Row
     )
 
 
-def distinct_rows(table: Table) -> pl.DataFrame:
+def _check_cells(table: Table, keys: list[str], rows_each: int, width: int) -> None:
+    """If the rows would not fit in memory, counts the cells before any is collected."""
+    if bytes_needed(table.rows, width) > usable_bytes():
+        frame = table.frame
+        if frame.implementation.is_polars():  # its exact count would itself hold them all
+            hashes = frame.to_native().lazy().select(pl.struct(keys).hash().approx_n_unique())
+            cells = collect(nw.from_native(hashes)).item()
+        else:
+            cells = collect(frame.select(keys).unique().select(nw.len())).item()
+        check_memory(min(cells * rows_each, table.rows), width)
+
+
+def distinct_rows(table: Table, width: int) -> pl.DataFrame:
     """Equal rows merged and counted, in an order that does not depend on the engine."""
     columns = table.frame.collect_schema().names()
+    _check_cells(table, columns, 1, width)
     return collect(table.frame.group_by(*columns).agg(count=nw.len())).sort(columns)
 
 
@@ -118,6 +132,7 @@ def compress_measurements(table: Table, monomials: list[Monomial]) -> Rows:
     columns.append(nw.col("y") - nw.col("offset"))
     names = [f"u{a}" for a in range(len(columns))]
     width, extremes = len(names), list(table.values.values())
+    _check_cells(table, keys, width + 1, width + len(keys))
     frame: Frame = table.frame.with_columns(**dict(zip(names, columns, strict=True)))
     origin = collect(frame.select(*names).head(1)).row(0)
     frame = frame.with_columns(nw.col(u) - at for u, at in zip(names, origin, strict=True))

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from partialpool.errors import InputError, listing, quoted
 # A spreadsheet runs a cell that starts with one of these, unless it is a plain number.
 _FORMULA = r"^[=+\-@\t\r]"
 _PLAIN_NUMBER = r"^[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?$"
+_EXCEL_ROWS, _EXCEL_COLUMNS = 1 << 20, 1 << 14
 
 
 def to_pandas(table: pl.DataFrame) -> Any:
@@ -24,12 +26,36 @@ def to_pandas(table: pl.DataFrame) -> Any:
     return pandas.DataFrame({column.name: column.to_numpy() for column in table})
 
 
-def csv_text(table: pl.DataFrame) -> str:
-    text = pl.col(pl.String)
+def _inert(text: pl.Series) -> pl.Series:
     risky = text.str.contains(_FORMULA) & ~text.str.contains(_PLAIN_NUMBER)
-    return table.with_columns(
-        pl.when(risky).then("'" + text).otherwise(text).name.keep()
-    ).write_csv()
+    return ("'" + text).zip_with(risky.fill_null(False), text).alias(text.name)
+
+
+def csv_text(table: pl.DataFrame, separator: str = ",") -> str:
+    names = _inert(pl.Series(table.columns, dtype=pl.String))
+    columns = [
+        (_inert(c) if c.dtype == pl.String else c).alias(name)
+        for c, name in zip(table, names, strict=True)
+    ]
+    return pl.DataFrame(columns).write_csv(separator=separator)
+
+
+def _write_workbook(table: pl.DataFrame, path: Path) -> None:
+    import xlsxwriter
+
+    if len(table) >= _EXCEL_ROWS or table.width > _EXCEL_COLUMNS:
+        raise InputError(
+            f"A sheet can't hold {len(table):,} rows of {table.width:,} columns. Write .csv or .parquet."
+        )
+    with path.open("wb") as stream, xlsxwriter.Workbook(stream, {"constant_memory": True}) as book:
+        sheet = book.add_worksheet()
+        sheet.freeze_panes(1, 0)
+        for r, row in enumerate(chain([table.columns], table.iter_rows())):
+            for c, value in enumerate(row):
+                if isinstance(value, int | float) and math.isfinite(value):
+                    sheet.write(r, c, value)
+                elif value is not None and value == value:  # as text, so never a formula or a link
+                    sheet.write_string(r, c, str(value))
 
 
 def _jsonable(value: Any) -> Any:
@@ -56,6 +82,8 @@ def json_text(document: Any) -> str:
 
 _WRITERS: dict[str, Callable[[pl.DataFrame, Any, Path], object]] = {
     ".csv": lambda table, _, path: path.write_text(csv_text(table), "utf-8", newline=""),
+    ".tsv": lambda table, _, path: path.write_text(csv_text(table, "\t"), "utf-8", newline=""),
+    ".xlsx": lambda table, _, path: _write_workbook(table, path),
     ".parquet": lambda table, _, path: table.write_parquet(path),
     ".json": lambda _, document, path: path.write_text(json_text(document), "utf-8"),
 }

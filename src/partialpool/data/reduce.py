@@ -18,6 +18,7 @@ from partialpool.data.compress import (
 )
 from partialpool.data.design import Design, make_design, matrix, monomials
 from partialpool.data.labels import as_text, encode, encode_keys, joined
+from partialpool.data.memory import bytes_needed, check_memory, usable_bytes
 from partialpool.data.new_rows import coded
 from partialpool.data.reduced import Factor, Linear, Reduced
 from partialpool.data.source import collect, open_source
@@ -35,24 +36,30 @@ _PARAMETERS = {
 
 def reduce(request: Request, data: Any) -> Reduced:
     formula = request.formula
-    table = prepare(open_source(data, wanted_columns(formula)), formula, request.observes)
-    products = monomials(formula, table.coding)
-    if isinstance(table.frame, nw.DataFrame):
-        rows = as_rows(collect(table.frame), table, products)
-    elif request.observes == "measurements":
-        rows = compress_measurements(table, products)
-        reduced = assemble(request, table, rows)
-        some = as_rows(sample_rows(table, rows, reduced.factors), table, products)
-        return replace(reduced, sampled=coded(reduced, table, some))
-    else:
-        rows = as_rows(distinct_rows(table), table, products)
-    return assemble(request, table, rows)
+    table = prepare(
+        open_source(data, wanted_columns(formula), request.sheet), formula, request.observes
+    )
+    products, measured = monomials(formula, table.coding), request.observes == "measurements"
+    width = len(products) + len(table.labels)
+    # Known errors seldom repeat, so there is little to merge.
+    whole = isinstance(table.frame, nw.DataFrame) or (
+        measured and formula.size and table.frame.implementation.is_polars()
+    )
+    if whole and bytes_needed(table.rows, width) < usable_bytes():
+        return assemble(request, table, as_rows(collect(table.frame), table, products))
+    if not measured:
+        return assemble(request, table, as_rows(distinct_rows(table, width), table, products))
+    rows = compress_measurements(table, products)
+    reduced = assemble(request, table, rows)
+    some = as_rows(sample_rows(table, rows, reduced.factors), table, products)
+    return replace(reduced, sampled=coded(reduced, table, some))
 
 
 def assemble(request: Request, table: Table, rows: Rows) -> Reduced:
     encoded = {name: encode(rows.labels[alias]) for name, alias in table.labels.items()}
     levels = {name: encoded[name][0] for name in table.coding.categorical.values()}
     design = make_design(request.formula, table.coding, levels, _PARAMETERS[request.observes])
+    check_memory(len(rows.y), len(design.fixed) + sum(len(e.columns) for e in design.effects))
     groups = [encode_keys([encoded[key] for key in effects.keys]) for effects in design.effects]
     categories = {v: encoded[name][1] for v, name in table.coding.categorical.items()}
     codes = [code for _, code in groups]

@@ -11,6 +11,7 @@ import polars as pl
 
 from partialpool.data.files import read_file
 from partialpool.data.names import match_columns
+from partialpool.data.notation import PLAIN, Notation
 from partialpool.errors import InputError, plain, quoted
 
 Frame: TypeAlias = nw.DataFrame[Any] | nw.LazyFrame[Any]
@@ -24,14 +25,16 @@ class Origin:
     path: str | None = None
     pandas: bool = False
     text: bool = False  # every cell arrived as text, so columns have no types of their own
-    header_line: int = 0
-    decimal_comma: bool = False
+    lines: Sequence[int] = ()  # of each row, in the file
+    notation: Notation = PLAIN
+    sheet: str | int | None = None
 
     def place(self, row: int | None) -> str:
         if row is None:
             return "a row"
-        line = f" (line {row + 1 + self.header_line:,} of the file)" if self.header_line else ""
-        return f"row {row + 1:,}{line}"
+        return f"row {row + 1:,}" + (
+            f" (line {self.lines[row]:,} of the file)" if self.lines else ""
+        )
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,12 @@ class Source:
 def collect(frame: Frame) -> pl.DataFrame:
     if isinstance(frame, nw.DataFrame):
         return frame.to_polars()
-    if frame.implementation.is_polars():
+    if not frame.implementation.is_polars():
+        return frame.collect(backend="polars").to_polars()
+    try:
         return frame.collect(engine="streaming").to_polars()
-    return frame.collect(backend="polars").to_polars()
+    except (OSError, pl.exceptions.PolarsError, nw.exceptions.NarwhalsError) as error:
+        raise InputError(f"Can't read the data: {plain(error, 300)}") from None
 
 
 def _series(name: str, values: Any) -> pl.Series:
@@ -87,12 +93,16 @@ def _from_columns(columns: dict[str, Any]) -> pl.DataFrame:
     return pl.DataFrame(series)
 
 
-def _native(data: Any, wanted: Sequence[str], every: bool = False) -> tuple[Frame, Origin]:
+def _native(
+    data: Any, wanted: Sequence[str], sheet: str | int | None, every: bool = False
+) -> tuple[Frame, Origin]:
     origin = Origin(pandas=nw.dependencies.is_pandas_dataframe(data))
     if isinstance(data, str | os.PathLike):
-        file = read_file(os.fspath(data), wanted)
+        file = read_file(os.fspath(data), wanted, sheet)
         data = file.frame
-        origin = Origin(file.path, False, file.text, file.header_line, file.decimal_comma)
+        origin = Origin(file.path, False, file.text, file.lines, file.notation, sheet)
+    elif sheet is not None:
+        raise InputError("sheet= is for the path of a workbook. Leave it out.")
     if isinstance(data, Mapping) or origin.pandas:
         keys = list(data.keys())
         names = [str(key) for key in keys]
@@ -107,19 +117,37 @@ def _native(data: Any, wanted: Sequence[str], every: bool = False) -> tuple[Fram
     return frame, origin
 
 
-def open_source(data: Any, wanted: Sequence[str]) -> Source:
-    frame, origin = _native(data, wanted)
-    found = match_columns(wanted, frame.collect_schema().names())
+def open_source(data: Any, wanted: Sequence[str], sheet: str | int | None = None) -> Source:
+    frame, origin = _native(data, wanted, sheet)
+    names = frame.collect_schema().names()
+    found = match_columns(wanted, names)
+    if frame.implementation.is_pyspark():  # it reads a dot in a name as a field
+        plain_names = [f"s{i}" for i in range(len(names))]
+        frame, found = (
+            nw.from_native(frame.to_native().toDF(*plain_names)),
+            [plain_names[names.index(n)] for n in found],
+        )
     columns = {name: f"c{i}" for i, name in enumerate(wanted)}
     frame = frame.select(nw.col(a).alias(b) for a, b in zip(found, columns.values(), strict=True))
-    if isinstance(frame, nw.DataFrame):
-        frame = nw.from_native(frame.to_polars().with_row_index(ROW))
-    elif frame.implementation.is_polars():
-        frame = nw.from_native(frame.to_native().with_row_index(ROW))
+    if isinstance(frame, nw.DataFrame) or frame.implementation.is_polars():
+        native = frame.to_polars() if isinstance(frame, nw.DataFrame) else frame.to_native()
+        if any(
+            kind == pl.Time or getattr(kind, "time_zone", None)
+            for kind in native.collect_schema().dtypes()
+        ):
+            universal = (
+                pl.selectors.datetime(time_zone="*")
+                .dt.convert_time_zone("UTC")
+                .dt.replace_time_zone(None)
+            )
+            native = native.with_columns(pl.col(pl.Time).cast(pl.Duration("ns")), universal)
+        frame = nw.from_native(native.with_row_index(ROW))
     return Source(frame, columns, origin)
 
 
-def whole_table(data: Any, wanted: Sequence[str]) -> tuple[pl.DataFrame, Origin]:
+def whole_table(
+    data: Any, wanted: Sequence[str], sheet: str | int | None = None
+) -> tuple[pl.DataFrame, Origin]:
     """A small table with all its columns, of which `wanted` must be some."""
-    native, origin = _native(data, wanted, every=True)
+    native, origin = _native(data, wanted, sheet, every=True)
     return collect(native), origin

@@ -1,5 +1,6 @@
 """From a source to the model's own columns, complete and valid, still inside their engine."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 import narwhals as nw
@@ -8,7 +9,7 @@ from partialpool.data.cells import Column, columns_in, find_numeric, first_row, 
 from partialpool.data.expressions import compile_node
 from partialpool.data.labels import encode
 from partialpool.data.source import ROW, Frame, Origin, Source, collect
-from partialpool.errors import InputError, listing, quoted
+from partialpool.errors import InputError, listing, plain, quoted
 from partialpool.spec.formula import Formula, factor_column
 from partialpool.spec.syntax import Call, Name, Node, columns_of, show, walk
 
@@ -22,6 +23,9 @@ class Coding:
 
     categorical: dict[Node, str]  # variable -> column
     constants: dict[Node, tuple[float, float]] = field(default_factory=dict)
+    days: dict[str, float | None] = field(
+        default_factory=dict
+    )  # a date's day 0, since 1970; None for a duration
     success: str | None = None  # of a two-valued response
 
 
@@ -54,7 +58,7 @@ def _arithmetic_nodes(formula: Formula, categorical: dict[Node, str]) -> list[No
 def _classify(
     source: Source, columns: dict[str, Column], formula: Formula, two_valued: bool
 ) -> tuple[dict[Node, str], bool]:
-    """The categorical variables, and whether the response is words."""
+    """The categorical variables, and whether the response is words. Marks dates in `columns`."""
     explicit = {v: name for v in formula.variables if (name := factor_column(v))}
     bare: dict[Node, str] = {v: v.text for v in formula.variables if isinstance(v, Name)}
     nodes = _arithmetic_nodes(formula, {**explicit, **bare})
@@ -67,6 +71,7 @@ def _classify(
         nodes.insert(0, formula.response)
     needed = [columns[name] for node in nodes for name in columns_of(node)]
     numeric = find_numeric(source, needed, [columns[name] for name in optional])
+    columns |= numeric
     categorical = {v: name for v, name in bare.items() if name not in numeric}
     return {**explicit, **categorical}, worded and show(formula.response) not in numeric
 
@@ -89,6 +94,29 @@ def _learn_constants(
                     raise InputError(f"{quoted(show(part))} has no spread to scale by. Remove it.")
                 constants[part] = (mean, spread)
     return constants
+
+
+def _first_days(frame: Frame, columns: list[Column]) -> dict[str, float | None]:
+    days: dict[str, float | None] = {c.name: None for c in columns if c.dtype == nw.Duration}
+    for column in (c for c in columns if c.is_date):
+        try:
+            days[column.name] = float(
+                math.floor(collect(frame.select(column.numbers().min())).item() or 0)
+            )
+        except nw.exceptions.InvalidOperationError as error:
+            raise InputError(
+                f"The column {quoted(column.name)} has a date that does not exist: {plain(error)}"
+            ) from None
+    return days
+
+
+def _from_day_zero(column: Column, first: float | None) -> nw.Expr:
+    """In new rows, a number in the place of a date is already in days."""
+    if column.is_date and first is None:
+        raise InputError(
+            f"The column {quoted(column.name)} holds dates, but was fitted as numbers."
+        )
+    return column.numbers() - first if column.is_date else column.numbers()
 
 
 def _two_valued(frame: Frame, response: nw.Expr, name: str) -> tuple[nw.Expr, str]:
@@ -168,11 +196,18 @@ def prepare(source: Source, formula: Formula, observes: str, coding: Coding | No
     nodes = _arithmetic_nodes(formula, categorical) + [formula.response] * (fitting and not worded)
     numbers = {name: f"n{columns[name].alias}" for node in nodes for name in columns_of(node)}
     if not fitting:
-        find_numeric(source, [columns[name] for name in numbers], [])
+        columns |= find_numeric(source, [columns[name] for name in numbers], [])
     keys = [*(key for keys in formula.factors for key in keys), *categorical.values()]
     labels = {name: f"l{columns[name].alias}" for name in keys}
 
-    typed = {alias: columns[name].numbers() for name, alias in numbers.items()}
+    days = (
+        _first_days(source.frame, [columns[name] for name in numbers])
+        if coding is None
+        else coding.days
+    )
+    typed = {
+        alias: _from_day_zero(columns[name], days.get(name)) for name, alias in numbers.items()
+    }
     typed |= {alias: columns[name].labels() for name, alias in labels.items()}
     aliases = {**labels, **numbers}
     if worded:
@@ -199,7 +234,7 @@ def prepare(source: Source, formula: Formula, observes: str, coding: Coding | No
     if left_out:
         frame = frame.filter(~gap)
 
-    coding = coding or Coding(categorical, _learn_constants(frame, nodes, numbers))
+    coding = coding or Coding(categorical, _learn_constants(frame, nodes, numbers), days)
     constants = coding.constants
 
     def compiled(node: Node | None, otherwise: float = 0.0) -> nw.Expr:

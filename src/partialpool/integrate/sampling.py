@@ -121,7 +121,7 @@ def _summaries(
     smoothers = [_smoother(tuple(probabilities), width) for width in widths]
     wanted = np.concatenate([at for at, _ in smoothers])
     raw = np.array([weighted_quantiles(row, weights, wanted) for row in values])
-    shape = (len(values), len(widths), len(probabilities), -1)
+    shape = (len(values), len(widths), len(probabilities), len(smoothers[0][1]))
     smooth = raw.reshape(shape) @ smoothers[0][1]
     moments = mean_and_sd(values, weights / weights.sum())
     return np.array([np.hstack([moments, smooth[:, i]]) for i in range(len(widths))])

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from datetime import date, timedelta
 
 from partialpool.analysis.findings import Diagnosis
 from partialpool.errors import counted, plain
@@ -66,6 +67,17 @@ def accuracy_text(accuracy: Accuracy) -> str:
     )
 
 
+def remarks(result: Result) -> list[str]:
+    """How to read the parameters."""
+    model = result.model
+    glosses = [_GLOSSES[name] for name in dict.fromkeys(model.classes.values()) if name in _GLOSSES]
+    units = [
+        f"{plain(name)} is in days{'' if first is None else f' since {date(1970, 1, 1) + timedelta(first)}'}."
+        for name, first in model.data.design.coding.days.items()
+    ]
+    return [*units, *glosses, *model.layers().remarks]
+
+
 def _model_lines(result: Result) -> list[str]:
     layers = result.model.layers()
     lines = [
@@ -118,8 +130,6 @@ def summary(
 ) -> str:
     """`most` limits the rows of each group table."""
     model = result.model
-    classes = dict.fromkeys(parameter.group for parameter in model.parameters)
-    remarks = [*(_GLOSSES[name] for name in classes if name in _GLOSSES), *model.layers().remarks]
     lines = [
         plain(model.request.formula.text, 1000),
         f"{model.request.family}; {data_text(result)}",
@@ -128,7 +138,7 @@ def summary(
         "",
         f"Population, with {100 * level:g}% intervals",
         *("  " + line for line in table_lines(result.population(level, "partial"))),
-        *_wrapped(" ".join(remarks), "  "),
+        *_wrapped(" ".join(remarks(result)), "  "),
         *_group_lines(result, level, most),
         "",
         *_wrapped(accuracy_text(result.posterior.accuracy), "Accuracy: ", "  "),

@@ -40,6 +40,7 @@ class Request:
     effects_df: float | None  # None for normal effects
     parameterization: str
     nuts_tolerance: float
+    sheet: str | int | None
 
     @property
     def observes(self) -> str:
@@ -105,6 +106,7 @@ def make_request(
     tolerance: float | None = None,
     seed: int = 0,
     parameterization: str = "auto",
+    sheet: str | int | None = None,
 ) -> Request:
     parsed = parse_formula(formula)
     if family is None:
@@ -129,4 +131,5 @@ def make_request(
         _effects_df(effects, parsed, family),
         choice("parameterization", parameterization, PARAMETERIZATIONS),
         float(tolerance or NUTS_TOLERANCE),
+        sheet,
     )

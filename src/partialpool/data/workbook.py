@@ -1,0 +1,96 @@
+"""Reads one sheet of an Excel or OpenDocument workbook."""
+
+import datetime
+import io
+import re
+import zipfile
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from partialpool.data.grid import HEAD_ROWS, File, find_header, read_grid
+from partialpool.data.names import folded
+from partialpool.errors import InputError, listing, plain, quoted, suggestion
+
+MAX_UNPACKED = 1_000_000_000  # bytes
+MAX_CELLS = 100_000_000  # in the rectangle that a sheet uses
+_EXTENT = re.compile(rb'<dimension ref="[A-Z]+[0-9]+:([A-Z]+)([0-9]+)"')
+
+
+def _check_size(content: bytes, path: str) -> None:
+    if not zipfile.is_zipfile(io.BytesIO(content)):
+        return
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        if (size := sum(part.file_size for part in archive.infolist())) > MAX_UNPACKED:
+            raise InputError(
+                f"{quoted(path)} unpacks to {size / 1e9:.1f} GB, past the limit of {MAX_UNPACKED / 1e9:g} GB. "
+                "Save the sheet as CSV."
+            )
+        for name in (name for name in archive.namelist() if name.startswith("xl/worksheets/")):
+            with archive.open(name) as part:
+                extent = _EXTENT.search(part.read(4096))
+            if (
+                extent
+                and sum((c - 64) * 26**i for i, c in enumerate(extent[1][::-1])) * int(extent[2])
+                > MAX_CELLS
+            ):
+                raise InputError(
+                    f"A sheet of {quoted(path)} reaches to the cell {(extent[1] + extent[2]).decode()}, past the limit "
+                    f"of {MAX_CELLS:,} cells. Delete what is far from the table, or save it as CSV."
+                )
+
+
+def _text(value: object) -> str:
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    return value.isoformat() if isinstance(value, datetime.date) else str(value)
+
+
+def _rows(sheet: Any, most: int | None = None) -> list[list[str]]:
+    return [
+        [_text(value) for value in row]
+        for row in sheet.to_python(skip_empty_area=False, nrows=most)
+    ]
+
+
+def _choose(book: Any, path: str, wanted: Sequence[str], sheet: str | int | None) -> Any:
+    """A sheet by its name, by its number from 1, or by having the formula's columns."""
+    names = book.sheet_names
+    if sheet is not None:
+        matches = [name for name in names if folded(name) == folded(str(sheet))]
+        matches += [name for number, name in enumerate(names, 1) if str(number) == str(sheet)]
+        if not matches:
+            raise InputError(
+                f"{quoted(path)} has no sheet {quoted(sheet)}.{suggestion(str(sheet), names)} It has {listing(names)}."
+            )
+        return book.get_sheet_by_name(matches[0])
+    found = {
+        name: find_header(_rows(book.get_sheet_by_name(name), HEAD_ROWS), wanted)[1]
+        for name in names
+    }
+    fitting = [name for name in names if found[name][0] == len(set(map(folded, wanted)))]
+    if len(fitting) > 1:
+        raise InputError(
+            f"Several sheets of {quoted(path)} have these columns: {listing(fitting)}. Choose one with sheet= or --sheet."
+        )
+    return book.get_sheet_by_name(max(names, key=found.__getitem__))
+
+
+def read_workbook(
+    content: bytes, path: str, wanted: Sequence[str], sheet: str | int | None
+) -> File:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        _check_size(content, path)
+        chosen = _choose(CalamineWorkbook.from_filelike(io.BytesIO(content)), path, wanted, sheet)
+        rows = _rows(chosen)
+    except (CalamineError, zipfile.BadZipFile) as error:
+        raise InputError(f"Can't read {quoted(path)} as a workbook: {plain(error)}") from None
+    for (top, left), (bottom, _) in chosen.merged_cell_ranges or ():  # a label that spans its rows
+        for row in rows[top + 1 : bottom + 1]:
+            if left < len(row) and top > find_header(rows[:HEAD_ROWS], wanted)[0]:
+                row[left] = rows[top][left]
+    place = find_header(rows[:HEAD_ROWS], wanted)[0]
+    file = read_grid(list(enumerate(rows, 1))[place:], f"{path}, sheet {chosen.name}", wanted)
+    return replace(file, path=path)

@@ -1,0 +1,240 @@
+"""Files as people save them give the clean file's numbers, or a message that names the cause."""
+
+import datetime
+import gzip
+import io
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import xlsxwriter
+from helpers import assert_same
+from python_calamine import CalamineWorkbook
+
+import partialpool as pp
+from partialpool.cli.main import main
+
+FORMULA, KNOWN = "load ~ hours + (1 | cell)", {"sd": 300, "sigma": 50}
+rng = np.random.default_rng(0)
+ROWS = [
+    (label, float(hours), round(float(rng.normal(level - hours, 50)), 2))
+    for label, level in [("01", 1200), ("Zelle 2", 900), ("c3", 40)]
+    for hours in (0.5, 20, 100.25)
+]
+HEADER = ("cell", "hours", "load")
+CLEAN = pl.DataFrame(ROWS, schema=HEADER, orient="row")
+
+
+def fitted(data, formula=FORMULA, **options):
+    return pp.fit(formula, data, priors=KNOWN, **options).groups()
+
+
+def lines(separator=",", number=str, header=HEADER, rows=ROWS):
+    cells = [header, *((label, *map(number, numbers)) for label, *numbers in rows)]
+    return "".join(separator.join(row) + "\n" for row in cells)
+
+
+def saved(tmp_path, content, name="data.csv"):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return tmp_path / name
+
+
+def workbook(**sheets):
+    with xlsxwriter.Workbook(stream := io.BytesIO()) as book:
+        for name, rows in sheets.items():
+            sheet = book.add_worksheet(name)
+            for r, row in enumerate(rows):
+                sheet.write_row(r, 1, row)
+    return stream.getvalue()
+
+
+def german(number):
+    return f"{number:,.2f}".translate(str.maketrans(",.", ".,"))
+
+
+FORMS = {
+    "semicolons and decimal commas": lines(";", lambda n: str(n).replace(".", ",")),
+    "quoted decimal commas": lines(",", lambda n: '"' + str(n).replace(".", ",") + '"'),
+    "dots between thousands": lines(";", german),
+    "commas between thousands": lines(",", lambda n: f'"{n:,.2f}"'),
+    "a true minus": lines().replace("-", "\N{MINUS SIGN}"),
+    "tabs": lines("\t"),
+    "byte-order mark": lines().encode("utf-8-sig"),
+    "UTF-16": lines("\t").encode("utf-16"),
+    "Windows line ends": lines().replace("\n", "\r\n"),
+    "old Mac line ends": lines().replace("\n", "\r"),
+    "a title": 'Load by cell, in "hours\nrun 7;2024\n\n' + lines(),
+    "blank rows": lines().replace("\n", "\n\n,,\n"),
+    "a footnote": lines() + "\nSource: the lab\n",
+    "spaces": lines(" , "),
+    "trailing separators": lines().replace("\n", ",,\n"),
+    "capitals": lines(header=("CELL", " Hours", "Load ")),
+    "a repeated header": lines(rows=ROWS[:4]) + lines(rows=ROWS[4:]),
+    "gzip": gzip.compress(lines().encode()),
+    "JSON Lines": CLEAN.write_ndjson(),
+    "JSON": CLEAN.write_json(),
+    "Excel": workbook(notes=[["read me"]], data=[["A title"], [], HEADER, *ROWS]),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_saved_forms(form, tmp_path):
+    assert fitted(saved(tmp_path, FORMS[form])).equals(fitted(CLEAN))
+
+
+@pytest.mark.parametrize(
+    "form", ["semicolons and decimal commas", "a title", "UTF-16", "gzip", "JSON Lines"]
+)
+@pytest.mark.parametrize("in_memory", [0, 1e9])
+def test_files_too_large_to_inspect(form, in_memory, tmp_path, monkeypatch):
+    monkeypatch.setattr("partialpool.data.files._SMALL", 100)
+    monkeypatch.setattr("partialpool.data.files._IN_MEMORY_BYTES", in_memory)
+    assert_same(fitted(saved(tmp_path, FORMS[form])), fitted(CLEAN), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [("cp1252", ("Zelle", "Größe", "Müller")), ("cp949", ("셀", "용량", "가나다"))],
+)
+def test_legacy_encodings(encoding, names, tmp_path):
+    cell, load, label = names
+    text = lines(header=(cell, "hours", load)).replace("c3", label)
+    table = fitted(saved(tmp_path, text.encode(encoding)), f"{load} ~ hours + (1 | {cell})")
+    assert label in table["group"]
+    assert_same(table.sort("mean"), fitted(CLEAN).sort("mean"), 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('cell,hours,load\na,1,"1,234"\na,2,987\nb,1,55\n', "'1,234' in row 1 .line 2.*ambiguous"),
+        ('cell,hours,load\na,"1,000",1\na,"2,000",9\nb,"3,000",5\n', "'1,000'.*ambiguous"),
+        ("cell;hours;load\na;1,5;1.234\na;2;9\n", "'1.234'.*ambiguous"),
+        ("cell;hours;load\na;1,5;1.25\na;2;9\n", "decimal mark"),
+        ("cell,hours,load\na,1,1,234\n", "Line 2 .*more cells"),
+        ("cell,hours,load\na,10%,1\na,20%,2\n", "'10%'.*factor"),
+        ("cell,hours,load\na,01/02/2024,1\na,03/02/2024,2\n", "order is ambiguous"),
+        ("cell,hours,load\na,2024-13-45,1\na,2024-01-01,2\n", "does not exist"),
+        (lines() + "Total,362.25,5000\n", "Line 11 .*totals"),
+        (lines() + "Mean,40,700\n", "Line 11 .*totals"),
+        (lines().replace("Zelle 2", '"Zelle 2', 1), "line 5 .*quotation"),
+        (
+            lines(header=("cell", "load", "load")).replace("cell,", "hours,cell,", 1),
+            "could be any of",
+        ),
+        (lines(header=("cell", "hours", "lode")), "Did you mean 'lode'"),
+        ('{"cell": 1}\n{"cell": \n', "Line 2 .*JSON"),
+        (gzip.compress(lines().encode())[:-12], "Can't read"),
+        (b"PK\x03\x04 broken", "workbook"),
+        (b"\x89PNG\r\n\x1a\n" + bytes(200), "not a table"),
+        ("", "empty"),
+        ("cell,hours,load\n", "no rows"),
+    ],
+)
+def test_ambiguous_or_broken_files(content, cause, tmp_path):
+    with pytest.raises(pp.InputError, match=cause):
+        fitted(saved(tmp_path, content))
+
+
+def test_several_sheets(tmp_path):
+    path = saved(tmp_path, workbook(old=[HEADER, *ROWS[:6]], new=[HEADER, *ROWS]), "book.xlsx")
+    with pytest.raises(pp.InputError, match=r"Several sheets.*'old', 'new'"):
+        fitted(path)
+    assert fitted(path, sheet="new").equals(fitted(CLEAN))
+    assert fitted(path, sheet=2).equals(fitted(CLEAN))
+    with pytest.raises(pp.InputError, match="no sheet 'neu'"):
+        fitted(path, sheet="neu")
+
+
+def test_a_label_merged_over_its_rows(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "merged.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, HEADER)
+        for r, (label, *numbers) in enumerate(ROWS, 1):
+            sheet.write_row(r, 1, numbers)
+            if r % 3 == 1:
+                sheet.merge_range(r, 0, r + 2, 0, label)
+    assert fitted(tmp_path / "merged.xlsx").equals(fitted(CLEAN))
+
+
+def test_limits(tmp_path, monkeypatch):
+    with xlsxwriter.Workbook(tmp_path / "far.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write("A1", "cell")
+        sheet.write("XFD1048576", 1)
+    with pytest.raises(pp.InputError, match="XFD1048576"):
+        fitted(tmp_path / "far.xlsx")
+    with zipfile.ZipFile(tmp_path / "big.xlsx", "w") as archive:
+        archive.writestr("part", "")
+        archive.infolist()[0].file_size = 2_000_000_000
+    with pytest.raises(pp.InputError, match=r"unpacks to 2\.0 GB"):
+        fitted(tmp_path / "big.xlsx")
+    monkeypatch.setattr("partialpool.data.files.MAX_UNPACKED", 1000)
+    with pytest.raises(pp.InputError, match="limit"):
+        fitted(saved(tmp_path, gzip.compress(bytes(2000))))
+    many = {"y": np.arange(50_000), "shop": [f"s{i}" for i in range(50_000)]}
+    with pytest.raises(pp.InputError, match=r"50,000 levels.*\(1 \| shop\)"):
+        pp.fit("y ~ shop", many)
+
+
+def test_standard_input():
+    command = [sys.executable, "-m", "partialpool", "fit", "-", FORMULA, "--format", "csv"]
+    priors = [f"--prior={name}={value}" for name, value in KNOWN.items()]
+    out = subprocess.check_output([*command, *priors], input=FORMS["UTF-16"])
+    assert_same(pl.read_csv(out), fitted(CLEAN), 1e-9)
+
+
+@pytest.mark.parametrize("kind", ["polars", "zoned", "pandas", "text", "Excel", "duration"])
+def test_dates_are_days_since_the_first(kind, tmp_path):
+    spans = [datetime.timedelta(days) for days in CLEAN["hours"]]
+    data = CLEAN.with_columns(
+        hours=pl.Series([datetime.datetime(2024, 3, 1) + span for span in spans])
+    )
+    if kind == "Excel":
+        data.write_excel(tmp_path / "dates.xlsx")
+    data = {
+        "polars": lambda: data,
+        "zoned": lambda: data.with_columns(pl.col("hours").dt.replace_time_zone("UTC")).to_pandas(),
+        "pandas": data.to_pandas,
+        "text": lambda: saved(tmp_path, data.write_csv(datetime_format="%Y-%m-%d %H:%M")),
+        "Excel": lambda: tmp_path / "dates.xlsx",
+        "duration": lambda: CLEAN.with_columns(hours=pl.Series(spans)),
+    }[kind]()
+    fit = pp.fit(FORMULA, data, priors=KNOWN)
+    table = fit.groups()
+    assert_same(
+        pl.from_pandas(table) if isinstance(table, pd.DataFrame) else table, fitted(CLEAN), 1e-6
+    )
+    assert (
+        "hours is in days." if kind == "duration" else "hours is in days since 2024-03-01."
+    ) in str(fit)
+    if kind != "duration":
+        later = fit.predict({"cell": ["01", "01"], "hours": ["2024-03-11", "2024-03-11T00:00:00Z"]})
+        np.testing.assert_allclose(
+            later["mean"], fit.predict({"cell": ["01"], "hours": [10]})["mean"][0]
+        )
+
+
+def test_labels_stay_text_in_a_workbook(tmp_path):
+    path = saved(tmp_path, lines().replace("c3", "=1+1"))
+    main(["fit", str(path), FORMULA, "--out", str(tmp_path / "out.xlsx")])
+    rows = CalamineWorkbook.from_path(tmp_path / "out.xlsx").get_sheet_by_index(0).to_python()
+    assert [row[1] for row in rows] == ["group", "01", "=1+1", "Zelle 2"]
+    assert b"<f>" not in zipfile.ZipFile(tmp_path / "out.xlsx").read("xl/worksheets/sheet1.xml")
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
+    def fail(self, path):
+        path.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    path, out = saved(tmp_path, lines()), saved(tmp_path, "old", "out.parquet")
+    monkeypatch.setattr(pl.DataFrame, "write_parquet", fail)
+    with pytest.raises(SystemExit, match="2"):
+        main(["fit", str(path), FORMULA, "--out", str(out)])
+    assert out.read_text() == "old"
+    assert set(tmp_path.iterdir()) == {path, out}
