@@ -9,7 +9,7 @@ import polars as pl
 
 from partialpool.analysis.asking import all_draws, shared_points
 from partialpool.analysis.curves import Curves
-from partialpool.arrays import Floats
+from partialpool.arrays import Floats, Ints
 from partialpool.errors import InputError, quoted
 from partialpool.inference.result import Result
 from partialpool.models.conditionals import Link
@@ -19,7 +19,7 @@ from partialpool.work import CHUNK, chunks, each
 
 _SPANS = 10  # the default horizon, in spans of the observed x
 _DRAWS, _FEWEST_DRAWS, _NUMBERS = 10_000, 1_000, 1e7
-_STEPS = 240
+_STEPS, _STRIDE = 240, 32  # steps of the scan, and the finer ones within each
 
 
 @dataclass(frozen=True)
@@ -34,16 +34,29 @@ class Threshold:
         return curves - np.clip(self.link.working(level), -1e300, 1e300)[..., None]
 
 
-def _first_crossings(gaps: Floats, x: Floats) -> Floats:
-    """Where gaps (..., n) first fall to zero; infinite if they never do."""
-    reached = gaps <= 0
-    after = reached.argmax(axis=-1)[..., None]
-    before = np.maximum(after - 1, 0)
-    high, low = np.take_along_axis(gaps, before, -1), np.take_along_axis(gaps, after, -1)
-    share = np.divide(high, high - low, out=np.zeros_like(high), where=after > 0)
-    return np.where(
-        reached.any(axis=-1), (x[before] + share * (x[after] - x[before]))[..., 0], np.inf
-    )
+def _first_crossings(
+    numbers: Floats, basis: Floats, x: Floats, limit: Threshold, side: float
+) -> Floats:
+    """Where the curves `numbers` (..., F) @ `basis` (F, n) first reach it; infinite if never.
+
+    A coarse scan of x brackets each crossing, and halving narrows the bracket to one step.
+    """
+    first, stride = numbers @ basis[:, 0], min(_STRIDE, len(x) - 1)
+    reached = side * limit.gaps(first, numbers @ basis[:, ::stride]) <= 0
+
+    def gap(index: Ints) -> Floats:
+        values = np.einsum("...f,...f->...", numbers, basis.T[index])
+        return side * limit.gaps(first, values[..., None])[..., 0]
+
+    after = stride * reached.argmax(axis=-1)
+    before = np.maximum(after - stride, 0)
+    while stride := stride // 2:
+        middle = (before + after) // 2
+        past = gap(middle) <= 0
+        before, after = np.where(past, before, middle), np.where(past, middle, after)
+    high, low = gap(before), gap(after)
+    share = np.divide(high, high - low, out=np.zeros_like(high), where=high > low)
+    return np.where(reached.any(axis=-1), x[before] + share * (x[after] - x[before]), np.inf)
 
 
 def crossing(
@@ -69,14 +82,15 @@ def crossing(
         raise InputError(
             "threshold, start and horizon must be finite numbers, with horizon beyond start."
         )
-    x = start + (horizon - start) * np.linspace(0, 1, 2 if curves.straight else _STEPS) ** 2
+    steps, stride = (1, 1) if curves.straight else (_STEPS, _STRIDE)
+    x = start + (horizon - start) * np.linspace(0, 1, steps * stride + 1) ** 2
     basis, limit, count = (
         curves.basis(x),
         Threshold(threshold, relative, model.link_of_mean),
         len(curves.labels),
     )
     points = shared_points(
-        result, int(np.clip(20 * _NUMBERS / count / len(x) ** 0.5, _FEWEST_DRAWS, _DRAWS))
+        result, int(np.clip(20 * _NUMBERS / count / (steps + 1) ** 0.5, _FEWEST_DRAWS, _DRAWS))
     )
     rows, side = [], 0.0
     for part in chunks(count, _NUMBERS / len(points)):
@@ -85,20 +99,18 @@ def crossing(
         # The curves approach from the side where most of them start; one past it has crossed.
         side = side or (1.0 if np.median(limit.gaps(first, first[..., None])) >= 0 else -1.0)
 
-        def summary(
-            some: slice, numbers: Floats = numbers, first: Floats = first, side: float = side
-        ) -> Floats:
-            times = _first_crossings(side * limit.gaps(first[some], numbers[some] @ basis), x)
+        def summary(some: slice, numbers: Floats = numbers, side: float = side) -> Floats:
+            times = _first_crossings(numbers[some], basis, x, limit, side)
             quantiles = np.quantile(times, wanted, axis=1, method="inverted_cdf")
             return np.vstack([quantiles, np.isinf(times).mean(axis=1)])
 
-        rows += each(summary, chunks(len(first), 8 * CHUNK / (len(points) * len(x))))
+        rows += each(summary, chunks(len(first), 8 * CHUNK / (len(points) * (steps + 1))))
     lower, median, upper, never = np.hstack(rows)
     observed, last = model.data.observed, np.full(count, -np.inf)
     np.maximum.at(last, observed.linear.codes[curves.factor], observed.variables[Name(curves.x)])
     last = np.where(np.isfinite(last), last, np.where(np.arange(count) < curves.seen, np.nan, most))
     with np.errstate(all="ignore"):
-        extrapolation = (median - start) / (last - start)
+        extrapolation = (median - least) / (last - least)
     table = {
         "group": curves.labels,
         "lower": lower,
@@ -123,5 +135,5 @@ def crossing_notes(table: pl.DataFrame, x: str) -> list[str]:
         return []
     return [
         f"For {len(far):,} of {len(ratios):,} groups the crossing lies far beyond the last {quoted(x)} observed, typically "
-        f"{far.median():.2g} times as far. That trusts the curve's shape where there are no data; see check()."
+        f"{np.median(far.to_numpy()):.2g} times as far. That trusts the curve's shape where there are no data; see check()."
     ]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 
 import narwhals as nw
 import numpy as np
@@ -101,7 +102,7 @@ class Curves:
 
     def _evaluate(self, variable: Node, x: Floats) -> Floats:
         others = [name for name in columns_of(variable) if name != self.x]
-        if missing := [name for name in others if not isinstance(self.at.get(name), int | float)]:
+        if missing := [name for name in others if not isinstance(self.at.get(name), Real)]:
             raise InputError(
                 f"{quoted(show(variable))} needs a number for {listing(missing)}: pass at={{...}}."
             )

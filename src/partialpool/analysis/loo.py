@@ -40,10 +40,14 @@ class _LeftOut(Model):
 
     @property
     def reported(self) -> list[Parameter]:
-        return []
+        return self.full.reported
 
     def report(self, theta: Floats) -> Floats:
-        return theta.T[:0]
+        return self.full.report(theta)
+
+    def moment_bounds(self) -> Floats:
+        """None is needed, and with a group fewer some may not exist."""
+        return np.zeros(len(self.reported))
 
 
 def effect_scores(model: Family, theta: Floats, term: Term, groups: Ints) -> Floats:

@@ -16,10 +16,12 @@ from partialpool.inference.methods import fit_reduced
 from partialpool.inference.posterior import Posterior
 from partialpool.inference.result import Result
 from partialpool.inference.tables import population_summary, term_summaries
+from partialpool.integrate.grid import Grid
 from partialpool.integrate.target import (
     Density,
     Function,
     Nodes,
+    finite,
     mean_and_sd,
     normalised,
     weighted_quantiles,
@@ -58,6 +60,14 @@ class _Reweighted:
     def draw(self, count: int, rng: np.random.Generator) -> Floats:
         cloud = self.cloud()
         return rng.choice(cloud.points, count, p=cloud.weights)
+
+
+def _tilted(density: Density, log_ratio: Function) -> Density:
+    """A grid stays one: as a cloud, its rows of equal values would give quantiles in steps."""
+    if not isinstance(density, Grid):
+        return _Reweighted(density, log_ratio)
+    change = finite(log_ratio, density.points).reshape(density.values.shape)
+    return replace(density, values=density.values + change)
 
 
 def usual_alternatives(model: Family) -> dict[str, Priors]:
@@ -109,9 +119,8 @@ def _reweighted(result: Result, other: Family) -> tuple[Posterior, float] | None
     if not (mean := nodes.weights @ ratios) > 0:
         return None
     nodes = Nodes(nodes.points, nodes.weights * ratios / mean)
-    integral = replace(
-        posterior.integral, nodes=nodes, density=_Reweighted(posterior.integral.density, log_ratio)
-    )
+    density = _tilted(posterior.integral.density, log_ratio)
+    integral = replace(posterior.integral, nodes=nodes, density=density)
     return replace(posterior, model=other, integral=integral, table_nodes=nodes), float(1 / mean)
 
 
@@ -132,7 +141,9 @@ def _shifts(summary: Floats, base: Floats) -> Floats:
     """The most that the median or an end moves, in SDs of the wider of the two posteriors."""
     width = np.maximum(summary[4] - summary[2], base[4] - base[2])
     with np.errstate(all="ignore"):
-        return np.nan_to_num(np.abs(summary[2:5] - base[2:5]).max(axis=0) / width * 3.29)
+        return np.asarray(
+            np.nan_to_num(np.abs(summary[2:5] - base[2:5]).max(axis=0) / width * 3.29)
+        )
 
 
 def _sentence(label: str, name: str, shift: float) -> str:

@@ -159,9 +159,15 @@ def study(
         collapse: The plug-in SD at or below which it counts as collapsed.
     """
     output.check(design, pilot or "")
-    settings = {"replicates": replicates, "by": by, "level": output.level, "collapse": collapse}
     output.findings(
         designing.study(
-            formula, design, _truth(formula, truth, pilot, model), **settings | model.keywords()
+            formula,
+            design,
+            _truth(formula, truth, pilot, model),
+            replicates=replicates,
+            by=by,
+            level=output.level,
+            collapse=collapse,
+            **model.keywords(),
         )
     )

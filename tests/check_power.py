@@ -1,0 +1,134 @@
+"""How often check() finds a planted fault, and how often it raises a false alarm.
+
+    python tests/check_power.py [data sets] [words of a case's name]
+
+Each fault must be found in 80% of data sets; at most 10% of sound ones may raise anything.
+"""
+
+import sys
+import zlib
+
+import numpy as np
+from scipy.special import expit
+
+import partialpool as pp
+
+LEAST_POWER, MOST_ALARMS = 0.8, 0.1
+
+
+def estimates(rng, groups, wild=0.0, df=None):
+    se = rng.uniform(0.3, 1, groups)
+    true = rng.standard_t(df, groups) if df else rng.normal(size=groups)
+    y = rng.normal(true, se)
+    y[0] += wild * np.hypot(1, se[0])
+    return "y | se(se) ~ (1 | g)", {"g": np.arange(groups), "y": y, "se": se}, None
+
+
+def rows(rng, groups, each, df=None, spread=0.0):
+    g = np.repeat(np.arange(groups), each)
+    noise = rng.standard_t(df, len(g)) if df else rng.normal(size=len(g))
+    sigma = np.exp(rng.normal(0, spread, groups))
+    return "y ~ (1 | g)", {"g": g, "y": rng.normal(size=groups)[g] + sigma[g] * noise}, None
+
+
+def slopes(rng, groups, each, bend=0.0):
+    """`bend` is how far the middle of a curve lies from its chord, in SDs of the noise."""
+    g, x = np.repeat(np.arange(groups), each), np.tile(np.linspace(-1, 1, each), groups)
+    a, b = rng.normal(size=(2, groups))
+    y = rng.normal(2 * a[g] + (b[g] - 3) * x - bend * x**2)
+    return "y ~ x + (x | g)", {"g": g, "x": x, "y": y}, None
+
+
+def covariate(rng, groups, bend=0.0):
+    formula, data, _ = estimates(rng, groups)
+    x = np.linspace(-1, 1, groups)
+    return formula.replace("~", "~ x +"), data | {"x": x, "y": data["y"] + x + bend * x**2}, None
+
+
+def counts(rng, family, groups, each, extra=0.0, wild=0.0):
+    """`extra` is the SD of a row's own effect, and `wild` one group's, on the link's scale."""
+    g = np.repeat(np.arange(groups), each)
+    n = rng.integers(20, 60, len(g))
+    if family == "beta-binomial":
+        p = rng.beta(5, 15, groups)
+        link = np.log(p / (1 - p))
+    elif family == "gamma-poisson":
+        link = np.log(rng.gamma(6, 0.05, groups))
+    else:
+        link = rng.normal(-1.2, 0.4, groups)
+    link[0] += wild
+    link = link[g] + extra * rng.normal(size=len(g))
+    if "binomial" in family:
+        return (
+            "k | trials(n) ~ (1 | g)",
+            {"g": g, "n": n, "k": rng.binomial(n, expit(link))},
+            family,
+        )
+    return "k | exposure(n) ~ (1 | g)", {"g": g, "n": n, "k": rng.poisson(n * np.exp(link))}, family
+
+
+def case(make, *arguments, **keywords):
+    return lambda rng: make(rng, *arguments, **keywords)
+
+
+FAMILIES = ("binomial", "poisson", "beta-binomial", "gamma-poisson")
+FAULTS = {  # the start of the check's name, and the data
+    "wild group: 6 SDs out, of 10": ("exchangeable", case(estimates, 10, wild=6)),
+    "wild group: 6 SDs out, of 60": ("exchangeable", case(estimates, 60, wild=6)),
+    "wild group: 20 times the rate, of 15": (
+        "exchangeable",
+        case(counts, "poisson", 15, 1, wild=3),
+    ),
+    "heavy tails: t(2), 100 groups": ("heavy tails among", case(estimates, 100, df=2)),
+    "heavy tails: t(3), 200 rows": ("heavy tails in", case(rows, 20, 10, df=3)),
+    "unequal noise: SD of log sigma 0.5, 15 x 10": ("unequal", case(rows, 15, 10, spread=0.5)),
+    **{
+        f"extra variation: SD 0.5, 10 x 4, {family}": (
+            "extra",
+            case(counts, family, 10, 4, extra=0.5),
+        )
+        for family in FAMILIES
+    },
+    "curvature: 1.5 sigma, 10 x 8": ("curvature", case(slopes, 10, 8, bend=1.5)),
+    "curvature: 3 tau in a covariate, 40 groups": ("curvature", case(covariate, 40, bend=3)),
+}
+SOUND = {
+    **{f"known errors, {j} groups": case(estimates, j) for j in (5, 100)},
+    **{f"raw rows, {j} x 6": case(rows, j, 6) for j in (5, 60)},
+    **{f"slopes, {j} x 6": case(slopes, j, 6) for j in (6, 40)},
+    "covariate, 40 groups": case(covariate, 40),
+    **{f"{family}, {j} x 3": case(counts, family, j, 3) for family in FAMILIES for j in (6, 60)},
+}
+
+
+def raised(name, make, replicates):
+    """The failed checks of each data set."""
+    for number in range(replicates):
+        formula, data, family = make(np.random.default_rng([zlib.crc32(name.encode()), number]))
+        yield pp.fit(formula, data, family=family, tolerance=0.1).check().flagged
+
+
+def found(name, replicates):
+    start, make = FAULTS[name]
+    return sum(
+        any(c.startswith(start) for c in failed) for failed in raised(name, make, replicates)
+    )
+
+
+def alarms(name, replicates):
+    return sum(map(bool, raised(name, SOUND[name], replicates)))
+
+
+def main(replicates="100", words=""):
+    missed = False
+    for kind, cases, count in (("found", FAULTS, found), ("false alarms", SOUND, alarms)):
+        for name in (name for name in cases if words in f"{kind} {name}"):
+            share = count(name, int(replicates)) / int(replicates)
+            bad = share < LEAST_POWER if cases is FAULTS else share > MOST_ALARMS
+            missed |= bad
+            print(f"{kind:13}{share:5.0%}  {name}{'  MISSED' * bad}", flush=True)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,185 @@
+"""loo, compare, sensitivity and check."""
+
+import check_power
+import numpy as np
+import polars as pl
+import pytest
+from helpers import assert_same, by, example, grouped, noted
+from scipy import stats
+from scipy.special import logsumexp
+
+import partialpool as pp
+
+SCHOOLS = "effect | se(se) ~ (1 | school)"
+TAU = "sd(Intercept|school)"
+
+
+def test_one_wild_group_equals_four_refits():
+    y, tau = np.array([0.1, 0.2, 0, 3]), np.arange(0.0005, 100, 0.001)
+    prior = stats.t(3, 0, 2.5 * np.sqrt(y.var(ddof=1) + 0.01)).logpdf(
+        tau
+    )  # the default, of all four
+    variance = tau**2 + 0.01
+
+    def evidence(y):
+        rest = (len(y) - 1) * np.log(2 * np.pi * variance) + len(y) * y.var() / variance
+        return logsumexp(prior - (rest + np.log(len(y))) / 2)
+
+    found = pp.fit("y | se(s) ~ (1 | g)", {"g": list("abcd"), "y": y, "s": [0.1] * 4}).loo()
+    expected = [evidence(y) - evidence(np.delete(y, j)) for j in range(4)]
+    assert found.table["elpd"].to_list() == pytest.approx(expected, abs=0.02)
+    assert found.flagged == ["d"]
+
+
+def small_table():
+    rng = np.random.default_rng(0)
+    a, b, x = np.repeat(np.arange(5), 6), np.tile(np.arange(6) // 2, 5), rng.normal(size=30)
+    y = rng.normal(rng.normal(size=5)[a] + rng.normal(1, 0.5, 5)[a] * x + 0.5 * b, 0.7)
+    k = rng.binomial(12, np.array([0.1, 0.2, 0.15, 0.3, 0.6])[a])
+    return pl.DataFrame({"a": a, "b": b, "x": x, "y": y, "k": k, "n": 12})
+
+
+NORMAL = {"coef": "normal(0, 3)", "sd": "half_normal(1)"}
+CONJUGATE = {"coef": "normal(0, 2)", "dispersion": "half_normal(0.5)"}
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("y ~ x + (x || a)", {"priors": NORMAL | {"sigma": 0.7}}),
+        ("y ~ x + (x | a)", {"priors": NORMAL | {"sigma": 0.7, "cor": 0.3}}),
+        ("y ~ x + (x | a)", {"priors": NORMAL | {"sigma": "half_normal(2)"}}),
+        ("y ~ x + (1 | a)", {"priors": NORMAL | {"sigma": "half_normal(2)"}}),
+        ("y ~ x + (1 | a/b)", {"priors": NORMAL | {"sigma": 0.7}}),
+        ("y ~ x + (1 | a) + (1 | b)", {"priors": NORMAL | {"sigma": 0.7}}),
+        ("y ~ (1 | a)", {"priors": NORMAL | {"sigma": 1}, "effects": "student_t(4)"}),
+        ("k | trials(n) ~ (1 | a)", {"priors": NORMAL}),
+        ("k | exposure(n) ~ (1 | a)", {"priors": NORMAL}),
+        ("k | trials(n) ~ (1 | a)", {"priors": CONJUGATE, "family": "beta-binomial"}),
+        ("k | exposure(n) ~ (1 | a)", {"priors": CONJUGATE, "family": "gamma-poisson"}),
+    ],
+)
+def test_loo_equals_real_refits(formula, options):
+    data = small_table()
+    fit = pp.fit(formula, data, **options)
+    rest = [pp.fit(formula, data.filter(pl.col("a") != j), **options) for j in (0, 2, 4)]
+    expected = [fit.log_evidence - other.log_evidence for other in rest]
+    assert fit.loo("a").table["elpd"][::2].to_list() == pytest.approx(expected, abs=0.02)
+
+
+def test_compare_against_closed_forms():
+    data = example("eight_schools")
+    fits = {str(sd): pp.fit(SCHOOLS, data, priors={"Intercept": 8, "sd": sd}) for sd in (60, 3)}
+    scores = {sd: stats.norm.logpdf(data["effect"], 8, np.hypot(data["se"], sd)) for sd in (60, 3)}
+    found, behind = pp.compare(fits), scores[60] - scores[3]
+    best, worst = found.table.to_dicts()
+    assert (best["model"], found.flagged) == ("3", ["60"])
+    assert [best["elpd"], best["log_evidence"]] == pytest.approx([scores[3].sum()] * 2)
+    assert [worst["difference"], worst["log_bayes_factor"]] == pytest.approx([behind.sum()] * 2)
+    assert worst["difference_error"] == pytest.approx(8 * stats.sem(behind))
+
+
+def test_compare_prefers_the_true_model_and_withholds_evidence_under_flat_priors():
+    fits = [pp.fit(f, small_table(), tolerance=0.05) for f in ("y ~ (1 | a)", "y ~ x + (1 | a)")]
+    found = pp.compare(*fits)
+    assert found.table["model"][0] == "2: y ~ x + (1 | a)"
+    assert found.table["log_evidence"].null_count() == 2
+    assert "proper prior" in found.notes[-1]
+
+
+def test_compare_refuses_different_data():
+    data = example("eight_schools")
+    fit = pp.fit(SCHOOLS, data)
+    pp.compare(fit, pp.fit(SCHOOLS, data.reverse()))
+    changes = (pl.col("effect") + 1, pl.col("effect").reverse(), -pl.col("effect"))
+    for other in (data.head(7), *map(data.with_columns, changes)):
+        with pytest.raises(pp.InputError, match="different data"):
+            pp.compare(fit, pp.fit(SCHOOLS, other))
+
+
+def test_result_5_the_hyperprior_matters():
+    data, tau = example("eight_schools"), np.geomspace(1e-4, 1e4, 20_001)
+    y, w = data["effect"].to_numpy(), 1 / (data["se"].to_numpy() ** 2 + tau[:, None] ** 2)
+    squares = (w * (y - (w @ y / w.sum(axis=1))[:, None]) ** 2).sum(axis=1)
+    likelihood = np.sqrt(w.prod(axis=1) / w.sum(axis=1) * np.exp(-squares))
+    densities = {  # of log tau
+        **{
+            f"inv_gamma_variance({e}, {e})": tau ** (-2 * e) * np.exp(-e / tau**2)
+            for e in (1, 0.1, 0.001)
+        },
+        "flat": tau,
+        "half_t(3, 25)": tau * stats.t.pdf(tau / 25, 3),
+    }
+    found = pp.fit(SCHOOLS, data).sensitivity({prior: {"sd": prior} for prior in densities})
+    rows = by(found.table.filter(quantity=TAU), "prior")
+    for prior, density in densities.items():
+        below = np.cumsum(likelihood * density)
+        ends = np.interp([0.05, 0.5, 0.95], below / below[-1], tau)
+        assert rows[prior]["median"] == pytest.approx(ends[1], abs=0.01 * np.ptp(ends) / 3.29)
+    assert rows["inv_gamma_variance(0.001, 0.001)"]["median"] == pytest.approx(0.58, abs=0.02)
+    assert rows["flat"]["median"] == pytest.approx(rows["half_t(3, 25)"]["median"], rel=0.1)
+    assert TAU in found.flagged
+
+
+@pytest.mark.parametrize(
+    ("formula", "name", "options", "priors"),
+    [
+        (SCHOOLS, "eight_schools", {}, {"sd": "half_cauchy(20)"}),
+        (SCHOOLS, "eight_schools", {}, {"sd": "half_normal(10)"}),
+        (SCHOOLS, "eight_schools", {}, {"sd": "log_normal(3, 0.1)"}),
+        (SCHOOLS, "eight_schools", {}, {"Intercept": "normal(0, 5)"}),
+        ("fade ~ (1 | cell)", "eight_cells", {}, {"sd": "half_normal(1)"}),
+        (
+            "tumours | trials(rats) ~ (1 | experiment)",
+            "rat_tumours",
+            {"family": "beta-binomial"},
+            {"dispersion": "half_normal(0.3)"},
+        ),
+    ],
+)
+def test_reweighting_agrees_with_refitting(formula, name, options, priors):
+    table = pp.fit(formula, example(name), **options).sensitivity({"other": priors}).table
+    table, refit = (
+        table.filter(prior="other"),
+        pp.fit(formula, example(name), priors=priors, **options),
+    )
+    assert_same(table.filter(kind="group"), refit.groups())
+    table = table.filter(pl.col("kind") != "group")
+    assert_same(table, refit.population().head(len(table)))
+
+
+def test_the_note_on_priors_appears_only_where_they_matter():
+    two = pp.fit("y | se(s) ~ (1 | g)", {"g": ["a", "b"], "y": [0.1, 0.7], "s": [0.2, 0.25]})
+    assert noted(two, "hang on the prior")
+    assert "hang on the prior" in two.sensitivity().notes[0]
+    formula, data, _ = check_power.estimates(np.random.default_rng(0), 50)
+    many = pp.fit(formula, data)
+    assert not noted(many, "prior")
+    assert not many.sensitivity().flagged
+
+
+def test_a_straight_line_through_a_knee_is_flagged():
+    rng = np.random.default_rng(0)
+    cell, cycle = np.repeat(np.arange(10), 12), np.tile(np.arange(12) * 100, 10)
+    knee = np.maximum(cycle - rng.normal(800, 80, 10)[cell], 0)
+    capacity = rng.normal(1.85 - 2e-4 * cycle - 1e-3 * knee, 0.01)
+    data = {"cell": cell, "cycle": cycle, "capacity": capacity}
+    fit = pp.fit("capacity ~ cycle + (cycle | cell)", data, tolerance=0.1)
+    assert "curvature in cycle" in fit.check().flagged
+    assert noted(fit, "curve", "I(cycle^2)")
+
+
+def test_extra_variation_is_in_the_notes():
+    data = grouped(a=[0, 40, 1, 35], b=[2, 50, 0, 44], c=[1, 0, 60, 3])
+    assert noted(pp.fit("y ~ (1 | g)", data, family="poisson"), "too narrow", "own effect")
+
+
+@pytest.mark.parametrize("name", check_power.FAULTS)
+def test_a_planted_fault_is_found(name):
+    """A short run, which fails only if the power is surely too low."""
+    assert check_power.found(name, 6) >= stats.binom.ppf(0.002, 6, check_power.LEAST_POWER)
+
+
+def test_sound_data_rarely_raise_an_alarm():
+    raised = sum(check_power.alarms(name, 4) for name in check_power.SOUND)
+    assert raised <= stats.binom.isf(0.01, 4 * len(check_power.SOUND), check_power.MOST_ALARMS)
