@@ -110,7 +110,9 @@ def bambi_nutpie(formula, data, options):
 def polars_sum(formula, data, options):
     import polars as pl
 
-    return lambda: pl.scan_parquet(data).group_by("g").agg(pl.sum("x", "y")).collect(engine="streaming")
+    return lambda: (
+        pl.scan_parquet(data).group_by("g").agg(pl.sum("x", "y")).collect(engine="streaming")
+    )
 
 
 def pymare(formula, data, options):

@@ -100,12 +100,17 @@ def parquet_files(rows=10**8, groups=10**5):
     import polars as pl
 
     folder = Path(tempfile.gettempdir()) / f"partialpool-bench-{rows}-{groups}"
-    effects = np.random.default_rng(0).multivariate_normal([2, 1], [[1, 0.15], [0.15, 0.25]], groups)
+    effects = np.random.default_rng(0).multivariate_normal(
+        [2, 1], [[1, 0.15], [0.15, 0.25]], groups
+    )
     folder.mkdir(exist_ok=True)
     for part in range(100):
         if not (path := folder / f"{part:03}.parquet").exists():
             rng = np.random.default_rng([1, part])
-            g, x = rng.integers(groups, size=rows // 100, dtype=np.int32), rng.normal(size=rows // 100)
+            g, x = (
+                rng.integers(groups, size=rows // 100, dtype=np.int32),
+                rng.normal(size=rows // 100),
+            )
             y = effects[g, 0] + effects[g, 1] * x + rng.normal(size=len(g))
             pl.DataFrame({"g": g, "x": x, "y": y}).write_parquet(path.with_suffix(".part"))
             path.with_suffix(".part").rename(path)

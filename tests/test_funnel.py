@@ -50,7 +50,14 @@ def someones_draws(centered, seed):
         return {"mu": mu, "tau": tau, "theta": v[2:].copy() if centered else mu + tau * v[2:]}
 
     shapes, types = [(), (), (8,)], [np.dtype("float64")] * 3
-    model = from_pyfunc(10, lambda: lambda v: eight_schools(v, centered), lambda *_: expand, types, shapes, list(NAMES))
+    model = from_pyfunc(
+        10,
+        lambda: lambda v: eight_schools(v, centered),
+        lambda *_: expand,
+        types,
+        shapes,
+        list(NAMES),
+    )
     return nutpie.sample(model, chains=4, draws=1000, seed=seed, cores=1, progress_bar=False)
 
 

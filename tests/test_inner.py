@@ -158,7 +158,10 @@ def assert_draws(fit, truth, n=4000):
 @pytest.mark.parametrize("name", CASES)
 def test_tables_evidence_and_draws(name):
     formula, data, model, priors, options = CASES[name]
-    fit, truth = pp.fit(formula, data, priors=priors, **options), Truth(model, priors)
+    fit, truth = (
+        pp.fit(formula, data, priors=priors, **options),
+        Truth(model, priors, {"sigma_spread": (-12, 12)}),
+    )
     assert fit.log_evidence is not None
     dense.assert_close(fit, truth)
     assert_draws(fit, truth)

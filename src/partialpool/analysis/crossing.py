@@ -14,7 +14,6 @@ from partialpool.errors import InputError, quoted
 from partialpool.inference.result import Result
 from partialpool.models.conditionals import Link
 from partialpool.spec.request import probabilities
-from partialpool.spec.syntax import Name
 from partialpool.work import CHUNK, chunks, each
 
 _SPANS = 10  # the default horizon, in spans of the observed x
@@ -106,9 +105,7 @@ def crossing(
 
         rows += each(summary, chunks(len(first), 8 * CHUNK / (len(points) * (steps + 1))))
     lower, median, upper, never = np.hstack(rows)
-    observed, last = model.data.observed, np.full(count, -np.inf)
-    np.maximum.at(last, observed.linear.codes[curves.factor], observed.variables[Name(curves.x)])
-    last = np.where(np.isfinite(last), last, np.where(np.arange(count) < curves.seen, np.nan, most))
+    last = curves.last_observed
     with np.errstate(all="ignore"):
         extrapolation = (median - least) / (last - least)
     table = {

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 
 import narwhals as nw
@@ -88,6 +88,19 @@ class Curves:
     def observed_range(self) -> tuple[float, float]:
         values = self.data.observed.variables[Name(self.x)]
         return float(values.min()), float(values.max())
+
+    @property
+    def last_observed(self) -> Floats:
+        """Each group's largest x, if its rows are at hand; for a new group, the largest of all."""
+        observed, last = self.data.observed, np.full(len(self.data.factors[self.factor]), np.nan)
+        np.fmax.at(last, observed.linear.codes[self.factor], observed.variables[Name(self.x)])
+        own = last[self.data.linear.codes[self.factor][self.example]]
+        return np.where(np.arange(len(own)) < self.seen, own, self.observed_range[1])
+
+    def only(self, groups: Ints) -> "Curves":
+        return replace(
+            self, labels=self.labels[groups], example=self.example[groups], seen=len(groups)
+        )
 
     @property
     def straight(self) -> bool:

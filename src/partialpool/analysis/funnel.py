@@ -10,10 +10,12 @@ from partialpool.arrays import Bools, Floats
 from partialpool.data.reduced import Reduced
 from partialpool.errors import InputError, listing, plain
 from partialpool.inference import chains
+from partialpool.inference.draws import draw_points, joint_draws
 from partialpool.inference.posterior import integrate_model
+from partialpool.inference.result import Result
 from partialpool.inference.samplers import Run, has_nuts, metropolis, nuts, tuned
 from partialpool.integrate.target import Nodes, normalised, weighted_quantiles
-from partialpool.models.base import Family
+from partialpool.models.base import Family, Term
 from partialpool.models.families import build
 from partialpool.models.joint import Joint
 from partialpool.models.sampled import Sampled
@@ -21,12 +23,13 @@ from partialpool.spec.priors import known
 from partialpool.spec.request import PARAMETERIZATIONS, Request, choice, whole
 
 _NECK_SHARE = 0.1
+_EXACT_DRAWS = 100_000
 
 
 @dataclass(frozen=True)
 class Trace:
     scales: Floats
-    effects: Floats  # the first group's deviation
+    values: Floats  # the first group's own value; under the prior alone, its deviation
     diverging: Bools
 
 
@@ -35,7 +38,7 @@ class FunnelDetail:
     parameter: str
     group: str
     neck: float
-    exact: Nodes  # of the scale
+    exact: Trace
     traces: dict[str, Trace]
 
 
@@ -54,22 +57,35 @@ def _prior_model(request: Request, data: Reduced) -> Family:
     return build(replace(request, priors=request.priors.replacing(fixed)), data)
 
 
-def _exact_scale(model: Family, joint: Joint, name: str) -> Nodes:
+def _exact(model: Family, joint: Joint, block: int, column: int, term: Term) -> tuple[Nodes, Trace]:
+    """The scale's exact distribution, and exact draws of it with the first group."""
+    own, rng = joint.parts.blocks[block], np.random.default_rng(model.request.seed)
+    scale, nowhere = own.scales[column], np.zeros(0, dtype=bool)
     if joint.prior_only:
-        scale = next(
-            s for b in joint.parts.blocks for s in b.scales if s.parameters[0].name == name
-        )
         values, log_prior = scale.decode(
             scale.start(1, False) + np.linspace(-40, 40, 80_001)[:, None]
         )
-        return Nodes(values, normalised(np.nan_to_num(log_prior, nan=-np.inf))[0])
+        nodes = Nodes(values, normalised(np.nan_to_num(log_prior, nan=-np.inf))[0])
+        scales = rng.choice(values, _EXACT_DRAWS, p=nodes.weights)
+        effects = own.draw(scales[..., None], 0 * scales, model.request.effects_df, rng)
+        return nodes, Trace(scales[:, 0], effects[:, 0, 0], nowhere)
     if model.obstacle:
         raise InputError(
             f"The funnel is judged against the exact answer, and there is none when {model.obstacle}."
         )
-    posterior = integrate_model(model)
-    cloud, row = posterior.integral.density.cloud(), [p.name for p in model.reported].index(name)
-    return Nodes(model.report(posterior.theta(cloud.points))[row, :, None], cloud.weights)
+    result = Result(model, posterior := integrate_model(model), model.request)
+    cloud, row = (
+        posterior.integral.density.cloud(),
+        [p.name for p in model.reported].index(scale.parameters[0].name),
+    )
+    points = draw_points(
+        result, int(np.clip(1 / model.cost, 500, _EXACT_DRAWS)), model.request.seed
+    )
+    values = np.vstack(
+        [v for _, (v,) in joint_draws(result, points, [model.ask(term, slice(0, 1))], 0)]
+    )
+    nodes = Nodes(model.report(posterior.theta(cloud.points))[row, :, None], cloud.weights)
+    return nodes, Trace(model.report(posterior.theta(points))[row], values[:, 0], nowhere)
 
 
 def _advice(
@@ -133,13 +149,20 @@ def funnel(
         raise InputError("A funnel needs a group term whose SD is not known.")
     name = choice("parameter", parameter or next(iter(scales)), scales)
     block, column = scales[name]
-    exact = _exact_scale(model, joint, name)
+    own = joint.parts.blocks[block]
+    terms = [
+        t
+        for t in model.terms
+        if t.factor == own.factor and (t.quantity == "sigma") == (own.columns is None)
+    ]
+    term = terms[column + (own.columns.start if own.columns else 0)]
+    exact, exact_draws = _exact(model, joint, block, column, term)
     low, median = weighted_quantiles(
         exact.points[:, 0], exact.weights, np.array([_NECK_SHARE, 0.5])
     )
     neck = neck or float(low)
 
-    scale = joint.parts.blocks[block].scales[column]
+    scale = own.scales[column]
     if prior_only or not has_nuts():  # no pilot: the exact median serves
         scale.guess = float(median)
         joint = Joint(joint.parts, prior_only)
@@ -154,16 +177,19 @@ def funnel(
         )
         sampled = Sampled(joint, run.points.reshape(-1, joint.dimension))
         values = sampled.report(sampled.thetas)[[p.name for p in sampled.reported].index(name)]
-        traces[form] = Trace(
-            values, sampled.effects[:, joint.spans[block].start + column], run.diverging.ravel()
-        )
+        first = sampled.effects[:, joint.spans[block].start + column]
+        if not prior_only:
+            first = sampled.draw(
+                sampled.thetas, [sampled.ask(term, slice(0, 1))], np.random.default_rng(0)
+            )[0][:, 0]
+        traces[form] = Trace(values, first, run.diverging.ravel())
         # The slowest of the hyperparameters and the groups' own values sets the pace.
-        own = sampled.draw(
+        groups = sampled.draw(
             sampled.thetas,
             [sampled.ask(t, slice(0, 200)) for t in sampled.terms],
             np.random.default_rng(0),
         )
-        watched = np.hstack([sampled.coordinates, *own]).T.reshape(-1, *run.diverging.shape)
+        watched = np.hstack([sampled.coordinates, *groups]).T.reshape(-1, *run.diverging.shape)
         ess = float(chains.bulk_ess(watched).min())
         rows.append(
             {
@@ -180,7 +206,7 @@ def funnel(
     table = pl.DataFrame(rows)
     notes, flagged = _advice(table, joint, block, name)
     label = model.data.factors[joint.parts.blocks[block].factor].labels[0]
-    detail = FunnelDetail(name, label, neck, exact, traces)
+    detail = FunnelDetail(name, label, neck, exact_draws, traces)
     return Diagnosis(
         table, [f"The neck is {plain(name)} below {neck:.3g}.", *notes], flagged, detail
     )

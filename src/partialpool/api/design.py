@@ -71,7 +71,7 @@ def study(
         diagnosis = studying.study(
             simulator, whole("replicates", replicates, 2), by, level, collapse
         )
-    return Findings(diagnosis, simulator.pandas)
+    return Findings(diagnosis, simulator.pandas, "study")
 
 
 def compare(*fits: Fit | Mapping[str, Fit] | list[Fit], factor: str | None = None) -> Findings:

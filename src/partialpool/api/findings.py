@@ -1,13 +1,19 @@
 """A diagnosis as users get it."""
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import polars as pl
 
 from partialpool.analysis.findings import Diagnosis
+from partialpool.api.plots import draw
 from partialpool.data.output import to_pandas
+from partialpool.errors import InputError
 from partialpool.present.summary import diagnosis_text
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 Table: TypeAlias = Any  # pandas if pandas came in, else Polars
 
@@ -22,6 +28,7 @@ class Findings:
 
     _diagnosis: Diagnosis
     _pandas: bool = False
+    _picture: str = ""
 
     @property
     def table(self) -> Table:
@@ -36,6 +43,17 @@ class Findings:
     def flagged(self) -> list[str]:
         """The names of what deserves attention; empty if all is well."""
         return list(self._diagnosis.flagged)
+
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
+        """A picture of a check, a sensitivity, a study or a funnel."""
+        if not self._picture:
+            raise InputError("These findings have no picture. Print them, or use their table.")
+        return draw(f"findings.{self._picture}", self._diagnosis, ax)
+
+    def _repr_html_(self) -> str:
+        from partialpool.present.html import diagnosis_html
+
+        return diagnosis_html(self._diagnosis)
 
     def __repr__(self) -> str:
         return diagnosis_text(self._diagnosis)

@@ -1,9 +1,11 @@
 """`fit` and `Fit`: what users call."""
 
+import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -20,6 +22,9 @@ from partialpool.analysis.notes import all_notes
 from partialpool.analysis.predict import predict, predictive_draws
 from partialpool.analysis.sensitivity import Alternatives, sensitivity
 from partialpool.api.findings import Findings, Table, as_table
+from partialpool.api.plots import Plots
+from partialpool.data.files import input_paths
+from partialpool.data.output import check_destination, write_whole
 from partialpool.errors import AccuracyWarning, DataWarning
 from partialpool.inference.draws import draw_table
 from partialpool.inference.methods import fit_data
@@ -41,8 +46,8 @@ class Fit:
     def _table(self, table: pl.DataFrame) -> Table:
         return as_table(table, self._result.model.data.origin.pandas)
 
-    def _findings(self, diagnosis: Diagnosis) -> Findings:
-        return Findings(diagnosis, self._result.model.data.origin.pandas)
+    def _findings(self, diagnosis: Diagnosis, picture: str = "") -> Findings:
+        return Findings(diagnosis, self._result.model.data.origin.pandas, picture)
 
     def _term(self, term: str | None, factor: str | None) -> Term:
         return find_term(self._result.model, term, factor)
@@ -148,7 +153,7 @@ class Fit:
     def check(self) -> Findings:
         """Look for wild groups, heavy tails, unequal noise, extra variation and curvature."""
         with progress("Checking"):
-            return self._findings(check(self._result))
+            return self._findings(check(self._result), "checks")
 
     def loo(self, factor: str | None = None) -> Findings:
         """Predict each group from all the others. By default, the factor with the fewest groups."""
@@ -165,7 +170,7 @@ class Fit:
     def sensitivity(self, priors: Alternatives | None = None, level: float = 0.95) -> Findings:
         """How everything moves under other priors: a list of `priors` dicts, or a dict that names them."""
         with progress("Trying priors"):
-            return self._findings(sensitivity(self._result, priors, level))
+            return self._findings(sensitivity(self._result, priors, level), "sensitivity")
 
     def to_arviz(self, n: int = 4000) -> Any:
         """`n` draws as ArviZ data, with the groups' labels as coordinates; for NUTS, its chains."""
@@ -205,6 +210,26 @@ class Fit:
     def summary(self, level: float = 0.95, rows: int | None = 12, notes: bool = True) -> str:
         """The printed summary, with at most `rows` groups for each term."""
         return summary(self._result, level, rows, self._notes if notes else ())
+
+    @property
+    def plot(self) -> Plots:
+        """Pictures, such as `fit.plot.forest()`."""
+        return Plots(self._result)
+
+    def report(self, path: str | os.PathLike[str], level: float = 0.95) -> None:
+        """Write one self-contained HTML file, to hand to a colleague."""
+        from partialpool.present.report import report  # loads matplotlib
+
+        source, path = self._result.model.data.origin.path, Path(path).expanduser()
+        check_destination(path, input_paths(source or ""), [".html", ".htm"])
+        with progress("Writing the report"):
+            page = report(self._result, self._notes, level)
+        write_whole(path, lambda draft: draft.write_text(page, "utf-8"))
+
+    def _repr_html_(self) -> str:
+        from partialpool.present.html import notebook
+
+        return notebook(self._result, self._notes)
 
     def __repr__(self) -> str:
         return self.summary()

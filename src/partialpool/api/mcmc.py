@@ -1,6 +1,6 @@
 """For people who sample: the joint density, and the funnel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -119,8 +119,8 @@ def funnel(
             True,
         )
         options["priors"] = options.get("priors") or {"sd": "log_normal(0, 1.5)"}
-    request = make_request(formula or "", **options | {"method": "bayes"})
+    request = replace(make_request(formula or "", **options), method="bayes")
     reduced = reduce(request, data)
     with progress("Sampling"):
         diagnosis = run(request, reduced, sampler, prior_only, draws, step, neck, parameter)
-    return Findings(diagnosis, reduced.origin.pandas)
+    return Findings(diagnosis, reduced.origin.pandas, "funnel")

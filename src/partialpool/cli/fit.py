@@ -1,12 +1,21 @@
 """partialpool fit"""
 
 from dataclasses import asdict
+from pathlib import Path
 
 from partialpool.cli.options import ROWS, Data, Formula, Model, Output
+from partialpool.data.files import input_paths
+from partialpool.data.output import check_destination
 
 
 def fit(
-    data: Data, formula: Formula, /, *, model: Model = Model(), output: Output = Output()
+    data: Data,
+    formula: Formula,
+    /,
+    *,
+    report: Path | None = None,
+    model: Model = Model(),
+    output: Output = Output(),
 ) -> None:
     """Estimate each group's value, with an interval.
 
@@ -16,8 +25,13 @@ def fit(
     partialpool fit rats.csv "tumours | trials(rats) ~ (1 | experiment)" \\
         --family beta-binomial --prior "dispersion=flat" --out groups.csv
     ```
+
+    Args:
+        report: Also write a self-contained .html report.
     """
     output.check(data)
+    if report is not None:
+        check_destination(report, input_paths(data), [".html", ".htm"])
     fitted = model.fit(data, formula)
     groups = fitted.groups(output.level)
     document = {
@@ -27,4 +41,6 @@ def fit(
         "notes": fitted.notes,
     }
     text = fitted.summary(output.level, ROWS, notes=False) if output.format == "table" else ""
+    if report is not None:
+        fitted.report(report, output.level)
     output.emit(text, groups, document)

@@ -3,13 +3,14 @@
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from cyclopts import App, CycloptsError
+from cyclopts import App, CycloptsError, Group
 
 from partialpool.cli import answers, trust
 from partialpool.cli.fit import fit
 from partialpool.cli.mcmc import funnel
+from partialpool.cli.plot import plot
 from partialpool.errors import InputError
 from partialpool.version import __version__
 
@@ -25,24 +26,22 @@ app = App(
     """,
     result_action="return_value",
 )
-for position, command in enumerate(
-    (
-        fit,
+_COMMANDS: dict[str, list[Callable[..., None]]] = {
+    "Fit": [fit, plot],
+    "Answers": [
         answers.predict,
         answers.rank,
         answers.contrast,
         answers.probability,
         answers.crossing,
-        trust.check,
-        trust.loo,
-        trust.compare,
-        trust.sensitivity,
-        trust.study,
-        trust.simulate,
-        funnel,
-    )
-):
-    app.command(command, sort_key=position)
+    ],
+    "Trust": [trust.check, trust.loo, trust.compare, trust.sensitivity, funnel],
+    "Design": [trust.study, trust.simulate],
+}
+for heading, commands in _COMMANDS.items():
+    group = Group.create_ordered(heading)
+    for command in commands:
+        app.command(command, group=group)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

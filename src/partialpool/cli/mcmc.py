@@ -1,6 +1,6 @@
 """partialpool funnel"""
 
-from typing import Literal
+from typing import Any, Literal
 
 from partialpool.api import mcmc
 from partialpool.cli.options import Data, Formula, Model, Output
@@ -36,7 +36,12 @@ def funnel(
         parameter: Which SD to watch.
     """
     output.check(data or "")
-    settings = {"sampler": sampler, "prior_only": prior_only, "draws": draws, "step": step}
+    settings: dict[str, Any] = {
+        "sampler": sampler,
+        "prior_only": prior_only,
+        "draws": draws,
+        "step": step,
+    }
     output.findings(
         mcmc.funnel(formula, data, neck=neck, parameter=parameter, **settings, **model.keywords())
     )

@@ -14,7 +14,7 @@ from cyclopts import Parameter
 from partialpool.api.findings import Findings
 from partialpool.api.fitted import Fit, fit
 from partialpool.data.files import input_paths
-from partialpool.data.output import check_destination, csv_text, json_text, write_table
+from partialpool.data.output import check_destination, csv_text, json_text, write_table, write_whole
 from partialpool.errors import AccuracyWarning, DataWarning, InputError, quoted
 from partialpool.present.summary import note_lines
 from partialpool.present.text import table_lines
@@ -48,6 +48,21 @@ def parse_pairs(
         with suppress(ValueError):
             found[name] = float(value) if numbers else value
     return found
+
+
+def print_notes(notes: Sequence[str]) -> None:
+    for line in note_lines(notes):
+        print(line, file=sys.stderr)
+
+
+def check_picture(path: Path, *inputs: str) -> None:
+    check_destination(
+        path, [p for name in inputs for p in input_paths(name)], [".png", ".svg", ".pdf"]
+    )
+
+
+def save_picture(figure: Any, path: Path) -> None:
+    write_whole(path, lambda draft: figure.savefig(draft, dpi=180))
 
 
 @Parameter(name="*", group="Model", negative=())
@@ -116,9 +131,7 @@ class Output:
         else:
             sys.stdout.write(csv_text(table) if self.format == "csv" else json_text(document))
         sys.stdout.flush()
-        said = notes_in_text and self.format == "table"
-        for line in note_lines(() if said else tuple(document["notes"])):
-            print(line, file=sys.stderr)
+        print_notes(() if notes_in_text and self.format == "table" else document["notes"])
 
     def findings(self, findings: Findings) -> None:
         document = {"table": findings.table, "flagged": findings.flagged, "notes": findings.notes}

@@ -1,7 +1,6 @@
 """Cells to numbers or labels. An empty cell becomes null; a cell that is neither is refused."""
 
 from dataclasses import dataclass, replace
-from datetime import datetime
 from typing import Any
 
 import narwhals as nw
@@ -11,11 +10,11 @@ from partialpool.data.source import ROW, Frame, Origin, Source, collect
 from partialpool.errors import InputError, quoted
 
 MISSING_WORDS = ["NA", "NaN", "nan", "N/A", "n/a", "#N/A", "NULL", "null"]
-_ISO_DATE = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}([T ][0-9]{2}:[0-9]{2}(:[0-9]{2}([.][0-9]+)?)?Z?)?$"
+_ISO_DATE = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}(?:[T ][0-9]{2}:[0-9]{2}(?::[0-9]{2}(?:[.][0-9]+)?)?Z?)?$"
 _DATE_LIKE = (
     r"^([0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]{1,4}([T ][0-9].*)?|[0-9]{1,2}-[A-Za-z]{3}-[0-9]+)$"
 )
-_MICROSECONDS_A_DAY = 86_400e6
+_MICROSECONDS_A_DAY, _ORDINAL_OF_1970 = 86_400e6, 719_163
 
 
 def totals(frame: Frame, conditions: list[nw.Expr]) -> list[int]:
@@ -28,6 +27,26 @@ def totals(frame: Frame, conditions: list[nw.Expr]) -> list[int]:
 
 def first_row(frame: Frame, condition: nw.Expr) -> dict[str, Any]:
     return collect(frame.filter(condition).head(1)).row(0, named=True)
+
+
+def _days(moment: nw.Expr) -> nw.Expr:
+    """Since 1970, from the calendar: no difference of timestamps works on every engine."""
+    parts = moment.dt
+    year, day, hour, minute, second, micro = (
+        part.cast(nw.Float64)
+        for part in (
+            parts.year() - 1,
+            parts.ordinal_day(),
+            parts.hour(),
+            parts.minute(),
+            parts.second(),
+            parts.microsecond(),
+        )
+    )
+    leaps = (year / 4).floor() - (year / 100).floor() + (year / 400).floor()
+    return (year * 365 + leaps + day - _ORDINAL_OF_1970) + (
+        hour + (minute + (second + micro / 1e6) / 60) / 60
+    ) / 24
 
 
 @dataclass(frozen=True)
@@ -76,10 +95,7 @@ class Column:
             )
             column = text.str.to_datetime("%Y-%m-%d %H:%M:%S%.f")
         if self.is_date:
-            column = column.cast(nw.Datetime("us")) if self.dtype == nw.Date else column
-            return (column - nw.lit(datetime(1970, 1, 1))).dt.total_microseconds().cast(
-                nw.Float64
-            ) / _MICROSECONDS_A_DAY
+            return _days(column.cast(nw.Datetime("us")) if self.dtype == nw.Date else column)
         if self.dtype == nw.Duration:
             return column.dt.total_microseconds().cast(nw.Float64) / _MICROSECONDS_A_DAY
         if self.is_text:

@@ -66,7 +66,7 @@ def _records(text: str, separator: str) -> Any:
 def _layout(text: str, wanted: Sequence[str]) -> tuple[str, list[list[str]], int]:
     """The separator under which the formula's names are found, the first rows, and the header's place."""
     lines = "".join(islice(io.StringIO(text[:1_000_000], newline=""), HEAD_ROWS))
-    heads = {
+    heads: dict[str, list[list[str]]] = {
         separator: [
             next(_records(line[:100_000], separator), []) for line in io.StringIO(lines, newline="")
         ]

@@ -63,7 +63,8 @@ def read_grid(numbered: Iterable[tuple[int, list[str]]], path: str, wanted: Sequ
     while header and not header[-1]:
         header.pop()
     used, width = match_columns(wanted, header), len(header)
-    kept, lines, after_gap = [], [], 0
+    kept: list[list[str]] = []
+    lines, after_gap = [], 0
     for line, row in rows:
         if not "".join(row).strip():
             after_gap = len(kept)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import narwhals as nw
 import polars as pl
 
-_SIGN, _EXPONENT = "[-+\N{MINUS SIGN}]?", "([eE][-+]?[0-9]+)?"
+_SIGN, _EXPONENT = "[-+\N{MINUS SIGN}]?", "(?:[eE][-+]?[0-9]+)?"
 _SPACES = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 AMBIGUOUS = rf"^{_SIGN}[1-9][0-9]{{0,2}}[.,][0-9]{{3}}$"
 # What a person would call a number, whether or not it can be read: 1,234 or 12% or $5 or 12:30.
@@ -14,7 +14,7 @@ NUMBER_LIKE = rf"^[(<>$€£¥₩]?\s*{_SIGN}[$€£¥₩]?[.,]?[0-9][0-9.,:{_SP
 
 
 def _grouped(mark: str) -> str:
-    return f"[1-9][0-9]{{0,2}}({mark}[0-9]{{3}})+"
+    return f"[1-9][0-9]{{0,2}}(?:{mark}[0-9]{{3}})+"
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Notation:
     @property
     def pattern(self) -> str:
         point = f"[{self.decimal}]"
-        whole = f"([0-9]+|{_grouped(self.thousands)})" if self.thousands else "[0-9]+"
-        return f"^{_SIGN}({whole}({point}[0-9]*)?|{point}[0-9]+){_EXPONENT}$"
+        whole = f"(?:[0-9]+|{_grouped(self.thousands)})" if self.thousands else "[0-9]+"
+        return f"^{_SIGN}(?:{whole}(?:{point}[0-9]*)?|{point}[0-9]+){_EXPONENT}$"
 
     def standard(self, text: nw.Expr) -> nw.Expr:
         """Text that matches `pattern`, as Python would write it."""

@@ -63,7 +63,7 @@ def assemble(request: Request, table: Table, rows: Rows) -> Reduced:
     groups = [encode_keys([encoded[key] for key in effects.keys]) for effects in design.effects]
     categories = {v: encoded[name][1] for v, name in table.coding.categorical.items()}
     codes = [code for _, code in groups]
-    constants = rows.count * log_constants(rows.y, rows.size, request.observes)
+    constants: Floats = rows.count * log_constants(rows.y, rows.size, request.observes)
     squares: Floats = np.zeros(0)
     if request.observes != "measurements":
         rows, squares, constants, kept = _merge_counts(

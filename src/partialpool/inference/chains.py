@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from partialpool.arrays import Floats
+from partialpool.arrays import Bools, Floats
 from partialpool.integrate.target import CHECKED, NORMAL_WIDTH
 
 
@@ -18,7 +18,7 @@ def _variances(halves: Floats) -> tuple[Floats, Floats]:
     return within, within * (n - 1) / n + halves.mean(axis=-1).var(axis=-1, ddof=1)
 
 
-def ess(draws: Floats) -> Floats:
+def ess(draws: Floats | Bools) -> Floats:
     """The effective sample size of the mean. Draws that never vary count in full."""
     halves = _halves(draws.astype(np.float64))
     n, size = halves.shape[-1], halves.shape[-1] * halves.shape[-2]
@@ -30,7 +30,7 @@ def ess(draws: Floats) -> Floats:
     correlations[..., 0] = 1
     pairs = np.minimum.accumulate(correlations[..., ::2] + correlations[..., 1::2], axis=-1)
     time = np.maximum(2 * np.maximum(pairs, 0).sum(axis=-1) - 1, 1 / np.log10(size))
-    return np.where(overall > 0, size / time, size)
+    return np.asarray(np.where(overall > 0, size / time, size))
 
 
 def normal_scores(draws: Floats) -> Floats:
@@ -39,7 +39,7 @@ def normal_scores(draws: Floats) -> Floats:
         (np.searchsorted(s, row) + np.searchsorted(s, row, "right")) / 2
         for row, s in zip(flat, np.sort(flat), strict=True)
     ]
-    return ndtri(np.reshape(ranks, draws.shape) / flat.shape[1])
+    return np.asarray(ndtri(np.reshape(ranks, draws.shape) / flat.shape[1]))
 
 
 def bulk_ess(draws: Floats) -> Floats:

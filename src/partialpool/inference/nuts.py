@@ -21,6 +21,7 @@ CHAINS, FIRST_DRAWS = 4, 1000
 MAX_DRAWS = 100_000  # over all chains
 MAX_NUMBERS = 250_000_000  # draws times coordinates
 MAX_WORK = 2e10  # gradients times (rows + 1,000)
+_LOW_RANK_UP_TO = 600  # coordinates; it learns the correlations between factors, at a cubic cost
 _TARGETS = (0.9, 0.98)  # of the acceptance; the second answers divergences
 
 
@@ -47,14 +48,17 @@ class Draws:
 
 
 def _judge(model: Sampled, run: Run) -> Accuracy:
-    """By the free parameters and a few groups of each term."""
+    """By the free parameters and a few groups of each term, on the link's scale."""
     rng = np.random.default_rng(0)
     asks = [
         model.ask(term, np.unique(pick(model.groups(term), model.traits(term))[0]))
         for term in model.terms
     ]
+    linear = [
+        replace(ask, quantity="linear") if ask.quantity == "response" else ask for ask in asks
+    ]
     watched = [model.report(model.thetas)[[p.free for p in model.reported]]]
-    watched += [values.T for values in model.draw(model.thetas, asks, rng)]
+    watched += [values.T for values in model.draw(model.thetas, linear, rng)]
     draws = np.vstack(watched).reshape(-1, *run.diverging.shape)
     return Accuracy(
         "nuts",
@@ -81,7 +85,9 @@ def sample_model(family: Family, reason: str = "") -> tuple[Family, Posterior]:
     tuned(joint, request.parameterization, request.seed)
     draws, targets, work = FIRST_DRAWS, list(_TARGETS), 0.0
     while True:
-        run = nuts(joint, CHAINS, draws, request.seed, 600, targets[0])
+        run = nuts(
+            joint, CHAINS, draws, request.seed, 600, targets[0], joint.dimension <= _LOW_RANK_UP_TO
+        )
         model = Sampled(joint, run.points.reshape(-1, joint.dimension), family.obstacle)
         accuracy = _judge(model, run)
         spent = run.evaluations * (len(family.data.y) + 1000)

@@ -71,7 +71,8 @@ class Result:
         if (level, pooling) not in self._last_groups:
             summaries = [s for posterior in posteriors for s in term_summaries(posterior, wanted)]
             table = group_table(self.model, self.posterior.centre, summaries, self._pooled)
-            self._last_groups.clear()
+            if len(self._last_groups) >= 2:
+                del self._last_groups[next(iter(self._last_groups))]
             self._last_groups[level, pooling] = table
         return self._last_groups[level, pooling].clone()
 

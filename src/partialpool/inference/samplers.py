@@ -30,7 +30,13 @@ def has_nuts() -> bool:
 
 
 def nuts(
-    joint: Joint, chains: int, draws: int, seed: int, tune: int = 400, target: float = 0.8
+    joint: Joint,
+    chains: int,
+    draws: int,
+    seed: int,
+    tune: int = 400,
+    target: float = 0.8,
+    low_rank: bool = False,
 ) -> Run:
     """The only use of nutpie. `target` is the acceptance that the step size aims for."""
     if not has_nuts():
@@ -58,6 +64,7 @@ def nuts(
         "tune": tune,
         "target_accept": target,
         "cores": cores,
+        "low_rank_modified_mass_matrix": low_rank,
     }
     running = nutpie.sample(
         model, seed=seed + 1, save_warmup=False, progress_bar=False, blocking=False, **options

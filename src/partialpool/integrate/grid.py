@@ -120,7 +120,7 @@ class Grid:
         return max(1, int(min(max(4, math.ceil(axis.step / math.sqrt(self.tolerance / 4))), most)))
 
     @cached_property
-    def _cells(self) -> tuple[Floats, Floats]:
+    def cells(self) -> tuple[Floats, Floats]:
         """Points and masses of the fine cells, shaped as the grid."""
         fine = np.maximum(self.log_mass - self.log_mass.max(), -_FLOOR)
         for a, axis in enumerate(self.axes):
@@ -129,12 +129,12 @@ class Grid:
         return points, normalised(fine)[0]
 
     def cloud(self) -> Nodes:
-        points, mass = self._cells
+        points, mass = self.cells
         kept = mass.ravel() > 1e-12
         return Nodes(points[kept], mass.ravel()[kept])
 
     def summarise(self, function: Function, probabilities: Sequence[float]) -> Floats:
-        points, mass = self._cells
+        points, mass = self.cells
         kept = mass > 1e-12
         quantiles = []
         for values in function(points).reshape(-1, *mass.shape):
@@ -147,7 +147,7 @@ class Grid:
         return np.hstack([moments, np.reshape(quantiles, (-1, len(probabilities)))])
 
     def draw(self, count: int, rng: np.random.Generator) -> Floats:
-        mass = self._cells[1]
+        mass = self.cells[1]
         cells = np.unravel_index(rng.choice(mass.size, count, p=mass.ravel()), mass.shape)
         return np.column_stack(
             [

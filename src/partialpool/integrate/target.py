@@ -26,7 +26,9 @@ class Nodes:
     def spaced(self, count: int) -> Ints:
         """Some nodes that, equally weighted, roughly stand for all."""
         cumulative = np.cumsum(np.maximum(self.weights, 0))
-        return np.searchsorted(cumulative, (np.arange(count) + 0.5) * cumulative[-1] / count)
+        return np.asarray(
+            np.searchsorted(cumulative, (np.arange(count) + 0.5) * cumulative[-1] / count)
+        )
 
 
 @dataclass(frozen=True)

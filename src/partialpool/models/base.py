@@ -149,6 +149,24 @@ class Model(ABC):
         """Numbers (J,) whose extremes mark the groups that are hardest to integrate."""
         return [self.data.factors[term.factor].rows.astype(float)]
 
+    def check(self, scales: Sequence[Sequence[Parameter]]) -> None:
+        """Refuses priors on nothing, lone groups and improper posteriors. `scales` is by factor."""
+        given = [p for p in self.parameters if p.prior is not None]
+        classes = dict.fromkeys(p.group for p in given if p.group)
+        self.request.priors.check_keys([*(p.name for p in given), *classes])
+        for factor, parameters in zip(self.data.factors, scales, strict=True):
+            if len(factor) == 1 and any(p.free for p in parameters):
+                raise InputError(
+                    f"{quoted(factor.name)} has only one group, {quoted(factor.labels[0])}, so there "
+                    "is nothing to pool. Add data from other groups, or remove the group term."
+                )
+        for tail in self.tails if self.request.method not in PLUG_INS else ():
+            if tail.bound <= 0:
+                raise InputError(
+                    f"The posterior is improper: these data can't bound {listing(tail.names)} under "
+                    "a flat prior. Leave that prior out, to get the default, or give a proper one."
+                )
+
 
 class Family(Model):
     """A model that a user can fit."""
@@ -225,21 +243,3 @@ class Family(Model):
     def james_stein(self) -> Floats:
         """theta (1, D)"""
         raise InputError("james-stein is for normal estimates with equal errors. Use method='ml'.")
-
-    def check(self, scales: Sequence[Sequence[Parameter]]) -> None:
-        """Refuses priors on nothing, lone groups and improper posteriors. `scales` is by factor."""
-        given = [p for p in self.parameters if p.prior is not None]
-        classes = dict.fromkeys(p.group for p in given if p.group)
-        self.request.priors.check_keys([*(p.name for p in given), *classes])
-        for factor, parameters in zip(self.data.factors, scales, strict=True):
-            if len(factor) == 1 and any(p.free for p in parameters):
-                raise InputError(
-                    f"{quoted(factor.name)} has only one group, {quoted(factor.labels[0])}, so there "
-                    "is nothing to pool. Add data from other groups, or remove the group term."
-                )
-        for tail in self.tails if self.request.method not in PLUG_INS else ():
-            if tail.bound <= 0:
-                raise InputError(
-                    f"The posterior is improper: these data can't bound {listing(tail.names)} under "
-                    "a flat prior. Leave that prior out, to get the default, or give a proper one."
-                )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from partialpool.arrays import Floats, Index, Ints, sum_by
+from partialpool.arrays import Bools, Floats, Index, Ints, sum_by
 from partialpool.data.labels import distinct
 from partialpool.integrate.cubics import cubic_weights
 from partialpool.models import inner
@@ -23,7 +23,9 @@ def _stencils(values: Floats, whole: bool = True) -> tuple[Floats, sparse.csr_ar
     lowest = cell.min() - 1
     weights = np.where(exact, [[1], [0], [0], [0]], cubic_weights(position - cell))
     places = np.where(exact, values, cell - 1 - lowest + _EXACT_BELOW).astype(np.int64)
-    grid = np.append(np.arange(_EXACT_BELOW), np.exp(_LOG_STEP * np.arange(lowest, cell.max() + 3)))
+    grid = np.append(
+        np.arange(float(_EXACT_BELOW)), np.exp(_LOG_STEP * np.arange(lowest, cell.max() + 3))
+    )
     entries = (
         weights.T.ravel(),
         (places[:, None] + np.arange(4)).ravel(),
@@ -87,9 +89,14 @@ class Grouped:
     def take(self, groups: Index) -> "Grouped":
         """A negative group has no rows."""
         rows: Index
+        seen: Bools
         if isinstance(groups, slice):
             starts = self.starts[groups.start : groups.stop + 1]
-            rows, starts, seen = slice(starts[0], starts[-1]), starts - starts[0], np.ones(1)
+            rows, starts, seen = (
+                slice(starts[0], starts[-1]),
+                starts - starts[0],
+                np.ones(1, dtype=bool),
+            )
         else:
             seen, groups = groups >= 0, np.maximum(groups, 0)
             lengths = (self.starts[groups + 1] - self.starts[groups]) * seen

@@ -156,7 +156,8 @@ class Glm(MixedModel):
         """gamma; each node's precisions (K, L); and their log weights, with the normal's constant."""
         gamma, (root,), _ = self.unpack(theta)
         variance = np.maximum(root[:, 0], _LEAST_SD) ** 2
-        scales, log_weights = np.ones(1), np.zeros(1)
+        scales: Floats = np.ones(1)
+        log_weights: Floats = np.zeros(1)
         if df := self.request.effects_df:
             farthest = (8 + np.ptp(self.coefficients.offset)) / self.centrings[0].spreads[0]
             scales, log_weights = student_scales(df, farthest**2 / variance.min(), self.fineness)
@@ -182,7 +183,7 @@ class Glm(MixedModel):
                 if self.counted.bounded
                 else np.exp(eta)
             )
-            return -np.einsum("kr,r->k", means, size)
+            return np.asarray(-np.einsum("kr,r->k", means, size))
 
         def collapsed(task: tuple[slice, slice]) -> Floats:
             groups, repeats = self.summed

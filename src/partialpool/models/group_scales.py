@@ -5,7 +5,7 @@ residuals have the covariance s I + kappa R Sigma R'. One rotation makes that di
 s and kappa.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
@@ -88,6 +88,14 @@ class GroupFits:
         spreads = np.einsum("abkm,abkm->akm", both[:, :q], both[:, :q])
         return cls(r, root, left, both[:, :q], both[:, q], spreads, squares, rows)
 
+    def in_one_row(self) -> "GroupFits":
+        """With K = 1, for `log_terms` alone: NumPy is slow where the last axis is short."""
+        rows, q = np.broadcast_to(self.rows, self.squares.shape).ravel(), len(self.r)
+        left, spreads = self.turned_left.reshape(q, 1, -1), self.spreads.reshape(q, 1, -1)
+        return replace(
+            self, turned_left=left, spreads=spreads, squares=self.squares.reshape(1, -1), rows=rows
+        )
+
     def log_terms(self, nodes: InnerNodes) -> Floats:
         """(K, L, M): the log likelihood, without its constant, plus the nodes' log weights."""
         noise = nodes.noise
@@ -123,7 +131,7 @@ def student_nodes(fits: GroupFits, variance: Floats, df: float, fineness: float)
     scales, log_weights = student_scales(
         df, outlier, fineness * np.sqrt(1 + (len(fits.r) - 1) / df)
     )
-    return InnerNodes(variance[..., None], 1 / scales[None, :, None], log_weights[None, :, None])
+    return InnerNodes(variance[:, None], 1 / scales[None, :, None], log_weights[None, :, None])
 
 
 def noise_nodes(fits: GroupFits, variance: Floats, spread: Floats, fineness: float) -> InnerNodes:
@@ -140,10 +148,10 @@ def noise_nodes(fits: GroupFits, variance: Floats, spread: Floats, fineness: flo
     weakest = np.maximum(weakest, 1e-6)
     high = np.minimum(high, np.log(rate / weakest) + gamma_reach(weakest, fineness)[0])
     high = np.minimum(high, low + 150)
-    # A few wild nodes must not set the count for all; a step twice too long still errs by under 1%.
-    needed = np.nan_to_num((high - low) / gamma_step(shape, fineness)).max(axis=1)
+    # A few wild cases must not set the count for all; a step twice too long still errs by under 1%.
+    needed = np.nan_to_num((high - low) / gamma_step(shape, fineness))
     count = int(
-        np.clip(max(np.quantile(needed, 0.7), needed.max() / 2) + 2, 9, _MOST_NODES * fineness)
+        np.clip(max(np.quantile(needed, 0.9), needed.max() / 2) + 2, 9, _MOST_NODES * fineness)
     )
     step = (high - low) / (count - 1)
     t = low[:, None] + np.arange(count)[:, None] * step[:, None]
@@ -153,5 +161,5 @@ def noise_nodes(fits: GroupFits, variance: Floats, spread: Floats, fineness: flo
         0.5 * np.log(k / (2 * np.pi)) - stirling_remainder(k),
         safe * np.log(safe) - safe - gammaln(safe),
     )
-    log_weights = (constant + np.log(step))[:, None] - k[..., None] * (t + np.expm1(-t))
-    return InnerNodes(variance[..., None] * np.exp(t), np.ones((1, 1, 1)), log_weights)
+    log_weights = (constant + np.log(step))[:, None] - k[:, None] * (t + np.expm1(-t))
+    return InnerNodes(variance[:, None] * np.exp(t), np.ones((1, 1, 1)), log_weights)

@@ -7,7 +7,7 @@ on equally spaced nodes, laid in blocks outwards from the mode until f has dropp
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,7 +55,7 @@ class _Group(NamedTuple):
 
 
 @helper
-def _group(rows: Rows, k: int, j: int, precision: float) -> _Group:
+def _group(rows: Rows, k: Any, j: Any, precision: Any) -> _Group:
     first, last = rows.starts[j], rows.starts[j + 1]
     level = steepest = largest = start = 0.0
     for r in range(first, last):
@@ -200,8 +200,8 @@ def summaries(rows: Rows, precisions: Floats, shift: Floats, scale: Floats, out:
             2 * scale[j] if group.pull == 0 and (group.last > group.first or rows.logistic) else 0.0
         )
         cap = -2 * shift[k, j] if rows.logistic else np.inf  # a proportion stops at one
-        first, last, mode, step, log_mass = _cover(rows, group, tilt, cap, work)
-        centre = math.exp(min(shift[k, j] + scale[j] * mode, 700.0))
+        first, last, mode, step, log_mass = _cover(rows, group, float(tilt), float(cap), work)
+        centre = math.exp(min(float(shift[k, j] + scale[j] * mode), 700.0))
         centre = centre / (1 + centre) if rows.logistic else centre
         mass = m1 = m2 = m3 = m4 = v1 = v2 = 0.0  # sums of powers, about the mode and its value
         for block in range(first, last + 1):

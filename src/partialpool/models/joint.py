@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -22,12 +23,16 @@ _POPULATIONS = {
 _LIKELIHOODS = {"identity": kernel.GAUSSIAN, "logit": kernel.LOGISTIC, "log": kernel.POISSON}
 
 
-def _tabulate(log_density: Callable[[Floats], Floats]) -> Floats:
+def _tabulate(
+    log_density: Callable[[Floats], Floats], centre: float = 0, scale: float = 1
+) -> Floats:
     """(n, 2): values, and slopes for one step, at equal steps in asinh of the argument."""
     count = round(2 * kernel.PRIOR_REACH / kernel.PRIOR_STEP) + 1
     t, nudge = np.linspace(-kernel.PRIOR_REACH, kernel.PRIOR_REACH, count), 1e-3 * kernel.PRIOR_STEP
     with np.errstate(all="ignore"):
-        below, at, above = (log_density(np.sinh(t + shift)) for shift in (-nudge, 0, nudge))
+        below, at, above = (
+            log_density(centre + scale * np.sinh(t + shift)) for shift in (-nudge, 0, nudge)
+        )
         return np.column_stack([at, (above - below) * 500])
 
 
@@ -58,7 +63,8 @@ class Joint:
     @cached_property
     def information(self) -> list[Floats]:
         """(q, q, J) for each block: what a group's rows say of its effects, at unit noise."""
-        data, link, found = self.model.data, self.parts.link.name, []
+        data, link = self.model.data, self.parts.link.name
+        found: list[Floats] = []
         for block, (groups, _) in zip(self.parts.blocks, self.shapes, strict=True):
             codes = data.linear.codes[block.factor]
             if block.columns is None:
@@ -109,6 +115,9 @@ class Joint:
             self.centering[span].reshape(shape)[:, [s.prior.known == 0 for s in block.scales]] = 0
         vars(self).pop("arguments", None)
 
+    def _along(self, direction: Floats, steps: Floats) -> Floats:
+        return self.space.log_prior(self.start + steps[:, None] * direction)
+
     def _priors(self) -> tuple[Floats, Floats, float]:
         """Each prior's table, the affine map to its argument, and a constant."""
         d, coefficients = self.hyperparameters, self.parts.coefficients
@@ -123,14 +132,10 @@ class Joint:
                 coefficients.rows[i] / scale,
                 (coefficients.origins[i] - centre) / scale,
             )
-            tables.append(_tabulate(lambda v, p=prior, c=centre, s=scale: p.log_density(c + s * v)))  # type: ignore[misc]
+            tables.append(_tabulate(prior.log_density, centre, scale))
         at_start = float(self.space.log_prior(self.start[None])[0])
         for unit in np.eye(d)[coefficients.width :]:
-            tables.append(
-                _tabulate(
-                    lambda v, e=unit: self.space.log_prior(self.start + v[:, None] * e) - at_start
-                )
-            )  # type: ignore[misc]
+            tables.append(_tabulate(partial(self._along, unit)) - [at_start, 0])
         own = float(coefficients.decode(self.start[None, : coefficients.width])[1][0])
         return (
             np.reshape(tables, (d, -1 if d else 0, 2)),
@@ -146,7 +151,9 @@ class Joint:
             assert isinstance(scale, Scale)
             span = scale.high - scale.low if math.isfinite(scale.high) else 0
             entries.append(
-                [axis, scale.low, span, usual] if scale.axes else [-1, scale.prior.known, 0, usual]
+                [axis, scale.low, span, usual]
+                if scale.axes
+                else [-1, scale.prior.known or 0, 0, usual]
             )
             axis += len(scale.axes)
         if isinstance(block, Covariance):
@@ -182,17 +189,13 @@ class Joint:
         return own @ basis.transform, own @ basis.origin
 
     @cached_property
-    def arguments(self) -> tuple[Floats, ...]:
+    def arguments(self) -> tuple[Any, ...]:
         parts, data = self.parts, self.model.data
         basis, p = parts.coefficients.basis, parts.coefficients.width
         hyper: list[list[float]] = []
-        blocks, loadings, constants, z, places = (
-            [],
-            [np.zeros((0, p))],
-            [np.zeros(0)],
-            [data.linear.x[:0]],
-            [np.zeros((0, len(data.y)))],
-        )
+        loadings: list[Floats] = [np.zeros((0, p))]
+        constants: list[Floats] = [np.zeros(0)]
+        blocks, z, places = [], [data.linear.x[:0]], [np.zeros((0, len(data.y)))]
         for block, (groups, q), span, typical in zip(
             parts.blocks, self.shapes, self.spans, self.typical, strict=True
         ):

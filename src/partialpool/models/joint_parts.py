@@ -60,7 +60,7 @@ class EffectBlock:
             return np.log(rng.standard_gamma(shape) + 1e-300)
 
         if self.population == "gamma":
-            return (log_gamma(size) - np.log(size))[..., None]
+            return np.asarray((log_gamma(size) - np.log(size))[..., None])
         return (log_gamma(size * expit(mean)) - log_gamma(size * expit(-mean)) - mean)[..., None]
 
 

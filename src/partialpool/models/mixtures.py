@@ -47,7 +47,11 @@ def student_scales(df: float, outlier: float, fineness: float) -> tuple[Floats, 
     below, above = gamma_reach((df + 1) / 2, fineness)
     far = math.log((df + 1) / (df + min(np.nan_to_num(outlier, nan=1e12), 1e12)))
     lowest = min(far - below, -gamma_reach(df / 2, fineness)[0])
-    t = -np.arange(-above - math.log1p(1 / df), -lowest, gamma_step((df + 1) / 2, fineness) * 1.2)
+    t = -np.arange(
+        -float(above) - math.log1p(1 / df),
+        -float(lowest),
+        float(gamma_step((df + 1) / 2, fineness)) * 1.2,
+    )
     log_weights = df / 2 * (t - np.expm1(t))
     return np.exp(t), log_weights - inner_weights(log_weights, 0)[1]
 
@@ -56,7 +60,7 @@ def _mixed_cumulants(weights: Floats, cumulants: tuple[Floats, ...]) -> tuple[Fl
     def mixed(values: Floats) -> Floats:
         return np.asarray(np.einsum("klm,klm->km", weights, np.broadcast_to(values, weights.shape)))
 
-    means, variances, third, fourth = (*cumulants, 0.0, 0.0, 0.0)[:4]
+    means, variances, third, fourth = [*cumulants, *np.zeros((3, 1))][:4]
     mean = mixed(means)
     shift = means - mean[:, None]
     square = shift * shift

@@ -151,7 +151,7 @@ class NormalModel(Family):
         return _State(sigma, roots, solution, lanes.cholesky(gram))
 
     def _value(
-        self, root: Floats, log_determinant: Floats, rows: Floats | int, sigma: Floats
+        self, root: Floats, log_determinant: Floats, rows: Ints | int, sigma: Floats
     ) -> Floats:
         value = -rows * np.log(sigma) - log_determinant / 2 - root[-1, -1] ** 2 / 2
         if self.request.method != "ml":

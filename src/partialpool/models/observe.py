@@ -19,4 +19,4 @@ def observe(
         return np.asarray(mean + sigma / np.sqrt(size) * rng.standard_normal(mean.shape))
     if observes == "successes":
         return rng.binomial(np.asarray(size).astype(np.int64), mean).astype(np.float64)
-    return rng.poisson(np.minimum(mean * size, _POISSON_LIMIT)).astype(np.float64)
+    return np.asarray(rng.poisson(np.minimum(mean * size, _POISSON_LIMIT)).astype(np.float64))

@@ -85,21 +85,28 @@ class ScaledNormal(MixedModel, Family):
         )
         return r, c, within, n
 
-    def _fits(self, theta: Floats, groups: Ints) -> tuple[GroupFits, InnerNodes]:
+    def _fits(
+        self, theta: Floats, groups: Ints, one_row: bool = False
+    ) -> tuple[GroupFits, InnerNodes]:
         gamma, (root,), others = self.unpack(theta)
         weights = np.vstack([(self.centre + gamma @ self.spread.T).T, -np.ones(len(theta))])
         r, c, within, rows = (a.take(np.maximum(groups, -1), axis=-1) for a in self.statistics)
         fits = GroupFits.of(
             r, c, within, rows, weights, as_lanes(root) + 1e-100 * np.eye(len(r))[..., None, None]
         )
-        variance = others[0] ** 2 if others else np.ones((len(theta), 1))
+        if one_row:
+            fits, others = (
+                fits.in_one_row(),
+                [np.repeat(other, len(groups))[None] for other in others],
+            )
+        variance = others[0] ** 2 if others else np.ones((len(fits.squares), 1))
         if df := self.request.effects_df:
             return fits, student_nodes(fits, variance, df, self.fineness)
         return fits, noise_nodes(fits, variance, others[1], self.fineness)
 
     def _marginals(self, theta: Floats, groups: Ints) -> Floats:
-        fits, nodes = self._fits(theta, groups)
-        return inner_weights(fits.log_terms(nodes))[1]
+        fits, nodes = self._fits(theta, groups, one_row=True)
+        return inner_weights(fits.log_terms(nodes))[1].reshape(len(theta), -1)
 
     def group_marginals(self, theta: Floats, groups: Ints) -> Floats:
         return (
@@ -109,10 +116,11 @@ class ScaledNormal(MixedModel, Family):
 
     def log_likelihood(self, theta: Floats) -> Floats:
         count = len(self.data.factors[0])
+        order = np.argsort(theta[:, -1])  # neighbours in the last scale need as many inner nodes
 
         def total(task: tuple[slice, slice]) -> Floats:
             return np.asarray(
-                self._marginals(theta[task[0]], np.arange(count)[task[1]]).sum(axis=1)
+                self._marginals(theta[order[task[0]]], np.arange(count)[task[1]]).sum(axis=1)
             )
 
         parts = chunks(count, CHUNK / 64)
@@ -123,7 +131,7 @@ class ScaledNormal(MixedModel, Family):
         ]
         result = np.full(len(theta), self.data.log_constant)
         for (some, _), value in zip(tasks, each(total, tasks), strict=True):
-            result[some] += value
+            result[order[some]] += value
         return result
 
     def _fixed(self, theta: Floats, ask: Ask) -> Floats:

@@ -12,6 +12,10 @@ from partialpool.models.space import Parameter
 from partialpool.present.text import align, table_lines
 
 WIDTH = 96
+GROUP_KEY = (
+    "mean: the best estimate. unpooled: from the group's own rows alone. pooled: if all groups "
+    "were the same. shrinkage: how far the estimate leans on the other groups, from 0 to 1."
+)
 _GLOSSES = {
     "sd": "sd(...) is how much the groups' true values differ.",
     "cor": "cor(...) is how two of a group's effects go together.",
@@ -109,11 +113,7 @@ def _group_lines(result: Result, level: float, most: int | None) -> list[str]:
         ]
         shown = table_lines(part, most, hide=("factor", "term"))
         lines += ["  " + line for line in shown]
-    key = (
-        "mean: the best estimate. unpooled: from the group's own rows alone. pooled: if all groups "
-        "were the same. shrinkage: how far the estimate leans on the other groups, from 0 to 1."
-    )
-    return [*lines, *_wrapped(key, "  ")] if lines else []
+    return [*lines, *_wrapped(GROUP_KEY, "  ")] if lines else []
 
 
 def note_lines(notes: Sequence[str]) -> list[str]:

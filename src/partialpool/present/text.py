@@ -26,7 +26,7 @@ def number(value: float | None, spread: float | None = None) -> str:
     return f"{value:.{min(max(digits, 1), 15)}e}"
 
 
-def cells(table: pl.DataFrame) -> list[list[str]]:
+def cells(table: pl.DataFrame, width: int = 60) -> list[list[str]]:
     """A row's estimates share the precision of its interval; rows of one term share the finest."""
     rows = table.to_dicts()
     spreads: dict[object, float] = {}
@@ -35,9 +35,9 @@ def cells(table: pl.DataFrame) -> list[list[str]]:
     ]
     for key, row in zip(keys, rows, strict=True):
         if isinstance(row.get("upper"), float) and isinstance(row.get("lower"), float):
-            width = (row["upper"] - row["lower"]) / 4
-            if 0 < width < math.inf:
-                spreads[key] = min(width, spreads.get(key, math.inf))
+            spread = (row["upper"] - row["lower"]) / 4
+            if 0 < spread < math.inf:
+                spreads[key] = min(spread, spreads.get(key, math.inf))
 
     def cell(name: str, value: object, spread: float | None) -> str:
         if isinstance(value, float) or value is None:
@@ -49,7 +49,7 @@ def cells(table: pl.DataFrame) -> list[list[str]]:
             if name.endswith(("_error", "_value")) and value is not None:
                 return f"{value:.2g}"
             return number(value, spread if name in _LOCATIONS else None)
-        return plain(value, 60)
+        return ("yes" if value else "no") if isinstance(value, bool) else plain(value, width)
 
     return [
         [cell(name, value, spreads.get(key)) for name, value in row.items()]

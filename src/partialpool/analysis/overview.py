@@ -1,0 +1,53 @@
+"""One term's groups beside their population: what pictures and the report start from."""
+
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from partialpool.analysis.predict import summarise_rows
+from partialpool.arrays import Floats
+from partialpool.data.reduced import Linear
+from partialpool.inference.result import Result
+from partialpool.models.base import Ask, Term
+from partialpool.spec.request import probabilities
+
+
+def term_table(result: Result, term: Term, level: float, pooling: str = "partial") -> pl.DataFrame:
+    name = result.model.data.factors[term.factor].name
+    return result.groups(level, pooling).filter(factor=name, term=term.name)
+
+
+def population_and_new(result: Result, term: Term, level: float) -> tuple[Floats, Floats]:
+    """Summaries (5,) of the population's centre and of a new group, at the groups' mean covariates."""
+    model, posterior, wanted = result.model, result.posterior, probabilities(level)
+    own = model.ask(term, slice(None, None, model.groups(term) // 10_000 + 1)).linear
+    z = tuple(z.mean(axis=1, keepdims=True) for z in own.z)
+    linear = Linear(own.x.mean(axis=1, keepdims=True), z, tuple(np.full(1, -1) for _ in z))
+    new = summarise_rows(result, Ask(linear, term.quantity), wanted)[:, 0]
+    if model.integrated:
+        return summarise_rows(
+            result, Ask(replace(linear, z=tuple(0 * part for part in z))), wanted
+        )[:, 0], new
+
+    def centre(points: Floats) -> Floats:
+        values = model.report(posterior.theta(points))
+        if term.quantity == "sigma":
+            return values[[p.name == "sigma" for p in model.reported]]
+        mean = linear.x.T @ values[: len(linear.x)]
+        return model.link_of_mean.value(mean) if term.quantity == "response" else mean
+
+    return posterior.integral.density.summarise(centre, wanted)[0], new
+
+
+def amount_of_data(result: Result, term: Term) -> tuple[Floats, str]:
+    """For each group, and its name."""
+    model, data = result.model, result.model.data
+    if model.request.observes == "measurements" and model.request.formula.size is None:
+        return data.factors[term.factor].rows.astype(float), "rows"
+    amounts = np.bincount(
+        data.linear.codes[term.factor],
+        data.size * (data.count if model.request.observes == "measurements" else 1),
+    )
+    names = {"measurements": "precision, 1 / error²", "successes": "trials", "events": "exposure"}
+    return amounts.astype(float), names[model.request.observes]

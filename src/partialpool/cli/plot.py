@@ -1,0 +1,101 @@
+"""partialpool plot"""
+
+import inspect
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from partialpool.api.design import study
+from partialpool.cli.options import (
+    Data,
+    Factor,
+    Formula,
+    Model,
+    Term,
+    check_picture,
+    print_notes,
+    save_picture,
+)
+from partialpool.errors import InputError
+
+Kind = Literal[
+    "forest",
+    "shrinkage",
+    "intervals",
+    "hyperparameters",
+    "joint",
+    "means-by-sd",
+    "curves",
+    "ranks",
+    "checks",
+    "sensitivity",
+    "funnel",
+    "study",
+]
+
+
+def plot(
+    data: Data,
+    formula: Formula,
+    kind: Annotated[Kind, Parameter(help="Which picture.")] = "forest",
+    *,
+    out: Path,
+    term: Term = None,
+    factor: Factor = None,
+    level: float | None = None,
+    parameter: Annotated[list[str] | None, Parameter(negative=())] = None,
+    x: str | None = None,
+    threshold: float | None = None,
+    relative: bool = False,
+    best: Literal["high", "low"] | None = None,
+    by: str | None = None,
+    model: Model = Model(),
+) -> None:
+    """Draw one picture of a fit.
+
+    ```
+    partialpool plot schools.csv "effect | se(se) ~ (1 | school)" forest --out forest.png
+    partialpool plot cells.csv "capacity ~ cycle + (cycle | cell)" curves \\
+        --threshold 0.8 --relative --out life.pdf
+    ```
+
+    Args:
+        out: A .png, .svg or .pdf file.
+        level: The probability that an interval holds; 0.95 by default.
+        parameter: For hyperparameters and joint: which to show. May be repeated.
+        x: For curves: the column that they run along.
+        threshold: For curves: mark where they cross this.
+        relative: The threshold is a share of each group's start.
+        best: For ranks: which values rank first.
+        by: For study, which repeats this design: a column that sorts the groups.
+    """
+    check_picture(out, data)
+    given: dict[str, Any] = {
+        "term": term,
+        "factor": factor,
+        "level": level,
+        "x": x,
+        "threshold": threshold,
+    }
+    given |= {"relative": relative or None, "best": best, "by": by, "names": parameter}
+    if kind == "joint" and parameter:
+        if len(parameter) != 2:
+            raise InputError(
+                "joint takes --parameter twice, such as --parameter alpha --parameter beta."
+            )
+        given |= {"names": None, "first": parameter[0], "second": parameter[1]}
+    given = {name: value for name, value in given.items() if value is not None}
+    fitted = model.fit(data, formula)
+    draw = study if kind == "study" else getattr(fitted.plot, kind.replace("-", "_"))
+    for name in given.keys() - inspect.signature(draw).parameters.keys():
+        raise InputError(
+            f"The picture {kind} takes no --{'parameter' if name == 'names' else name}."
+        )
+    figure = (
+        study(formula, data, fitted, replicates=200, **given, **model.keywords()).plot()
+        if kind == "study"
+        else draw(**given)
+    )
+    save_picture(figure, out)
+    print_notes(fitted.notes)

@@ -1,0 +1,72 @@
+"""Tables and summaries as HTML. The templates escape all text."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import polars as pl
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from partialpool.analysis.findings import Diagnosis
+from partialpool.inference.result import Result
+from partialpool.present.summary import GROUP_KEY, accuracy_text, data_text, prior_rows, remarks
+from partialpool.present.text import cells
+
+
+@cache
+def _templates() -> Environment:
+    loader = PackageLoader("partialpool.present")
+    return Environment(
+        loader=loader,
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+
+
+def render(template: str, **context: Any) -> str:
+    return _templates().get_template(template).render(context)
+
+
+def table_context(table: pl.DataFrame, most: int | None = None) -> dict[str, Any]:
+    """Past `most` rows, only the two ends."""
+    shown = (
+        pl.concat([table.head(most // 2), table.tail(most // 2)])
+        if most and len(table) > most
+        else table
+    )
+    return {
+        "columns": [(name, dtype.is_numeric()) for name, dtype in table.schema.items()],
+        "rows": [
+            list(zip(texts, values, strict=True))
+            for texts, values in zip(cells(shown, 1000), shown.rows(), strict=True)
+        ],
+        "hidden": len(table) - len(shown),
+    }
+
+
+def fit_context(result: Result, level: float, notes: Sequence[str]) -> dict[str, Any]:
+    model = result.model
+    return {
+        "formula": model.request.formula.text,
+        "family": model.request.family,
+        "data": data_text(result),
+        "level": f"{100 * level:g}%",
+        "layers": model.layers(),
+        "priors": prior_rows(result),
+        "population": table_context(result.population(level, "partial")),
+        "remarks": remarks(result),
+        "key": GROUP_KEY,
+        "accuracy": accuracy_text(result.posterior.accuracy),
+        "notes": notes,
+    }
+
+
+def notebook(result: Result, notes: Sequence[str]) -> str:
+    groups = table_context(result.groups(0.95, "partial").drop("median"), 16)
+    return render("notebook.html", **fit_context(result, 0.95, notes), groups=groups)
+
+
+def diagnosis_html(diagnosis: Diagnosis) -> str:
+    return render("findings.html", table=table_context(diagnosis.table, 40), notes=diagnosis.notes)

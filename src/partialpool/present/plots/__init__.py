@@ -1,0 +1,1 @@
+"""Pictures. Importing one of these loads matplotlib."""

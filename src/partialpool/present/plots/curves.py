@@ -1,0 +1,124 @@
+"""Each group's curve, with its data, its band and its crossing of a threshold."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from partialpool.analysis.asking import all_draws, find_group, shared_points
+from partialpool.analysis.crossing import crossing
+from partialpool.analysis.curves import Curves
+from partialpool.inference.result import Result
+from partialpool.present.plots.style import (
+    ACCENT,
+    INK,
+    POOLED,
+    canvas,
+    few_ticks,
+    figure_of,
+    label,
+    legend,
+    showing,
+    spaced,
+)
+from partialpool.spec.request import probabilities
+from partialpool.spec.syntax import Name, show
+
+_PANELS, _DRAWS, _POINTS = 16, 1500, 300
+
+
+def curves(
+    result: Result,
+    family: Curves,
+    threshold: float | None,
+    relative: bool,
+    groups: Sequence[object] | None,
+    level: float,
+    ax: Axes | None,
+) -> Figure:
+    model, observed, wanted = result.model, result.model.data.observed, probabilities(level)
+    codes, (start, end) = observed.linear.codes[family.factor], family.observed_range
+    present = np.unique(codes)
+    chosen = (
+        np.array([find_group(model, family.factor, g) for g in groups])
+        if groups
+        else present[spaced(len(present), _PANELS)]
+    )
+    total, family = family.seen, family.only(chosen)
+    times = None
+    if threshold is not None:
+        times = (
+            crossing(result, family, threshold, relative, None, None, level)
+            .select("lower", "median", "upper")
+            .to_numpy()
+        )
+        finite = times[:, 1][np.isfinite(times[:, 1])]
+        end = max(end, start + 1.15 * (finite.max(initial=start) - start))
+    x = np.linspace(start, end, 60)
+    numbers = np.stack(
+        all_draws(result, shared_points(result, _DRAWS), family.asks(slice(None))), axis=-1
+    )
+    bands = model.link_of_mean.value(np.quantile(numbers @ family.basis(x), wanted, axis=0))
+    counts = model.request.observes != "measurements"
+    size = np.asarray(observed.linear.size)
+    y = (
+        observed.y / np.where(size > 0, size, np.nan)
+        if counts
+        else observed.y - observed.linear.offset
+    )
+    columns = min(4, len(chosen)) if len(chosen) > 6 or len(chosen) == 4 else min(3, len(chosen))
+    rows = -(-len(chosen) // columns)
+    with canvas(
+        ax, 1.3 + 1.55 * rows + (len(chosen) == 1), rows, columns, sharex=True, sharey=True
+    ) as axes:
+        for i, (panel, group) in enumerate(zip(axes, chosen, strict=False)):
+            low, middle, high = bands[:, i]
+            panel.fill_between(
+                x, low, high, color=POOLED, alpha=0.22, lw=0, label=f"{100 * level:g}% band"
+            )
+            panel.plot(x, middle, color=POOLED, lw=1.2)
+            own = np.flatnonzero(codes == group)
+            own = own[spaced(len(own), _POINTS)]
+            panel.plot(
+                observed.variables[Name(family.x)][own],
+                y[own],
+                "o",
+                color=INK,
+                ms=2.2,
+                label="data",
+            )
+            if times is not None and threshold is not None:
+                height = threshold * (middle[0] if relative else 1)
+                panel.axhline(height, color=ACCENT, lw=0.7, ls="--", label="threshold")
+                panel.plot(
+                    np.minimum(times[i, [0, 2]], 2 * end - start),
+                    [height] * 2,
+                    color=ACCENT,
+                    lw=2.6,
+                    solid_capstyle="butt",
+                    label="crossing",
+                )
+            panel.set_title(label(family.labels[i], 60 // columns), fontsize=9)
+            panel.set_xlim(start - 0.04 * (end - start), end + 0.04 * (end - start))
+            panel.tick_params(labelsize=8)
+            few_ticks(panel, 3)
+        for i, panel in enumerate(axes):
+            panel.set_visible(i < len(chosen))
+            if len(chosen) - columns <= i < len(chosen):
+                panel.set_xlabel(label(family.x, 20))
+                panel.tick_params(labelbottom=True)
+        response = show(model.request.formula.response) + " per unit" * (
+            counts and model.request.formula.size is not None
+        )
+        axes[rows // 2 * columns].set_ylabel(label(response, 30))
+        if ax is None:
+            name = label(model.data.factors[family.factor].name, 30)
+            figure_of(axes).suptitle(
+                f"Each {name}'s curve{showing(len(chosen), total)}",
+                x=0.01,
+                ha="left",
+                fontsize=10.5,
+            )
+        legend(axes, ax is None)
+    return figure_of(axes)

@@ -1,0 +1,210 @@
+"""Pictures of diagnoses: the funnel, checks, sensitivity and studies."""
+
+import numpy as np
+import polars as pl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from scipy.special import ndtri
+
+from partialpool.analysis.findings import Diagnosis
+from partialpool.arrays import Floats
+from partialpool.present.plots.population import contours, smooth_histogram
+from partialpool.present.plots.style import (
+    ACCENT,
+    INK,
+    MARKERS,
+    POOLED,
+    RAW,
+    SERIES,
+    canvas,
+    few_ticks,
+    figure_of,
+    label,
+    legend,
+    spaced,
+)
+
+_DOTS = 1500
+
+
+def funnel(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
+    detail = diagnosis.detail
+    x, y = detail.exact.values, np.log10(detail.exact.scales)
+    box = np.quantile(x, [0.005, 0.995]), np.quantile(y, [0.003, 0.999])
+    mesh = smooth_histogram(x, y, box)
+    with canvas(ax, 4, 1, 3, sharex=True, sharey=True) as axes:
+        for panel, (form, trace), row in zip(
+            axes, detail.traces.items(), diagnosis.table.to_dicts(), strict=True
+        ):
+            contours(panel, *mesh, colour=RAW)
+            some, bad = spaced(len(trace.scales), _DOTS), trace.diverging
+            panel.plot(
+                trace.values[some],
+                np.log10(trace.scales[some]),
+                "o",
+                color=POOLED,
+                ms=1.3,
+                mew=0,
+                label="draws",
+            )
+            panel.plot(
+                trace.values[bad],
+                np.log10(trace.scales[bad]),
+                "x",
+                color=ACCENT,
+                ms=4,
+                label="divergences",
+            )
+            panel.axhline(
+                np.log10(detail.neck), color=INK, lw=0.8, ls="--", label="top of the neck"
+            )
+            panel.set_title(
+                f"{form}\nin the neck: {row['neck_share']:.1%} (exact {row['exact_share']:.1%})",
+                fontsize=9,
+            )
+            panel.set(xlim=box[0], ylim=box[1], xlabel=f"group {label(detail.group, 16)}")
+            few_ticks(panel)
+        axes[0].fill([], [], color=RAW, alpha=0.4, label="exact density")
+        axes[0].set_ylabel(f"log₁₀ {label(detail.parameter, 34)}")
+        legend(axes, ax is None)
+    return figure_of(axes)
+
+
+def _against_normal(ax: Axes, values: Floats, colour: str, name: str) -> None:
+    """The middle is thinned; the tails are shown whole."""
+    ordered, n = np.sort(values), len(values)
+    kept = np.unique([*spaced(n, 300), *range(min(n, 50)), *range(max(n - 50, 0), n)])
+    ax.plot(
+        ndtri((kept + 0.5) / n),
+        ordered[kept],
+        "o",
+        color=colour,
+        ms=3.5 if n < 60 else 2,
+        label=label(name, 22),
+    )
+
+
+def checks(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
+    detail = diagnosis.detail
+    bent = [
+        name.removeprefix("curvature in ")
+        for name in diagnosis.flagged
+        if name.startswith("curvature in ")
+    ]
+    along = next(
+        ((v.text, x) for v, x in detail.rows.variables.items() if getattr(v, "text", None) in bent),
+        None,
+    )
+    name, x = along or ("fitted value", detail.fitted)
+    with canvas(ax, 3.3, 1, 2 + bool(detail.scores)) as axes:
+        order = np.argsort(x, kind="stable")
+        some = order[spaced(len(x), _DOTS)]
+        axes[0].axhline(0, color=INK, lw=0.8, ls="--")
+        axes[0].plot(
+            x[some],
+            detail.residuals[some],
+            "o",
+            color=POOLED,
+            ms=3.5 if len(x) < 60 else 2,
+            mew=0,
+            alpha=1 if len(x) < 300 else 0.5,
+        )
+        if len(x) >= 60:
+            bins = np.array_split(order, min(12, len(x) // 20))
+            axes[0].plot(
+                [x[b].mean() for b in bins],
+                [detail.residuals[b].mean() for b in bins],
+                color=ACCENT,
+                lw=1.6,
+            )
+        axes[0].set(title="Any pattern?", xlabel=label(name, 24), ylabel="residual, in SDs")
+        few_ticks(axes[0], 3)
+        _against_normal(axes[1], detail.residuals, POOLED, "rows")
+        for i, (term, scores) in enumerate(list(detail.scores.items())[: len(SERIES)]):
+            _against_normal(axes[2], scores, SERIES[i], term)
+        for panel, title, what in zip(
+            axes[1:],
+            ("Wild rows?", "Wild groups?"),
+            ("residual", "distance from the rest"),
+            strict=False,
+        ):
+            panel.axline((0, 0), slope=1, color=INK, lw=0.8, ls="--")
+            panel.set(title=title, xlabel="expected of a normal", ylabel=f"{what}, in SDs")
+        if len(detail.scores) > 1:
+            axes[2].legend(fontsize=7.5, handletextpad=0)
+    return figure_of(axes)
+
+
+def sensitivity(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
+    """The quantities of each kind that move most."""
+    table = diagnosis.table.filter(pl.col("upper") > pl.col("lower"))
+    moved = (
+        table.group_by("kind", "quantity", maintain_order=True)
+        .agg(pl.max("shift"))
+        .sort("shift", descending=True, maintain_order=True)
+    )
+    names = [
+        n
+        for kind in ("scale", "coefficient", "group")
+        for n in moved.filter(kind=kind)["quantity"].head(2)
+    ]
+    columns = 2 if len(names) == 4 else min(3, len(names))
+    rows, priors = -(-len(names) // columns), table["prior"].unique(maintain_order=True)
+    with canvas(ax, 0.3 + rows * (0.9 + 0.24 * len(priors)), rows, columns, sharey=True) as axes:
+        for panel, name in zip(axes, names, strict=False):
+            own = table.filter(quantity=name)
+            y = [priors.to_list().index(prior) for prior in own["prior"]]
+            colours = [POOLED if place else INK for place in y]
+            panel.hlines(y, own["lower"], own["upper"], color=colours, lw=1.5)
+            panel.scatter(own["median"], y, c=colours, s=18, zorder=3)
+            panel.set_yticks(range(len(priors)), [label(prior, 26) for prior in priors])
+            panel.set_ylim(len(priors) - 0.4, -0.6)
+            panel.set_title(label(name, 24), fontsize=9)
+            panel.tick_params(axis="y", length=0)
+            panel.tick_params(axis="x", labelsize=8)
+            few_ticks(panel, 3)
+        for panel in axes[len(names) :]:
+            panel.set_visible(False)
+    return figure_of(axes)
+
+
+def study(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
+    table = diagnosis.table
+    by = None if table.columns[2] == "method" else table.columns[2]
+    terms = list(table.partition_by("factor", "term", as_dict=True).items())[:4]
+    with canvas(ax, 0.7 + 2.6 * len(terms), len(terms), 2) as axes:
+        for i, ((factor, term), own) in enumerate(terms):
+            methods = own.partition_by("method", as_dict=True)
+            kinds = (
+                [label(kind or "all groups", 14) for kind in own[by].unique(maintain_order=True)]
+                if by
+                else ["all groups"]
+            )
+            for panel, measure, unit in zip(
+                axes[2 * i :], ("coverage", "rmse"), (100, 1), strict=False
+            ):
+                for m, ((method,), rows) in enumerate(methods.items()):
+                    x, colour = (
+                        np.arange(len(kinds)) + 0.15 * (m - 1.5),
+                        (RAW, SERIES[2], ACCENT, POOLED)[m],
+                    )
+                    y, error = (
+                        unit * rows[name].cast(pl.Float64).to_numpy()
+                        for name in (measure, f"{measure}_error")
+                    )
+                    panel.errorbar(
+                        x, y, 2 * error, fmt=MARKERS[m], color=colour, ms=5, lw=1.2, label=method
+                    )
+                panel.set_xticks(range(len(kinds)), kinds, rotation=45 * (len(kinds) > 4))
+                panel.set(
+                    xlim=(-0.6, len(kinds) - 0.4),
+                    ylim=(0, 102 if unit > 1 else None),
+                    xlabel=label(by or ""),
+                )
+            axes[2 * i].axhline(100 * diagnosis.detail, color=INK, lw=0.8, ls="--")
+            axes[2 * i].set(
+                title=f"Coverage of {label(f'{term}|{factor}', 24)}", ylabel="% of intervals"
+            )
+            axes[2 * i + 1].set(title="Error", ylabel="RMSE")
+        legend(axes, ax is None)
+    return figure_of(axes)

@@ -1,0 +1,207 @@
+"""Pictures of the groups' own values."""
+
+from collections.abc import Callable
+
+import numpy as np
+import polars as pl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from partialpool.analysis.overview import amount_of_data, population_and_new, term_table
+from partialpool.arrays import Floats
+from partialpool.inference.result import Result
+from partialpool.models.base import Term
+from partialpool.present.plots.style import (
+    ACCENT,
+    FAINT,
+    INK,
+    POOLED,
+    RAW,
+    canvas,
+    figure_of,
+    label,
+    legend,
+    plain_log,
+    showing,
+    spaced,
+)
+from partialpool.spec.syntax import show
+
+_NAMED = 12  # groups that can be labelled inside a picture
+
+
+def _column(table: pl.DataFrame, name: str) -> Floats:
+    return table[name].cast(pl.Float64).to_numpy()
+
+
+def _names(result: Result, term: Term) -> tuple[str, str]:
+    """Of the groups, and of the value."""
+    value = term.name
+    if value == "Intercept":
+        value = f"{show(result.model.request.formula.response)} (Intercept)"
+    return label(result.model.data.factors[term.factor].name, 30), label(value)
+
+
+def _keep_in_view(limits: Callable[..., object], main: Floats, others: Floats) -> None:
+    """Wide unpooled intervals may run off the picture, rather than squeeze the rest."""
+    low, high = np.nanmin(main), np.nanmax(main)
+    span, others = (high - low) or abs(high) or 1.0, others[np.isfinite(others)]
+    low, high = max(others.min(initial=low), low - span), min(others.max(initial=high), high + span)
+    limits(low - 0.03 * span, high + 0.03 * span)
+
+
+def forest(result: Result, term: Term, level: float, most: int, ax: Axes | None) -> Figure:
+    pooled, alone = term_table(result, term, level), term_table(result, term, level, "none")
+    order = np.argsort(-_column(pooled, "median"), kind="stable")[spaced(len(pooled), most)]
+    groups, value = _names(result, term)
+    title = f"Each {groups}, with its {100 * level:g}% interval{showing(len(order), len(pooled))}"
+    pooled, alone, (centre, new) = (
+        pooled[order],
+        alone[order],
+        population_and_new(result, term, level),
+    )
+    y, size = np.arange(len(order)), 4.5 if len(order) <= 25 else 3
+    with canvas(ax, 2.0 + len(order) * (0.26 if len(order) <= 25 else 0.17)) as axes:
+        (main,) = axes
+        main.axvspan(centre[2], centre[4], color=FAINT, alpha=0.6, lw=0)
+        for table, shift, colour, face, name in (
+            (alone, -0.19, RAW, "white", "unpooled"),
+            (pooled, 0.19, POOLED, POOLED, "partially pooled"),
+        ):
+            main.hlines(
+                y + shift,
+                _column(table, "lower"),
+                _column(table, "upper"),
+                color=colour,
+                lw=size / 3,
+            )
+            main.plot(
+                _column(table, "median"),
+                y + shift,
+                "o",
+                color=colour,
+                mfc=face,
+                ms=size,
+                label=name,
+            )
+        below = len(order) + np.array([0.5, 1.7])
+        main.hlines(below, [centre[2], new[2]], [centre[4], new[4]], color=[INK, ACCENT], lw=1.8)
+        main.scatter([centre[3], new[3]], below, marker="D", c=[INK, ACCENT], s=22, zorder=3)
+        main.set_yticks(
+            [*y, *below],
+            [*(label(g, 30) for g in pooled["group"]), "population", "a new group"],
+            fontsize=9 if size > 3 else 8,
+        )
+        main.tick_params(axis="y", length=0)
+        main.set(ylim=(below[1] + 0.9, -0.9), xlabel=value, title=title)
+        inner = np.concatenate([_column(pooled, "lower"), _column(pooled, "upper"), new[2:]])
+        _keep_in_view(
+            main.set_xlim, inner, alone.select("lower", "upper").cast(pl.Float64).to_numpy()
+        )
+        legend(axes, ax is None)
+    return figure_of(axes)
+
+
+def shrinkage(result: Result, term: Term, ax: Axes | None) -> Figure:
+    table, (amounts, unit) = term_table(result, term, 0.95), amount_of_data(result, term)
+    shown = np.flatnonzero(amounts > 0)
+    shown = shown[np.argsort(amounts[shown], kind="stable")][spaced(len(shown), 400)]
+    raw, pooled, x = (
+        _column(table, "unpooled")[shown],
+        _column(table, "median")[shown],
+        amounts[shown],
+    )
+    # Groups with as much data would hide each other.
+    _, first, which, counts = np.unique(
+        x, return_index=True, return_inverse=True, return_counts=True
+    )
+    room = max(np.ptp(np.log(x)), 1) * min(0.12, 0.5 / len(counts))
+    x = x * np.exp(
+        room * (np.arange(len(x)) - first[which] - (counts[which] - 1) / 2) / counts[which]
+    )
+    groups, value = _names(result, term)
+    size = 5 if len(x) <= 100 else 2.5
+    with canvas(ax, 4.2) as axes:
+        (main,) = axes
+        main.axhline(
+            population_and_new(result, term, 0.95)[0][3],
+            color=INK,
+            lw=0.8,
+            ls="--",
+            label="population",
+        )
+        main.vlines(x, raw, pooled, color=RAW, lw=size / 6, alpha=0.7)
+        main.plot(x, raw, "o", color=RAW, mfc="white", ms=size, mew=size / 5, label="unpooled")
+        main.plot(x, pooled, "o", color=POOLED, ms=size, label="partially pooled")
+        for group, *at in (
+            zip(table["group"][shown], x, pooled, strict=True) if len(x) <= _NAMED else ()
+        ):
+            main.annotate(
+                label(group, 12), (at[0], at[1]), (4, 3), textcoords="offset points", fontsize=7.5
+            )
+        main.set(xlabel=f"{unit} in each {groups}", ylabel=value)
+        main.set_title(f"Groups with little data lean on the rest{showing(len(x), len(table))}")
+        main.set_xscale("log")
+        main.margins(x=0.08)
+        plain_log(main, "x")
+        legend(axes, ax is None)
+    return figure_of(axes)
+
+
+def intervals(result: Result, term: Term, level: float, ax: Axes | None) -> Figure:
+    tables = {
+        "Unpooled": term_table(result, term, level, "none"),
+        "Partially pooled": term_table(result, term, level),
+    }
+    raw = _column(tables["Unpooled"], "unpooled")
+    shown = np.flatnonzero(np.isfinite(raw))
+    shown = shown[np.argsort(raw[shown], kind="stable")][spaced(len(shown), 250)]
+    x = raw[shown]
+    if len(np.unique(x)) < len(x):  # equal values would hide each other
+        x = x + np.random.default_rng(0).uniform(-0.006, 0.006, len(x)) * np.ptp(x)
+    few, value = len(x) <= 80, _names(result, term)[1]
+    with canvas(ax, 3.9, 1, 2, sharex=True, sharey=True) as axes:
+        for panel, (name, table), colour in zip(axes, tables.items(), (RAW, POOLED), strict=True):
+            low, middle, high = (
+                _column(table, column)[shown] for column in ("lower", "median", "upper")
+            )
+            panel.vlines(
+                x, low, high, color=colour, lw=1 if few else 0.5, alpha=0.8 if few else 0.5
+            )
+            panel.plot(
+                x, middle, "o", color=INK if colour == RAW else colour, ms=3.5 if few else 1.5
+            )
+            if len(x):
+                panel.axline((x[0], x[0]), slope=1, color=ACCENT, lw=0.9, ls="--")
+            panel.set(title=name, xlabel=f"observed {value}")
+        axes[0].set_ylabel(f"{100 * level:g}% interval{showing(len(x), len(raw))}")
+    return figure_of(axes)
+
+
+def ranks(table: pl.DataFrame, title: str, most: int, ax: Axes | None) -> Figure:
+    total = len(table)
+    table = table if total <= most else pl.concat([table.head(most // 2), table.tail(most // 2)])
+    y = np.arange(len(table)) + (np.arange(len(table)) >= len(table) // 2) * (total > most)
+    with canvas(ax, 1.7 + 0.2 * len(table)) as axes:
+        (main,) = axes
+        main.hlines(y, _column(table, "lower"), _column(table, "upper"), color=POOLED, lw=1.4)
+        main.plot(
+            _column(table, "rank"),
+            y,
+            "o",
+            color=POOLED,
+            ms=4.5,
+            label="expected rank, and its interval",
+        )
+        main.plot(
+            _column(table, "raw_rank"), y, "o", color=RAW, mfc="white", ms=4.5, label="raw rank"
+        )
+        main.set_yticks(y, [label(group, 30) for group in table["group"]], fontsize=8.5)
+        main.tick_params(axis="y", length=0)
+        main.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        main.set(
+            ylim=(y[-1] + 0.8, -0.8), xlabel="rank", title=label(title) + showing(len(table), total)
+        )
+        legend(axes, ax is None)
+    return figure_of(axes)

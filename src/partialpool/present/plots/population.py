@@ -1,0 +1,286 @@
+"""Pictures of the hyperparameters, from the continuous density."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
+from matplotlib.figure import Figure
+from scipy.ndimage import gaussian_filter, gaussian_filter1d
+from scipy.special import betaln, ndtr, ndtri
+
+from partialpool.analysis.overview import term_table
+from partialpool.arrays import Floats
+from partialpool.errors import InputError
+from partialpool.inference.draws import draw_matrix, draw_points
+from partialpool.inference.result import Result
+from partialpool.inference.tables import population_summary
+from partialpool.integrate.grid import Grid
+from partialpool.models.base import Term
+from partialpool.models.space import Parameter
+from partialpool.present.plots.style import (
+    INK,
+    POOLED,
+    RAW,
+    SERIES,
+    canvas,
+    few_ticks,
+    figure_of,
+    label,
+    legend,
+    showing,
+    spaced,
+)
+from partialpool.spec.request import choice
+
+_SCORES = np.linspace(-2.9, 2.9, 73)
+_MASSES = (0.99, 0.9, 0.7, 0.5, 0.25)  # within the contours
+
+
+def marginals(result: Result) -> dict[str, tuple[Floats, Floats]]:
+    """Each free parameter's values and density: the slope of its CDF between quantiles."""
+    found, posterior = {}, result.posterior
+    quantiles = population_summary(posterior, list(ndtr(_SCORES)))[2:].T
+    blur = 4 if posterior.accuracy.draws else 2 if posterior.accuracy.ess else 0.5
+    for parameter, values in zip(result.model.parameters, quantiles, strict=True):
+        if parameter.known is None and np.isfinite(values).all() and values[-1] > values[0]:
+            slope = np.maximum(
+                np.gradient(values, _SCORES, edge_order=2), 1e-6 * np.diff(values).min() + 1e-300
+            )
+            density = np.exp(-(_SCORES**2) / 2) / (math.sqrt(2 * math.pi) * slope)
+            rough = np.log(density) + _SCORES**2 / 2 * (parameter.group == "coef")
+            found[parameter.name] = (
+                values,
+                density * np.exp(gaussian_filter1d(rough, blur, mode="nearest") - rough),
+            )
+    if not found:
+        raise InputError("Every parameter is known, so there is no posterior to draw.")
+    return found
+
+
+def _prior(result: Result, parameter: Parameter, x: Floats) -> Floats | None:
+    prior = parameter.prior
+    if prior is None or prior.kind == "flat" or parameter.remark:
+        return None
+    if prior.kind != "lkj":
+        return np.exp(prior.log_density(x))
+    block = next(
+        b for b in result.model.space.blocks if any(p.name == parameter.name for p in b.parameters)
+    )
+    shape = prior.arguments[0] - 1 + math.isqrt(block.width) / 2
+    return np.asarray(
+        np.exp((shape - 1) * np.log1p(-np.minimum(x * x, 1 - 1e-12)) - betaln(0.5, shape))
+    )
+
+
+def _fill(ax: Axes, x: Floats, density: Floats, sideways: bool = False) -> None:
+    (ax.fill_betweenx if sideways else ax.fill_between)(x, density, color=POOLED, alpha=0.18, lw=0)
+    ax.plot(*((density, x) if sideways else (x, density)), color=POOLED, lw=1.5, label="posterior")
+
+
+def hyperparameters(result: Result, names: Sequence[str] | None, ax: Axes | None) -> Figure:
+    curves = marginals(result)
+    usual = sorted(
+        (p for p in result.model.parameters if p.name in curves and p.prior),
+        key=lambda p: p.group == "coef",
+    )
+    by_name = {p.name: p for p in result.model.parameters}
+    chosen = [by_name[choice("parameter", name, curves)] for name in names] if names else usual[:12]
+    columns = 2 if len(chosen) == 4 else min(len(chosen), 3)
+    rows = -(-len(chosen) // columns)
+    with canvas(ax, 0.7 + 1.9 * rows, rows, columns) as axes:
+        for panel, parameter in zip(axes, chosen, strict=False):
+            x, density = curves[parameter.name]
+            _fill(panel, x, density)
+            across = np.linspace(x[0], x[-1], 200)
+            prior = _prior(result, parameter, across)
+            panel.plot(
+                *(([], []) if prior is None else (across, prior)),
+                color=INK,
+                lw=1.1,
+                ls="--",
+                label="prior",
+            )
+            if prior is None and parameter.prior:
+                said = (
+                    "prior: flat"
+                    if parameter.prior.kind == "flat"
+                    else "prior: on centred\npredictors"
+                )
+                panel.text(
+                    1,
+                    1,
+                    said,
+                    transform=panel.transAxes,
+                    ha="right",
+                    va="top",
+                    color=RAW,
+                    fontsize=7.5,
+                )
+            panel.set(yticks=[], ylim=(0, 1.25 * np.quantile(density, 0.95)))
+            panel.set_title(label(parameter.name, 28), fontsize=9.5)
+            panel.spines["left"].set_visible(False)
+            few_ticks(panel, 3 if columns == 3 else 5)
+        for panel in axes[len(chosen) :]:
+            panel.set_visible(False)
+        legend(axes, ax is None)
+    return figure_of(axes)
+
+
+def smooth_histogram(
+    x: Floats, y: Floats, box: Sequence[Sequence[float]], weights: Floats | None = None
+) -> tuple[Floats, ...]:
+    """x, y, density and mass on a mesh, from points."""
+    counts, across, up = np.histogram2d(x, y, 100, box, weights=weights)
+    mass = gaussian_filter(counts, 22 * len(x) ** (-1 / 6))
+    middles = np.meshgrid((across[1:] + across[:-1]) / 2, (up[1:] + up[:-1]) / 2, indexing="ij")
+    return *middles, mass, mass
+
+
+def contours(
+    ax: Axes, x: Floats, y: Floats, density: Floats, mass: Floats, colour: str = POOLED
+) -> None:
+    order = np.argsort(-density, axis=None)
+    inside = np.cumsum(mass.flat[order]) / mass.sum()
+    levels = np.unique(
+        [*density.flat[order[np.searchsorted(inside, _MASSES)]], density.max() * 1.001]
+    )
+    shades = [to_rgba(colour, alpha) for alpha in np.linspace(0.08, 0.6, len(levels) - 1)]
+    ax.contourf(x, y, density, levels, colors=shades)
+    ax.contour(x, y, density, levels[:-1], colors=colour, linewidths=0.6)
+
+
+def _joint_mesh(
+    result: Result, names: Sequence[str], box: Sequence[Sequence[float]]
+) -> tuple[Floats, ...]:
+    model, posterior = result.model, result.posterior
+    density, reported = posterior.integral.density, [p.name for p in model.reported]
+    if not set(names) <= set(reported):
+        rows = [[p.name for p in model.parameters].index(name) for name in names]
+        count = posterior.accuracy.draws or int(np.clip(3 / model.cost, 2_000, 200_000))
+        x, y = draw_matrix(result, draw_points(result, count, 0), [], 0)[rows]
+        return smooth_histogram(x, y, box)
+    rows = [reported.index(name) for name in names]
+    if (
+        isinstance(density, Grid) and len(density.axes) == 2
+    ):  # exact: each cell's mass over its area
+        points, mass = density.cells
+        x, y = model.report(posterior.theta(points))[rows].reshape(2, *mass.shape)
+        (x0, x1), (y0, y1) = np.gradient(x), np.gradient(y)
+        return x, y, np.where(mass > 1e-12, mass / (np.abs(x0 * y1 - x1 * y0) + 1e-300), 0), mass
+    cloud = density.cloud()
+    x, y = model.report(posterior.theta(cloud.points))[rows]
+    return smooth_histogram(x, y, box, cloud.weights)
+
+
+def joint(result: Result, first: str | None, second: str | None, ax: Axes | None) -> Figure:
+    curves, parameters = marginals(result), result.model.parameters
+    usual = sorted(
+        (p for p in parameters if p.name in curves and p.prior), key=lambda p: p.group == "coef"
+    )
+    rest = [p.name for p in usual if p.name not in (first, second)]
+    if len(rest) < (first is None) + (second is None) or (first and first == second):
+        raise InputError("A joint density needs two different parameters that are not known.")
+    names = [choice("parameter", name or rest.pop(0), curves) for name in (second, first)][::-1]
+    # A heavy tail would leave the bulk in a corner.
+    box = [
+        (x[0], min(x[-1], x[len(x) // 2] + 4 * (x[len(x) * 2 // 3] - x[len(x) // 3])))
+        for x, _ in map(curves.__getitem__, names)
+    ]
+    with canvas(ax, 5.4) as axes:
+        (frame,) = axes
+        frame.set_axis_off()
+        main = frame.inset_axes((0.02, 0.02, 0.81, 0.78))
+        top, side = (
+            frame.inset_axes((0.02, 0.82, 0.81, 0.17), sharex=main),
+            frame.inset_axes((0.85, 0.02, 0.14, 0.78), sharey=main),
+        )
+        with np.errstate(all="ignore"):
+            contours(main, *_joint_mesh(result, names, box))
+        _fill(top, *curves[names[0]])
+        _fill(side, *curves[names[1]], sideways=True)
+        top.set_axis_off()
+        side.set_axis_off()
+        main.set(xlim=box[0], ylim=box[1], xlabel=label(names[0]), ylabel=label(names[1]))
+        few_ticks(main, 6)
+        frame.set_title("Joint posterior; the contours hold 25, 50, 70, 90 and 99%")
+    return figure_of(axes)
+
+
+def means_by_sd(result: Result, term: Term, ax: Axes | None) -> Figure:
+    """The other hyperparameters follow the SD, at their means given it."""
+    if result.model.obstacle:
+        raise InputError(
+            f"This picture needs the groups integrated out, which can't be done when {result.model.obstacle}."
+        )
+    result = result.exact
+    model, posterior, curves = result.model, result.posterior, marginals(result)
+    factor = model.data.factors[term.factor]
+    own = (
+        "sigma_spread"
+        if term.quantity == "sigma"
+        else f"sd({factor.effects.columns[term.column].name}|{factor.name})"
+    )
+    name = own if own in model.classes else "dispersion"
+    if name not in curves:
+        raise InputError("The SD is known, so there is nothing to vary.")
+    cloud, row = posterior.integral.density.cloud(), [p.name for p in model.reported].index(name)
+    order = np.argsort(model.report(posterior.theta(cloud.points))[row])
+    scores = ndtri(
+        np.clip(np.cumsum(cloud.weights[order]) - cloud.weights[order] / 2, 1e-9, 1 - 1e-9)
+    )
+    near = (
+        np.exp(-0.5 * ((scores - np.linspace(-2.8, 2.6, 45)[:, None]) / 0.2) ** 2)
+        * cloud.weights[order]
+    )
+    theta = posterior.theta(near @ cloud.points[order] / near.sum(axis=1, keepdims=True))
+    groups = np.argsort(term_table(result, term, 0.95)["median"].to_numpy())[
+        spaced(len(factor), 60)
+    ]
+    x, means = (
+        model.report(theta)[row],
+        model.given(theta)([model.ask(term, groups)])[0].conditional.moments()[0],
+    )
+    with canvas(ax, 5, 2, 1, sharex=True, height_ratios=(3, 1)) as axes:
+        upper, lower = axes
+        named = len(groups) <= 12
+        heights = _apart(means[-1], np.ptp(means) / 24)
+        for i, (group, line) in enumerate(zip(groups, means.T, strict=True)):
+            colour = SERIES[i % len(SERIES)] if named else POOLED
+            upper.plot(x, line, color=colour, lw=1.4 if named else 0.6, alpha=1 if named else 0.6)
+            if named:
+                upper.annotate(
+                    label(factor.labels[int(group)], 16),
+                    (x[-1], heights[i]),
+                    (4, 0),
+                    textcoords="offset points",
+                    va="center",
+                    color=colour,
+                    fontsize=8,
+                    annotation_clip=False,
+                )
+        upper.set(
+            ylabel=f"mean {label(term.name, 30)}",
+            title=f"Each group, if the SD were known{showing(len(groups), len(factor))}",
+        )
+        _fill(lower, *curves[name])
+        lower.set(
+            xlabel=label(name),
+            ylabel="posterior",
+            yticks=[],
+            xlim=(x[0], x[-1]),
+            ylim=(0, 1.25 * np.quantile(curves[name][1], 0.95)),
+        )
+    return figure_of(axes)
+
+
+def _apart(heights: Floats, gap: float) -> Floats:
+    """Heights for labels, moved until none are closer than `gap`."""
+    order, steps = np.argsort(heights), gap * np.arange(len(heights))
+    level = heights[order] - steps
+    moved = np.empty(len(heights))
+    moved[order] = (
+        np.maximum.accumulate(level) + np.minimum.accumulate(level[::-1])[::-1]
+    ) / 2 + steps
+    return moved

@@ -1,0 +1,172 @@
+"""One look for all pictures, with colours from Okabe and Ito's colour-blind-safe set."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import matplotlib
+from matplotlib import font_manager, ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ft2font import FT2Font
+from matplotlib.text import Text
+
+from partialpool.errors import plain
+
+POOLED, RAW, ACCENT, GREEN, INK, FAINT = (
+    "#0072B2",
+    "#8C8C8C",
+    "#D55E00",
+    "#009E73",
+    "#222222",
+    "#E4E4E4",
+)
+SERIES = (POOLED, ACCENT, GREEN, "#CC79A7", "#E69F00", "#56B4E9")
+MARKERS = "osD^vP"
+WIDTH = 7.2  # inches
+
+_BASE_FONT = "DejaVu Sans"
+_SETTINGS: dict[Any, Any] = {
+    "font.size": 9.5,
+    "axes.titlesize": 10.5,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": RAW,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "xtick.color": RAW,
+    "ytick.color": RAW,
+    "xtick.labelcolor": INK,
+    "ytick.labelcolor": INK,
+    "legend.frameon": False,
+    "legend.fontsize": 8.5,
+    "text.color": INK,
+    "text.usetex": False,
+}
+
+
+class Picture(Figure):
+    """A figure that shows in a notebook, although pyplot does not hold on to it."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(buffer := io.BytesIO(), format="png", dpi=110)
+        return buffer.getvalue()
+
+
+def label(text: object, width: int = 60) -> str:
+    """Users' text, never read as mathematics. A long one loses its middle, as ends tell labels apart."""
+    shown = plain(text, 1000)
+    if len(shown) > width:
+        shown = f"{shown[: width * 2 // 3]}…{shown[-(width // 3) :]}"
+    return shown.replace("$", r"\$")
+
+
+@cache
+def _system_fonts() -> list[str]:
+    """Upright sans-serif faces first."""
+    return sorted(
+        font_manager.findSystemFonts(), key=lambda p: ("Sans" not in p, "Regular" not in p, p)
+    )
+
+
+@cache
+def _families(letters: frozenset[str]) -> list[str]:
+    """The base font, and system fonts for the letters that it lacks."""
+    base = FT2Font(font_manager.findfont(_BASE_FONT))
+    missing, families = {c for c in letters if not base.get_char_index(ord(c))}, [_BASE_FONT]
+    for path in _system_fonts() if missing else ():
+        try:
+            font = FT2Font(path)
+            if found := {c for c in missing if font.get_char_index(ord(c))}:
+                font_manager.fontManager.addfont(path)
+                families.append(font.family_name)
+                missing -= found
+        except (OSError, RuntimeError, NotImplementedError):  # bitmap fonts, mostly
+            continue
+        if not missing:
+            break
+    return families
+
+
+@contextmanager
+def canvas(
+    ax: Axes | None, height: float, rows: int = 1, columns: int = 1, **layout: Any
+) -> Iterator[list[Axes]]:
+    """Axes in our style: in a new figure, or in the place of `ax`."""
+    with matplotlib.rc_context(_SETTINGS):
+        if ax is None:
+            axes = list(
+                Picture((WIDTH, height), layout="constrained")
+                .subplots(rows, columns, squeeze=False, **layout)
+                .flat
+            )
+        elif rows * columns == 1:
+            axes = [ax]
+        else:
+            ax.set_axis_off()
+            wide, high = 1 / columns, 1 / rows
+            axes = [
+                ax.inset_axes(
+                    (c * wide, (rows - 1 - r) * high, 0.84 * wide, (0.72 if rows > 1 else 1) * high)
+                )
+                for r in range(rows)
+                for c in range(columns)
+            ]
+        yield axes
+        texts = [
+            text
+            for part in ([axes[0].figure] if ax is None else axes)
+            for text in part.findobj(Text)
+        ]
+        letters = frozenset(c for text in texts for c in text.get_text() if not c.isascii())
+        for text in texts if len(families := _families(letters)) > 1 else ():
+            text.set_fontfamily(families)
+
+
+def figure_of(axes: list[Axes]) -> Figure:
+    figure = axes[0].get_figure(root=True)
+    assert figure is not None
+    return figure
+
+
+def legend(axes: list[Axes], own_figure: bool, source: int = 0) -> None:
+    """Below a figure of our own, where it hides nothing."""
+    handles, names = axes[source].get_legend_handles_labels()
+    if own_figure:
+        figure_of(axes).legend(handles, names, loc="outside lower center", ncols=min(len(names), 4))
+    else:
+        axes[source].legend(handles, names)
+
+
+def plain_log(ax: Axes, which: str) -> None:
+    """A log axis with ordinary numbers."""
+    (ax.set_xscale if which == "x" else ax.set_yscale)("log")
+    axis, (low, high) = (ax.xaxis, ax.get_xlim()) if which == "x" else (ax.yaxis, ax.get_ylim())
+    axis.set_major_locator(
+        ticker.LogLocator(subs=(1, 2, 5) if high / low < 200 else (1,))
+        if high / low > 5
+        else ticker.MaxNLocator(5)
+    )
+    axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:,.6g}"))
+    axis.set_minor_locator(ticker.NullLocator())
+
+
+def few_ticks(ax: Axes, count: int = 4) -> None:
+    ax.xaxis.set_major_locator(ticker.MaxNLocator(count))
+    ax.ticklabel_format(axis="x", scilimits=(-3, 6))
+
+
+def spaced(total: int, most: int) -> list[int]:
+    """At most so many evenly spaced places, both ends among them."""
+    return (
+        list(range(total))
+        if total <= most
+        else [round(i * (total - 1) / (most - 1)) for i in range(most)]
+    )
+
+
+def showing(shown: int, total: int) -> str:
+    return "" if shown >= total else f" ({shown:,} of {total:,} groups)"
