@@ -64,8 +64,8 @@ def test_the_input_is_never_replaced(capsys, tmp_path):
 
 def test_labels_stay_text(capsys, tmp_path):
     labels = ["=1+1", "[bold]", "\x1b[31mred", "-2", "@x"]
-    pl.DataFrame({"g": labels, "y": range(5), "se": 1}).write_csv(tmp_path / "in.csv")
-    arguments = ["fit", tmp_path / "in.csv", "y | se(se) ~ (1 | g)"]
+    pl.DataFrame({"g": labels, "y": range(5), "se": 1}).write_parquet(tmp_path / "in.parquet")
+    arguments = ["fit", tmp_path / "in.parquet", "y | se(se) ~ (1 | g)"]
     _, out, _ = run(capsys, *arguments, "--out", tmp_path / "out.csv")
     assert "[bold]" in out
     assert "\x1b" not in out

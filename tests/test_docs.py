@@ -3,6 +3,7 @@
 A `text` block straight after a block of code is its output, in which a line of "..." skips lines.
 """
 
+import inspect
 import re
 import runpy
 import shlex
@@ -11,7 +12,8 @@ import shutil
 import pytest
 from helpers import EXAMPLES, ROOT
 
-from partialpool.cli.main import main
+import partialpool as pp
+from partialpool.cli.main import app, main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.S | re.M)
@@ -49,3 +51,21 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_the_reference_has_every_signature_and_option():
+    page = (ROOT / "docs/reference.md").read_text()
+    public = {f"pp.{name}": getattr(pp, name) for name in pp.__all__ if name[0].islower()}
+    public |= {f"fit.{name}": member for name, member in vars(pp.Fit).items() if name[0] != "_"}
+    for name, member in public.items():
+        shown = ""
+        if inspect.isfunction(member):
+            parameters = inspect.signature(member).parameters.values()
+            bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+            shown = str(inspect.Signature(bare)).replace("'", '"')
+        assert f"`{name}{shown}`" in page
+    for command in (name for name in app if not name.startswith("-")):
+        (row,) = (line for line in page.splitlines() if f"`partialpool {command} " in line)
+        for p in inspect.signature(app[command].default_command).parameters.values():
+            if p.kind == p.KEYWORD_ONLY and p.name not in ("model", "output"):
+                assert f"--{p.name.replace('_', '-')}" in row

@@ -96,6 +96,13 @@ def test_files_too_large_to_inspect(form, in_memory, tmp_path, monkeypatch):
     assert_same(fitted(saved(tmp_path, FORMS[form])), fitted(CLEAN), 1e-6)
 
 
+@pytest.mark.parametrize("last", ["Total,362.25,5000", "Mean,40,700"])
+def test_totals_in_a_file_too_large_to_inspect(last, tmp_path, monkeypatch):
+    monkeypatch.setattr("partialpool.data.files._SMALL", 100)
+    with pytest.raises(pp.InputError, match="near the end .*totals"):
+        fitted(saved(tmp_path, f"{lines()}{last}\n\n"))
+
+
 @pytest.mark.parametrize(
     ("encoding", "names"),
     [("cp1252", ("Zelle", "Größe", "Müller")), ("cp949", ("셀", "용량", "가나다"))],
@@ -222,7 +229,11 @@ def test_dates_are_days_since_the_first(kind, tmp_path):
 def test_labels_stay_text_in_a_workbook(tmp_path):
     path = saved(tmp_path, lines().replace("c3", "=1+1"))
     main(["fit", str(path), FORMULA, "--out", str(tmp_path / "out.xlsx")])
-    rows = CalamineWorkbook.from_path(tmp_path / "out.xlsx").get_sheet_by_index(0).to_python()
+    rows = (
+        CalamineWorkbook.from_path(tmp_path / "out.xlsx")
+        .get_sheet_by_index(0, load_merged_cells=False)
+        .to_python()
+    )
     assert [row[1] for row in rows] == ["group", "01", "=1+1", "Zelle 2"]
     assert b"<f>" not in zipfile.ZipFile(tmp_path / "out.xlsx").read("xl/worksheets/sheet1.xml")
 

@@ -85,6 +85,7 @@ def test_nuts_agrees_with_the_exact_path(formula, options):
     assert sampled.draws(5).columns == exact.draws(5).columns
 
 
+@pytest.mark.filterwarnings("ignore:DIVERGENCES")  # five groups make a hard funnel
 def test_the_default_method_hands_over_and_says_so():
     formula, options = "k | trials(n) ~ x + (1 | g) + (1 | h)", {"tolerance": 0.15}
     fit = pp.fit(formula, DATA, **options)

@@ -35,6 +35,13 @@ def find_term(model: Model, term: str | None, factor: str | None) -> Term:
     return terms[choice("term", term or next(iter(terms)), terms)]
 
 
+def main_term(model: Model, factor: str | None) -> Term:
+    """What a picture shows unless told: the last coefficient of the factor with most groups."""
+    sizes = [len(own) for own in model.data.factors]
+    f = find_factor(model, factor, sizes.index(max(sizes)) if sizes else None)
+    return [term for term in model.terms if term.factor == f and term.quantity != "sigma"][-1]
+
+
 def find_group(model: Model, factor: int, label: object) -> int:
     own = model.data.factors[factor]
     text = as_text(pl.Series([label.strip() if isinstance(label, str) else label]))

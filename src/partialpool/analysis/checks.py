@@ -25,7 +25,7 @@ _ROWS = 20_000
 class CheckDetail:
     rows: Observed
     fitted: Floats
-    residuals: Floats  # standardised, and averaged over draws
+    residuals: Floats  # standardised, at one draw: a mean over draws would show the shrinkage
     scores: dict[str, Floats]  # of the groups, by term|factor
 
 
@@ -39,7 +39,7 @@ def run_checks(result: Result, seconds: float) -> tuple[list[Check], CheckDetail
         rows = model.data.observed.sample(_ROWS, model.data.factors)
         fitted, residuals, weights = draw_residuals(result, rows)
         checks += row_checks(result, rows, residuals, weights)
-        detail = CheckDetail(rows, fitted.mean(axis=0), residuals.mean(axis=0), scores)
+        detail = CheckDetail(rows, fitted[0], residuals[0], scores)
     return checks, detail
 
 

@@ -45,7 +45,7 @@ class Simulator:
             raise InputError(
                 f"To simulate, the response must be a plain column, as in 'y ~ ...' or 'k | trials(n) ~ ...'; not {quoted(name)}."
             )
-        frame, origin = whole_table(design, wanted_columns(formula, response=False))
+        frame, origin = whole_table(design, wanted_columns(formula, response=False), request.sheet)
         # Any response will do to lay out the design. Counts of zero are possible in any row.
         filler = np.arange(len(frame)) ** 0.5 * (request.observes == "measurements")
         source = open_source(frame.with_columns(pl.Series(name, filler)), wanted_columns(formula))

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import polars as pl
 
 from partialpool.analysis.findings import Diagnosis
-from partialpool.api.plots import draw
 from partialpool.data.output import to_pandas
 from partialpool.errors import InputError
 from partialpool.present.summary import diagnosis_text
@@ -48,7 +47,9 @@ class Findings:
         """A picture of a check, a sensitivity, a study or a funnel."""
         if not self._picture:
             raise InputError("These findings have no picture. Print them, or use their table.")
-        return draw(f"findings.{self._picture}", self._diagnosis, ax)
+        from partialpool.present.plots.findings import PICTURES  # loads matplotlib
+
+        return PICTURES[self._picture](self._diagnosis, ax)
 
     def _repr_html_(self) -> str:
         from partialpool.present.html import diagnosis_html

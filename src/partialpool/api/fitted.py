@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
@@ -22,7 +22,6 @@ from partialpool.analysis.notes import all_notes
 from partialpool.analysis.predict import predict, predictive_draws
 from partialpool.analysis.sensitivity import Alternatives, sensitivity
 from partialpool.api.findings import Findings, Table, as_table
-from partialpool.api.plots import Plots
 from partialpool.data.files import input_paths
 from partialpool.data.output import check_destination, write_whole
 from partialpool.errors import AccuracyWarning, DataWarning
@@ -35,6 +34,9 @@ from partialpool.present.arviz import to_arviz
 from partialpool.present.summary import summary
 from partialpool.spec.request import make_request, whole
 from partialpool.work import progress
+
+if TYPE_CHECKING:
+    from partialpool.api.plots import Plots
 
 
 @dataclass(frozen=True, eq=False)
@@ -212,8 +214,10 @@ class Fit:
         return summary(self._result, level, rows, self._notes if notes else ())
 
     @property
-    def plot(self) -> Plots:
+    def plot(self) -> "Plots":
         """Pictures, such as `fit.plot.forest()`."""
+        from partialpool.api.plots import Plots  # loads matplotlib
+
         return Plots(self._result)
 
     def report(self, path: str | os.PathLike[str], level: float = 0.95) -> None:

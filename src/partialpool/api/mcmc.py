@@ -44,7 +44,7 @@ class JointDensity:
     def __call__(self, point: ArrayLike) -> tuple[float, Floats]:
         """The log density, with its constants, and its gradient."""
         (only,) = self._points(point)
-        return self._joint(only)
+        return self._joint.density()(only)
 
     def initial_point(self, seed: int = 0) -> Floats:
         return self._joint.initial_point(seed)

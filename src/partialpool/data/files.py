@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 
 import polars as pl
 
-from partialpool.data.grid import HEAD_ROWS, File, find_header, read_grid
+from partialpool.data.grid import HEAD_ROWS, File, find_header, read_grid, refuse_totals
 from partialpool.data.names import match_columns
 from partialpool.data.notation import find_notation
 from partialpool.data.workbook import read_workbook
@@ -127,12 +127,22 @@ def _is_json(text: str) -> bool:
     return bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
 
 
+def _last_rows(source: Path | bytes, separator: str, columns: Sequence[int]) -> pl.DataFrame:
+    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as stream:
+        stream.seek(max(stream.seek(0, io.SEEK_END) - 100_000, 0))
+        lines = stream.read().decode(errors="replace").strip().splitlines()[1:]
+    rows = [next(_records(line, separator), []) for line in lines]
+    cells = {str(i): ["".join(row[i : i + 1]) for row in rows] for i in columns}
+    return pl.DataFrame(cells, dict.fromkeys(cells, pl.String))
+
+
 def _scan_text(source: Path | bytes, head: str, path: str, wanted: Sequence[str]) -> File:
     """UTF-8 text that is too large to inspect row by row."""
     if _is_json(head):
         return File(pl.scan_ndjson(source, infer_schema_length=None), path)
     separator, rows, place = _layout(head, wanted)
     header, found = rows[place], match_columns(wanted, rows[place])
+    refuse_totals(_last_rows(source, separator, [0, *map(header.index, found)]), (), path)
     schema = dict.fromkeys((f"c{i}" for i in range(len(header))), pl.String)
     frame = pl.scan_csv(
         source,
@@ -182,7 +192,7 @@ def _read_content(
         return _scan_parquet(content, path, wanted)
     if not (encoding := _encoding(content)):
         raise InputError(
-            f"{quoted(path)} is not a table. Give CSV, TSV, Excel, Parquet or JSON Lines."
+            f"{quoted(path)} is not a table: it holds binary data. Give CSV, TSV, Excel, Parquet or JSON Lines."
         )
     text = content.decode(encoding)
     if not text.strip():

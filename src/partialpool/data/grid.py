@@ -40,7 +40,7 @@ def find_header(
     return place, scores[place] if rows else (0, 0)
 
 
-def _refuse_totals(frame: pl.DataFrame, lines: list[int], path: str) -> None:
+def refuse_totals(frame: pl.DataFrame, lines: Sequence[int], path: str) -> None:
     """A row of totals would pass for one more group, or one more measurement."""
     for column in frame:
         last = range(max(len(column) - 3, 0), len(column))
@@ -50,8 +50,9 @@ def _refuse_totals(frame: pl.DataFrame, lines: list[int], path: str) -> None:
         totals = column.str.contains(_TOTAL)
         suspects += totals.arg_true().head(1).to_list() * (not totals.all())
         for row in suspects[:1]:
+            place = f"Line {lines[row]:,}" if lines else "A line near the end"
             raise InputError(
-                f"Line {lines[row]:,} of {quoted(path)} says {quoted(column[row].strip())}, so it looks like a row of "
+                f"{place} of {quoted(path)} says {quoted(column[row].strip())}, so it looks like a row of "
                 "totals, not of data. Delete it; or, if that is a real label, rename it."
             )
 
@@ -90,7 +91,7 @@ def read_grid(numbered: Iterable[tuple[int, list[str]]], path: str, wanted: Sequ
     }
     frame = pl.DataFrame([series[name] for name in dict.fromkeys(header) if name])
     leading = next(name for name in header if name) if any(header) else ""
-    _refuse_totals(
+    refuse_totals(
         frame.select(pl.nth(frame.columns.index(n)) for n in dict.fromkeys([leading, *used]) if n),
         lines,
         path,

@@ -53,9 +53,9 @@ def _rows(sheet: Any, most: int | None = None) -> list[list[str]]:
     ]
 
 
-def _choose(book: Any, path: str, wanted: Sequence[str], sheet: str | int | None) -> Any:
-    """A sheet by its name, by its number from 1, or by having the formula's columns."""
-    names = book.sheet_names
+def _choose(book: Any, path: str, wanted: Sequence[str], sheet: str | int | None) -> str:
+    """The name of a sheet, chosen by name, by its number from 1, or by having the formula's columns."""
+    names: list[str] = book.sheet_names
     if sheet is not None:
         matches = [name for name in names if folded(name) == folded(str(sheet))]
         matches += [name for number, name in enumerate(names, 1) if str(number) == str(sheet)]
@@ -63,9 +63,11 @@ def _choose(book: Any, path: str, wanted: Sequence[str], sheet: str | int | None
             raise InputError(
                 f"{quoted(path)} has no sheet {quoted(sheet)}.{suggestion(str(sheet), names)} It has {listing(names)}."
             )
-        return book.get_sheet_by_name(matches[0])
+        return matches[0]
     found = {
-        name: find_header(_rows(book.get_sheet_by_name(name), HEAD_ROWS), wanted)[1]
+        name: find_header(
+            _rows(book.get_sheet_by_name(name, load_merged_cells=False), HEAD_ROWS), wanted
+        )[1]
         for name in names
     }
     fitting = [name for name in names if found[name][0] == len(set(map(folded, wanted)))]
@@ -73,7 +75,7 @@ def _choose(book: Any, path: str, wanted: Sequence[str], sheet: str | int | None
         raise InputError(
             f"Several sheets of {quoted(path)} have these columns: {listing(fitting)}. Choose one with sheet= or --sheet."
         )
-    return book.get_sheet_by_name(max(names, key=found.__getitem__))
+    return max(names, key=found.__getitem__)
 
 
 def read_workbook(
@@ -83,7 +85,9 @@ def read_workbook(
 
     try:
         _check_size(content, path)
-        chosen = _choose(CalamineWorkbook.from_filelike(io.BytesIO(content)), path, wanted, sheet)
+        book = CalamineWorkbook.from_filelike(io.BytesIO(content))
+        excel = b"opendocument" not in content[:100]  # calamine knows only Excel's merged cells
+        chosen = book.get_sheet_by_name(_choose(book, path, wanted, sheet), load_merged_cells=excel)
         rows = _rows(chosen)
     except (CalamineError, zipfile.BadZipFile) as error:
         raise InputError(f"Can't read {quoted(path)} as a workbook: {plain(error)}") from None

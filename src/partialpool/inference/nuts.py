@@ -21,7 +21,9 @@ CHAINS, FIRST_DRAWS = 4, 1000
 MAX_DRAWS = 100_000  # over all chains
 MAX_NUMBERS = 250_000_000  # draws times coordinates
 MAX_WORK = 2e10  # gradients times (rows + 1,000)
-_LOW_RANK_UP_TO = 600  # coordinates; it learns the correlations between factors, at a cubic cost
+# Coordinates for which a low-rank metric pays: it learns how factors trade off, at a cubic cost.
+# With few groups it suits only the bulk, and sticks in the scales' tails.
+_LOW_RANK = range(100, 600)
 _TARGETS = (0.9, 0.98)  # of the acceptance; the second answers divergences
 
 
@@ -86,7 +88,7 @@ def sample_model(family: Family, reason: str = "") -> tuple[Family, Posterior]:
     draws, targets, work = FIRST_DRAWS, list(_TARGETS), 0.0
     while True:
         run = nuts(
-            joint, CHAINS, draws, request.seed, 600, targets[0], joint.dimension <= _LOW_RANK_UP_TO
+            joint, CHAINS, draws, request.seed, 600, targets[0], joint.dimension in _LOW_RANK
         )
         model = Sampled(joint, run.points.reshape(-1, joint.dimension), family.obstacle)
         accuracy = _judge(model, run)

@@ -1,8 +1,11 @@
 """Samplers of a joint density: NUTS through nutpie, and a plain random walk."""
 
+import ctypes
 import importlib.util
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +32,12 @@ def has_nuts() -> bool:
     return importlib.util.find_spec("nutpie") is not None
 
 
+def _density_for_thread(joint: Joint) -> Callable[[Floats], tuple[float, Floats]]:
+    # Keeps the calling thread's Python state, which would else be made anew for every gradient.
+    ctypes.pythonapi.PyGILState_Ensure()
+    return joint.density()
+
+
 def nuts(
     joint: Joint,
     chains: int,
@@ -46,10 +55,10 @@ def nuts(
         import nutpie
         from nutpie.compiled_pyfunc import from_pyfunc
 
-    joint(joint.initial_point(0))  # compiles outside the sampler's threads
+    joint.density()(joint.initial_point(0))  # compiles outside the sampler's threads
     model = from_pyfunc(
         joint.dimension,
-        lambda: joint,
+        partial(_density_for_thread, joint),
         lambda *_: lambda point: {"point": point.copy()},
         [np.dtype("float64")],
         [(joint.dimension,)],
@@ -105,10 +114,11 @@ def metropolis(joint: Joint, draws: int, seed: int, step: float) -> Run:
     rng = np.random.default_rng(seed)
     points = step * rng.standard_normal((draws, joint.dimension))
     here = np.append(joint.start, np.zeros(len(joint.centering)))
-    height, accepted = joint(here)[0], 0
+    density = joint.density()
+    height, accepted = density(here)[0], 0
     for row, threshold in zip(points, -rng.standard_exponential(draws), strict=True):
         there = here + row
-        if (value := joint(there)[0]) - height > threshold:
+        if (value := density(there)[0]) - height > threshold:
             here, height, accepted = there, value, accepted + 1
         row[:] = here
     return Run(points[None], np.zeros((1, draws), dtype=bool), accepted / draws, draws)

@@ -190,9 +190,12 @@ def _cloud_error(target: Target, values: Floats, log_weights: Floats) -> tuple[f
         results[..., :2] = np.where(target.moments[:, None] > [0, 1], results[..., :2], 0)
         centre, noise = results.mean(axis=0), _COVER * results.std(axis=0, ddof=1)
         # The smoothing's bias grows as the fourth power of its width.
-        bias = [*1.25 * (centre[:-1] - centre[1:]), 0 * centre[-1]]
+        bias = np.abs([*1.25 * (centre[:-1] - centre[1:]), 0 * centre[-1]])
+        # Not so across a gap between modes, where it shows plainly against the least smoothing.
+        shifts = results - results[:, -1:]
+        bias = np.fmax(bias, np.abs(shifts.mean(axis=0)) - _COVER * shifts.std(axis=0, ddof=1))
     errors = [
-        in_sds(np.abs(b) + n, centre[-1][:, 2:], target.floors).max(initial=0)
+        in_sds(b + n, centre[-1][:, 2:], target.floors).max(initial=0)
         for b, n in zip(bias, noise, strict=True)
     ]
     totals = weights.sum(axis=1)

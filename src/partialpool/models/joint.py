@@ -236,16 +236,15 @@ class Joint:
             np.ascontiguousarray(np.vstack(places).T, dtype=np.int64),
         )
 
-    def __call__(self, point: Floats) -> tuple[float, Floats]:
-        """The log density and its gradient."""
-        gradient, effects = np.empty(self.dimension), np.empty(len(self.centering))
-        return kernel.log_density(point, gradient, effects, *self.arguments), gradient
+    def density(self) -> Callable[[Floats], tuple[float, Floats]]:
+        """The log density and its gradient, for one thread."""
+        return partial(kernel.log_density, np.empty(len(self.centering)), *self.arguments)
 
     def effects(self, points: Floats) -> Floats:
         """(K, effects): each group's deviations, on its block's own axes."""
-        gradient, effects = np.empty(self.dimension), np.empty((len(points), len(self.centering)))
+        effects = np.empty((len(points), len(self.centering)))
         for point, out in zip(np.ascontiguousarray(points), effects, strict=True):
-            kernel.log_density(point, gradient, out, *self.arguments)
+            kernel.log_density(*(out, *self.arguments, point))
         return effects
 
     def initial_point(self, seed: int) -> Floats:

@@ -127,8 +127,6 @@ def _rows(
 
 @kernel
 def log_density(
-    point: Floats,
-    gradient: Floats,
     effects: Floats,
     settings: Floats,
     priors: Floats,
@@ -141,11 +139,12 @@ def log_density(
     x: Floats,
     z: Floats,
     places: Ints,
-) -> float:
-    """Fills `gradient` and `effects`. `models.joint.Joint` describes the other arguments."""
+    point: Floats,
+) -> tuple[float, Floats]:
+    """With its gradient; it also fills `effects`. `models.joint.Joint` describes the other arguments."""
     likelihood, df, noise, total = int(settings[0]), settings[1], int(settings[2]), settings[3]
     d, p = len(priors), x.shape[1]
-    gradient[:] = 0
+    gradient = np.zeros(len(point))
     for i in range(d):
         value = prior_rows[i, d]
         for j in range(d):
@@ -265,4 +264,4 @@ def log_density(
     for i in range(len(hyper)):
         if hyper[i, 0] >= 0:
             gradient[int(hyper[i, 0])] += by_value[i] * slopes[i]
-    return total if math.isfinite(total + gradient.sum()) else -np.inf
+    return total if math.isfinite(total + gradient.sum()) else -np.inf, gradient

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from partialpool.analysis.findings import Diagnosis
 from partialpool.inference.result import Result
 from partialpool.present.summary import GROUP_KEY, accuracy_text, data_text, prior_rows, remarks
-from partialpool.present.text import cells
+from partialpool.present.text import cells, ends
 
 
 @cache
@@ -30,20 +30,9 @@ def render(template: str, **context: Any) -> str:
 
 
 def table_context(table: pl.DataFrame, most: int | None = None) -> dict[str, Any]:
-    """Past `most` rows, only the two ends."""
-    shown = (
-        pl.concat([table.head(most // 2), table.tail(most // 2)])
-        if most and len(table) > most
-        else table
-    )
-    return {
-        "columns": [(name, dtype.is_numeric()) for name, dtype in table.schema.items()],
-        "rows": [
-            list(zip(texts, values, strict=True))
-            for texts, values in zip(cells(shown, 1000), shown.rows(), strict=True)
-        ],
-        "hidden": len(table) - len(shown),
-    }
+    rows = cells(ends(table, most), 120)
+    columns = [(name, dtype.is_numeric()) for name, dtype in table.schema.items()]
+    return {"columns": columns, "rows": rows, "hidden": len(table) - len(rows)}
 
 
 def fit_context(result: Result, level: float, notes: Sequence[str]) -> dict[str, Any]:

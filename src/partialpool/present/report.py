@@ -4,22 +4,28 @@ import base64
 import io
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import polars as pl
 from matplotlib.figure import Figure
 
+from partialpool.analysis.asking import main_term
 from partialpool.analysis.checks import check
 from partialpool.analysis.curves import Curves, numeric_columns
-from partialpool.analysis.sensitivity import sensitivity
+from partialpool.analysis.findings import Diagnosis
+from partialpool.analysis.sensitivity import sensitivity, usual_alternatives
 from partialpool.errors import InputError
 from partialpool.inference.result import Result
 from partialpool.present import story
 from partialpool.present.html import fit_context, render, table_context
 from partialpool.present.plots import curves, findings, groups, population
+from partialpool.present.text import ends
 from partialpool.spec.syntax import Name, show
 from partialpool.version import __version__
 
-MOST_ROWS = 3_000  # in the group table, over all terms
+MOST_ROWS = 10_000  # in the group table, over all terms
+_FORESTS = 4
+
 Drawing = tuple[Callable[[], Figure], str]  # and its caption
 
 
@@ -28,47 +34,35 @@ def _image(figure: Figure) -> str:
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
+def _curves(result: Result, factor: int, x: str, level: float) -> Figure:
+    family = Curves.of(result.model.data, factor, x, None)
+    return curves.curves(result, family, None, False, None, level, None)
+
+
 def _drawings(result: Result, level: float) -> Iterator[Drawing]:
-    model = result.model
-    for term in model.terms[:4]:
-        caption = f"The {story.value_name(result, term)}: from each group's own data, in grey, and after learning from the other groups, in blue."
+    model, data = result.model, result.model.data
+    for term in model.terms[:_FORESTS]:
+        caption = (
+            f"The {story.value_name(result, term)}: from each group's own data, in grey, "
+            "and after learning from the other groups, in blue."
+        )
         yield partial(groups.forest, result, term, level, 40, None), caption
     if model.terms:
-        term = max(reversed(model.terms), key=lambda t: (model.groups(t), t.quantity != "sigma"))
-        yield (
-            partial(groups.shrinkage, result, term, None),
-            "The less data a group has, the further its estimate moves toward the rest.",
-        )
-        moving = [
-            x
-            for x in numeric_columns(model.data)
-            if Name(x) not in model.data.factors[term.factor].constant
-        ]
+        term = main_term(model, None)
+        caption = "The less data a group has, the further its estimate moves toward the rest."
+        yield partial(groups.shrinkage, result, term, None), caption
+        constant = data.factors[term.factor].constant
+        moving = [x for x in numeric_columns(data) if Name(x) not in constant]
         if moving and model.has_curves:
-            caption = (
-                "Fitted curves over the data. Any other predictor is the group's own, or at zero."
-            )
-            yield (
-                lambda: curves.curves(
-                    result,
-                    Curves.of(model.data, term.factor, moving[0], None),
-                    None,
-                    False,
-                    None,
-                    level,
-                    None,
-                ),
-                caption,
-            )
-    yield (
-        partial(population.hyperparameters, result.bayesian, None, None),
-        "What the data say about the population, beside what was assumed.",
-    )
+            caption = "Fitted curves. Any other predictor is the group's own, or at zero."
+            yield partial(_curves, result, term.factor, moving[0], level), caption
+    caption = "What the data say about the population, beside what was assumed."
+    yield partial(population.hyperparameters, result.bayesian, None, None), caption
 
 
-def _pictures(drawings: Iterator[Drawing]) -> list[dict[str, str]]:
+def _pictures(result: Result, level: float) -> list[dict[str, str]]:
     pictures = []
-    for draw, caption in drawings:
+    for draw, caption in _drawings(result, level):
         try:
             pictures.append({"source": _image(draw()), "caption": caption})
         except InputError as error:  # this model has no such picture
@@ -76,61 +70,42 @@ def _pictures(drawings: Iterator[Drawing]) -> list[dict[str, str]]:
     return pictures
 
 
-def _group_rows(result: Result, level: float) -> tuple[pl.DataFrame, int]:
-    """Of too many groups, each term's lowest and highest. Also gives how many rows there are in all."""
-    table = result.groups(level, "partial")
-    most, parts = MOST_ROWS // max(1, len(result.model.terms)), table.partition_by("factor", "term")
-    ends = [
-        p
-        if len(p) <= most
-        else pl.concat([p.top_k(most // 2, by="median"), p.bottom_k(most // 2, by="median")]).sort(
-            "median"
-        )
-        for p in parts
-    ]
-    return (pl.concat(ends) if ends else table).drop("median"), len(table)
+def _group_rows(table: pl.DataFrame) -> pl.DataFrame:
+    """Of too many groups, each term's lowest and highest."""
+    parts = table.partition_by("factor", "term") or [table]
+    most = MOST_ROWS // len(parts)
+    kept = [part if len(part) <= most else ends(part.sort("median"), most) for part in parts]
+    obvious = [name for name in ("factor", "term") if table[name].n_unique() == 1]
+    return pl.concat(kept).drop("median", *obvious)
+
+
+def _section(diagnosis: Diagnosis, table: pl.DataFrame, figure: Figure) -> dict[str, Any]:
+    return {"notes": diagnosis.notes, "table": table_context(table), "image": _image(figure)}
+
+
+def _largest_shifts(moved: Diagnosis) -> pl.DataFrame:
+    largest = moved.table.group_by("prior", "kind", maintain_order=True).agg(pl.max("shift"))
+    return largest.with_columns(pl.col("shift").round(2)).pivot("kind", index="prior").tail(-1)
 
 
 def report(result: Result, notes: Sequence[str], level: float) -> str:
-    shown, total = _group_rows(result, level)
-    context = {
-        "findings": story.findings(result, level),
-        "pictures": _pictures(_drawings(result, level)),
-    }
-    checked = check(result)
-    checks = {
-        "table": table_context(checked.table),
-        "notes": checked.notes,
-        "image": _image(findings.checks(checked, None)),
-    }
-    try:
+    model, table, checked = result.model, result.groups(level, "partial"), check(result)
+    faults, priors = checked.notes if checked.flagged else [], None
+    if usual_alternatives(result.bayesian.model):
         moved = sensitivity(result, None, level)
-        shifts = (
-            moved.table.group_by("prior", "kind", maintain_order=True)
-            .agg(pl.max("shift"))
-            .pivot("kind", index="prior")
-        )
-        shifts = shifts.tail(-1).with_columns(pl.exclude("prior").round(2))
-        priors = {
-            "table": table_context(shifts),
-            "notes": moved.notes,
-            "image": _image(findings.sensitivity(moved, None)),
-        }
-    except InputError:
-        priors = {
-            "table": None,
-            "notes": ["No scale of the groups is unknown, so there is no hyperprior to vary."],
-            "image": "",
-        }
-    names = " and ".join(factor.name for factor in result.model.data.factors)
+        priors = _section(moved, _largest_shifts(moved), findings.sensitivity(moved, None))
+        if moved.flagged and not any("sensitivity()" in note for note in notes):
+            faults = [*faults, "Some results depend on the prior; see Prior sensitivity below."]
+    names = " and ".join(factor.name for factor in model.data.factors)
     return render(
         "report.html",
-        **fit_context(result, level, notes),
-        **context,
-        title=show(result.model.request.formula.response) + f" by {names}" * bool(names),
-        groups=table_context(shown),
-        total=total,
-        checks=checks,
+        **fit_context(result, level, list(dict.fromkeys([*notes, *faults]))),
+        title=show(model.request.formula.response) + f" by {names}" * bool(names),
+        findings=story.findings(result, level),
+        pictures=_pictures(result, level),
+        groups=table_context(_group_rows(table)),
+        total=len(table),
+        checks=_section(checked, checked.table, findings.checks(checked, None)),
         sensitivity=priors,
         call=story.call(result),
         version=__version__,

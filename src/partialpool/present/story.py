@@ -1,17 +1,23 @@
 """A fit in plain words, and the call that reproduces it."""
 
+from collections.abc import Mapping
 from pathlib import PurePath
+from typing import Any
 
 import polars as pl
 
 from partialpool.analysis.overview import population_and_new, term_table
 from partialpool.errors import plain, quoted
 from partialpool.inference.result import Result
+from partialpool.inference.tables import SUMMARY
 from partialpool.models.base import Term
 from partialpool.present.summary import data_text
 from partialpool.present.text import number
 from partialpool.spec.request import DEFAULT_TOLERANCE, NUTS_TOLERANCE
 from partialpool.spec.syntax import show
+
+_MOST = 6  # terms, and coefficients, that are told in words
+_SCALES = {"measurements": "", "successes": ", in log odds", "events": ", in the log of the rate"}
 
 
 def value_name(result: Result, term: Term) -> str:
@@ -27,44 +33,49 @@ def value_name(result: Result, term: Term) -> str:
     )
 
 
-def finding(result: Result, term: Term, level: float) -> str:
-    table, (centre, new) = term_table(result, term, level), population_and_new(result, term, level)
-    factor = plain(result.model.data.factors[term.factor].name)
+def _estimate(row: Mapping[str, Any]) -> str:
+    spread = (row["upper"] - row["lower"]) / 4
+    median, lower, upper = (number(row[key], spread) for key in ("median", "lower", "upper"))
+    return f"{median} ({lower} to {upper})"
 
-    def between(low: float, middle: float, high: float) -> str:
-        spread = (high - low) / 4
-        return f"{number(middle, spread)} ({number(low, spread)} to {number(high, spread)})"
 
-    def group(row: int) -> str:
-        own = table.row(row, named=True)
-        return f"{quoted(own['group'])} at {between(own['lower'], own['median'], own['upper'])}"
-
-    apart = len(table.filter((pl.col("lower") > centre[3]) | (pl.col("upper") < centre[3])))
-    medians, spread = table["median"].to_numpy(), (new[4] - new[2]) / 4
+def _of_term(result: Result, term: Term, level: float) -> str:
+    table, factor = term_table(result, term, level), result.model.data.factors[term.factor].name
+    centre, new = (
+        dict(zip(SUMMARY, s, strict=True)) for s in population_and_new(result, term, level)
+    )
+    medians, spread = table["median"].to_numpy(), (new["upper"] - new["lower"]) / 4
+    high, low = (table.row(int(i), named=True) for i in (medians.argmax(), medians.argmin()))
+    apart = int(((table["lower"] > centre["median"]) | (table["upper"] < centre["median"])).sum())
     return (
-        f"For a typical {factor}, the {value_name(result, term)} is {between(*centre[2:])}. "
-        f"The highest is {group(int(medians.argmax()))}, and the lowest {group(int(medians.argmin()))}. "
-        f"{f'{apart:,}' if apart else 'None'} of the {len(table):,} {'differs' if apart < 2 else 'differ'} clearly from the typical value, and a new "
-        f"{factor} would lie between {number(new[2], spread)} and {number(new[4], spread)}."
+        f"For a typical {plain(factor)}, the {value_name(result, term)} is {_estimate(centre)}. "
+        f"The highest is {quoted(high['group'])} at {_estimate(high)}, "
+        f"and the lowest {quoted(low['group'])} at {_estimate(low)}. "
+        f"Of the {len(table):,}, {f'{apart:,}' if apart else 'none'} "
+        f"{'differs' if apart < 2 else 'differ'} clearly from the typical value. A new {plain(factor)} "
+        f"would lie between {number(new['lower'], spread)} and {number(new['upper'], spread)}."
     )
 
 
-def findings(result: Result, level: float) -> list[str]:
+def _of_coefficients(result: Result, level: float) -> list[str]:
+    """Those that don't vary by group."""
     model = result.model
-    sentences = [finding(result, term, level) for term in model.terms[:6]]
-    for row in (
-        result.population(level, "partial").head(min(len(model.data.design.fixed), 6)).to_dicts()
-        if not sentences
-        else ()
-    ):
-        spread = (row["upper"] - row["lower"]) / 4
-        sentences.append(
-            f"{plain(row['parameter'])} is {number(row['median'], spread)} ({number(row['lower'], spread)} to {number(row['upper'], spread)})."
-        )
+    varying = {column.name for f in model.data.factors for column in f.effects.columns}
+    names = [column.name for column in model.data.design.fixed if column.name not in varying]
+    rows = result.population(level, "partial").filter(pl.col("parameter").is_in(names[:_MOST]))
+    scale = _SCALES[model.request.observes]
     return [
-        *sentences,
-        f"This rests on {data_text(result)}. Ranges are {100 * level:g}% intervals.",
+        f"The coefficient of {plain(row['parameter'])} is {_estimate(row)}{scale}."
+        for row in rows.to_dicts()
     ]
+
+
+def findings(result: Result, level: float) -> list[str]:
+    """Paragraphs."""
+    terms = [_of_term(result, term, level) for term in result.model.terms[:_MOST]]
+    shared = " ".join(_of_coefficients(result, level))
+    basis = f"This rests on {data_text(result)}. Ranges are {100 * level:g}% intervals."
+    return [*terms, *filter(None, [shared]), basis]
 
 
 def call(result: Result) -> str:

@@ -67,14 +67,18 @@ def align(rows: Sequence[Sequence[str]], left: Sequence[bool]) -> list[str]:
     return ["  ".join(map(pad, row, widths, left)).rstrip() for row in rows]
 
 
+def ends(table: pl.DataFrame, most: int | None) -> pl.DataFrame:
+    """Past `most` rows, only the first and the last."""
+    if most is None or len(table) <= most:
+        return table
+    return pl.concat([table.head(most // 2), table.tail(most // 2)])
+
+
 def table_lines(
     table: pl.DataFrame, most: int | None = None, hide: Sequence[str] = ()
 ) -> list[str]:
-    """Past `most` rows, only the two ends."""
-    cut = most is not None and len(table) > most
-    shown = pl.concat([table.head(most // 2), table.tail(most // 2)]) if most and cut else table
-    rows = cells(shown)
-    if cut:
+    rows = cells(ends(table, most))
+    if len(rows) < len(table):
         rows.insert(len(rows) // 2, ["…"] * table.width)
     kept = [i for i, name in enumerate(table.columns) if name not in hide]
     left = [table.dtypes[i] == pl.String for i in kept]

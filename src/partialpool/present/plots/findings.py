@@ -8,7 +8,7 @@ from scipy.special import ndtri
 
 from partialpool.analysis.findings import Diagnosis
 from partialpool.arrays import Floats
-from partialpool.present.plots.population import contours, smooth_histogram
+from partialpool.present.plots.density import contours, funnel_mesh
 from partialpool.present.plots.style import (
     ACCENT,
     INK,
@@ -30,13 +30,13 @@ _DOTS = 1500
 def funnel(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
     detail = diagnosis.detail
     x, y = detail.exact.values, np.log10(detail.exact.scales)
-    box = np.quantile(x, [0.005, 0.995]), np.quantile(y, [0.003, 0.999])
-    mesh = smooth_histogram(x, y, box)
+    box = tuple(np.quantile(x, [0.005, 0.995])), tuple(np.quantile(y, [0.003, 0.999]))
+    mesh = funnel_mesh(x, y, *box[1])
     with canvas(ax, 4, 1, 3, sharex=True, sharey=True) as axes:
         for panel, (form, trace), row in zip(
             axes, detail.traces.items(), diagnosis.table.to_dicts(), strict=True
         ):
-            contours(panel, *mesh, colour=RAW)
+            contours(panel, mesh, RAW)
             some, bad = spaced(len(trace.scales), _DOTS), trace.diverging
             panel.plot(
                 trace.values[some],
@@ -56,10 +56,14 @@ def funnel(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
                 label="divergences",
             )
             panel.axhline(
-                np.log10(detail.neck), color=INK, lw=0.8, ls="--", label="top of the neck"
+                np.log10(detail.neck),
+                color=INK,
+                lw=0.8,
+                ls="--",
+                label=f"the neck, exact share {row['exact_share']:.1%}",
             )
             panel.set_title(
-                f"{form}\nin the neck: {row['neck_share']:.1%} (exact {row['exact_share']:.1%})",
+                f"{form}\n{row['neck_share']:.1%} in the neck",
                 fontsize=9,
             )
             panel.set(xlim=box[0], ylim=box[1], xlabel=f"group {label(detail.group, 16)}")
@@ -208,3 +212,6 @@ def study(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
             axes[2 * i + 1].set(title="Error", ylabel="RMSE")
         legend(axes, ax is None)
     return figure_of(axes)
+
+
+PICTURES = {picture.__name__: picture for picture in (funnel, checks, sensitivity, study)}

@@ -7,6 +7,7 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from scipy.special import expit, logit
 
 from partialpool.analysis.overview import amount_of_data, population_and_new, term_table
 from partialpool.arrays import Floats
@@ -26,7 +27,8 @@ from partialpool.present.plots.style import (
     showing,
     spaced,
 )
-from partialpool.spec.syntax import show
+from partialpool.present.story import value_name
+from partialpool.present.text import ends
 
 _NAMED = 12  # groups that can be labelled inside a picture
 
@@ -37,10 +39,9 @@ def _column(table: pl.DataFrame, name: str) -> Floats:
 
 def _names(result: Result, term: Term) -> tuple[str, str]:
     """Of the groups, and of the value."""
-    value = term.name
-    if value == "Intercept":
-        value = f"{show(result.model.request.formula.response)} (Intercept)"
-    return label(result.model.data.factors[term.factor].name, 30), label(value)
+    return label(result.model.data.factors[term.factor].name, 30), label(
+        value_name(result, term), 45
+    )
 
 
 def _keep_in_view(limits: Callable[..., object], main: Floats, others: Floats) -> None:
@@ -113,10 +114,10 @@ def shrinkage(result: Result, term: Term, ax: Axes | None) -> Figure:
         amounts[shown],
     )
     # Groups with as much data would hide each other.
-    _, first, which, counts = np.unique(
+    distinct, first, which, counts = np.unique(
         x, return_index=True, return_inverse=True, return_counts=True
     )
-    room = max(np.ptp(np.log(x)), 1) * min(0.12, 0.5 / len(counts))
+    room = max(np.ptp(np.log(x)), 1) * min(0.25, 0.7 / len(counts))
     x = x * np.exp(
         room * (np.arange(len(x)) - first[which] - (counts[which] - 1) / 2) / counts[which]
     )
@@ -142,9 +143,8 @@ def shrinkage(result: Result, term: Term, ax: Axes | None) -> Figure:
             )
         main.set(xlabel=f"{unit} in each {groups}", ylabel=value)
         main.set_title(f"Groups with little data lean on the rest{showing(len(x), len(table))}")
-        main.set_xscale("log")
         main.margins(x=0.08)
-        plain_log(main, "x")
+        plain_log(main, distinct)
         legend(axes, ax is None)
     return figure_of(axes)
 
@@ -156,7 +156,9 @@ def intervals(result: Result, term: Term, level: float, ax: Axes | None) -> Figu
     }
     raw = _column(tables["Unpooled"], "unpooled")
     shown = np.flatnonzero(np.isfinite(raw))
-    shown = shown[np.argsort(raw[shown], kind="stable")][spaced(len(shown), 250)]
+    shown = shown[np.argsort(raw[shown], kind="stable")]
+    if len(shown) > 250:  # without the two ends, which would leave the rest in a corner
+        shown = shown[spaced(len(shown), 252)[1:-1]]
     x = raw[shown]
     if len(np.unique(x)) < len(x):  # equal values would hide each other
         x = x + np.random.default_rng(0).uniform(-0.006, 0.006, len(x)) * np.ptp(x)
@@ -179,9 +181,22 @@ def intervals(result: Result, term: Term, level: float, ax: Axes | None) -> Figu
     return figure_of(axes)
 
 
+def _rank_axis(ax: Axes, total: int) -> None:
+    """Among many groups both ends are stretched, since only they are shown."""
+    if total <= 200:
+        ax.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
+        return
+    past = total + 1
+    ax.set_xscale("function", functions=(lambda r: logit(r / past), lambda x: past * expit(x)))
+    near = [10**power for power in range(0, 10, 1 + (total > 3000)) if 10**power < total / 5]
+    ticks = [*near, total // 2, *(total - n for n in near[:0:-1]), total]
+    ax.set_xticks(ticks, [f"{tick:,}" for tick in ticks], fontsize=8.5)
+    ax.set_xlim(0.6, total + 0.4)
+
+
 def ranks(table: pl.DataFrame, title: str, most: int, ax: Axes | None) -> Figure:
     total = len(table)
-    table = table if total <= most else pl.concat([table.head(most // 2), table.tail(most // 2)])
+    table = ends(table, most)
     y = np.arange(len(table)) + (np.arange(len(table)) >= len(table) // 2) * (total > most)
     with canvas(ax, 1.7 + 0.2 * len(table)) as axes:
         (main,) = axes
@@ -199,7 +214,7 @@ def ranks(table: pl.DataFrame, title: str, most: int, ax: Axes | None) -> Figure
         )
         main.set_yticks(y, [label(group, 30) for group in table["group"]], fontsize=8.5)
         main.tick_params(axis="y", length=0)
-        main.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        _rank_axis(main, total)
         main.set(
             ylim=(y[-1] + 0.8, -0.8), xlabel="rank", title=label(title) + showing(len(table), total)
         )

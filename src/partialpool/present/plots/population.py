@@ -1,13 +1,12 @@
 """Pictures of the hyperparameters, from the continuous density."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
-from scipy.ndimage import gaussian_filter, gaussian_filter1d
+from scipy.ndimage import gaussian_filter1d
 from scipy.special import betaln, ndtr, ndtri
 
 from partialpool.analysis.overview import term_table
@@ -19,6 +18,7 @@ from partialpool.inference.tables import population_summary
 from partialpool.integrate.grid import Grid
 from partialpool.models.base import Term
 from partialpool.models.space import Parameter
+from partialpool.present.plots.density import Mesh, contours, smooth_histogram
 from partialpool.present.plots.style import (
     INK,
     POOLED,
@@ -32,10 +32,10 @@ from partialpool.present.plots.style import (
     showing,
     spaced,
 )
+from partialpool.present.story import value_name
 from partialpool.spec.request import choice
 
 _SCORES = np.linspace(-2.9, 2.9, 73)
-_MASSES = (0.99, 0.9, 0.7, 0.5, 0.25)  # within the contours
 
 
 def marginals(result: Result) -> dict[str, tuple[Floats, Floats]]:
@@ -81,12 +81,12 @@ def _fill(ax: Axes, x: Floats, density: Floats, sideways: bool = False) -> None:
 
 def hyperparameters(result: Result, names: Sequence[str] | None, ax: Axes | None) -> Figure:
     curves = marginals(result)
-    usual = sorted(
-        (p for p in result.model.parameters if p.name in curves and p.prior),
-        key=lambda p: p.group == "coef",
-    )
     by_name = {p.name: p for p in result.model.parameters}
-    chosen = [by_name[choice("parameter", name, curves)] for name in names] if names else usual[:12]
+    chosen = (
+        [by_name[choice("parameter", name, curves)] for name in names]
+        if names
+        else _free(result, curves)[:12]
+    )
     columns = 2 if len(chosen) == 4 else min(len(chosen), 3)
     rows = -(-len(chosen) // columns)
     with canvas(ax, 0.7 + 1.9 * rows, rows, columns) as axes:
@@ -96,7 +96,8 @@ def hyperparameters(result: Result, names: Sequence[str] | None, ax: Axes | None
             across = np.linspace(x[0], x[-1], 200)
             prior = _prior(result, parameter, across)
             panel.plot(
-                *(([], []) if prior is None else (across, prior)),
+                across,
+                np.nan * across if prior is None else prior,
                 color=INK,
                 lw=1.1,
                 ls="--",
@@ -128,32 +129,7 @@ def hyperparameters(result: Result, names: Sequence[str] | None, ax: Axes | None
     return figure_of(axes)
 
 
-def smooth_histogram(
-    x: Floats, y: Floats, box: Sequence[Sequence[float]], weights: Floats | None = None
-) -> tuple[Floats, ...]:
-    """x, y, density and mass on a mesh, from points."""
-    counts, across, up = np.histogram2d(x, y, 100, box, weights=weights)
-    mass = gaussian_filter(counts, 22 * len(x) ** (-1 / 6))
-    middles = np.meshgrid((across[1:] + across[:-1]) / 2, (up[1:] + up[:-1]) / 2, indexing="ij")
-    return *middles, mass, mass
-
-
-def contours(
-    ax: Axes, x: Floats, y: Floats, density: Floats, mass: Floats, colour: str = POOLED
-) -> None:
-    order = np.argsort(-density, axis=None)
-    inside = np.cumsum(mass.flat[order]) / mass.sum()
-    levels = np.unique(
-        [*density.flat[order[np.searchsorted(inside, _MASSES)]], density.max() * 1.001]
-    )
-    shades = [to_rgba(colour, alpha) for alpha in np.linspace(0.08, 0.6, len(levels) - 1)]
-    ax.contourf(x, y, density, levels, colors=shades)
-    ax.contour(x, y, density, levels[:-1], colors=colour, linewidths=0.6)
-
-
-def _joint_mesh(
-    result: Result, names: Sequence[str], box: Sequence[Sequence[float]]
-) -> tuple[Floats, ...]:
+def _joint_mesh(result: Result, names: Sequence[str], box: Sequence[Sequence[float]]) -> Mesh:
     model, posterior = result.model, result.posterior
     density, reported = posterior.integral.density, [p.name for p in model.reported]
     if not set(names) <= set(reported):
@@ -168,26 +144,33 @@ def _joint_mesh(
         points, mass = density.cells
         x, y = model.report(posterior.theta(points))[rows].reshape(2, *mass.shape)
         (x0, x1), (y0, y1) = np.gradient(x), np.gradient(y)
-        return x, y, np.where(mass > 1e-12, mass / (np.abs(x0 * y1 - x1 * y0) + 1e-300), 0), mass
+        return Mesh(
+            x, y, np.where(mass > 1e-12, mass / (np.abs(x0 * y1 - x1 * y0) + 1e-300), 0), mass
+        )
     cloud = density.cloud()
     x, y = model.report(posterior.theta(cloud.points))[rows]
     return smooth_histogram(x, y, box, cloud.weights)
 
 
+def _in_view(x: Floats, density: Floats) -> tuple[float, float]:
+    """A heavy tail would leave the bulk in a corner, and contours need room where the density fades."""
+    high = min(x[-1], x[len(x) // 2] + 4 * (x[len(x) * 2 // 3] - x[len(x) // 3]))
+    return x[0] - (x[len(x) // 8] - x[0]) * (density[0] < 0.1 * density.max()), high
+
+
+def _free(result: Result, curves: Container[str]) -> list[Parameter]:
+    """Scales first."""
+    free = [p for p in result.model.parameters if p.name in curves and p.prior]
+    return sorted(free, key=lambda p: p.group == "coef")
+
+
 def joint(result: Result, first: str | None, second: str | None, ax: Axes | None) -> Figure:
-    curves, parameters = marginals(result), result.model.parameters
-    usual = sorted(
-        (p for p in parameters if p.name in curves and p.prior), key=lambda p: p.group == "coef"
-    )
-    rest = [p.name for p in usual if p.name not in (first, second)]
+    curves = marginals(result)
+    rest = [p.name for p in _free(result, curves) if p.name not in (first, second)]
     if len(rest) < (first is None) + (second is None) or (first and first == second):
         raise InputError("A joint density needs two different parameters that are not known.")
     names = [choice("parameter", name or rest.pop(0), curves) for name in (second, first)][::-1]
-    # A heavy tail would leave the bulk in a corner.
-    box = [
-        (x[0], min(x[-1], x[len(x) // 2] + 4 * (x[len(x) * 2 // 3] - x[len(x) // 3])))
-        for x, _ in map(curves.__getitem__, names)
-    ]
+    box = [_in_view(*curves[name]) for name in names]
     with canvas(ax, 5.4) as axes:
         (frame,) = axes
         frame.set_axis_off()
@@ -197,14 +180,14 @@ def joint(result: Result, first: str | None, second: str | None, ax: Axes | None
             frame.inset_axes((0.85, 0.02, 0.14, 0.78), sharey=main),
         )
         with np.errstate(all="ignore"):
-            contours(main, *_joint_mesh(result, names, box))
+            contours(main, _joint_mesh(result, names, box))
         _fill(top, *curves[names[0]])
         _fill(side, *curves[names[1]], sideways=True)
         top.set_axis_off()
         side.set_axis_off()
         main.set(xlim=box[0], ylim=box[1], xlabel=label(names[0]), ylabel=label(names[1]))
         few_ticks(main, 6)
-        frame.set_title("Joint posterior; the contours hold 25, 50, 70, 90 and 99%")
+        frame.set_title("Joint posterior; the contours hold 20, 40, 60, 80 and 95%")
     return figure_of(axes)
 
 
@@ -245,7 +228,7 @@ def means_by_sd(result: Result, term: Term, ax: Axes | None) -> Figure:
     with canvas(ax, 5, 2, 1, sharex=True, height_ratios=(3, 1)) as axes:
         upper, lower = axes
         named = len(groups) <= 12
-        heights = _apart(means[-1], np.ptp(means) / 24)
+        heights = _apart(means[-1], float(np.ptp(means)) / 24)
         for i, (group, line) in enumerate(zip(groups, means.T, strict=True)):
             colour = SERIES[i % len(SERIES)] if named else POOLED
             upper.plot(x, line, color=colour, lw=1.4 if named else 0.6, alpha=1 if named else 0.6)
@@ -261,7 +244,7 @@ def means_by_sd(result: Result, term: Term, ax: Axes | None) -> Figure:
                     annotation_clip=False,
                 )
         upper.set(
-            ylabel=f"mean {label(term.name, 30)}",
+            ylabel=label(value_name(result, term), 45),
             title=f"Each group, if the SD were known{showing(len(groups), len(factor))}",
         )
         _fill(lower, *curves[name])

@@ -7,12 +7,14 @@ from functools import cache
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib import font_manager, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
 
+from partialpool.arrays import Floats
 from partialpool.errors import plain
 
 POOLED, RAW, ACCENT, GREEN, INK, FAINT = (
@@ -37,10 +39,14 @@ _SETTINGS: dict[Any, Any] = {
     "axes.edgecolor": RAW,
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
+    "axes.formatter.limits": (-4, 6),
     "xtick.color": RAW,
     "ytick.color": RAW,
     "xtick.labelcolor": INK,
     "ytick.labelcolor": INK,
+    "figure.constrained_layout.wspace": 0.06,
+    "figure.constrained_layout.w_pad": 0.07,
+    "figure.constrained_layout.h_pad": 0.06,
     "legend.frameon": False,
     "legend.fontsize": 8.5,
     "text.color": INK,
@@ -141,22 +147,24 @@ def legend(axes: list[Axes], own_figure: bool, source: int = 0) -> None:
         axes[source].legend(handles, names)
 
 
-def plain_log(ax: Axes, which: str) -> None:
-    """A log axis with ordinary numbers."""
-    (ax.set_xscale if which == "x" else ax.set_yscale)("log")
-    axis, (low, high) = (ax.xaxis, ax.get_xlim()) if which == "x" else (ax.yaxis, ax.get_ylim())
-    axis.set_major_locator(
-        ticker.LogLocator(subs=(1, 2, 5) if high / low < 200 else (1,))
-        if high / low > 5
-        else ticker.MaxNLocator(5)
+def plain_log(ax: Axes, values: Floats) -> None:
+    """A logarithmic x axis with ordinary numbers: the sorted `values` themselves, if they are few."""
+    ax.set_xscale("log")
+    span = values[-1] / values[0]
+    if len(values) <= 6 and (np.diff(np.log(values)) > np.log(span) / 12).all():
+        ax.set_xticks(values)
+    elif span > 5:
+        ax.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if span < 200 else (1,)))
+    else:
+        few_ticks(ax, 5)
+    ax.xaxis.set_major_formatter(
+        ticker.FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 100 else f"{value:.3g}")
     )
-    axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:,.6g}"))
-    axis.set_minor_locator(ticker.NullLocator())
+    ax.xaxis.set_minor_locator(ticker.NullLocator())
 
 
 def few_ticks(ax: Axes, count: int = 4) -> None:
-    ax.xaxis.set_major_locator(ticker.MaxNLocator(count))
-    ax.ticklabel_format(axis="x", scilimits=(-3, 6))
+    ax.xaxis.set_major_locator(ticker.MaxNLocator(count + 1, steps=[1, 2, 5, 10]))
 
 
 def spaced(total: int, most: int) -> list[int]:

@@ -1,0 +1,136 @@
+"""The report, in a real browser."""
+
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import polars as pl
+import pytest
+from helpers import EXAMPLES, example
+
+import partialpool as pp
+from partialpool.cli.main import main
+
+HOSTILE = "</td><script>window.ran=1</script><img src=x onerror='window.ran=1'>"
+FORMULA = "y | se(s) ~ (1 | g)"
+DATA = {"y": [9, -20, 100, 3, -4], "s": [1] * 5, "g": ["a2", "a10", HOSTILE, "서울", "b"]}
+
+# Appended to a copy of the page: uses it as a reader would, and leaves what it saw as the title.
+READER = """<script>addEventListener("load", () => {
+  const column = (i) => [...document.querySelectorAll("#group-table tbody tr")]
+    .filter((row) => row.offsetHeight).map((row) => row.cells[i].textContent);
+  const click = (name) => [...document.querySelectorAll("th button")].find((b) => b.textContent == name).click();
+  const seen = { headings: [...document.querySelectorAll("h2")].map((h) => h.textContent) };
+  click("mean"); seen.up = column(0);
+  click("mean"); seen.down = column(0);
+  const search = document.getElementById("search");
+  search.value = "A1"; search.dispatchEvent(new Event("input")); seen.found = column(0);
+  seen.images = [...document.images].map((image) => image.naturalWidth);
+  seen.fetched = performance.getEntriesByType("resource").length;
+  seen.ran = !!window.ran;
+  document.body.style.width = "320px";
+  seen.overflow = document.body.scrollWidth - document.body.clientWidth;
+  document.title = JSON.stringify(seen);
+})</script>"""
+
+
+@pytest.fixture(scope="module")
+def page(tmp_path_factory):
+    path = tmp_path_factory.mktemp("report") / "report.html"
+    pp.fit(FORMULA, DATA).report(path)
+    return path
+
+
+def browse(path, *options):
+    names = [os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"]
+    browser = next(filter(None, map(shutil.which, names)), None)
+    if browser is None and not os.environ.get("CI"):
+        pytest.skip("Chromium is not on PATH")
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync"
+    flags += " --disable-background-networking --disable-component-update"
+    flags += " --no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    profile = f"--user-data-dir={path.parent / 'profile'}"
+    command = [browser, *flags.split(), profile, *options, path.as_uri()]
+    return subprocess.run(command, capture_output=True, check=True, timeout=120).stdout.decode()
+
+
+def section(path, name):
+    inside = re.search(f'<section id="{name}">(.*?)</section>', path.read_text("utf-8"), re.S)[1]
+    return html.unescape(re.sub("<[^>]*>", "", inside))
+
+
+def test_a_reader_can_sort_and_search_it_offline(page, tmp_path):
+    copy = tmp_path / "copy.html"
+    copy.write_text(page.read_text("utf-8") + READER, "utf-8")
+    title = re.search("<title>(.*?)</title>", browse(copy, "--dump-dom"))[1]
+    seen = json.loads(html.unescape(title))
+    assert seen["headings"] == [
+        *("Finding", "Notes", "Pictures", "Groups", "The model", "Checks", "Prior sensitivity"),
+        *("Numerical accuracy", "To reproduce"),
+    ]
+    assert seen["up"] == seen["down"][::-1] == ["a10", "b", "서울", "a2", HOSTILE]
+    assert seen["found"] == ["a10"]
+    assert len(seen["images"]) == 5
+    assert min(seen["images"]) > 500
+    assert (seen["fetched"], seen["ran"], seen["overflow"]) == (0, False, 0)
+
+
+def test_it_prints_on_a_few_pages(page, tmp_path):
+    copy = shutil.copy(page, tmp_path / "copy.html")
+    browse(copy, f"--print-to-pdf={tmp_path / 'out.pdf'}")
+    assert 2 <= len(re.findall(rb"/Type\s*/Page\b", (tmp_path / "out.pdf").read_bytes())) <= 5
+
+
+def test_the_finding_names_the_extremes(page):
+    finding = section(page, "finding")
+    assert f"The highest is '{HOSTILE}' at 99.9" in finding
+    assert "the lowest 'a10' at -19.9" in finding
+
+
+def test_the_call_reproduces_the_fit_and_hides_the_folder(tmp_path, monkeypatch):
+    formula, path = "effect | se(se) ~ (1 | school)", tmp_path / "out.html"
+    options = ["--prior", "sd=half_normal(4.123456789)", "--prior", "Intercept=3", "--seed", "5"]
+    main(["fit", str(EXAMPLES / "eight_schools.csv"), formula, *options, "--report", str(path)])
+    assert str(EXAMPLES) not in path.read_text("utf-8")
+    monkeypatch.chdir(EXAMPLES)
+    exec(re.search(r"import .*\n\)", section(path, "call"), re.S)[0], names := {})
+    priors = {"sd": "half_normal(4.123456789)", "Intercept": 3}
+    expected = pp.fit(formula, example("eight_schools"), priors=priors, seed=5)
+    assert names["fit"].draws(5).equals(expected.draws(5))
+
+
+def test_a_failed_check_is_among_the_notes_of_a_plug_in_fit(tmp_path):
+    data = {"y": [0.1, 0.2, 0, 0.15, -0.1, 0.05, 0.1, 3], "s": [0.1] * 8, "g": list("abcdefgh")}
+    pp.fit(FORMULA, data, method="reml").report(tmp_path / "out.html")
+    assert "'h'" in section(tmp_path / "out.html", "notes")
+
+
+def test_it_stays_small_for_many_groups(tmp_path):
+    rng = np.random.default_rng(0)
+    data = pl.DataFrame({"y": rng.normal(0, 2, 50_000), "s": 1, "g": range(50_000)})
+    pp.fit(FORMULA, data).report(path := tmp_path / "out.html")
+    assert path.stat().st_size < 5e6
+    assert "10,000 of 50,000" in section(path, "groups")
+    assert f"<td>{data['y'].arg_max()}</td>" in path.read_text("utf-8")
+
+
+def test_a_model_without_groups_has_one(tmp_path):
+    pp.fit("capacity ~ cycle", example("twelve_cells")).report(path := tmp_path / "out.html")
+    assert "The coefficient of cycle is -0.37" in section(path, "finding")
+
+
+def test_it_never_replaces_the_input(tmp_path):
+    pl.DataFrame(DATA).write_csv(path := tmp_path / "table.html")
+    with pytest.raises(pp.InputError, match="is the input"):
+        pp.fit(FORMULA, path).report(path)
+
+
+def test_a_notebook_gets_escaped_html():
+    fit = pp.fit(FORMULA, DATA)
+    for shown in (fit._repr_html_(), fit.loo()._repr_html_()):
+        assert "<script" not in shown
+        assert HOSTILE in html.unescape(shown)
