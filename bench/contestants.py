@@ -80,7 +80,7 @@ def nutpie_slopes(formula, data, options):
 
     with pm.Model() as model:
         root, _, _ = pm.LKJCholeskyCov("root", n=2, eta=2, sd_dist=pm.HalfStudentT.dist(3, 2.5))
-        standard = pm.Normal("standard", shape=(data["g"].max() + 1, 2))
+        standard = pm.Normal("standard", shape=(int(data["g"].max()) + 1, 2))
         own = (pm.Normal("beta", 0, 10, shape=2) + standard @ root.T)[data["g"]]
         sigma = pm.HalfStudentT("sigma", 3, 2.5)
         pm.Normal("y", own[:, 0] + own[:, 1] * data["x"], sigma, observed=data["y"])
@@ -93,7 +93,7 @@ def nutpie_logistic(formula, data, options):
     slopes = [data["x"]] if "x" in data else [data["period"] == level for level in (2, 3, 4)]
     x, g = np.column_stack([np.ones(len(data["g"])), *slopes]), data["g"] - data["g"].min()
     with pm.Model() as model:
-        effects = pm.HalfNormal("sd", 1) * pm.Normal("effects", shape=g.max() + 1)
+        effects = pm.HalfNormal("sd", 1) * pm.Normal("effects", shape=int(g.max()) + 1)
         linear = x @ pm.Normal("beta", 0, 5, shape=x.shape[1]) + effects[g]
         pm.Binomial("y", data.get("n", 1), logit_p=linear, observed=data.get("k", data.get("y")))
     return _sampling_alone(model)

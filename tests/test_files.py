@@ -99,7 +99,7 @@ def test_files_too_large_to_inspect(form, in_memory, tmp_path, monkeypatch):
 @pytest.mark.parametrize("last", ["Total,362.25,5000", "Mean,40,700"])
 def test_totals_in_a_file_too_large_to_inspect(last, tmp_path, monkeypatch):
     monkeypatch.setattr("partialpool.data.files._SMALL", 100)
-    with pytest.raises(pp.InputError, match="near the end .*totals"):
+    with pytest.raises(pp.InputError, match=r"near the end .*totals"):
         fitted(saved(tmp_path, f"{lines()}{last}\n\n"))
 
 

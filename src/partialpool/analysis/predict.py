@@ -54,8 +54,9 @@ def summarise_rows(result: Result, ask: Ask, wanted: tuple[float, ...]) -> Float
         probes = Probes(
             posterior.model, posterior.theta, [replace(ask, linear=rows.take(chosen))], [held_out]
         )
-        values = len(rows) * posterior.model.inner_nodes
-        nodes = probes.thinned(nodes, values, THINNING_SHARE * posterior.model.request.tolerance)[0]
+        nodes = probes.thinned(
+            nodes, len(rows), THINNING_SHARE * posterior.model.request.tolerance
+        )[0]
     return summarise_asks(posterior, nodes, [asker_for(ask)], wanted)[0][:-1]
 
 

@@ -119,12 +119,13 @@ def _roots(cells: pl.DataFrame, width: int) -> tuple[Floats, Floats, Floats]:
     return means, root, raw
 
 
-def compress_measurements(table: Table, monomials: list[Monomial]) -> Rows:
+def compress_measurements(table: Table, monomials: list[Monomial], weighted: bool) -> Rows:
     """For each cell, its mean and the root of its centred cross-products, as rows.
 
     Sums of squares and products over these rows equal those over the user's.
     """
-    keys = [*table.labels.values(), "size"]
+    # Engines group by one key much faster than by two, so a constant size is left out.
+    keys = [*table.labels.values(), *["size"] * (weighted or not table.labels)]
     columns = [
         math.prod((nw.col(a) for v, a in table.values.items() if v in m), start=nw.lit(1.0))
         for m in monomials[1:]
@@ -156,7 +157,7 @@ def compress_measurements(table: Table, monomials: list[Monomial]) -> Rows:
     return Rows(
         cells.select(*table.labels.values())[cell] if table.labels else pl.DataFrame(),
         values[-1],
-        cells["size"].to_numpy()[cell],
+        cells["size"].to_numpy()[cell] if weighted else np.ones(len(cell)),
         np.zeros(len(cell)),
         stands_for,
         {

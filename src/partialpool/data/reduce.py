@@ -49,7 +49,7 @@ def reduce(request: Request, data: Any) -> Reduced:
         return assemble(request, table, as_rows(collect(table.frame), table, products))
     if not measured:
         return assemble(request, table, as_rows(distinct_rows(table, width), table, products))
-    rows = compress_measurements(table, products)
+    rows = compress_measurements(table, products, weighted=formula.size is not None)
     reduced = assemble(request, table, rows)
     some = as_rows(sample_rows(table, rows, reduced.factors), table, products)
     return replace(reduced, sampled=coded(reduced, table, some))

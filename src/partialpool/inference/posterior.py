@@ -131,7 +131,7 @@ def integrate_model(model: Model) -> Posterior:
         if not inner_error <= inner_share * tolerance and finer.refined():
             return integrate_model(finer)
         integral = replace(integral, log_value=integral.log_value + change.mean())
-    values = model.inner_nodes * sum(map(model.groups, model.terms))
+    values = sum(map(model.groups, model.terms))
     left = (0.99 - QUANTILE_SHARE) * tolerance - integral.node_error - inner_error
     nodes, thinning_error = probes.thinned(
         integral.nodes, values, float(np.clip(left / tolerance, THINNING_SHARE, 0.4)) * tolerance

@@ -17,6 +17,7 @@ from partialpool.work import chunks, each
 _SPACED = 8  # ordinary probes, beside the extreme ones
 _ROUGH_NODES = 24
 _WORTH_THINNING, _AFFORDABLE = 1e4, 1e8  # nodes times values
+_SHARP_FROM = 150  # values; with fewer, a harder look costs more than the table
 _SCORES = np.array([-2.0, -1.45, 0.0, 1.45, 2.0])
 _JITTER = np.array([-0.2, -0.25, 1.0, 0.25, 0.2])
 
@@ -168,7 +169,13 @@ class Probes:
             first = model.given(theta if whole else theta[rough])(asks)
             references = [_Reference.of(answer, weights) for answer in first]
             parts = chunks(len(nodes), model.batch if model.costly_asks else min(model.batch, 2048))
-            rows = np.hstack(each(batch, parts, threads=model.cost < 1e-5 and len(parts) > 3))
+            rows = np.hstack(
+                each(
+                    batch,
+                    parts,
+                    threads=(model.cost < 1e-5 or model.inner_nodes > 1) and len(parts) > 3,
+                )
+            )
         self.sharp_mass = float(np.abs(nodes.weights[sharp]).sum())
         return rows
 
@@ -190,17 +197,14 @@ class Probes:
 
     def thinned(self, nodes: Nodes, values: int, tolerance: float) -> tuple[Nodes, float]:
         """Few nodes for a table of so many `values`, and the error that this adds."""
-        if len(nodes) == 1 or len(nodes) * values < _WORTH_THINNING:
+        work = len(nodes) * values * self.model.inner_nodes
+        if len(nodes) == 1 or work < _WORTH_THINNING:
             return nodes, 0.0
         rows = self.influence(nodes)
         held_out = rows[self.held_out]
         if self.sharp_mass > tolerance / 10:  # few sharp nodes make a CDF with steps: look harder
-            if values < 100:
+            if values < _SHARP_FROM:
                 return nodes, 0.0
             held_out = np.vstack([held_out, self._influence(nodes, repeats=4)])
         few, error = thin(nodes, rows[~self.held_out], held_out, tolerance)
-        return (
-            (nodes, 0.0)
-            if error > tolerance and len(nodes) * values < _AFFORDABLE
-            else (few, error)
-        )
+        return (nodes, 0.0) if error > tolerance and work < _AFFORDABLE else (few, error)

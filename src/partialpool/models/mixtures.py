@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.special import sici
@@ -118,9 +119,26 @@ class Tabulated:
     def cumulants(self) -> tuple[Floats, ...]:
         return _mixed_cumulants(self.weights, (self.logs,))
 
+    @cached_property
+    def _at_half_steps(self) -> tuple[Floats, Floats]:
+        """The CDF, and its slope in half steps, (K, M, 2 L - 1)."""
+        count, weights = self.weights.shape[1], self.weights.swapaxes(1, 2)
+        steps = np.arange(2 * count - 1) / 2 - np.arange(count)[:, None]
+        rows, shape = weights.reshape(-1, count), (*weights.shape[:2], -1)
+        cdf, slope = rows @ (0.5 + sici(np.pi * steps)[0] / np.pi), rows @ (np.sinc(steps) / 2)
+        return cdf.reshape(shape), slope.reshape(shape)
+
     def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
-        logs, weights = self.logs[..., columns], self.weights[..., columns]
-        step = logs[:, 1] - logs[:, 0]
-        steps = (x - logs) / step[:, None]
-        cdf = 0.5 + np.einsum("klm,klm->km", weights, sici(np.pi * steps)[0]) / np.pi
-        return cdf, np.einsum("klm,klm->km", weights, np.sinc(steps)) / step
+        """Between half steps, by the cubic with those values and slopes."""
+        (cdf, slope), first = self._at_half_steps, self.logs[:, 0, columns]
+        half, (nodes, values, size) = (self.logs[:, 1, columns] - first) / 2, cdf.shape
+        place = (x - first) / half
+        inside = np.clip(np.nan_to_num(place), 0, size - 1.000001)
+        f, cell = np.modf(inside)
+        at = (values * np.arange(nodes)[:, None] + np.arange(values)[columns]) * size
+        at += cell.astype(np.int64)
+        start, left, right = cdf.take(at), slope.take(at), slope.take(at + 1)
+        rise = cdf.take(at + 1) - start
+        square, cube = 3 * rise - 2 * left - right, left + right - 2 * rise
+        density = (left + f * (2 * square + 3 * f * cube)) * (inside == place) / half
+        return start + f * (left + f * (square + f * cube)), density

@@ -342,7 +342,7 @@ class _Complete(NormalModel):
         return replace(self.full.ask(term, groups), factor=None)
 
     def traits(self, term: Term) -> list[Floats]:
-        return self.full.traits(term)
+        return []  # the groups' own data play no part
 
     def alike(self, term: Term) -> tuple[Ints, Ints] | None:
         return self.full.data.same_covariates(term.factor)

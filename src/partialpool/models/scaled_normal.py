@@ -32,6 +32,8 @@ from partialpool.spec.request import Request
 from partialpool.work import CHUNK, chunks, each
 
 SPREAD = "sigma_spread"
+_TO_SUM, _TO_INTERPOLATE = 0.8, 1.4  # the fineness of the inner nodes
+_PAIRS = CHUNK / 4  # of a node and a group, at once; with fewer, threads only queue for the GIL
 
 
 class ScaledNormal(MixedModel, Family):
@@ -86,7 +88,7 @@ class ScaledNormal(MixedModel, Family):
         return r, c, within, n
 
     def _fits(
-        self, theta: Floats, groups: Ints, one_row: bool = False
+        self, theta: Floats, groups: Ints, purpose: float = _TO_SUM, one_row: bool = False
     ) -> tuple[GroupFits, InnerNodes]:
         gamma, (root,), others = self.unpack(theta)
         weights = np.vstack([(self.centre + gamma @ self.spread.T).T, -np.ones(len(theta))])
@@ -101,8 +103,8 @@ class ScaledNormal(MixedModel, Family):
             )
         variance = others[0] ** 2 if others else np.ones((len(fits.squares), 1))
         if df := self.request.effects_df:
-            return fits, student_nodes(fits, variance, df, self.fineness)
-        return fits, noise_nodes(fits, variance, others[1], self.fineness)
+            return fits, student_nodes(fits, variance, df, purpose * self.fineness)
+        return fits, noise_nodes(fits, variance, others[1], purpose * self.fineness)
 
     def _marginals(self, theta: Floats, groups: Ints) -> Floats:
         fits, nodes = self._fits(theta, groups, one_row=True)
@@ -123,10 +125,10 @@ class ScaledNormal(MixedModel, Family):
                 self._marginals(theta[order[task[0]]], np.arange(count)[task[1]]).sum(axis=1)
             )
 
-        parts = chunks(count, CHUNK / 64)
+        parts = chunks(count, _PAIRS)
         tasks = [
             (some, part)
-            for some in chunks(len(theta), CHUNK / 64 * len(parts) / count)
+            for some in chunks(len(theta), _PAIRS * len(parts) / count)
             for part in parts
         ]
         result = np.full(len(theta), self.data.log_constant)
@@ -143,9 +145,12 @@ class ScaledNormal(MixedModel, Family):
     def _answer(self, theta: Floats, asks: Sequence[Ask]) -> list[Answer]:
         answers = []
         for ask in asks:
-            fits, nodes = self._fits(theta, ask.linear.codes[0])
+            noise = ask.quantity == "sigma" and self.request.own_noise
+            fits, nodes = self._fits(
+                theta, ask.linear.codes[0], _TO_INTERPOLATE if noise else _TO_SUM
+            )
             weights = inner_weights(fits.log_terms(nodes))[0]
-            if ask.quantity == "sigma" and self.request.own_noise:
+            if noise:
                 shape = np.maximum(self.unpack(theta)[2][1], 1e-100) ** -2
                 spread = self.space.parameters[-1]
                 widest = spread.prior.support[1] if spread.prior and spread.free else spread.known
@@ -167,7 +172,7 @@ class ScaledNormal(MixedModel, Family):
         named = np.unique(np.concatenate([ask.linear.codes[0] for ask in asks]))
         effects, noises = [], []
         for part in chunks(len(named), 4 * CHUNK / len(theta)):
-            fits, nodes = self._fits(theta, named[part])
+            fits, nodes = self._fits(theta, named[part], 1.0)
             noise, looseness = nodes.draw(inner_weights(fits.log_terms(nodes))[0], rng)
             turned = fits.r.swapaxes(0, 1)
             gram, pull = (
