@@ -131,7 +131,7 @@ def _last_rows(source: Path | bytes, separator: str, columns: Sequence[int]) -> 
     with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as stream:
         stream.seek(max(stream.seek(0, io.SEEK_END) - 100_000, 0))
         lines = stream.read().decode(errors="replace").strip().splitlines()[1:]
-    rows = [next(_records(line, separator), []) for line in lines]
+    rows: list[list[str]] = [next(_records(line, separator), []) for line in lines]
     cells = {str(i): ["".join(row[i : i + 1]) for row in rows] for i in columns}
     return pl.DataFrame(cells, dict.fromkeys(cells, pl.String))
 

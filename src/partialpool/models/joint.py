@@ -236,15 +236,16 @@ class Joint:
             np.ascontiguousarray(np.vstack(places).T, dtype=np.int64),
         )
 
-    def density(self) -> Callable[[Floats], tuple[float, Floats]]:
-        """The log density and its gradient, for one thread."""
-        return partial(kernel.log_density, np.empty(len(self.centering)), *self.arguments)
+    def density(self, effects: Floats | None = None) -> Callable[[Floats], tuple[float, Floats]]:
+        """The log density and its gradient, for one thread. Each call fills `effects`."""
+        effects = np.empty(len(self.centering)) if effects is None else effects
+        return partial(kernel.log_density, effects, *self.arguments)
 
     def effects(self, points: Floats) -> Floats:
         """(K, effects): each group's deviations, on its block's own axes."""
         effects = np.empty((len(points), len(self.centering)))
         for point, out in zip(np.ascontiguousarray(points), effects, strict=True):
-            kernel.log_density(*(out, *self.arguments, point))
+            self.density(out)(point)
         return effects
 
     def initial_point(self, seed: int) -> Floats:
