@@ -98,6 +98,17 @@ def test_the_default_method_hands_over_and_says_so():
         pp.fit(formula, DATA, method="ml")
 
 
+@pytest.mark.filterwarnings("ignore:DIVERGENCES")
+def test_a_new_group_keeps_its_correlation_under_nuts():
+    """Far from x = 0, a line's intercept and slope nearly cancel."""
+    formula, far = "y ~ x + (x | g)", DATA.with_columns(pl.col("x") + 10)
+    sampled, exact = (
+        pp.fit(formula, far, method=method, tolerance=0.3).crossing("x", 5, level=0.5).row(-1)[1:4]
+        for method in ("nuts", "bayes")
+    )
+    assert sampled == pytest.approx(exact, abs=0.15 * (exact[2] - exact[0]))
+
+
 def test_failed_importance_sampling_hands_over(monkeypatch):
     monkeypatch.setattr("partialpool.integrate.sampling._cloud_error", lambda *_: (0.9, 0.3))
     monkeypatch.setattr("partialpool.integrate.sampling._MAX_POINTS", 20_000)

@@ -45,14 +45,8 @@ class FunnelDetail:
 def _prior_model(request: Request, data: Reduced) -> Family:
     """Coefficients can't be drawn from a flat prior, and play no part in the funnel."""
     model = build(request, data)
-    fixed = {
-        p.name: known(0)
-        for p in model.parameters
-        if p.group == "coef" and p.prior and p.prior.kind == "flat"
-    }
-    if flat := [
-        p.name for p in model.parameters if p.group != "coef" and p.prior and p.prior.kind == "flat"
-    ]:
+    fixed = {p.name: known(0) for p in model.parameters if p.group == "coef" and p.flat}
+    if flat := [p.name for p in model.parameters if p.group != "coef" and p.flat]:
         raise InputError(f"The prior alone can't be sampled while it is flat on {listing(flat)}.")
     return build(replace(request, priors=request.priors.replacing(fixed)), data)
 
@@ -74,18 +68,28 @@ def _exact(model: Family, joint: Joint, block: int, column: int, term: Term) -> 
             f"The funnel is judged against the exact answer, and there is none when {model.obstacle}."
         )
     result = Result(model, posterior := integrate_model(model), model.request)
-    cloud, row = (
-        posterior.integral.density.cloud(),
-        [p.name for p in model.reported].index(scale.parameters[0].name),
-    )
+    cloud, name = posterior.integral.density.cloud(), scale.parameters[0].name
     points = draw_points(
         result, int(np.clip(1 / model.cost, 500, _EXACT_DRAWS)), model.request.seed
     )
     values = np.vstack(
         [v for _, (v,) in joint_draws(result, points, [model.ask(term, slice(0, 1))], 0)]
     )
-    nodes = Nodes(model.report(posterior.theta(cloud.points))[row, :, None], cloud.weights)
-    return nodes, Trace(model.report(posterior.theta(points))[row], values[:, 0], nowhere)
+    nodes = Nodes(model.value_of(name, posterior.theta(cloud.points))[:, None], cloud.weights)
+    return nodes, Trace(model.value_of(name, posterior.theta(points)), values[:, 0], nowhere)
+
+
+def _trace(joint: Joint, run: Run, name: str, term: Term, effect: int) -> tuple[Trace, float]:
+    """And the ESS of the slowest among the hyperparameters and the groups' own values."""
+    sampled = Sampled(joint, run.points.reshape(-1, joint.dimension))
+    asks = [sampled.ask(own, slice(0, 200)) for own in sampled.terms]
+    groups = sampled.draw(sampled.thetas, asks, np.random.default_rng(0))
+    watched = np.hstack([sampled.coordinates, *groups]).T.reshape(-1, *run.diverging.shape)
+    first = (
+        sampled.effects[:, effect] if joint.prior_only else groups[sampled.terms.index(term)][:, 0]
+    )
+    trace = Trace(sampled.value_of(name, sampled.thetas), first, run.diverging.ravel())
+    return trace, float(chains.bulk_ess(watched).min())
 
 
 def _advice(
@@ -175,22 +179,8 @@ def funnel(
             if use_nuts
             else metropolis(joint, draws, request.seed, step)
         )
-        sampled = Sampled(joint, run.points.reshape(-1, joint.dimension))
-        values = sampled.report(sampled.thetas)[[p.name for p in sampled.reported].index(name)]
-        first = sampled.effects[:, joint.spans[block].start + column]
-        if not prior_only:
-            first = sampled.draw(
-                sampled.thetas, [sampled.ask(term, slice(0, 1))], np.random.default_rng(0)
-            )[0][:, 0]
-        traces[form] = Trace(values, first, run.diverging.ravel())
-        # The slowest of the hyperparameters and the groups' own values sets the pace.
-        groups = sampled.draw(
-            sampled.thetas,
-            [sampled.ask(t, slice(0, 200)) for t in sampled.terms],
-            np.random.default_rng(0),
-        )
-        watched = np.hstack([sampled.coordinates, *groups]).T.reshape(-1, *run.diverging.shape)
-        ess = float(chains.bulk_ess(watched).min())
+        traces[form], ess = _trace(joint, run, name, term, joint.spans[block].start + column)
+        values = traces[form].scales
         rows.append(
             {
                 "parameterization": form,

@@ -31,10 +31,10 @@ def population_and_new(result: Result, term: Term, level: float) -> tuple[Floats
         )[:, 0], new
 
     def centre(points: Floats) -> Floats:
-        values = model.report(posterior.theta(points))
+        theta = posterior.theta(points)
         if term.quantity == "sigma":
-            return values[[p.name == "sigma" for p in model.reported]]
-        mean = linear.x.T @ values[: len(linear.x)]
+            return model.value_of("sigma", theta)[None]
+        mean = linear.x.T @ model.report(theta)[: len(linear.x)]
         return model.link_of_mean.value(mean) if term.quantity == "response" else mean
 
     return posterior.integral.density.summarise(centre, wanted)[0], new

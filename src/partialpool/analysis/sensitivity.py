@@ -149,7 +149,7 @@ def _shifts(summary: Floats, base: Floats) -> Floats:
 def _sentence(label: str, name: str, shift: float) -> str:
     return (
         f"The results hang on the prior: under the prior {quoted(label)}, {plain(name)} moves by {shift:.1f} "
-        "posterior SDs. Choose the prior from what you know, and report sensitivity()."
+        "posterior SDs. Choose the prior from what you know."
     )
 
 
@@ -173,7 +173,11 @@ def prior_notes(result: Result) -> list[str]:
             worst = max(
                 worst, (float(shifts.max()), label, model.parameters[int(shifts.argmax())].name)
             )
-    return [_sentence(worst[1], worst[2], worst[0])] if worst[0] > HANGS else []
+    return (
+        [f"{_sentence(worst[1], worst[2], worst[0])} See sensitivity()."]
+        if worst[0] > HANGS
+        else []
+    )
 
 
 def sensitivity(
@@ -233,12 +237,7 @@ def sensitivity(
     moved = table.filter(pl.col("shift") > HANGS).sort("shift", descending=True)
     decisive = moved.filter(pl.col("kind") != "scale")
     if len(decisive):
-        notes = [
-            _sentence(*decisive.select("prior", "quantity", "shift").row(0)).removesuffix(
-                ", and report sensitivity()."
-            )
-            + "."
-        ]
+        notes = [_sentence(*decisive.select("prior", "quantity", "shift").row(0))]
     else:
         largest = table.filter(pl.col("kind") != "scale")["shift"].to_numpy().max(initial=0)
         notes = [

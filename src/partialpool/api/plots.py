@@ -17,6 +17,7 @@ from partialpool.models.base import Term
 from partialpool.present.plots import curves as of_curves
 from partialpool.present.plots import findings, population
 from partialpool.present.plots import groups as of_groups
+from partialpool.present.plots.means_by_sd import means_by_sd
 from partialpool.present.story import value_name
 from partialpool.spec.request import whole
 
@@ -107,7 +108,7 @@ class Plots:
         self, term: str | None = None, factor: str | None = None, *, ax: Axes | None = None
     ) -> Figure:
         """Each group's conditional mean as a function of the SD, over that SD's posterior."""
-        return population.means_by_sd(self._result, self._term(term, factor), ax)
+        return means_by_sd(self._result, self._term(term, factor), ax)
 
     def curves(
         self,

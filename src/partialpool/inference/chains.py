@@ -53,10 +53,10 @@ def rhat(draws: Floats) -> Floats:
         return np.asarray(np.sqrt(np.where(overall > 0, overall / within, 1)).max(axis=0))
 
 
-def monte_carlo_error(draws: Floats) -> float:
+def monte_carlo_error(draws: Floats, least_unit: float = 0.0) -> float:
     """The largest standard error of the mean or a quantile of (chains, n), in posterior SDs."""
     quantiles = np.quantile(draws, CHECKED)
-    unit = (quantiles[3] - quantiles[1]) / NORMAL_WIDTH
+    unit = max((quantiles[3] - quantiles[1]) / NORMAL_WIDTH, least_unit)
     if not unit > 0:
         return 0.0
     scores = ndtri(CHECKED)

@@ -51,15 +51,6 @@ def check_size(count: int, width: int) -> None:
         )
 
 
-def draws_of(result: Result, asks: Sequence[Ask], count: int, seed: int) -> list[Floats]:
-    """(count, M) for each ask."""
-    check_size(count, sum(len(ask.linear) for ask in asks))
-    batches = [
-        values for _, values in joint_draws(result, draw_points(result, count, seed), asks, seed)
-    ]
-    return [np.vstack(parts) for parts in zip(*batches, strict=True)]
-
-
 def draw_matrix(result: Result, points: Floats, terms: Sequence[Term], seed: int) -> Floats:
     """(parameters and then each term's groups, points)"""
     model = result.model

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, repeat
 
 import numpy as np
 
@@ -62,11 +63,12 @@ def _judge(model: Sampled, run: Run) -> Accuracy:
     watched = [model.report(model.thetas)[[p.free for p in model.reported]]]
     watched += [values.T for values in model.draw(model.thetas, linear, rng)]
     draws = np.vstack(watched).reshape(-1, *run.diverging.shape)
+    units = chain((p.least_unit for p in model.reported if p.free), repeat(0.0))
     return Accuracy(
         "nuts",
         model.joint.hyperparameters,
         run.evaluations,
-        max(map(chains.monte_carlo_error, draws)),
+        max(map(chains.monte_carlo_error, draws, units)),
         model.request.nuts_tolerance,
         ess=float(chains.bulk_ess(draws).min()),
         draws=run.diverging.size,

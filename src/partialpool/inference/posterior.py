@@ -51,7 +51,7 @@ class Posterior:
 
     @property
     def log_evidence(self) -> float | None:
-        flat = any(p.prior and p.prior.kind == "flat" for p in self.model.parameters)
+        flat = any(p.flat for p in self.model.parameters)
         return None if flat or np.isnan(self.integral.log_value) else float(self.integral.log_value)
 
 
@@ -77,8 +77,7 @@ def integrate_model(model: Model) -> Posterior:
     if derived.any():  # at an x = 0 far from the data they are 0 or infinite, and mean nothing
         guess = model.report(theta(space.start()[None]))[:, 0]
         derived &= bool(((guess > 1e-12) & (guess < 1e20))[derived].all())
-    # Far from x = 0, a correlation there is 1 but for digits that nobody reads.
-    floors = np.array([0.01 * (p.group == "cor") for p in model.reported])
+    floors = np.array([p.least_unit for p in model.reported])
     moments = existing(model.moment_bounds())
 
     def report(points: Floats) -> Floats:

@@ -7,7 +7,8 @@ import numpy as np
 from partialpool.integrate.emulator import integrate_by_emulator
 from partialpool.integrate.grid import integrate_on_grid
 from partialpool.integrate.modes import find_modes
-from partialpool.integrate.sampling import adapt, first_proposal, integrate_by_sampling
+from partialpool.integrate.proposal import adapt, first_proposal
+from partialpool.integrate.sampling import integrate_by_sampling
 from partialpool.integrate.surrogate import integrate_by_surrogate
 from partialpool.integrate.target import Integral, Point, Target
 

@@ -19,11 +19,8 @@ from partialpool.integrate.polynomial import (
     points_needed,
     terms,
 )
-from partialpool.integrate.sampling import (
-    adapt,
-    first_proposal,
-    integrate_by_sampling,
-)
+from partialpool.integrate.proposal import adapt, first_proposal
+from partialpool.integrate.sampling import integrate_by_sampling
 from partialpool.integrate.target import Function, Integral, Target, normalised
 
 _ROUNDS = 7

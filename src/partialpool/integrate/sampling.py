@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cache, lru_cache, partial
+from dataclasses import dataclass
+from functools import cache, partial
 from itertools import pairwise
 
 import numpy as np
-from scipy.special import ndtr, ndtri
 
 from partialpool.arrays import Floats
-from partialpool.integrate.base_points import NORMAL_PER_WIDE, Base, random_base, sobol_base
-from partialpool.integrate.flow import Flow, Probit
-from partialpool.integrate.modes import Mode
+from partialpool.integrate.base_points import NORMAL_PER_WIDE, random_base, sobol_base
 from partialpool.integrate.polynomial import Regression, mean_monomials, terms
+from partialpool.integrate.proposal import Proposal, effective_size
+from partialpool.integrate.smoothing import WIDTHS, smooth_summaries
 from partialpool.integrate.target import (
     CHECKED,
     Function,
@@ -24,7 +23,6 @@ from partialpool.integrate.target import (
     in_sds,
     mean_and_sd,
     normalised,
-    weighted_quantiles,
 )
 from partialpool.work import each
 
@@ -33,101 +31,8 @@ _COVER = 2.3 / math.sqrt(REPLICATES)  # from the SD between replicates to a boun
 _NODE_COVER = 0.65 * _COVER  # the largest of hundreds of noisy estimates is already high
 _MAX_POINTS = 1 << 21
 _MAX_SECONDS = 240  # by Target.cost
-_REACH = 14.0  # from the modes, on a logarithmic axis
 _SHORT = (32, 128, 512)
 _BLOCK = 1024  # points of each replicate that are generated and evaluated together
-
-
-@dataclass(frozen=True)
-class Proposal:
-    """One flow for each mode. Each gets as many points, and the weights put that right."""
-
-    probit: Probit
-    flows: tuple[Flow, ...]
-    box: tuple[Floats, Floats]  # outside it the density is negligible, and rounding may be wild
-
-    def weigh(self, log_density: Function, base: Base) -> tuple[Floats, Floats, Floats, Floats]:
-        """For every flow's image of `base`: v (d, M K), points, log weights, each flow's share of q."""
-        with np.errstate(all="ignore"):
-            images = [flow.forward(base) for flow in self.flows]
-            v = np.hstack([image for image, _ in images])
-            single = len(images) == 1
-            log_q = np.array([images[0][1] if single else f.log_density(v) for f in self.flows])
-            log_mixture = log_q[0] if single else np.logaddexp.reduce(log_q, axis=0)
-            points, log_jacobian = self.probit.points(v)
-            inside = np.clip(points, *self.box)
-            log_weights = log_density(inside) + log_jacobian - log_mixture
-            log_weights[(inside != points).any(axis=1)] = -np.inf
-            shares = np.exp(log_q - log_mixture)
-        return v, inside, np.where(np.isfinite(log_weights), log_weights, -np.inf), shares
-
-
-def _ess(weights: Floats) -> float:
-    return float(weights.sum() ** 2 / np.einsum("k,k->", weights, weights))
-
-
-def first_proposal(target: Target, modes: list[Mode]) -> Proposal:
-    probit = Probit.around(target, modes[0])
-    points, reach = np.array([mode.point for mode in modes]), np.where(probit.bent, _REACH, 1e6)
-    flows = tuple(Flow.linear(*probit.approximate(mode)) for mode in modes)
-    return Proposal(probit, flows, (points.min(axis=0) - reach, points.max(axis=0) + reach))
-
-
-def adapt(target: Target, proposal: Proposal, seed: int) -> tuple[Proposal, int]:
-    """Refits the flows to their own weighted points. Also gives the number of evaluations."""
-    d, flows = len(target.logarithmic), list(proposal.flows)
-    size = 1024 if d < 8 else 2048 if d < 20 else 4096
-    seen: list[list[tuple[Floats, Floats]]] = [[] for _ in flows]
-    previous = 0.0
-    for turn in range(12):
-        proposal = replace(proposal, flows=tuple(flows))
-        v, _, log_weights, shares = proposal.weigh(
-            target.evaluate, sobol_base(d, seed, turn + 1, 0, size)
-        )
-        alive = np.isfinite(log_weights)
-        quality = 1.0
-        for m, history in enumerate(seen):
-            weights = normalised(log_weights[alive] + np.log(shares[m, alive] + 1e-300))[0]
-            quality = min(quality, _ess(weights) / size)
-            while _ess(weights) < 12 * d and weights.max() > 2 * np.median(weights[weights > 0]):
-                weights = weights**0.7 / (weights**0.7).sum()  # a few points must not decide
-            history.append((v[:, alive], weights * _ess(weights)))
-            pooled = np.concatenate([w for _, w in history[-4:]])
-            points = np.hstack([x for x, _ in history[-4:]])
-            flows[m] = Flow.fit(points, pooled / pooled.sum())
-        if turn >= 1 and (quality > 0.9 or (turn >= 3 and quality < 1.1 * previous)):
-            break
-        previous = quality
-    return replace(proposal, flows=tuple(flows)), (turn + 1) * size * len(flows)
-
-
-@lru_cache(maxsize=32)
-def _smoother(probabilities: tuple[float, ...], width: float) -> tuple[Floats, Floats]:
-    """Probabilities, and weights that average the quantiles there, exactly for cubics in z.
-
-    A raw quantile is a step function of the points, on which Sobol points converge slowly.
-    """
-    offsets = np.linspace(-3.5, 3.5, 29)
-    kernel = np.exp(-0.5 * offsets**2)
-    second, fourth = kernel @ offsets**2, kernel @ offsets**4
-    kernel *= fourth - second * offsets**2
-    return ndtr(ndtri(probabilities)[:, None] + width * offsets).ravel(), kernel / kernel.sum()
-
-
-def _summaries(
-    values: Floats, weights: Floats, probabilities: Sequence[float], widths: Sequence[float]
-) -> Floats:
-    """(widths, r, 2 + P)"""
-    smoothers = [_smoother(tuple(probabilities), width) for width in widths]
-    wanted = np.concatenate([at for at, _ in smoothers])
-    raw = np.array([weighted_quantiles(row, weights, wanted) for row in values])
-    shape = (len(values), len(widths), len(probabilities), len(smoothers[0][1]))
-    smooth = raw.reshape(shape) @ smoothers[0][1]
-    moments = mean_and_sd(values, weights / weights.sum())
-    return np.array([np.hstack([moments, smooth[:, i]]) for i in range(len(widths))])
-
-
-_WIDTHS = (0.675, 0.45, 0.3, 0.2, 0.1, 0.03)  # of the smoothing, in normal scores
 
 
 @dataclass(frozen=True)
@@ -153,7 +58,7 @@ class Sample:
     def summarise(self, function: Function, probabilities: Sequence[float]) -> Floats:
         cloud = self.cloud()
         return np.asarray(
-            _summaries(function(cloud.points), cloud.weights, probabilities, [self.width])[0]
+            smooth_summaries(function(cloud.points), cloud.weights, probabilities, [self.width])[0]
         )
 
     def draw(self, count: int, rng: np.random.Generator) -> Floats:
@@ -177,12 +82,12 @@ def _cloud_error(target: Target, values: Floats, log_weights: Floats) -> tuple[f
     """The error of the reported quantities, and the smoothing that makes it least."""
     weights = np.exp(log_weights - log_weights.max())
     if not weights.sum(axis=1).all():
-        return math.inf, _WIDTHS[-1]
+        return math.inf, WIDTHS[-1]
 
     def replicate(r: int) -> Floats:
         alive = weights[r] > 0
-        return _summaries(
-            values[:, r].compress(alive, axis=1), weights[r, alive], list(CHECKED), _WIDTHS
+        return smooth_summaries(
+            values[:, r].compress(alive, axis=1), weights[r, alive], list(CHECKED), WIDTHS
         )
 
     with np.errstate(all="ignore"):
@@ -201,7 +106,7 @@ def _cloud_error(target: Target, values: Floats, log_weights: Floats) -> tuple[f
     totals = weights.sum(axis=1)
     evidence = 2 * _COVER * totals.std(ddof=1) / totals.mean()
     best = int(np.argmin(errors))
-    return float(np.nan_to_num(max(errors[best], evidence), nan=np.inf)), _WIDTHS[best]
+    return float(np.nan_to_num(max(errors[best], evidence), nan=np.inf)), WIDTHS[best]
 
 
 class _Growing:
@@ -275,7 +180,7 @@ class _Growing:
             degree = max(
                 n
                 for n in range(4 if length < _SHORT[2] else 5)
-                if n == 0 or 12 * terms(self.d, n) <= min(_ess(weights), 3000)
+                if n == 0 or 12 * terms(self.d, n) <= min(effective_size(weights), 3000)
             )
             regression = Regression(z, weights, degree, floor=0)
             rule = regression.rule(means(degree))
@@ -308,7 +213,7 @@ def integrate_by_sampling(
         cloud, math.sqrt((tolerance - spare) ** 2 - inherited**2), node_cost
     )
     node_error = math.hypot(node_error, error / 3)
-    ess, size = _ess(cloud.weights) / sample.log_weights.size, growing.log_weights.size
+    ess, size = effective_size(cloud.weights) / sample.log_weights.size, growing.log_weights.size
     return Integral(
         "importance sampling", nodes, sample, sample.log_value, error, node_error, size, ess
     )

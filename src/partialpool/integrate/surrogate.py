@@ -23,7 +23,8 @@ from partialpool.integrate.polynomial import (
     points_needed,
     terms,
 )
-from partialpool.integrate.sampling import Proposal, Sample, sample_from
+from partialpool.integrate.proposal import Proposal
+from partialpool.integrate.sampling import Sample, sample_from
 from partialpool.integrate.target import Function, Integral, Nodes, Target, normalised
 
 _EDGE = 4.5  # SDs along each axis, where the density must have died away

@@ -103,6 +103,10 @@ class Model(ABC):
         """(reported, K)"""
         return self.space.report(theta)
 
+    def value_of(self, name: str, theta: Floats) -> Floats:
+        """(K,): one of `reported`."""
+        return np.asarray(self.report(theta)[[p.name for p in self.reported].index(name)])
+
     def watch(self, theta: Floats) -> Floats:
         """(w, K): what a group without data would inherit, if it can outgrow all of `report`."""
         return theta.T[:0]
@@ -214,11 +218,8 @@ class Family(Model):
 
     def needs_group(self, factor: int, groups: Index | int) -> Bools:
         """Whether a group alone informs some coefficient that has a flat prior."""
-        priors = [p.prior for p in self.parameters if p.group == "coef"]
-        x, codes = (
-            self.data.linear.x[[bool(p and p.kind == "flat") for p in priors]],
-            self.data.linear.codes[factor],
-        )
+        x = self.data.linear.x[[p.flat for p in self.parameters if p.group == "coef"]]
+        codes = self.data.linear.codes[factor]
         basis = np.linalg.qr(x.T)[0]
         needed = sum_by(codes, (basis**2).sum(axis=1)) > 1 - 1e-9
         for group in np.flatnonzero(needed):

@@ -40,7 +40,7 @@ class MixedModel(Model):
             [scale for block in blocks for scale in block.scales] for blocks in self.blocks
         ]
         # A coefficient under a flat prior ranges as widely as the scales do.
-        flat = [p.name for p in self.coefficients.parameters if p.prior and p.prior.kind == "flat"]
+        flat = [p.name for p in self.coefficients.parameters if p.flat]
         grown = [
             replace(t, names=(*t.names, *flat)) if t.bound > 0 else t
             for t in scale_tails(self.space, self.decay)

@@ -128,7 +128,7 @@ class NormalModel(Family):
 
     def decay(self, grown: tuple[Scale, ...]) -> float:
         """Each dimension that growing scales spread over costs a power, unless a flat prior has it."""
-        flat = [i for i, p in enumerate(self.integrated) if p.prior and p.prior.kind == "flat"]
+        flat = [i for i, p in enumerate(self.integrated) if p.flat]
         if any(scale is self.noise for scale in grown):
             return self.data.rows - len(flat)
         columns = [

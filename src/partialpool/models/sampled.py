@@ -37,29 +37,28 @@ class Sampled(Family):
     def look_up(self, numbers: Floats) -> Floats:
         return self.thetas[numbers[:, 0].astype(np.int64)]
 
-    def _value(self, theta: Floats, ask: Ask, rng: np.random.Generator) -> Floats:
-        joint, parts, draws, effects = (
-            self.joint,
-            self.joint.parts,
-            theta[:, -1].astype(np.int64),
-            [],
-        )
-        for block, root, span, (_, q) in zip(
-            parts.blocks, parts.roots(theta), joint.spans, joint.shapes, strict=True
-        ):
-            codes = ask.linear.codes[block.factor]
-            own = self.effects[
-                draws[:, None, None], span.start + q * np.maximum(codes, 0)[:, None] + np.arange(q)
-            ]
-            if len(new := np.flatnonzero(codes < 0)):
-                _, example, which = np.unique(codes[new], return_index=True, return_inverse=True)
-                means = parts.fixed(theta, ask.linear.take(new[example]))
-                own[:, new] = block.draw(root, means, self.request.effects_df, rng)[:, which]
-            effects.append(own)
-        return parts.value(theta, ask, effects, rng)
+    def _effects(
+        self, b: int, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator
+    ) -> list[Floats]:
+        """(K, M, q) for each ask, of one block. A new group is drawn once for all the asks."""
+        joint, parts = self.joint, self.joint.parts
+        block, q, draws = parts.blocks[b], joint.shapes[b][1], theta[:, -1].astype(np.int64)
+        codes = np.concatenate([ask.linear.codes[block.factor] for ask in asks])
+        places = joint.spans[b].start + q * np.maximum(codes, 0)[:, None] + np.arange(q)
+        effects = self.effects[draws[:, None, None], places]
+        if len(new := np.flatnonzero(codes < 0)):
+            _, example, which = np.unique(codes[new], return_index=True, return_inverse=True)
+            means = np.hstack([parts.fixed(theta, ask.linear) for ask in asks])[:, new[example]]
+            drawn = block.draw(parts.roots(theta)[b], means, self.request.effects_df, rng)
+            effects[:, new] = drawn[:, which]
+        return np.split(effects, np.cumsum([len(ask.linear) for ask in asks])[:-1], axis=1)
 
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
-        return [self._value(theta, ask, rng) for ask in asks]
+        parts = self.joint.parts
+        blocks = [self._effects(b, theta, asks, rng) for b in range(len(parts.blocks)) if asks]
+        return [
+            parts.value(theta, ask, [own[i] for own in blocks], rng) for i, ask in enumerate(asks)
+        ]
 
     def _shrinkage(self, ask: Ask) -> Floats:
         """(1, M), from each group's information, given all the other effects."""

@@ -24,6 +24,15 @@ class Parameter:
         return None if self.prior is None else self.prior.known
 
     @property
+    def least_unit(self) -> float:
+        """Of its numerical error. Far from x = 0, a correlation is 1 but for digits that nobody reads."""
+        return 0.01 * (self.group == "cor")
+
+    @property
+    def flat(self) -> bool:
+        return self.prior is not None and self.prior.kind == "flat"
+
+    @property
     def free(self) -> bool:
         return self.prior is not None and self.prior.known is None
 

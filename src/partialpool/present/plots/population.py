@@ -7,32 +7,26 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.ndimage import gaussian_filter1d
-from scipy.special import betaln, ndtr, ndtri
+from scipy.special import betaln, ndtr
 
-from partialpool.analysis.overview import term_table
 from partialpool.arrays import Floats
 from partialpool.errors import InputError
 from partialpool.inference.draws import draw_matrix, draw_points
 from partialpool.inference.result import Result
 from partialpool.inference.tables import population_summary
 from partialpool.integrate.grid import Grid
-from partialpool.models.base import Term
 from partialpool.models.space import Parameter
 from partialpool.present.plots.density import Mesh, contours, smooth_histogram
 from partialpool.present.plots.style import (
     INK,
     POOLED,
     RAW,
-    SERIES,
     canvas,
     few_ticks,
     figure_of,
     label,
     legend,
-    showing,
-    spaced,
 )
-from partialpool.present.story import value_name
 from partialpool.spec.request import choice
 
 _SCORES = np.linspace(-2.9, 2.9, 73)
@@ -74,7 +68,7 @@ def _prior(result: Result, parameter: Parameter, x: Floats) -> Floats | None:
     )
 
 
-def _fill(ax: Axes, x: Floats, density: Floats, sideways: bool = False) -> None:
+def fill_density(ax: Axes, x: Floats, density: Floats, sideways: bool = False) -> None:
     (ax.fill_betweenx if sideways else ax.fill_between)(x, density, color=POOLED, alpha=0.18, lw=0)
     ax.plot(*((density, x) if sideways else (x, density)), color=POOLED, lw=1.5, label="posterior")
 
@@ -92,7 +86,7 @@ def hyperparameters(result: Result, names: Sequence[str] | None, ax: Axes | None
     with canvas(ax, 0.7 + 1.9 * rows, rows, columns) as axes:
         for panel, parameter in zip(axes, chosen, strict=False):
             x, density = curves[parameter.name]
-            _fill(panel, x, density)
+            fill_density(panel, x, density)
             across = np.linspace(x[0], x[-1], 200)
             prior = _prior(result, parameter, across)
             panel.plot(
@@ -181,89 +175,11 @@ def joint(result: Result, first: str | None, second: str | None, ax: Axes | None
         )
         with np.errstate(all="ignore"):
             contours(main, _joint_mesh(result, names, box))
-        _fill(top, *curves[names[0]])
-        _fill(side, *curves[names[1]], sideways=True)
+        fill_density(top, *curves[names[0]])
+        fill_density(side, *curves[names[1]], sideways=True)
         top.set_axis_off()
         side.set_axis_off()
         main.set(xlim=box[0], ylim=box[1], xlabel=label(names[0]), ylabel=label(names[1]))
         few_ticks(main, 6)
         frame.set_title("Joint posterior; the contours hold 20, 40, 60, 80 and 95%")
     return figure_of(axes)
-
-
-def means_by_sd(result: Result, term: Term, ax: Axes | None) -> Figure:
-    """The other hyperparameters follow the SD, at their means given it."""
-    if result.model.obstacle:
-        raise InputError(
-            f"This picture needs the groups integrated out, which can't be done when {result.model.obstacle}."
-        )
-    result = result.exact
-    model, posterior, curves = result.model, result.posterior, marginals(result)
-    factor = model.data.factors[term.factor]
-    own = (
-        "sigma_spread"
-        if term.quantity == "sigma"
-        else f"sd({factor.effects.columns[term.column].name}|{factor.name})"
-    )
-    name = own if own in model.classes else "dispersion"
-    if name not in curves:
-        raise InputError("The SD is known, so there is nothing to vary.")
-    cloud, row = posterior.integral.density.cloud(), [p.name for p in model.reported].index(name)
-    order = np.argsort(model.report(posterior.theta(cloud.points))[row])
-    scores = ndtri(
-        np.clip(np.cumsum(cloud.weights[order]) - cloud.weights[order] / 2, 1e-9, 1 - 1e-9)
-    )
-    near = (
-        np.exp(-0.5 * ((scores - np.linspace(-2.8, 2.6, 45)[:, None]) / 0.2) ** 2)
-        * cloud.weights[order]
-    )
-    theta = posterior.theta(near @ cloud.points[order] / near.sum(axis=1, keepdims=True))
-    groups = np.argsort(term_table(result, term, 0.95)["median"].to_numpy())[
-        spaced(len(factor), 60)
-    ]
-    x, means = (
-        model.report(theta)[row],
-        model.given(theta)([model.ask(term, groups)])[0].conditional.moments()[0],
-    )
-    with canvas(ax, 5, 2, 1, sharex=True, height_ratios=(3, 1)) as axes:
-        upper, lower = axes
-        named = len(groups) <= 12
-        heights = _apart(means[-1], float(np.ptp(means)) / 24)
-        for i, (group, line) in enumerate(zip(groups, means.T, strict=True)):
-            colour = SERIES[i % len(SERIES)] if named else POOLED
-            upper.plot(x, line, color=colour, lw=1.4 if named else 0.6, alpha=1 if named else 0.6)
-            if named:
-                upper.annotate(
-                    label(factor.labels[int(group)], 16),
-                    (x[-1], heights[i]),
-                    (4, 0),
-                    textcoords="offset points",
-                    va="center",
-                    color=colour,
-                    fontsize=8,
-                    annotation_clip=False,
-                )
-        upper.set(
-            ylabel=label(value_name(result, term), 45),
-            title=f"Each group, if the SD were known{showing(len(groups), len(factor))}",
-        )
-        _fill(lower, *curves[name])
-        lower.set(
-            xlabel=label(name),
-            ylabel="posterior",
-            yticks=[],
-            xlim=(x[0], x[-1]),
-            ylim=(0, 1.25 * np.quantile(curves[name][1], 0.95)),
-        )
-    return figure_of(axes)
-
-
-def _apart(heights: Floats, gap: float) -> Floats:
-    """Heights for labels, moved until none are closer than `gap`."""
-    order, steps = np.argsort(heights), gap * np.arange(len(heights))
-    level = heights[order] - steps
-    moved = np.empty(len(heights))
-    moved[order] = (
-        np.maximum.accumulate(level) + np.minimum.accumulate(level[::-1])[::-1]
-    ) / 2 + steps
-    return moved
