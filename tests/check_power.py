@@ -67,6 +67,20 @@ def counts(rng, family, groups, each, extra=0.0, wild=0.0):
     return "k | exposure(n) ~ (1 | g)", {"g": g, "n": n, "k": rng.poisson(n * np.exp(link))}, family
 
 
+def rare(rng, family, groups):
+    """Sizes span four decades, so that most groups expect no event at all."""
+    n = np.round(10 ** rng.uniform(1, 5, groups))
+    k = rng.poisson(n * rng.gamma(15, 1e-4 / 15, groups))
+    size = "trials" if "binomial" in family else "exposure"
+    return f"k | {size}(n) ~ (1 | g)", {"g": np.arange(groups), "k": k, "n": n}, family
+
+
+def wave(rng, groups, each):
+    """A square is in the model already, and a cube is missing."""
+    _, data, _ = slopes(rng, groups, each, bend=1.5)
+    return "y ~ x + I(x^2) + (x | g)", data | {"y": data["y"] + 3 * data["x"] ** 3}, None
+
+
 def case(make, *arguments, **keywords):
     return lambda rng: make(rng, *arguments, **keywords)
 
@@ -90,6 +104,7 @@ FAULTS = {  # the start of the check's name, and the data
         for family in FAMILIES
     },
     "curvature: 1.5 sigma, 10 x 8": ("curvature", case(slopes, 10, 8, bend=1.5)),
+    "curvature: a cube beside a square, 10 x 8": ("curvature", case(wave, 10, 8)),
     "curvature: 3 tau in a covariate, 40 groups": ("curvature", case(covariate, 40, bend=3)),
 }
 SOUND = {
@@ -98,6 +113,7 @@ SOUND = {
     **{f"slopes, {j} x 6": case(slopes, j, 6) for j in (6, 40)},
     "covariate, 40 groups": case(covariate, 40),
     **{f"{family}, {j} x 3": case(counts, family, j, 3) for family in FAMILIES for j in (6, 60)},
+    **{f"{family}, 1,000 with rare events": case(rare, family, 1000) for family in FAMILIES},
 }
 
 

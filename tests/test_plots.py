@@ -61,8 +61,8 @@ def test_a_forest_puts_each_interval_beside_its_label(schools):
 
 def test_shrinkage_runs_from_the_raw_value_to_the_pooled_one(schools):
     (ax,) = schools.plot.shrinkage().axes
-    table = example("eight_schools").with_columns(schools.groups()["median"])
-    expected = {(row["effect"], row["median"]) for row in table.to_dicts()}
+    table = example("eight_schools").with_columns(schools.groups()["mean"])
+    expected = {(row["effect"], row["mean"]) for row in table.to_dicts()}
     found = zip(line(ax, "unpooled")[1], line(ax, "partially pooled")[1], strict=True)
     np.testing.assert_allclose(sorted(found), sorted(expected))
 

@@ -167,6 +167,36 @@ def test_a_straight_line_through_a_knee_is_flagged():
     fit = pp.fit("capacity ~ cycle + (cycle | cell)", data, tolerance=0.1)
     assert "curvature in cycle" in fit.check().flagged
     assert noted(fit, "curve", "I(cycle^2)")
+    squared = pp.fit("capacity ~ cycle + I(cycle^2) + (cycle | cell)", data, tolerance=0.1)
+    assert noted(squared, "curve", "I(cycle^3)")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"family": "beta-binomial"},
+        {"effects": "student_t(4)"},
+        pytest.param({"method": "nuts"}, marks=pytest.mark.filterwarnings("ignore:DIVERGENCES")),
+    ],
+)
+def test_a_small_group_without_events_is_no_outlier(options):
+    """At the common rate of 7%, no event in 3 or 20 trials has a chance of 80 or 23%."""
+    data = {"k": [0, 0, 14, 8, 46, 9, 31, 24], "n": [3, 20, 150, 120, 800, 200, 215, 360]}
+    fit = pp.fit("k | trials(n) ~ (1 | g)", data | {"g": range(8)}, tolerance=0.2, **options)
+    assert not noted(fit, "exchangeable")
+    assert fit.loo().table["p_value"][:2].min() > 0.1
+
+
+@pytest.mark.filterwarnings("ignore:DIVERGENCES")
+def test_sensitivity_reweights_the_draws_of_nuts(monkeypatch):
+    rng = np.random.default_rng(0)
+    data = {"y": rng.normal(size=40), "s": [0.7] * 40, "g": range(40)}
+    sampled = pp.fit("y | se(s) ~ (1 | g)", data, method="nuts", tolerance=0.2)
+    priors = {"sd": "log_normal(-0.6, 0.5)"}
+    exact = pp.fit("y | se(s) ~ (1 | g)", data, priors=priors).population()
+    monkeypatch.delattr("partialpool.analysis.sensitivity.fit_reduced")
+    table = sampled.sensitivity({"other": priors}).table.filter(prior="other").head(2)
+    assert_same(table, exact, 3 * sampled.accuracy.error)
 
 
 def test_extra_variation_is_in_the_notes():

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar
@@ -44,9 +44,14 @@ def _pool(process: int, threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, thread_name_prefix="partialpool")
 
 
-def _blas() -> ThreadpoolController:
+def one_blas_thread(wanted: bool) -> AbstractContextManager[object]:
     """BLAS's threads spin while they wait, which starves ours. SciPy's copy loads late."""
-    return _controller("scipy.linalg" in sys.modules)
+    if not wanted:
+        return nullcontext()
+    limit: AbstractContextManager[object] = _controller("scipy.linalg" in sys.modules).limit(
+        limits=1, user_api="blas"
+    )
+    return limit
 
 
 @cache
@@ -130,7 +135,7 @@ def each(
     futures = []
     results = []
     try:
-        with _blas().limit(limits=1, user_api="blas") if threads else nullcontext():
+        with one_blas_thread(threads):
             if threads:
                 pool = _pool(os.getpid(), thread_count())
                 futures = [pool.submit(run, item) for item in items]

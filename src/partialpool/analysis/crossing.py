@@ -126,11 +126,15 @@ def crossing(
 
 
 def crossing_notes(table: pl.DataFrame, x: str) -> list[str]:
-    ratios = table.filter(~pl.col("new_group"))["extrapolation"]
-    far = ratios.filter(ratios > 1.5)
-    if not len(far):
-        return []
-    return [
-        f"For {len(far):,} of {len(ratios):,} groups the crossing lies far beyond the last {quoted(x)} observed, typically "
-        f"{np.median(far.to_numpy()):.2g} times as far. That trusts the curve's shape where there are no data; see check()."
-    ]
+    ratios, notes = table.filter(~pl.col("new_group"))["extrapolation"], []
+    if never := ratios.is_infinite().sum():
+        notes.append(
+            f"{never:,} of {len(ratios):,} groups will probably not cross before the horizon. Check the "
+            "threshold (a relative one is a share, such as 0.8), or look further."
+        )
+    if len(far := ratios.filter((ratios > 1.5) & ratios.is_finite())):
+        notes.append(
+            f"For {len(far):,} of {len(ratios):,} groups the crossing lies far beyond the last {quoted(x)} observed, typically "
+            f"{np.median(far.to_numpy()):.2g} times as far. That trusts the curve's shape where there are no data; see check()."
+        )
+    return notes

@@ -1,6 +1,7 @@
 """A check's verdict, and the statistics that the checks of rows and of groups share."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from partialpool.arrays import Floats
 from partialpool.errors import plain, quoted
 
 ALARM = 0.01
+_POWERS = (2, 3, 4, 5, 6)
 SMALL_DEPARTURE = 0.02  # with many rows anything is significant; below this it doesn't matter
 
 
@@ -29,12 +31,31 @@ def heaviness(values: Floats) -> tuple[Floats, Floats]:
     return excess - 1, ndtr(-np.log(excess + 1e-300) * math.sqrt(values.shape[-1]) / 0.2125)
 
 
-def curvature(name: str, along: Floats, count: int) -> Check:
-    """`along` holds standard normals, if the curve is right."""
-    chance = float(chdtrc(1, along**2).mean())
-    failed = chance < ALARM and np.abs(along).mean() > 2 * SMALL_DEPARTURE * math.sqrt(count)
-    sentence = (
-        f"The data curve in {quoted(name)} in a way that the formula misses, so predictions are off, above all "
-        f"beyond the data. Add a term such as I({plain(name)}^2), or fit only a range that is straight."
-    )
-    return Check(f"curvature in {plain(name)}", chance, bool(failed), sentence)
+def standard_powers(x: Floats) -> Floats:
+    """(powers, n), of x in standard units."""
+    return np.asarray(((x - x.mean()) / (x.std() + 1e-300)) ** np.array(_POWERS)[:, None])
+
+
+def curvature(name: str, residuals: Floats, whole: Floats, left: Floats) -> Iterator[Check]:
+    """Tests the lowest power of a predictor that the model lacks.
+
+    `whole` holds the model's columns and then `standard_powers`; `left` is what the groups' own
+    effects leave of them. `residuals` (draws, n) are standard normals if the curve is right.
+    """
+    lengths, fixed = np.linalg.norm(whole, axis=1), len(whole) - len(_POWERS)
+    norms = np.maximum(np.linalg.norm(left[:fixed], axis=1), 1e-7 * lengths[:fixed] + 1e-300)
+    rest = left[:fixed] / norms[:, None]
+    for power, column, length in zip(_POWERS, left[fixed:], lengths[fixed:], strict=True):
+        bend = column - np.linalg.lstsq(rest.T, column, rcond=1e-6)[0] @ rest
+        if np.linalg.norm(bend) > 1e-6 * length:
+            along = residuals @ bend / np.linalg.norm(bend)
+            chance = float(chdtrc(1, along**2).mean())
+            large = np.abs(along).mean() > 2 * SMALL_DEPARTURE * math.sqrt(len(bend))
+            sentence = (
+                f"The data curve in {quoted(name)} in a way that the formula misses, so predictions are off, above all "
+                f"beyond the data. Add a term such as I({plain(name)}^{power}), or fit only a range that it suits."
+            )
+            yield Check(
+                f"curvature in {plain(name)}", chance, bool(chance < ALARM and large), sentence
+            )
+            return

@@ -1,64 +1,43 @@
 """Checks of the groups given the population: wild groups, heavy tails, curvature."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
-from scipy.special import ndtr
 
-from partialpool.analysis.asking import all_draws, shared_points
 from partialpool.analysis.curves import numeric_columns
-from partialpool.analysis.faults import ALARM, SMALL_DEPARTURE, Check, curvature, heaviness
+from partialpool.analysis.faults import (
+    ALARM,
+    SMALL_DEPARTURE,
+    Check,
+    curvature,
+    heaviness,
+    standard_powers,
+)
 from partialpool.analysis.loo import (
-    effect_scores,
     loo_cost,
     loo_table,
     outlier_note,
     threshold,
 )
-from partialpool.arrays import Floats
+from partialpool.analysis.scores import group_scores
+from partialpool.arrays import Bools, Floats, sum_by
 from partialpool.errors import plain, quoted
 from partialpool.inference.result import Result
-from partialpool.models.base import Term
+from partialpool.models.base import Family
 from partialpool.spec.syntax import Name
-from partialpool.work import CHUNK, chunks
+
+_FEWEST_GROUPS, _FEWEST_EVENTS = 15, 5  # to judge the tails; a group's expected events
 
 
-def _bend(x: Floats, weights: Floats, rest: Floats) -> Floats | None:
-    """The unit vector along x squared that the columns `rest` (p, n) leave over."""
-    square = (x - x.mean()) ** 2 * weights
-    left = square - np.linalg.lstsq(rest.T, square)[0] @ rest
-    return (
-        left / np.linalg.norm(left)
-        if np.linalg.norm(left) > 1e-6 * np.linalg.norm(square)
-        else None
-    )
-
-
-def _scores(result: Result, term: Term) -> tuple[Floats, Floats]:
-    """Each group's standard score, averaged over the posterior, and its two-sided chance."""
-    model, posterior = result.model, result.posterior
-    groups = np.arange(model.groups(term))
-    if posterior.accuracy.draws:
-        points = shared_points(result, 400)
-        own, new = all_draws(
-            result,
-            points,
-            [model.ask_effect(term, groups), model.ask_effect(term, groups, new=True)],
-        )
-        standard = (own - new.mean(axis=0)) / (
-            np.sqrt(((new - new.mean(axis=0)) ** 2).mean(axis=1, keepdims=True)) + 1e-300
-        )
-        scores = standard.mean(axis=0) / np.sqrt(np.maximum(1 - standard.var(axis=0), 0.1))
-        return scores, 2 * ndtr(-np.abs(scores))
-    nodes = posterior.table_nodes
-    theta, weights = (
-        posterior.theta(nodes.points[nodes.spaced(min(len(nodes), 16))]),
-        1 / min(len(nodes), 16),
-    )
-    size = len(groups) if model.costly_asks else 2 * CHUNK / (len(theta) * model.ask_size)
-    each = [effect_scores(model, theta, term, groups[part]) for part in chunks(len(groups), size)]
-    below = np.concatenate([weights * ndtr(part).sum(axis=0) for part in each])
-    return np.concatenate([part.mean(axis=0) for part in each]), 2 * np.minimum(below, 1 - below)
+def _nearly_normal(model: Family, f: int) -> Bools:
+    """The groups whose scores can be: those of few counts come in lumps."""
+    data = model.data
+    if model.request.observes == "measurements":
+        return np.ones(len(data.factors[f]), dtype=bool)
+    share = data.y.sum() / data.size.sum()
+    rarer = min(share, 1 - share) if model.request.observes == "successes" else share
+    return np.asarray(sum_by(data.linear.codes[f], data.size) * rarer >= _FEWEST_EVENTS)
 
 
 def group_checks(
@@ -66,14 +45,13 @@ def group_checks(
 ) -> Iterator[Check]:
     model, factor = result.model, result.model.data.factors[f]
     terms = [t for t in model.terms if t.factor == f and t.quantity != "sigma"]
-    if (
-        len(factor) < 3
-        or not terms
-        or model.pinned
-        or (model.request.effects_df and model.obstacle)
-    ):
+    if len(factor) < 3 or not terms or model.pinned:
         return
-    scores, each = zip(*(_scores(result, term) for term in terms), strict=True)
+    if math.isinf(seconds) and result.request.method == "nuts" and not model.obstacle:
+        result = result.exact
+    if result.posterior.accuracy.draws and (model.request.effects_df or not model.has_curves):
+        return  # draws are scored only against a normal population
+    scores, each = zip(*(group_scores(result, term) for term in terms), strict=True)
     shown |= {
         f"{term.name}|{factor.name}": values for term, values in zip(terms, scores, strict=True)
     }
@@ -92,10 +70,11 @@ def group_checks(
         f"exchangeable groups of {plain(factor.name)}",
         family_wise,
         bool(labels),
-        outlier_note(factor.name, labels),
+        outlier_note(model, factor.name, labels),
     )
-    if len(factor) >= 15 and not model.request.effects_df:
-        excess, tails = heaviness(np.array(scores))
+    usable = _nearly_normal(model, f)
+    if usable.sum() >= _FEWEST_GROUPS and not model.request.effects_df:
+        excess, tails = heaviness(np.array(scores)[:, usable])
         sentence = (
             f"The groups of {quoted(factor.name)} have heavier tails than the population assumed, so those that really "
             f"differ are pulled too far in. Try effects='student_t(4)'{model.heavier_family}."
@@ -110,12 +89,8 @@ def group_checks(
     for name in (
         name for name in map(Name, numeric_columns(model.data)) if name in factor.constant
     ):
-        x = model.data.variables[name][factor.example]
-        own = model.ask(terms[0]).linear.x
-        bend = _bend(
-            x, np.ones(len(x)), own / (np.linalg.norm(own, axis=1, keepdims=True) + 1e-300)
-        )
-        if bend is not None and not any(
-            name in model.data.factors[outer].constant for outer in factor.enclosing
-        ):
-            yield curvature(name.text, np.array([scores[0] @ bend]), len(x))
+        if any(name in model.data.factors[outer].constant for outer in factor.enclosing):
+            continue
+        x, columns = model.data.variables[name][factor.example], model.ask(terms[0]).linear.x
+        columns = np.vstack([columns, standard_powers(x)])
+        yield from curvature(name.text, scores[0][None], columns, columns)

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtr
 
 from partialpool.analysis.findings import Diagnosis
+from partialpool.analysis.scores import effect_scores
 from partialpool.arrays import Floats, Ints
 from partialpool.errors import InputError, listing, quoted
 from partialpool.inference.posterior import Posterior, integrate_model
 from partialpool.inference.result import Result
 from partialpool.integrate.target import Nodes
-from partialpool.models.base import Family, Given, Model, Term
+from partialpool.models.base import Family, Given, Model
 from partialpool.models.space import Parameter
 from partialpool.work import CHUNK, chunks, each
 
@@ -48,34 +49,6 @@ class _LeftOut(Model):
     def moment_bounds(self) -> Floats:
         """None is needed, and with a group fewer some may not exist."""
         return np.zeros(len(self.reported))
-
-
-def effect_scores(model: Family, theta: Floats, term: Term, groups: Ints) -> Floats:
-    """(K, M): how far each group lies from what the others predict, as a standard normal.
-
-    Its effect is turned into a normal score of the population. The mean of that score over
-    sqrt(1 - its variance) is, for normal data, exactly the leave-one-out residual.
-    """
-    own, new = model.given(theta)(
-        [model.ask_effect(term, groups), model.ask_effect(term, groups, new=True)]
-    )
-    mean, variance = own.conditional.cumulants()[:2]
-    with np.errstate(all="ignore"):
-        low, middle, high = (
-            ndtri(
-                np.clip(
-                    new.conditional.distribution(mean + side * np.sqrt(variance), slice(None))[0],
-                    1e-15,
-                    1 - 1e-15,
-                )
-            )
-            for side in (-1, 0, 1)
-        )
-        learnt = 1 - variance / new.conditional.cumulants()[1]
-        scores = middle / np.sqrt(
-            np.maximum(1 - (high - low) ** 2 / 4, np.maximum(learnt / 2, 1e-12))
-        )
-    return np.nan_to_num(scores)
 
 
 def surprise(model: Family, factor: int, theta: Floats, weights: Floats, groups: Ints) -> Floats:
@@ -173,11 +146,12 @@ def threshold(groups: int) -> float:
     return FALSE_ALARM / (groups - 1)
 
 
-def outlier_note(factor: str, labels: list[str]) -> str:
+def outlier_note(model: Family, factor: str, labels: list[str]) -> str:
+    heavy = f", or allow for it with effects='student_t(4)'{model.heavier_family}"
     return (
         f"{listing(labels, 6)} {'does' if len(labels) == 1 else 'do'} not look exchangeable with the other groups of "
-        f"{quoted(factor)}. Check the data, add a covariate that explains the difference, or allow for it "
-        "with effects='student_t(4)'."
+        f"{quoted(factor)}. Check the data. If they are right, add a covariate that explains the difference"
+        f"{'' if model.request.effects_df else heavy}."
     )
 
 
@@ -200,5 +174,9 @@ def loo(result: Result, factor: int) -> Diagnosis:
         notes.append(
             f"{listing(lost)} can't be predicted from the rest under a flat prior, and is not counted."
         )
-    notes.append(outlier_note(name, flagged) if flagged else "No group stands apart from the rest.")
+    notes.append(
+        outlier_note(result.model, name, flagged)
+        if flagged
+        else "No group stands apart from the rest."
+    )
     return Diagnosis(table, notes, flagged)

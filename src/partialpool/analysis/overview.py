@@ -12,10 +12,14 @@ from partialpool.inference.result import Result
 from partialpool.models.base import Ask, Term
 from partialpool.spec.request import probabilities
 
+ESTIMATE = pl.when(pl.col("mean").is_finite()).then("mean").otherwise("median")
+
 
 def term_table(result: Result, term: Term, level: float, pooling: str = "partial") -> pl.DataFrame:
+    """With an `estimate`: the mean, where there is one."""
     name = result.model.data.factors[term.factor].name
-    return result.groups(level, pooling).filter(factor=name, term=term.name)
+    table = result.groups(level, pooling).filter(factor=name, term=term.name)
+    return table.with_columns(estimate=ESTIMATE)
 
 
 def population_and_new(result: Result, term: Term, level: float) -> tuple[Floats, Floats]:

@@ -11,7 +11,14 @@ from scipy.special import chdtrc
 
 from partialpool.analysis.asking import all_draws, shared_points
 from partialpool.analysis.curves import numeric_columns
-from partialpool.analysis.faults import ALARM, SMALL_DEPARTURE, Check, curvature, heaviness
+from partialpool.analysis.faults import (
+    ALARM,
+    SMALL_DEPARTURE,
+    Check,
+    curvature,
+    heaviness,
+    standard_powers,
+)
 from partialpool.arrays import Floats
 from partialpool.data.reduced import Observed
 from partialpool.errors import plain
@@ -52,24 +59,13 @@ def row_checks(
     counts = np.bincount(codes)
     for name in map(Name, numeric_columns(model.data)):
         if finest is None or name not in factors[finest].constant:
-            x = rows.variables[name]
-            columns = np.vstack([linear.x, (x - x.mean()) ** 2]) * weights
-            if finest is not None:  # what the groups' own effects could absorb says little
-                z = linear.z[finest] * weights
-                part = project(z, columns, codes, len(counts))
-                kept, columns = np.isin(codes, part.residual_codes), part.residual
-            else:
-                kept = np.ones(len(x), dtype=bool)
-            lengths = np.linalg.norm(columns, axis=1)
-            rest = columns[:-1] / np.maximum(
-                lengths[:-1, None],
-                1e-7 * np.linalg.norm(linear.x * weights, axis=1)[:, None] + 1e-300,
-            )
-            left = columns[-1] - np.linalg.lstsq(rest.T, columns[-1], rcond=1e-6)[0] @ rest
-            if np.linalg.norm(left) > 1e-6 * np.linalg.norm((x - x.mean()) ** 2 * weights):
-                yield curvature(
-                    name.text, residuals[:, kept] @ left / np.linalg.norm(left), len(left)
-                )
+            columns = np.vstack([linear.x, standard_powers(rows.variables[name])]) * weights
+            if finest is None:
+                yield from curvature(name.text, residuals, columns, columns)
+            else:  # what the groups' own effects could absorb says little
+                part = project(linear.z[finest] * weights, columns, codes, len(counts))
+                kept = residuals[:, np.isin(codes, part.residual_codes)]
+                yield from curvature(name.text, kept, columns, part.residual)
     if request.observes != "measurements" or counts.max() < 2:
         return
     if len(rows.y) >= 20:

@@ -101,18 +101,20 @@ def usual_alternatives(model: Family) -> dict[str, Priors]:
 
 def _reweighted(result: Result, other: Family) -> tuple[Posterior, float] | None:
     """And the factor by which its error may grow. None if the coordinates differ."""
-    posterior, space = result.posterior, result.model.space
-    nodes = posterior.integral.nodes
-    same = [p.prior for p in other.integrated] == [p.prior for p in result.model.integrated]
-    if posterior.accuracy.draws or not same or list(other.space.axes) != list(space.axes):
+    posterior, model, sampled = result.posterior, result.model, result.posterior.accuracy.draws
+    other, nodes = other.joint_parts().model if sampled else other, posterior.integral.nodes
+    same = [p.prior for p in other.integrated] == [p.prior for p in model.integrated]
+    if not same or list(other.space.axes) != list(model.space.axes):
         return None
-    if not np.allclose(
-        other.space.values(nodes.points), space.values(nodes.points), rtol=1e-9, atol=0
-    ):
+    ours, theirs = (
+        m.report(m.space.values(posterior.coordinates(nodes.points))) for m in (model, other)
+    )
+    if not np.allclose(ours, theirs, rtol=1e-9, atol=0):
         return None
 
     def log_ratio(points: Floats) -> Floats:
-        return other.space.log_prior(points) - space.log_prior(points)
+        u = posterior.coordinates(points)
+        return other.space.log_prior(u) - model.space.log_prior(u)
 
     with np.errstate(all="ignore"):
         ratios = np.exp((logs := log_ratio(nodes.points)) - logs.max())
@@ -121,18 +123,21 @@ def _reweighted(result: Result, other: Family) -> tuple[Posterior, float] | None
     nodes = Nodes(nodes.points, nodes.weights * ratios / mean)
     density = _tilted(posterior.integral.density, log_ratio)
     integral = replace(posterior.integral, nodes=nodes, density=density)
-    return replace(posterior, model=other, integral=integral, table_nodes=nodes), float(1 / mean)
+    return replace(
+        posterior, model=model if sampled else other, integral=integral, table_nodes=nodes
+    ), float(1 / mean)
 
 
-def _under(result: Result, priors: Priors) -> Posterior:
-    request = replace(result.model.request, priors=priors)
-    accuracy, groups = result.posterior.accuracy, sum(map(len, result.model.data.factors))
+def _under(result: Result, priors: Priors, slack: float) -> Posterior:
+    request, accuracy = result.model.request, result.posterior.accuracy
+    exact, sampled = (min(slack * t, 1.0) for t in (request.tolerance, request.nuts_tolerance))
+    request = replace(request, priors=priors, tolerance=exact, nuts_tolerance=sampled)
     found = _reweighted(result, build(request, result.model.data))
-    if (
-        found
-        and accuracy.error * found[1] <= accuracy.tolerance
-        and len(found[0].table_nodes) * groups < 1e6
-    ):
+    affordable = (
+        accuracy.draws
+        or len(result.posterior.integral.nodes) * sum(map(len, result.model.data.factors)) < 1e6
+    )
+    if found and affordable and accuracy.error * found[1] <= slack * accuracy.tolerance:
         return found[0]
     return fit_reduced(request, result.model.data).posterior
 
@@ -181,10 +186,9 @@ def prior_notes(result: Result) -> list[str]:
 
 
 def sensitivity(
-    result: Result,
-    alternatives: Alternatives | None,
-    level: float,
+    result: Result, alternatives: Alternatives | None, level: float, slack: float = 1.0
 ) -> Diagnosis:
+    """`slack` multiplies the tolerance."""
     result, wanted = result.bayesian, probabilities(level)
     model = result.model
     if alternatives is None:
@@ -214,7 +218,7 @@ def sensitivity(
     kinds += ["group"] * (len(names) - len(kinds))
     tables, base = [], None
     for label, priors in {AS_FITTED: None, **choices}.items():
-        posterior = result.posterior if priors is None else _under(result, priors)
+        posterior = result.posterior if priors is None else _under(result, priors, slack)
         every = [
             np.hstack(
                 [population_summary(posterior, p), *(s[:-1] for s in term_summaries(posterior, p))]

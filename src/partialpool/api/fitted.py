@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -49,6 +49,9 @@ class Fit:
         return as_table(table, self._result.model.data.origin.pandas)
 
     def _findings(self, diagnosis: Diagnosis, picture: str = "") -> Findings:
+        if self._result.posterior.plugin:
+            note = f"This is of the full Bayesian fit, not of the {self._result.request.method} estimates."
+            diagnosis = replace(diagnosis, notes=[*diagnosis.notes, note])
         return Findings(diagnosis, self._result.model.data.origin.pandas, picture)
 
     def _term(self, term: str | None, factor: str | None) -> Term:

@@ -93,7 +93,7 @@ class Plots:
     ) -> Figure:
         """Prior against posterior."""
         return population.hyperparameters(
-            self._result.bayesian,
+            self._result,
             [names] if isinstance(names, str) else names,
             ax,
         )

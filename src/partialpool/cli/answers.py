@@ -1,11 +1,15 @@
 """Commands that fit a model and ask it one question."""
 
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
 from partialpool.analysis.crossing import crossing_notes
 from partialpool.cli.options import Data, Factor, Formula, Model, Output, Term, parse_pairs
+from partialpool.data.source import whole_table
+from partialpool.data.table import wanted_columns
+from partialpool.spec.formula import parse_formula
 
 
 def predict(
@@ -31,7 +35,13 @@ def predict(
     """
     output.check(data, new)
     fitted = model.fit(data, formula)
-    output.table(fitted.predict(new, output.level, target, draws=draws), fitted.notes)
+    table = fitted.predict(new, output.level, target, draws=draws)
+    if draws is None:  # beside the rows that they are for
+        rows = whole_table(
+            new, wanted_columns(replace(parse_formula(formula), size=None), response=False)
+        )[0].drop(table.columns, strict=False)
+        table = rows.hstack(table)
+    output.table(table, fitted.notes)
 
 
 def rank(
@@ -58,9 +68,12 @@ def rank(
     """
     output.check(data)
     fitted = model.fit(data, formula)
-    output.table(
-        fitted.rank(term=term, factor=factor, best=best, top=top, level=output.level), fitted.notes
+    table = fitted.rank(term=term, factor=factor, best=best, top=top, level=output.level)
+    other = "low" if best == "high" else "high"
+    direction = (
+        f"Rank 1 and p_best are for the {best}est value. If {other} is good, say --best {other}."
     )
+    output.table(table, [direction, *fitted.notes])
 
 
 def contrast(

@@ -41,6 +41,6 @@ def fit(
         "notes": fitted.notes,
     }
     text = fitted.summary(output.level, ROWS, notes=False) if output.format == "table" else ""
+    output.emit(text, groups, document)
     if report is not None:
         fitted.report(report, output.level)
-    output.emit(text, groups, document)

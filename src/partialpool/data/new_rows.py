@@ -32,7 +32,10 @@ def new_rows(data: Reduced, new: Any, observes: str, sized: bool) -> Linear:
     wanted = wanted_columns(formula, response=False)
     if not wanted:
         raise InputError("This model has no predictors and no groups. Its mean is in population().")
-    table = prepare(open_source(new, wanted), formula, observes, design.coding)
+    try:
+        table = prepare(open_source(new, wanted), formula, observes, design.coding)
+    except InputError as error:
+        raise InputError(f"In the rows to predict: {error}") from None
     return coded(
         data, table, as_rows(collect(table.frame), table, monomials(formula, design.coding))
     ).linear

@@ -112,5 +112,11 @@ def sample_model(family: Family, reason: str = "") -> tuple[Family, Posterior]:
     )
     centre = model.space.values(model.coordinates.mean(axis=0)[None])
     return model, Posterior(
-        model, integral, integral.nodes, replace(accuracy, reason=reason), model.look_up, centre
+        model,
+        integral,
+        integral.nodes,
+        replace(accuracy, reason=reason),
+        model.look_up,
+        centre,
+        coordinates=model.coordinates_of,
     )

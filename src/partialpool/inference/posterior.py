@@ -48,6 +48,7 @@ class Posterior:
     theta: Function  # from the integral's points
     centre: Floats  # a central theta (1, D)
     plugin: Estimate | None = None
+    coordinates: Function = np.asarray  # in the model's space, from the integral's points
 
     @property
     def log_evidence(self) -> float | None:

@@ -233,6 +233,10 @@ class Family(Model):
         z[term.factor] += np.linalg.inv(self.centrings[term.factor].uncentre)[term.column, :, None]
         return Ask(Linear(0 * own.x, tuple(z), own.codes).as_new(term.factor, new))
 
+    def score_limit(self, theta: Floats, term: Term, groups: Ints) -> Floats | float:
+        """(K, M): how many SDs out these groups' data would be if groups did not differ."""
+        return math.inf
+
     def extra_variation(self, theta: Floats) -> tuple[float, float, str]:
         """For counts: Pearson's statistic, its degrees of freedom, and a remedy."""
         return 0.0, 0.0, ""

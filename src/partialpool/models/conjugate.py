@@ -283,7 +283,10 @@ class Conjugate(Family):
         return Layers(
             observation_layer(self.data, self.counted, value),
             [(exchangeable_text(self.data, 0), f"{value} ~ {self.population}, {mean}")],
-            [*remarks, "A dispersion of zero would mean that all groups are alike."],
+            [
+                *remarks,
+                "A dispersion of zero would mean that all groups are alike. alpha and beta are infinite there, so read their medians.",
+            ],
         )
 
     def notes(self, theta: Floats) -> list[str]:

@@ -164,11 +164,11 @@ def observation_layer(data: Reduced, counted: Counted, value: str) -> tuple[str,
     formula = data.design.formula
     name, size = plain(show(formula.response)), plain(show(formula.size)) if formula.size else "1"
     if counted.bounded:
-        return f"Each {name} counts successes.", f"{name} ~ Binomial({size}, {value})"
+        return f"In each row, {name} counts successes.", f"{name} ~ Binomial({size}, {value})"
     factors = [size] * bool(formula.size) + (
         [f"exp({plain(show(formula.offset))})"] if formula.offset else []
     )
-    return f"Each {name} counts events.", f"{name} ~ Poisson({'·'.join([*factors, value])})"
+    return f"In each row, {name} counts events.", f"{name} ~ Poisson({'·'.join([*factors, value])})"
 
 
 def success_remarks(data: Reduced) -> list[str]:

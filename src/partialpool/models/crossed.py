@@ -17,7 +17,7 @@ from partialpool.errors import InputError, listing
 from partialpool.models import lanes, lapack
 from partialpool.models.compiled import kernel
 from partialpool.models.solver import Memory, Reply, as_lanes, conditional_effect, draw_effects
-from partialpool.work import chunks, each
+from partialpool.work import chunks, each, one_blas_thread
 
 MAX_DENSE = 12_000
 _IN_PLACE_FROM = 40
@@ -188,7 +188,8 @@ class CrossedSolution:
             for i, root in enumerate(lower):
                 task(part.start + i, variances[:, :, i], np.ascontiguousarray(root))
 
-        each(batch, chunks(len(self.log_determinant), self.solver.batch), self.solver.threads)
+        with one_blas_thread(self.solver.size < _IN_PLACE_FROM):  # waking threads would cost most
+            each(batch, chunks(len(self.log_determinant), self.solver.batch), self.solver.threads)
 
     def reply(self, queries: Sequence[Linear]) -> list[Reply]:
         solver, leaf, n = self.solver, self.solver.leaf, self.solver.n

@@ -1,11 +1,14 @@
 """The binomial and Poisson families: their other poolings, their words and their notes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy import sparse
+from scipy.special import kl_div
 
-from partialpool.arrays import Floats, sum_by
+from partialpool.arrays import Floats, Ints, sum_by
 from partialpool.data.reduced import Linear
 from partialpool.models import inner
 from partialpool.models.base import Family, Layers, Model, Term
@@ -98,6 +101,21 @@ class _Family(Glm, Family):
     def notes(self, theta: Floats) -> list[str]:
         few = few_groups_notes(self.data, self.scales, self.request.method)
         return [*few, *count_notes(self.data, self.counted, self.coefficients)]
+
+    def score_limit(self, theta: Floats, term: Term, groups: Ints) -> Floats | float:
+        """The deviance residual of each total, which allows for the skew of a few counts."""
+        if term.quantity != "response":
+            return math.inf
+        own = self.grouped.take(groups)
+        eta = own.at(self.unpack(theta)[0], 1.0).eta
+        rows = np.arange(len(own.size))
+        members = sparse.csr_array((own.size, rows, own.starts), (len(own), len(rows)))
+        expected = np.asarray(members @ self.counted.link.value(eta).T).T
+        size = np.asarray(members @ np.ones(len(rows)))
+        deviance = kl_div(own.pull, expected)
+        if self.counted.bounded:
+            deviance += kl_div(size - own.pull, np.maximum(size - expected, 0))
+        return np.asarray(np.sqrt(2 * np.maximum(deviance, 0)))
 
     def extra_variation(self, theta: Floats) -> tuple[float, float, str]:
         nested = "/".join([*(factor.name for factor in self.data.factors[-1:]), "id"])

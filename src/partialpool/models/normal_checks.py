@@ -38,7 +38,8 @@ def refuse_without_noise(
         ):
             raise InputError(
                 f"Every group of {quoted(factor.name)} has one row, so the noise and the differences "
-                f"between groups can't be told apart. {remedy}"
+                f"between groups can't be told apart. {remedy} For counts, write 'k | trials(n) ~ ...' "
+                "or 'k | exposure(t) ~ ...'."
             )
     rounding = (1e-11 * prepared.spread + 1e-15 * np.abs(data.y).max() / data.one.max()) ** 2
     exact = any(w.freedom > 0 and w.squares <= rounding * data.rows for w in prepared.withins)

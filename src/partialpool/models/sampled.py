@@ -34,6 +34,9 @@ class Sampled(Family):
         self.thetas = np.column_stack([self.space.values(self.coordinates), np.arange(len(points))])
         self.effects = joint.effects(points)
 
+    def coordinates_of(self, numbers: Floats) -> Floats:
+        return self.coordinates[numbers[:, 0].astype(np.int64)]
+
     def look_up(self, numbers: Floats) -> Floats:
         return self.thetas[numbers[:, 0].astype(np.int64)]
 

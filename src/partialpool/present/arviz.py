@@ -44,7 +44,7 @@ def to_arviz(result: Result, count: int) -> Any:
     for term in model.terms:
         factor = model.data.factors[term.factor]
         name, dimension = _safe(f"{term.name}|{factor.name}"), _safe(factor.name)
-        dimension += " group" * (dimension in ("chain", "draw", *variables))
+        dimension += " group" * (dimension in ("chain", "draw", "sample", *variables))
         variables[name], at = values[..., at : at + len(factor)], at + len(factor)
         coords[dimension], dims[name] = factor.labels.to_list(), [dimension]
     tree = from_dict({"posterior": variables, **groups}, coords=coords, dims=dims)

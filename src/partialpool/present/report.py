@@ -25,6 +25,7 @@ from partialpool.version import __version__
 
 MOST_ROWS = 10_000  # in the group table, over all terms
 _FORESTS = 4
+_SLACK = 4.0  # on the tolerance of the sensitivity, where only shifts of half an SD count
 
 Drawing = tuple[Callable[[], Figure], str]  # and its caption
 
@@ -43,10 +44,10 @@ def _drawings(result: Result, level: float) -> Iterator[Drawing]:
     model, data = result.model, result.model.data
     for term in model.terms[:_FORESTS]:
         caption = (
-            f"The {story.value_name(result, term)}: from each group's own data, in grey, "
+            f"Each group's {story.value_name(result, term)}: from its own data, in grey, "
             "and after learning from the other groups, in blue."
         )
-        yield partial(groups.forest, result, term, level, 40, None), caption
+        yield partial(groups.forest, result, term, level, 50, None), caption
     if model.terms:
         term = main_term(model, None)
         caption = "The less data a group has, the further its estimate moves toward the rest."
@@ -57,7 +58,7 @@ def _drawings(result: Result, level: float) -> Iterator[Drawing]:
             caption = "Fitted curves. Any other predictor is the group's own, or at zero."
             yield partial(_curves, result, term.factor, moving[0], level), caption
     caption = "What the data say about the population, beside what was assumed."
-    yield partial(population.hyperparameters, result.bayesian, None, None), caption
+    yield partial(population.hyperparameters, result, None, None), caption
 
 
 def _pictures(result: Result, level: float) -> list[dict[str, str]]:
@@ -92,7 +93,7 @@ def report(result: Result, notes: Sequence[str], level: float) -> str:
     model, table, checked = result.model, result.groups(level, "partial"), check(result)
     faults, priors = checked.notes if checked.flagged else [], None
     if usual_alternatives(result.bayesian.model):
-        moved = sensitivity(result, None, level)
+        moved = sensitivity(result, None, level, _SLACK)
         priors = _section(moved, _largest_shifts(moved), findings.sensitivity(moved, None))
         if moved.flagged and not any("sensitivity()" in note for note in notes):
             faults = [*faults, "Some results depend on the prior; see Prior sensitivity below."]

@@ -1,5 +1,6 @@
 """A fit in plain words, and the call that reproduces it."""
 
+import math
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
@@ -35,8 +36,9 @@ def value_name(result: Result, term: Term) -> str:
 
 def _estimate(row: Mapping[str, Any]) -> str:
     spread = (row["upper"] - row["lower"]) / 4
-    median, lower, upper = (number(row[key], spread) for key in ("median", "lower", "upper"))
-    return f"{median} ({lower} to {upper})"
+    centre = "mean" if math.isfinite(row["mean"]) else "median"
+    value, lower, upper = (number(row[key], spread) for key in (centre, "lower", "upper"))
+    return f"{value} ({lower} to {upper})"
 
 
 def _of_term(result: Result, term: Term, level: float) -> str:
@@ -44,11 +46,13 @@ def _of_term(result: Result, term: Term, level: float) -> str:
     centre, new = (
         dict(zip(SUMMARY, s, strict=True)) for s in population_and_new(result, term, level)
     )
-    medians, spread = table["median"].to_numpy(), (new["upper"] - new["lower"]) / 4
-    high, low = (table.row(int(i), named=True) for i in (medians.argmax(), medians.argmin()))
+    estimates, spread = table["estimate"].to_numpy(), (new["upper"] - new["lower"]) / 4
+    high, low = (table.row(int(i), named=True) for i in (estimates.argmax(), estimates.argmin()))
     apart = int(((table["lower"] > centre["median"]) | (table["upper"] < centre["median"])).sum())
+    name = value_name(result, term)
+    name = f"the {name}" if " " in name else name
     return (
-        f"For a typical {plain(factor)}, the {value_name(result, term)} is {_estimate(centre)}. "
+        f"For a typical {plain(factor)}, {name} is {_estimate(centre)}. "
         f"The highest is {quoted(high['group'])} at {_estimate(high)}, "
         f"and the lowest {quoted(low['group'])} at {_estimate(low)}. "
         f"Of the {len(table):,}, {f'{apart:,}' if apart else 'none'} "

@@ -20,7 +20,7 @@ def number(value: float | None, spread: float | None = None) -> str:
     if not spread or not math.isfinite(spread):
         return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
     decimals = 1 - math.floor(math.log10(spread))
-    if -6 < decimals <= 7:
+    if -6 < decimals <= 9:
         return f"{round(value, max(decimals, 0)) + 0.0:.{max(decimals, 0)}f}"
     digits = decimals + math.floor(math.log10(abs(value))) if value else 0
     return f"{value:.{min(max(digits, 1), 15)}e}"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from partialpool.errors import InputError, listing, quoted, suggestion
+from partialpool.errors import InputError, listing, plain, quoted, suggestion
 from partialpool.spec.syntax import Call, Chain, Name, Negative, Node, Number, parse, show, walk
 
 MAX_TERMS = 1_000
@@ -118,6 +118,11 @@ class _Expansion:
                 return self.variable(_arithmetic(node))
             case Chain(base, (("^", Number(power)),)) if power >= 1 and power.is_integer():
                 terms = once = self.product(base)
+                if len(once) == 1 and power > 1:
+                    raise InputError(
+                        f"In a formula, {quoted(show(node))} crosses a term with itself, which changes nothing. "
+                        f"For a power, write I({plain(show(node))})."
+                    )
                 for _ in range(min(int(power), len(once)) - 1):
                     terms = self.cross(terms, once)
                 return terms

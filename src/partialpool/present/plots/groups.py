@@ -54,7 +54,8 @@ def _keep_in_view(limits: Callable[..., object], main: Floats, others: Floats) -
 
 def forest(result: Result, term: Term, level: float, most: int, ax: Axes | None) -> Figure:
     pooled, alone = term_table(result, term, level), term_table(result, term, level, "none")
-    order = np.argsort(-_column(pooled, "median"), kind="stable")[spaced(len(pooled), most)]
+    alone = alone.with_columns(estimate=pl.coalesce("unpooled", "estimate"))
+    order = np.argsort(-_column(pooled, "estimate"), kind="stable")[spaced(len(pooled), most)]
     groups, value = _names(result, term)
     title = f"Each {groups}, with its {100 * level:g}% interval{showing(len(order), len(pooled))}"
     pooled, alone, (centre, new) = (
@@ -78,7 +79,7 @@ def forest(result: Result, term: Term, level: float, most: int, ax: Axes | None)
                 lw=size / 3,
             )
             main.plot(
-                _column(table, "median"),
+                _column(table, "estimate"),
                 y + shift,
                 "o",
                 color=colour,
@@ -110,7 +111,7 @@ def shrinkage(result: Result, term: Term, ax: Axes | None) -> Figure:
     shown = shown[np.argsort(amounts[shown], kind="stable")][spaced(len(shown), 400)]
     raw, pooled, x = (
         _column(table, "unpooled")[shown],
-        _column(table, "median")[shown],
+        _column(table, "estimate")[shown],
         amounts[shown],
     )
     # Groups with as much data would hide each other.
@@ -139,7 +140,7 @@ def shrinkage(result: Result, term: Term, ax: Axes | None) -> Figure:
             zip(table["group"][shown], x, pooled, strict=True) if len(x) <= _NAMED else ()
         ):
             main.annotate(
-                label(group, 12), (at[0], at[1]), (4, 3), textcoords="offset points", fontsize=7.5
+                label(group, 18), (at[0], at[1]), (4, 3), textcoords="offset points", fontsize=7.5
             )
         main.set(xlabel=f"{unit} in each {groups}", ylabel=value)
         main.set_title(f"Groups with little data lean on the rest{showing(len(x), len(table))}")
@@ -166,7 +167,7 @@ def intervals(result: Result, term: Term, level: float, ax: Axes | None) -> Figu
     with canvas(ax, 3.9, 1, 2, sharex=True, sharey=True) as axes:
         for panel, (name, table), colour in zip(axes, tables.items(), (RAW, POOLED), strict=True):
             low, middle, high = (
-                _column(table, column)[shown] for column in ("lower", "median", "upper")
+                _column(table, column)[shown] for column in ("lower", "estimate", "upper")
             )
             panel.vlines(
                 x, low, high, color=colour, lw=1 if few else 0.5, alpha=0.8 if few else 0.5

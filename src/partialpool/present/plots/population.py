@@ -18,6 +18,7 @@ from partialpool.integrate.grid import Grid
 from partialpool.models.space import Parameter
 from partialpool.present.plots.density import Mesh, contours, smooth_histogram
 from partialpool.present.plots.style import (
+    ACCENT,
     INK,
     POOLED,
     RAW,
@@ -74,6 +75,8 @@ def fill_density(ax: Axes, x: Floats, density: Floats, sideways: bool = False) -
 
 
 def hyperparameters(result: Result, names: Sequence[str] | None, ax: Axes | None) -> Figure:
+    estimates = result.population(0.5, "partial") if result.posterior.plugin else None
+    method, result = result.request.method, result.bayesian
     curves = marginals(result)
     by_name = {p.name: p for p in result.model.parameters}
     chosen = (
@@ -97,6 +100,9 @@ def hyperparameters(result: Result, names: Sequence[str] | None, ax: Axes | None
                 ls="--",
                 label="prior",
             )
+            if estimates is not None:
+                estimate = estimates.filter(parameter=parameter.name)["median"].item()
+                panel.axvline(estimate, color=ACCENT, lw=1.3, label=f"{method} estimate")
             if prior is None and parameter.prior:
                 said = (
                     "prior: flat"

@@ -1,0 +1,73 @@
+"""How far each group lies from what the others predict, as a standard normal.
+
+A group's effect is turned into a normal score of the population. The posterior mean of that score,
+over the root of the share of its variance that the data removed, is for normal data exactly the
+leave-one-out residual. Few counts may remove none by chance, so the share is at least that expected.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from partialpool.analysis.asking import all_draws, shared_points
+from partialpool.analysis.overview import term_table
+from partialpool.arrays import Floats, Ints
+from partialpool.inference.result import Result
+from partialpool.models.base import Family, Term
+from partialpool.models.conditionals import Conditional
+from partialpool.work import CHUNK, chunks
+
+_NODES, _DRAWS, _NEW_GROUPS = 16, 400, 500
+
+
+def _as_score(value: Conditional, population: Conditional) -> tuple[Floats, Floats]:
+    """The centre and variance of a value's normal score."""
+    mean, variance = value.cumulants()[:2]
+    low, middle, high = (
+        ndtri(np.clip(population.distribution(at, slice(None))[0], 1e-15, 1 - 1e-15))
+        for at in (mean - np.sqrt(variance), mean, mean + np.sqrt(variance))
+    )
+    return middle, (high - low) ** 2 / 4
+
+
+def effect_scores(model: Family, theta: Floats, term: Term, groups: Ints) -> Floats:
+    """(K, M), at each node."""
+    own, new = model.given(theta)([model.ask_effect(term, groups, new) for new in (False, True)])
+    with np.errstate(all="ignore"):
+        centre, variance = _as_score(own.conditional, new.conditional)
+        left = np.minimum(own.conditional.cumulants()[1] / new.conditional.cumulants()[1], 1)
+        # In a skewed or heavy-tailed population, even a group without data is not at 0 and 1.
+        empty_centre, empty_variance = _as_score(new.conditional, new.conditional)
+        expected = 0 if own.shrinkage is None else 1 - own.shrinkage
+        removed = np.fmax(np.fmax(1 - variance / empty_variance, expected), (1 - left) / 2)
+        scores: Floats = (centre - left * empty_centre) / np.sqrt(np.maximum(removed, 1e-12))
+    limit = model.score_limit(theta, term, groups)
+    return np.asarray(np.clip(np.nan_to_num(scores), -limit, limit))
+
+
+def _sampled_scores(result: Result, term: Term) -> Floats:
+    """For normal effects, whose SD at each draw is taken from many new groups."""
+    model, groups = result.model, np.arange(result.model.groups(term))
+    one = model.ask_effect(term, np.zeros(_NEW_GROUPS, dtype=np.int64))
+    unseen = (-1 - np.arange(_NEW_GROUPS),) * len(one.linear.codes)
+    asks = [model.ask_effect(term, groups), replace(one, linear=replace(one.linear, codes=unseen))]
+    own, new = all_draws(result, shared_points(result, _DRAWS), asks)
+    standard = own / (np.sqrt((new**2).mean(axis=1, keepdims=True)) + 1e-300)
+    expected = 1 - term_table(result, term, 0.95)["shrinkage"].to_numpy()
+    removed = np.maximum(np.maximum(1 - standard.var(axis=0), expected), 0.1)
+    return np.asarray(standard.mean(axis=0) / np.sqrt(removed))
+
+
+def group_scores(result: Result, term: Term) -> tuple[Floats, Floats]:
+    """Each group's score, averaged over the posterior, and its two-sided chance."""
+    model, posterior, groups = result.model, result.posterior, np.arange(result.model.groups(term))
+    if posterior.accuracy.draws:
+        scores = _sampled_scores(result, term)
+        return scores, 2 * ndtr(-np.abs(scores))
+    nodes = posterior.table_nodes
+    theta = posterior.theta(nodes.points[nodes.spaced(min(len(nodes), _NODES))])
+    size = len(groups) if model.costly_asks else 2 * CHUNK / (len(theta) * model.ask_size)
+    each = [effect_scores(model, theta, term, groups[part]) for part in chunks(len(groups), size)]
+    below = np.concatenate([ndtr(part).mean(axis=0) for part in each])
+    return np.concatenate([part.mean(axis=0) for part in each]), 2 * np.minimum(below, 1 - below)
