@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,17 @@ def ess_per_gradient(formula, data, options):
 
     tables = pl.concat([pp.funnel(formula, data, seed=seed, **options).table for seed in range(3)])
     return dict(tables.group_by("parameterization").agg(pl.median("ess_per_gradient")).rows())
+
+
+def our_report(formula, data, options):
+    """Its time and size, on a fit that has been asked nothing yet."""
+    import partialpool as pp
+
+    fit = pp.fit(formula, data, **options)
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        fit.report(path := Path(folder) / "report.html")
+        return [time.perf_counter() - start, path.stat().st_size / 1e6]
 
 
 def _frame(data):
@@ -196,8 +208,6 @@ def compiling(workload):
     """A whole process with an empty compile cache, less the same with a full one."""
 
     def run():
-        import time
-
         with tempfile.TemporaryDirectory() as folder:
             clock = [time.perf_counter()]
             for _ in range(2):

@@ -97,14 +97,21 @@ def centering(strong):
     return row
 
 
+def report(workload):
+    def row():
+        seconds, size = measure("our_report", workload)["result"]
+        met = seconds < 20 and size < 5
+        return f"{seconds:.3g} s", "its size", f"{size:.1f} MB", "under 20 s and 5 MB", met
+
+    return row
+
+
+def alone(workload, contestant="ours"):
+    return lambda: (f"{measure(contestant, workload)['seconds']:.3g} s", "", "", "", None)
+
+
 def compiling(workload):
-    return lambda: (
-        f"{measure(f'compiling({workload!r})', 'schools()')['seconds']:.1f} s",
-        "",
-        "",
-        "",
-        None,
-    )
+    return alone("schools()", f"compiling({workload!r})")
 
 
 MILLION, TENTH = "means(10**6)", "means(10**5)"
@@ -169,6 +176,10 @@ ROWS = {
         memory("parquet_files()", 3),
     ],
     "10,000,000 normal means": [memory("means(10**7)", 6)],
+    "report, a million normal means": [report(MILLION)],
+    "report, a million beta-binomial groups": [report(SHOPS)],
+    "sleepstudy, per-group noise": [alone("sleepstudy(noise='per-group')")],
+    "sleepstudy, Student-t effects": [alone("sleepstudy(effects='student_t(4)')")],
     "first run's compile time, logistic": [compiling("logistic(20)")],
     "first run's compile time, eight schools": [compiling("schools()")],
 }

@@ -47,10 +47,10 @@ def proportions(groups, family="beta-binomial"):
     return "k | trials(n) ~ (1 | g)", data, {"family": family}
 
 
-def sleepstudy():
+def sleepstudy(**options):
     table = _classic("sleepstudy")
     data = {"y": table["Reaction"], "x": table["Days"], "g": table["Subject"]}
-    return "y ~ x + (x | g)", {name: column.to_numpy() for name, column in data.items()}, {}
+    return "y ~ x + (x | g)", {name: column.to_numpy() for name, column in data.items()}, options
 
 
 def slopes(groups, rows=10, seed=0):

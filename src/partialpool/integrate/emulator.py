@@ -59,6 +59,8 @@ def integrate_by_emulator(
 ) -> Integral | None:
     """None if no polynomial of an affordable degree passes the check."""
     d = len(modes[0].point)
+    if terms(d, 3) > MAX_TERMS:  # a quadratic never passes
+        return None
     proposal, cheap, degree = first_proposal(target, modes), None, 2
     seen: list[tuple[Floats, Floats, Floats]] = []
     evaluations, previous = 0, np.inf

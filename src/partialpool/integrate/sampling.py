@@ -29,7 +29,7 @@ from partialpool.work import each
 REPLICATES = 8
 _COVER = 2.3 / math.sqrt(REPLICATES)  # from the SD between replicates to a bound on the error
 _NODE_COVER = 0.65 * _COVER  # the largest of hundreds of noisy estimates is already high
-_MAX_POINTS = 1 << 21
+_MAX_POINTS, _MAX_NUMBERS = 1 << 21, 6e7
 _MAX_SECONDS = 240  # by Target.cost
 _SHORT = (32, 128, 512)
 _BLOCK = 1024  # points of each replicate that are generated and evaluated together
@@ -123,7 +123,9 @@ class _Growing:
         return self.flows * (length + length // NORMAL_PER_WIDE)
 
     def affords(self, length: int, cost: float) -> bool:
-        return REPLICATES * self.size(length) <= min(_MAX_POINTS, 3e7 / self.d, _MAX_SECONDS / cost)
+        return REPLICATES * self.size(length) <= min(
+            _MAX_POINTS, _MAX_NUMBERS / self.d, _MAX_SECONDS / cost
+        )
 
     def first(self, length: int) -> tuple[Floats, Floats]:
         if length > self.length:
