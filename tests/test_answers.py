@@ -426,3 +426,25 @@ def test_subcommand(capsys, arguments, column, rows):
     table = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["table"]
     assert len(table) == rows
     assert column in table[0]
+
+
+def test_a_crossing_includes_the_offset():
+    """An offset of 0.2 x only moves the slope's estimate, and one of w is a shift by w."""
+    data = example("twelve_cells").with_columns(w=7.0)
+
+    def lives(offset, **options):
+        fit = pp.fit(f"capacity ~ cycle {offset} + (1 | cell)", data)
+        return fit.crossing("cycle", 800, **options).select("lower", "median", "upper").to_numpy()
+
+    np.testing.assert_allclose(lives("+ offset(0.2 * cycle)"), lives(""), rtol=0.005)
+    np.testing.assert_allclose(lives("+ offset(w)", at={"w": 7}), lives(""), rtol=0.005)
+    with pytest.raises(pp.InputError, match="needs a number for 'w'"):
+        lives("+ offset(w)")
+
+
+def test_a_conjugate_group_keeps_its_covariates():
+    data = {"k": [3, 9, 4, 12, 7], "t": [5] * 5, "w": [0, 1, 2, 3, 4], "g": list("abcde")}
+    fit = pp.fit("k | exposure(t) ~ w + (1 | g)", data, family="gamma-poisson", tolerance=0.1)
+    assert len(fit.predict({"g": ["b", "new"], "w": [1, 9]})) == 2
+    with pytest.raises(pp.InputError, match="row 2, 'b' has other covariates"):
+        fit.predict({"g": ["b", "b"], "w": [1, 9]})

@@ -6,11 +6,10 @@ from calibration import DRAWS, SCENARIOS, calibrate, failures, judge, too_narrow
 from scipy import stats
 
 REPLICATES = {"known-errors": 100, "raw-rows": 50}  # the cheap ones; 25 for the rest
-REPLICATES |= {"logistic": 15, "student-t": 8}  # and the costly ones
-FULL_ONLY = {"per-group-noise"}  # one fit can take over ten seconds
+REPLICATES |= {"logistic": 15, "student-t": 8, "per-group-noise": 5}  # and the costly ones
 
 
-@pytest.mark.parametrize("name", [name for name in SCENARIOS if name not in FULL_ONLY])
+@pytest.mark.parametrize("name", SCENARIOS)
 def test_posterior_is_calibrated(name):
     checks, warned = calibrate(name, REPLICATES.get(name, 25))
     assert not failures(checks)

@@ -121,3 +121,21 @@ def test_rows_that_would_not_fit_are_refused(frame, monkeypatch):
     with pytest.raises(pp.InputError, match=r"about 3\d\d distinct rows.*GB"):
         pp.fit("k | trials(n) ~ x + (1 | g)", frame)
     assert len(pp.fit("y ~ x + (1 | g)", frame).groups()) == 30
+
+
+def test_rows_sorted_by_time_are_sampled_throughout(monkeypatch):
+    monkeypatch.setattr("partialpool.data.compress.SAMPLE_ROWS", 200)
+    rng, time = np.random.default_rng(0), np.repeat(np.arange(3000.0), 4)
+    y = rng.normal(0.01 * time + 0.01 * np.maximum(time - 2000, 0))
+    data = pl.DataFrame({"y": y, "time": time, "g": np.arange(12_000) % 4})
+    lazy, eager = (pp.fit("y ~ time + (1 | g)", rows) for rows in (data.lazy(), data))
+    assert noted(lazy, "curve")
+    columns = ["median", "horizon", "last_observed"]
+    found, expected = (fit.crossing("time", 60)[columns].to_numpy() for fit in (lazy, eager))
+    np.testing.assert_allclose(found, expected, rtol=1e-3)
+
+
+def test_each_engine_thins_large_groups(frame, monkeypatch):
+    monkeypatch.setattr("partialpool.data.compress.SAMPLE_ROWS", 40)
+    sampled = pp.fit("wide ~ x + (1 | g)", frame)._result.model.data.observed
+    assert abs(len(sampled.y) - 160) < 4 * (360 * 0.25) ** 0.5

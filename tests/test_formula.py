@@ -108,7 +108,7 @@ def test_an_offset_is_taken_from_the_response():
         ("y ~ 1 | g", "parentheses"),
         ("y ~ x * (1 | g)", "as a term"),
         ("y ~ 2 * x", r"inside I"),
-        ("y ~ x + x^2", r"write I\(x\^2\)"),
+        ("y ~ x + x^2", "For a power, write I"),
         ("y ~ (1 | log(g))", "not a group term"),
         ("y ~ (0 | g)", "not a group term"),
         ("y ~ (1 | g) + (x | g)", "twice"),

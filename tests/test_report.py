@@ -134,3 +134,12 @@ def test_a_notebook_gets_escaped_html():
     for shown in (fit._repr_html_(), fit.loo()._repr_html_()):
         assert "<script" not in shown
         assert HOSTILE in html.unescape(shown)
+
+
+def test_the_count_of_groups_that_differ_ignores_the_origin(tmp_path):
+    far, counts = example("twelve_cells").with_columns(pl.col("cycle") + 50_000), []
+    for x in ("cycle", "center(cycle)"):
+        pp.fit(f"capacity ~ {x} + (1 | cell)", far).report(path := tmp_path / "out.html")
+        assert "baseline capacity" in section(path, "finding")
+        counts.append(int(re.search(r"Of the 12, (\d+) differ", section(path, "finding"))[1]))
+    assert abs(counts[0] - counts[1]) <= 1 < min(counts)

@@ -166,3 +166,12 @@ def test_simulated_slopes_have_the_covariance_asked_for():
     a, b = first - 10 * (second - first) - 5, second - first + 2
     for values, expected in ((a, 0), (b, 0), (a * a, 9), (b * b, 0.25), (a * b, -0.9)):
         assert expected == mean_of(values)
+
+
+def test_a_pilot_s_truth_keeps_its_units():
+    pilot = pp.fit("capacity ~ scale(cycle) + (1 | cell)", example("twelve_cells"))
+    design = {"cycle": [0, 1000] * 200, "cell": np.arange(400) // 2}
+    simulated = pp.simulate("capacity ~ scale(cycle) + (1 | cell)", design, pilot)
+    expected = pilot.predict({"cycle": [0, 1000], "cell": ["new"] * 2})["mean"]
+    means = simulated["capacity"].to_numpy().reshape(200, 2).mean(axis=0)
+    np.testing.assert_allclose(means, expected, atol=4 * 10 / 200**0.5)

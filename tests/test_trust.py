@@ -97,6 +97,15 @@ def test_compare_refuses_different_data():
             pp.compare(fit, pp.fit(SCHOOLS, other))
 
 
+def test_compare_refuses_different_trials():
+    data = {"k": [3, 9, 4, 12], "n": [20] * 4, "g": range(4)}
+    fits = [
+        pp.fit(f"k | trials({n}) ~ (1 | g)", data, family="beta-binomial") for n in ("n", "3 * n")
+    ]
+    with pytest.raises(pp.InputError, match="different data"):
+        pp.compare(*fits)
+
+
 def test_result_5_the_hyperprior_matters():
     data, tau = example("eight_schools"), np.geomspace(1e-4, 1e4, 20_001)
     y, w = data["effect"].to_numpy(), 1 / (data["se"].to_numpy() ** 2 + tau[:, None] ** 2)

@@ -36,6 +36,8 @@ def _same_data(a: Result, b: Result, factor: str | None) -> bool:
     alike = (a.model.request.observes == "measurements") == (
         b.model.request.observes == "measurements"
     )
+    if a.model.request.observes == b.model.request.observes == "successes":
+        alike = a.model.data.size.sum() == b.model.data.size.sum()
     scale = np.abs(first).max(axis=1, keepdims=True)
     return (
         alike

@@ -43,6 +43,7 @@ class Curves:
     example: Ints  # a reduced row for each curve
     seen: int  # how many curves are of groups with data
     functions: list[Monomial]
+    offset: Node | None  # one more function, whose number is 1
 
     @classmethod
     def of(cls, data: Reduced, factor: int, x: str, at: Mapping[str, object] | None) -> "Curves":
@@ -50,8 +51,11 @@ class Curves:
         if not numeric_columns(data):
             raise InputError("A curve needs a numeric predictor, as in 'y ~ x + (x | group)'.")
         choice("x", x, numeric_columns(data))
+        # That of a count of events is part of its exposure, and its curves are rates.
+        offset = data.design.formula.offset if data.offset.any() or data.sampled else None
         for name in at:
-            choice("a key of at", name, {n for v in variables for n in columns_of(v)} - {x})
+            known = {n for v in (*variables, *filter(None, [offset])) for n in columns_of(v)}
+            choice("a key of at", name, known - {x})
         moving = {
             v for v in variables if x in columns_of(v) and v not in data.design.coding.categorical
         }
@@ -82,18 +86,22 @@ class Curves:
         ]
         functions = list(dict.fromkeys(column.monomial & moving for column in data.columns))
         labels = pl.concat([own.labels, pl.Series(names, dtype=pl.String)])
-        return cls(data, factor, x, at, labels, np.append(own.example, new), len(own), functions)
+        return cls(
+            data, factor, x, at, labels, np.append(own.example, new), len(own), functions, offset
+        )
 
     @property
     def observed_range(self) -> tuple[float, float]:
-        values = self.data.observed.variables[Name(self.x)]
-        return float(values.min()), float(values.max())
+        low, high = self.data.range_of(Name(self.x))
+        return float(low.min()), float(high.max())
 
     @property
     def last_observed(self) -> Floats:
-        """Each group's largest x, if its rows are at hand; for a new group, the largest of all."""
-        observed, last = self.data.observed, np.full(len(self.data.factors[self.factor]), np.nan)
-        np.fmax.at(last, observed.linear.codes[self.factor], observed.variables[Name(self.x)])
+        """Each group's largest x; for a new group, the largest of all."""
+        last = np.full(len(self.data.factors[self.factor]), -np.inf)
+        np.maximum.at(
+            last, self.data.linear.codes[self.factor], self.data.range_of(Name(self.x))[1]
+        )
         own = last[self.data.linear.codes[self.factor][self.example]]
         return np.where(np.arange(len(own)) < self.seen, own, self.observed_range[1])
 
@@ -105,7 +113,7 @@ class Curves:
     @property
     def straight(self) -> bool:
         lines = {"center", "scale"}
-        return all(
+        return not self.offset and all(
             len(function) <= 1
             and all(
                 v == Name(self.x) or show(v) in {f"{f}({self.x})" for f in lines} for v in function
@@ -126,6 +134,9 @@ class Curves:
         expression = compile_node(variable, names, self.data.design.coding.constants)
         return np.asarray(nw.from_native(frame).select(value=expression)["value"].to_numpy())
 
+    def offset_at(self, x: Floats) -> Floats:
+        return np.zeros(len(x)) + (self._evaluate(self.offset, x) if self.offset else 0)
+
     def basis(self, x: Floats) -> Floats:
         """(functions, len(x))"""
         values = np.array(
@@ -133,6 +144,7 @@ class Curves:
                 math.prod((self._evaluate(v, x) for v in f), start=np.ones(len(x)))
                 for f in self.functions
             ]
+            + [self.offset_at(x)] * bool(self.offset)
         )
         if not np.isfinite(values).all():
             raise InputError(
@@ -184,4 +196,7 @@ class Curves:
                 for i, f in enumerate(data.factors)
             )
             asks.append(Ask(Linear(loadings(data.design.fixed, function), z, codes)))
+        if self.offset:
+            first = asks[0].linear
+            asks.append(Ask(Linear(0 * first.x, tuple(0 * z for z in first.z), codes, offset=1.0)))
         return asks

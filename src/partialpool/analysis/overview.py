@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from partialpool.analysis.asking import all_draws, shared_points
 from partialpool.analysis.predict import summarise_rows
 from partialpool.arrays import Floats
 from partialpool.data.reduced import Linear
@@ -12,6 +13,7 @@ from partialpool.inference.result import Result
 from partialpool.models.base import Ask, Term
 from partialpool.spec.request import probabilities
 
+_DRAWS, _MOST_DRAWN = 4_000, 1_000
 ESTIMATE = pl.when(pl.col("mean").is_finite()).then("mean").otherwise("median")
 
 
@@ -42,6 +44,24 @@ def population_and_new(result: Result, term: Term, level: float) -> tuple[Floats
         return model.link_of_mean.value(mean) if term.quantity == "response" else mean
 
     return posterior.integral.density.summarise(centre, wanted)[0], new
+
+
+def clearly_apart(result: Result, term: Term, level: float) -> int:
+    """How many groups' intervals for their distance from the groups' average exclude zero."""
+    model = result.model
+    if model.groups(term) > _MOST_DRAWN:  # then the average is as good as known
+        table = term_table(result, term, level)
+        low, high = (
+            table.select("lower", "upper").to_numpy().T - table["estimate"].to_numpy().mean()
+        )
+    else:
+        (values,) = all_draws(result, shared_points(result, _DRAWS), [model.ask(term)])
+        distances = values - values.mean(axis=1, keepdims=True)
+        low, _, high = np.quantile(distances, probabilities(level), axis=0)
+        low, high = (
+            np.where(np.abs(end) > 1e-10 * np.abs(values).mean(), end, 0) for end in (low, high)
+        )
+    return int(((low > 0) | (high < 0)).sum())
 
 
 def amount_of_data(result: Result, term: Term) -> tuple[Floats, str]:

@@ -10,6 +10,7 @@ from partialpool.analysis.asking import all_draws, shared_points, summarise_draw
 from partialpool.arrays import Floats
 from partialpool.data.new_rows import new_rows
 from partialpool.data.reduced import Linear
+from partialpool.errors import InputError, quoted
 from partialpool.inference.draws import check_size, draw_points
 from partialpool.inference.posterior import THINNING_SHARE
 from partialpool.inference.probes import Probes, pick
@@ -26,7 +27,17 @@ _NUMBERS = 2e7  # held at once
 
 def _rows(result: Result, new: Any, target: str) -> tuple[Linear, bool]:
     observed = choice("target", target, ("mean", "observation")) == "observation"
-    return new_rows(result.model.data, new, result.model.request.observes, observed), observed
+    model, data = result.model, result.model.data
+    rows = new_rows(data, new, model.request.observes, observed)
+    if not model.has_curves:
+        codes, factor = rows.codes[0], data.factors[0]
+        own = data.linear.x[:, factor.example[np.maximum(codes, 0)]]
+        for row in np.flatnonzero((codes >= 0) & ~np.isclose(rows.x, own, 1e-9, 0).all(axis=0))[:1]:
+            raise InputError(
+                f"In row {row + 1:,}, {quoted(factor.labels[int(codes[row])])} has other covariates than it was fitted with. "
+                "In this family they belong to the group: correct them, or give the row a new label."
+            )
+    return rows, observed
 
 
 def draw_rows(

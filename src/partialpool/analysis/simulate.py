@@ -15,7 +15,7 @@ from partialpool.data.new_rows import new_rows
 from partialpool.data.reduce import assemble
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.data.source import collect, open_source, whole_table
-from partialpool.data.table import Table, prepare, wanted_columns
+from partialpool.data.table import Coding, Table, prepare, wanted_columns
 from partialpool.errors import InputError, listing, quoted
 from partialpool.models.base import Ask
 from partialpool.models.families import build
@@ -37,7 +37,10 @@ class Simulator:
     pandas: bool
 
     @classmethod
-    def of(cls, request: Request, design: Any, truth: Mapping[str, float]) -> "Simulator":
+    def of(
+        cls, request: Request, design: Any, truth: Mapping[str, float], units: Coding | None
+    ) -> "Simulator":
+        """`units` are those of the fit that the truth came from."""
         formula, name = request.formula, show(request.formula.response)
         if not isinstance(formula.response, Name) or (
             formula.size and name in columns_of(formula.size)
@@ -50,7 +53,7 @@ class Simulator:
         filler = np.arange(len(frame)) ** 0.5 * (request.observes == "measurements")
         source = open_source(frame.with_columns(pl.Series(name, filler)), wanted_columns(formula))
         source = replace(source, origin=replace(origin, pandas=False))
-        table = prepare(source, formula, request.observes)
+        table = prepare(source, formula, request.observes, units=units)
         if table.left_out:
             raise InputError(
                 f"The design has missing values in {listing(table.missing)}. Fill them in."

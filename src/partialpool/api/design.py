@@ -18,7 +18,9 @@ _STUDY_TOLERANCE = 0.05  # far below a study's own Monte Carlo error
 def _simulator(
     formula: str, design: Any, truth: Mapping[str, float] | Fit, options: dict[str, Any]
 ) -> Simulator:
+    units = None
     if isinstance(truth, Fit):
+        units = truth._result.model.data.design.coding
         request, table = truth._result.model.request, truth._result.population(0.5, "partial")
         inherited = {
             "family": request.family,
@@ -32,7 +34,7 @@ def _simulator(
             for name, value in table.select("parameter", "median").rows()
             if name in named
         }
-    return Simulator.of(make_request(formula, **options), design, truth)
+    return Simulator.of(make_request(formula, **options), design, truth, units)
 
 
 def simulate(formula: str, design: Any, truth: Mapping[str, float] | Fit, **options: Any) -> Table:

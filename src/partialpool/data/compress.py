@@ -5,7 +5,7 @@ A cell is the rows that share all their labels.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations_with_replacement
 
 import narwhals as nw
@@ -21,6 +21,7 @@ from partialpool.data.table import Table
 from partialpool.spec.syntax import Node
 
 SAMPLE_ROWS = 20_000
+_MIXER = 1e5 * math.pi
 _SAFE_SHARE = 1e-7  # of a sum of squares left after centring, for nine good digits
 
 
@@ -35,6 +36,7 @@ class Rows:
     count: Floats
     variables: dict[Node, Floats]
     monomials: dict[Monomial, Floats]
+    extremes: dict[Node, Floats] = field(default_factory=dict)  # (2, R), where they may differ
 
 
 def as_rows(frame: pl.DataFrame, table: Table, monomials: list[Monomial]) -> Rows:
@@ -76,19 +78,32 @@ def distinct_rows(table: Table, width: int) -> pl.DataFrame:
     return collect(table.frame.group_by(*columns).agg(count=nw.len())).sort(columns)
 
 
+def _scattered(first: pl.DataFrame, names: list[str], share: float) -> nw.Expr:
+    """Keeps a share of the rows by their late digits: no way to sample is common to all engines."""
+    parts = [
+        (nw.col(name) - first[name][0])
+        * (_MIXER * math.sqrt(i + 2) / (np.ptp(first[name].to_numpy()) or 1))
+        for i, name in enumerate(names)
+    ]
+    mixed: nw.Expr = sum(parts[1:], start=parts[0])
+    return mixed - mixed.floor() < share
+
+
 def sample_rows(table: Table, cells: Rows, factors: Sequence[Factor]) -> pl.DataFrame:
     """A second pass, for whole groups as far as a few of them are not too many rows."""
-    frame = table.frame
+    frame, rows, most = table.frame, float(table.rows), 5 * SAMPLE_ROWS
     if factors and table.rows > SAMPLE_ROWS:
-        key = max(
-            (table.labels[k] for f in factors for k in f.effects.keys),
-            key=lambda k: cells.labels[k].n_unique(),
-        )
+        keys = (table.labels[key] for factor in factors for key in factor.effects.keys)
+        key = max(keys, key=lambda name: cells.labels[name].n_unique())
         labels = cells.labels[key].unique().sort()
         # Neighbours, because sorted files then let the engine skip most of their parts.
-        chosen = labels.head(max(30, len(labels) * SAMPLE_ROWS // table.rows))
-        frame = frame.filter(nw.col(key) <= chosen[-1])
-    sample = collect(frame.head(5 * SAMPLE_ROWS))
+        last = labels.head(max(30, len(labels) * SAMPLE_ROWS // table.rows))[-1]
+        frame = frame.filter(nw.col(key) <= last)
+        rows = float(cells.count[(cells.labels[key] <= last).to_numpy()].sum())
+    sample, names = collect(frame.head(most)), ["y", *table.values.values()]
+    # The first rows may be the earliest. But where few rows are distinct, digits are no lottery.
+    if rows > most and sample.n_unique(names) > most / 10:
+        sample = collect(frame.filter(_scattered(sample, names, 0.8 * most / rows)).head(2 * most))
     return sample.sort(sample.columns)
 
 
@@ -165,6 +180,7 @@ def compress_measurements(table: Table, monomials: list[Monomial], weighted: boo
             for v, a in table.values.items()
         },
         dict(zip(monomials, [np.sqrt(stands_for), *values[:-1]], strict=True)),
+        {v: cells[f"low{a}", f"high{a}"].to_numpy()[cell].T for v, a in table.values.items()},
     )
 
 

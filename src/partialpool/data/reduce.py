@@ -52,7 +52,7 @@ def reduce(request: Request, data: Any) -> Reduced:
     rows = compress_measurements(table, products, weighted=formula.size is not None)
     reduced = assemble(request, table, rows)
     some = as_rows(sample_rows(table, rows, reduced.factors), table, products)
-    return replace(reduced, sampled=coded(reduced, table, some))
+    return replace(reduced, sampled=coded(reduced, table, some), extremes=rows.extremes)
 
 
 def assemble(request: Request, table: Table, rows: Rows) -> Reduced:

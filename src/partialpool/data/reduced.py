@@ -1,7 +1,7 @@
 """What a model gets from the data: plain arrays, with no handle on any engine."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -115,6 +115,12 @@ class Reduced:
     text_levels: dict[str, pl.Series]  # of each column whose labels were typed as text
     warnings: tuple[str, ...]
     sampled: Observed | None = None  # some of the user's rows, where the rows above are not they
+    extremes: dict[Node, Floats] = field(default_factory=dict)  # (2, R), among those they stand for
+
+    def range_of(self, variable: Node) -> Sequence[Floats]:
+        """Its least and greatest value in each row."""
+        low, high = self.extremes.get(variable, (self.variables[variable],) * 2)
+        return low, high
 
     @property
     def observed(self) -> Observed:

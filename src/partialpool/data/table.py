@@ -77,11 +77,11 @@ def _classify(
 
 
 def _learn_constants(
-    frame: Frame, nodes: list[Node], numbers: dict[str, str]
+    frame: Frame, nodes: list[Node], numbers: dict[str, str], known: dict[Node, tuple[float, float]]
 ) -> dict[Node, tuple[float, float]]:
-    constants: dict[Node, tuple[float, float]] = {}
+    constants = dict(known)
     for part in dict.fromkeys(part for node in nodes for part in walk(node)):
-        if isinstance(part, Call) and part.function in ("center", "scale"):
+        if isinstance(part, Call) and part.function in ("center", "scale") and part not in known:
             inner = frame.select(x=compile_node(part.arguments[0], numbers, constants))
             inner = inner.filter(nw.col("x").abs() <= LARGEST)  # the rules refuse the others
             mean = collect(inner.select(nw.col("x").mean())).item() or 0.0
@@ -184,8 +184,17 @@ def _enforce(frame: Frame, rules: list[Rule], numbers: dict[str, str], origin: O
             )
 
 
-def prepare(source: Source, formula: Formula, observes: str, coding: Coding | None = None) -> Table:
-    """The rows to fit; or, given the `coding` of a fit, rows to predict, which need no response."""
+def prepare(
+    source: Source,
+    formula: Formula,
+    observes: str,
+    coding: Coding | None = None,
+    units: Coding | None = None,
+) -> Table:
+    """The rows to fit; or, given the `coding` of a fit, rows to predict, which need no response.
+
+    Rows to fit may take their centres, scales and first days from another fit's `units`.
+    """
     columns = columns_in(source)
     fitting = coding is None
     two_valued = fitting and observes == "successes" and formula.size is None
@@ -205,6 +214,7 @@ def prepare(source: Source, formula: Formula, observes: str, coding: Coding | No
         if coding is None
         else coding.days
     )
+    days = days | units.days if units else days
     typed = {
         alias: _from_day_zero(columns[name], days.get(name)) for name, alias in numbers.items()
     }
@@ -234,7 +244,9 @@ def prepare(source: Source, formula: Formula, observes: str, coding: Coding | No
     if left_out:
         frame = frame.filter(~gap)
 
-    coding = coding or Coding(categorical, _learn_constants(frame, nodes, numbers), days)
+    coding = coding or Coding(
+        categorical, _learn_constants(frame, nodes, numbers, units.constants if units else {}), days
+    )
     constants = coding.constants
 
     def compiled(node: Node | None, otherwise: float = 0.0) -> nw.Expr:

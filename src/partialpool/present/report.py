@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -64,10 +65,8 @@ def _drawings(result: Result, level: float) -> Iterator[Drawing]:
 def _pictures(result: Result, level: float) -> list[dict[str, str]]:
     pictures = []
     for draw, caption in _drawings(result, level):
-        try:
+        with suppress(InputError):  # this model has no such picture
             pictures.append({"source": _image(draw()), "caption": caption})
-        except InputError as error:  # this model has no such picture
-            pictures.append({"source": "", "caption": str(error)})
     return pictures
 
 

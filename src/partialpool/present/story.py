@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
+import numpy as np
 import polars as pl
 
-from partialpool.analysis.overview import population_and_new, term_table
+from partialpool.analysis.overview import clearly_apart, population_and_new, term_table
+from partialpool.data.design import INTERCEPT
 from partialpool.errors import plain, quoted
 from partialpool.inference.result import Result
 from partialpool.inference.tables import SUMMARY
@@ -21,24 +23,28 @@ _MOST = 6  # terms, and coefficients, that are told in words
 _SCALES = {"measurements": "", "successes": ", in log odds", "events": ", in the log of the rate"}
 
 
+def _is_baseline(result: Result, term: Term) -> bool:
+    data = result.model.data
+    moving = set(data.design.formula.variables) - data.factors[term.factor].constant
+    intercept = term.name == INTERCEPT or term.quantity == "response"
+    return intercept and bool(moving or np.any(data.observed.linear.offset))
+
+
 def value_name(result: Result, term: Term) -> str:
-    response, data = plain(show(result.model.request.formula.response)), result.model.data
-    if term.quantity != "linear":
-        return f"noise in {response}" if term.quantity == "sigma" else f"{term.name} of {response}"
-    if term.name != "Intercept":
+    response = plain(show(result.model.request.formula.response))
+    if term.quantity == "sigma":
+        return f"noise in {response}"
+    if term.quantity == "linear" and term.name != INTERCEPT:
         return f"effect of {plain(term.name)} on {response}"
-    return (
-        f"baseline {response}"
-        if set(data.design.formula.variables) - data.factors[term.factor].constant
-        else response
-    )
+    name = f"{term.name} of {response}" if term.quantity == "response" else response
+    return f"baseline {name}" if _is_baseline(result, term) else name
 
 
 def _estimate(row: Mapping[str, Any]) -> str:
     spread = (row["upper"] - row["lower"]) / 4
     centre = "mean" if math.isfinite(row["mean"]) else "median"
     value, lower, upper = (number(row[key], spread) for key in (centre, "lower", "upper"))
-    return f"{value} ({lower} to {upper})"
+    return f"{value} ({lower} to {upper})" if spread else value
 
 
 def _of_term(result: Result, term: Term, level: float) -> str:
@@ -48,7 +54,7 @@ def _of_term(result: Result, term: Term, level: float) -> str:
     )
     estimates, spread = table["estimate"].to_numpy(), (new["upper"] - new["lower"]) / 4
     high, low = (table.row(int(i), named=True) for i in (estimates.argmax(), estimates.argmin()))
-    apart = int(((table["lower"] > centre["median"]) | (table["upper"] < centre["median"])).sum())
+    apart = clearly_apart(result, term, level)
     name = value_name(result, term)
     name = f"the {name}" if " " in name else name
     return (
@@ -56,7 +62,7 @@ def _of_term(result: Result, term: Term, level: float) -> str:
         f"The highest is {quoted(high['group'])} at {_estimate(high)}, "
         f"and the lowest {quoted(low['group'])} at {_estimate(low)}. "
         f"Of the {len(table):,}, {f'{apart:,}' if apart else 'none'} "
-        f"{'differs' if apart < 2 else 'differ'} clearly from the typical value. A new {plain(factor)} "
+        f"{'differs' if apart < 2 else 'differ'} clearly from their average. A new {plain(factor)} "
         f"would lie between {number(new['lower'], spread)} and {number(new['upper'], spread)}."
     )
 
@@ -79,6 +85,10 @@ def findings(result: Result, level: float) -> list[str]:
     terms = [_of_term(result, term, level) for term in result.model.terms[:_MOST]]
     shared = " ".join(_of_coefficients(result, level))
     basis = f"This rests on {data_text(result)}. Ranges are {100 * level:g}% intervals."
+    if any(_is_baseline(result, term) for term in result.model.terms):
+        basis += (
+            " A baseline is the value with the rows' predictors at zero, or at their base level."
+        )
     return [*terms, *filter(None, [shared]), basis]
 
 

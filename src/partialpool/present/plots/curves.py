@@ -65,7 +65,9 @@ def curves(
     y = (
         observed.y / np.where(size > 0, size, np.nan)
         if counts
-        else observed.y - observed.linear.offset
+        else observed.y
+        - observed.linear.offset
+        + family.offset_at(observed.variables[Name(family.x)])
     )
     columns = min(4, len(chosen)) if len(chosen) > 6 or len(chosen) == 4 else min(3, len(chosen))
     rows = -(-len(chosen) // columns)
