@@ -51,7 +51,9 @@ def test_the_unit_and_origin_of_the_response(formula, seed):
 def test_the_unit_and_origin_of_a_covariate(formula, family):
     data = simulated(3)
     moved = data.with_columns(u=1.7e9 + 86400 * pl.col("u"))
-    assert_same(*(pp.fit(formula, d, family=family).groups() for d in (moved, data)))
+    fits = [pp.fit(formula, d, family=family) for d in (moved, data)]
+    assert_same(*(fit.groups() for fit in fits))
+    assert fits[0].accuracy.method != "nuts"
 
 
 def test_the_unit_of_exposure():
