@@ -41,7 +41,7 @@ def faster(workload, peer, target, ours="ours", peer_workload=None, name=None):
             return "", against, "not run", "", None
         ratio = theirs["seconds"] / mine["seconds"]
         shown = f"{ratio:,.0f}" if ratio >= 100 else f"{ratio:.3g}"
-        goal = f"{target:.3g}x" if target else ""
+        goal = f"{round(target, 3):,g}x" if target else ""
         met = ratio >= target if target else None
         return (
             f"{mine['seconds']:.3g} s",
@@ -150,6 +150,7 @@ ROWS = {
     "nested, 1,000 x 100 x 5": [faster("nested()", "lme4", 1)],
     "crossed, InstEval": [faster("crossed()", "lme4", 0.5)],
     "cbpp, warm": [faster("cbpp()", "nutpie_logistic", 2)],
+    "cbpp, warm, at a tolerance of 0.1": [faster("cbpp(tolerance=0.1)", "nutpie_logistic", None)],
     "logistic, 1,000 x 20": [
         faster("logistic(1000)", "nutpie_logistic", 50),
         faster("logistic(1000)", "lme4", 2),

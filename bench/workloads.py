@@ -75,7 +75,7 @@ def crossed():
     return "y ~ (1 | s) + (1 | d)", {name: column.to_numpy() for name, column in data.items()}, {}
 
 
-def cbpp():
+def cbpp(**options):
     table = _classic("cbpp")
     data = {
         "k": table["incidence"],
@@ -83,7 +83,7 @@ def cbpp():
         "period": table["period"],
         "g": table["herd"],
     }
-    options = {"priors": {"coef": "normal(0, 5)", "sd": "half_normal(1)"}}
+    options |= {"priors": {"coef": "normal(0, 5)", "sd": "half_normal(1)"}}
     columns = {name: column.to_numpy() for name, column in data.items()}
     return "k | trials(n) ~ factor(period) + (1 | g)", columns, options
 
