@@ -147,6 +147,11 @@ def test_ambiguous_or_broken_files(content, cause, tmp_path):
         fitted(saved(tmp_path, content))
 
 
+def test_an_opendocument_workbook(tmp_path):
+    pl.DataFrame(CLEAN).to_pandas().to_excel(tmp_path / "cells.ods", index=False)
+    assert_same(fitted(tmp_path / "cells.ods"), fitted(CLEAN), 1e-6)
+
+
 def test_several_sheets(tmp_path):
     path = saved(tmp_path, workbook(old=[HEADER, *ROWS[:6]], new=[HEADER, *ROWS]), "book.xlsx")
     with pytest.raises(pp.InputError, match=r"Several sheets.*'old', 'new'"):

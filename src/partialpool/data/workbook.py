@@ -91,7 +91,8 @@ def read_workbook(
         rows = _rows(chosen)
     except (CalamineError, zipfile.BadZipFile) as error:
         raise InputError(f"Can't read {quoted(path)} as a workbook: {plain(error)}") from None
-    for (top, left), (bottom, _) in chosen.merged_cell_ranges or ():  # a label that spans its rows
+    merged = chosen.merged_cell_ranges if excel else None
+    for (top, left), (bottom, _) in merged or ():  # a label that spans its rows
         for row in rows[top + 1 : bottom + 1]:
             if left < len(row) and top > find_header(rows[:HEAD_ROWS], wanted)[0]:
                 row[left] = rows[top][left]

@@ -89,6 +89,8 @@ def findings(result: Result, level: float) -> list[str]:
         basis += (
             " A baseline is the value with the rows' predictors at zero, or at their base level."
         )
+    if any(factor.constant for factor in result.model.data.factors):
+        basis += " A typical or new group has the groups' average covariates."
     return [*terms, *filter(None, [shared]), basis]
 
 
