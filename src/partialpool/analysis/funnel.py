@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
+from partialpool.analysis.asking import all_draws
 from partialpool.analysis.findings import Diagnosis
 from partialpool.arrays import Bools, Floats
 from partialpool.data.reduced import Reduced
 from partialpool.errors import InputError, listing, plain
 from partialpool.inference import chains
-from partialpool.inference.draws import draw_points, joint_draws
+from partialpool.inference.draws import draw_points
 from partialpool.inference.posterior import integrate_model
 from partialpool.inference.result import Result
 from partialpool.inference.samplers import Run, has_nuts, metropolis, nuts, tuned
@@ -72,9 +73,7 @@ def _exact(model: Family, joint: Joint, block: int, column: int, term: Term) -> 
     points = draw_points(
         result, int(np.clip(1 / model.cost, 500, _EXACT_DRAWS)), model.request.seed
     )
-    values = np.vstack(
-        [v for _, (v,) in joint_draws(result, points, [model.ask(term, slice(0, 1))], 0)]
-    )
+    (values,) = all_draws(result, points, [model.ask(term, slice(0, 1))])
     nodes = Nodes(model.value_of(name, posterior.theta(cloud.points))[:, None], cloud.weights)
     return nodes, Trace(model.value_of(name, posterior.theta(points)), values[:, 0], nowhere)
 

@@ -132,12 +132,12 @@ def _under(result: Result, priors: Priors, slack: float) -> Posterior:
     request, accuracy = result.model.request, result.posterior.accuracy
     exact, sampled = (min(slack * t, 1.0) for t in (request.tolerance, request.nuts_tolerance))
     request = replace(request, priors=priors, tolerance=exact, nuts_tolerance=sampled)
-    found = _reweighted(result, build(request, result.model.data))
     affordable = (
         accuracy.draws
         or len(result.posterior.integral.nodes) * sum(map(len, result.model.data.factors)) < 1e6
     )
-    if found and affordable and accuracy.error * found[1] <= slack * accuracy.tolerance:
+    found = _reweighted(result, build(request, result.model.data)) if affordable else None
+    if found and accuracy.error * found[1] <= slack * accuracy.tolerance:
         return found[0]
     return fit_reduced(request, result.model.data).posterior
 

@@ -23,7 +23,7 @@ from partialpool.analysis.predict import predict, predictive_draws
 from partialpool.analysis.sensitivity import Alternatives, sensitivity
 from partialpool.api.findings import Findings, Table, as_table
 from partialpool.data.files import input_paths
-from partialpool.data.output import check_destination, write_whole
+from partialpool.data.output import REPORT_ENDINGS, check_destination, write_whole
 from partialpool.errors import AccuracyWarning, DataWarning
 from partialpool.inference.draws import draw_table
 from partialpool.inference.methods import fit_data
@@ -228,7 +228,7 @@ class Fit:
         from partialpool.present.report import report  # loads matplotlib
 
         source, path = self._result.model.data.origin.path, Path(path).expanduser()
-        check_destination(path, input_paths(source or ""), [".html", ".htm"])
+        check_destination(path, input_paths(source or ""), REPORT_ENDINGS)
         with progress("Writing the report"):
             page = report(self._result, self._notes, level)
         write_whole(path, lambda draft: draft.write_text(page, "utf-8"))

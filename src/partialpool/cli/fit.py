@@ -5,7 +5,7 @@ from pathlib import Path
 
 from partialpool.cli.options import ROWS, Data, Formula, Model, Output
 from partialpool.data.files import input_paths
-from partialpool.data.output import check_destination
+from partialpool.data.output import REPORT_ENDINGS, check_destination
 
 
 def fit(
@@ -31,7 +31,7 @@ def fit(
     """
     output.check(data)
     if report is not None:
-        check_destination(report, input_paths(data), [".html", ".htm"])
+        check_destination(report, input_paths(data), REPORT_ENDINGS)
     fitted = model.fit(data, formula)
     groups = fitted.groups(output.level)
     document = {

@@ -15,6 +15,7 @@ from partialpool.errors import InputError, listing, quoted
 # A spreadsheet runs a cell that starts with one of these, unless it is a plain number.
 _FORMULA = r"^[=+\-@\t\r]"
 _PLAIN_NUMBER = r"^[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?$"
+REPORT_ENDINGS = [".html", ".htm"]
 _EXCEL_ROWS, _EXCEL_COLUMNS = 1 << 20, 1 << 14
 
 

@@ -19,6 +19,7 @@ from partialpool.present.plots.style import (
     canvas,
     few_ticks,
     figure_of,
+    grid_for,
     label,
     legend,
     spaced,
@@ -152,8 +153,8 @@ def sensitivity(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
         for kind in ("scale", "coefficient", "group")
         for n in moved.filter(kind=kind)["quantity"].head(2)
     ]
-    columns = 2 if len(names) == 4 else min(3, len(names))
-    rows, priors = -(-len(names) // columns), table["prior"].unique(maintain_order=True)
+    rows, columns = grid_for(len(names))
+    priors = table["prior"].unique(maintain_order=True)
     with canvas(ax, 0.3 + rows * (0.9 + 0.24 * len(priors)), rows, columns, sharey=True) as axes:
         for panel, name in zip(axes, names, strict=False):
             own = table.filter(quantity=name)

@@ -25,6 +25,7 @@ from partialpool.present.plots.style import (
     canvas,
     few_ticks,
     figure_of,
+    grid_for,
     label,
     legend,
 )
@@ -84,8 +85,7 @@ def hyperparameters(result: Result, names: Sequence[str] | None, ax: Axes | None
         if names
         else _free(result, curves)[:12]
     )
-    columns = 2 if len(chosen) == 4 else min(len(chosen), 3)
-    rows = -(-len(chosen) // columns)
+    rows, columns = grid_for(len(chosen))
     with canvas(ax, 0.7 + 1.9 * rows, rows, columns) as axes:
         for panel, parameter in zip(axes, chosen, strict=False):
             x, density = curves[parameter.name]

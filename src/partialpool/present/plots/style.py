@@ -132,6 +132,12 @@ def canvas(
             text.set_fontfamily(families)
 
 
+def grid_for(panels: int) -> tuple[int, int]:
+    """Rows and columns."""
+    columns = 2 if panels == 4 else min(panels, 3)
+    return -(-panels // columns), columns
+
+
 def figure_of(axes: list[Axes]) -> Figure:
     figure = axes[0].get_figure(root=True)
     assert figure is not None
