@@ -1,8 +1,7 @@
 """Coverage of 90% intervals under the default priors: python tests/default_coverage.py [NAME ...]
 
 The population is fixed; groups and data are drawn afresh. A star marks a figure that misses its
-target by more than three standard errors, and makes the exit status 1. The exception is the mean
-of a count family, which is starred but has known shortfalls: docs/priors.md lists them.
+target by more than three standard errors, and makes the exit status 1.
 """
 
 import sys
@@ -102,8 +101,27 @@ def cells(rng):
     return covers(table.filter(term="cycle"), slope).reshape(3, 4).mean(axis=1)
 
 
-GROUPS, MEAN = ("groups", 0.85, 1, True), ("mean", 0.85, 1, True)  # name, low, high, binding
-COUNT_MEAN = ("mean", 0.85, 1, False)
+PREDICTORS = {  # each one's values in 400 rows, the intercept and the true slope
+    "skewed": (lambda rng: rng.lognormal(0, 2, 400), -2, 1),
+    "one far value": (lambda rng: np.append(999, rng.normal(size=399)), 0, 1),
+    "strong dose": (lambda rng: rng.uniform(-50, 50, 400), 0, 0.5),
+    "rare flag, no effect": (lambda rng: np.arange(400) % 80 == 0, -4, 0),
+    "rare flag, large effect": (lambda rng: np.arange(400) % 80 == 0, -4, 4),
+}
+
+
+def coefficient(rng, predictor, family):
+    """Ten groups with an SD of 0.5. A Poisson's predictor is scaled to keep its rates below e^12."""
+    make, intercept, slope = PREDICTORS[predictor]
+    g, x = np.repeat(np.arange(10), 40), make(rng) * 1.0
+    slope = min(slope, 12 / x.max()) if family == "poisson" else slope
+    eta = intercept + slope * x + rng.normal(0, 0.5, 10)[g]
+    y = rng.poisson(np.exp(eta)) if family == "poisson" else rng.binomial(1, expit(eta))
+    result = pp.fit("y ~ x + (1 | g)", {"y": y, "x": x, "g": g}, family=family, tolerance=TOLERANCE)
+    return covers(result.population(LEVEL)[1], slope)
+
+
+GROUPS, MEAN = ("groups", 0.85, 1), ("mean", 0.85, 1)  # name, low, high
 STUDIES = {  # the simulator, its arguments, their values, and the target for each of its results
     "normal": (
         normal,
@@ -111,11 +129,17 @@ STUDIES = {  # the simulator, its arguments, their values, and the target for ea
         [(groups, tau) for groups in (2, 3, 8, 50) for tau in (0, 1, 3, 20)],
         [GROUPS, MEAN],
     ),
-    "beta-binomial": (beta_binomial, "groups, events, cv, p", PROPORTIONS, [GROUPS, COUNT_MEAN]),
-    "gamma-poisson": (gamma_poisson, "groups, events, cv", COUNTS, [GROUPS, COUNT_MEAN]),
-    "binomial": (binomial, "groups, events, sd, p", LOGITS, [GROUPS, COUNT_MEAN]),
-    "poisson": (poisson, "groups, events, sd", LOGS, [GROUPS, COUNT_MEAN]),
-    "cells": (cells, "", [()], [(kind, 0.86, 0.94, True) for kind in ("short", "medium", "long")]),
+    "beta-binomial": (beta_binomial, "groups, events, cv, p", PROPORTIONS, [GROUPS, MEAN]),
+    "gamma-poisson": (gamma_poisson, "groups, events, cv", COUNTS, [GROUPS, MEAN]),
+    "binomial": (binomial, "groups, events, sd, p", LOGITS, [GROUPS, MEAN]),
+    "poisson": (poisson, "groups, events, sd", LOGS, [GROUPS, MEAN]),
+    "coefficients": (
+        coefficient,
+        "predictor, family",
+        [(name, family) for name in PREDICTORS for family in ("binomial", "poisson")],
+        [("slope", 0.85, 1)],
+    ),
+    "cells": (cells, "", [()], [(kind, 0.86, 0.94) for kind in ("short", "medium", "long")]),
 }
 
 
@@ -131,15 +155,15 @@ def main():
         for name in arguments.names:
             _, heading, cases, targets = STUDIES[name]
             print(f"\n{name}: % covered, with its standard error, over {n} data sets a row")
-            print(f"{heading:24}" + "".join(f"{target[0]:>13} " for target in targets))
+            print(f"{heading:36}" + "".join(f"{target[0]:>13} " for target in targets))
             for case in cases:
                 shares = np.array(list(run(partial(replicate, name, case), range(n))), dtype=float)
-                line = f"{', '.join(f'{value:.3g}' for value in case):24}"
-                for share, (_, low, high, binding) in zip(shares.T, targets, strict=True):
+                line = f"{', '.join(v if isinstance(v, str) else f'{v:.3g}' for v in case):36}"
+                for share, (_, low, high) in zip(shares.T, targets, strict=True):
                     value, error = share.mean(), share.std(ddof=1) / np.sqrt(n)
                     miss = not low - 3 * error <= value <= high + 3 * error
                     line += f"{100 * value:7.1f} ±{100 * error:4.1f}{'*' if miss else ' '}"
-                    missed |= miss and binding
+                    missed |= miss
                 print(line, flush=True)
     return int(missed)
 

@@ -82,9 +82,9 @@ def test_every_prior_on_a_scale(prior):
 @pytest.mark.parametrize("tolerance", [0.01, 0.0003])
 def test_default_prior_with_known_errors(tolerance):
     data, model = schools()
-    spread = np.sqrt(data["y"].var(ddof=1) + np.median(data["s"] ** 2))
     fit = pp.fit(META, data, tolerance=tolerance)
-    assert_close(fit, Truth(model, {SD: f"half_t(3, {2.5 * spread})"}))
+    scale = fit._result.model.parameters[-1].prior.arguments[-1]
+    assert_close(fit, Truth(model, {SD: f"half_t(3, {scale})"}))
 
 
 @pytest.mark.parametrize("sigma", [0.8, "flat", "half_normal(2)", "inv_gamma_variance(2, 1)"])

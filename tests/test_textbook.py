@@ -7,6 +7,7 @@ from helpers import by, example, noted
 import partialpool as pp
 
 CELLS = "fade ~ (1 | cell)"
+RAT_PRIORS = {"Intercept": "logistic(0, 1)", "dispersion": "flat"}
 RATS = "tumours | trials(rats) ~ (1 | experiment)"
 
 
@@ -45,7 +46,7 @@ def test_complete_pooling_is_too_sure_of_the_mean():
 
 def test_rat_tumours():
     data = example("rat_tumours")
-    fit = pp.fit(RATS, data, family="beta-binomial", priors={"dispersion": "flat"}, tolerance=0.001)
+    fit = pp.fit(RATS, data, family="beta-binomial", priors=RAT_PRIORS, tolerance=0.001)
     close(fit.groups()["mean"][[0, 70]], [0.0636, 0.2109], 4)
     unpooled = fit.groups(pooling="none")["mean"]
     np.testing.assert_allclose(unpooled, (data["tumours"] + 1) / (data["rats"] + 2))
@@ -53,8 +54,7 @@ def test_rat_tumours():
 
 
 def test_the_peak_of_the_rats_density():
-    priors = {"dispersion": "flat"}
-    fit = pp.fit(RATS, example("rat_tumours"), family="beta-binomial", priors=priors)
+    fit = pp.fit(RATS, example("rat_tumours"), family="beta-binomial", priors=RAT_PRIORS)
     draws = fit.draws(400_000, groups=False)
     # A polynomial through the log histogram of the logs, over the Jacobian alpha * beta.
     a, b = np.log(draws["alpha"].to_numpy()), np.log(draws["beta"].to_numpy())

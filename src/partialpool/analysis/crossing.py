@@ -1,6 +1,7 @@
 """The x at which each group's curve first reaches a threshold."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Real
 
@@ -9,15 +10,18 @@ import polars as pl
 
 from partialpool.analysis.asking import all_draws, shared_points
 from partialpool.analysis.curves import Curves
+from partialpool.analysis.response import Transform, transform_for
 from partialpool.arrays import Floats, Ints
 from partialpool.errors import InputError, quoted
 from partialpool.inference.result import Result
+from partialpool.models.base import Family
 from partialpool.models.conditionals import Link
-from partialpool.spec.request import probabilities
+from partialpool.spec.request import choice, probabilities
 from partialpool.work import CHUNK, chunks, each
 
 _SPANS = 10  # the default horizon, in spans of the observed x
 _DRAWS, _FEWEST_DRAWS, _NUMBERS = 10_000, 1_000, 1e7
+_ROUGH_DRAWS = 100
 _STEPS, _STRIDE = 240, 32  # steps of the scan, and the finer ones within each
 
 
@@ -25,12 +29,49 @@ _STEPS, _STRIDE = 240, 32  # steps of the scan, and the finer ones within each
 class Threshold:
     value: float
     relative: bool
-    link: Link
+    link: Link | Transform  # from the curves' scale to its own
+
+    @classmethod
+    def of(cls, model: Family, value: float, relative: bool, scale: str | None) -> "Threshold":
+        if not isinstance(value, Real) or not math.isfinite(value):
+            raise InputError("The threshold must be a finite number.")
+        transform = transform_for(model, scale, "data" if relative else None)
+        return cls(value, relative, transform or model.link_of_mean)
+
+    def height(self, first: Floats) -> Floats:
+        """On the curves' scale, given their values at the start."""
+        level = self.value * self.link.value(first) if self.relative else np.array(self.value)
+        return np.clip(self.link.working(level), -1e300, 1e300)
 
     def gaps(self, first: Floats, curves: Floats) -> Floats:
-        """How far curves (..., n) lie above it, given their values at the start."""
-        level = self.value * self.link.value(first) if self.relative else np.array(self.value)
-        return curves - np.clip(self.link.working(level), -1e300, 1e300)[..., None]
+        """How far curves (..., n) lie above it."""
+        return curves - self.height(first)[..., None]
+
+
+def _numbers(result: Result, curves: Curves, points: Floats) -> Iterator[Floats]:
+    """(curves, points, F), for some curves at a time."""
+    for part in chunks(len(curves.labels), _NUMBERS / len(points)):
+        yield np.stack(all_draws(result, points, curves.asks(part)), axis=-1).swapaxes(0, 1)
+
+
+def _side(
+    result: Result, curves: Curves, limit: Threshold, direction: str | None, start: float
+) -> float:
+    """1 if the curves come down to the threshold, and -1 if they go up to it.
+
+    Where the groups start on both sides of it, that is the way in which most of them move.
+    """
+    if direction is not None:
+        down = choice("direction", direction, ("up", "down")) == "down"
+        return 1.0 if down == (isinstance(limit.link, Link) or limit.link.rises) else -1.0
+    least, most = curves.observed_range
+    basis = curves.basis(np.array([start, most if start < most else start + most - least]))
+    every = Curves.of(curves.data, curves.factor, curves.x, curves.at)  # a picture shows only some
+    numbers = _numbers(result, every, shared_points(result, _ROUGH_DRAWS))
+    first, last = np.vstack([np.median(n @ basis, axis=1) for n in numbers])[: every.seen].T
+    above = first >= limit.height(first)
+    down = above.all() if above.all() or not above.any() else np.median(last - first) < 0
+    return 1.0 if down else -1.0
 
 
 def _first_crossings(
@@ -61,8 +102,8 @@ def _first_crossings(
 def crossing(
     result: Result,
     curves: Curves,
-    threshold: float,
-    relative: bool,
+    limit: Threshold,
+    direction: str | None,
     start: float | None,
     horizon: float | None,
     level: float,
@@ -75,35 +116,25 @@ def crossing(
     start = least if start is None else start
     horizon = start + _SPANS * (most - least) if horizon is None else horizon
     if (
-        not all(isinstance(n, Real) and math.isfinite(n) for n in (threshold, start, horizon))
+        not all(isinstance(n, Real) and math.isfinite(n) for n in (start, horizon))
         or horizon <= start
     ):
-        raise InputError(
-            "threshold, start and horizon must be finite numbers, with horizon beyond start."
-        )
+        raise InputError("start and horizon must be finite numbers, with horizon beyond start.")
     steps, stride = (1, 1) if curves.straight else (_STEPS, _STRIDE)
     x = start + (horizon - start) * np.linspace(0, 1, steps * stride + 1) ** 2
-    basis, limit, count = (
-        curves.basis(x),
-        Threshold(threshold, relative, model.link_of_mean),
-        len(curves.labels),
-    )
+    basis, count = curves.basis(x), len(curves.labels)
     points = shared_points(
         result, int(np.clip(20 * _NUMBERS / count / (steps + 1) ** 0.5, _FEWEST_DRAWS, _DRAWS))
     )
-    rows, side = [], 0.0
-    for part in chunks(count, _NUMBERS / len(points)):
-        numbers = np.stack(all_draws(result, points, curves.asks(part)), axis=-1).swapaxes(0, 1)
-        first = numbers @ basis[:, 0]
-        # The curves approach from the side where most of them start; one past it has crossed.
-        side = side or (1.0 if np.median(limit.gaps(first, first[..., None])) >= 0 else -1.0)
+    rows, side = [], _side(result, curves, limit, direction, start)
+    for numbers in _numbers(result, curves, points):
 
-        def summary(some: slice, numbers: Floats = numbers, side: float = side) -> Floats:
+        def summary(some: slice, numbers: Floats = numbers) -> Floats:
             times = _first_crossings(numbers[some], basis, x, limit, side)
             quantiles = np.quantile(times, wanted, axis=1, method="inverted_cdf")
             return np.vstack([quantiles, np.isinf(times).mean(axis=1)])
 
-        rows += each(summary, chunks(len(first), 8 * CHUNK / (len(points) * (steps + 1))))
+        rows += each(summary, chunks(len(numbers), 8 * CHUNK / (len(points) * (steps + 1))))
     lower, median, upper, never = np.hstack(rows)
     last = curves.last_observed
     with np.errstate(all="ignore"):
@@ -120,9 +151,10 @@ def crossing(
         "last_observed": last,
         "extrapolation": extrapolation,
     }
-    return pl.DataFrame(
+    found = pl.DataFrame(
         table | more | {"new_group": np.arange(count) >= curves.seen}, nan_to_null=True
     )
+    return found.with_columns(at=pl.Series(places)) if (places := curves.places()) else found
 
 
 def crossing_notes(table: pl.DataFrame, x: str) -> list[str]:

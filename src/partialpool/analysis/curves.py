@@ -3,15 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Real
 
-import narwhals as nw
 import numpy as np
 import polars as pl
 
-from partialpool.arrays import Floats, Index, Ints
+from partialpool.arrays import Floats, Index, Ints, sum_by
 from partialpool.data.design import Column, Monomial
-from partialpool.data.expressions import compile_node
+from partialpool.data.expressions import evaluate
 from partialpool.data.labels import as_text, distinct, look_up
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.errors import InputError, listing, quoted
@@ -32,7 +32,7 @@ def numeric_columns(data: Reduced) -> list[str]:
 class Curves:
     """One factor's groups, then a new group for each kind of covariates.
 
-    Other variables are as `at` says; else the group's own; else at zero or their base level.
+    Other variables are as `at` says; else at the group's own mean, or their base level.
     """
 
     data: Reduced
@@ -70,20 +70,11 @@ class Curves:
         if len(new) > _MOST_NEW:  # a new group's covariates could be anything: `at` must give them
             new = new[:0]
 
-        def described(variable: Node, row: int) -> str:
-            value, name = (
-                data.variables[variable][row],
-                data.design.coding.categorical.get(variable),
-            )
-            return (
-                f"{name}={data.design.levels[name][int(value)]}"
-                if name
-                else f"{show(variable)}={value:g}"
-            )
+        def described(row: int) -> str:
+            settings = (data.design.setting(v, data.variables[v][row]) for v in kinds)
+            return ", ".join(setting.replace(" = ", "=", 1) for setting in settings)
 
-        names = [
-            f"(new{': ' * bool(kinds)}{', '.join(described(v, row) for v in kinds)})" for row in new
-        ]
+        names = [f"(new{': ' * bool(kinds)}{described(row)})" for row in new]
         functions = list(dict.fromkeys(column.monomial & moving for column in data.columns))
         labels = pl.concat([own.labels, pl.Series(names, dtype=pl.String)])
         return cls(
@@ -92,7 +83,7 @@ class Curves:
 
     @property
     def observed_range(self) -> tuple[float, float]:
-        low, high = self.data.range_of(Name(self.x))
+        low, _, high = self.data.range_of(Name(self.x))
         return float(low.min()), float(high.max())
 
     @property
@@ -100,7 +91,7 @@ class Curves:
         """Each group's largest x; for a new group, the largest of all."""
         last = np.full(len(self.data.factors[self.factor]), -np.inf)
         np.maximum.at(
-            last, self.data.linear.codes[self.factor], self.data.range_of(Name(self.x))[1]
+            last, self.data.linear.codes[self.factor], self.data.range_of(Name(self.x))[2]
         )
         own = last[self.data.linear.codes[self.factor][self.example]]
         return np.where(np.arange(len(own)) < self.seen, own, self.observed_range[1])
@@ -127,12 +118,8 @@ class Curves:
             raise InputError(
                 f"{quoted(show(variable))} needs a number for {listing(missing)}: pass at={{...}}."
             )
-        names = {name: f"c{i}" for i, name in enumerate([self.x, *others])}
-        frame = pl.DataFrame({names[self.x]: x}).with_columns(
-            pl.lit(self.at[n], pl.Float64).alias(names[n]) for n in others
-        )
-        expression = compile_node(variable, names, self.data.design.coding.constants)
-        return np.asarray(nw.from_native(frame).select(value=expression)["value"].to_numpy())
+        values = {self.x: x} | {name: np.array([self.at[name]], float) for name in others}
+        return evaluate(variable, values, self.data.design.coding.constants)
 
     def offset_at(self, x: Floats) -> Floats:
         return np.zeros(len(x)) + (self._evaluate(self.offset, x) if self.offset else 0)
@@ -152,17 +139,45 @@ class Curves:
             )
         return values
 
-    def _value(self, variable: Node, rows: Ints) -> Floats:
-        design = self.data.design
+    @cached_property
+    def _means(self) -> dict[Node, Floats]:
+        """For each curve. A new group has the mean of all rows, but for its own covariates."""
+        data = self.data
+        codes, new = data.linear.codes[self.factor], np.arange(len(self.example)) >= self.seen
+
+        def mean(variable: Node) -> Floats:
+            if variable in data.factors[self.factor].constant:
+                return data.variables[variable][self.example]
+            sums = sum_by(codes, data.range_of(variable)[1] * data.count)
+            own = sums / data.factors[self.factor].rows
+            return np.where(new, sums.sum() / data.rows, own[codes[self.example]])
+
+        return data.held_at(mean)
+
+    @property
+    def _held(self) -> list[Node]:
+        moving = frozenset().union(*self.functions)
+        return [v for v in self.data.design.formula.variables if v not in moving]
+
+    def _value(self, variable: Node) -> Floats:
+        """For each curve."""
+        design, value = self.data.design, self._means[variable]
         if (name := design.coding.categorical.get(variable)) in self.at:
             assert name is not None
             text = as_text(pl.Series([self.at[name]]))
             choice(name, text[0], design.levels[name].to_list())
-            return look_up(text, design.levels[name]).astype(float)
-        if name is None and set(columns_of(variable)) & set(self.at):
-            return self._evaluate(variable, np.zeros(1))
-        constant = variable in self.data.factors[self.factor].constant
-        return self.data.variables[variable][rows] if constant else np.zeros(1)
+            value = look_up(text, design.levels[name]).astype(float)
+        elif name is None and set(columns_of(variable)) & set(self.at):
+            value = self._evaluate(variable, np.zeros(1))
+        elif variable in self.data.factors[self.factor].constant:
+            value = self.data.variables[variable][self.example]
+        return np.broadcast_to(value, len(self.example))
+
+    def places(self) -> list[str]:
+        """For each curve, where the covariates that differ within groups are held; if any do."""
+        held = [v for v in self._held if v not in self.data.factors[self.factor].constant]
+        settings = [[self.data.design.setting(v, value) for value in self._value(v)] for v in held]
+        return [", ".join(own) for own in zip(*settings, strict=True)]
 
     def asks(self, curves: Index) -> list[Ask]:
         """For each function of x, the number that it is multiplied by."""
@@ -170,7 +185,7 @@ class Curves:
         numbers = np.arange(len(self.example))[curves]
         included = {self.factor, *data.factors[self.factor].enclosing}
         moving = frozenset().union(*self.functions)
-        values = {v: self._value(v, rows) for v in data.design.formula.variables if v not in moving}
+        values = {v: self._value(v)[curves] for v in self._held}
 
         def loadings(columns: tuple[Column, ...], function: Monomial | None) -> Floats:
             result = np.zeros((len(columns), len(rows)))

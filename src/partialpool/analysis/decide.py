@@ -14,11 +14,13 @@ from partialpool.analysis.asking import (
     summarise_draws,
     summary_columns,
 )
+from partialpool.analysis.response import transform_for
 from partialpool.arrays import Floats, Ints
+from partialpool.data.design import INTERCEPT
 from partialpool.errors import InputError, quoted
 from partialpool.inference import mixture
 from partialpool.inference.result import Result
-from partialpool.inference.tables import over_asks, term_askers, term_means
+from partialpool.inference.tables import over_asks, term_askers, term_means, with_places
 from partialpool.models.base import Answer, Ask, Term
 from partialpool.spec.request import choice, probabilities, whole
 
@@ -92,7 +94,7 @@ def rank(result: Result, term: Term, best: str, top: int, level: float) -> pl.Da
         "unpooled": raw,
         "n": factor.rows,
     }
-    return pl.DataFrame(table | sized).sort("rank", maintain_order=True)
+    return with_places(pl.DataFrame(table | sized), model, [term]).sort("rank", maintain_order=True)
 
 
 def contrast(result: Result, term: Term, a: object, b: object, level: float) -> pl.DataFrame:
@@ -104,13 +106,12 @@ def contrast(result: Result, term: Term, a: object, b: object, level: float) -> 
     difference, labels = values[:, :1] - values[:, 1:], model.data.factors[term.factor].labels
     names = {"a": labels[pair[:1]], "b": labels[pair[1:]], "term": [term.name]}
     greater = (np.sign(difference).mean(axis=0) + 1) / 2
-    return pl.DataFrame(
-        {**names, **summary_columns(summarise_draws(difference, wanted)), "p_greater": greater}
-    )
+    table = {**names, **summary_columns(summarise_draws(difference, wanted)), "p_greater": greater}
+    return with_places(pl.DataFrame(table), model, [term])
 
 
 def probability(
-    result: Result, term: Term, above: float | None, below: float | None
+    result: Result, term: Term, above: float | None, below: float | None, scale: str | None
 ) -> pl.DataFrame:
     """With both limits, the chance of lying between them."""
     low, high = -math.inf if above is None else above, math.inf if below is None else below
@@ -119,6 +120,13 @@ def probability(
     ):
         raise InputError("Give a number for above=, below=, or both with above the smaller.")
     posterior, nodes = result.posterior, result.posterior.table_nodes
+    transform = transform_for(result.model, scale, None if term.name == INTERCEPT else "model")
+    if transform and term.name != INTERCEPT:
+        raise InputError(f"{quoted(term.name)} has a meaning only with scale='model'.")
+    if transform:
+        ends, open_ends = np.array([low, high], float), np.array([-np.inf, np.inf])
+        open_ends *= 1 if transform.rises else -1
+        low, high = np.sort(np.where(np.isinf(ends), open_ends, transform.working(ends)))
 
     def finish(ask: Ask, answer: Answer) -> Floats:
         def cdf(value: float) -> Floats:
@@ -132,4 +140,5 @@ def probability(
     askers, (place,) = term_askers(posterior, [term])
     factor = result.model.data.factors[term.factor]
     chances = over_asks(posterior, nodes, askers, finish)[0][0, place]
-    return pl.DataFrame({"group": factor.labels, "n": factor.rows, "probability": chances})
+    table = pl.DataFrame({"group": factor.labels, "n": factor.rows, "probability": chances})
+    return with_places(table, result.model, [term])

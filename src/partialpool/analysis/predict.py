@@ -7,13 +7,14 @@ import numpy as np
 import polars as pl
 
 from partialpool.analysis.asking import all_draws, shared_points, summarise_draws, summary_columns
+from partialpool.analysis.response import transform_for
 from partialpool.arrays import Floats
 from partialpool.data.new_rows import new_rows
 from partialpool.data.reduced import Linear
 from partialpool.errors import InputError, quoted
 from partialpool.inference.draws import check_size, draw_points
 from partialpool.inference.posterior import THINNING_SHARE
-from partialpool.inference.probes import Probes, pick
+from partialpool.inference.probes import Probes, pick, unpicked
 from partialpool.inference.result import Result
 from partialpool.inference.tables import asker_for, mark_missing_moments, summarise_asks
 from partialpool.models.base import Ask
@@ -62,22 +63,26 @@ def summarise_rows(result: Result, ask: Ask, wanted: tuple[float, ...]) -> Float
         chosen, held_out = pick(
             len(rows), [*rows.x[:8], *(codes.astype(float) for codes in rows.codes)]
         )
-        probes = Probes(
-            posterior.model, posterior.theta, [replace(ask, linear=rows.take(chosen))], [held_out]
+        probed, others = (
+            replace(ask, linear=rows.take(i)) for i in (chosen, unpicked(len(rows), chosen))
         )
+        probes = Probes(posterior.model, posterior.theta, [probed], [held_out], [others])
         nodes = probes.thinned(
             nodes, len(rows), THINNING_SHARE * posterior.model.request.tolerance
         )[0]
     return summarise_asks(posterior, nodes, [asker_for(ask)], wanted)[0][:-1]
 
 
-def predict(result: Result, new: Any, level: float, target: str) -> pl.DataFrame:
+def predict(result: Result, new: Any, level: float, target: str, scale: str) -> pl.DataFrame:
     wanted, (rows, observed) = probabilities(level), _rows(result, new, target)
     request = result.model.request
+    transform = transform_for(result.model, scale, "model")
     if request.observes == "measurements":
-        summary = summarise_rows(
-            result, Ask(rows, "observation" if observed else "response"), wanted
-        )
+        ask = Ask(rows, "observation" if observed else "response")
+        if transform:
+            summary = transform.summarise(lambda p: summarise_rows(result, ask, p)[2:], wanted)
+        else:
+            summary = summarise_rows(result, ask, wanted)
     else:
         summary = summarise_rows(result, Ask(rows, "response"), wanted)
         if observed:  # counts are whole numbers, so their quantiles come from draws
@@ -97,10 +102,12 @@ def predict(result: Result, new: Any, level: float, target: str) -> pl.DataFrame
     return pl.DataFrame({**summary_columns(summary), "new_group": unseen})
 
 
-def predictive_draws(result: Result, new: Any, count: int, target: str) -> pl.DataFrame:
+def predictive_draws(result: Result, new: Any, count: int, target: str, scale: str) -> pl.DataFrame:
     (rows, observed), seed = _rows(result, new, target), result.model.request.seed
     check_size(count, len(rows))
     values = draw_rows(
         result, rows, observed, draw_points(result, count, seed), np.random.default_rng(seed)
     )
+    if transform := transform_for(result.model, scale, "model"):
+        values = transform.value(values)
     return pl.DataFrame(values, schema=[f"row {i + 1}" for i in range(len(rows))], orient="row")

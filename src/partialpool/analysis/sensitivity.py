@@ -1,4 +1,4 @@
-"""How the results move under other priors on the scales."""
+"""How the results move under other priors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +10,7 @@ import polars as pl
 from partialpool.analysis.asking import summary_columns
 from partialpool.analysis.findings import Diagnosis
 from partialpool.arrays import Floats
+from partialpool.data.design import INTERCEPT
 from partialpool.errors import InputError, listing, plain, quoted
 from partialpool.inference.draws import draw_names
 from partialpool.inference.methods import fit_reduced
@@ -27,8 +28,9 @@ from partialpool.integrate.target import (
     weighted_quantiles,
 )
 from partialpool.models.base import Family
+from partialpool.models.defaults import WIDTH, response_spread
 from partialpool.models.families import build
-from partialpool.spec.priors import Priors, default
+from partialpool.spec.priors import Prior, Priors, default
 from partialpool.spec.request import probabilities
 
 Alternatives: TypeAlias = Mapping[str, Mapping[str, object]] | Sequence[Mapping[str, object]]
@@ -70,7 +72,42 @@ def _tilted(density: Density, log_ratio: Function) -> Density:
     return replace(density, values=density.values + change)
 
 
-def usual_alternatives(model: Family) -> dict[str, Priors]:
+def _times(prior: Prior, factor: float) -> Prior:
+    return replace(prior, arguments=(*prior.arguments[:-1], factor * prior.arguments[-1]))
+
+
+def usual_alternatives(result: Result) -> dict[str, Priors]:
+    return _scale_alternatives(result.model) | _coefficient_alternatives(result)
+
+
+def _coefficient_alternatives(result: Result) -> dict[str, Priors]:
+    """Each prior is widened and narrowed; a flat one gives way to one of the usual width.
+
+    The default prior on a count's intercept is off centre by design, so it is only widened.
+    """
+    model, data, given = result.model, result.model.data, result.model.request.priors
+    medians = population_summary(result.posterior, (0.5,))[2]
+    unit = response_spread(data) if model.request.observes == "measurements" else 1.0
+    found: dict[str, dict[str, Prior | None]] = {"default": {}, "narrower": {}, "wider": {}}
+    usual, narrower, wider = found.values()
+    for parameter, x, median in zip(model.parameters, data.linear.x, medians, strict=False):
+        name, prior = parameter.name, parameter.prior
+        if prior is None or not parameter.free:
+            continue
+        if not prior.default:
+            usual[name] = None
+        if not parameter.flat:
+            wider[name] = _times(prior, 3)
+            if name != INTERCEPT or not prior.default:
+                narrower[name] = _times(prior, 0.4)
+        elif name != INTERCEPT or len(data.linear.x) == 1:
+            centred = x - (name != INTERCEPT) * data.one * ((x * data.one) @ data.row_weights)
+            spread = float(centred**2 @ data.row_weights) ** 0.5 or 1.0
+            narrower[name] = Prior("normal", (0, WIDTH * max(unit / spread, abs(median))))
+    return {f"{label} coefficients": given.replacing(own) for label, own in found.items() if own}
+
+
+def _scale_alternatives(model: Family) -> dict[str, Priors]:
     """For the groups' scales, in units of their default priors. Like those, they apply centred."""
     names = [
         p.name
@@ -90,10 +127,7 @@ def usual_alternatives(model: Family) -> dict[str, Priors]:
         if any(not p.prior.default for p in model.parameters if p.prior and p.name in names)
         else {},
         "narrower": {name: default("half_normal", 0.4 * unit) for name, unit in units.items()},
-        "wider": {
-            name: default(usual[name].kind, *usual[name].arguments[:-1], 3 * unit)
-            for name, unit in units.items()
-        },
+        "wider": {name: _times(prior, 3) for name, prior in usual.items()},
         "heavy-tailed": {name: default("half_cauchy", unit) for name, unit in units.items()},
     }
     return {label: given.replacing(changes) for label, changes in found.items() if changes}
@@ -166,7 +200,7 @@ def prior_notes(result: Result) -> list[str]:
         return []
     base, worst = population_summary(result.posterior, wanted), (0.0, "", "")
     scales = np.array([p.group != "coef" for p in model.parameters])
-    for label, priors in usual_alternatives(model).items():
+    for label, priors in _scale_alternatives(model).items():
         if found := _reweighted(result, build(replace(model.request, priors=priors), model.data)):
             summary = population_summary(found[0], wanted)
             medians = (
@@ -192,7 +226,7 @@ def sensitivity(
     result, wanted = result.bayesian, probabilities(level)
     model = result.model
     if alternatives is None:
-        choices = usual_alternatives(model)
+        choices = usual_alternatives(result)
     else:
         if isinstance(alternatives, Mapping) and not all(
             isinstance(a, Mapping) for a in alternatives.values()
@@ -207,9 +241,7 @@ def sensitivity(
             for label, a in alternatives.items()
         }
     if not choices:
-        raise InputError(
-            "This fit has no unknown scale whose prior could be changed. Pass the priors to try."
-        )
+        raise InputError("This fit has nothing unknown whose prior could be changed.")
     names = draw_names(model, model.terms)
     kinds = [
         "coefficient" if p.group == "coef" else "scale" if p.prior else "derived"

@@ -90,7 +90,7 @@ class Simulator:
         parts, model = self.parts, self.parts.model
         theta, effects = model.space.values(np.zeros((1, 0))), []
         for block, root in zip(parts.blocks, parts.roots(theta), strict=True):
-            means = parts.fixed(theta, model.data.own_values(block.factor, 0))
+            means = parts.fixed(theta, model.data.own_values(block.factor, 0, slice(None), {}))
             effects.append(block.draw(root, means, model.request.effects_df, rng))
 
         def value(ask: Ask) -> Floats:

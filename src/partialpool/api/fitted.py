@@ -14,7 +14,7 @@ from partialpool.analysis import decide
 from partialpool.analysis.asking import find_factor, find_term
 from partialpool.analysis.audit import audit
 from partialpool.analysis.checks import check
-from partialpool.analysis.crossing import crossing
+from partialpool.analysis.crossing import Threshold, crossing
 from partialpool.analysis.curves import Curves
 from partialpool.analysis.findings import Diagnosis
 from partialpool.analysis.loo import loo
@@ -74,7 +74,13 @@ class Fit:
             return self._table(draw_table(self._result, whole("n", n, 1), seed, groups))
 
     def predict(
-        self, new: Any, level: float = 0.95, target: str = "mean", *, draws: int | None = None
+        self,
+        new: Any,
+        level: float = 0.95,
+        target: str = "mean",
+        *,
+        draws: int | None = None,
+        scale: str = "model",
     ) -> Table:
         """For each row of `new`: mean, sd, lower, median, upper, and whether its group is new.
 
@@ -82,13 +88,14 @@ class Fit:
             target: "mean" is the row's expected value, proportion or rate. "observation" is a new
                 measurement or count, and needs the row's error, trials or exposure.
             draws: give so many joint draws instead, with a column for each row.
+            scale: with a response such as log(y), "data" turns the values back into y.
         """
         with progress("Predicting"):
             if draws is not None:
                 return self._table(
-                    predictive_draws(self._result, new, whole("draws", draws, 1), target)
+                    predictive_draws(self._result, new, whole("draws", draws, 1), target, scale)
                 )
-            return self._table(predict(self._result, new, level, target))
+            return self._table(predict(self._result, new, level, target, scale))
 
     def rank(
         self,
@@ -124,9 +131,15 @@ class Fit:
         below: float | None = None,
         term: str | None = None,
         factor: str | None = None,
+        *,
+        scale: str | None = None,
     ) -> Table:
-        """Each group's chance that its own value lies above or below a number, or between two."""
-        return self._table(decide.probability(self._result, self._term(term, factor), above, below))
+        """Each group's chance that its own value lies above or below a number, or between two.
+
+        With a response such as log(y), `scale` says whether the numbers are "data" or "model".
+        """
+        own = self._term(term, factor)
+        return self._table(decide.probability(self._result, own, above, below, scale))
 
     def crossing(
         self,
@@ -134,6 +147,8 @@ class Fit:
         threshold: float,
         *,
         relative: bool = False,
+        scale: str | None = None,
+        direction: str | None = None,
         start: float | None = None,
         horizon: float | None = None,
         at: Mapping[str, object] | None = None,
@@ -144,15 +159,20 @@ class Fit:
 
         Args:
             relative: the threshold is a share of the group's own value at the start, such as 0.8.
+            scale: with a response such as log(y): "data" for y itself, or "model". A relative
+                threshold is a share of y unless told; an absolute one must say.
+            direction: "up" or "down"; by default as the curves go. One that starts past the
+                threshold crosses at the start.
             start: where the curves start; by default the smallest x observed.
             horizon: how far to look; by default ten observed spans. Beyond it, a quantile is inf.
-            at: values of other covariates. Else they are the group's own, or zero.
+            at: values of other covariates. Else they are at the group's own mean, or base level.
         """
         model = self._result.model
         curves = Curves.of(model.data, find_factor(model, factor), x, at)
+        limit = Threshold.of(model, threshold, relative, scale)
         with progress("Drawing curves"):
             return self._table(
-                crossing(self._result, curves, threshold, relative, start, horizon, level)
+                crossing(self._result, curves, limit, direction, start, horizon, level)
             )
 
     def check(self) -> Findings:

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from partialpool.analysis import decide
 from partialpool.analysis.asking import find_term, main_term
 from partialpool.analysis.checks import check
+from partialpool.analysis.crossing import Threshold
 from partialpool.analysis.curves import Curves, numeric_columns
 from partialpool.analysis.sensitivity import Alternatives, sensitivity
 from partialpool.errors import InputError
@@ -116,6 +117,8 @@ class Plots:
         threshold: float | None = None,
         *,
         relative: bool = False,
+        scale: str | None = None,
+        direction: str | None = None,
         groups: Sequence[object] | None = None,
         at: Mapping[str, object] | None = None,
         factor: str | None = None,
@@ -128,7 +131,8 @@ class Plots:
             raise InputError("In this family a group has no curve. Use binomial or poisson.")
         x = x or next(iter(numeric_columns(model.data)), "")
         family = Curves.of(model.data, self._term(None, factor).factor, x, at)
-        return of_curves.curves(self._result, family, threshold, relative, groups, level, ax)
+        limit = None if threshold is None else Threshold.of(model, threshold, relative, scale)
+        return of_curves.curves(self._result, family, limit, direction, groups, level, ax)
 
     def checks(self, *, ax: Axes | None = None) -> Figure:
         """The residuals and the groups' scores behind `check()`."""

@@ -6,7 +6,18 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from partialpool.analysis.crossing import crossing_notes
-from partialpool.cli.options import Data, Factor, Formula, Model, Output, Term, parse_pairs
+from partialpool.cli.options import (
+    Data,
+    Direction,
+    Factor,
+    Formula,
+    Model,
+    Output,
+    Scale,
+    Term,
+    parse_pairs,
+    places_of,
+)
 from partialpool.data.source import whole_table
 from partialpool.data.table import wanted_columns
 from partialpool.spec.formula import parse_formula
@@ -20,6 +31,7 @@ def predict(
     *,
     target: Literal["mean", "observation"] = "mean",
     draws: int | None = None,
+    scale: Scale = "model",
     model: Model = Model(),
     output: Output = Output(),
 ) -> None:
@@ -35,7 +47,7 @@ def predict(
     """
     output.check(data, new)
     fitted = model.fit(data, formula)
-    table = fitted.predict(new, output.level, target, draws=draws)
+    table = fitted.predict(new, output.level, target, draws=draws, scale=scale or "model")
     if draws is None:  # beside the rows that they are for
         rows = whole_table(
             new, wanted_columns(replace(parse_formula(formula), size=None), response=False)
@@ -73,7 +85,7 @@ def rank(
     direction = (
         f"Rank 1 and p_best are for the {best}est value. If {other} is good, say --best {other}."
     )
-    output.table(table, [direction, *fitted.notes])
+    output.table(table, [direction, *places_of(fitted, term, factor), *fitted.notes])
 
 
 def contrast(
@@ -96,7 +108,8 @@ def contrast(
     """
     output.check(data)
     fitted = model.fit(data, formula)
-    output.table(fitted.contrast(a, b, term=term, factor=factor, level=output.level), fitted.notes)
+    table = fitted.contrast(a, b, term=term, factor=factor, level=output.level)
+    output.table(table, [*places_of(fitted, term, factor), *fitted.notes])
 
 
 def probability(
@@ -106,6 +119,7 @@ def probability(
     *,
     above: float | None = None,
     below: float | None = None,
+    scale: Scale = None,
     term: Term = None,
     factor: Factor = None,
     model: Model = Model(),
@@ -119,7 +133,8 @@ def probability(
     """
     output.check(data)
     fitted = model.fit(data, formula)
-    output.table(fitted.probability(above, below, term=term, factor=factor), fitted.notes)
+    table = fitted.probability(above, below, term=term, factor=factor, scale=scale)
+    output.table(table, [*places_of(fitted, term, factor), *fitted.notes])
 
 
 def crossing(
@@ -130,6 +145,8 @@ def crossing(
     /,
     *,
     relative: bool = False,
+    scale: Scale = None,
+    direction: Direction = None,
     start: float | None = None,
     horizon: float | None = None,
     at: list[str] | None = None,
@@ -158,6 +175,8 @@ def crossing(
         x,
         threshold,
         relative=relative,
+        scale=scale,
+        direction=direction,
         start=start,
         horizon=horizon,
         at=settings,

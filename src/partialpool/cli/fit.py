@@ -6,6 +6,7 @@ from pathlib import Path
 from partialpool.cli.options import ROWS, Data, Formula, Model, Output
 from partialpool.data.files import input_paths
 from partialpool.data.output import REPORT_ENDINGS, check_destination
+from partialpool.present.summary import places
 
 
 def fit(
@@ -34,11 +35,12 @@ def fit(
         check_destination(report, input_paths(data), REPORT_ENDINGS)
     fitted = model.fit(data, formula)
     groups = fitted.groups(output.level)
+    printed = output.format == "table" and output.out is None  # whose headings say where
     document = {
         "population": fitted.population(output.level),
         "groups": groups,
         "accuracy": asdict(fitted.accuracy) | {"met": fitted.accuracy.met},
-        "notes": fitted.notes,
+        "notes": [*([] if printed else places(fitted._result)), *fitted.notes],
     }
     text = fitted.summary(output.level, ROWS, notes=False) if output.format == "table" else ""
     output.emit(text, groups, document)

@@ -16,7 +16,7 @@ from partialpool.api.fitted import Fit, fit
 from partialpool.data.files import input_paths
 from partialpool.data.output import check_destination, csv_text, json_text, write_table, write_whole
 from partialpool.errors import AccuracyWarning, DataWarning, InputError, quoted
-from partialpool.present.summary import note_lines
+from partialpool.present.summary import note_lines, places
 from partialpool.present.text import table_lines
 from partialpool.spec.request import probabilities
 
@@ -32,6 +32,16 @@ Formula = Annotated[str, Parameter(help='The model, in quotes: "y ~ x + (1 | gro
 
 Term = Annotated[str | None, Parameter(help="Which of a group's values, where it has several.")]
 Factor = Annotated[str | None, Parameter(help="Which groups, where there are several kinds.")]
+Scale = Annotated[
+    Literal["data", "model"] | None,
+    Parameter(
+        help="With a response such as log(y): whether numbers are in y itself, or as modelled."
+    ),
+]
+Direction = Annotated[
+    Literal["up", "down"] | None,
+    Parameter(help="Which way the curves cross the threshold; by default as they go."),
+]
 ROWS = 100  # of a table in the terminal
 
 
@@ -48,6 +58,10 @@ def parse_pairs(
         with suppress(ValueError):
             found[name] = float(value) if numbers else value
     return found
+
+
+def places_of(fitted: Fit, term: str | None, factor: str | None) -> list[str]:
+    return places(fitted._result, [fitted._term(term, factor)])
 
 
 def print_notes(notes: Sequence[str]) -> None:

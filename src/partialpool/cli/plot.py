@@ -9,9 +9,11 @@ from cyclopts import Parameter
 from partialpool.api.design import study
 from partialpool.cli.options import (
     Data,
+    Direction,
     Factor,
     Formula,
     Model,
+    Scale,
     Term,
     check_picture,
     print_notes,
@@ -48,6 +50,8 @@ def plot(
     x: str | None = None,
     threshold: float | None = None,
     relative: bool = False,
+    scale: Scale = None,
+    direction: Direction = None,
     best: Literal["high", "low"] | None = None,
     by: str | None = None,
     model: Model = Model(),
@@ -77,6 +81,8 @@ def plot(
         "level": level,
         "x": x,
         "threshold": threshold,
+        "scale": scale,
+        "direction": direction,
     }
     given |= {"relative": relative or None, "best": best, "by": by, "names": parameter}
     if kind == "joint" and parameter:

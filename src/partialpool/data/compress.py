@@ -36,7 +36,7 @@ class Rows:
     count: Floats
     variables: dict[Node, Floats]
     monomials: dict[Monomial, Floats]
-    extremes: dict[Node, Floats] = field(default_factory=dict)  # (2, R), where they may differ
+    ranges: dict[Node, Floats] = field(default_factory=dict)  # (3, R): least, mean and greatest
 
 
 def as_rows(frame: pl.DataFrame, table: Table, monomials: list[Monomial]) -> Rows:
@@ -114,6 +114,7 @@ def _cell_sums(frame: Frame, keys: list[str], width: int, extremes: list[str]) -
     frame = frame.with_columns(**{f"p{a}_{b}": u[a] * u[b] for a, b in pairs})
     sums = [column.sum() for column in u] + [nw.col(f"p{a}_{b}").sum() for a, b in pairs]
     sums += [nw.col(v).min().alias(f"low{v}") for v in extremes]
+    sums += [nw.col(v).mean().alias(f"mean{v}") for v in extremes]
     sums += [nw.col(v).max().alias(f"high{v}") for v in extremes]
     return collect(frame.group_by(*keys).agg(*sums, count=nw.len())).sort(keys)
 
@@ -180,7 +181,10 @@ def compress_measurements(table: Table, monomials: list[Monomial], weighted: boo
             for v, a in table.values.items()
         },
         dict(zip(monomials, [np.sqrt(stands_for), *values[:-1]], strict=True)),
-        {v: cells[f"low{a}", f"high{a}"].to_numpy()[cell].T for v, a in table.values.items()},
+        {
+            v: cells[f"low{a}", f"mean{a}", f"high{a}"].to_numpy()[cell].T
+            for v, a in table.values.items()
+        },
     )
 
 

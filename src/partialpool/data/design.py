@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date, timedelta
 from itertools import product
 from typing import TypeAlias
 
@@ -55,6 +56,15 @@ class Design:
     levels: dict[str, pl.Series]  # of each categorical column
     fixed: tuple[Column, ...]
     effects: tuple[Effects, ...]
+
+    def setting(self, variable: Node, value: float) -> str:
+        """Such as "temp = hot" or "year = 2017.2"."""
+        if name := self.coding.categorical.get(variable):
+            return f"{name} = {self.levels[name][int(value)]}"
+        first = self.coding.days.get(show(variable))
+        if first is not None:
+            return f"{show(variable)} = {date(1970, 1, 1) + timedelta(first + value)}"
+        return f"{show(variable)} = {value:.6g}"
 
 
 def monomials(formula: Formula, coding: Coding) -> list[Monomial]:

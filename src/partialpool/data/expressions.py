@@ -4,7 +4,10 @@ import operator
 from collections.abc import Callable, Mapping
 
 import narwhals as nw
+import numpy as np
+import polars as pl
 
+from partialpool.arrays import Floats
 from partialpool.spec.syntax import Call, Name, Negative, Node, Number
 
 _OPERATORS = {
@@ -51,3 +54,15 @@ def compile_node(
     for symbol, operand in node.rest:
         result = _OPERATORS[symbol](result, compile_node(operand, columns, constants))
     return result
+
+
+def evaluate(
+    node: Node, values: Mapping[str, Floats], constants: Mapping[Node, tuple[float, float]]
+) -> Floats:
+    """At these values of its columns, which broadcast together."""
+    names = {name: f"c{i}" for i, name in enumerate(values)}
+    frame = pl.DataFrame(
+        dict(zip(names.values(), np.broadcast_arrays(*values.values()), strict=True))
+    )
+    found = nw.from_native(frame).select(value=compile_node(node, names, constants))
+    return np.asarray(found["value"].to_numpy())

@@ -23,7 +23,7 @@ from partialpool.data.new_rows import coded
 from partialpool.data.reduced import Factor, Linear, Reduced
 from partialpool.data.source import collect, open_source
 from partialpool.data.table import Table, prepare, wanted_columns
-from partialpool.errors import counted, listing, quoted
+from partialpool.errors import InputError, counted, listing, quoted
 from partialpool.spec.request import Request
 from partialpool.spec.syntax import Node
 
@@ -52,13 +52,14 @@ def reduce(request: Request, data: Any) -> Reduced:
     rows = compress_measurements(table, products, weighted=formula.size is not None)
     reduced = assemble(request, table, rows)
     some = as_rows(sample_rows(table, rows, reduced.factors), table, products)
-    return replace(reduced, sampled=coded(reduced, table, some), extremes=rows.extremes)
+    return replace(reduced, sampled=coded(reduced, table, some), ranges=rows.ranges)
 
 
 def assemble(request: Request, table: Table, rows: Rows) -> Reduced:
     encoded = {name: encode(rows.labels[alias]) for name, alias in table.labels.items()}
     levels = {name: encoded[name][0] for name in table.coding.categorical.values()}
     design = make_design(request.formula, table.coding, levels, _PARAMETERS[request.observes])
+    _refuse_saturated(request, design, table.rows)
     check_memory(len(rows.y), len(design.fixed) + sum(len(e.columns) for e in design.effects))
     groups = [encode_keys([encoded[key] for key in effects.keys]) for effects in design.effects]
     categories = {v: encoded[name][1] for v, name in table.coding.categorical.items()}
@@ -97,6 +98,19 @@ def assemble(request: Request, table: Table, rows: Rows) -> Reduced:
         },
         warnings=_left_out(table, factors),
     )
+
+
+def _refuse_saturated(request: Request, design: Design, rows: int) -> None:
+    """Counts without groups may have a coefficient each, as the two arms of a trial do."""
+    given = request.priors.given
+    priors = [given.get(column.name, given.get("coef")) for column in design.fixed]
+    free = sum(prior is None or prior.known is None for prior in priors)
+    counts = request.observes == "events" or request.formula.size is not None
+    if free >= rows > 1 and (design.effects or not counts):
+        raise InputError(
+            f"The formula has {free:,} coefficients for {rows:,} rows, so it would fit anything. "
+            "Remove terms, or make a category a group: (1 | name)."
+        )
 
 
 def log_constants(y: Floats, size: Floats, observes: str) -> Floats:

@@ -1,6 +1,8 @@
 """What a model gets from the data: plain arrays, with no handle on any engine."""
 
-from collections.abc import Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -9,9 +11,10 @@ import polars as pl
 
 from partialpool.arrays import Floats, Index, Ints
 from partialpool.data.design import Column, Design, Effects
+from partialpool.data.expressions import evaluate
 from partialpool.data.labels import distinct, rank_integers
 from partialpool.data.source import Origin
-from partialpool.spec.syntax import Node
+from partialpool.spec.syntax import Name, Node, columns_of
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,11 @@ class Linear:
     def concatenate(cls, parts: Sequence["Linear"]) -> "Linear":
         z = tuple(np.hstack(each) for each in zip(*(part.z for part in parts), strict=True))
         codes = tuple(np.hstack(each) for each in zip(*(part.codes for part in parts), strict=True))
-        return cls(np.hstack([part.x for part in parts]), z, codes)
+        offset, size = (
+            np.hstack([np.broadcast_to(getattr(part, name), len(part)) for part in parts])
+            for name in ("offset", "size")
+        )
+        return cls(np.hstack([part.x for part in parts]), z, codes, offset, size)
 
     def as_new(self, factor: int, new: bool = True) -> "Linear":
         """With a group never seen in the place of each of a factor's."""
@@ -115,12 +122,56 @@ class Reduced:
     text_levels: dict[str, pl.Series]  # of each column whose labels were typed as text
     warnings: tuple[str, ...]
     sampled: Observed | None = None  # some of the user's rows, where the rows above are not they
-    extremes: dict[Node, Floats] = field(default_factory=dict)  # (2, R), among those they stand for
+    ranges: dict[Node, Floats] = field(default_factory=dict)  # as `range_of` gives them
 
     def range_of(self, variable: Node) -> Sequence[Floats]:
-        """Its least and greatest value in each row."""
-        low, high = self.extremes.get(variable, (self.variables[variable],) * 2)
-        return low, high
+        """Its least, mean and greatest value among the user's rows that each row stands for."""
+        return tuple(self.ranges.get(variable, (self.variables[variable],) * 3))
+
+    def mean_of(self, variable: Node) -> Floats:
+        """(1,)"""
+        return np.array([np.average(self.range_of(variable)[1], weights=self.count)])
+
+    def held_at(self, centre: Callable[[Node], Floats]) -> dict[Node, Floats]:
+        """Each category at its base level, and each numeric variable at its `centre`.
+
+        Variables that share a column, as x and I(x^2) do, follow from that column's centre.
+        """
+        coding, variables = self.design.coding, self.design.formula.variables
+        held: dict[Node, Floats] = {variable: np.zeros(1) for variable in variables}
+        numeric = [variable for variable in variables if variable not in coding.categorical]
+        uses = Counter(name for variable in numeric for name in columns_of(variable))
+        for variable in numeric:
+            held[variable] = centre(variable)
+            if max((uses[name] for name in columns_of(variable)), default=0) > 1:
+                columns = {name: centre(Name(name)) for name in columns_of(variable)}
+                value = evaluate(variable, columns, coding.constants)
+                held[variable] = np.where(np.isfinite(value), value, held[variable])
+        return held
+
+    @cached_property
+    def reference(self) -> dict[Node, float]:
+        """Where proportions and rates are taken: at zero if that is within the data, else the mean.
+
+        Empty for measurements, whose groups' values are coefficients, as in lme4.
+        """
+
+        def centre(variable: Node) -> Floats:
+            low, _, high = self.range_of(variable)
+            return np.zeros(1) if low.min() <= 0 <= high.max() else self.mean_of(variable)
+
+        held = self.held_at(centre) if len(self.squares) else {}
+        return {variable: float(value[0]) for variable, value in held.items()}
+
+    def at_reference(self, columns: Sequence[Column]) -> Floats:
+        at = self.reference
+        return np.array(
+            [
+                math.prod(at[v] if level is None else at[v] == level for v, level in c.parts)
+                for c in columns
+            ],
+            float,
+        )
 
     @property
     def observed(self) -> Observed:
@@ -162,8 +213,18 @@ class Reduced:
     def without_groups(self) -> "Reduced":
         return replace(self, linear=Linear(self.linear.x, (), ()), factors=())
 
-    def own_values(self, factor: int, term: int, groups: Index = slice(None)) -> Linear:
-        """A varying term's value in each group: every column that is the term times constants."""
+    def held_variables(self, factor: int, term: int) -> list[Node]:
+        """Those that a varying term's value depends on, and that differ within the groups."""
+        own = self.factors[factor]
+        parts = own.effects.columns[term].parts
+        others = {v for c in self.columns if parts < c.parts for v, _ in c.parts - parts}
+        return [v for v in self.design.formula.variables if v in others - own.constant]
+
+    def own_values(self, factor: int, term: int, groups: Index, at: Mapping[Node, float]) -> Linear:
+        """A varying term's value in each group, with the group's own covariates.
+
+        Variables that differ within groups are as `at` says; a column with any other is left out.
+        """
         own = self.factors[factor]
         parts = own.effects.columns[term].parts
         example = own.example[groups]
@@ -171,14 +232,18 @@ class Reduced:
         def loadings(columns: tuple[Column, ...], included: bool) -> Floats:
             result = np.zeros((len(columns), len(example)))
             for row, column in zip(result, columns if included else (), strict=False):
-                if own.includes(term, column):
+                rest = sorted(column.parts - parts, key=repr)
+                if parts <= column.parts and all(v in own.constant or v in at for v, _ in rest):
                     row[:] = 1
-                    for variable, level in sorted(column.parts - parts, key=repr):
-                        values = self.variables[variable][example]
+                    for v, level in rest:
+                        values = self.variables[v][example] if v in own.constant else at[v]
                         row *= values if level is None else values == level
             return result
 
-        z = [loadings(f.effects.columns, i in own.enclosing) for i, f in enumerate(self.factors)]
+        z = [
+            loadings(f.effects.columns, i in own.enclosing or (i == factor and bool(at)))
+            for i, f in enumerate(self.factors)
+        ]
         z[factor][term] = 1
         codes = tuple(codes[example] for codes in self.linear.codes)
         return Linear(loadings(self.design.fixed, True), tuple(z), codes)

@@ -75,10 +75,6 @@ def integrate_model(model: Model) -> Posterior:
     # A known value has no error, and a derived one, being a power of a scale, is judged by its log.
     free = np.array([p.free for p in model.reported], bool)
     derived = np.array([p.prior is None for p in model.reported], bool)
-    if derived.any():  # at an x = 0 far from the data they are 0 or infinite, and mean nothing
-        steps = np.diag(space.axes == "linear") * 1.0
-        guess = model.report(theta(space.start() + np.vstack([0 * space.start(), steps, -steps])))
-        derived &= bool(((guess > 1e-12) & (guess < 1e20))[derived].all())
     floors = np.array([p.least_unit for p in model.reported])
     moments = existing(model.moment_bounds())
 

@@ -7,6 +7,7 @@ from itertools import groupby
 import numpy as np
 
 from partialpool.arrays import Bools, Floats, Ints
+from partialpool.data.reduced import Linear
 from partialpool.inference import mixture
 from partialpool.integrate.target import Nodes
 from partialpool.integrate.thin import thin
@@ -16,7 +17,10 @@ from partialpool.work import chunks, each
 
 _SPACED = 8  # ordinary probes, beside the extreme ones
 _ROUGH_NODES = 24
+_CANDIDATES = 2_000  # values among which the most sensitive are sought
+_SENSITIVE = np.array([0, 1, 2, 3, 4, 5, 7, 9, 12, 16, 22, 30])  # their places, from the top
 _WORTH_THINNING, _AFFORDABLE = 1e4, 1e8  # nodes times values
+_CHEAP = 1e5  # likewise
 _SHARP_FROM = 150  # values; with fewer, a harder look costs more than the table
 _SCORES = np.array([-2.0, -1.45, 0.0, 1.45, 2.0])
 _JITTER = np.array([-0.2, -0.25, 1.0, 0.25, 0.2])
@@ -29,6 +33,10 @@ def pick(total: int, traits: Sequence[Floats]) -> tuple[Ints, Bools]:
     extreme -= set(ordinary[::2])
     held_out = [False] * len(extreme) + [i % 2 == 1 for i in range(len(ordinary))]
     return np.array([*sorted(extreme), *ordinary]), np.array(held_out)
+
+
+def unpicked(total: int, picked: Ints) -> Ints:
+    return np.setdiff1d(np.arange(0, total, total // _CANDIDATES + 1), picked)
 
 
 def moment_bounds(
@@ -105,37 +113,56 @@ class _Reference:
 
 
 class Probes:
+    """`candidates` has one ask for each of `asks`: values that may join it, once there are nodes."""
+
     def __init__(
         self,
         model: Model,
         theta: Callable[[Floats], Floats],
         asks: list[Ask],
         held_out: list[Bools],
+        candidates: list[Ask],
     ) -> None:
         self.model, self.theta, self.asks = model, theta, asks
-        self.held_out = np.concatenate(
-            [np.zeros(0, dtype=bool), *(np.tile(h, 8) for h in held_out)]
-        )
+        self.held_out, self.candidates = held_out, candidates
         self.sharp_mass = 0.0
         self.last: tuple[Nodes, Floats] | None = None
 
     @classmethod
     def of_tables(cls, model: Model, theta: Callable[[Floats], Floats]) -> "Probes":
-        asks, held_out = [], []
+        asks, held_out, candidates = [], [], []
         for _, same_factor in groupby(model.terms, lambda t: t.factor):
             terms = list(same_factor)
             traits = [trait for term in terms[:2] for trait in model.traits(term)]
             groups, held = pick(model.groups(terms[0]), traits)
+            others = unpicked(model.groups(terms[0]), groups)
             asks += [model.ask(term, groups) for term in terms]
+            candidates += [model.ask(term, others) for term in terms]
             held_out += [held] * len(terms)
         if model.integrated:
             asks.append(model.ask_coefficients())
             held_out.append(np.zeros(len(model.integrated), dtype=bool))
-        return cls(model, theta, asks, held_out)
+        return cls(model, theta, asks, held_out, candidates)
+
+    def _add_sensitive(self, nodes: Nodes) -> None:
+        """The values that hang most on the hyperparameters are those that few nodes get wrong."""
+        some = [i for i, ask in enumerate(self.candidates) if len(ask.linear)]
+        asks, self.candidates = [self.candidates[i] for i in some], []
+        given = self.model.given(self.theta(nodes.points[nodes.spaced(16)])) if asks else None
+        for i, ask, answer in zip(some, asks, given(asks) if given else (), strict=True):
+            mean, variance = np.broadcast_arrays(*answer.conditional.cumulants()[:2])
+            moved = mean.var(axis=0) + 4 * np.sqrt(variance).var(axis=0)
+            order = np.argsort(-np.nan_to_num(moved / (variance.mean(axis=0) + 1e-300)))
+            chosen = order[_SENSITIVE[: np.searchsorted(_SENSITIVE, len(order))]]
+            both = Linear.concatenate([self.asks[i].linear, ask.linear.take(chosen)])
+            self.asks[i] = replace(ask, linear=both)
+            self.held_out[i] = np.append(self.held_out[i], np.arange(len(chosen)) % 2 == 1)
 
     def influence(self, nodes: Nodes) -> Floats:
         """(F, K): integrands whose errors are those of means, SDs, shrinkage and quantiles."""
         if self.last is None or self.last[0].points is not nodes.points:
+            with np.errstate(all="ignore"):
+                self._add_sensitive(nodes)
             self.last = nodes, self._influence(nodes) if self.asks else np.zeros((0, len(nodes)))
         return self.last[1]
 
@@ -201,10 +228,11 @@ class Probes:
         if len(nodes) == 1 or work < _WORTH_THINNING:
             return nodes, 0.0
         rows = self.influence(nodes)
-        held_out = rows[self.held_out]
+        kept_back = np.concatenate([np.zeros(0, bool), *(np.tile(h, 8) for h in self.held_out)])
+        held_out = rows[kept_back]
         if self.sharp_mass > tolerance / 10:  # few sharp nodes make a CDF with steps: look harder
             if values < _SHARP_FROM:
                 return nodes, 0.0
             held_out = np.vstack([held_out, self._influence(nodes, repeats=4)])
-        few, error = thin(nodes, rows[~self.held_out], held_out, tolerance)
+        few, error = thin(nodes, rows[~kept_back], held_out, tolerance, _CHEAP / values)
         return (nodes, 0.0) if error > tolerance and work < _AFFORDABLE else (few, error)

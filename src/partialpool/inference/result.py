@@ -10,8 +10,10 @@ from partialpool.data.labels import label_notes
 from partialpool.errors import counted
 from partialpool.inference.plugin import plugin_notes
 from partialpool.inference.posterior import MAX_RHAT, Posterior, integrate_model
+from partialpool.inference.route import posterior_of
 from partialpool.inference.tables import group_table, population_table, term_means, term_summaries
 from partialpool.models.base import Family
+from partialpool.models.counts import success_notes
 from partialpool.models.families import build
 from partialpool.spec.request import POOLINGS, Request, choice, probabilities
 
@@ -49,7 +51,7 @@ class Result:
     @cached_property
     def unpooled(self) -> list[Posterior]:
         factors = range(len(self.model.data.factors))
-        return [integrate_model(model) for f in factors for model in self.model.unpooled(f)]
+        return [posterior_of(self.model.unpooled(f)) for f in factors]
 
     def _posteriors(self, pooling: str) -> list[Posterior]:
         if choice("pooling", pooling, POOLINGS) == "partial" or not self.model.terms:
@@ -124,4 +126,5 @@ class Result:
                 else ()
             ),
             *self.model.notes(self.posterior.centre),
+            *success_notes(data),
         )

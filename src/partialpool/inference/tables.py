@@ -170,7 +170,16 @@ def group_table(
         )
         names = pl.lit(factor.name).alias("factor"), "group", pl.lit(term.name).alias("term")
         pieces.append(piece.select(*names, pl.exclude("group")))
-    return pl.concat(pieces)
+    return with_places(pl.concat(pieces), model, model.terms)
+
+
+def with_places(table: pl.DataFrame, model: Family, terms: Sequence[Term]) -> pl.DataFrame:
+    """Adds the column `at`, if a predictor is held at its mean. The terms' rows follow each other."""
+    if not any(map(model.off_zero, terms)):
+        return table
+    counts = [model.groups(term) for term in terms] if len(terms) > 1 else len(table)
+    places = pl.Series([model.taken_at(term) or None for term in terms], dtype=pl.String)
+    return table.with_columns(at=places[np.repeat(np.arange(len(terms)), counts)])
 
 
 def population_summary(posterior: Posterior, probabilities: Sequence[float]) -> Floats:

@@ -6,6 +6,7 @@ from partialpool.arrays import Floats, Ints
 from partialpool.integrate.target import Nodes
 
 _MOST = 200
+_MARGIN = 8
 _CANDIDATES = 3000
 _SUM = 3.0  # weight of the row that asks the weights to sum to one
 
@@ -20,11 +21,15 @@ def _refit(rows: Floats, chosen: Ints) -> tuple[Ints, Floats]:
         chosen = np.delete(chosen, weights.argmin())
 
 
-def thin(nodes: Nodes, fitted: Floats, held_out: Floats, tolerance: float) -> tuple[Nodes, float]:
+def thin(
+    nodes: Nodes, fitted: Floats, held_out: Floats, tolerance: float, cheap: float
+) -> tuple[Nodes, float]:
     """Greedy non-negative least squares on the integrands `fitted` (F, K). Also gives the error.
 
     That is measured on `held_out` too. Where only those are missed, the worst join the fit, but
     never more than half. If the tolerance is out of reach, the best nodes found come back.
+    An integrand that is in neither set can be several times further off, so up to `cheap` nodes
+    are spent on a margin for that.
     """
     pool = np.arange(0, len(nodes), len(nodes) // _CANDIDATES + 1)
     rows, checks = (f[:, pool].T - f @ nodes.weights for f in (fitted, held_out))
@@ -44,7 +49,7 @@ def thin(nodes: Nodes, fitted: Floats, held_out: Floats, tolerance: float) -> tu
         error = float(max(own, 1.3 * misses.max(initial=0)))
         if error < best[1]:
             best = Nodes(nodes.points[pool[chosen]], shares), error
-        if error <= tolerance or len(chosen) >= _MOST:
+        if error <= tolerance / (_MARGIN if len(chosen) < cheap else 1) or len(chosen) >= _MOST:
             break
         if own < error / 3 and joinable.any():
             worst = np.argsort(misses * joinable)[-min(16, joinable.sum()) :]

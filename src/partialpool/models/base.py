@@ -135,8 +135,18 @@ class Model(ABC):
         return len(self.data.factors[term.factor])
 
     def ask(self, term: Term, groups: Index = slice(None)) -> Ask:
-        linear = self.data.own_values(term.factor, term.column, groups)
+        linear = self.data.own_values(term.factor, term.column, groups, self.data.reference)
         return Ask(linear, term.quantity, term.factor)
+
+    def taken_at(self, term: Term) -> str:
+        """Such as "year = 2017, arm = a": where predictors that differ within groups are held."""
+        data = self.data
+        held = [] if term.quantity == "sigma" else data.held_variables(term.factor, term.column)
+        return ", ".join(data.design.setting(v, data.reference.get(v, 0)) for v in held)
+
+    def off_zero(self, term: Term) -> bool:
+        """Whether any of those is held at its mean."""
+        return any(map(self.data.reference.get, self.data.held_variables(term.factor, term.column)))
 
     def ask_coefficients(self) -> Ask:
         """For the `integrated` coefficients."""
@@ -201,8 +211,8 @@ class Family(Model):
         """(J,) each group's estimate from its own rows; NaN where they don't determine it."""
 
     @abstractmethod
-    def unpooled(self, factor: int) -> list[Model]:
-        """Models in which this factor's groups share nothing. Between them they have its terms."""
+    def unpooled(self, factor: int) -> Model:
+        """The model in which this factor's groups share nothing."""
 
     @abstractmethod
     def complete(self) -> Model:

@@ -1,5 +1,7 @@
 """y ~ Binomial(n, proportion), proportion ~ Beta(alpha, beta)."""
 
+import math
+
 import numpy as np
 from scipy.special import expit
 
@@ -7,19 +9,21 @@ from partialpool.arrays import Floats
 from partialpool.models.conditionals import Beta
 from partialpool.models.conjugate import Conjugate, Tally
 from partialpool.models.counts import Counted
+from partialpool.models.defaults import Level
 from partialpool.models.special import log_multichoose
-from partialpool.spec.priors import Prior, default
 
 
 class BetaBinomial(Conjugate):
     counted = Counted(bounded=True)
     population = "Beta(alpha, beta), alpha + beta = 1 / dispersion²"
 
-    def default_priors(self, level: float) -> tuple[Prior, Prior, Prior]:
-        """Groups differ by about dispersion * sqrt(p (1 - p)), so rare events need a small one."""
-        spread = np.sqrt(expit(level) * expit(-level))
-        dispersion = default("half_normal", 1.5 * spread)
-        return default("logistic", 0, 1), default("normal", 0, 2.5), dispersion
+    def unit(self, level: Level) -> float:
+        """Groups differ by about dispersion * sqrt(p (1 - p)), so rare events need a small one.
+
+        Once groups differ, that must not bind: it would hold down the mean of a skewed population.
+        """
+        even = math.sqrt(expit(level.value) * expit(-level.value))
+        return super().unit(level) * even * (1 + 10 * level.spread)
 
     def tally(self) -> int:
         self.successes = Tally.of(self.pattern, self.y)

@@ -1,6 +1,7 @@
 """Coefficients as hyperparameters, for models that can't integrate them out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,8 +10,9 @@ from partialpool.data.design import INTERCEPT
 from partialpool.data.reduced import Reduced
 from partialpool.models.basis import Basis, whiten
 from partialpool.models.covariance import CENTRED
+from partialpool.models.defaults import CountDefaults, Level
 from partialpool.models.space import Parameter, Space
-from partialpool.spec.priors import Prior, Priors, default
+from partialpool.spec.priors import Prior, Priors
 
 
 class Coefficients:
@@ -21,18 +23,17 @@ class Coefficients:
         parameters: Sequence[Parameter],
         basis: Basis,
         guess: Floats,
-        defaults_on_gamma: bool = False,
+        centring: Floats | None = None,
     ) -> None:
+        """The priors are on `centring` @ the free coefficients; it is unit upper triangular."""
         self.parameters, self.basis, self.guess = list(parameters), basis, guess
         self.width = len(guess)
         self.axes = ["linear"] * self.width
         self.priors = [p.prior for p in parameters if p.prior and p.free]
+        centring = np.eye(self.width) if centring is None else centring
         # Each prior is on origins + rows @ gamma.
-        on_gamma = np.array(
-            [defaults_on_gamma and prior.default for prior in self.priors], dtype=bool
-        )
-        self.rows = np.where(on_gamma[:, None], np.eye(self.width), basis.transform[basis.free])
-        self.origins = np.where(on_gamma, 0, basis.origin[basis.free])
+        self.rows = centring @ basis.transform[basis.free]
+        self.origins = centring @ basis.origin[basis.free]
         self.log_slope = float(np.log(np.abs(np.diag(self.rows))).sum())
 
     def decode(self, u: Floats) -> tuple[Floats, Floats]:
@@ -81,28 +82,25 @@ class Coefficients:
 
 
 class CountCoefficients(Coefficients):
-    """With orthonormal columns `x` (free, R). A default prior is on gamma, so that neither a unit
-    nor an origin can change the fit."""
+    """With orthonormal columns `x` (free, R), and the `offset` that the known ones add."""
 
     def __init__(
-        self, data: Reduced, given: Priors, intercept: Prior, slope: Prior, level: float
+        self, data: Reduced, given: Priors, level: Level, defaults: CountDefaults | None = None
     ) -> None:
-        """`level` is a guess at the linear predictor; `intercept` is the default prior on its mean."""
         priors = [given.find(column.name, "coef", "coefficient") for column in data.design.fixed]
         basis, self.x = whiten(data, priors, data.row_weights)
         self.offset = data.offset + np.einsum("p,pr->r", basis.origin, data.linear.x)
-        one, offset = (
-            np.einsum("pr,r,r->p", self.x, a, data.row_weights) for a in (data.one, self.offset)
-        )
-        centres = np.zeros(len(priors))
-        centres[basis.free] = np.round(intercept.typical * one - offset, 9) + 0.0
-        parameters = []
-        for column, prior, centre in zip(data.design.fixed, priors, centres, strict=True):
-            usual, remark = slope, "per SD of its centred column"
-            if column.name == INTERCEPT:
-                usual, remark = intercept, CENTRED * (len(self.x) > 1)
-            usual = default(usual.kind, centre, usual.arguments[1])
-            parameters.append(
-                Parameter(column.name, prior or usual, "coef", "" if prior else remark)
-            )
-        super().__init__(parameters, basis, level * one - offset, defaults_on_gamma=True)
+        self.defaults = defaults or CountDefaults.of(data, level, basis, self.x, self.offset)
+        centring = np.eye(len(self.x))
+        parameters = [
+            Parameter(column.name, prior, "coef")
+            for column, prior in zip(data.design.fixed, priors, strict=True)
+        ]
+        for i, place in enumerate(np.flatnonzero(basis.free)):
+            prior = priors[place] or self.defaults.priors[i]
+            if prior.default:
+                centring[i] = self.defaults.centring[i]
+            remark = CENTRED * bool(centring[i, i + 1 :].any())
+            parameters[place] = replace(parameters[place], prior=prior, remark=remark)
+        guess = np.linalg.solve(basis.transform[basis.free], self.defaults.guess)
+        super().__init__(parameters, basis, guess, centring)

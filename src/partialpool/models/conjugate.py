@@ -25,9 +25,9 @@ from partialpool.models.counts import (
     ratio,
     repeat_statistic,
     separation_tails,
-    success_remarks,
     totals,
 )
+from partialpool.models.defaults import Level, scale_prior
 from partialpool.models.effects import (
     exchangeable_text,
     few_groups_notes,
@@ -38,7 +38,7 @@ from partialpool.models.effects import (
 from partialpool.models.joint_parts import EffectBlock, JointParts
 from partialpool.models.space import Parameter, Scale, Space
 from partialpool.models.special import log_multichoose
-from partialpool.spec.priors import Prior, Priors, known
+from partialpool.spec.priors import Priors, known
 from partialpool.spec.request import Request
 from partialpool.spec.syntax import show
 from partialpool.work import CHUNK, chunks, each
@@ -78,9 +78,9 @@ class Conjugate(Family):
     has_curves = False
     population: str  # its distribution, in symbols
 
-    @abstractmethod
-    def default_priors(self, level: float) -> tuple[Prior, Prior, Prior]:
-        """On the intercept, the other coefficients and the dispersion."""
+    def unit(self, level: Level) -> float:
+        """At WIDTH times this dispersion, the groups' logs have an SD of WIDTH."""
+        return 0.6
 
     @abstractmethod
     def tally(self) -> int:
@@ -114,18 +114,18 @@ class Conjugate(Family):
         self.general = "binomial" if self.counted.bounded else "poisson"
         self._check_shape()
         self.link_of_mean, self.heavier_family = self.counted.link, f" with family='{self.general}'"
-        level = self.counted.level(data)
-        intercept, slope, usual = self.default_priors(level)
-        self.coefficients = CountCoefficients(data, request.priors, intercept, slope, level)
+        level = Level.of(data, self.counted.bounded)
+        self.coefficients = CountCoefficients(data, request.priors, level)
         self.y, self.size = totals(data, 0)
-        prior = request.priors.find("dispersion", None, "scale") or usual
-        self.dispersion = Scale(Parameter("dispersion", prior), *self._guess(level))
+        prior = request.priors.find("dispersion", None, "scale") or scale_prior(self.unit(level))
+        self.dispersion = Scale(Parameter("dispersion", prior), *self._guess(level.value))
         self.space = Space([self.coefficients, self.dispersion])
         self.pinned = prior.known == 0
         self.terms = [Term(0, 0, self.counted.term, "response")]
         groups, self.pattern = data.same_covariates(0)
         rows = data.factors[0].example[groups]
         self.x, self.offset = self.coefficients.x[:, rows], self.coefficients.offset[rows]
+        self.base = data.at_reference(data.design.fixed)[:, None]
         self.cost = 2e-7 + 3e-8 * self.tally()
         self.constant = 0.0
         if len(self.y) < data.rows:
@@ -227,13 +227,10 @@ class Conjugate(Family):
         return [*self.space.parameters, Parameter("alpha", None), Parameter("beta", None)]
 
     def report(self, theta: Floats) -> Floats:
-        """alpha and beta are those of a group whose covariates are zero."""
+        """alpha and beta are those of a group whose covariates are at the reference point."""
         gamma, dispersion = self.space.split(theta)
-        base = np.array([[float(column.name == INTERCEPT)] for column in self.data.design.fixed])
         with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
-            shapes = self.shapes(
-                self.coefficients.predict(gamma, base.reshape(-1, 1)), dispersion**-2.0
-            )
+            shapes = self.shapes(self.coefficients.predict(gamma, self.base), dispersion**-2.0)
         return np.vstack([self.space.report(theta), np.hstack(shapes).T])
 
     def watch(self, theta: Floats) -> Floats:
@@ -261,10 +258,10 @@ class Conjugate(Family):
     def raw(self, term: Term, theta: Floats) -> Floats:
         return ratio(self.y, self.size)
 
-    def unpooled(self, factor: int) -> list[Model]:
-        return [
-            CountsUnpooled(self.request, self.data, self.counted, self.terms[0], self.y, self.size)
-        ]
+    def unpooled(self, factor: int) -> Model:
+        return CountsUnpooled(
+            self.request, self.data, self.counted, self.terms[0], self.y, self.size
+        )
 
     def complete(self) -> Model:
         given = Priors().replacing(self.coefficients.given_priors() | {"dispersion": known(0)})
@@ -279,7 +276,9 @@ class Conjugate(Family):
     def layers(self) -> Layers:
         value = f"{self.counted.term}[{plain(self.data.factors[0].name)}]"
         mean = f"{self.counted.link.name}(mean) = {predictor_text(self.data, effects=False)}"
-        remarks = [*own_value_remarks(self.data), *success_remarks(self.data)]
+        remarks = own_value_remarks(self.data)
+        if settings := [self.data.design.setting(*pair) for pair in self.data.reference.items()]:
+            remarks.append(f"alpha and beta are for {', '.join(map(plain, settings))}.")
         return Layers(
             observation_layer(self.data, self.counted, value),
             [(exchangeable_text(self.data, 0), f"{value} ~ {self.population}, {mean}")],

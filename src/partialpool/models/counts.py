@@ -31,15 +31,6 @@ class Counted:
     def term(self) -> str:
         return "proportion" if self.bounded else "rate"
 
-    def level(self, data: Reduced) -> float:
-        """The overall proportion or rate, on the link's scale."""
-        if not data.size.any():
-            raise InputError(
-                f"No row has any {'trials' if self.bounded else 'exposure'}. Check the data."
-            )
-        events = data.y.sum() + 0.5
-        return math.log(events / (data.size.sum() + self.bounded * (1 - events)))
-
     def unpooled(self, y: Floats, size: Floats) -> Conditional:
         """Under Beta(1, 1) or Gamma(1/2, 0)."""
         if self.bounded:
@@ -171,9 +162,12 @@ def observation_layer(data: Reduced, counted: Counted, value: str) -> tuple[str,
     return f"In each row, {name} counts events.", f"{name} ~ Poisson({'·'.join([*factors, value])})"
 
 
-def success_remarks(data: Reduced) -> list[str]:
+def success_notes(data: Reduced) -> list[str]:
+    """1 and true need no saying."""
     name, success = plain(show(data.design.formula.response)), data.design.coding.success
-    return [f"A success is {name} = {quoted(success)}."] if success else []
+    if success is None or success.lower() in ("1", "true"):
+        return []
+    return [f"A success is {name} = {quoted(success)}: every proportion is that of this outcome."]
 
 
 def count_notes(data: Reduced, counted: Counted, block: CountCoefficients) -> list[str]:

@@ -190,11 +190,12 @@ def covariances(
     centring: Centring,
     priors: Priors,
     usual: Prior,
+    steps: Floats,
     guesses: Sequence[tuple[float, float]],
 ) -> list[Covariance]:
     """A factor's blocks. `usual` is the default prior on an intercept's SD; its scale comes last.
 
-    `guesses` holds each SD's guess and blur.
+    A slope's is divided by its column's step. `guesses` holds each SD's guess and blur.
     """
     factor, blocks = data.factors[f], []
     for block in factor.effects.blocks:
@@ -205,11 +206,11 @@ def covariances(
         ]
         sds = [priors.find(name, "sd", "scale") for name in sd_names]
         cors = [priors.find(name, "cor", "correlation") for name in cor_names]
-        uncentre, spreads = centring.uncentre[block, block], centring.spreads[block]
+        uncentre = centring.uncentre[block, block]
         centred = len(names) > 1 and names[0] == INTERCEPT
         at_zero = centred and any(prior and not prior.default for prior in [sds[0], *cors])
         remark = CENTRED if centred and not at_zero else ""
-        units = np.linalg.norm(uncentre / spreads, axis=1) if at_zero else 1 / spreads
+        units = np.linalg.norm(uncentre / steps[block], axis=1) if at_zero else 1 / steps[block]
         scales = []
         for i, (name, prior, unit) in enumerate(zip(sd_names, sds, units, strict=True)):
             prior = prior or default(usual.kind, *usual.arguments[:-1], usual.arguments[-1] * unit)

@@ -142,24 +142,14 @@ def group_layers(
 
 def own_value_remarks(data: Reduced) -> list[str]:
     remarks = []
-    for f, factor in enumerate(data.factors):
+    for factor in data.factors:
         for t, term in enumerate(factor.effects.columns):
             inside = [c for c in data.design.fixed if factor.includes(t, c)]
             added = [c.name for c in inside if c.parts != term.parts]
             added += [f"the effect of its {data.factors[outer].name}" for outer in factor.enclosing]
-            own = {variable for variable, _ in term.parts} | factor.constant
-            others = [
-                f"{show(v)} at {'its base level' if v in data.design.coding.categorical else 'zero'}"
-                for v in data.design.formula.variables
-                if v not in own
-                and any(term.parts < c.parts and v in dict(c.parts) for c in data.columns)
-            ]
-            said = [f"includes {_few(added)}"] * bool(added) + [f"is for {_few(others)}"] * bool(
-                others
-            )
-            if said:
+            if added:
                 remarks.append(
-                    f"Each {plain(data.factors[f].name)}'s {plain(term.name)} {', and '.join(said)}."
+                    f"Each {plain(factor.name)}'s {plain(term.name)} includes {_few(added)}."
                 )
     return remarks
 

@@ -9,17 +9,12 @@ from partialpool.models.conjugate import Conjugate, Tally
 from partialpool.models.counts import Counted
 from partialpool.models.space import Scale
 from partialpool.models.special import log_multichoose
-from partialpool.spec.priors import Prior, default
 from partialpool.work import CHUNK, chunks
 
 
 class GammaPoisson(Conjugate):
     counted = Counted(bounded=False)
     population = "Gamma(alpha, beta), alpha = 1 / dispersion², mean = alpha / beta"
-
-    def default_priors(self, level: float) -> tuple[Prior, Prior, Prior]:
-        """At `level` the intercept's prior rises as rate^(1/2): half an event, as in Jeffreys's."""
-        return default("normal", level + 2, 2), default("normal", 0, 2.5), default("half_normal", 2)
 
     def tally(self) -> int:
         self.events = Tally.of(np.zeros_like(self.pattern), self.y)

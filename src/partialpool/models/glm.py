@@ -17,11 +17,11 @@ from partialpool.models.conditionals import IDENTITY, Exact, Link
 from partialpool.models.count_effect import Effect, Grouped
 from partialpool.models.counts import Counted, separation_tails
 from partialpool.models.covariance import Centring, covariances
+from partialpool.models.defaults import CountDefaults, Level, column_steps, scale_prior
 from partialpool.models.joint_parts import JointParts
 from partialpool.models.mixed import MixedModel
 from partialpool.models.mixtures import Mixed, choose, inner_weights, student_scales
 from partialpool.models.space import Scale
-from partialpool.spec.priors import Prior, default
 from partialpool.spec.request import Request
 from partialpool.work import CHUNK, chunks, each
 
@@ -32,33 +32,18 @@ class Glm(MixedModel):
     counted: Counted
     coefficients: CountCoefficients
 
-    def default_priors(self, level: float, rarer: int) -> tuple[Prior, Prior, Prior]:
-        """On the intercept, the other coefficients and an intercept's SD.
-
-        `rarer` counts the events, or the failures if those are fewer. The more there are, the
-        larger an SD the data can show, and the farther the median group may lie from `level`.
-        tests/default_coverage.py measures the result.
-        """
-        scale = min(round(2 * (1 + rarer / 10) ** 0.25, 1), 4.0)
-        intercept = (
-            default("logistic", 0, 1.5)
-            if self.counted.bounded
-            else default("normal", level + 2.5, scale + 0.5)
-        )
-        return intercept, default("normal", 0, 2.5), default("half_normal", scale)
-
-    def __init__(self, request: Request, data: Reduced) -> None:
+    def __init__(
+        self, request: Request, data: Reduced, defaults: CountDefaults | None = None
+    ) -> None:
         self.request, self.data, counted = request, data, self.counted
         self.link_of_mean = counted.link
-        self.level = level = counted.level(data)
-        rarer = (
-            min(data.y.sum(), data.size.sum() - data.y.sum()) if counted.bounded else data.y.sum()
-        )
-        intercept, slope, usual = self.default_priors(level, int(rarer))
-        self.coefficients = CountCoefficients(data, request.priors, intercept, slope, level)
+        self.level = Level.of(data, counted.bounded)
+        self.coefficients = CountCoefficients(data, request.priors, self.level, defaults)
         self.centrings = [Centring.of(data, f) for f in range(len(data.factors))]
         self.blocks = [
-            covariances(data, f, centring, request.priors, usual, self._guesses(f))
+            covariances(
+                data, f, centring, request.priors, scale_prior(1), self._steps(f), self._guesses(f)
+            )
             for f, centring in enumerate(self.centrings)
         ]
         self.terms = [
@@ -82,6 +67,9 @@ class Glm(MixedModel):
             )
             self.batch, self.inner_nodes = (64, 16) if request.effects_df else (1024, 1)
 
+    def _steps(self, f: int) -> Floats:
+        return column_steps(self.data, self.data.factors[f].effects.columns)
+
     def _guesses(self, f: int) -> list[tuple[float, float]]:
         """From the spread of the groups' own logits or logs."""
         codes, data = self.data.linear.codes[f], self.data
@@ -92,7 +80,7 @@ class Glm(MixedModel):
         variances = 1 / events + self.counted.bounded / rest
         blur = float(np.mean(1 / variances) ** -0.5)
         excess = np.average(
-            (np.log(events / rest) - self.level) ** 2 - variances, weights=1 / (variances + 1)
+            (np.log(events / rest) - self.level.value) ** 2 - variances, weights=1 / (variances + 1)
         )
         guess = math.sqrt(max(excess, min(blur, 1) ** 2 / math.sqrt(len(data.factors[f]) + 4)))
         return [(guess / spread, blur / spread) for spread in self.centrings[f].spreads]
@@ -223,7 +211,7 @@ class Glm(MixedModel):
         )
 
     def joint_parts(self) -> JointParts:
-        twin = type(self)(self.request, self.data)
+        twin = type(self)(self.request, self.data, self.coefficients.defaults)
         assert isinstance(twin, Family)
         return JointParts(twin, twin.coefficients, twin.effect_blocks(), self.counted.link)
 
@@ -264,14 +252,11 @@ class Glm(MixedModel):
         if self.link(ask).name != "log":
             return self.tail_bounds(unseen & (self.link(ask) is IDENTITY))
         bound = math.inf
-        for factor, scales in zip(self.data.factors, self.scales, strict=True):
-            for prior in (scale.prior for scale in scales):
-                # With many groups the far tail is beyond any range that a rule or a draw reaches.
-                if len(factor) < 30 and prior.known is None and math.isinf(prior.support[1]):
-                    bound = min(
-                        bound, 0.25 + 1 / prior.arguments[0] if prior.kind == "half_normal" else 0.5
-                    )
-        return np.where(unseen, 0.5 if self.request.effects_df else bound, np.inf)
+        for prior in (scale.prior for scales in self.scales for scale in scales):
+            if prior.known is None and math.isinf(prior.support[1]):
+                # More groups only add a power to the SD's tail, and the exponential outruns any.
+                bound = min(bound, 1 / prior.arguments[0] if prior.kind == "half_normal" else 0)
+        return np.where(unseen, 0 if self.request.effects_df else bound, np.inf)
 
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
         gamma = self.unpack(theta)[0]

@@ -3,16 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 from scipy import sparse
 from scipy.special import kl_div
 
-from partialpool.arrays import Floats, Ints, sum_by
-from partialpool.data.reduced import Linear
+from partialpool.arrays import Bools, Floats, Index, Ints
+from partialpool.data.reduced import Linear, Reduced
 from partialpool.models import inner
-from partialpool.models.base import Family, Layers, Model, Term
-from partialpool.models.count_effect import Grouped
+from partialpool.models.base import Ask, Family, Layers, Model, Term
 from partialpool.models.counts import (
     Counted,
     CountsUnpooled,
@@ -20,68 +20,69 @@ from partialpool.models.counts import (
     observation_layer,
     ratio,
     repeat_statistic,
-    success_remarks,
     totals,
 )
+from partialpool.models.covariance import Centring
 from partialpool.models.effects import few_groups_notes, predictor_text
 from partialpool.models.glm import Glm
+from partialpool.models.joint_parts import JointParts
+from partialpool.models.rough_fit import own_estimates
 from partialpool.models.space import Parameter
-from partialpool.spec.priors import Priors, known
+from partialpool.spec.priors import Priors, default, known
 
 _FLAT = 100.0  # an SD that stands for a flat prior, over the term's spread
 
 
 class _Family(Glm, Family):
-    def _shared(self, term: Term) -> list[int]:
-        """The fixed columns that are no part of a group's own value."""
-        factor = self.data.factors[term.factor]
-        return [
-            i for i, c in enumerate(self.data.design.fixed) if not factor.includes(term.column, c)
-        ]
+    def _shared(self, f: int) -> Bools:
+        """The fixed columns that are no part of a group's own terms."""
+        factor = self.data.factors[f]
+        terms = range(len(factor.effects.columns))
+        return np.array(
+            [not any(factor.includes(t, c) for t in terms) for c in self.data.design.fixed], bool
+        )
 
-    def _by_totals(self, term: Term) -> bool:
-        alone = len(self.data.factors[term.factor].effects.columns) == 1
-        return (
-            alone
-            and term.quantity == "response"
-            and not self._shared(term)
-            and not self.data.offset.any()
+    def _by_totals(self, f: int) -> bool:
+        own = [term.quantity for term in self.terms if term.factor == f]
+        return own == ["response"] and not self._shared(f).any() and not self.data.offset.any()
+
+    def _alone(self, f: int) -> Reduced:
+        """With one factor, whose terms form one block, so that all its slopes are centred."""
+        data, factor = self.data, self.data.factors[f]
+        effects = replace(factor.effects, blocks=(slice(0, len(factor.effects.columns)),))
+        return replace(
+            data,
+            linear=Linear(data.linear.x, (data.linear.z[f],), (data.linear.codes[f],)),
+            factors=(replace(factor, effects=effects, enclosing=()),),
         )
 
     def raw(self, term: Term, theta: Floats) -> Floats:
-        """The group's own maximum likelihood, with the shared slopes at their estimates."""
-        data, f = self.data, term.factor
-        if self._by_totals(term):
-            return ratio(*totals(data, f))
-        shared, z = self._shared(term), data.linear.z[f][term.column]
-        beta = self.coefficients.report(self.unpack(theta)[0])[shared, 0]
-        offset = data.offset + np.einsum("p,pr->r", beta, data.linear.x[shared])
-        codes, count = data.linear.codes[f], len(data.factors[f])
-        groups = Grouped.of(
-            data.linear.x[:0], offset, data.y, data.size, z, codes, count, self.counted.bounded
+        """From the maximum likelihood of all the group's own terms, given the shared slopes."""
+        data, f, bounded = self.data, term.factor, self.counted.bounded
+        events, size = totals(data, f)
+        if self._by_totals(f):
+            return ratio(events, size)
+        beta = self.coefficients.report(self.unpack(theta)[0])[:, 0]
+        centring, ask = Centring.of(self._alone(f), 0), self.ask(term).linear
+        z, wanted = (
+            centring.apply(z) / centring.spreads[:, None] for z in (data.linear.z[f], ask.z[f])
         )
-        found = np.empty((2, count))
-        inner.modes(
-            groups.at(np.zeros((1, 0)), 1.0),
-            1e-10 * self.centrings[f].spreads[term.column] ** 2,
-            found,
+        offset = data.offset + beta @ data.linear.x
+        value = beta @ ask.x + own_estimates(
+            z, offset, data.y, data.size, data.linear.codes[f], bounded, wanted
         )
-        # Where the counts push the effect one way only, the maximum is at infinity.
-        spare = data.size - data.y if self.counted.bounded else data.size
-        up, down = (sum_by(codes, data.y * (side > 0) + spare * (side < 0)) > 0 for side in (z, -z))
-        value = np.where(up, np.where(down, found[0], np.inf), np.where(down, -np.inf, np.nan))
-        if term.quantity == "response":
-            return self.counted.link.value(value)
-        return np.where(np.isfinite(value), value, np.nan)
+        if term.quantity != "response":
+            return np.asarray(value)
+        one_sided = ~self.counted.interior(events, size)
+        return np.where(one_sided, ratio(events, size), self.counted.link.value(value))
 
-    def unpooled(self, factor: int) -> list[Model]:
-        return [
-            CountsUnpooled(self.request, self.data, self.counted, term, *totals(self.data, factor))
-            if self._by_totals(term)
-            else _Unpooled(self, term, self._shared(term))
-            for term in self.terms
-            if term.factor == factor
-        ]
+    def unpooled(self, factor: int) -> Model:
+        if self._by_totals(factor):
+            (term,) = (term for term in self.terms if term.factor == factor)
+            return CountsUnpooled(
+                self.request, self.data, self.counted, term, *totals(self.data, factor)
+            )
+        return _Unpooled(self, factor)
 
     def complete(self) -> Model:
         priors = self.coefficients.given_priors()
@@ -96,7 +97,7 @@ class _Family(Glm, Family):
         groups, remarks = self.effect_layers()
         remarks.append(f"Coefficients and SDs are on the {link} scale.")
         symbols += f", {link}({value}) = {predictor_text(self.data)}"
-        return Layers((words, symbols), groups, [*remarks, *success_remarks(self.data)])
+        return Layers((words, symbols), groups, remarks)
 
     def notes(self, theta: Floats) -> list[str]:
         few = few_groups_notes(self.data, self.scales, self.request.method)
@@ -155,48 +156,56 @@ class Poisson(_Family):
     counted = Counted(bounded=False)
 
 
-class _Unpooled(Glm):
-    """One term's own values under independent priors, beside the shared slopes.
+class _Unpooled(_Family):
+    """A factor's own terms under independent priors, beside the shared slopes.
 
-    One more row in each group carries the prior: 1 of 2 is Beta(1, 1), and half an event in no
-    exposure is Gamma(1/2, 0).
+    One more row in each group carries the intercept's prior: 1 of 2 is Beta(1, 1), and half an
+    event in no exposure is Gamma(1/2, 0).
     """
 
-    def __init__(self, full: Glm, term: Term, shared: list[int]) -> None:
-        self.counted, data = full.counted, full.data
-        factor = data.factors[term.factor]
-        effects = replace(
-            factor.effects, columns=(factor.effects.columns[term.column],), blocks=(slice(0, 1),)
-        )
-        added = len(factor) * (term.quantity == "response")
+    def __init__(self, full: _Family, f: int) -> None:
+        self.counted, self.full, self.f = full.counted, full, f
+        data, block = full._alone(f), full.coefficients
+        self.shared = shared = full._shared(f)
+        # The groups' own terms take over the other columns, and with them a far origin's share.
+        self.share = np.linalg.lstsq(data.linear.x[~shared].T, data.linear.x[shared].T)[0].T
+        terms = [term for term in full.terms if term.factor == f]
+        rows = [full.data.linear, *(full.ask(t).linear for t in terms if t.quantity == "response")]
+        linear = self._own(Linear.concatenate(rows))
         events, size = (1.0, 2.0) if self.counted.bounded else (0.5, 1e-12 * data.size.mean())
 
         def padded(values: Floats, value: float) -> Floats:
-            return np.concatenate([values, np.full((*values.shape[:-1], added), value)], axis=-1)
+            return np.append(values, np.full(len(linear) - len(values), value))
 
-        z = padded(data.linear.z[term.factor][term.column : term.column + 1], 1)
-        codes = np.append(data.linear.codes[term.factor], np.arange(added))
         own = replace(
             data,
-            design=replace(data.design, fixed=tuple(data.design.fixed[i] for i in shared)),
-            linear=Linear(padded(data.linear.x[shared], 0), (z,), (codes,)),
+            design=replace(data.design, fixed=tuple(compress(data.design.fixed, shared))),
+            linear=linear,
             y=padded(data.y, events),
             size=padded(data.size, size),
+            variables={v: padded(values, values[0]) for v, values in data.variables.items()},
             offset=padded(data.offset, 0),
             count=padded(data.count, 0),
             one=padded(data.one, 1),
-            factors=(replace(factor, effects=effects, enclosing=()),),
         )
         names = {column.name for column in own.design.fixed}
-        priors = {
-            name: prior for name, prior in full.coefficients.given_priors().items() if name in names
-        }
-        priors["sd"] = known(_FLAT / full.centrings[term.factor].spreads[term.column])
-        request = replace(
-            full.request, priors=Priors().replacing(priors), method="bayes", effects_df=None
-        )
-        super().__init__(request, own)
-        self.terms = [replace(term, factor=0, column=0)]
+        priors = {name: prior for name, prior in block.given_priors().items() if name in names}
+        for scale, spread in zip(full.scales[f], Centring.of(data, 0).spreads, strict=True):
+            priors[scale.parameters[0].name] = default("known", _FLAT / spread)
+        given = Priors().replacing(priors | {"cor": default("known", 0)})
+        request = replace(full.request, priors=given, method="bayes", effects_df=None)
+        super().__init__(request, own, block.defaults.take(shared[block.basis.free]))
+
+    def _own(self, linear: Linear) -> Linear:
+        x = linear.x[self.shared] - self.share @ linear.x[~self.shared]
+        return Linear(x, (linear.z[self.f],), (linear.codes[self.f],))
+
+    def ask(self, term: Term, groups: Index = slice(None)) -> Ask:
+        full = self.full.ask(replace(term, factor=self.f), groups)
+        return Ask(self._own(full.linear), term.quantity, 0)
+
+    def joint_parts(self) -> JointParts:
+        return JointParts(self, self.coefficients, self.effect_blocks(), self.counted.link)
 
     def check(self, scales: Sequence[Sequence[Parameter]]) -> None:
         """The full model has passed, and these priors are its own."""

@@ -179,9 +179,13 @@ class Joint:
         }
         if block.columns is None or block.factor != max(spreads, key=spreads.__getitem__):
             return np.zeros((groups * q, basis.transform.shape[1])), np.zeros(groups * q)
+        # At their means, other predictors leave the groups' values independent of their slopes.
+        varying = {v for c in data.factors[block.factor].effects.columns for v, _ in c.parts}
+        means = data.held_at(data.mean_of)
+        at = {v: float(mean[0]) for v, mean in means.items() if v not in varying}
         printed = np.array(
             [
-                data.own_values(block.factor, t).x
+                data.own_values(block.factor, t, slice(None), at).x
                 for t in range(block.columns.start, block.columns.stop)
             ]
         )

@@ -16,6 +16,7 @@ from partialpool.models import lanes
 from partialpool.models.base import Answer, Ask, Family, Given, Layers, Model, Term
 from partialpool.models.conditionals import Exact, Normal
 from partialpool.models.covariance import covariances, factor_root
+from partialpool.models.defaults import scale_prior
 from partialpool.models.effects import (
     effect_rank,
     few_groups_notes,
@@ -67,15 +68,17 @@ class NormalModel(Family):
         ]
         self.prepared = prepared = prepared or NormalData.of(data, priors)
         self.centrings = prepared.centrings
-        usual = default("half_t", 3, 2.5 * prepared.spread)
+        usual = scale_prior(prepared.spread)
         self.noise = (
             None if self.known_errors else self._noise(given.find("sigma", None, "scale"), usual)
         )
         sigma = self.noise.guess if self.noise else 1.0
         if not prepared.spread:  # every response is the same, and sigma is known
-            usual = default("half_t", 3, 2.5 * sigma)
+            usual = scale_prior(sigma)
         self.blocks = [
-            covariances(data, f, centring, given, usual, prepared.guess_sds(f, sigma))
+            covariances(
+                data, f, centring, given, usual, centring.spreads, prepared.guess_sds(f, sigma)
+            )
             for f, centring in enumerate(prepared.centrings)
         ]
         self.space = Space(
@@ -253,8 +256,8 @@ class NormalModel(Family):
             each(lambda part: unpooled.estimate(self.ask(term, part).linear)[0], parts)
         )
 
-    def unpooled(self, factor: int) -> list[Model]:
-        return [NormalUnpooled(self.request, self.prepared, factor, self.noise, self.terms)]
+    def unpooled(self, factor: int) -> Model:
+        return NormalUnpooled(self.request, self.prepared, factor, self.noise, self.terms)
 
     def complete(self) -> Model:
         priors = {p.name: p.prior for p in self.integrated if p.prior}

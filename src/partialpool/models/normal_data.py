@@ -11,6 +11,7 @@ from partialpool.arrays import Floats
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.models.basis import Basis, triangular_root, whiten
 from partialpool.models.covariance import Centring
+from partialpool.models.defaults import response_spread
 from partialpool.models.projection import Projection, project
 from partialpool.models.solver import NoGroups, Solver
 from partialpool.models.tree import Tree
@@ -20,20 +21,6 @@ from partialpool.spec.priors import Prior
 def typical(values: Floats) -> float:
     """The median, of a subsample if there are many."""
     return float(np.median(values[:: len(values) // 20_000 + 1]))
-
-
-def response_spread(data: Reduced) -> float:
-    """The s of the default priors."""
-    y, weight = data.y - data.offset, 1 / data.rows
-    deviations = y - data.one * (np.einsum("r,r->", y, data.one) * weight)
-    variance = np.einsum("r,r->", deviations, deviations) / max(data.rows - 1, 1)
-    if data.design.formula.size is not None:
-        rows = (
-            data.size if data.rows == len(y) else np.repeat(data.size, data.count.astype(np.int64))
-        )
-        parted = np.partition(rows, len(rows) // 2)  # np.median is five times slower
-        variance += (1 / parted[len(rows) // 2] + 1 / parted[: (len(rows) + 1) // 2].max()) / 2
-    return math.sqrt(variance)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from partialpool.arrays import Floats, Ints
+from partialpool.arrays import Floats, Index, Ints
 from partialpool.models import lanes
 from partialpool.models.base import Answer, Ask, Family, Given, Layers, Model, Term
 from partialpool.models.conditionals import Exact
@@ -111,6 +111,9 @@ class Sampled(Family):
     def moment_bounds(self) -> Floats:
         return self.base.moment_bounds()
 
+    def ask(self, term: Term, groups: Index = slice(None)) -> Ask:
+        return self.base.ask(term, groups)
+
     def ask_effect(self, term: Term, groups: Ints, new: bool = False) -> Ask:
         return self.base.ask_effect(term, groups, new)
 
@@ -126,7 +129,7 @@ class Sampled(Family):
     def raw(self, term: Term, theta: Floats) -> Floats:
         return self.base.raw(term, theta)
 
-    def unpooled(self, factor: int) -> list[Model]:
+    def unpooled(self, factor: int) -> Model:
         return self.base.unpooled(factor)
 
     def complete(self) -> Model:

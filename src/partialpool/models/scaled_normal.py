@@ -203,9 +203,9 @@ class ScaledNormal(MixedModel, Family):
     def _own_noise_unpooled(self, terms: list[Term]) -> OwnNoiseUnpooled:
         return OwnNoiseUnpooled(self.request, self.plain.prepared, self.noise_factor, terms)
 
-    def unpooled(self, factor: int) -> list[Model]:
+    def unpooled(self, factor: int) -> Model:
         if self.request.own_noise and factor == self.noise_factor:
-            return [self._own_noise_unpooled(self.terms)]
+            return self._own_noise_unpooled(self.terms)
         return self.plain.unpooled(factor)
 
     def complete(self) -> Model:

@@ -9,7 +9,15 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from partialpool.analysis.findings import Diagnosis
 from partialpool.inference.result import Result
-from partialpool.present.summary import GROUP_KEY, accuracy_text, data_text, prior_rows, remarks
+from partialpool.present.summary import (
+    GROUP_KEY,
+    accuracy_text,
+    data_text,
+    places,
+    prior_rows,
+    remarks,
+    shown_groups,
+)
 from partialpool.present.text import cells, ends
 
 
@@ -47,13 +55,14 @@ def fit_context(result: Result, level: float, notes: Sequence[str]) -> dict[str,
         "population": table_context(result.population(level, "partial")),
         "remarks": remarks(result),
         "key": GROUP_KEY,
+        "places": places(result),
         "accuracy": accuracy_text(result.posterior.accuracy),
         "notes": notes,
     }
 
 
 def notebook(result: Result, notes: Sequence[str]) -> str:
-    groups = table_context(result.groups(0.95, "partial").drop("median"), 16)
+    groups = table_context(shown_groups(result, 0.95), 16)
     return render("notebook.html", **fit_context(result, 0.95, notes), groups=groups)
 
 

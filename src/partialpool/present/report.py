@@ -38,7 +38,7 @@ def _image(figure: Figure) -> str:
 
 def _curves(result: Result, factor: int, x: str, level: float) -> Figure:
     family = Curves.of(result.model.data, factor, x, None)
-    return curves.curves(result, family, None, False, None, level, None)
+    return curves.curves(result, family, None, None, None, level, None)
 
 
 def _drawings(result: Result, level: float) -> Iterator[Drawing]:
@@ -56,7 +56,9 @@ def _drawings(result: Result, level: float) -> Iterator[Drawing]:
         constant = data.factors[term.factor].constant
         moving = [x for x in numeric_columns(data) if Name(x) not in constant]
         if moving and model.has_curves:
-            caption = "Fitted curves. Any other predictor is the group's own, or at zero."
+            caption = (
+                "Fitted curves. Any other predictor is at the group's own mean, or its base level."
+            )
             yield partial(_curves, result, term.factor, moving[0], level), caption
     caption = "What the data say about the population, beside what was assumed."
     yield partial(population.hyperparameters, result, None, None), caption
@@ -76,7 +78,7 @@ def _group_rows(table: pl.DataFrame) -> pl.DataFrame:
     most = MOST_ROWS // len(parts)
     kept = [part if len(part) <= most else ends(part.sort("median"), most) for part in parts]
     obvious = [name for name in ("factor", "term") if table[name].n_unique() == 1]
-    return pl.concat(kept).drop("median", *obvious)
+    return pl.concat(kept).drop("median", "at", *obvious, strict=False)
 
 
 def _section(diagnosis: Diagnosis, table: pl.DataFrame, figure: Figure) -> dict[str, Any]:
@@ -91,7 +93,7 @@ def _largest_shifts(moved: Diagnosis) -> pl.DataFrame:
 def report(result: Result, notes: Sequence[str], level: float) -> str:
     model, table, checked = result.model, result.groups(level, "partial"), check(result)
     faults, priors = checked.notes if checked.flagged else [], None
-    if usual_alternatives(result.bayesian.model):
+    if usual_alternatives(result.bayesian):
         moved = sensitivity(result, None, level, _SLACK)
         priors = _section(moved, _largest_shifts(moved), findings.sensitivity(moved, None))
         if moved.flagged and not any("sensitivity()" in note for note in notes):

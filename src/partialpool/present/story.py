@@ -14,7 +14,7 @@ from partialpool.errors import plain, quoted
 from partialpool.inference.result import Result
 from partialpool.inference.tables import SUMMARY
 from partialpool.models.base import Term
-from partialpool.present.summary import data_text
+from partialpool.present.summary import data_text, places
 from partialpool.present.text import number
 from partialpool.spec.request import DEFAULT_TOLERANCE, NUTS_TOLERANCE
 from partialpool.spec.syntax import show
@@ -85,10 +85,7 @@ def findings(result: Result, level: float) -> list[str]:
     terms = [_of_term(result, term, level) for term in result.model.terms[:_MOST]]
     shared = " ".join(_of_coefficients(result, level))
     basis = f"This rests on {data_text(result)}. Ranges are {100 * level:g}% intervals."
-    if any(_is_baseline(result, term) for term in result.model.terms):
-        basis += (
-            " A baseline is the value with the rows' predictors at zero, or at their base level."
-        )
+    basis = " ".join([basis, *places(result)])
     if any(factor.constant for factor in result.model.data.factors):
         basis += " A typical or new group has the groups' average covariates."
     return [*terms, *filter(None, [shared]), basis]

@@ -4,10 +4,13 @@ import textwrap
 from collections.abc import Sequence
 from datetime import date, timedelta
 
+import polars as pl
+
 from partialpool.analysis.findings import Diagnosis
 from partialpool.errors import counted, plain
 from partialpool.inference.posterior import Accuracy
 from partialpool.inference.result import Result
+from partialpool.models.base import Term
 from partialpool.models.space import Parameter
 from partialpool.present.text import align, table_lines
 
@@ -103,16 +106,31 @@ def _model_lines(result: Result) -> list[str]:
     return [*lines, f"3. Population    {heading}", *(" " * 19 + line for line in priors)]
 
 
+def places(result: Result, terms: Sequence[Term] | None = None) -> list[str]:
+    """Where the groups' values are taken. It goes beside every table of them."""
+    model = result.model
+    return [
+        f"Each {plain(model.data.factors[term.factor].name)}'s {plain(term.name)} is taken at {plain(at, 300)}."
+        for term in (model.terms if terms is None else terms)
+        if (at := model.taken_at(term))
+    ]
+
+
+def shown_groups(result: Result, level: float) -> pl.DataFrame:
+    """Without `at`, which a sentence beside the table says once."""
+    return result.groups(level, "partial").drop("median", "at", strict=False)
+
+
 def _group_lines(result: Result, level: float, most: int | None) -> list[str]:
-    table = result.groups(level, "partial").drop("median", "sd")
-    lines = []
-    for (factor, term), part in table.partition_by("factor", "term", as_dict=True).items():
-        lines += [
-            "",
-            f"Each {plain(factor)}'s own {plain(term)}, with its {100 * level:g}% interval",
-        ]
-        shown = table_lines(part, most, hide=("factor", "term"))
-        lines += ["  " + line for line in shown]
+    model, lines = result.model, []
+    parts = shown_groups(result, level).drop("sd").partition_by("factor", "term")
+    for term, part in zip(model.terms, parts, strict=True):
+        factor, at = model.data.factors[term.factor].name, model.taken_at(term)
+        heading = (
+            f"Each {plain(factor)}'s own {plain(term.name)}{f' at {plain(at, 300)}' * bool(at)}"
+        )
+        lines += ["", *_wrapped(f"{heading}, with its {100 * level:g}% interval")]
+        lines += ["  " + line for line in table_lines(part, most, hide=("factor", "term"))]
     return [*lines, *_wrapped(GROUP_KEY, "  ")] if lines else []
 
 

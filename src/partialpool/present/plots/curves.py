@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from partialpool.analysis.asking import all_draws, find_group, shared_points
-from partialpool.analysis.crossing import crossing
+from partialpool.analysis.crossing import Threshold, crossing
 from partialpool.analysis.curves import Curves
 from partialpool.inference.result import Result
 from partialpool.present.plots.style import (
@@ -31,8 +31,8 @@ _PANELS, _DRAWS, _POINTS = 16, 1500, 300
 def curves(
     result: Result,
     family: Curves,
-    threshold: float | None,
-    relative: bool,
+    threshold: Threshold | None,
+    direction: str | None,
     groups: Sequence[object] | None,
     level: float,
     ax: Axes | None,
@@ -49,7 +49,7 @@ def curves(
     times = None
     if threshold is not None:
         times = (
-            crossing(result, family, threshold, relative, None, None, level)
+            crossing(result, family, threshold, direction, None, None, level)
             .select("lower", "median", "upper")
             .to_numpy()
         )
@@ -91,7 +91,8 @@ def curves(
                 label="data",
             )
             if times is not None and threshold is not None:
-                height = threshold * (middle[0] if relative else 1)
+                link = model.link_of_mean
+                height = float(link.value(threshold.height(link.working(middle[0]))))
                 panel.axhline(height, color=ACCENT, lw=0.7, ls="--", label="threshold")
                 panel.plot(
                     np.minimum(times[i, [0, 2]], 2 * end - start),

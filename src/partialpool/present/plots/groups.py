@@ -39,9 +39,9 @@ def _column(table: pl.DataFrame, name: str) -> Floats:
 
 def _names(result: Result, term: Term) -> tuple[str, str]:
     """Of the groups, and of the value."""
-    return label(result.model.data.factors[term.factor].name, 30), label(
-        value_name(result, term), 45
-    )
+    value, at = label(value_name(result, term), 45), result.model.taken_at(term)
+    factor = label(result.model.data.factors[term.factor].name, 30)
+    return factor, f"{value}\nat {label(at)}" if at else value
 
 
 def _keep_in_view(limits: Callable[..., object], main: Floats, others: Floats) -> None:

@@ -1,0 +1,162 @@
+"""From the scale of a transformed response, such as log(y), back to that of y itself."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial.hermite_e import hermegauss
+from scipy.special import ndtr
+
+from partialpool.arrays import Floats
+from partialpool.data.expressions import evaluate
+from partialpool.data.table import Coding
+from partialpool.errors import InputError, quoted
+from partialpool.models.base import Model
+from partialpool.spec.request import choice
+from partialpool.spec.syntax import Call, Chain, Name, Negative, Node, children, columns_of, show
+
+_RULES = [hermegauss(5), hermegauss(9)]  # the second reaches 4.5 SDs, and checks the first
+
+
+class _Step(NamedTuple):
+    forward: Callable[[Floats], Floats]
+    back: Callable[[Floats], Floats]
+    rises: bool = True
+
+
+def _line(slope: float, intercept: float) -> _Step:
+    return _Step(lambda y: slope * y + intercept, lambda x: (x - intercept) / slope, slope > 0)
+
+
+def _power(p: float) -> _Step:
+    """Only whole powers are defined for negative numbers."""
+
+    def raised(x: Floats, to: float) -> Floats:
+        return np.sign(x) * np.abs(x) ** to if p % 2 == 1 else np.maximum(x, 0) ** to
+
+    return _Step(lambda y: raised(y, p), lambda x: raised(x, 1 / p), p > 0)
+
+
+def _logarithm(base: float) -> _Step:
+    return _Step(lambda y: np.log(np.maximum(y, 0)) / math.log(base), lambda x: base**x, base > 1)
+
+
+def _exponential(base: float) -> _Step:
+    forward, back, rises = _logarithm(base)
+    return _Step(back, forward, rises)
+
+
+_FUNCTIONS = {
+    "I": [],
+    "log": [_logarithm(math.e)],
+    "log1p": [_line(1, 1), _logarithm(math.e)],
+    "exp": [_exponential(math.e)],
+    "sqrt": [_power(0.5)],
+}
+
+
+def _arithmetic(symbol: str, number: float, number_first: bool) -> list[_Step] | None:
+    if symbol in "+-":
+        sign = -1 if symbol == "-" else 1
+        return [_line(sign, number) if number_first else _line(1, sign * number)]
+    if not number:
+        return None
+    if symbol == "*":
+        return [_line(number, 0)]
+    if symbol == "/":
+        return [_power(-1), _line(number, 0)] if number_first else [_line(1 / number, 0)]
+    if number_first:
+        return [_exponential(number)] if 0 < number != 1 else None
+    return [_power(number)] if number % 2 else None  # a square has lost its sign
+
+
+def _steps(node: Node, coding: Coding) -> list[_Step] | None:
+    """From y to the node, where y is a column or a mix of several. None if there is no way back."""
+    inner = [i for i, child in enumerate(children(node)) if columns_of(child)]
+    if isinstance(node, Name) or len(inner) > 1:
+        return [] if isinstance(node, Name) or len(columns_of(node)) > 1 else None
+    parts = [_steps(children(node)[inner[0]], coding)]
+    if isinstance(node, Negative):
+        parts.append([_line(-1, 0)])
+    elif node in coding.constants:
+        origin, unit = coding.constants[node]
+        parts.append([_line(1 / unit, -origin / unit)])
+    elif isinstance(node, Call):
+        parts.append(_FUNCTIONS.get(node.function))
+    elif isinstance(node, Chain):
+
+        def number(constant: Node) -> float:
+            return float(evaluate(constant, {"": np.zeros(1)}, {})[0])
+
+        if i := inner[0]:
+            before = Chain(node.first, node.rest[: i - 1])
+            parts.append(_arithmetic(node.rest[i - 1][0], number(before), True))
+        parts += [_arithmetic(symbol, number(after), False) for symbol, after in node.rest[i:]]
+    return None if None in parts else [step for part in parts for step in part or ()]
+
+
+@dataclass(frozen=True)
+class Transform:
+    """Like a link: `working` is the model's scale, and `value` that of y."""
+
+    steps: Sequence[_Step]
+
+    @property
+    def rises(self) -> bool:
+        return sum(not step.rises for step in self.steps) % 2 == 0
+
+    def working(self, value: Floats) -> Floats:
+        with np.errstate(all="ignore"):
+            for step in self.steps:
+                value = step.forward(value)
+        return value
+
+    def value(self, x: Floats) -> Floats:
+        with np.errstate(all="ignore"):
+            for step in reversed(self.steps):
+                x = step.back(x)
+        return x
+
+    def summarise(
+        self, quantiles: Callable[[tuple[float, ...]], Floats], wanted: tuple[float, ...]
+    ) -> Floats:
+        """(2 + P, M), from quantiles on the model's scale.
+
+        A mean or SD that the far tail decides is infinite, as that of exp(Student-t) truly is.
+        """
+        levels = np.concatenate([wanted, *(ndtr(nodes) for nodes, _ in _RULES)])
+        values = self.value(quantiles(tuple(levels if self.rises else 1 - levels)))
+        asked, *parts = np.split(values, np.cumsum([len(wanted), len(_RULES[0][0])]))
+        moments = []
+        with np.errstate(all="ignore"):
+            for part, (_, weights) in zip(parts, _RULES, strict=True):
+                mean = np.average(part, 0, weights)
+                moments.append(np.array([mean, np.average((part - mean) ** 2, 0, weights) ** 0.5]))
+            settled = np.abs(moments[1] - moments[0]) <= [[0.02], [0.1]] * moments[0][
+                1
+            ] + 1e-12 * np.abs(mean)
+        return np.vstack([np.where(settled, moments[1], np.inf), asked])
+
+
+def transform_for(model: Model, scale: str | None, default: str | None = None) -> Transform | None:
+    """None where numbers are on the model's scale. Without a `default`, a user must choose."""
+    response = model.request.formula.response
+    scale = default if scale is None else choice("scale", scale, ("data", "model"))
+    if scale == "model" or model.request.observes != "measurements":
+        return None
+    steps = _steps(response, model.data.design.coding)
+    if steps == []:
+        return None
+    name, own = quoted(show(response)), quoted(" and ".join(columns_of(response)))
+    if steps is None:
+        raise InputError(
+            f"{name} can't be turned back into {own}. Say scale='model' to work in {name} itself."
+        )
+    if scale is None:
+        raise InputError(
+            f"The response is {name}, so say which scale the number is on: scale='data' for "
+            f"{own} itself, or scale='model' for {name}."
+        )
+    return Transform(steps)
