@@ -20,7 +20,7 @@ BIN := .venv/bin
 
 demo: .venv/.product
 	$(BIN)/partialpool fit examples/rat_tumours.csv "tumours | trials(rats) ~ (1 | experiment)" \
-		--family beta-binomial --prior "dispersion=flat"
+		--family beta-binomial --prior "Intercept=logistic(0, 1)" --prior "dispersion=flat"
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n auto

@@ -29,7 +29,10 @@ def schools():
 def rats():
     table = _example("rat_tumours")
     data = {"k": table["tumours"].astype(int), "n": table["rats"].astype(int), "g": np.arange(71)}
-    options = {"family": "beta-binomial", "priors": {"dispersion": "flat"}}
+    options = {
+        "family": "beta-binomial",
+        "priors": {"Intercept": "logistic(0, 1)", "dispersion": "flat"},
+    }
     return "k | trials(n) ~ (1 | g)", data, options
 
 

@@ -8,6 +8,6 @@ fit = pp.fit(
     "tumours | trials(rats) ~ (1 | experiment)",
     Path(__file__).with_name("rat_tumours.csv"),
     family="beta-binomial",
-    priors={"dispersion": "flat"},
+    priors={"Intercept": "logistic(0, 1)", "dispersion": "flat"},
 )
 print(fit)

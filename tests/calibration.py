@@ -23,6 +23,7 @@ import partialpool as pp
 
 DRAWS = 199
 LEVEL = 0.9
+WIDTHS = (1, 2, 0.5)  # the posterior itself, and two wrong ones that the checks must catch
 TOLERANCE = 0.05
 FALSE_ALARM = 0.001  # the chance that one scenario fails although its posterior is right
 
@@ -181,12 +182,15 @@ def per_group_noise(rng):
     return {"y": rng.normal(theta[g], own[g]), "g": g}, truth
 
 
-def replicate(name, method, index):
-    """The truth's ranks, whether the group table covers it, and whether the fit warned."""
+def replicate(name, method, tolerance, index):
+    """The truth's ranks, whether the group table covers it, and whether the fit warned.
+
+    There are ranks for each of WIDTHS: the posterior's spread about its median is so multiplied.
+    """
     simulate, formula, options = SCENARIOS[name]
     rng = np.random.default_rng([zlib.crc32(name.encode()), index])
     data, truth = simulate(rng)
-    options = {"tolerance": TOLERANCE, **options, "method": method, "seed": index}
+    options = {"tolerance": tolerance, **options, "method": method, "seed": index}
     if method != "bayes":
         del options["priors"]
     try:
@@ -195,11 +199,22 @@ def replicate(name, method, index):
             fit = pp.fit(formula, data, **options)
             draws, groups = fit.draws(DRAWS), fit.groups(LEVEL)
     except Exception as error:
-        error.add_note(f"In replicate({name!r}, {method!r}, {index}), on {data}")
+        error.add_note(f"In replicate({name!r}, {method!r}, {tolerance}, {index}), on {data}")
         raise
     for warning in caught:
-        print(f"replicate({name!r}, {method!r}, {index}): {warning.message}", file=sys.stderr)
-    ranks = {key: int((draws[key] < value).sum()) for key, value in truth.items()}
+        print(
+            f"replicate({name!r}, {method!r}, {tolerance}, {index}): {warning.message}",
+            file=sys.stderr,
+        )
+    ranks = {
+        width: {
+            key: int(
+                (width * (draws[key] - draws[key].median()) < value - draws[key].median()).sum()
+            )
+            for key, value in truth.items()
+        }
+        for width in WIDTHS
+    }
     covered = {
         key: row["lower"] <= truth[key] <= row["upper"]
         for row in groups.iter_rows(named=True)
@@ -210,7 +225,7 @@ def replicate(name, method, index):
 
 def judge(ranks, covered):
     """Checks on independent replicates, which share FALSE_ALARM equally."""
-    n, alpha = len(ranks), FALSE_ALARM / (2 * len(ranks[0]) + len(covered[0]))
+    n, alpha = len(ranks), FALSE_ALARM / (3 * len(ranks[0]) + len(covered[0]))
 
     def share(quantity, statistic, hits, expected):
         low, high = np.array(stats.binom.interval(1 - alpha, n, expected)) / n
@@ -224,16 +239,20 @@ def judge(ranks, covered):
         # The distance is nearly blind to the tails, where too narrow a posterior shows.
         outer = np.minimum(values, DRAWS - values) < (DRAWS + 1) // 20
         checks.append(share(key, "ranks: outer tenth", outer, 0.1))
+        # Neither of those sees too wide a posterior before some hundreds of replicates.
+        squares = np.mean(special.ndtri((values + 0.5) / (DRAWS + 1)) ** 2)
+        low, high = np.array(stats.chi2.interval(1 - alpha, n)) / n
+        checks.append(Check(key, "ranks: mean z^2", squares, low, high))
     return checks + [
         share(key, "interval: coverage", [c[key] for c in covered], LEVEL) for key in covered[0]
     ]
 
 
-def calibrate(name, replicates, method="bayes", run=map):
-    """The checks, and the number of fits that warned."""
-    results = run(partial(replicate, name, method), range(replicates))
+def calibrate(name, replicates, method="bayes", run=map, tolerance=TOLERANCE):
+    """The checks for each of WIDTHS, and the number of fits that warned."""
+    results = run(partial(replicate, name, method, tolerance), range(replicates))
     ranks, covered, warned = zip(*results, strict=True)
-    return judge(ranks, covered), sum(warned)
+    return {w: judge([r[w] for r in ranks], covered) for w in WIDTHS}, sum(warned)
 
 
 def failures(checks):
@@ -275,7 +294,8 @@ def main():
     unmet = 0
     with workers(arguments.processes) as run:
         for name, method in runs:
-            checks, warned = calibrate(name, arguments.replicates, method, run)
+            by_width, warned = calibrate(name, arguments.replicates, method, run)
+            checks = by_width[1]
             print(f"{name}, {method}: {arguments.replicates} replicates, {warned} warned")
             for c in checks:
                 bounds = f"({c.low:.3f} to {c.high:.3f}){'  outside' * bool(failures([c]))}"

@@ -5,19 +5,20 @@ import pytest
 from calibration import DRAWS, SCENARIOS, calibrate, failures, judge, too_narrow
 from scipy import stats
 
-REPLICATES = {"known-errors": 100, "raw-rows": 50}  # the cheap ones; 25 for the rest
-REPLICATES |= {"logistic": 15, "student-t": 8, "per-group-noise": 5}  # and the costly ones
+REPLICATES = 60  # a mean z^2 of 0.25, from twice the width, is then over 3 SEs below its bound
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_posterior_is_calibrated(name):
-    checks, warned = calibrate(name, REPLICATES.get(name, 25))
-    assert not failures(checks)
+def test_posterior_is_calibrated_and_a_wrong_width_would_show(name):
+    checks, warned = calibrate(name, REPLICATES, tolerance=0.25)
+    assert not failures(checks[1])
     assert not warned
+    assert failures(checks[2])
+    assert failures(checks[0.5])
 
 
 def test_plug_in_intervals_are_too_narrow():
-    assert too_narrow(calibrate("known-errors", 150, "ml")[0])
+    assert too_narrow(calibrate("known-errors", 150, "ml")[0][1])
 
 
 @pytest.mark.parametrize(

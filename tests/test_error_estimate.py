@@ -1,11 +1,17 @@
 """`fit.accuracy.error` is honest: the true error is rarely above it."""
 
+from dataclasses import replace
+
 import dense
+import dense_effects
 import numpy as np
+import pytest
 from dense import Counts, Truth
 from scipy import stats
+from scipy.special import expit
 
 import partialpool as pp
+from partialpool.inference.tables import term_summaries
 
 SD = "sd(Intercept|g)"
 
@@ -101,3 +107,70 @@ def test_importance_sampling():
 def test_polynomial_rule():
     problems = (slope_problem(seed, 500 * (1 + seed)) for seed in range(FEW))
     assert len(found := misses(problems, "polynomial")) <= ALLOWED, found
+
+
+def test_emulator():
+    """Many groups whose slopes do not differ: the density is costly, and far from normal."""
+
+    def problem(seed):
+        rng, x = np.random.default_rng(seed), np.linspace(-1, 1, 4)
+        y = rng.normal(rng.normal(0, 1, (300 + 50 * seed, 1)), 0.7, (300 + 50 * seed, 4))
+        data, model = dense.panel(y, x, coefficients=dict.fromkeys(["Intercept", "x"], (0, 4)))
+        priors = {SD: scale_prior(rng, 3), "sd(x|g)": "half_normal(1)", "sigma": 0.7}
+        priors["cor(Intercept,x|g)"] = "lkj(2)"
+        fit = pp.fit("y ~ x + (x | g)", data, priors=priors | {"coef": "normal(0, 4)"}, seed=seed)
+        return fit, Truth(model, priors)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("partialpool.integrate.choose._EMULATOR_FROM", 0)
+        found = misses(map(problem, range(FEW)), "importance sampling on a polynomial")
+    assert len(found) <= ALLOWED, found
+
+
+def inner_problem(seed, family, df):
+    """Groups of very unequal size, under an SD that they hardly settle."""
+    rng, groups = np.random.default_rng(seed), 6
+    n, eta = np.ceil(rng.lognormal(2, 1, groups)), rng.normal(-1, rng.choice([0.2, 1]), groups)
+    k = {
+        "binomial": rng.binomial(n.astype(int), expit(eta)),
+        "poisson": rng.poisson(n * np.exp(eta)),
+        "normal": rng.normal(eta, n / 8),
+    }[family]
+    term, n = {"binomial": ("trials", n), "poisson": ("exposure", n), "normal": ("se", n / 8)}[
+        family
+    ]
+    priors = {"Intercept": -1, SD: f"half_normal({rng.uniform(0.5, 1.5)})"}
+    data, effects = {"k": k, "n": n, "g": np.arange(groups)}, f"student_t({df})" if df else "normal"
+    fit = pp.fit(f"k | {term}(n) ~ (1 | g)", data, priors=priors, effects=effects)
+    model = dense_effects.OneEffect(family, k, n, data["g"], {"Intercept": 1}, df=df)
+    return fit, dense_effects.Truth(model, priors, size=61)
+
+
+@pytest.mark.parametrize(
+    ("family", "df"), [("binomial", None), ("poisson", None), ("poisson", 4), ("normal", 4)]
+)
+def test_inner_rules(family, df):
+    problems = (inner_problem(seed, family, df) for seed in range(FEW))
+    assert len(found := misses(problems, "quadrature")) <= ALLOWED, found
+
+
+@pytest.mark.parametrize("kind", ["student_t(4)", "binomial", "beta-binomial"])
+def test_the_estimate_holds_for_groups_that_were_not_probed(kind):
+    """Against the same table on all the nodes. A few large groups among small ones are hardest."""
+    over = 0
+    for seed in range(FEW):
+        rng, g = np.random.default_rng(seed), np.arange(40 if kind == "student_t(4)" else 200)
+        n, u = np.ceil(rng.lognormal(2, 2, len(g))), rng.normal(-2, 0.3, len(g))
+        if kind == "student_t(4)":
+            data = {"y": rng.normal(u, 3 / n**0.5), "s": 3 / n**0.5, "g": g}
+            fit = pp.fit("y | se(s) ~ (1 | g)", data, effects=kind)
+        else:
+            data = {"k": rng.binomial(n.astype(int), expit(u)), "n": n, "g": g}
+            fit = pp.fit("k | trials(n) ~ (1 | g)", data, family=kind)
+        thinned, levels = fit._result.posterior, (0.025, 0.975, 0.05, 0.95)
+        whole = replace(thinned, table_nodes=thinned.integral.nodes)
+        found, expected = (term_summaries(p, levels)[0][:-1] for p in (thinned, whole))
+        over += (
+            np.abs(found - expected) / (expected[5] - expected[4]) * 3.29
+        ).max() > fit.accuracy.error
+    assert over <= ALLOWED

@@ -1,5 +1,8 @@
 """pp.study against the textbook's figures, and pp.simulate against each family's moments."""
 
+import os
+import time
+
 import numpy as np
 import polars as pl
 import pytest
@@ -8,6 +11,7 @@ from scipy import stats
 from scipy.special import expit
 
 import partialpool as pp
+from partialpool.analysis.study import _replicate
 from partialpool.processes import in_processes
 
 SLOPES = "slope | se(se) ~ (1 | cell)"
@@ -74,18 +78,37 @@ def test_result_2_twelve_cells():
     assert short["rmse_error"] == pytest.approx(ERRORS[0] / np.sqrt(4000), rel=0.15)
 
 
-def test_a_study_is_seeded_and_ignores_the_number_of_workers(monkeypatch):
-    def run(threads, replicates, seed):
-        monkeypatch.setenv("PARTIALPOOL_THREADS", threads)
-        return pp.study(SLOPES, TWELVE, TRUTH, replicates=replicates, seed=seed).table
+def test_a_study_is_seeded():
+    def run(seed):
+        return pp.study(SLOPES, TWELVE, TRUTH, replicates=2, seed=seed).table
 
-    assert run("1", 80, 1).equals(run("2", 80, 1))
-    assert not run("1", 2, 1).equals(run("1", 2, 2))
+    assert run(1).equals(run(1))
+    assert not run(1).equals(run(2))
 
 
-def test_workers_return_results_in_order(monkeypatch):
+def whose(plan, number):
+    """A study's replicate. The caller dawdles, so that a live worker is sure to get some."""
+    time.sleep(0.1 * (os.getpid() == plan[0] and not plan[1].exists()))
+    found = _replicate(plan[2], number)
+    if os.getpid() != plan[0]:
+        plan[1].touch()
+    return os.getpid(), found
+
+
+def test_workers_do_their_share_of_a_study(monkeypatch, tmp_path):
+    pids = []
+
+    def spied(function, plan, numbers):
+        done = in_processes(whose, (os.getpid(), tmp_path / "started", plan), numbers)
+        pids.extend(pid for pid, _ in done)
+        return [found for _, found in done]
+
+    monkeypatch.setenv("PARTIALPOOL_THREADS", "1")
+    alone = pp.study(SLOPES, TWELVE, TRUTH, replicates=200).table
     monkeypatch.setenv("PARTIALPOOL_THREADS", "2")
-    assert in_processes(pow, 2, range(100)) == [2**i for i in range(100)]
+    monkeypatch.setattr("partialpool.analysis.study.in_processes", spied)
+    assert pp.study(SLOPES, TWELVE, TRUTH, replicates=200).table.equals(alone)
+    assert len(set(pids)) == 2
 
 
 def test_the_truth_may_come_from_a_fit():

@@ -215,8 +215,8 @@ def test_extra_variation_is_in_the_notes():
 
 @pytest.mark.parametrize("name", check_power.FAULTS)
 def test_a_planted_fault_is_found(name):
-    """A short run, which fails only if the power is surely too low."""
-    assert check_power.found(name, 6) >= stats.binom.ppf(0.002, 6, check_power.LEAST_POWER)
+    """A check with the promised power passes 99 times in 100; one with 40% fails 9 times in 10."""
+    assert check_power.found(name, 20) >= stats.binom.ppf(0.01, 20, check_power.LEAST_POWER)
 
 
 def test_sound_data_rarely_raise_an_alarm():

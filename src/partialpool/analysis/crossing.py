@@ -36,7 +36,7 @@ class Threshold:
         if not isinstance(value, Real) or not math.isfinite(value):
             raise InputError("The threshold must be a finite number.")
         transform = transform_for(model, scale, "data" if relative else None)
-        return cls(value, relative, transform or model.link_of_mean)
+        return cls(float(value), relative, transform or model.link_of_mean)
 
     def height(self, first: Floats) -> Floats:
         """On the curves' scale, given their values at the start."""

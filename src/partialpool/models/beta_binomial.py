@@ -20,10 +20,9 @@ class BetaBinomial(Conjugate):
     def unit(self, level: Level) -> float:
         """Groups differ by about dispersion * sqrt(p (1 - p)), so rare events need a small one.
 
-        Once groups differ, that must not bind: it would hold down the mean of a skewed population.
+        Once groups differ it must not bind: it would hold down a skewed population's mean.
         """
-        even = math.sqrt(expit(level.value) * expit(-level.value))
-        return super().unit(level) * even * (1 + 10 * level.spread)
+        return 0.6 * math.sqrt(expit(level.value) * expit(-level.value)) * (1 + 10 * level.spread)
 
     def tally(self) -> int:
         self.successes = Tally.of(self.pattern, self.y)

@@ -79,8 +79,8 @@ class Conjugate(Family):
     population: str  # its distribution, in symbols
 
     def unit(self, level: Level) -> float:
-        """At WIDTH times this dispersion, the groups' logs have an SD of WIDTH."""
-        return 0.6
+        """At WIDTH times 0.6, the groups' logs have an SD of WIDTH."""
+        return 0.6 * (1 + level.spread)
 
     @abstractmethod
     def tally(self) -> int:
@@ -117,7 +117,9 @@ class Conjugate(Family):
         level = Level.of(data, self.counted.bounded)
         self.coefficients = CountCoefficients(data, request.priors, level)
         self.y, self.size = totals(data, 0)
-        prior = request.priors.find("dispersion", None, "scale") or scale_prior(self.unit(level))
+        prior = request.priors.find("dispersion", None, "scale") or scale_prior(
+            self.unit(level), on_link=True
+        )
         self.dispersion = Scale(Parameter("dispersion", prior), *self._guess(level.value))
         self.space = Space([self.coefficients, self.dispersion])
         self.pinned = prior.known == 0

@@ -179,8 +179,8 @@ def count_notes(data: Reduced, counted: Counted, block: CountCoefficients) -> li
         ]
     if names := separated(data, counted, block):
         return [
-            f"Separation: some values of {listing(names)} go with one outcome only, so the data give "
-            "the effect's sign but no limit on its size. The prior keeps it finite; state your own."
+            f"Separation: some values of {listing(names)} go with one outcome only, so the data limit "
+            "the effect on one side. The other end of its interval comes from the prior; state your own."
         ]
     return []
 

@@ -1,8 +1,7 @@
 """The one rule for default priors: each is WIDTH units wide. docs/priors.md states it for users.
 
-The unit is 1 on a logit or log scale, and the response's spread otherwise. A scale's prior has a
-heavy tail, so the data can overrule it. A coefficient's is normal, so it is widened instead,
-wherever a rough fit finds more than a unit.
+On a logit or log scale the prior is normal, and its unit is 1 or, if that is larger, a rough
+estimate of the parameter itself. For measurements the unit is the response's spread.
 """
 
 import math
@@ -21,11 +20,13 @@ from partialpool.spec.priors import Prior, default
 from partialpool.spec.syntax import Node, columns_of
 
 WIDTH = 2.5
+_MORE = 15  # chosen by tests/default_coverage.py
 _ROUNDS = 50  # of reweighting, at most
 
 
-def scale_prior(unit: float) -> Prior:
-    return default("half_t", 3, WIDTH * unit)
+def scale_prior(unit: float, on_link: bool = False) -> Prior:
+    """Groups that are all or nothing push an SD of logits without end, so its tail must be light."""
+    return default("half_normal", WIDTH * unit) if on_link else default("half_t", 3, WIDTH * unit)
 
 
 def response_spread(data: Reduced) -> float:
@@ -50,7 +51,7 @@ def response_spread(data: Reduced) -> float:
 class Level:
     """The overall logit or log of some counts, and the SD of the groups' own about it.
 
-    `centre`, that of the intercept's prior, is the level with ten events more. Where events are
+    `centre`, that of the intercept's prior, is the level with _MORE events. Where events are
     few the prior then adds about half of one, as Jeffreys's does, and keeps upper limits honest.
     """
 
@@ -89,7 +90,7 @@ class Level:
         if bounded:
             own *= (size * rest + 0.5) / (size - y + 0.5)
         spread = float(np.log(own).std(ddof=1)) if len(own) > 1 else 0.0
-        centre = math.log((events + 10) / (total * rest + 10 * bounded))
+        centre = math.log((events + _MORE) / (total * rest + _MORE * bounded))
         return cls(math.log(mean / rest), centre, spread, bounded)
 
 
@@ -143,6 +144,7 @@ class CountDefaults:
     priors: list[Prior]
     centring: Floats
     guess: Floats  # of beta
+    unit: float  # of the groups' SDs
 
     @classmethod
     def of(
@@ -164,11 +166,11 @@ class CountDefaults:
             return _net_of_lower((own @ np.linalg.inv(to_beta)).T, made_of, levels), one, known
 
         centring, one, known = centred(data.row_weights)
-        gamma, sizes = level.value * one - known, np.zeros(len(columns))
+        gamma, sizes, sd = level.value * one - known, np.zeros(len(columns)), 1.0
         if not intercept.all():
             # In the rough fit the priors are Cauchy, and the intercept's is all but flat.
             rows = (centring @ to_beta) * np.where(intercept, 0.1, steps)[:, None] / WIDTH
-            gamma, information = rough_fit(data, level.bounded, x, offset, rows, gamma)
+            gamma, information, sd = rough_fit(data, level.bounded, x, offset, rows, gamma)
             centring, one, known = centred(information + 1e-20 * information.max())
             sizes = np.abs(centring @ to_beta @ (gamma - level.value * one + known))
         centres = np.round(centring @ to_beta @ (level.centre * one - known) * steps, 6) / steps
@@ -176,8 +178,8 @@ class CountDefaults:
         priors = [
             default("normal", c + 0.0, WIDTH * unit) for c, unit in zip(centres, units, strict=True)
         ]
-        return cls(priors, centring, to_beta @ gamma)
+        return cls(priors, centring, to_beta @ gamma, max(1.0, level.spread, sd))
 
     def take(self, kept: Bools) -> "CountDefaults":
         priors = [prior for prior, keep in zip(self.priors, kept, strict=True) if keep]
-        return CountDefaults(priors, self.centring[np.ix_(kept, kept)], self.guess[kept])
+        return CountDefaults(priors, self.centring[np.ix_(kept, kept)], self.guess[kept], self.unit)

@@ -42,7 +42,13 @@ class Glm(MixedModel):
         self.centrings = [Centring.of(data, f) for f in range(len(data.factors))]
         self.blocks = [
             covariances(
-                data, f, centring, request.priors, scale_prior(1), self._steps(f), self._guesses(f)
+                data,
+                f,
+                centring,
+                request.priors,
+                scale_prior(self.coefficients.defaults.unit, on_link=True),
+                self._steps(f),
+                self._guesses(f),
             )
             for f, centring in enumerate(self.centrings)
         ]

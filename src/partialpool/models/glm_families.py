@@ -72,7 +72,7 @@ class _Family(Glm, Family):
             z, offset, data.y, data.size, data.linear.codes[f], bounded, wanted
         )
         if term.quantity != "response":
-            return np.asarray(value)
+            return np.where(np.isfinite(value), value, np.nan)
         one_sided = ~self.counted.interior(events, size)
         return np.where(one_sided, ratio(events, size), self.counted.link.value(value))
 

@@ -22,8 +22,8 @@ def _derivatives(eta: Floats, y: Floats, size: Floats, bounded: bool) -> tuple[F
 
 def rough_fit(
     data: Reduced, bounded: bool, x: Floats, offset: Floats, rows: Floats, start: Floats
-) -> tuple[Floats, Floats]:
-    """The coefficients of x (p, R) at their mode, and each row's information there.
+) -> tuple[Floats, Floats, float]:
+    """The coefficients of x (p, R) at their mode, each row's information there, and the groups' SD.
 
     Each of rows @ (coefficients - start) has a standard Cauchy prior, as in Gelman, Jakulin, Pittau
     and Su (2008). The finest factor has an intercept, so that its groups can't hide a slope.
@@ -59,7 +59,7 @@ def rough_fit(
             break
         if data.factors:  # MacKay's update
             variance = max(effects @ effects / (1 - 1 / (variance * own)).sum(), 1.0)
-    return gamma, information
+    return gamma, information, variance**0.5
 
 
 def own_estimates(
@@ -67,7 +67,8 @@ def own_estimates(
 ) -> Floats:
     """(J,): asks (q, J) times each group's maximum-likelihood coefficients of z (q, R).
 
-    NaN where the group's rows don't determine that. The columns should be of size one or so.
+    Infinite where the rows push that without end, and NaN where they say nothing of it. The
+    columns should be of size one or so.
     """
     (q, groups), found = asks.shape, np.zeros(asks.shape)
     variance = np.full(groups, np.inf)
@@ -96,4 +97,7 @@ def own_estimates(
         found[:, active] += share * step
         active[active] = np.einsum("qj,qj->j", gradient, step) > 1e-9
     determined = variance < 1e6 * np.einsum("qj,qj->j", asks, asks)
-    return np.where(determined, np.einsum("qj,qj->j", asks, found), np.nan)
+    value = np.einsum("qj,qj->j", asks, found)
+    return np.where(
+        determined, value, np.where(np.abs(value) > 12, np.copysign(np.inf, value), np.nan)
+    )
