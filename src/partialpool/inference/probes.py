@@ -225,7 +225,9 @@ class Probes:
     def thinned(self, nodes: Nodes, values: int, tolerance: float) -> tuple[Nodes, float]:
         """Few nodes for a table of so many `values`, and the error that this adds."""
         work = len(nodes) * values * self.model.inner_nodes
-        if len(nodes) == 1 or work < _WORTH_THINNING:
+        # An inner rule's tails are the hardest to thin, and a small table costs no more than probes.
+        small = self.model.inner_nodes > 1 and values <= 2 * sum(len(a.linear) for a in self.asks)
+        if len(nodes) == 1 or work < _WORTH_THINNING or small:
             return nodes, 0.0
         rows = self.influence(nodes)
         kept_back = np.concatenate([np.zeros(0, bool), *(np.tile(h, 8) for h in self.held_out)])

@@ -56,4 +56,4 @@ def thin(
             joinable[worst] = False
             rows = np.hstack([rows, checks[:, worst]])
             squares += np.einsum("kf,kf->k", checks[:, worst], checks[:, worst])
-    return best
+    return best[0], max(best[1], min(_MARGIN * best[1], tolerance))
