@@ -35,11 +35,21 @@ DATA = pl.DataFrame(
         "gaps": np.where(np.arange(360) % 50 == 0, np.nan, rng.normal(size=360)),
     }
 ).cast(dict.fromkeys(["g", "h", "t", "x", "k", "n"], pl.Int32))
+MOMENT = pl.col("day").cast(pl.Datetime("us")) + pl.duration(minutes="x")
+DATA = DATA.with_columns(
+    written=MOMENT.dt.to_string("%d %b %Y %I:%M %p +01:00"),
+    zoned=MOMENT.dt.replace_time_zone("UTC").dt.convert_time_zone("Asia/Seoul"),
+    elapsed=pl.format("{} days 0{}:30:00", "h", "n"),
+    german=pl.format("{},5", "x"),
+)
 MODELS = [
     ("y ~ t + (t | cell.id)", {"method": "reml"}),
     ("y ~ scale(x) * kind + I(x * x) + (1 | g)", {}),
     ("wide ~ x + (1 | g)", {}),
     ("y | se(sqrt(n)) ~ day + (1 | g) + (1 | h)", {}),
+    ("y ~ written + elapsed + (1 | g)", {}),
+    ("y ~ zoned + log10(german) + (1 | day)", {}),
+    ("y ~ poly(x, 3) + I(kind == 'hot' & n > 2) + pmax(sin(pi * x / 9), 0) + (1 | g)", {}),
     ("k | trials(n) ~ (1 | g)", {"family": "beta-binomial"}),
     ("kind ~ log1p(x) + (1 | g)", {"family": "binomial", "method": "ml"}),
 ]
@@ -62,7 +72,7 @@ def frame(request, tmp_path_factory):
     pattern = str(folder / "*.parquet")
     if request.param == "glob":
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("partialpool.data.files._IN_MEMORY_ROWS", 0)
+            patch.setattr("partialpool.data.read.parquet.IN_MEMORY_ROWS", 0)
             yield pattern
     elif request.param == "duckdb":
         yield duckdb.connect().read_parquet(pattern)

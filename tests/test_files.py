@@ -5,7 +5,9 @@ import gzip
 import io
 import subprocess
 import sys
+import warnings
 import zipfile
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import pandas as pd
@@ -17,6 +19,8 @@ from python_calamine import CalamineWorkbook
 
 import partialpool as pp
 from partialpool.cli.main import main
+from partialpool.data.reduce import reduce
+from partialpool.spec.request import make_request
 
 FORMULA, KNOWN = "load ~ hours + (1 | cell)", {"sd": 300, "sigma": 50}
 rng = np.random.default_rng(0)
@@ -86,26 +90,167 @@ def test_saved_forms(form, tmp_path):
     assert fitted(saved(tmp_path, FORMS[form])).equals(fitted(CLEAN))
 
 
+@contextmanager
+def as_if_large(block):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("partialpool.data.read.text.BLOCK", block)
+        patch.setattr("partialpool.data.read.grid.IN_MEMORY_BYTES", 0)
+        yield
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_saved_forms_when_streamed(form, tmp_path):
+    with as_if_large(20):
+        assert_same(fitted(saved(tmp_path, FORMS[form])), fitted(CLEAN), 1e-6)
+
+
+HARMLESS = [  # to a line of cell, hours, load and a remark
+    lambda line: line + '5" pipe',
+    lambda line: line + '"two\nlines, and ""more"""',
+    lambda line: line + "25°C",
+    lambda line: line + ",,",
+    lambda line: line.removesuffix(","),
+    lambda line: line + "\n",
+    lambda line: line + "\n,,,",
+    lambda line: line + "\ncell,hours,load,remark",
+    lambda line: '"' + line.replace(",", '", "', 2).removesuffix(",") + '"',
+    lambda line: " " + line.replace(",", " , "),
+]
+HARMFUL = [
+    lambda line: line + "a,b",
+    lambda line: line + '"open',
+    lambda line: line.replace(".", "..", 1),
+    lambda line: line + "\nc9,1,",
+    lambda line: line + "\nlone",
+]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_size_changes_no_result_and_no_message(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    body = [line + "," for line in lines().splitlines()[1:]]
+    for row in rng.choice(len(body), 5, replace=False):
+        body[row] = rng.choice(HARMLESS + HARMFUL * (seed % 2))(body[row])
+    text = "\n".join(["A title", "cell,hours,load,remark", *body, *["", "A footnote"][: seed % 3]])
+    text = text.replace("\n", rng.choice(["\n", "\r\n", "\r"]))
+    path = saved(tmp_path, text.encode(rng.choice(["utf-8", "utf-16", "cp1252"])))
+
+    def outcome():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                table = fitted(path).select("group", "n", pl.col("mean").round(5))
+            except pp.InputError as error:
+                return str(error)
+        return table.rows(), [str(warning.message) for warning in caught]
+
+    small = outcome()
+    with as_if_large(int(rng.integers(1, 60))):
+        assert outcome() == small
+    if seed % 2 == 0:
+        assert small == (fitted(CLEAN).select("group", "n", pl.col("mean").round(5)).rows(), [])
+
+
+def test_a_message_counts_the_lines_inside_a_cell(tmp_path):
+    text = 'cell,hours,load,remark\na,1,2,"x\ny"\n\na,2,oops,\n'
+    with pytest.raises(pp.InputError, match=r"row 2 \(line 5 "):
+        fitted(saved(tmp_path, text))
+
+
+def totalled(label, grand=False):
+    rows = []
+    for start in range(0, 9, 3):
+        own = ROWS[start : start + 3]
+        rows += own + [(label.format(own[0][0]), 0, round(sum(r[2] for r in own), 2))] * (not grand)
+    return lines(rows=rows + [(label, 0, round(sum(r[2] for r in ROWS), 2))] * grand)
+
+
+@pytest.mark.parametrize("large", [False, True])
 @pytest.mark.parametrize(
-    "form", ["semicolons and decimal commas", "a title", "UTF-16", "gzip", "JSON Lines"]
+    ("text", "line"),
+    [(totalled("{} Ergebnis"), 5), (totalled("소계"), 5), (totalled("Razem", grand=True), 11)],
 )
-@pytest.mark.parametrize("in_memory", [0, 1e9])
-def test_files_too_large_to_inspect(form, in_memory, tmp_path, monkeypatch):
-    monkeypatch.setattr("partialpool.data.files._SMALL", 100)
-    monkeypatch.setattr("partialpool.data.files._IN_MEMORY_BYTES", in_memory)
-    assert_same(fitted(saved(tmp_path, FORMS[form])), fitted(CLEAN), 1e-6)
+def test_totals_are_found_by_their_sums(text, line, large, tmp_path):
+    with (
+        as_if_large(30) if large else nullcontext(),
+        pytest.raises(pp.InputError, match=f"Line {line} .*totals"),
+    ):
+        fitted(saved(tmp_path, text))
 
 
-@pytest.mark.parametrize("last", ["Total,362.25,5000", "Mean,40,700"])
-def test_totals_in_a_file_too_large_to_inspect(last, tmp_path, monkeypatch):
-    monkeypatch.setattr("partialpool.data.files._SMALL", 100)
-    with pytest.raises(pp.InputError, match=r"near the end .*totals"):
-        fitted(saved(tmp_path, f"{lines()}{last}\n\n"))
+def test_a_group_may_be_called_total(tmp_path):
+    assert "Total" in fitted(saved(tmp_path, lines().replace("c3", "Total")))["group"]
+    firms = "firm,k,n\nBP,2,50\nEni,3,40\nShell,5,70\nTotal,10,60\n"
+    assert (
+        len(
+            pp.fit(
+                "k | trials(n) ~ (1 | firm)", saved(tmp_path, firms), family="beta-binomial"
+            ).groups()
+        )
+        == 4
+    )
+
+
+def test_small_counts_are_seldom_taken_for_totals(tmp_path):
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        k = rng.poisson(rng.choice([0.5, 3, 20]), rng.integers(4, 12))
+        text = "g,k\n" + "".join(f"g{j},{count}\n" for j, count in enumerate(k))
+        assert reduce(
+            make_request("k ~ (1 | g)", family="poisson"), saved(tmp_path, text)
+        ).rows == len(k)
+
+
+@pytest.mark.parametrize(
+    ("text", "counts"),
+    [
+        ('g,k\na,"6,718"\nb,776\n', [6718, 776]),
+        ("g;k\na;6.718\nb;776\n", [6718, 776]),
+        ("g;k\na;3.000\nb;776\n", [3000, 776]),
+        ("g,k\na,3.000\nb,12.000\n", [3, 12]),
+        ('g,k\na,"12,34,567"\nb,5\n', [1234567, 5]),
+    ],
+)
+def test_marks_in_counts(text, counts, tmp_path):
+    assert (
+        reduce(make_request("k ~ (1 | g)", family="poisson"), saved(tmp_path, text)).y.tolist()
+        == counts
+    )
+
+
+def test_a_stated_encoding(tmp_path):
+    path = saved(tmp_path, lines().replace("c3", "Łódź").encode("cp1250"))
+    fit = pp.fit(FORMULA, path, priors=KNOWN, encoding="cp1250")
+    assert "Łódź" in fit.groups()["group"]
+    assert "read as cp1250" in str(fit)
+    assert not fit.predict(path)["new_group"].any()
+    for encoding, cause in ("utf-8", "encoding="), ("klingon", "No encoding"):
+        with pytest.raises(pp.InputError, match=cause):
+            fitted(path, encoding=encoding)
+
+
+def test_a_folder_of_parquet_files(tmp_path):
+    for label, part in zip(
+        ["01", "1", "2"], CLEAN.partition_by("cell", include_key=False), strict=True
+    ):
+        for folder in f"cell={label}", f"_temporary/cell={label}", f"cell={label}/.draft":
+            (tmp_path / folder).mkdir(parents=True)
+            part.write_parquet(tmp_path / folder / "0.parquet")
+    assert fitted(tmp_path).select("group", "n").rows() == [("01", 3), ("1", 3), ("2", 3)]
+    (tmp_path / "_delta_log").mkdir()
+    for path in tmp_path, tmp_path / "*" / "*.parquet":
+        with pytest.raises(pp.InputError, match="Delta"):
+            fitted(path)
 
 
 @pytest.mark.parametrize(
     ("encoding", "names"),
-    [("cp1252", ("Zelle", "Größe", "Müller")), ("cp949", ("셀", "용량", "가나다"))],
+    [
+        ("cp1252", ("Zelle", "Größe", "Müller")),
+        ("cp1252", ("cell", "load", "25°C")),
+        ("cp949", ("셀", "용량", "가나다")),
+        ("cp949", ("공장", "용량", "서울 부산 대구 똠방")),
+    ],
 )
 def test_legacy_encodings(encoding, names, tmp_path):
     cell, load, label = names
@@ -121,6 +266,7 @@ def test_legacy_encodings(encoding, names, tmp_path):
         ('cell,hours,load\na,1,"1,234"\na,2,987\nb,1,55\n', "'1,234' in row 1 .line 2.*ambiguous"),
         ('cell,hours,load\na,"1,000",1\na,"2,000",9\nb,"3,000",5\n', "'1,000'.*ambiguous"),
         ("cell;hours;load\na;1,5;1.234\na;2;9\n", "'1.234'.*ambiguous"),
+        ("cell;hours;load\na;250;1\na;1.000;9\n", "'1.000'.*ambiguous"),
         ("cell;hours;load\na;1,5;1.25\na;2;9\n", "decimal mark"),
         ("cell,hours,load\na,1,1,234\n", "Line 2 .*more cells"),
         ("cell,hours,load\na,10%,1\na,20%,2\n", "'10%'.*factor"),
@@ -185,7 +331,7 @@ def test_limits(tmp_path, monkeypatch):
         archive.infolist()[0].file_size = 2_000_000_000
     with pytest.raises(pp.InputError, match=r"unpacks to 2\.0 GB"):
         fitted(tmp_path / "big.xlsx")
-    monkeypatch.setattr("partialpool.data.files.MAX_UNPACKED", 1000)
+    monkeypatch.setattr("partialpool.data.read.files.MAX_UNPACKED", 1000)
     with pytest.raises(pp.InputError, match="limit"):
         fitted(saved(tmp_path, gzip.compress(bytes(2000))))
     many = {"y": np.arange(50_000), "shop": [f"s{i}" for i in range(50_000)]}
@@ -244,12 +390,12 @@ def test_labels_stay_text_in_a_workbook(tmp_path):
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
-    def fail(self, path):
-        path.write_bytes(b"half")
+    def fail(path, content):
+        path.write_text("half")
         raise OSError(28, "No space left on device")
 
     path, out = saved(tmp_path, lines()), saved(tmp_path, "old", "out.parquet")
-    monkeypatch.setattr(pl.DataFrame, "write_parquet", fail)
+    monkeypatch.setattr("pathlib.Path.write_bytes", fail)
     with pytest.raises(SystemExit, match="2"):
         main(["fit", str(path), FORMULA, "--out", str(out)])
     assert out.read_text() == "old"

@@ -40,6 +40,7 @@ def names(formula, data=DATA):
             "I(x**2) + I(-x / (1 + w * w))",
             "center(x) + scale(w)",
             "1",
+            "poly(x, 3) * b",
             "-1 + x",
         ),
     ],
@@ -57,6 +58,78 @@ def test_functions_and_powers():
     found = reduced("y ~ 0 + sqrt(x) + log1p(x * 1e-12) + I(-x^2) + I(2^x^2) + I(x - 1 - x/2/4)")
     expected = [np.sqrt(x), np.log1p(x * 1e-12), -(x**2), 2 ** (x**2), x - 1 - x / 8]
     np.testing.assert_allclose(found.linear.x, expected, rtol=1e-13, atol=0)
+
+
+def test_the_functions_of_r():
+    x, w = DATA["x"].to_numpy(), DATA["w"].to_numpy()
+    expected = {
+        "log10(x)": np.log10(x),
+        "log2(x)": np.log2(x),
+        "log(x, base = 3)": np.log(x) / np.log(3),
+        "abs(w)": abs(w),
+        "sin(2 * pi * x)": np.sin(2 * np.pi * x),
+        "cos(w)": np.cos(w),
+        "pmin(x, 2, w + 2)": np.minimum(np.minimum(x, 2), w + 2),
+        "pmax(w, 0)": np.maximum(w, 0),
+        "I(x > 2 & w <= 0 | k == 10)": (x > 2) & (w <= 0) | (DATA["k"] == 10),
+        "I(x * (a != 'u'))": x * (DATA["a"] != "u"),
+        "scale(w, scale = FALSE)": w - w.mean(),
+    }
+    found = reduced(f"y ~ 0 + {' + '.join(expected)}").linear.x
+    np.testing.assert_allclose(found, np.array(list(expected.values()), float), atol=1e-12)
+
+
+def test_new_rows_keep_the_fitted_polynomial():
+    new = {"x": [0.5, 4.0], "g": [1, 2]}
+    orthogonal, raw = (
+        pp.fit(f"y ~ poly(x, 3{more}) + (1 | g)", DATA) for more in ("", ", raw = TRUE")
+    )
+    np.testing.assert_allclose(
+        orthogonal.predict(new)["upper"], raw.predict(new)["upper"], rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("term", "levels"),
+    [
+        ("as.factor(a)", "uv"),
+        ("factor(a, ref = 'u')", "tv"),
+        ("relevel(factor(a), 'v')", "tu"),
+        ("factor(a, levels = c('v', 'u', 't'))", "ut"),
+    ],
+)
+def test_the_base_level(term, levels):
+    assert names(f"y ~ {term}") == ["Intercept", *(f"a[{level}]" for level in levels)]
+
+
+@pytest.mark.parametrize(
+    ("terms", "intercept"), [("(x + w - 1)^2", 0), ("x * (w + 0)", 0), ("x + w - (w - 1)", 1)]
+)
+def test_the_intercept_inside_parentheses(terms, intercept):
+    assert ("Intercept" in names(f"y ~ {terms}")) == intercept
+
+
+@pytest.mark.parametrize("terms", ["a * b", "0 + a:b", "a * b * x"])
+@pytest.mark.parametrize("empty", [("t", "p"), ("v", "q")])
+def test_an_empty_cell_is_dropped_and_never_predicted(terms, empty):
+    data = DATA[(DATA["a"] != empty[0]) | (DATA["b"] != empty[1])]
+    fit = pp.fit(f"y ~ {terms}", data)
+    columns = formulaic.model_matrix(terms, data).to_numpy()
+    expected = columns @ np.linalg.lstsq(columns, data["y"])[0]
+    np.testing.assert_allclose(fit.predict(data)["median"], expected, atol=1e-6)
+    assert any("never occur" in note for note in fit.notes)
+    with pytest.raises(pp.InputError, match="never saw"):
+        fit.predict({"a": [empty[0]], "b": [empty[1]], "x": [1]})
+
+
+@pytest.mark.parametrize(
+    ("formula", "absent"),
+    [("y ~ x + * w", "backticks"), ("y ~ tan(x)", "Did you"), ("y ~ x2", "Did you")],
+)
+def test_no_advice_that_misses_the_cause(formula, absent):
+    with pytest.raises(pp.InputError) as caught:
+        pp.fit(formula, DATA.rename(columns={"w": "x1"}))
+    assert absent not in str(caught.value)
 
 
 def test_names():
@@ -98,7 +171,15 @@ def test_an_offset_is_taken_from_the_response():
 @pytest.mark.parametrize(
     ("formula", "cause"),
     [
-        ("y ~ __import__('os').system('true')", "character 16"),
+        ("y ~ __import__('os').system('true')", "character 21"),
+        ("y ~ log(x) + 1 | g", "parentheses"),
+        ("y ~ poly(k, 3)", "too few distinct"),
+        ("y ~ factor(a, ref = 'z')", "no level 'z'"),
+        ("y ~ factor(a, levels = c('u', 'v'))", "also has 't'"),
+        ("y ~ I(a == 'z')", "never 'z'"),
+        ("y ~ log(x, bas = 2)", "takes 'x', 'base'"),
+        ("y ~ x w", "backticks"),
+        ("y ~ 'x'", "as a term"),
         ("y ~ eval(x)", "function 'eval'"),
         ("y ~ lgo(x)", "Did you mean 'log'"),
         ("y + x", "one ~"),

@@ -1,6 +1,7 @@
 """Pictures show the numbers of the tables, and users' text as it was typed."""
 
 import io
+import os
 import subprocess
 import sys
 import warnings
@@ -123,6 +124,9 @@ def test_a_picture_keeps_to_the_axes_that_it_is_given(picture, schools):
 
 
 @pytest.mark.parametrize("picture", ["forest", "shrinkage", "ranks", "means_by_sd"])
+@pytest.mark.filterwarnings(
+    f"{'error' if os.environ.get('CI') else 'ignore'}:Glyph"
+)  # CI has the font
 def test_labels_stay_text(picture):
     labels = ["서울", "$x^$", "a" * 300 + "z", "<b>", "d"]
     fit = pp.fit("값 | se(s) ~ (1 | 공장)", {"값": range(5), "s": [1, 2, 3, 4, 5], "공장": labels})

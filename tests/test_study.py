@@ -1,7 +1,6 @@
 """pp.study against the textbook's figures, and pp.simulate against each family's moments."""
 
 import os
-import time
 
 import numpy as np
 import polars as pl
@@ -11,8 +10,7 @@ from scipy import stats
 from scipy.special import expit
 
 import partialpool as pp
-from partialpool.analysis.study import _replicate
-from partialpool.processes import in_processes
+from partialpool.work import in_processes
 
 SLOPES = "slope | se(se) ~ (1 | cell)"
 TRUTH = {"Intercept": -0.4, "sd": 0.05}
@@ -86,29 +84,23 @@ def test_a_study_is_seeded():
     assert not run(1).equals(run(2))
 
 
-def whose(plan, number):
-    """A study's replicate. The caller dawdles, so that a live worker is sure to get some."""
-    time.sleep(0.1 * (os.getpid() == plan[0] and not plan[1].exists()))
-    found = _replicate(plan[2], number)
-    if os.getpid() != plan[0]:
-        plan[1].touch()
-    return os.getpid(), found
+def test_a_study_ignores_the_number_of_workers(monkeypatch):
+    def run(threads):
+        monkeypatch.setenv("PARTIALPOOL_THREADS", threads)
+        return pp.study(SLOPES, TWELVE, TRUTH, replicates=80).table
+
+    assert run("1").equals(run("2"))
 
 
-def test_workers_do_their_share_of_a_study(monkeypatch, tmp_path):
-    pids = []
-
-    def spied(function, plan, numbers):
-        done = in_processes(whose, (os.getpid(), tmp_path / "started", plan), numbers)
-        pids.extend(pid for pid, _ in done)
-        return [found for _, found in done]
-
-    monkeypatch.setenv("PARTIALPOOL_THREADS", "1")
-    alone = pp.study(SLOPES, TWELVE, TRUTH, replicates=200).table
+def test_workers_do_the_work_and_their_failures_are_raised(monkeypatch):
     monkeypatch.setenv("PARTIALPOOL_THREADS", "2")
-    monkeypatch.setattr("partialpool.analysis.study.in_processes", spied)
-    assert pp.study(SLOPES, TWELVE, TRUTH, replicates=200).table.equals(alone)
-    assert len(set(pids)) == 2
+    pids, squares = zip(*in_processes(lambda i: (os.getpid(), i * i), range(100)), strict=True)
+    assert list(squares) == [i * i for i in range(100)]
+    assert os.getpid() not in pids
+    with pytest.raises(ZeroDivisionError):
+        in_processes(lambda i: 1 / (i - 99), range(100))
+    with pytest.raises(RuntimeError, match="terminated"):
+        in_processes(os._exit, range(1, 101))
 
 
 def test_the_truth_may_come_from_a_fit():

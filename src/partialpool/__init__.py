@@ -1,6 +1,7 @@
 """Bayesian hierarchical models without MCMC: partial pooling of grouped data."""
 
 from partialpool.api.design import compare, simulate, study
+from partialpool.api.examples import example
 from partialpool.api.findings import Findings
 from partialpool.api.fitted import Fit, fit
 from partialpool.api.mcmc import JointDensity, funnel, joint_density
@@ -18,6 +19,7 @@ __all__ = [
     "JointDensity",
     "__version__",
     "compare",
+    "example",
     "fit",
     "funnel",
     "joint_density",

@@ -1,5 +1,6 @@
 """What the library raises and warns."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -33,9 +34,12 @@ def listing(items: Iterable[object], most: int = 12) -> str:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or nothing."""
-    by_folded = {name.casefold(): name for name in known}
-    close = get_close_matches(word.casefold(), by_folded, n=1)
+    """A sentence that offers a known word of which this could be a typo, or nothing."""
+    word, by_folded = word.casefold(), {name.casefold(): name for name in known}
+    close = [name for name in by_folded if sorted(name) == sorted(word)]
+    close += get_close_matches(word, by_folded, cutoff=0.7)
+    # x2 is no typo for x1.
+    close = [n for n in close if n == word or re.sub(r"\d", "", n) != re.sub(r"\d", "", word)]
     return f" Did you mean {quoted(by_folded[close[0]])}?" if close else ""
 
 

@@ -1,18 +1,23 @@
 """Long work in chunks: threads, and a progress bar on a terminal."""
 
+import math
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import cache
+from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
+
+from partialpool.errors import InputError, quoted
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -22,14 +27,44 @@ Result = TypeVar("Result")
 
 CHUNK = 1 << 15  # numbers in one temporary array, so that a few of them stay in cache
 QUIET_SECONDS = 2.0
+_WORTH_A_PROCESS = 40  # items
 
 _worker = threading.local()
 
 
+def setting(name: str) -> float | None:
+    """A positive number from the environment."""
+    if not (text := os.environ.get(name, "").strip()):
+        return None
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise InputError(f"{name} must be a plain number above zero, such as 8; not {quoted(text)}.")
+
+
 def thread_count() -> int:
-    if setting := os.environ.get("PARTIALPOOL_THREADS"):
-        return max(1, int(setting))
+    if threads := setting("PARTIALPOOL_THREADS"):
+        return max(1, int(threads))
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class _Fork:
+    """Polars's threads don't survive a fork, and its next call in the child would wait for ever."""
+
+    had_threads = spoilt = False
+
+    def before(self) -> None:
+        with suppress(OSError):
+            names = (path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
+            self.had_threads = any(name.startswith(("polars", "async-executor")) for name in names)
+
+    def in_child(self) -> None:
+        self.spoilt |= self.had_threads
+
+
+_fork = _Fork()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_fork.before, after_in_child=_fork.in_child)
 
 
 def chunks(total: int, size: float) -> list[slice]:
@@ -45,11 +80,14 @@ def _pool(process: int, threads: int) -> ThreadPoolExecutor:
 
 
 def one_blas_thread(wanted: bool) -> AbstractContextManager[object]:
-    """BLAS's threads spin while they wait, which starves ours. SciPy's copy loads late."""
-    if not wanted:
-        return nullcontext()
+    """BLAS's threads spin while they wait, which starves ours."""
+    return _blas_threads(1) if wanted else nullcontext()
+
+
+def _blas_threads(count: int) -> AbstractContextManager[object]:
+    """SciPy's copy loads late."""
     limit: AbstractContextManager[object] = _controller("scipy.linalg" in sys.modules).limit(
-        limits=1, user_api="blas"
+        limits=count, user_api="blas"
     )
     return limit
 
@@ -84,7 +122,21 @@ _bar: ContextVar[_Bar | None] = ContextVar("bar", default=None)
 
 
 @contextmanager
-def progress(label: str) -> Iterator[None]:
+def working(label: str) -> Iterator[None]:
+    """Around each thing that a user asks for."""
+    if _fork.spoilt:
+        raise RuntimeError(
+            "partialpool can't run in a process that was forked after Polars had started. Use "
+            "multiprocessing.get_context('spawn').Pool(), under an `if __name__ == '__main__':` guard."
+        )
+    if limited := setting("PARTIALPOOL_THREADS"):
+        import_module("scipy.linalg")  # so that its BLAS is limited too
+    with _blas_threads(thread_count()) if limited else nullcontext(), _progress(label):
+        yield
+
+
+@contextmanager
+def _progress(label: str) -> Iterator[None]:
     """Show the progress of the `each` calls within, if stderr is a terminal."""
     if _bar.get() is not None or sys.stderr is None or not sys.stderr.isatty():
         yield
@@ -147,4 +199,26 @@ def each(
         _bar.reset(token)
         for future in futures:  # so that Ctrl-C waits for one chunk only
             future.cancel()
+    return results
+
+
+def in_processes(task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """As `each`, for work that holds the GIL. The workers neither fork nor import the user's script."""
+    workers = min(thread_count(), len(items) // _WORTH_A_PROCESS)
+    results: list[Result] = []
+    with ExitStack() as stack:
+        found: Iterable[Result] = map(task, items)
+        if workers > 1:
+            from loky import ProcessPoolExecutor
+
+            alone = dict.fromkeys(("PARTIALPOOL_THREADS", "POLARS_MAX_THREADS"), "1")
+            pool = ProcessPoolExecutor(workers, env=alone)
+            stack.callback(pool.shutdown, kill_workers=True)
+            found = pool.map(task, items, chunksize=10)
+        bar = _bar.get()
+        stack.enter_context(one_thread())
+        for result in found:
+            results.append(result)
+            if bar is not None:
+                bar.update(len(results), len(items))
     return results

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import polars as pl
 
 from partialpool.arrays import Floats
-from partialpool.data.labels import as_text, look_up
+from partialpool.data.labels import find_labels
+from partialpool.data.read.columns import series_of
 from partialpool.errors import InputError, listing, quoted, suggestion
 from partialpool.inference.draws import draw_points, joint_draws
 from partialpool.inference.result import Result
@@ -44,13 +44,13 @@ def main_term(model: Model, factor: str | None) -> Term:
 
 def find_group(model: Model, factor: int, label: object) -> int:
     own = model.data.factors[factor]
-    text = as_text(pl.Series([label.strip() if isinstance(label, str) else label]))
-    if (group := int(look_up(text, own.labels)[0])) < 0:
+    text, (group,) = find_labels(own.name, series_of(own.name, [label]), own.labels)
+    if group < 0:
         raise InputError(
             f"{quoted(own.name)} has no group {quoted(text[0])}.{suggestion(text[0], own.labels.head(5000))} "
             f"Its groups are {listing(own.labels.head(12))}{' and more' * (len(own) > 12)}."
         )
-    return group
+    return int(group)
 
 
 def shared_points(result: Result, count: int) -> Floats:

@@ -12,7 +12,8 @@ import polars as pl
 from partialpool.arrays import Floats, Index, Ints, sum_by
 from partialpool.data.design import Column, Monomial
 from partialpool.data.expressions import evaluate
-from partialpool.data.labels import as_text, distinct, look_up
+from partialpool.data.labels import distinct, find_labels
+from partialpool.data.read.columns import series_of
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.errors import InputError, listing, quoted
 from partialpool.models.base import Ask
@@ -164,9 +165,9 @@ class Curves:
         design, value = self.data.design, self._means[variable]
         if (name := design.coding.categorical.get(variable)) in self.at:
             assert name is not None
-            text = as_text(pl.Series([self.at[name]]))
+            text, codes = find_labels(name, series_of(name, [self.at[name]]), design.levels[name])
             choice(name, text[0], design.levels[name].to_list())
-            value = look_up(text, design.levels[name]).astype(float)
+            value = codes.astype(float)
         elif name is None and set(columns_of(variable)) & set(self.at):
             value = self._evaluate(variable, np.zeros(1))
         elif variable in self.data.factors[self.factor].constant:

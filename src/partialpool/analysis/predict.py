@@ -29,7 +29,7 @@ _NUMBERS = 2e7  # held at once
 def _rows(result: Result, new: Any, target: str) -> tuple[Linear, bool]:
     observed = choice("target", target, ("mean", "observation")) == "observation"
     model, data = result.model, result.model.data
-    rows = new_rows(data, new, model.request.observes, observed)
+    rows = new_rows(data, new, model.request, observed)
     if not model.has_curves:
         codes, factor = rows.codes[0], data.factors[0]
         own = data.linear.x[:, factor.example[np.maximum(codes, 0)]]

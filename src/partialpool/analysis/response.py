@@ -51,6 +51,8 @@ def _exponential(base: float) -> _Step:
 _FUNCTIONS = {
     "I": [],
     "log": [_logarithm(math.e)],
+    "log10": [_logarithm(10)],
+    "log2": [_logarithm(2)],
     "log1p": [_line(1, 1), _logarithm(math.e)],
     "exp": [_exponential(math.e)],
     "sqrt": [_power(0.5)],
@@ -61,7 +63,7 @@ def _arithmetic(symbol: str, number: float, number_first: bool) -> list[_Step] |
     if symbol in "+-":
         sign = -1 if symbol == "-" else 1
         return [_line(sign, number) if number_first else _line(1, sign * number)]
-    if not number:
+    if not number or symbol not in "*/^":
         return None
     if symbol == "*":
         return [_line(number, 0)]
@@ -81,10 +83,10 @@ def _steps(node: Node, coding: Coding) -> list[_Step] | None:
     if isinstance(node, Negative):
         parts.append([_line(-1, 0)])
     elif node in coding.constants:
-        origin, unit = coding.constants[node]
+        origin, unit = coding.constants[node][:2]
         parts.append([_line(1 / unit, -origin / unit)])
     elif isinstance(node, Call):
-        parts.append(_FUNCTIONS.get(node.function))
+        parts.append(_FUNCTIONS.get(node.function) if len(node.arguments) == 1 else None)
     elif isinstance(node, Chain):
 
         def number(constant: Node) -> float:

@@ -11,10 +11,10 @@ import polars as pl
 from partialpool.arrays import Floats
 from partialpool.data.compress import Rows, as_rows
 from partialpool.data.design import monomials
-from partialpool.data.new_rows import new_rows
+from partialpool.data.new_rows import coded
+from partialpool.data.read.source import collect, open_source, whole_table
 from partialpool.data.reduce import assemble
 from partialpool.data.reduced import Linear, Reduced
-from partialpool.data.source import collect, open_source, whole_table
 from partialpool.data.table import Coding, Table, prepare, wanted_columns
 from partialpool.errors import InputError, listing, quoted
 from partialpool.models.base import Ask
@@ -22,7 +22,7 @@ from partialpool.models.families import build
 from partialpool.models.joint_parts import JointParts
 from partialpool.models.observe import observe
 from partialpool.spec.priors import Priors, known
-from partialpool.spec.request import Request
+from partialpool.spec.request import Reading, Request
 from partialpool.spec.syntax import Name, columns_of, show
 
 
@@ -48,11 +48,16 @@ class Simulator:
             raise InputError(
                 f"To simulate, the response must be a plain column, as in 'y ~ ...' or 'k | trials(n) ~ ...'; not {quoted(name)}."
             )
-        frame, origin = whole_table(design, wanted_columns(formula, response=False), request.sheet)
+        frame, origin = whole_table(
+            design, wanted_columns(formula, response=False), request.reading
+        )
         # Any response will do to lay out the design. Counts of zero are possible in any row.
         filler = np.arange(len(frame)) ** 0.5 * (request.observes == "measurements")
-        source = open_source(frame.with_columns(pl.Series(name, filler)), wanted_columns(formula))
-        source = replace(source, origin=replace(origin, pandas=False))
+        source = open_source(
+            frame.with_columns(pl.Series(name, filler)), wanted_columns(formula), Reading()
+        )
+        text = frozenset(source.columns if origin.text else ())
+        source = replace(source, origin=replace(origin, pandas=False, text=text))
         table = prepare(source, formula, request.observes, units=units)
         if table.left_out:
             raise InputError(
@@ -74,7 +79,7 @@ class Simulator:
         model = build(replace(request, priors=given, method="bayes"), data)
         if missing := [p.name for p in model.parameters if p.free]:
             raise InputError(f"The truth needs a number for {listing(missing)}.")
-        linear = new_rows(data, frame, request.observes, sized=True)
+        linear = coded(data, table, rows).linear
         return cls(
             request,
             frame,

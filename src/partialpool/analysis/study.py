@@ -1,6 +1,7 @@
 """Error, coverage and width of each kind of pooling, by simulation."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -9,13 +10,13 @@ from partialpool.analysis.findings import Diagnosis
 from partialpool.analysis.simulate import Simulator
 from partialpool.arrays import Floats
 from partialpool.data.labels import encode
-from partialpool.data.names import match_columns
+from partialpool.data.read.names import match_columns
 from partialpool.errors import InputError, plain, quoted
 from partialpool.inference.methods import fit_reduced
 from partialpool.inference.tables import term_summaries
 from partialpool.models.base import Term
-from partialpool.processes import in_processes
 from partialpool.spec.request import probabilities
+from partialpool.work import in_processes
 
 METHODS = ("no pooling", "complete pooling", "empirical Bayes", "full Bayes")
 _MEASURES = ("rmse", "coverage", "width")
@@ -95,7 +96,7 @@ def study(
         raise InputError(f"{quoted(by)} varies within groups, so the groups can't be sorted by it.")
     plan = _Plan(simulator, probabilities(level), list(members), collapse)
     results, collapses, refusals = zip(
-        *in_processes(_replicate, plan, range(replicates)), strict=True
+        *in_processes(partial(_replicate, plan), range(replicates)), strict=True
     )
     values = np.ma.masked_invalid(results)
     if not values.count():

@@ -8,9 +8,10 @@ from partialpool.analysis import study as studying
 from partialpool.analysis.simulate import Simulator
 from partialpool.api.findings import Findings, Table, as_table
 from partialpool.api.fitted import Fit
+from partialpool.data.read.columns import index_of
 from partialpool.errors import InputError
 from partialpool.spec.request import make_request, whole
-from partialpool.work import progress
+from partialpool.work import working
 
 _STUDY_TOLERANCE = 0.05  # far below a study's own Monte Carlo error
 
@@ -44,7 +45,7 @@ def simulate(formula: str, design: Any, truth: Mapping[str, float] | Fit, **opti
     of `fit`, such as `family` and `seed`.
     """
     simulator = _simulator(formula, design, truth, options)
-    return as_table(simulator.data_set(simulator.request.seed), simulator.pandas)
+    return as_table(simulator.data_set(simulator.request.seed), simulator.pandas, index_of(design))
 
 
 def study(
@@ -69,7 +70,7 @@ def study(
     simulator = _simulator(
         formula, design, truth, {"tolerance": _STUDY_TOLERANCE} | options | {"method": "bayes"}
     )
-    with progress("Simulating"):
+    with working("Simulating"):
         diagnosis = studying.study(
             simulator, whole("replicates", replicates, 2), by, level, collapse
         )
@@ -88,6 +89,6 @@ def compare(*fits: Fit | Mapping[str, Fit] | list[Fit], factor: str | None = Non
         raise InputError("compare takes fits, or one dict of named fits.")
     names = [f"{i + 1}: {r.model.request.formula.text}" for i, r in enumerate(results)]
     names = list(map(str, given)) if isinstance(given, Mapping) else names
-    with progress("Comparing"):
+    with working("Comparing"):
         diagnosis = comparing.compare(dict(zip(names, results, strict=True)), factor)
     return Findings(diagnosis, results[0].model.data.origin.pandas)

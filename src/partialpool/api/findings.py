@@ -17,8 +17,11 @@ if TYPE_CHECKING:
 Table: TypeAlias = Any  # pandas if pandas came in, else Polars
 
 
-def as_table(table: pl.DataFrame, pandas: bool) -> Table:
-    return to_pandas(table) if pandas else table
+def as_table(table: pl.DataFrame, pandas: bool, index: Any = None) -> Table:
+    """`index` is that of the pandas rows which the table answers."""
+    if not pandas:
+        return table
+    return to_pandas(table) if index is None else to_pandas(table).set_axis(index)
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,8 +22,9 @@ from partialpool.analysis.notes import all_notes
 from partialpool.analysis.predict import predict, predictive_draws
 from partialpool.analysis.sensitivity import Alternatives, sensitivity
 from partialpool.api.findings import Findings, Table, as_table
-from partialpool.data.files import input_paths
 from partialpool.data.output import REPORT_ENDINGS, check_destination, write_whole
+from partialpool.data.read.columns import index_of
+from partialpool.data.read.files import input_paths
 from partialpool.errors import AccuracyWarning, DataWarning
 from partialpool.inference.draws import draw_table
 from partialpool.inference.methods import fit_data
@@ -33,7 +34,7 @@ from partialpool.models.base import Term
 from partialpool.present.arviz import to_arviz
 from partialpool.present.summary import summary
 from partialpool.spec.request import make_request, whole
-from partialpool.work import progress
+from partialpool.work import working
 
 if TYPE_CHECKING:
     from partialpool.api.plots import Plots
@@ -59,18 +60,18 @@ class Fit:
 
     def population(self, level: float = 0.95, pooling: str = "partial") -> Table:
         """Coefficients and scales: parameter, mean, sd, lower, median, upper."""
-        with progress("Summarising"):
+        with working("Summarising"):
             return self._table(self._result.population(level, pooling))
 
     def groups(self, level: float = 0.95, pooling: str = "partial") -> Table:
         """Each group's own value with its interval. `pooling` may also be "none" or "complete"."""
-        with progress("Summarising groups"):
+        with working("Summarising groups"):
             return self._table(self._result.groups(level, pooling))
 
     def draws(self, n: int = 4000, *, groups: bool = True, seed: int | None = None) -> Table:
         """Independent joint draws, with a column for each parameter and each factor/group/term."""
         seed = self._result.model.request.seed if seed is None else whole("seed", seed, 0)
-        with progress("Drawing"):
+        with working("Drawing"):
             return self._table(draw_table(self._result, whole("n", n, 1), seed, groups))
 
     def predict(
@@ -90,12 +91,13 @@ class Fit:
             draws: give so many joint draws instead, with a column for each row.
             scale: with a response such as log(y), "data" turns the values back into y.
         """
-        with progress("Predicting"):
+        with working("Predicting"):
             if draws is not None:
                 return self._table(
                     predictive_draws(self._result, new, whole("draws", draws, 1), target, scale)
                 )
-            return self._table(predict(self._result, new, level, target, scale))
+            table = predict(self._result, new, level, target, scale)
+            return as_table(table, self._result.model.data.origin.pandas, index_of(new))
 
     def rank(
         self,
@@ -107,7 +109,7 @@ class Fit:
         level: float = 0.95,
     ) -> Table:
         """Expected rank with its interval, and the chance of being best, worst, or among the `top`."""
-        with progress("Ranking"):
+        with working("Ranking"):
             return self._table(
                 decide.rank(self._result, self._term(term, factor), best, top, level)
             )
@@ -122,7 +124,7 @@ class Fit:
         level: float = 0.95,
     ) -> Table:
         """Group `a`'s own value less group `b`'s, and the chance that it is the greater."""
-        with progress("Drawing"):
+        with working("Drawing"):
             return self._table(decide.contrast(self._result, self._term(term, factor), a, b, level))
 
     def probability(
@@ -170,21 +172,21 @@ class Fit:
         model = self._result.model
         curves = Curves.of(model.data, find_factor(model, factor), x, at)
         limit = Threshold.of(model, threshold, relative, scale)
-        with progress("Drawing curves"):
+        with working("Drawing curves"):
             return self._table(
                 crossing(self._result, curves, limit, direction, start, horizon, level)
             )
 
     def check(self) -> Findings:
         """Look for wild groups, heavy tails, unequal noise, extra variation and curvature."""
-        with progress("Checking"):
+        with working("Checking"):
             return self._findings(check(self._result), "checks")
 
     def loo(self, factor: str | None = None) -> Findings:
         """Predict each group from all the others. By default, the factor with the fewest groups."""
         model = self._result.model
         sizes = [len(own) for own in model.data.factors]
-        with progress("Leaving groups out"):
+        with working("Leaving groups out"):
             return self._findings(
                 loo(
                     self._result,
@@ -194,12 +196,12 @@ class Fit:
 
     def sensitivity(self, priors: Alternatives | None = None, level: float = 0.95) -> Findings:
         """How everything moves under other priors: a list of `priors` dicts, or a dict that names them."""
-        with progress("Trying priors"):
+        with working("Trying priors"):
             return self._findings(sensitivity(self._result, priors, level), "sensitivity")
 
     def to_arviz(self, n: int = 4000) -> Any:
         """`n` draws as ArviZ data, with the groups' labels as coordinates; for NUTS, its chains."""
-        with progress("Drawing"):
+        with working("Drawing"):
             return to_arviz(self._result, whole("n", n, 4))
 
     def audit(self, draws: Any, names: Mapping[str, str] | None = None) -> Findings:
@@ -249,7 +251,7 @@ class Fit:
 
         source, path = self._result.model.data.origin.path, Path(path).expanduser()
         check_destination(path, input_paths(source or ""), REPORT_ENDINGS)
-        with progress("Writing the report"):
+        with working("Writing the report"):
             page = report(self._result, self._notes, level)
         write_whole(path, lambda draft: draft.write_text(page, "utf-8"))
 
@@ -275,6 +277,7 @@ def fit(
     seed: int = 0,
     parameterization: str = "auto",
     sheet: str | int | None = None,
+    encoding: str | None = None,
 ) -> Fit:
     """Fit a hierarchical model, such as `fit("y ~ x + (1 | group)", "data.csv")`.
 
@@ -293,6 +296,7 @@ def fit(
         seed: the same seed gives the same numbers.
         parameterization: for NUTS: "auto", "centered" or "noncentered".
         sheet: of a workbook, by name or by its number from 1.
+        encoding: of a text file that is not Unicode, cp1252 or cp949, such as "shift_jis".
 
     Raises:
         InputError: with the cause and the remedy, for anything that can't be fitted.
@@ -308,8 +312,9 @@ def fit(
         seed=seed,
         parameterization=parameterization,
         sheet=sheet,
+        encoding=encoding,
     )
-    with progress("Fitting"):
+    with working("Fitting"):
         result = fit_data(request, data)
     for message in result.model.data.warnings:
         warnings.warn(message, DataWarning, stacklevel=2)

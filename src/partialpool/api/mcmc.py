@@ -14,7 +14,7 @@ from partialpool.errors import InputError
 from partialpool.inference.draws import draw_names
 from partialpool.models.families import build
 from partialpool.spec.request import make_request
-from partialpool.work import progress
+from partialpool.work import working
 
 if TYPE_CHECKING:
     from partialpool.models.joint import Joint
@@ -121,6 +121,6 @@ def funnel(
         options["priors"] = options.get("priors") or {"sd": "log_normal(0, 1.5)"}
     request = replace(make_request(formula or "", **options), method="bayes")
     reduced = reduce(request, data)
-    with progress("Sampling"):
+    with working("Sampling"):
         diagnosis = run(request, reduced, sampler, prior_only, draws, step, neck, parameter)
     return Findings(diagnosis, reduced.origin.pandas, "funnel")

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Literal
 
+import polars as pl
 from cyclopts import Parameter
 
 from partialpool.analysis.crossing import crossing_notes
@@ -18,9 +19,8 @@ from partialpool.cli.options import (
     parse_pairs,
     places_of,
 )
-from partialpool.data.source import whole_table
+from partialpool.data.read.source import whole_table
 from partialpool.data.table import wanted_columns
-from partialpool.spec.formula import parse_formula
 
 
 def predict(
@@ -49,9 +49,10 @@ def predict(
     fitted = model.fit(data, formula)
     table = fitted.predict(new, output.level, target, draws=draws, scale=scale or "model")
     if draws is None:  # beside the rows that they are for
-        rows = whole_table(
-            new, wanted_columns(replace(parse_formula(formula), size=None), response=False)
-        )[0].drop(table.columns, strict=False)
+        request = fitted._result.request
+        wanted = wanted_columns(replace(request.formula, size=None), response=False)
+        rows = whole_table(new, wanted, request.reading.for_rows(new))[0]
+        rows = pl.DataFrame([column for column in rows if column.name not in table.columns])
         table = rows.hstack(table)
     output.table(table, fitted.notes)
 

@@ -4,8 +4,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from partialpool.cli.options import ROWS, Data, Formula, Model, Output
-from partialpool.data.files import input_paths
 from partialpool.data.output import REPORT_ENDINGS, check_destination
+from partialpool.data.read.files import input_paths
 from partialpool.present.summary import places
 
 

@@ -13,8 +13,8 @@ from cyclopts import Parameter
 
 from partialpool.api.findings import Findings
 from partialpool.api.fitted import Fit, fit
-from partialpool.data.files import input_paths
 from partialpool.data.output import check_destination, csv_text, json_text, write_table, write_whole
+from partialpool.data.read.files import input_paths
 from partialpool.errors import AccuracyWarning, DataWarning, InputError, quoted
 from partialpool.present.summary import note_lines, places
 from partialpool.present.text import table_lines
@@ -102,6 +102,9 @@ class Model:
 
     sheet: str | None = None
     """Of a workbook: its name, or its number from 1."""
+
+    encoding: str | None = None
+    """Of a text file that is not Unicode, cp1252 or cp949, such as shift_jis."""
 
     def keywords(self) -> dict[str, Any]:
         options = vars(self) | {"priors": parse_pairs("--prior", "NAME=PRIOR", self.prior)}

@@ -1,52 +1,49 @@
 """Cells to numbers or labels. An empty cell becomes null; a cell that is neither is refused."""
 
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import narwhals as nw
+import polars as pl
 
-from partialpool.data.notation import NUMBER_LIKE, hint
-from partialpool.data.source import ROW, Frame, Origin, Source, collect
-from partialpool.errors import InputError, quoted
-
-MISSING_WORDS = ["NA", "NaN", "nan", "N/A", "n/a", "#N/A", "NULL", "null"]
-_ISO_DATE = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}(?:[T ][0-9]{2}:[0-9]{2}(?::[0-9]{2}(?:[.][0-9]+)?)?Z?)?$"
-_DATE_LIKE = (
-    r"^(?:[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]{1,4}(?:[T ][0-9].*)?|[0-9]{1,2}-[A-Za-z]{3}-[0-9]+)$"
+from partialpool.data import times
+from partialpool.data.labels import MISSING_WORDS
+from partialpool.data.notation import (
+    NUMBER_LIKE,
+    PLAIN,
+    Notation,
+    ambiguous,
+    evidence,
+    find_notation,
 )
-_MICROSECONDS_A_DAY, _ORDINAL_OF_1970 = 86_400e6, 719_163
+from partialpool.data.read.source import Frame, Source, collect, place_of
+from partialpool.data.times import Dates, Durations
+from partialpool.errors import InputError, listing, quoted
+
+Reader: TypeAlias = Notation | Dates | Durations
+_MICROSECONDS_A_DAY = 86_400e6
+_AMOUNT = re.compile(r"([^\d\s]{0,3} ?)[-+]?\d[\d.,]*( ?[^\d\s,;]{1,10}(?: [^\d\s]{1,10})?)?")
+_SPANS = re.compile(r"(\d[\d.]* ?[a-z]{1,7},? ?){2,4}|P[\dDTHMS.]{2,}")  # 1h 30m
+_MONTH = re.compile(rf"{times.NAMED_MONTH}[-/ ]\d{{2,4}}|\d{{4}}[-/](0\d|1[0-2])|\d\d?/\d{{4}}")
 
 
-def totals(frame: Frame, conditions: list[nw.Expr]) -> list[int]:
+def totals(frame: Frame, conditions: Sequence[nw.Expr]) -> list[int]:
     """How many rows meet each condition, in one pass."""
     if not conditions:
         return []
-    sums = frame.select(**{f"f{i}": c.cast(nw.Int64).sum() for i, c in enumerate(conditions)})
-    return [int(total or 0) for total in collect(sums).row(0)]
+    flags = {f"f{i}": c.fill_null(False).cast(nw.Int64).sum() for i, c in enumerate(conditions)}
+    return [int(total or 0) for total in collect(frame.select(**flags)).row(0)]
+
+
+def _totals_of_each(frame: Frame, conditions: Sequence[Sequence[nw.Expr]]) -> list[list[int]]:
+    found = iter(totals(frame, [condition for own in conditions for condition in own]))
+    return [[next(found) for _ in own] for own in conditions]
 
 
 def first_row(frame: Frame, condition: nw.Expr) -> dict[str, Any]:
     return collect(frame.filter(condition).head(1)).row(0, named=True)
-
-
-def _days(moment: nw.Expr) -> nw.Expr:
-    """Since 1970, from the calendar: no difference of timestamps works on every engine."""
-    parts = moment.dt
-    year, day, hour, minute, second, micro = (
-        part.cast(nw.Float64)
-        for part in (
-            parts.year() - 1,
-            parts.ordinal_day(),
-            parts.hour(),
-            parts.minute(),
-            parts.second(),
-            parts.microsecond(),
-        )
-    )
-    leaps = (year / 4).floor() - (year / 100).floor() + (year / 400).floor()
-    return (year * 365 + leaps + day - _ORDINAL_OF_1970) + (
-        hour + (minute + (second + micro / 1e6) / 60) / 60
-    ) / 24
 
 
 @dataclass(frozen=True)
@@ -54,8 +51,7 @@ class Column:
     name: str
     alias: str
     dtype: Any
-    origin: Origin
-    written_dates: bool = False
+    reader: Reader = PLAIN  # of its cells, if they are text
 
     @property
     def is_text(self) -> bool:
@@ -63,98 +59,161 @@ class Column:
 
     @property
     def is_date(self) -> bool:
-        return self.written_dates or self.dtype in (nw.Date, nw.Datetime)
+        return isinstance(self.reader, Dates) or self.dtype in (nw.Date, nw.Datetime)
 
-    def _stripped(self) -> nw.Expr:
+    @property
+    def is_duration(self) -> bool:
+        return isinstance(self.reader, Durations) or self.dtype == nw.Duration
+
+    @property
+    def text(self) -> nw.Expr:
         return nw.col(self.alias).cast(nw.String).str.strip_chars()
 
     def labels(self) -> nw.Expr:
         column = nw.col(self.alias)
         if self.is_text:
-            return nw.when(self._stripped() != "").then(self._stripped())
+            return nw.when(self.text != "").then(self.text)
         return nw.when(~column.is_nan()).then(column) if self.dtype.is_float() else column
 
     def filled(self) -> nw.Expr:
-        return (~self._stripped().is_in(["", *MISSING_WORDS])) & ~nw.col(self.alias).is_null()
-
-    def matches(self, pattern: str) -> nw.Expr:
-        return self._stripped().str.contains(pattern).fill_null(False)
+        return (~self.text.is_in(["", *MISSING_WORDS])) & ~nw.col(self.alias).is_null()
 
     def readable(self) -> nw.Expr:
-        return self.matches(_ISO_DATE if self.written_dates else self.origin.notation.pattern)
+        return self.reader.reads(self.text).fill_null(False)
 
     def numbers(self) -> nw.Expr:
-        """Dates are days since 1970, and durations days."""
+        """Of a column that `find_numeric` passed. Dates are days since 1970, and durations days."""
         column = nw.col(self.alias)
-        if self.written_dates:
-            text = nw.when(self.readable()).then(
-                self._stripped().str.replace_all("T", " ").str.replace_all("Z", "")
-            )
-            text = text.str.replace_all(r"^(.{10})$", "${1} 00:00").str.replace_all(
-                r"^(.{16})$", "${1}:00"
-            )
-            column = text.str.to_datetime("%Y-%m-%d %H:%M:%S%.f")
-        if self.is_date:
-            return _days(column.cast(nw.Datetime("us")) if self.dtype == nw.Date else column)
+        if self.is_text:
+            return self.reader.value(nw.when(self.filled()).then(self.text))
+        if self.dtype == nw.Date:
+            return times.moment_days(column.cast(nw.Datetime("us")))
+        if self.dtype == nw.Datetime:
+            return times.moment_days(column)
         if self.dtype == nw.Duration:
             return column.dt.total_microseconds().cast(nw.Float64) / _MICROSECONDS_A_DAY
-        if self.is_text:
-            return (
-                nw.when(self.readable())
-                .then(self.origin.notation.standard(self._stripped()))
-                .cast(nw.Float64)
-            )
         # Cast first: products of 32-bit integers wrap around.
         return self.labels().cast(nw.Float64)
 
 
 def columns_in(source: Source) -> dict[str, Column]:
     schema = source.frame.collect_schema()
-    columns = {n: Column(n, a, schema[a], source.origin) for n, a in source.columns.items()}
+    columns = {n: Column(n, a, schema[a]) for n, a in source.columns.items()}
     for column in columns.values():
         if column.dtype.is_nested() or column.dtype in (nw.Object, nw.Binary):
             raise InputError(f"The column {quoted(column.name)} must hold numbers or text.")
     return columns
 
 
-def find_numeric(source: Source, needed: list[Column], optional: list[Column]) -> dict[str, Column]:
-    """The columns that are numbers or dates: all `needed`, and some `optional` ones.
+def _refusal(source: Source, column: Column, optional: bool, why: str = "") -> InputError:
+    wrong = ~column.readable() if not why else column.readable()
+    row = first_row(source.frame, column.filled() & wrong)
+    cell = str(row[column.alias]).strip()
+    remedy = f", or write factor({column.name}) if these are categories" * optional
+    return InputError(
+        f"The column {quoted(column.name)} has {quoted(cell)} in {place_of(row)}, which "
+        f"{why or column.reader.why_not(cell) + '. Correct it or empty the cell'}{remedy}."
+    )
 
-    Optional text is numeric if most of its cells look so, so a typo never makes categories.
-    Numbers that a typed frame holds as text on purpose stay text.
+
+def _dated(
+    source: Source, column: Column, filled: int, fitted: str | None, optional: bool
+) -> Column:
+    """In the one order that fits every cell; or, of several, in the one that was `fitted`."""
+    *matched, named = totals(
+        source.frame,
+        [
+            *(Dates(order).matches(column.text) for order in times.ORDERS),
+            column.text.str.contains(times.NAMED_MONTH),
+        ],
+    )
+    tried = [
+        replace(column, reader=Dates(order, bool(named)))
+        for order, count in zip(times.ORDERS, matched, strict=True)
+        if count == max(matched)
+    ]
+    counts = totals(source.frame, [own.readable() for own in tried])
+    if max(counts) < filled:
+        raise _refusal(source, tried[counts.index(max(counts))], optional)
+    fitting = [own for own, count in zip(tried, counts, strict=True) if count == filled]
+    fitting = [own for own in fitting if getattr(own.reader, "order", "") == fitted] or fitting
+    if len(fitting) > 1:
+        why = "is a date whose order is ambiguous. Write dates as 2024-12-31"
+        raise _refusal(source, fitting[0], optional, why)
+    return fitting[0]
+
+
+def find_numeric(
+    source: Source,
+    needed: Sequence[Column],
+    optional: Sequence[Column],
+    counts: Collection[str] = (),
+    orders: Mapping[str, str] | None = None,
+) -> dict[str, Column]:
+    """The columns that are numbers, dates or durations: all `needed`, and some `optional` ones.
+
+    Optional text is one of those if most of its cells look so, so a typo never makes categories.
+    `counts` must be whole numbers, and `orders` are those of the dates that were fitted.
     """
-    required = {column.name for column in needed}
-    text = {
-        c.name: c
-        for c in [*(c for c in needed if c.is_text), *(c for c in optional if c.dtype == nw.String)]
-    }
-    numeric = {
-        c.name: c
-        for c in [*needed, *(c for c in optional if not c.is_text and c.dtype != nw.Boolean)]
-    }
-    sums = totals(source.frame, [e for c in text.values() for e in (c.filled(), c.readable())])
-    for column, filled, readable in zip(text.values(), sums[::2], sums[1::2], strict=True):
-        if readable < filled:
-            dated = replace(column, written_dates=True)
-            numbers, dates, iso = totals(
-                source.frame,
-                [column.matches(NUMBER_LIKE), column.matches(_DATE_LIKE), dated.readable()],
-            )
-            if column.name not in required and 2 * max(numbers, dates) <= filled:
-                continue
-            column, readable = (dated, iso) if 2 * dates > filled else (column, readable)
-        if readable < filled:
-            row = first_row(source.frame, column.filled() & ~column.readable())
-            cell = str(row[column.alias]).strip()
-            remedy = (
-                ""
-                if column.name in required
-                else f", or write factor({column.name}) if these are categories"
-            )
-            raise InputError(
-                f"The column {quoted(column.name)} has {quoted(cell)} in {source.origin.place(row.get(ROW))}, "
-                f"which {hint(cell, source.origin.notation)}. Correct it or empty the cell{remedy}."
-            )
-        if source.origin.text or column.written_dates or column.name in required:
-            numeric[column.name] = column
-    return numeric
+    required, frame, separator = {c.name for c in needed}, source.frame, source.origin.separator
+    every = {c.name: c for c in [*needed, *optional]}.values()
+    typed = [c for c in every if c.name in required or not (c.is_text or c.dtype == nw.Boolean)]
+    text = [c for c in every if c.dtype == nw.String or (c.is_text and c.name in required)]
+    numeric = {c.name: c for c in typed}
+
+    def first_look(c: Column) -> list[nw.Expr]:
+        doubt = [c.text.str.contains(ambiguous("."))] if separator != "," else []
+        return [c.filled(), c.readable(), *doubt]
+
+    looks = dict(zip(text, _totals_of_each(frame, list(map(first_look, text))), strict=True))
+    kinds = NUMBER_LIKE, times.DATE_LIKE, times.DURATION
+    unclear = [c for c, (filled, plain, *_) in looks.items() if plain < filled]
+    likes = _totals_of_each(frame, [[c.text.str.contains(k) for k in kinds] for c in unclear])
+    written = [c for c in text if c not in unclear]
+    for column, (numbers, dates, spans) in zip(unclear, likes, strict=True):
+        filled, loose = looks[column][0], column.name not in required
+        if 2 * dates > filled:
+            fitted = (orders or {}).get(column.name)
+            numeric[column.name] = _dated(source, column, filled, fitted, loose)
+        elif 2 * spans > filled:
+            numeric[column.name] = replace(column, reader=Durations())
+            if spans < filled:
+                raise _refusal(source, numeric[column.name], loose)
+        elif 2 * numbers > filled or not loose:
+            written.append(column)
+    if any(c in unclear or any(looks[c][2:]) for c in written):
+        found = _totals_of_each(frame, [evidence(c.text) for c in written])
+        notation = find_notation(found, [c.name in counts for c in written], separator)
+        filled_cells = [looks[c][0] for c in written]
+        written = [replace(c, reader=notation) for c in written]
+        read = totals(frame, [c.readable() for c in written])
+        for column, filled, count in zip(written, filled_cells, read, strict=True):
+            if count < filled:
+                raise _refusal(source, column, column.name not in required)
+    # In a frame, whole numbers that are all held as text are codes, and so on purpose.
+    doubted = [c for c in written if c.name not in required | source.origin.text]
+    others = totals(frame, [~c.text.str.contains("^[0-9]+$") & ~c.text.is_null() for c in doubted])
+    codes = [column for column, count in zip(doubted, others, strict=True) if not count]
+    return numeric | {c.name: c for c in written if c not in codes}
+
+
+def refuse_amounts(name: str, levels: pl.Series) -> None:
+    """Text such as 5 mg would pass for categories, each with a coefficient of its own."""
+    cells = levels.head(2000).to_list()
+    amounts = [found for cell in cells if (found := _AMOUNT.fullmatch(cell))]
+    units = {(found[2] or "").strip().rstrip("s") for found in amounts}
+    # Not T1, 1st or 2B. A sign of money has no letters.
+    amounts = [
+        found
+        for found in amounts
+        if not any(map(str.isalpha, found[1]))
+        and (len(units - {""}) <= 1 or (found[2] or " ").startswith(" "))
+    ]
+    like = [found[0] for found in amounts]
+    like += [cell for cell in cells if _SPANS.fullmatch(cell) or _MONTH.fullmatch(cell)]
+    if len(like) > max(2, len(cells) / 2) and not all(map(str.isdigit, cells)):
+        odd = [cell for cell in cells if not re.match(PLAIN.pattern, cell)] or cells
+        raise InputError(
+            f"The column {quoted(name)} looks like amounts or times, but has {listing(odd, 3)}. "
+            f"Write plain numbers or whole dates, or factor({name}) if these are categories."
+        )

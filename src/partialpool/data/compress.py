@@ -15,8 +15,8 @@ import polars as pl
 from partialpool.arrays import Floats
 from partialpool.data.design import Monomial
 from partialpool.data.memory import bytes_needed, check_memory, usable_bytes
+from partialpool.data.read.source import Frame, collect
 from partialpool.data.reduced import Factor
-from partialpool.data.source import Frame, collect
 from partialpool.data.table import Table
 from partialpool.spec.syntax import Node
 

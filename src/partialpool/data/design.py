@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date, timedelta
 from itertools import product
 from typing import TypeAlias
@@ -12,10 +12,11 @@ import numpy as np
 import polars as pl
 
 from partialpool.arrays import Floats, Ints
+from partialpool.data.labels import distinct
 from partialpool.data.table import Coding
-from partialpool.errors import InputError, listing, quoted
+from partialpool.errors import InputError, listing, plain, quoted
 from partialpool.spec.formula import Formula, Term
-from partialpool.spec.syntax import Node, show
+from partialpool.spec.syntax import Name, Node, show
 
 MAX_COLUMNS = 1_000
 MAX_EFFECTS = 30  # varying coefficients in one factor
@@ -53,9 +54,11 @@ class Effects:
 class Design:
     formula: Formula
     coding: Coding
-    levels: dict[str, pl.Series]  # of each categorical column
+    levels: dict[str, pl.Series]  # of each column of labels
     fixed: tuple[Column, ...]
     effects: tuple[Effects, ...]
+    dropped: tuple[str, ...] = ()  # columns that an interaction's empty cells leave without meaning
+    cells: dict[tuple[Node, ...], Ints] = field(default_factory=dict)  # such a one's observed cells
 
     def setting(self, variable: Node, value: float) -> str:
         """Such as "temp = hot" or "year = 2017.2"."""
@@ -152,18 +155,53 @@ def _distinct(columns: Sequence[Column], where: str) -> tuple[Column, ...]:
     return tuple(columns)
 
 
+def _observed_cells(formula: Formula, codes: Mapping[Node, Ints]) -> dict[tuple[Node, ...], Ints]:
+    """For each product of categories that has an empty cell, the levels (variables, cells) of the rest."""
+    found = {}
+    for term in [*formula.fixed, *(term for varying in formula.varying for term in varying.terms)]:
+        if len(own := tuple(v for v in term if v in codes)) > 1 and own not in found:
+            example = distinct([codes[v] for v in own])[0]
+            if len(example) < math.prod(int(codes[v].max()) + 1 for v in own):
+                found[own] = np.array([codes[v][example] for v in own])
+    return found
+
+
+def _estimable(columns: Sequence[Column], cells: Mapping[tuple[Node, ...], Ints]) -> list[Column]:
+    """Without those that the observed cells can't tell from earlier ones, as in lme4."""
+    kept = list(columns)
+    for variables, levels in sorted(cells.items(), key=lambda pair: len(pair[0])):
+        bases: dict[Monomial, Floats] = {}
+        for column in list(kept):
+            own = {v: level for v, level in column.parts if level is not None}
+            if own.keys() <= set(variables):
+                pattern = np.ones(levels.shape[1])
+                for v, level in own.items():
+                    pattern *= levels[variables.index(v)] == level
+                basis = bases.get(column.monomial, np.zeros((0, len(pattern))))
+                left = pattern - (basis @ pattern) @ basis
+                if (length := np.linalg.norm(left)) > 1e-7:
+                    bases[column.monomial] = np.vstack([basis, left / length])
+                elif len(own) == len(variables):
+                    kept.remove(column)
+    return kept
+
+
 def make_design(
-    formula: Formula, coding: Coding, levels: dict[str, pl.Series], parameters: Sequence[str]
+    formula: Formula,
+    coding: Coding,
+    levels: dict[str, pl.Series],
+    codes: Mapping[Node, Ints],
+    parameters: Sequence[str],
 ) -> Design:
     """`parameters` are the names that a covariate must not be mistaken for."""
     expander = _Expander(coding.categorical, levels, (INTERCEPT, "coef", "sd", "cor", *parameters))
-    effects = []
+    effects, cells = [], _observed_cells(formula, codes)
     for keys in formula.factors:
         columns: list[Column] = []
         blocks = []
         for varying in dict.fromkeys(v for v in formula.varying if v.keys == keys):
             start = len(columns)
-            columns += expander.columns(varying.terms)
+            columns += _estimable(expander.columns(varying.terms), cells)
             blocks.append(slice(start, len(columns)))
         where = f"among the effects of {quoted(':'.join(keys))}"
         if len(columns) > MAX_EFFECTS:
@@ -173,4 +211,21 @@ def make_design(
             )
         effects.append(Effects(keys, _distinct(columns, where), tuple(blocks)))
     fixed = _distinct(expander.columns(formula.fixed), "among its terms")
-    return Design(formula, coding, levels, fixed, tuple(effects))
+    kept = tuple(_estimable(fixed, cells))
+    dropped = tuple(column.name for column in fixed if column not in kept)
+    return Design(formula, coding, levels, kept, tuple(effects), dropped, cells)
+
+
+def design_notes(design: Design) -> list[str]:
+    notes = []
+    if design.dropped:
+        notes.append(
+            f"Left out {listing(design.dropped)}: some combinations of these categories never occur."
+        )
+    for variable, name in design.coding.categorical.items():
+        if isinstance(variable, Name) and design.levels[name].str.contains("^[0-9]+$").all():
+            notes.append(
+                f"{quoted(name)} holds numbers as text or as categories, so each has a coefficient. "
+                f"For one slope, write as.numeric({plain(name)})."
+            )
+    return notes

@@ -1,14 +1,23 @@
 """A formula's arithmetic as Narwhals expressions."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import TypeAlias
 
 import narwhals as nw
 import numpy as np
 import polars as pl
 
 from partialpool.arrays import Floats
-from partialpool.spec.syntax import Call, Name, Negative, Node, Number
+from partialpool.data.read.source import Frame, collect
+from partialpool.errors import InputError, quoted
+from partialpool.spec.syntax import Call, Chain, Name, Negative, Node, Number, show, walk
+
+LARGEST = 1e100  # so that squares and their products stay finite
+
+Constants: TypeAlias = Mapping[Node, tuple[float, ...]]
 
 _OPERATORS = {
     "+": operator.add,
@@ -16,6 +25,16 @@ _OPERATORS = {
     "*": operator.mul,
     "/": operator.truediv,
     "^": operator.pow,
+}
+_CONDITIONS: dict[str, Callable[[nw.Expr, nw.Expr], nw.Expr]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "&": lambda a, b: (a != 0) & (b != 0),
+    "|": lambda a, b: (a != 0) | (b != 0),
 }
 
 
@@ -27,16 +46,20 @@ def _log1p(x: nw.Expr) -> nw.Expr:
 _FUNCTIONS: dict[str, Callable[[nw.Expr], nw.Expr]] = {
     "I": lambda x: x,
     "log": lambda x: x.log(),
+    "log10": lambda x: x.log(10),
+    "log2": lambda x: x.log(2),
     "log1p": _log1p,
     "exp": lambda x: x.exp(),
     "sqrt": lambda x: x.sqrt(),
+    "abs": lambda x: x.abs(),
+    "sin": lambda x: x.sin(),
+    "cos": lambda x: x.cos(),
 }
+_EXTREMES = {"pmin": nw.min_horizontal, "pmax": nw.max_horizontal}
 
 
-def compile_node(
-    node: Node, columns: Mapping[str, str], constants: Mapping[Node, tuple[float, float]]
-) -> nw.Expr:
-    """`constants` holds the origin and unit of each center() and scale()."""
+def compile_node(node: Node, columns: Mapping[str, str], constants: Constants) -> nw.Expr:
+    """`constants` has an origin and a unit for center(), scale() and poly(); then poly's coefficients."""
     match node:
         case Name(text):
             return nw.col(columns[text])
@@ -45,20 +68,69 @@ def compile_node(
         case Negative(operand):
             return compile_node(operand, columns, constants) * -1.0
         case Call(function, arguments):
-            inner = compile_node(arguments[0], columns, constants)
+            inner = [compile_node(argument, columns, constants) for argument in arguments]
+            if function in _EXTREMES:  # some engines skip an undefined value, so it is added back
+                return sum((0 * x for x in inner), _EXTREMES[function](*inner))
+            if function == "log" and len(inner) == 2:
+                return inner[0].log() / inner[1].log()
             if function in _FUNCTIONS:
-                return _FUNCTIONS[function](inner)
-            origin, unit = constants[node]
-            return (inner - origin) / unit
+                return _FUNCTIONS[function](inner[0])
+            if node.keywords:  # a raw polynomial
+                return inner[0] ** float(node.part)
+            origin, unit, *coefficients = constants[node]
+            x = (inner[0] - origin) / unit
+            return reduce(lambda total, c: total * x + c, coefficients, x * 0.0) if node.part else x
+    assert isinstance(node, Chain)
     result = compile_node(node.first, columns, constants)
     for symbol, operand in node.rest:
-        result = _OPERATORS[symbol](result, compile_node(operand, columns, constants))
+        other = compile_node(operand, columns, constants)
+        if symbol in _OPERATORS:
+            result = _OPERATORS[symbol](result, other)
+        else:
+            result = _CONDITIONS[symbol](result, other).cast(nw.Float64) + 0 * (result + other)
     return result
 
 
-def evaluate(
-    node: Node, values: Mapping[str, Floats], constants: Mapping[Node, tuple[float, float]]
-) -> Floats:
+def _orthogonal(frame: Frame, part: Call) -> dict[Node, tuple[float, ...]]:
+    """For each column of poly(), its coefficients from the highest power down, scaled as in R."""
+    degree = int(float(show(part.arguments[1])))
+    sums = frame.select(**{f"s{n}": (nw.col("x") ** float(n)).sum() for n in range(2 * degree + 1)})
+    gram = np.array(collect(sums).row(0))[np.add.outer(*[np.arange(degree + 1)] * 2)]
+    if np.linalg.eigvalsh(gram / np.sqrt(np.outer(*[np.diag(gram)] * 2)))[0] < 1e-13:
+        raise InputError(
+            f"There are too few distinct values for {quoted(show(replace(part, part=0)))}. Lower its degree."
+        )
+    rows = np.linalg.inv(np.linalg.cholesky(gram))
+    return {replace(part, part=n): tuple(map(float, rows[n, n::-1])) for n in range(1, degree + 1)}
+
+
+def learn_constants(
+    frame: Frame, nodes: Sequence[Node], columns: Mapping[str, str], known: Constants
+) -> Constants:
+    constants = dict(known)
+    for part in dict.fromkeys(part for node in nodes for part in walk(node)):
+        if (
+            not isinstance(part, Call)
+            or part.function not in ("center", "scale", "poly")
+            or part.keywords
+            or part in constants
+        ):
+            continue
+        inner = frame.select(x=compile_node(part.arguments[0], columns, constants))
+        inner = inner.filter(nw.col("x").abs() <= LARGEST)  # the rules refuse the others
+        mean = collect(inner.select(nw.col("x").mean())).item() or 0.0
+        constants[part] = (mean, 1.0)
+        if part.function == "center":
+            continue
+        inner = inner.select(x=nw.col("x") - mean)
+        if not (spread := collect(inner.select(nw.col("x").std())).item() or 0) > 0:
+            raise InputError(f"{quoted(show(part))} has no spread to scale by. Remove it.")
+        found = _orthogonal(inner.select(x=nw.col("x") / spread), part) if part.part else {part: ()}
+        constants |= {node: (mean, spread, *own) for node, own in found.items()}
+    return constants
+
+
+def evaluate(node: Node, values: Mapping[str, Floats], constants: Constants) -> Floats:
     """At these values of its columns, which broadcast together."""
     names = {name: f"c{i}" for i, name in enumerate(values)}
     frame = pl.DataFrame(

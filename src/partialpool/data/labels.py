@@ -1,20 +1,61 @@
 """Labels to sorted levels and integer codes."""
 
+import re
+import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
 
 import numpy as np
 import polars as pl
 
 from partialpool.arrays import Floats, Ints
-from partialpool.data.cells import MISSING_WORDS
-from partialpool.errors import listing, quoted
+from partialpool.errors import InputError, listing, quoted
+
+MISSING_WORDS = ["NA", "NaN", "nan", "N/A", "n/a", "#N/A", "NULL", "null"]
+_MOMENT = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[-+]\d\d(:?\d\d)?)?"
+_RESPELT = rf"(?i)[^\x00-\x7f]|^(-?\d+\.0+|true|false|{_MOMENT})$"  # text whose key may differ
 
 
 def as_text(values: pl.Series) -> pl.Series:
+    """The label of each value. Text stays as it was typed."""
+    if values.dtype == pl.Datetime:
+        universal = (
+            values.dt.convert_time_zone("UTC")
+            if getattr(values.dtype, "time_zone", None)
+            else values
+        )
+        return universal.dt.to_string("%Y-%m-%d %H:%M:%S%.f").str.strip_suffix(" 00:00:00")
+    if values.dtype == pl.Duration:
+        return values.dt.to_string("polars")
     text = values.cast(pl.String)
     if values.dtype.is_float():  # pandas turns whole numbers into floats when one is missing
-        return text.str.strip_suffix(".0")
+        return text.str.strip_suffix(".0").str.replace("^-0$", "0")
     return text.str.to_titlecase() if values.dtype == pl.Boolean else text
+
+
+def _key(label: str) -> str:
+    if re.fullmatch(_MOMENT, label):
+        with suppress(ValueError):
+            moment = datetime.fromisoformat(label)
+            return str(
+                moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
+            ).removesuffix(" 00:00:00")
+    if label.lower() in ("true", "false"):
+        return label.title()
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", label))
+
+
+def keys_of(labels: pl.Series) -> pl.Series:
+    """The one rule: labels with one key are one group, in a fit and in the rows to predict.
+
+    So are 1 and 1.0, TRUE and True, a day and its midnight, and a letter however it is composed.
+    01 and 1 are not.
+    """
+    places = labels.str.contains(_RESPELT).arg_true()
+    if not len(places):
+        return labels
+    return labels.clone().scatter(places, pl.Series(list(map(_key, labels.gather(places)))))
 
 
 def rank_integers(values: Ints) -> tuple[Ints, Ints]:
@@ -52,7 +93,9 @@ def distinct(keys: Sequence[Floats | Ints]) -> tuple[Ints, Ints]:
 
 def look_up(values: pl.Series, levels: pl.Series) -> Ints:
     """Each value's place among the levels, or -1."""
-    if len(values) + len(levels) < 2000:  # a join has a fixed cost
+    if (
+        len(values) + len(levels) < 2000 and not levels.dtype.is_temporal()
+    ):  # a join has a fixed cost
         place = {level: i for i, level in enumerate(levels.to_list())}
         return np.array([place.get(value, -1) for value in values.to_list()], dtype=np.int64)
     places = levels.to_frame("label").with_row_index("place")
@@ -60,17 +103,70 @@ def look_up(values: pl.Series, levels: pl.Series) -> Ints:
     return found["place"].cast(pl.Int64).fill_null(-1).to_numpy()
 
 
-def encode(values: pl.Series) -> tuple[pl.Series, Ints]:
-    """Sorted levels as text, and codes. Text that is all numbers sorts as numbers."""
-    if values.dtype.is_signed_integer():
-        integers, codes = rank_integers(values.cast(pl.Int64).to_numpy())
-        return pl.Series(integers).cast(pl.String), codes
-    levels = values.unique().sort()
-    if levels.dtype == pl.String and levels.head(9).cast(pl.Float64, strict=False).count() > 0:
+def _as_numbers(keys: pl.Series) -> pl.Series:
+    """Text that is equal for equal numbers, however many digits they have; else null."""
+    keys = keys.replace({"True": "1", "False": "0"})
+    whole, number = (keys.cast(kind, strict=False) for kind in (pl.Int128, pl.Float64))
+    return whole.cast(pl.String).fill_null(as_text(number.fill_nan(None)))
+
+
+def find_labels(name: str, values: pl.Series, levels: pl.Series) -> tuple[pl.Series, Ints]:
+    """Values as labels, in the spelling of the `levels`; and each one's place among those, or -1."""
+    text = as_text(values).str.strip_chars()
+    codes = look_up(text, levels)
+    if (codes >= 0).all():
+        return text, codes
+    new, places = encode(text.filter(codes < 0))
+    keys, known = keys_of(new), keys_of(levels)
+    found, numbers = look_up(keys, known), _as_numbers(keys)
+    if len(doubted := np.flatnonzero((found < 0) & numbers.is_not_null().to_numpy())):
+        theirs = _as_numbers(known)
+        for i in doubted[numbers.gather(doubted).is_in(theirs.drop_nulls().implode()).to_numpy()][
+            :1
+        ]:
+            raise InputError(
+                f"{quoted(name)} has no label {quoted(new[int(i)])}, but has "
+                f"{listing(levels.filter(theirs == numbers[int(i)]))}. Write it so, as text; or give a new group another label."
+            )
+    spelt = levels.gather(np.maximum(found, 0)).zip_with(pl.Series(found >= 0), new)
+    missed, codes = np.flatnonzero(codes < 0), codes.copy()
+    codes[missed] = found[places]
+    return text.scatter(missed, spelt.gather(places)), codes
+
+
+def _in_order(levels: pl.Series) -> pl.Series:
+    """Sorted text: as numbers if it all is, and else without regard to case or accents."""
+    if levels.head(9).cast(pl.Float64, strict=False).count() > 0:
         numbers = levels.cast(pl.Float64, strict=False)
         if not numbers.has_nulls():
-            levels = levels.gather(np.argsort(numbers.to_numpy(), kind="stable"))
-    return as_text(levels), look_up(values, levels)
+            return levels.gather(np.argsort(numbers.to_numpy(), kind="stable"))
+    folded = levels.str.to_lowercase()
+    if (folded.str.len_bytes() > folded.str.len_chars()).any():
+        folded = folded.str.normalize("NFD")
+    if folded.is_sorted():
+        return levels
+    return pl.DataFrame({"a": levels, "b": folded}).sort("b", maintain_order=True)["a"]
+
+
+def encode(values: pl.Series, first: Sequence[str] = ()) -> tuple[pl.Series, Ints]:
+    """Levels as text, and codes. Those among `first` lead, in its order, and the rest are sorted."""
+    if values.dtype.is_signed_integer() and values.dtype != pl.Int128:
+        integers, codes = rank_integers(values.cast(pl.Int64).to_numpy())
+        levels = pl.Series(integers).cast(pl.String)
+    else:
+        levels = values.unique().sort()
+        levels = _in_order(levels) if levels.dtype == pl.String else levels
+        levels, codes = as_text(levels), look_up(values, levels)
+        keys = keys_of(levels) if values.dtype == pl.String else levels
+        if keys is not levels and keys.n_unique() < len(keys):
+            kept = keys.is_first_distinct()
+            levels, codes = levels.filter(kept), look_up(keys, keys.filter(kept))[codes]
+    if len(first):
+        leading = keys_of(pl.Series(first, dtype=pl.String).str.strip_chars())
+        places = look_up(keys_of(levels), leading.unique(maintain_order=True))
+        order = np.argsort(np.where(places < 0, len(first), places), kind="stable")
+        levels, codes = levels.gather(order), np.argsort(order)[codes]
+    return levels, codes
 
 
 def joined(parts: Sequence[pl.Series]) -> pl.Series:

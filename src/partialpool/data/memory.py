@@ -1,18 +1,26 @@
 """Refuses work that would not fit in memory, before it starts."""
 
 import os
+from contextlib import suppress
+from pathlib import Path
 
 from partialpool.errors import InputError
+from partialpool.work import setting
 
 _ASSUMED = 16e9  # where the system won't say
+_CONTAINER = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def usable_bytes() -> float:
-    if setting := os.environ.get("PARTIALPOOL_MEMORY_GB"):
-        return float(setting) * 1e9
-    if "SC_PHYS_PAGES" in getattr(os, "sysconf_names", {}):
-        return 0.8 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return _ASSUMED
+    if gigabytes := setting("PARTIALPOOL_MEMORY_GB"):
+        return gigabytes * 1e9
+    if "SC_PHYS_PAGES" not in getattr(os, "sysconf_names", {}):
+        return _ASSUMED
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _CONTAINER:
+        with suppress(OSError, ValueError):  # there is no container, or it says "max"
+            limits.append(int(path.read_text()))
+    return 0.8 * min(limits)
 
 
 def bytes_needed(rows: float, columns: int) -> float:

@@ -9,11 +9,12 @@ import polars as pl
 from partialpool.arrays import Ints
 from partialpool.data.compress import Rows, as_rows
 from partialpool.data.design import matrix, monomials
-from partialpool.data.labels import as_text, joined, look_up
+from partialpool.data.labels import distinct, find_labels, joined, look_up
+from partialpool.data.read.source import collect, open_source
 from partialpool.data.reduced import Linear, Observed, Reduced
-from partialpool.data.source import collect, open_source
 from partialpool.data.table import Table, prepare, wanted_columns
 from partialpool.errors import InputError, listing, quoted
+from partialpool.spec.request import Request
 
 
 def _group_codes(labels: pl.Series, known: pl.Series) -> Ints:
@@ -25,7 +26,7 @@ def _group_codes(labels: pl.Series, known: pl.Series) -> Ints:
     return codes
 
 
-def new_rows(data: Reduced, new: Any, observes: str, sized: bool) -> Linear:
+def new_rows(data: Reduced, new: Any, request: Request, sized: bool) -> Linear:
     """Without `sized`, the rows need no column of errors, trials or exposure."""
     design = data.design
     formula = design.formula if sized else replace(design.formula, size=None, size_kind=None)
@@ -33,7 +34,8 @@ def new_rows(data: Reduced, new: Any, observes: str, sized: bool) -> Linear:
     if not wanted:
         raise InputError("This model has no predictors and no groups. Its mean is in population().")
     try:
-        table = prepare(open_source(new, wanted), formula, observes, design.coding)
+        source = open_source(new, wanted, request.reading.for_rows(new))
+        table = prepare(source, formula, request.observes, design.coding)
     except InputError as error:
         raise InputError(f"In the rows to predict: {error}") from None
     return coded(
@@ -43,14 +45,24 @@ def new_rows(data: Reduced, new: Any, observes: str, sized: bool) -> Linear:
 
 def coded(data: Reduced, table: Table, rows: Rows) -> Observed:
     design = data.design
-    text = {name: as_text(rows.labels[alias]) for name, alias in table.labels.items()}
+    found = {n: find_labels(n, rows.labels[a], design.levels[n]) for n, a in table.labels.items()}
+    text = {name: labels for name, (labels, _) in found.items()}
     categories = {}
     for variable, name in design.coding.categorical.items():
-        categories[variable] = look_up(text[name], design.levels[name])
+        categories[variable] = found[name][1]
         for row in np.flatnonzero(categories[variable] < 0)[:1]:
             raise InputError(
                 f"In row {row + 1:,}, {quoted(name)} is {quoted(text[name][int(row)])}, which the fit never "
                 f"saw, so its effect is not known. Its levels are {listing(design.levels[name])}."
+            )
+    for variables, cells in design.cells.items():
+        kind = distinct(
+            [np.append(seen, categories[v]) for v, seen in zip(variables, cells, strict=True)]
+        )[1]
+        for row in np.flatnonzero(~np.isin(kind[cells.shape[1] :], kind[: cells.shape[1]]))[:1]:
+            cell = ", ".join(design.setting(v, categories[v][row]) for v in variables)
+            raise InputError(
+                f"In row {row + 1:,}, {quoted(cell)} is a combination that the fit never saw, so its effect is not known."
             )
     labels = [joined([text[key] for key in factor.effects.keys]) for factor in data.factors]
     codes = [

@@ -1,75 +1,102 @@
-"""How a file writes its numbers. Only cells that can be read one way count as evidence."""
+"""How a table writes its numbers. Only cells that can be read one way count as evidence."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import narwhals as nw
-import polars as pl
 
 _SIGN, _EXPONENT = "[-+\N{MINUS SIGN}]?", "(?:[eE][-+]?[0-9]+)?"
-_SPACES = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
-AMBIGUOUS = rf"^{_SIGN}[1-9][0-9]{{0,2}}[.,][0-9]{{3}}$"
+_SPACES = (
+    " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
+)
+_MONEY = "[$€£¥₩₹₽₺₪฿¢]"
 # What a person would call a number, whether or not it can be read: 1,234 or 12% or $5 or 12:30.
-NUMBER_LIKE = rf"^[(<>$€£¥₩]?\s*{_SIGN}[$€£¥₩]?[.,]?[0-9][0-9.,:{_SPACES}]*{_EXPONENT}\s*[%$€£)]?$"
+NUMBER_LIKE = rf"^[(<>≤≥~]?\s*{_SIGN}{_MONEY}?\s*[.,]?[0-9][0-9.,:{_SPACES}]*{_EXPONENT}\s*(?:[%)]|{_MONEY})?$"
+
+
+def ambiguous(mark: str) -> str:
+    return f"^{_SIGN}[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}$"
 
 
 def _grouped(mark: str) -> str:
-    return f"[1-9][0-9]{{0,2}}(?:{mark}[0-9]{{3}})+"
+    """In threes or, as in India, in twos before the last three."""
+    return (
+        f"[1-9][0-9]{{0,2}}(?:{mark}[0-9]{{3}})+|[1-9][0-9]?(?:{mark}[0-9]{{2}})+{mark}[0-9]{{3}}"
+    )
+
+
+def _number(whole: str, fraction: str) -> str:
+    return f"^{_SIGN}(?:{whole}){fraction}{_EXPONENT}$"
 
 
 @dataclass(frozen=True)
 class Notation:
     decimal: str = "."
     thousands: str = ""  # a character class
+    doubtful: str = ""  # a mark that could be either, in a cell such as 1.234
 
     @property
     def pattern(self) -> str:
         point = f"[{self.decimal}]"
-        whole = f"(?:[0-9]+|{_grouped(self.thousands)})" if self.thousands else "[0-9]+"
-        return f"^{_SIGN}(?:{whole}(?:{point}[0-9]*)?|{point}[0-9]+){_EXPONENT}$"
+        whole = f"[0-9]+|{_grouped(self.thousands)}" if self.thousands else "[0-9]+"
+        return _number(f"(?:{whole})(?:{point}[0-9]*)?|{point}[0-9]+", "")
 
-    def standard(self, text: nw.Expr) -> nw.Expr:
-        """Text that matches `pattern`, as Python would write it."""
+    def reads(self, text: nw.Expr) -> nw.Expr:
+        found = text.str.contains(self.pattern)
+        return found & ~text.str.contains(ambiguous(self.doubtful)) if self.doubtful else found
+
+    def value(self, text: nw.Expr) -> nw.Expr:
+        """Of text that it reads."""
         text = text.str.replace_all(self.thousands, "") if self.thousands else text
         text = text.str.replace_all(",", ".", literal=True) if self.decimal == "," else text
-        return text.str.replace_all("\N{MINUS SIGN}", "-", literal=True)
+        return text.str.replace_all("\N{MINUS SIGN}", "-", literal=True).cast(nw.Float64)
+
+    def why_not(self, cell: str) -> str:
+        if re.match(ambiguous(".,"), cell):
+            return "is ambiguous: its separator could mark decimals or thousands"
+        other = Notation("." if self.decimal == "," else ",")
+        if re.match(other.pattern, cell):
+            return (
+                f"has the decimal mark '{other.decimal}', where other cells have '{self.decimal}'"
+            )
+        return "is not a plain number"
 
 
 PLAIN = Notation()
+_SIGNS = {  # that a mark is used for decimals, or for thousands
+    ("decimal", "."): _number(f"[0-9{_SPACES}]*", "[.][0-9]+"),
+    ("decimal", ","): _number(f"[0-9{_SPACES}]*", ",[0-9]+"),
+    ("thousands", "."): _number(_grouped("[.]"), "(?:,[0-9]+)?"),
+    ("thousands", ","): _number(_grouped(","), "(?:[.][0-9]+)?"),
+}
 
 
-def find_notation(columns: pl.DataFrame) -> Notation:
-    cells = pl.concat([pl.Series(dtype=pl.String), *columns]).str.strip_chars()
-    if not cells.str.contains(f"[0-9][,{_SPACES}][0-9]|[.][0-9]{{3}}[.]").any():
-        return PLAIN
-    cells = cells.filter(~cells.str.contains(AMBIGUOUS))
+def evidence(text: nw.Expr) -> list[nw.Expr]:
+    """The conditions whose counts `find_notation` takes."""
+    unsure = {mark: text.str.contains(ambiguous(mark)) for mark in ".,"}
+    sure = [text.str.contains(sign) & ~unsure[mark] for (_, mark), sign in _SIGNS.items()]
+    small = text.str.contains(f"^{_SIGN}[0-9]{{1,3}}$")
+    return [*sure, *unsure.values(), small, text.str.contains("[.,]000$")]
 
-    def shows(pattern: str) -> bool:
-        return bool(cells.str.contains(f"^{_SIGN}{pattern}{_EXPONENT}$").any())
 
-    whole = f"[0-9{_SPACES}]*"
-    dots_group, commas_group = (
-        shows(_grouped("[.]") + "(,[0-9]+)?"),
-        shows(_grouped(",") + "([.][0-9]+)?"),
-    )
-    comma, point = (
-        dots_group or shows(whole + ",[0-9]+"),
-        commas_group or shows(whole + "[.][0-9]+"),
-    )
+def find_notation(
+    found: Sequence[Sequence[int]], counts: Sequence[bool], separator: str
+) -> Notation:
+    """From each column's `evidence`, and whether it must hold whole numbers."""
+    shown, doubtful = set(), ""
+    for (*sure, dots, commas, small, zeros), whole in zip(found, counts, strict=True):
+        shown |= {sign for sign, times in zip(_SIGNS, sure, strict=True) if times}
+        for mark, times in (".", dots), (",", commas):
+            # A count can't be 6.718, and nobody writes 250 beside 3.000 for three.
+            foreign = (mark == ",") == (separator == ",")
+            if whole and times and (foreign if small or zeros < times else mark == separator):
+                shown.add(("thousands", mark))
+        if dots and small and separator != ",":
+            doubtful = "."
+    comma = ("decimal", ",") in shown or ("thousands", ".") in shown
+    point = ("decimal", ".") in shown or ("thousands", ",") in shown
     if comma and not point:
-        return Notation(",", f"[{_SPACES}{'.' * dots_group}]")
-    return Notation(".", f"[{_SPACES}{',' * (commas_group and not comma)}]")
-
-
-def hint(cell: str, notation: Notation) -> str:
-    """Why a cell is not a number, where there is more to say."""
-    if re.match(AMBIGUOUS, cell):
-        return "is ambiguous: its separator could mark decimals or thousands"
-    if re.fullmatch(r"[0-9]{1,4}[/.][0-9]{1,2}[/.][0-9]{1,4}( .*)?|[0-9]{1,2}-\w+-[0-9]+", cell):
-        return "is a date whose order is ambiguous; write dates as 2024-12-31"
-    other = Notation("." if notation.decimal == "," else ",")
-    if re.match(other.pattern, cell):
-        return (
-            f"has the decimal mark '{other.decimal}', where other cells have '{notation.decimal}'"
-        )
-    return "is not a plain number"
+        return Notation(",", f"[{_SPACES}{'.' * (('thousands', '.') in shown)}]")
+    grouped = ("thousands", ",") in shown and not comma
+    return Notation(".", f"[{_SPACES}{',' * grouped}]", doubtful * (not point))

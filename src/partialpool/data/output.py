@@ -1,5 +1,6 @@
 """Tables out: to pandas, to text, and to files that are written whole or not at all."""
 
+import io
 import json
 import math
 import os
@@ -41,14 +42,14 @@ def csv_text(table: pl.DataFrame, separator: str = ",") -> str:
     return pl.DataFrame(columns).write_csv(separator=separator)
 
 
-def _write_workbook(table: pl.DataFrame, path: Path) -> None:
+def _workbook(table: pl.DataFrame) -> bytes:
     import xlsxwriter
 
     if len(table) >= _EXCEL_ROWS or table.width > _EXCEL_COLUMNS:
         raise InputError(
             f"A sheet can't hold {len(table):,} rows of {table.width:,} columns. Write .csv or .parquet."
         )
-    with path.open("wb") as stream, xlsxwriter.Workbook(stream, {"constant_memory": True}) as book:
+    with xlsxwriter.Workbook(stream := io.BytesIO(), {"in_memory": True}) as book:
         sheet = book.add_worksheet()
         sheet.freeze_panes(1, 0)
         for r, row in enumerate(chain([table.columns], table.iter_rows())):
@@ -57,6 +58,12 @@ def _write_workbook(table: pl.DataFrame, path: Path) -> None:
                     sheet.write(r, c, value)
                 elif value is not None and value == value:  # as text, so never a formula or a link
                     sheet.write_string(r, c, str(value))
+    return stream.getvalue()
+
+
+def _parquet(table: pl.DataFrame) -> bytes:
+    table.write_parquet(stream := io.BytesIO())
+    return stream.getvalue()
 
 
 def _jsonable(value: Any) -> Any:
@@ -81,12 +88,12 @@ def json_text(document: Any) -> str:
     return json.dumps(_jsonable(document), allow_nan=False) + "\n"
 
 
-_WRITERS: dict[str, Callable[[pl.DataFrame, Any, Path], object]] = {
-    ".csv": lambda table, _, path: path.write_text(csv_text(table), "utf-8", newline=""),
-    ".tsv": lambda table, _, path: path.write_text(csv_text(table, "\t"), "utf-8", newline=""),
-    ".xlsx": lambda table, _, path: _write_workbook(table, path),
-    ".parquet": lambda table, _, path: table.write_parquet(path),
-    ".json": lambda _, document, path: path.write_text(json_text(document), "utf-8"),
+_WRITERS: dict[str, Callable[[pl.DataFrame, Any], bytes]] = {
+    ".csv": lambda table, _: csv_text(table).encode(),
+    ".tsv": lambda table, _: csv_text(table, "\t").encode(),
+    ".xlsx": lambda table, _: _workbook(table),
+    ".parquet": lambda table, _: _parquet(table),
+    ".json": lambda _, document: json_text(document).encode(),
 }
 
 
@@ -119,4 +126,6 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
 
 def write_table(path: Path, table: pl.DataFrame, document: Any) -> None:
     """By the file's ending. JSON gets the whole `document`."""
-    write_whole(path, lambda draft: _WRITERS[path.suffix.lower()](table, document, draft))
+    write_whole(
+        path, lambda draft: draft.write_bytes(_WRITERS[path.suffix.lower()](table, document))
+    )

@@ -9,6 +9,7 @@ import polars as pl
 from scipy.special import betaln, gammaln, xlogy
 
 from partialpool.arrays import Floats, Ints
+from partialpool.data.cells import refuse_amounts
 from partialpool.data.compress import (
     Rows,
     as_rows,
@@ -17,15 +18,17 @@ from partialpool.data.compress import (
     sample_rows,
 )
 from partialpool.data.design import Design, make_design, matrix, monomials
-from partialpool.data.labels import as_text, encode, encode_keys, joined
+from partialpool.data.labels import as_text, encode, encode_keys, find_labels, joined
 from partialpool.data.memory import bytes_needed, check_memory, usable_bytes
 from partialpool.data.new_rows import coded
+from partialpool.data.read.source import collect, open_source
 from partialpool.data.reduced import Factor, Linear, Reduced
-from partialpool.data.source import collect, open_source
 from partialpool.data.table import Table, prepare, wanted_columns
 from partialpool.errors import InputError, counted, listing, quoted
+from partialpool.spec.formula import Formula
+from partialpool.spec.functions import Category
 from partialpool.spec.request import Request
-from partialpool.spec.syntax import Node
+from partialpool.spec.syntax import Name, Node
 
 _PARAMETERS = {
     "measurements": ("sigma", "sigma_spread"),
@@ -37,7 +40,7 @@ _PARAMETERS = {
 def reduce(request: Request, data: Any) -> Reduced:
     formula = request.formula
     table = prepare(
-        open_source(data, wanted_columns(formula), request.sheet), formula, request.observes
+        open_source(data, wanted_columns(formula), request.reading), formula, request.observes
     )
     products, measured = monomials(formula, table.coding), request.observes == "measurements"
     width = len(products) + len(table.labels)
@@ -56,13 +59,15 @@ def reduce(request: Request, data: Any) -> Reduced:
 
 
 def assemble(request: Request, table: Table, rows: Rows) -> Reduced:
-    encoded = {name: encode(rows.labels[alias]) for name, alias in table.labels.items()}
-    levels = {name: encoded[name][0] for name in table.coding.categorical.values()}
-    design = make_design(request.formula, table.coding, levels, _PARAMETERS[request.observes])
+    encoded = {name: _encode(request.formula, table, name, rows) for name in table.labels}
+    levels = {name: own for name, (own, _) in encoded.items()}
+    categories = {v: encoded[name][1] for v, name in table.coding.categorical.items()}
+    design = make_design(
+        request.formula, table.coding, levels, categories, _PARAMETERS[request.observes]
+    )
     _refuse_saturated(request, design, table.rows)
     check_memory(len(rows.y), len(design.fixed) + sum(len(e.columns) for e in design.effects))
     groups = [encode_keys([encoded[key] for key in effects.keys]) for effects in design.effects]
-    categories = {v: encoded[name][1] for v, name in table.coding.categorical.items()}
     codes = [code for _, code in groups]
     constants: Floats = rows.count * log_constants(rows.y, rows.size, request.observes)
     squares: Floats = np.zeros(0)
@@ -98,6 +103,30 @@ def assemble(request: Request, table: Table, rows: Rows) -> Reduced:
         },
         warnings=_left_out(table, factors),
     )
+
+
+def _encode(formula: Formula, table: Table, name: str, rows: Rows) -> tuple[pl.Series, Ints]:
+    values, stated = rows.labels[table.labels[name]], formula.categories.get(name, Category(name))
+    if (
+        values.dtype.is_float()
+        and (values.abs() > 2 ** (53 if values.dtype == pl.Float64 else 24)).any()
+    ):
+        raise InputError(
+            f"{quoted(name)} holds long ids as floats, which lose their last digits. Read it as integers or text."
+        )
+    levels, codes = encode(values, [*stated.first, *table.declared.get(name, ())])
+    if stated.first:
+        found = find_labels(name, pl.Series(stated.first), levels)[1]
+        if found[0] < 0 and not stated.complete:
+            raise InputError(
+                f"{quoted(name)} has no level {quoted(stated.first[0])}. It has {listing(levels)}."
+            )
+        if stated.complete and len(others := levels[int(found.max()) + 1 :]):
+            raise InputError(f"{quoted(name)} also has {listing(others)}. Add that to its levels.")
+    plain_text = name in table.plain_text
+    if plain_text and Name(name) in table.coding.categorical:
+        refuse_amounts(name, levels)
+    return levels, codes
 
 
 def _refuse_saturated(request: Request, design: Design, rows: int) -> None:

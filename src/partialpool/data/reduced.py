@@ -13,7 +13,7 @@ from partialpool.arrays import Floats, Index, Ints
 from partialpool.data.design import Column, Design, Effects
 from partialpool.data.expressions import evaluate
 from partialpool.data.labels import distinct, rank_integers
-from partialpool.data.source import Origin
+from partialpool.data.read.source import Origin
 from partialpool.spec.syntax import Name, Node, columns_of
 
 

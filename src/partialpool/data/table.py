@@ -1,20 +1,24 @@
 """From a source to the model's own columns, complete and valid, still inside their engine."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import narwhals as nw
+import polars as pl
 
 from partialpool.data.cells import Column, columns_in, find_numeric, first_row, totals
-from partialpool.data.expressions import compile_node
-from partialpool.data.labels import encode
-from partialpool.data.source import ROW, Frame, Origin, Source, collect
-from partialpool.errors import InputError, listing, plain, quoted
+from partialpool.data.expressions import Constants, compile_node, learn_constants
+from partialpool.data.labels import encode, find_labels
+from partialpool.data.read.source import Frame, Origin, Source, collect, place_of
+from partialpool.data.rules import as_count, enforce, rules_for
+from partialpool.data.times import Dates
+from partialpool.data.totals import refuse_totals
+from partialpool.errors import InputError, listing, quoted
 from partialpool.spec.formula import Formula, factor_column
-from partialpool.spec.syntax import Call, Name, Node, columns_of, show, walk
+from partialpool.spec.syntax import Name, Node, columns_of, show
 
-LARGEST = 1e100  # so that squares and their products stay finite
-LARGEST_COUNT = 1e15  # float64 holds whole numbers exactly up to here
+_MOST_COMPARED = 1_000_000  # distinct values of a column that is compared with a label
 
 
 @dataclass(frozen=True)
@@ -22,10 +26,11 @@ class Coding:
     """What was learnt from the fitted rows, and must apply unchanged to new ones."""
 
     categorical: dict[Node, str]  # variable -> column
-    constants: dict[Node, tuple[float, float]] = field(default_factory=dict)
+    constants: Constants = field(default_factory=dict)
     days: dict[str, float | None] = field(
         default_factory=dict
-    )  # a date's day 0, since 1970; None for a duration
+    )  # day 0, since 1970; None for a duration
+    orders: dict[str, str] = field(default_factory=dict)  # of dates that came as text
     success: str | None = None  # of a two-valued response
 
 
@@ -36,6 +41,8 @@ class Table:
     frame: Frame
     labels: dict[str, str]  # user's column -> ours
     values: dict[Node, str]  # numeric variable -> our column
+    declared: dict[str, Sequence[str]]  # the order of a column's levels, where its type has one
+    plain_text: frozenset[str]  # the columns that are neither typed nor declared as categories
     coding: Coding
     origin: Origin
     rows: int
@@ -47,6 +54,7 @@ class Table:
 def wanted_columns(formula: Formula, response: bool = True) -> list[str]:
     nodes = [formula.response] * response + [formula.size, formula.offset, *formula.variables]
     names = [name for node in nodes if node is not None for name in columns_of(node)]
+    names = [formula.matches[name][0] if name in formula.matches else name for name in names]
     return list(dict.fromkeys([*names, *(key for keys in formula.factors for key in keys)]))
 
 
@@ -55,73 +63,86 @@ def _arithmetic_nodes(formula: Formula, categorical: dict[Node, str]) -> list[No
     return [n for n in (formula.size, formula.offset, *variables) if n is not None]
 
 
+def _counted(formula: Formula, observes: str) -> list[str]:
+    """The columns that hold counts."""
+    nodes = [formula.response, formula.size if observes == "successes" else None]
+    plain = [
+        n
+        for n in nodes
+        if n and observes != "measurements" and not set("*/(") & set(show(n).replace(" (", ""))
+    ]
+    return [name for node in plain for name in columns_of(node)]
+
+
+def _with_matches(source: Source, formula: Formula, fitting: bool) -> Source:
+    """With a column of 0 and 1 for each comparison with a label, such as arm == "b"."""
+    columns = columns_in(source)
+    for i, (name, (own, label)) in enumerate(formula.matches.items()):
+        if own not in columns:
+            continue
+        values = columns[own].labels()
+        seen = collect(source.frame.select(v=values).drop_nulls().unique().head(_MOST_COMPARED))[
+            "v"
+        ]
+        levels, codes = encode(seen)
+        place = find_labels(own, pl.Series([label]), levels)[1][0] if len(seen) else -1
+        if place < 0 and fitting:
+            raise InputError(f"{quoted(own)} is never {quoted(label)}. It has {listing(levels)}.")
+        equal = (
+            values.is_in(seen.filter(codes == place).to_list()) if place >= 0 else values != values
+        )
+        found = nw.when(~values.is_null()).then(~equal if name.startswith(f"{own} !=") else equal)
+        frame = source.frame.with_columns(found.cast(nw.Float64).alias(f"m{i}"))
+        source = replace(source, frame=frame, columns=source.columns | {name: f"m{i}"})
+    return source
+
+
 def _classify(
-    source: Source, columns: dict[str, Column], formula: Formula, two_valued: bool
+    source: Source, columns: dict[str, Column], formula: Formula, observes: str
 ) -> tuple[dict[Node, str], bool]:
-    """The categorical variables, and whether the response is words. Marks dates in `columns`."""
+    """The categorical variables, and whether the response is words. `columns` get their readers."""
     explicit = {v: name for v in formula.variables if (name := factor_column(v))}
     bare: dict[Node, str] = {v: v.text for v in formula.variables if isinstance(v, Name)}
     nodes = _arithmetic_nodes(formula, {**explicit, **bare})
     optional = list(bare.values())
-    worded = two_valued and isinstance(formula.response, Name)
+    worded = observes == "successes" and formula.size is None and isinstance(formula.response, Name)
     worded = worded and columns[show(formula.response)].is_text
     if worded:
         optional.append(show(formula.response))
     else:
         nodes.insert(0, formula.response)
     needed = [columns[name] for node in nodes for name in columns_of(node)]
-    numeric = find_numeric(source, needed, [columns[name] for name in optional])
+    numeric = find_numeric(
+        source, needed, [columns[name] for name in optional], _counted(formula, observes)
+    )
     columns |= numeric
     categorical = {v: name for v, name in bare.items() if name not in numeric}
     return {**explicit, **categorical}, worded and show(formula.response) not in numeric
 
 
-def _learn_constants(
-    frame: Frame, nodes: list[Node], numbers: dict[str, str], known: dict[Node, tuple[float, float]]
-) -> dict[Node, tuple[float, float]]:
-    constants = dict(known)
-    for part in dict.fromkeys(part for node in nodes for part in walk(node)):
-        if isinstance(part, Call) and part.function in ("center", "scale") and part not in known:
-            inner = frame.select(x=compile_node(part.arguments[0], numbers, constants))
-            inner = inner.filter(nw.col("x").abs() <= LARGEST)  # the rules refuse the others
-            mean = collect(inner.select(nw.col("x").mean())).item() or 0.0
-            constants[part] = (mean, 1.0)
-            if part.function == "scale":
-                spread = collect(
-                    inner.select(x=nw.col("x") - mean).select(nw.col("x").std())
-                ).item()
-                if not (spread or 0) > 0:
-                    raise InputError(f"{quoted(show(part))} has no spread to scale by. Remove it.")
-                constants[part] = (mean, spread)
-    return constants
+def _day_zero(frame: Frame, columns: list[Column]) -> dict[str, float | None]:
+    """One for all dates, so that their differences hold."""
+    dates = [column for column in columns if column.is_date]
+    least = (
+        collect(frame.select(**{c.alias: c.numbers().min() for c in dates})).row(0) if dates else ()
+    )
+    first = float(math.floor(min((day for day in least if day is not None), default=0)))
+    return {c.name: first if c.is_date else None for c in columns if c.is_date or c.is_duration}
 
 
-def _first_days(frame: Frame, columns: list[Column]) -> dict[str, float | None]:
-    days: dict[str, float | None] = {c.name: None for c in columns if c.dtype == nw.Duration}
-    for column in (c for c in columns if c.is_date):
-        try:
-            days[column.name] = float(
-                math.floor(collect(frame.select(column.numbers().min())).item() or 0)
-            )
-        except nw.exceptions.InvalidOperationError as error:
-            raise InputError(
-                f"The column {quoted(column.name)} has a date that does not exist: {plain(error)}"
-            ) from None
-    return days
-
-
-def _from_day_zero(column: Column, first: float | None) -> nw.Expr:
+def _from_day_zero(column: Column, days: dict[str, float | None]) -> nw.Expr:
     """In new rows, a number in the place of a date is already in days."""
-    if column.is_date and first is None:
-        raise InputError(
-            f"The column {quoted(column.name)} holds dates, but was fitted as numbers."
-        )
+    first = days.get(column.name)
+    if (column.is_date and first is None) or (column.is_duration and column.name not in days):
+        raise InputError(f"The column {quoted(column.name)} holds times, but was fitted otherwise.")
     return column.numbers() - first if column.is_date else column.numbers()
 
 
-def _two_valued(frame: Frame, response: nw.Expr, name: str) -> tuple[nw.Expr, str]:
+def _two_valued(
+    frame: Frame, response: nw.Expr, name: str, declared: Sequence[str]
+) -> tuple[nw.Expr, str]:
     distinct = collect(frame.select(y=response).unique().head(9))["y"]
-    levels, codes = encode(distinct)
+    levels, codes = encode(distinct, declared)
     if distinct.dtype.is_numeric() and distinct.is_in([0.0, 1.0]).all():
         return response, "1"
     if len(levels) != 2:
@@ -129,59 +150,19 @@ def _two_valued(frame: Frame, response: nw.Expr, name: str) -> tuple[nw.Expr, st
             f"Without trials, {quoted(name)} must have two values, but it has {listing(levels, 5)}. "
             f"For counts of successes write '{name} | trials(n) ~ ...'."
         )
-    return (response == distinct[int(codes.argmax())]).cast(nw.Float64), levels[1]
+    return response.is_in(distinct.filter(codes == 1).to_list()).cast(nw.Float64), levels[1]
 
 
-Rule = tuple[nw.Expr, list[Node | None], str]  # what is wrong, the nodes to quote, and why
-
-
-def _rules(formula: Formula, observes: str, values: dict[Node, str], response: bool) -> list[Rule]:
-    y, size = nw.col("y"), nw.col("size")
-    said = [formula.size, formula.offset] if observes == "events" else [formula.size]
-    checked: list[tuple[str, list[Node | None]]] = [("y", [formula.response])] * response
-    checked += [("size", said), ("offset", [formula.offset])]
-    checked += [(alias, [variable]) for variable, alias in values.items()]
-    rules = [
-        (
-            (~(nw.col(alias).abs() <= LARGEST)).fill_null(True),
-            nodes,
-            f"{quoted(show(node))} is infinite, undefined or beyond {LARGEST:g} there",
-        )
-        for alias, nodes in checked
-        if (node := next(filter(None, nodes), None))
-    ]
-
-    def not_count(x: nw.Expr) -> nw.Expr:
-        return (x < 0) | (x > LARGEST_COUNT) | (x != x.floor())
-
-    whole = f"must be a whole number from 0 to {LARGEST_COUNT:g}"
-    if observes == "measurements":
-        if formula.size is not None:
-            rules.append((size < 1 / LARGEST, said, "an error must be above zero"))
-        return rules
-    if observes == "successes":
-        rules.append((not_count(size), said, f"the number of trials {whole}"))
-        beyond, why = y > size, "there can't be more successes than trials"
-    else:
-        rules.append((size < 0, said, "an exposure can't be negative"))
-        beyond, why = (y > 0) & (size == 0), "there can't be events in zero exposure"
-    if response:
-        rules.insert(1, (not_count(y), [formula.response], f"a count {whole}"))
-        rules.append((beyond, [formula.response, *said], why))
-    return rules
-
-
-def _enforce(frame: Frame, rules: list[Rule], numbers: dict[str, str], origin: Origin) -> None:
-    for (wrong, nodes, why), found in zip(rules, totals(frame, [r[0] for r in rules]), strict=True):
-        if found:
-            row = first_row(frame, wrong)
-            names = dict.fromkeys(name for n in nodes if n is not None for name in columns_of(n))
-            cells = " and ".join(f"{quoted(n)} is {row[numbers[n]]:.15g}" for n in names)
-            others = f" and {found - 1:,} more like it" if found > 1 else ""
-            raise InputError(
-                f"In {origin.place(row.get(ROW))}, {cells}: {why}. "
-                f"Correct or remove that row{others}."
-            )
+def _gaps(
+    source: Source, frame: Frame, aliases: dict[str, str], sums: list[Column], labels: list[Column]
+) -> tuple[int, dict[str, int]]:
+    """The rows, and each column's empty cells. The same pass adds up `sums`, to find totals."""
+    nulls = [nw.col(alias).null_count().alias(f"f{alias}") for alias in aliases.values()]
+    sums = [c for c in sums if source.ends and c.name in source.origin.text and not c.is_date]
+    added = [nw.col(aliases[c.name]).sum().alias(f"s{c.alias}") for c in sums]
+    rows, *found = collect(frame.select(nw.len(), *nulls, *added)).row(0)
+    refuse_totals(source, sums, labels, rows, found[len(nulls) :])
+    return rows, {name: int(n) for name, n in zip(aliases, found, strict=False) if n}
 
 
 def prepare(
@@ -195,29 +176,26 @@ def prepare(
 
     Rows to fit may take their centres, scales and first days from another fit's `units`.
     """
-    columns = columns_in(source)
     fitting = coding is None
-    two_valued = fitting and observes == "successes" and formula.size is None
-    if coding is None:
-        categorical, worded = _classify(source, columns, formula, two_valued)
-    else:
-        categorical, worded = coding.categorical, False
+    if formula.uses_pi and "pi" in source.origin.names:
+        raise InputError("In this formula pi is 3.14159, but the data have a column pi. Rename it.")
+    source = _with_matches(source, formula, fitting)
+    columns = columns_in(source)
+    categorical, worded = (
+        (coding.categorical, False) if coding else _classify(source, columns, formula, observes)
+    )
     nodes = _arithmetic_nodes(formula, categorical) + [formula.response] * (fitting and not worded)
     numbers = {name: f"n{columns[name].alias}" for node in nodes for name in columns_of(node)}
-    if not fitting:
-        columns |= find_numeric(source, [columns[name] for name in numbers], [])
+    if coding:
+        needed = [columns[name] for name in numbers]
+        columns |= find_numeric(source, needed, [], _counted(formula, observes), coding.orders)
     keys = [*(key for keys in formula.factors for key in keys), *categorical.values()]
     labels = {name: f"l{columns[name].alias}" for name in keys}
+    declared = {n: c.dtype.categories for n, c in columns.items() if c.dtype == nw.Enum}
 
-    days = (
-        _first_days(source.frame, [columns[name] for name in numbers])
-        if coding is None
-        else coding.days
-    )
+    days = coding.days if coding else _day_zero(source.frame, [columns[name] for name in numbers])
     days = days | units.days if units else days
-    typed = {
-        alias: _from_day_zero(columns[name], days.get(name)) for name, alias in numbers.items()
-    }
+    typed = {alias: _from_day_zero(columns[name], days) for name, alias in numbers.items()}
     typed |= {alias: columns[name].labels() for name, alias in labels.items()}
     aliases = {**labels, **numbers}
     if worded:
@@ -225,9 +203,13 @@ def prepare(
         typed["word"] = nw.when(column.filled()).then(column.labels())
         aliases[column.name] = "word"
     frame = source.frame.with_columns(**typed)
-    nulls = {f"f{i}": nw.col(alias).null_count() for i, alias in enumerate(aliases.values())}
-    rows, *gaps = collect(frame.select(nw.len(), **nulls)).row(0)
-    missing = {name: int(n) for name, n in zip(aliases, gaps, strict=True) if n}
+    additive = [formula.response] + [formula.size] * (observes != "measurements")
+    summed = dict.fromkeys(
+        n for node in additive if node and fitting and not worded for n in columns_of(node)
+    )
+    rows, missing = _gaps(
+        source, frame, aliases, [columns[n] for n in summed], [columns[n] for n in labels]
+    )
     gap = nw.any_horizontal(
         nw.lit(False), *(nw.col(aliases[n]).is_null() for n in missing), ignore_nulls=True
     )
@@ -238,25 +220,41 @@ def prepare(
         )
         raise InputError(f"{cause}, so there is nothing to work on. Check the data.")
     if left_out and not fitting:
-        place = source.origin.place(first_row(frame, gap).get(ROW))
+        place = place_of(first_row(frame, gap))
         raise InputError(f"There is a missing value in {place}, in {listing(missing)}. Fill it in.")
     incomplete = frame.filter(gap).select(*labels.values()) if left_out and labels else None
     if left_out:
         frame = frame.filter(~gap)
 
-    coding = coding or Coding(
-        categorical, _learn_constants(frame, nodes, numbers, units.constants if units else {}), days
-    )
+    if coding is None:
+        orders = {n: c.reader.order for n, c in columns.items() if isinstance(c.reader, Dates)}
+        constants = learn_constants(frame, nodes, numbers, units.constants if units else {})
+        coding = Coding(categorical, constants, days, orders)
     constants = coding.constants
 
     def compiled(node: Node | None, otherwise: float = 0.0) -> nw.Expr:
         return compile_node(node, numbers, constants) if node else nw.lit(otherwise, nw.Float64())
 
-    y = nw.col("word") if worded else compiled(formula.response if fitting else None)
-    if two_valued:
-        y, success = _two_valued(frame, y, show(formula.response))
+    def count(node: Node | None, otherwise: float) -> nw.Expr:
+        exact = not node or all(columns[name].dtype.is_integer() for name in columns_of(node))
+        return (
+            compiled(node, otherwise)
+            if exact and isinstance(node, Name | None)
+            else as_count(compiled(node))
+        )
+
+    response = formula.response if fitting else None
+    y = (
+        nw.col("word")
+        if worded
+        else (compiled if observes == "measurements" else count)(response, 0.0)
+    )
+    if fitting and observes == "successes" and formula.size is None:
+        name = show(formula.response)
+        y, success = _two_valued(frame, y, name, declared.get(name, ()))
         coding = replace(coding, success=success)
-    size, offset = compiled(formula.size, 1.0), compiled(formula.offset)
+    size = (count if observes == "successes" else compiled)(formula.size, 1.0)
+    offset = compiled(formula.offset)
     if observes == "events" and formula.offset is not None:
         size, offset = size * offset.exp(), compiled(None)
     variables = [v for v in formula.variables if v not in categorical]
@@ -266,11 +264,23 @@ def prepare(
     frame = frame.with_columns(
         y=y, size=size, offset=offset, **{alias: compiled(v) for v, alias in values.items()}
     )
-    _enforce(frame, _rules(formula, observes, values, fitting), numbers, source.origin)
+    enforce(frame, rules_for(formula, observes, values, fitting), numbers)
     size = nw.col("size")
     if observes == "measurements":  # from here on, size is a row's weight
         size = 1 / (size * size if formula.size_kind == "se" else size)
     frame = frame.select("y", "offset", *labels.values(), *values.values(), size=size)
+    kept = rows - left_out
+    text = frozenset(name for name, column in columns.items() if column.dtype == nw.String)
     return Table(
-        frame, labels, values, coding, source.origin, rows - left_out, incomplete, missing, left_out
+        frame,
+        labels,
+        values,
+        declared,
+        text,
+        coding,
+        source.origin,
+        kept,
+        incomplete,
+        missing,
+        left_out,
     )

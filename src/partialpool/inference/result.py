@@ -6,6 +6,7 @@ from functools import cached_property
 import polars as pl
 
 from partialpool.arrays import Floats
+from partialpool.data.design import design_notes
 from partialpool.data.labels import label_notes
 from partialpool.errors import counted
 from partialpool.inference.plugin import plugin_notes
@@ -115,6 +116,12 @@ class Result:
                 else ()
             ),
             *data.warnings,
+            *design_notes(data.design),
+            *(
+                [f"The file was read as {name}. If its labels look wrong, give encoding=."]
+                if (name := data.origin.encoding) and not self.request.reading.encoding
+                else ()
+            ),
             *(
                 note
                 for name, levels in data.text_levels.items()

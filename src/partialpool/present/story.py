@@ -95,12 +95,13 @@ def call(result: Result) -> str:
     """Only the file's name is given: its folder is the author's own business."""
     request, origin = result.request, result.model.data.origin
     options: dict[str, object] = {"family": request.family}
-    usual = {"method": "bayes", "seed": 0, "parameterization": "auto", "sheet": None}
+    usual = {"method": "bayes", "seed": 0, "parameterization": "auto"}
     options |= {
         name: getattr(request, name)
         for name, value in usual.items()
         if getattr(request, name) != value
     }
+    options |= {name: value for name, value in vars(request.reading).items() if value is not None}
     options |= {"noise": "per-group"} if request.own_noise else {}
     options |= {"effects": f"student_t({request.effects_df:g})"} if request.effects_df else {}
     if (request.tolerance, request.nuts_tolerance) != (DEFAULT_TOLERANCE, NUTS_TOLERANCE):

@@ -54,7 +54,8 @@ def prior_rows(result: Result) -> list[list[str]]:
 def data_text(result: Result) -> str:
     data = result.model.data
     groups = [f"{counted(len(factor), 'group')} of {plain(factor.name)}" for factor in data.factors]
-    return f"{counted(data.rows, 'row')}{' in ' * bool(groups)}{' and '.join(groups)}"
+    read = f", read as {data.origin.encoding}" if data.origin.encoding else ""
+    return f"{counted(data.rows, 'row')}{' in ' * bool(groups)}{' and '.join(groups)}{read}"
 
 
 def accuracy_text(accuracy: Accuracy) -> str:

@@ -1,14 +1,25 @@
 """A syntax tree to a response, fixed terms and varying terms, by the rules of R and lme4."""
 
+import math
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from partialpool.errors import InputError, listing, plain, quoted, suggestion
-from partialpool.spec.syntax import Call, Chain, Name, Negative, Node, Number, parse, show, walk
+from partialpool.errors import InputError, plain, quoted
+from partialpool.spec.functions import RESPONSE_TERMS, Arithmetic, Category, category, polynomial
+from partialpool.spec.syntax import (
+    Call,
+    Chain,
+    Name,
+    Negative,
+    Node,
+    Number,
+    has_bare_bar,
+    parse,
+    show,
+    walk,
+)
 
 MAX_TERMS = 1_000
-FUNCTIONS = ("I", "log", "log1p", "exp", "sqrt", "center", "scale")
-RESPONSE_TERMS = ("se", "var", "trials", "exposure")
 EXAMPLE = "'y ~ x + (1 | group)'"
 
 Term: TypeAlias = tuple[Node, ...]  # a product of variables; () is the intercept
@@ -31,11 +42,18 @@ class Formula:
     offset: Node | None
     fixed: tuple[Term, ...]
     varying: tuple[Varying, ...]
+    categories: dict[str, Category]  # by column, those that are in factor()
+    matches: dict[str, tuple[str, str]]  # a name such as arm == "b", with its column and label
 
     @property
     def variables(self) -> list[Node]:
         terms = [*self.fixed, *(term for varying in self.varying for term in varying.terms)]
         return list(dict.fromkeys(variable for term in terms for variable in term))
+
+    @property
+    def uses_pi(self) -> bool:
+        nodes = [self.response, self.size, self.offset, *self.variables]
+        return any(Number(math.pi) in walk(node) for node in nodes if node)
 
     @property
     def factors(self) -> list[tuple[str, ...]]:
@@ -50,31 +68,12 @@ def factor_column(variable: Node) -> str | None:
     return None
 
 
-def _arithmetic(node: Node) -> Node:
-    for part in walk(node):
-        if isinstance(part, Chain) and part.operator not in "+-*/^":
-            raise InputError(f"{quoted(show(part))} is not arithmetic: use + - * / and ^ there.")
-        if isinstance(part, Call) and part.function not in FUNCTIONS:
-            if part.function in RESPONSE_TERMS:
-                raise InputError(
-                    f"{part.function}() belongs before the ~: 'y | {show(part)} ~ ...'."
-                )
-            raise InputError(
-                f"The function {quoted(part.function)} can't be used there."
-                f"{suggestion(part.function, FUNCTIONS)} A term may use {listing(FUNCTIONS)}; "
-                "factor(column) and offset(...) stand on their own."
-            )
-        if isinstance(part, Call) and len(part.arguments) != 1:
-            raise InputError(f"{part.function}() takes one argument, in {quoted(show(part))}.")
-    if not any(isinstance(part, Name) for part in walk(node)) and not isinstance(node, Number):
-        raise InputError(f"{quoted(show(node))} names no column. Write a plain number instead.")
-    return node
-
-
 @dataclass
 class _Expansion:
     """Expands one sum of terms, and gathers what stands beside them."""
 
+    arithmetic: Arithmetic
+    categories: dict[str, Category]
     intercept: bool = True
     order: dict[Node, int] = field(default_factory=dict)
     offsets: list[Node] = field(default_factory=list)
@@ -91,7 +90,7 @@ class _Expansion:
             case Number(0 | 1):
                 self.intercept = (node.value == 1) == (sign == "+")
             case Call("offset", (argument,)) if sign == "+":
-                self.offsets.append(_arithmetic(argument))
+                self.offsets.append(self.arithmetic(argument))
             case Chain() if node.operator in ("|", "||") and sign == "+":
                 self.bars.append(node)
             case Chain() if node.operator in "+-" and sign == "+":
@@ -102,20 +101,29 @@ class _Expansion:
             case _ if sign == "+":
                 return self.union(terms, self.product(node))
             case _:
-                removed = self.product(node)
+                removed = self.inner().product(node)
                 return [term for term in terms if term not in removed]
         return terms
 
     def product(self, node: Node) -> list[Term]:
         match node:
-            case Call("factor" | "C", (Name() as column,)):
-                return self.variable(Call("factor", (column,)))
+            case Call() if found := category(node):
+                if (
+                    self.categories.get(found.column, found).first not in ((), found.first)
+                    and found.first
+                ):
+                    raise InputError(f"{quoted(found.column)} is given two orders. Keep one.")
+                if found.first or found.column not in self.categories:
+                    self.categories[found.column] = found
+                return self.variable(Call("factor", (Name(found.column),)))
+            case Call("poly"):
+                return [self.variable(part)[0] for part in polynomial(node, self.arithmetic)]
             case Name("."):
                 raise InputError(
                     "Name the columns in the formula: '.' does not stand for the rest."
                 )
             case Name() | Call():
-                return self.variable(_arithmetic(node))
+                return self.variable(self.arithmetic(node))
             case Chain(base, (("^", Number(power)),)) if power >= 1 and power.is_integer():
                 terms = once = self.product(base)
                 if len(once) == 1 and power > 1:
@@ -132,14 +140,18 @@ class _Expansion:
                     terms = self.combine(terms, operator, self.product(operand))
                 return terms
             case Chain() if node.operator in "+-":
-                inner = _Expansion(order=self.order)
+                inner = self.inner()
                 terms = inner.sum(node, [], "+")
+                self.intercept = inner.intercept
                 if not inner.bars and not inner.offsets:
                     return terms
         raise InputError(
             f"{quoted(show(node))} can't stand there as a term. Put arithmetic inside I(), "
             "and add each (terms | group) and offset() to the rest with +."
         )
+
+    def inner(self) -> "_Expansion":
+        return _Expansion(self.arithmetic, self.categories, self.intercept, self.order)
 
     def variable(self, node: Node) -> list[Term]:
         self.order.setdefault(node, len(self.order))
@@ -167,8 +179,8 @@ class _Expansion:
         return terms
 
 
-def _varying(bar: Chain) -> list[Varying]:
-    effects, groups = _Expansion(), _Expansion()
+def _varying(bar: Chain, outer: _Expansion) -> list[Varying]:
+    effects, groups = (_Expansion(outer.arithmetic, outer.categories) for _ in range(2))
     terms = effects.terms(bar.first)
     factors = groups.terms(bar.rest[0][1])[1:]
     names = [[v.text if isinstance(v, Name) else factor_column(v) for v in f] for f in factors]
@@ -182,19 +194,19 @@ def _varying(bar: Chain) -> list[Varying]:
     return [Varying(block, tuple(map(str, keys))) for keys in names for block in blocks]
 
 
-def _response(node: Node) -> tuple[Node, str | None, Node | None]:
+def _response(node: Node, arithmetic: Arithmetic) -> tuple[Node, str | None, Node | None]:
     match node:
         case Call("cbind", (successes, failures)):
             trials = Chain(successes, (("+", failures),))
-            return _arithmetic(successes), "trials", _arithmetic(trials)
+            return arithmetic(successes), "trials", arithmetic(trials)
         case Chain(response, (("|", Call(kind, (size,))),)) if kind in RESPONSE_TERMS:
-            return _arithmetic(response), kind, _arithmetic(size)
+            return arithmetic(response), "exposure" if kind == "rate" else kind, arithmetic(size)
         case Chain() if node.operator in ("|", "||"):
             raise InputError(
                 "The response takes one of se(column), var(column), trials(column) and "
                 f"exposure(column) after its bar, not {quoted(show(node.rest[-1][1]))}."
             )
-    return _arithmetic(node), None, None
+    return arithmetic(node), None, None
 
 
 def parse_formula(text: str) -> Formula:
@@ -203,24 +215,34 @@ def parse_formula(text: str) -> Formula:
     tree = parse(text) if "~" in text else None
     if not isinstance(tree, Chain) or tree.operator != "~" or len(tree.rest) != 1:
         raise InputError(f"A formula has one ~, as in {EXAMPLE}; got {quoted(text)}.")
-    response, size_kind, size = _response(tree.first)
+    right = _Expansion(Arithmetic(), {})
+    response, size_kind, size = _response(tree.first, right.arithmetic)
     if isinstance(response, Number):
         raise InputError(f"The response must be a column, as in {EXAMPLE}.")
-    right = _Expansion()
-    fixed = right.terms(tree.rest[0][1])
-    if any(bar is tree.rest[0][1] for bar in right.bars) and "(" not in text.split("~")[-1]:
+    if has_bare_bar(text):
         raise InputError(f"Put the group term in parentheses, as in {EXAMPLE}.")
+    fixed = right.terms(tree.rest[0][1])
     # a:b and b:a are one factor.
     keys: dict[frozenset[str], tuple[str, ...]] = {}
     varying = tuple(
         Varying(v.terms, keys.setdefault(frozenset(v.keys), v.keys))
         for bar in right.bars
-        for v in _varying(bar)
+        for v in _varying(bar, right)
     )
     offset = right.offsets[0] if right.offsets else None
     if offset is not None and len(right.offsets) > 1:
         offset = Chain(offset, tuple(("+", more) for more in right.offsets[1:]))
-    formula = Formula(text.strip(), response, size_kind, size, offset, fixed, varying)
+    formula = Formula(
+        text.strip(),
+        response,
+        size_kind,
+        size,
+        offset,
+        fixed,
+        varying,
+        right.categories,
+        right.arithmetic.matches,
+    )
     if response in formula.variables:
         raise InputError(f"The response {quoted(show(response))} is also a predictor. Remove one.")
     return formula

@@ -1,5 +1,6 @@
 """Everything that a user asked of a fit, checked, apart from the data."""
 
+import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -29,6 +30,18 @@ _DEFAULT_FAMILY = {"trials": "binomial", "exposure": "poisson"}
 
 
 @dataclass(frozen=True)
+class Reading:
+    """What a user said of a file."""
+
+    sheet: str | int | None = None
+    encoding: str | None = None
+
+    def for_rows(self, new: object) -> "Reading":
+        """A file of rows to predict has the fitted one's encoding."""
+        return Reading(None, self.encoding if isinstance(new, str | os.PathLike) else None)
+
+
+@dataclass(frozen=True)
 class Request:
     formula: Formula
     family: str
@@ -40,7 +53,7 @@ class Request:
     effects_df: float | None  # None for normal effects
     parameterization: str
     nuts_tolerance: float
-    sheet: str | int | None
+    reading: Reading
 
     @property
     def observes(self) -> str:
@@ -107,6 +120,7 @@ def make_request(
     seed: int = 0,
     parameterization: str = "auto",
     sheet: str | int | None = None,
+    encoding: str | None = None,
 ) -> Request:
     parsed = parse_formula(formula)
     if family is None:
@@ -120,6 +134,12 @@ def make_request(
         )
     if tolerance is not None and not (isinstance(tolerance, Real) and 1e-6 <= tolerance <= 1):
         raise InputError(f"tolerance must lie between 1e-6 and 1, not at {quoted(tolerance)}.")
+    try:
+        "".encode("utf-8" if encoding is None else encoding)
+    except (LookupError, TypeError, ValueError):
+        raise InputError(
+            f"No encoding is called {quoted(encoding)}. Try 'cp1250' or 'shift_jis'."
+        ) from None
     return Request(
         parsed,
         family,
@@ -131,5 +151,5 @@ def make_request(
         _effects_df(effects, parsed, family),
         choice("parameterization", parameterization, PARAMETERIZATIONS),
         float(tolerance or NUTS_TOLERANCE),
-        sheet,
+        Reading(sheet, encoding),
     )

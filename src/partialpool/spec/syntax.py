@@ -1,5 +1,6 @@
 """Formula text to a syntax tree. The text is parsed, never evaluated."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import NoReturn, TypeAlias
@@ -21,9 +22,18 @@ class Number:
 
 
 @dataclass(frozen=True)
+class Text:
+    """In quotation marks."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Call:
     function: str
     arguments: tuple["Node", ...]
+    keywords: tuple[tuple[str, "Node"], ...] = ()
+    part: int = 0  # which of the columns of poly(), from 1
 
 
 @dataclass(frozen=True)
@@ -43,13 +53,15 @@ class Negative:
     operand: "Node"
 
 
-Node: TypeAlias = Name | Number | Call | Chain | Negative
+Node: TypeAlias = Name | Number | Text | Call | Chain | Negative
 
-_LEVELS = (("~",), ("|", "||"), ("+", "-"), ("*", "/"), (":",))
+COMPARISONS = ("==", "!=", "<=", ">=", "<", ">")
+_LEVELS = (("~",), ("|", "||"), ("&",), COMPARISONS, ("+", "-"), ("*", "/"), (":",))
 _WORD = r"""[^\s~|+\-*/:^(),`'"=<>!&%$@#;?\[\]{}\\]"""
 _TOKEN = re.compile(
     rf"""\s*(?:(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?(?!{_WORD}))
-    |(?P<name>{_WORD}+|`[^`]+`)|(?P<symbol>\|\||\*\*|[~|+\-*/:^(),])|(?P<other>\S))""",
+    |(?P<name>{_WORD}+|`[^`]+`)|(?P<text>"[^"]*"|'[^']*')
+    |(?P<symbol>\|\||\*\*|[=!<>]=|[~|+\-*/:^(),=<>&])|(?P<other>\S))""",
     re.VERBOSE,
 )
 
@@ -66,7 +78,12 @@ class _Parser:
     def fail(self, expected: str) -> NoReturn:
         kind, text, end = self.tokens[self.position]
         found = "its end" if kind == "end" else f"{quoted(text)} at character {end - len(text) + 1}"
-        hint = " Put a name with spaces or symbols in backticks: `my column`." * (kind != "end")
+        # A name with a space or a sign in it breaks off right after one of its words.
+        before = self.tokens[self.position - 1][0] if self.position else ""
+        broken = before in ("name", "number") and kind in ("name", "number", "other")
+        hint = " Put a name with spaces or symbols in backticks: `my column`." * (
+            broken and text not in ";!"
+        )
         raise InputError(f"The formula has {found} where {expected} should be.{hint}")
 
     def accept(self, *symbols: str) -> str | None:
@@ -101,17 +118,26 @@ class _Parser:
         if self.accept("("):
             return self.closed(self.chain(1))
         kind, text, _ = self.tokens[self.position]
-        if kind not in ("number", "name"):
+        if kind not in ("number", "name", "text"):
             self.fail("a column or a number")
         self.position += 1
-        if kind == "number":
-            return Number(float(text))
+        if kind != "name":
+            return Number(float(text)) if kind == "number" else Text(text[1:-1])
         if not self.accept("("):
             return Name(text.strip("`"))
-        arguments = [self.chain(2)]
-        while self.accept(","):
-            arguments.append(self.chain(2))
-        return self.closed(Call(text, tuple(arguments)))
+        arguments: list[Node] = []
+        keywords: list[tuple[str, Node]] = []
+        while not (arguments or keywords) or self.accept(","):
+            (kind, name, _), following = (
+                self.tokens[self.position],
+                self.tokens[self.position + 1 :][:1],
+            )
+            if kind == "name" and following[0][1] == "=":
+                self.position += 2
+                keywords.append((name, self.chain(1)))
+            else:
+                arguments.append(self.chain(1))
+        return self.closed(Call(text, tuple(arguments), tuple(keywords)))
 
     def closed(self, node: Node) -> Node:
         if not self.accept(")"):
@@ -127,6 +153,16 @@ def parse(text: str) -> Node:
     if parser.tokens[parser.position][0] != "end":
         parser.fail("an operator")
     return node
+
+
+def has_bare_bar(text: str) -> bool:
+    """Whether a | after the ~ stands outside all parentheses."""
+    depth, symbols = 0, [m["symbol"] for m in _TOKEN.finditer(text)]
+    for symbol in symbols[symbols.index("~") :]:
+        depth += (symbol == "(") - (symbol == ")")
+        if symbol in ("|", "||") and not depth:
+            return True
+    return False
 
 
 def children(node: Node) -> tuple[Node, ...]:
@@ -151,7 +187,7 @@ def columns_of(node: Node) -> list[str]:
 
 def _precedence(node: Node) -> int:
     if isinstance(node, Negative):
-        return 2
+        return _LEVELS.index(("+", "-"))
     if isinstance(node, Chain):
         return next((i for i, level in enumerate(_LEVELS) if node.operator in level), len(_LEVELS))
     return len(_LEVELS) + 1
@@ -167,9 +203,12 @@ def show(node: Node) -> str:
         case Name():
             return node.text
         case Number():
-            return f"{node.value:.15g}"
+            return "pi" if node.value == math.pi else f"{node.value:.15g}"
+        case Text():
+            return f'"{node.text}"'
         case Call():
-            return f"{node.function}({', '.join(map(show, node.arguments))})"
+            inside = [*map(show, node.arguments), *(f"{k} = {show(v)}" for k, v in node.keywords)]
+            return f"{node.function}({', '.join(inside)}){node.part or ''}"
         case Negative():
             return f"-{within(node.operand)}"
     return within(node.first) + "".join(

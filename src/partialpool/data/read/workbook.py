@@ -5,11 +5,12 @@ import io
 import re
 import zipfile
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from partialpool.data.grid import HEAD_ROWS, File, find_header, read_grid
-from partialpool.data.names import folded
+import numpy as np
+
+from partialpool.data.read.grid import HEAD_ROWS, Grid, block_of, find_header
+from partialpool.data.read.names import folded
 from partialpool.errors import InputError, listing, plain, quoted, suggestion
 
 MAX_UNPACKED = 1_000_000_000  # bytes
@@ -78,9 +79,9 @@ def _choose(book: Any, path: str, wanted: Sequence[str], sheet: str | int | None
     return max(names, key=found.__getitem__)
 
 
-def read_workbook(
+def workbook_grid(
     content: bytes, path: str, wanted: Sequence[str], sheet: str | int | None
-) -> File:
+) -> Grid:
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
@@ -91,11 +92,12 @@ def read_workbook(
         rows = _rows(chosen)
     except (CalamineError, zipfile.BadZipFile) as error:
         raise InputError(f"Can't read {quoted(path)} as a workbook: {plain(error)}") from None
+    place = find_header(rows[:HEAD_ROWS], wanted)[0]
     merged = chosen.merged_cell_ranges if excel else None
     for (top, left), (bottom, _) in merged or ():  # a label that spans its rows
         for row in rows[top + 1 : bottom + 1]:
-            if left < len(row) and top > find_header(rows[:HEAD_ROWS], wanted)[0]:
+            if left < len(row) and top > place:
                 row[left] = rows[top][left]
-    place = find_header(rows[:HEAD_ROWS], wanted)[0]
-    file = read_grid(list(enumerate(rows, 1))[place:], f"{path}, sheet {chosen.name}", wanted)
-    return replace(file, path=path)
+    header, body = rows[place] if rows else [], rows[place + 1 :]
+    block = block_of(body, len(header), place + 2 + np.arange(len(body)))
+    return Grid(header, lambda: iter([block]))

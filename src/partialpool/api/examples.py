@@ -1,0 +1,15 @@
+"""The small tables that come with the package."""
+
+from importlib.resources import files
+
+import polars as pl
+
+from partialpool.spec.request import choice
+from partialpool.work import working
+
+
+def example(name: str) -> pl.DataFrame:
+    """One of "eight_cells", "twelve_cells", "eight_schools", "rat_tumours" and "batting"."""
+    tables = {f.name.removesuffix(".csv"): f for f in (files("partialpool") / "examples").iterdir()}
+    with working("Reading"):
+        return pl.read_csv(tables[choice("example", name, sorted(tables))].read_bytes())

@@ -1,0 +1,126 @@
+"""Opens a file, of whatever kind its first bytes say it is."""
+
+import codecs
+import glob
+import gzip
+import io
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice, takewhile
+from pathlib import Path
+from typing import IO, TextIO, cast
+
+import polars as pl
+
+from partialpool.data.read.grid import Grid
+from partialpool.data.read.parquet import is_own, scan_parquet
+from partialpool.data.read.text import text_grid
+from partialpool.data.read.workbook import workbook_grid
+from partialpool.errors import InputError, quoted, suggestion
+from partialpool.spec.request import Reading
+
+STDIN = "-"
+MAX_UNPACKED = 2_000_000_000  # bytes of gzip or of standard input
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+ENCODINGS = (*_UNICODE, "cp1252", "euc-kr", "cp949")
+_GZIP, _PARQUET, _WORKBOOKS = b"\x1f\x8b", b"PAR1", (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+@dataclass(frozen=True)
+class File:
+    table: Grid | pl.LazyFrame
+    encoding: str | None = None  # of text, unless that is Unicode
+    text_columns: Sequence[str] = ()  # of a frame: those that have no type of their own
+
+
+def input_paths(path: str) -> list[Path]:
+    """The files that a path, a folder of Parquet files or a pattern stands for."""
+    location = Path(path).expanduser()
+    if not path or location.is_file() or location.is_fifo():
+        return [location] * bool(path)
+    if location.is_dir():
+        found, folder = list(location.rglob("*.parquet")), location
+    else:
+        found = list(map(Path, glob.glob(str(location), recursive=True)))
+        folder = Path(*takewhile(lambda part: not glob.has_magic(part), location.parts))
+        if folder / location.name == location:  # _a.csv is as good a name as any
+            return sorted(found)
+    return sorted(file for file in found if is_own(file, folder) and not file.is_dir())
+
+
+def _limited(stream: IO[bytes] | gzip.GzipFile, path: str) -> bytes:
+    content = b"".join(islice(iter(lambda: stream.read(1 << 24), b""), (MAX_UNPACKED >> 24) + 1))
+    if len(content) > MAX_UNPACKED:
+        raise InputError(
+            f"{quoted(path)} holds more than the limit of {MAX_UNPACKED / 1e9:g} GB that is read into memory. "
+            "Save it as plain CSV or as Parquet, which are streamed."
+        )
+    return content
+
+
+@cache
+def _standard_input() -> bytes:
+    """Kept, because a command may fit several formulas to it."""
+    return _limited(sys.stdin.buffer, "standard input")
+
+
+def _encoding(stream: IO[bytes]) -> str | None:
+    """By the first part that is not plain ASCII."""
+    import chardet
+
+    parts = iter(lambda: stream.read(1 << 17) + stream.readline(1 << 17), b"")
+    part = next((part for part in parts if not part.isascii() or b"\0" in part), b"")
+    found = chardet.detect_all(part, True, max_bytes=1 << 18, include_encodings=ENCODINGS)
+    # cp949 adds to EUC-KR many pairs that are common in Western text, such as the one in 25°C.
+    names = (f["encoding"] for f in found if f["encoding"] != "CP949" or f["confidence"] > 0.02)
+    return next((name and name.replace("EUC-KR", "cp949") for name in names), "cp949")
+
+
+def _open(opened: Callable[[], IO[bytes]], path: str, wanted: Sequence[str], how: Reading) -> File:
+    with opened() as stream:
+        start = stream.read(4)
+        stream.seek(0)
+        if start.startswith(_GZIP):
+            content = _limited(gzip.GzipFile(fileobj=stream), path)
+            return _open(lambda: io.BytesIO(content), path, wanted, how)
+        if start.startswith(_WORKBOOKS):
+            return File(workbook_grid(stream.read(), path, wanted, how.sheet))
+        if how.sheet is not None:
+            raise InputError(
+                f"{quoted(path)} is not a workbook, so it has no sheets. Leave out the sheet."
+            )
+        if start.startswith(_PARQUET):
+            return File(pl.scan_parquet(stream.read()))
+        if not (encoding := how.encoding or _encoding(stream)):
+            raise InputError(
+                f"{quoted(path)} is not a table: it holds binary data. Give CSV, TSV, Excel, Parquet or JSON Lines."
+            )
+    name = codecs.lookup(encoding).name
+
+    def text() -> TextIO:
+        return cast(TextIO, io.TextIOWrapper(opened(), "utf-8-sig" if name == "utf-8" else name))
+
+    return File(text_grid(text, path, wanted), None if name.startswith("utf") else name)
+
+
+def open_file(path: str, wanted: Sequence[str], how: Reading) -> File:
+    if path == STDIN:
+        return _open(lambda: io.BytesIO(_standard_input()), "standard input", wanted, how)
+    paths = input_paths(path)
+    if not paths:
+        nearby = [str(p) for p in islice(Path(path).parent.glob("*"), 1000)]
+        raise InputError(f"There is no file {quoted(path)}.{suggestion(path, nearby)}")
+    with paths[0].open("rb") as stream:
+        if paths[0].is_fifo():
+            content = _limited(stream, path)
+            return _open(lambda: io.BytesIO(content), path, wanted, how)
+        if stream.read(4) == _PARQUET and how.sheet is None:
+            frame, text_columns = scan_parquet(paths, Path(path).expanduser())
+            return File(frame, text_columns=text_columns)
+    if len(paths) > 1:
+        raise InputError(
+            f"{quoted(path)} matches {len(paths):,} files. Only Parquet files can be read together."
+        )
+    return _open(lambda: paths[0].open("rb"), path, wanted, how)

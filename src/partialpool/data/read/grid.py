@@ -1,0 +1,145 @@
+"""Rows of text cells, as people lay them out, to a table. The formula's names locate the header."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import polars as pl
+from polars.io.plugins import register_io_source
+
+from partialpool.arrays import Ints
+from partialpool.data.read.names import folded, match_columns
+from partialpool.errors import InputError, quoted
+
+HEAD_ROWS = 200  # among which the header is sought
+IN_MEMORY_BYTES = 1_000_000_000  # of the cells that are used; past this, each pass reads the file
+LINE = "line"
+END_ROWS = 20_000  # at each end of a table, among which totals are sought
+
+
+@dataclass(frozen=True)
+class Block:
+    cells: Callable[[Sequence[int]], pl.DataFrame]  # the columns at these places, as c0, c1, ...
+    width: int
+    lines: Ints  # of each row, in the file
+
+
+@dataclass(frozen=True)
+class Grid:
+    header: Sequence[str]
+    blocks: Callable[[], Iterator[Block]]
+    separator: str = ","
+
+
+@dataclass(frozen=True)
+class Cells:
+    """The columns at some places, as c0, c1, ..., with LINE."""
+
+    frame: pl.DataFrame | pl.LazyFrame
+    head: pl.DataFrame
+    tail: pl.DataFrame
+
+
+def block_of(rows: Sequence[Sequence[object]], width: int, lines: Ints) -> Block:
+    def cells(columns: Sequence[int]) -> pl.DataFrame:
+        text = {f"c{i}": [None if r[i] is None else str(r[i]) for r in rows] for i in columns}
+        return pl.DataFrame(text, dict.fromkeys(text, pl.String))
+
+    return Block(cells, width, lines)
+
+
+def find_header(
+    rows: Sequence[Sequence[str]], wanted: Sequence[str]
+) -> tuple[int, tuple[int, int]]:
+    """The first row with most of the names, and then most cells; and those two counts."""
+    names = set(map(folded, wanted))
+    scores = [
+        (len(names & set(map(folded, row))), sum(bool(cell.strip()) for cell in row))
+        for row in rows
+    ]
+    complete = [
+        i for i, (matches, cells) in enumerate(scores) if matches == len(names) and cells > 1
+    ]
+    place = complete[0] if complete else max(range(len(rows)), key=scores.__getitem__, default=0)
+    return place, scores[place] if rows else (0, 0)
+
+
+def names_of(grid: Grid) -> list[str]:
+    header = [" ".join(cell.split("\n")).strip() for cell in grid.header]
+    while header and not header[-1]:
+        header.pop()
+    return header
+
+
+def _filled(places: Sequence[int]) -> pl.Expr:
+    """How many of these cells are not blank."""
+    return pl.sum_horizontal(pl.lit(0), *(pl.col(f"c{i}").str.contains(r"\S") for i in places))
+
+
+def _refuse_extra_cells(block: Block, cells: pl.DataFrame, width: int, path: str) -> None:
+    extra = range(width, block.width)
+    if all(cells[f"c{i}"].null_count() == len(cells) for i in extra):
+        return
+    rows = block.cells([0, *extra]).with_columns(pl.Series(LINE, block.lines))
+    comment = pl.col("c0").str.contains(r"^\s*#").fill_null(False)
+    for _, *texts, line in rows.filter((_filled(extra) > 0) & ~comment).head(1).rows():
+        raise InputError(
+            f"Line {line:,} of {quoted(path)} has more cells than the header's {width}, ending in "
+            f"{quoted(''.join(filter(None, texts)).strip())}. Put a cell that holds the separator, such as "
+            "1,234 or a decimal comma, in quotation marks; or name the extra column."
+        )
+
+
+def _tidy(
+    grid: Grid, used: Sequence[int], kept: Sequence[int], path: str
+) -> Iterator[pl.DataFrame]:
+    """Without blank rows, repeated headers and a footnote: lone cells after the last blank row."""
+    header, waiting = names_of(grid), pl.DataFrame()
+    width, least = len(header), min(len(used), 2)
+    repeated = pl.all_horizontal(pl.col(f"c{i}").str.strip_chars() == header[i] for i in used)
+    for block in grid.blocks():
+        cells = block.cells([*kept, *range(width, block.width)])
+        _refuse_extra_cells(block, cells, width, path)
+        filled = cells.select(_filled(used)).to_series()
+        if (filled < least).any():  # only such rows need a look at their other cells
+            filled = block.cells(range(width)).select(_filled(range(width))).to_series()
+        rows = cells.select(f"c{i}" for i in kept).with_columns(
+            pl.Series(LINE, block.lines), filled=filled
+        )
+        if cells[f"c{used[0]}"].str.contains(header[used[0]], literal=True).any():
+            rows = rows.filter(~repeated.fill_null(False))
+        rows = pl.concat([waiting, rows]) if len(waiting) else rows
+        full = (rows["filled"] >= least).arg_true()
+        after = full[-1] + 1 if len(full) else 0
+        blank = (rows["filled"][after:] == 0).arg_true()
+        cut = after + blank[0] if len(blank) else len(rows)
+        waiting = rows[cut:]
+        yield rows[:cut].filter(pl.col("filled") > 0).drop("filled")
+
+
+def read_grid(grid: Grid, wanted: Sequence[str], kept: Sequence[int], path: str) -> Cells:
+    """`kept` are the places of the columns to give, the `wanted` ones among them."""
+    header = names_of(grid)
+    used = sorted({header.index(name) for name in match_columns(wanted, header)}) or kept
+    kept = sorted(set(kept))
+    schema = pl.Schema({f"c{i}": pl.String for i in kept} | {LINE: pl.Int64})
+    head = tail = pl.DataFrame(schema=schema)
+    parts, size = [head], 0.0
+    for part in _tidy(grid, used, kept, path):
+        head = pl.concat([head, part.head(END_ROWS - len(head))]) if len(head) < END_ROWS else head
+        tail = pl.concat([tail, part]).tail(3)
+        size += part.estimated_size() + 16 * part.width * len(part)  # and each cell's address
+        parts = [*parts, part] if size <= IN_MEMORY_BYTES else []
+    if parts:
+        return Cells(pl.concat(parts), head, tail)
+
+    def scan(
+        columns: list[str] | None, condition: pl.Expr | None, rows: int | None, _: int | None
+    ) -> Iterator[pl.DataFrame]:
+        for part in _tidy(grid, used, kept, path):
+            part = part if rows is None else part.head(rows)
+            found = part if condition is None else part.filter(condition)
+            yield found if columns is None else found.select(columns)
+            if rows is not None and (rows := rows - len(part)) <= 0:
+                return
+
+    return Cells(register_io_source(scan, schema=schema), head, tail)

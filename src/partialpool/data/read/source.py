@@ -1,0 +1,176 @@
+"""Whatever a user passes as data, as a Narwhals frame of the columns that are needed."""
+
+import csv
+import os
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import narwhals as nw
+import polars as pl
+
+from partialpool.data.read import parquet
+from partialpool.data.read.columns import frame_of
+from partialpool.data.read.files import open_file
+from partialpool.data.read.grid import LINE, Grid, names_of, read_grid
+from partialpool.data.read.names import match_columns
+from partialpool.errors import InputError, plain, quoted
+from partialpool.spec.request import Reading
+
+Frame: TypeAlias = nw.DataFrame[Any] | nw.LazyFrame[Any]
+ROW, FIRST = "row", "first"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where data came from, without any handle on it."""
+
+    path: str | None = None
+    pandas: bool = False
+    encoding: str | None = None  # unless it is Unicode
+    separator: str = ","
+    text: frozenset[str] = frozenset()  # the columns that have no type of their own
+    names: Sequence[str] = ()  # of all the table's columns
+
+
+@dataclass(frozen=True)
+class Source:
+    """`frame` holds the columns as c0, c1, ..., names that no engine trips on.
+
+    In Polars it also has ROW. From text or a workbook it has LINE and the file's FIRST column.
+    """
+
+    frame: Frame
+    columns: dict[str, str]
+    origin: Origin
+    ends: tuple[pl.DataFrame, pl.DataFrame] | None = None  # such a file's first and last rows
+
+
+def place_of(row: Mapping[str, Any]) -> str:
+    if ROW not in row:
+        return "a row"
+    return f"row {row[ROW] + 1:,}" + (f" (line {row[LINE]:,} of the file)" if LINE in row else "")
+
+
+def collect(frame: Frame) -> pl.DataFrame:
+    if isinstance(frame, nw.DataFrame):
+        return frame.to_polars()
+    if not frame.implementation.is_polars():
+        return frame.collect(backend="polars").to_polars()
+    try:
+        return frame.collect(engine="streaming").to_polars()
+    except (OSError, pl.exceptions.PolarsError, nw.exceptions.NarwhalsError) as error:
+        raise InputError(f"Can't read the data: {plain(error, 300)}") from None
+
+
+@contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError as error:
+        raise InputError(
+            f"Can't read {quoted(path)}: {plain(error)}. Name its encoding with encoding= or --encoding."
+        ) from None
+    except (OSError, EOFError, zlib.error, csv.Error, pl.exceptions.PolarsError) as error:
+        raise InputError(f"Can't read {quoted(path)}: {plain(error)}") from None
+
+
+def _places(wanted: Sequence[str], names: Sequence[str], every: bool) -> dict[str, int]:
+    """Of the wanted columns; or of all, under the table's own names."""
+    found = match_columns(wanted, names)
+    pairs = zip(names, names, strict=True) if every else zip(wanted, found, strict=True)
+    return {name: names.index(own) for name, own in pairs if own}
+
+
+def _selected(places: Mapping[str, int]) -> list[pl.Expr]:
+    return [pl.nth(place).alias(f"c{i}") for i, place in enumerate(places.values())]
+
+
+def _source(frame: Any, columns: Sequence[str], origin: Origin, **more: Any) -> Source:
+    aliases = {name: f"c{i}" for i, name in enumerate(columns)}
+    return Source(nw.from_native(frame), aliases, origin, **more)
+
+
+def _from_grid(grid: Grid, wanted: Sequence[str], every: bool, origin: Origin) -> Source:
+    names = names_of(grid)
+    places = _places(wanted, names, every)
+    cells = read_grid(grid, wanted, [0, *places.values()], origin.path or "")
+    chosen = [pl.col(f"c{place}").alias(f"c{i}") for i, place in enumerate(places.values())]
+    chosen += [pl.col(LINE), pl.col("c0").alias(FIRST)]
+    origin = replace(origin, separator=grid.separator, text=frozenset(places), names=names)
+    ends = cells.head.select(chosen), cells.tail.select(chosen)
+    return _source(cells.frame.select(chosen), list(places), origin, ends=ends)
+
+
+def _from_file(path: str, wanted: Sequence[str], how: Reading, every: bool) -> Source:
+    with _reading(path):
+        file = open_file(path, wanted, how)
+        origin = Origin(path, encoding=file.encoding)
+        if isinstance(file.table, Grid):
+            return _from_grid(file.table, wanted, every, origin)
+        names = file.table.collect_schema().names()
+        places = _places(wanted, names, every)
+        frame = file.table.select(_selected(places))
+        small = frame.select(pl.len()).collect().item() <= parquet.IN_MEMORY_ROWS
+        text = frozenset(
+            name for name, place in places.items() if names[place] in file.text_columns
+        )
+        origin = replace(origin, text=text, names=names)
+        return _source(frame.collect() if small else frame, list(places), origin)
+
+
+def _from_frame(data: Any, wanted: Sequence[str], every: bool) -> Source:
+    pandas = nw.dependencies.is_pandas_dataframe(data)
+    if nw.dependencies.is_pyarrow_table(data):
+        data = dict(zip(data.column_names, data.columns, strict=True))
+    if isinstance(data, Mapping) or pandas:
+        keys = list(data.keys())
+        places = _places(wanted, names := [str(key) for key in keys], every)
+        frame = frame_of({name: data[keys[place]] for name, place in places.items()})
+        return _source(frame, list(places), Origin(pandas=pandas, names=names))
+    table = nw.from_native(data, pass_through=True)
+    if not isinstance(table, nw.DataFrame | nw.LazyFrame):
+        raise InputError(
+            "The data must be a path, a dict of columns or a data frame, "
+            f"not {plain(type(data).__name__)}."
+        )
+    places = _places(wanted, names := table.collect_schema().names(), every)
+    origin = Origin(names=names)
+    if isinstance(table, nw.DataFrame) or table.implementation.is_polars():
+        native = table.to_polars() if isinstance(table, nw.DataFrame) else table.to_native()
+        return _source(native.select(_selected(places)), list(places), origin)
+    if table.implementation.is_pyspark():  # it reads a dot in a name as a field
+        names = [f"s{i}" for i in range(len(names))]
+        table = nw.from_native(table.to_native().toDF(*names))
+    chosen = (nw.col(names[place]).alias(f"c{i}") for i, place in enumerate(places.values()))
+    return _source(table.select(chosen), list(places), origin)
+
+
+def _open(data: Any, wanted: Sequence[str], how: Reading, every: bool) -> Source:
+    if isinstance(data, str | os.PathLike):
+        return _from_file(os.fspath(data), wanted, how, every)
+    if how != Reading():
+        raise InputError("sheet= and encoding= are for the path of a file. Leave them out.")
+    return _from_frame(data, wanted, every)
+
+
+def open_source(data: Any, wanted: Sequence[str], how: Reading) -> Source:
+    source = _open(data, wanted, how, every=False)
+    if not source.frame.implementation.is_polars():
+        return source
+    native = source.frame.to_native()
+    # Zones become UTC, and times of day durations, which is all that Narwhals can tell apart.
+    universal = pl.selectors.datetime(time_zone="*").dt.convert_time_zone("UTC")
+    native = native.with_columns(
+        universal.dt.replace_time_zone(None), pl.col(pl.Time).cast(pl.Duration("ns"))
+    )
+    return replace(source, frame=nw.from_native(native.with_row_index(ROW)))
+
+
+def whole_table(data: Any, wanted: Sequence[str], how: Reading) -> tuple[pl.DataFrame, Origin]:
+    """A small table with all its columns, of which `wanted` must be some."""
+    source = _open(data, wanted, how, every=True)
+    frame = collect(source.frame)
+    return pl.DataFrame([frame[a].alias(name) for name, a in source.columns.items()]), source.origin

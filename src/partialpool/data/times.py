@@ -1,0 +1,127 @@
+"""Dates and durations in days, by arithmetic that every engine has."""
+
+from dataclasses import dataclass
+
+import narwhals as nw
+
+_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
+_MONTH = f"(?:{'|'.join(_MONTHS)})[a-z]*[.]?"
+_WEEKDAY = "(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+_TWO, _YEAR, _GAP = "[0-9]{1,2}", "(?:[0-9]{4}|[0-9]{2})", "(?:[-/.] ?|,? )"
+_DAY, _ANY_MONTH = f"{_TWO}(?:st|nd|rd|th)?", f"(?:{_TWO}|{_MONTH})"
+_CLOCK = "[0-9]{1,2}:[0-5][0-9](?::[0-6][0-9](?:[.][0-9]+)?)?"
+_ZONE = "(?:z|utc|gmt|(?:utc|gmt)?[-+][0-9]{2}(?::?[0-9]{2})?)"
+_TIME = f"(?:(?:t|,? +){_CLOCK}(?: ?[ap]m)?(?: ?{_ZONE})?)?"
+_ORDERS = {
+    "ymd": f"(?:[0-9]{{4}}{_GAP}{_ANY_MONTH}|[0-9]{{2}}{_GAP}{_TWO}){_GAP}{_TWO}[.]?",
+    "dmy": f"{_DAY}{_GAP}{_ANY_MONTH}{_GAP}{_YEAR}",
+    "mdy": f"{_ANY_MONTH}{_GAP}{_DAY}{_GAP}{_YEAR}",
+}
+DATE_LIKE = f"(?i)^{_WEEKDAY}(?:{'|'.join(_ORDERS.values())})(?:[t, ].*)?$"
+_DAYS, _SPAN = "-?[0-9]+ ?(?:d|days?)", "[0-9]+:[0-5][0-9]:[0-5][0-9](?:[.][0-9]+)?"
+DURATION = f"^(?:{_DAYS}(?:,? [+]?{_SPAN})?|{_SPAN})$"
+_ORDINAL_OF_1970 = 719_163
+
+
+def _number(text: nw.Expr, place: int) -> nw.Expr:
+    """The first, second, ... run of digits; null if there is none. No engine-wide way has groups."""
+    rest = text.str.replace_all(f"^[^0-9]*(?:[0-9]+[^0-9]+){{{place}}}", "")
+    digits = rest.str.replace_all("[^0-9].*$", "")
+    present = text.str.contains(f"^[^0-9]*(?:[0-9]+[^0-9]+){{{place}}}[0-9]")
+    return nw.when(present).then(digits).cast(nw.Float64)
+
+
+def _clock_days(clock: nw.Expr) -> nw.Expr:
+    """Of h:mm:ss.f, or its start; 0 for no text."""
+    seconds = clock.str.replace_all("^[0-9]+:[0-9]+:", "")
+    seconds = nw.when(clock.str.contains(":.*:")).then(seconds).cast(nw.Float64).fill_null(0)
+    hours, minutes = (_number(clock, place).fill_null(0) for place in (0, 1))
+    return (hours + (minutes + seconds / 60) / 60) / 24
+
+
+def _days_before(year: nw.Expr) -> nw.Expr:
+    """From 1970 to the last day of the year before."""
+    past = year - 1
+    leaps = (past / 4).floor() - (past / 100).floor() + (past / 400).floor()
+    return past * 365 + leaps - _ORDINAL_OF_1970
+
+
+def _first_of(year: nw.Expr, month: nw.Expr) -> nw.Expr:
+    """Since 1970. Counted from March, the months' lengths follow a line; month 13 is January."""
+    early = (month <= 2).cast(nw.Float64)
+    return _days_before(year + 1 - early) + ((153 * (month - 3 + 12 * early) + 2) / 5).floor() - 305
+
+
+def moment_days(moment: nw.Expr) -> nw.Expr:
+    """Since 1970, from the calendar: no difference of timestamps works on every engine."""
+    dt = moment.dt
+    parts = dt.year(), dt.ordinal_day(), dt.hour(), dt.minute(), dt.second(), dt.microsecond()
+    year, day, hour, minute, second, micro = (part.cast(nw.Float64) for part in parts)
+    return _days_before(year) + day + (hour + (minute + (second + micro / 1e6) / 60) / 60) / 24
+
+
+@dataclass(frozen=True)
+class Dates:
+    """Text with the year, month and day in one order. A time with a zone becomes UTC."""
+
+    order: str
+    named_months: bool = True
+
+    def _date(self, text: nw.Expr) -> tuple[nw.Expr, nw.Expr, nw.Expr]:
+        text = text.str.to_lowercase()
+        for number, name in enumerate(_MONTHS if self.named_months else (), 1):
+            text = text.str.replace_all(f"{name}[a-z]*", str(number))
+        year, month, day = (_number(text, self.order.index(part)) for part in "ymd")
+        century = (year < 100).cast(nw.Float64) * 1900 + (year < 69).cast(nw.Float64) * 100
+        return year + century, month, day
+
+    def matches(self, text: nw.Expr) -> nw.Expr:
+        return text.str.contains(f"(?i)^{_WEEKDAY}{_ORDERS[self.order]}{_TIME}$")
+
+    def reads(self, text: nw.Expr) -> nw.Expr:
+        year, month, day = self._date(text)
+        length = _first_of(year, month + 1) - _first_of(year, month)
+        return self.matches(text) & (month >= 1) & (month <= 12) & (day >= 1) & (day <= length)
+
+    def value(self, text: nw.Expr) -> nw.Expr:
+        year, month, day = self._date(text)
+        time = text.str.to_lowercase().str.replace_all(
+            f"^{_WEEKDAY}{_ORDERS[self.order]}[t, ]*", ""
+        )
+        clock = _clock_days(time.str.replace_all("[^0-9:.].*$", ""))
+        noon, after = (clock >= 0.5).cast(nw.Float64), time.str.contains("pm").cast(nw.Float64)
+        clock = clock + time.str.contains("[ap]m").cast(nw.Float64) * (after - noon) / 2
+        zone = time.str.replace_all("^[^-+]*", "").str.replace_all(":", "")
+        shift = _number(zone, 0).fill_null(0)
+        shift = nw.when(zone.str.len_chars() > 3).then(shift / 100).otherwise(shift)
+        hours = shift.floor() + (shift - shift.floor()) / 0.6
+        east = 1 - 2 * zone.str.contains("-").cast(nw.Float64)
+        return _first_of(year, month) + day - 1 + clock - east * hours / 24
+
+    def why_not(self, cell: str) -> str:
+        return "is a date that does not exist, or is not written like the rest"
+
+
+ORDERS = tuple(_ORDERS)
+NAMED_MONTH = f"(?i){_MONTH}"
+
+
+@dataclass(frozen=True)
+class Durations:
+    """Text such as 2 days, 2d 06:00:00 or 54:00:00."""
+
+    def reads(self, text: nw.Expr) -> nw.Expr:
+        return text.str.contains(DURATION)
+
+    def value(self, text: nw.Expr) -> nw.Expr:
+        days = nw.when(text.str.contains("d")).then(text.str.replace_all(" ?d.*$", ""))
+        clock = text.str.replace_all(f"^{_DAYS}(?:s?,? [+]?|s?$)", "")
+        return days.cast(nw.Float64).fill_null(0) * _one(text) + _clock_days(clock)
+
+    def why_not(self, cell: str) -> str:
+        return "is not a duration like the rest"
+
+
+def _one(text: nw.Expr) -> nw.Expr:
+    """1, or null where the text is."""
+    return nw.when(~text.is_null()).then(nw.lit(1.0, nw.Float64()))
