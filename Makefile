@@ -31,7 +31,7 @@ test: .venv/.dev
 
 # Spark needs Java 17 or later.
 test-engines: .venv/.engines
-	$(BIN)/pytest -q -m cluster
+	$(BIN)/pytest -q -m cluster -n 2 --dist loadgroup
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

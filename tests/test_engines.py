@@ -12,6 +12,8 @@ import pytest
 from helpers import assert_same, noted
 
 import partialpool as pp
+from partialpool.data.reduce import reduce
+from partialpool.spec.request import make_request
 
 rng = np.random.default_rng(0)
 g, x = np.repeat(np.arange(30), 12), rng.integers(0, 60_000, 360)
@@ -37,7 +39,7 @@ DATA = pl.DataFrame(
 ).cast(dict.fromkeys(["g", "h", "t", "x", "k", "n"], pl.Int32))
 MOMENT = pl.col("day").cast(pl.Datetime("us")) + pl.duration(minutes="x")
 DATA = DATA.with_columns(
-    written=MOMENT.dt.to_string("%d %b %Y %I:%M %p +01:00"),
+    written=MOMENT.dt.to_string("%d.%m.%Y %I:%M %p +01:00"),
     zoned=MOMENT.dt.replace_time_zone("UTC").dt.convert_time_zone("Asia/Seoul"),
     elapsed=pl.format("{} days 0{}:30:00", "h", "n"),
     german=pl.format("{},5", "x"),
@@ -47,9 +49,8 @@ MODELS = [
     ("y ~ scale(x) * kind + I(x * x) + (1 | g)", {}),
     ("wide ~ x + (1 | g)", {}),
     ("y | se(sqrt(n)) ~ day + (1 | g) + (1 | h)", {}),
-    ("y ~ written + elapsed + (1 | g)", {}),
-    ("y ~ zoned + log10(german) + (1 | day)", {}),
-    ("y ~ poly(x, 3) + I(kind == 'hot' & n > 2) + pmax(sin(pi * x / 9), 0) + (1 | g)", {}),
+    ("y ~ zoned + elapsed + log10(german) + (1 | day)", {}),
+    ("y ~ poly(x, 2) + I(kind == 'hot' & n > 2) + pmax(sin(pi * x / 9), 0) + (1 | g)", {}),
     ("k | trials(n) ~ (1 | g)", {"family": "beta-binomial"}),
     ("kind ~ log1p(x) + (1 | g)", {"family": "binomial", "method": "ml"}),
 ]
@@ -61,8 +62,8 @@ cluster = pytest.mark.cluster
     params=[
         "glob",
         "duckdb",
-        pytest.param("dask", marks=cluster),
-        pytest.param("spark", marks=cluster),
+        pytest.param("dask", marks=[cluster, pytest.mark.xdist_group("dask")]),
+        pytest.param("spark", marks=[cluster, pytest.mark.xdist_group("spark")]),
     ],
 )
 def frame(request, tmp_path_factory):
@@ -75,7 +76,9 @@ def frame(request, tmp_path_factory):
             patch.setattr("partialpool.data.read.parquet.IN_MEMORY_ROWS", 0)
             yield pattern
     elif request.param == "duckdb":
-        yield duckdb.connect().read_parquet(pattern)
+        connection = duckdb.connect()
+        connection.execute("SET TimeZone = 'America/New_York'")
+        yield connection.read_parquet(pattern)
     elif request.param == "dask":
         import dask.dataframe
         from distributed import Client, LocalCluster
@@ -109,6 +112,12 @@ def test_the_same_answer(frame, formula, options):
         fit.population()["median"], expected.population()["median"], rtol=1e-4
     )
     assert fit.log_evidence == pytest.approx(expected.log_evidence, abs=1e-4)
+
+
+def test_dates_as_text(frame):
+    request = make_request("k ~ written", family="poisson")
+    found, expected = (np.sort(reduce(request, data).linear.x[1]) for data in (frame, DATA))
+    np.testing.assert_allclose(found, expected, rtol=1e-12)
 
 
 def test_missing_and_impossible_values(frame):

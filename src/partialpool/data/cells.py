@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any, TypeAlias
 
 import narwhals as nw
@@ -23,6 +24,7 @@ from partialpool.data.times import Dates, Durations
 from partialpool.errors import InputError, listing, quoted
 
 Reader: TypeAlias = Notation | Dates | Durations
+_BARE = "^-?[0-9]+(?:[.][0-9]+)?(?:[eE][-+]?[0-9]+)?$"
 _MICROSECONDS_A_DAY = 86_400e6
 _AMOUNT = re.compile(r"([^\d\s]{0,3} ?)[-+]?\d[\d.,]*( ?[^\d\s,;]{1,10}(?: [^\d\s]{1,10})?)?")
 _SPANS = re.compile(r"(\d[\d.]* ?[a-z]{1,7},? ?){2,4}|P[\dDTHMS.]{2,}")  # 1h 30m
@@ -52,6 +54,7 @@ class Column:
     alias: str
     dtype: Any
     reader: Reader = PLAIN  # of its cells, if they are text
+    bare: bool = False  # whether they are all numbers that an engine reads as they stand
 
     @property
     def is_text(self) -> bool:
@@ -84,6 +87,8 @@ class Column:
     def numbers(self) -> nw.Expr:
         """Of a column that `find_numeric` passed. Dates are days since 1970, and durations days."""
         column = nw.col(self.alias)
+        if self.bare:
+            return column.cast(nw.String).cast(nw.Float64)
         if self.is_text:
             return self.reader.value(nw.when(self.filled()).then(self.text))
         if self.dtype == nw.Date:
@@ -162,12 +167,17 @@ def find_numeric(
     numeric = {c.name: c for c in typed}
 
     def first_look(c: Column) -> list[nw.Expr]:
+        cells = nw.col(c.alias).cast(nw.String)
         doubt = [c.text.str.contains(ambiguous("."))] if separator != "," else []
-        return [c.filled(), c.readable(), *doubt]
+        return [~cells.is_null() & ~cells.str.contains(_BARE), *doubt]
 
-    looks = dict(zip(text, _totals_of_each(frame, list(map(first_look, text))), strict=True))
+    quick = dict(zip(text, _totals_of_each(frame, list(map(first_look, text))), strict=True))
+    odd = [c for c in text if quick[c][0]]
+    looks = dict(
+        zip(odd, _totals_of_each(frame, [[c.filled(), c.readable()] for c in odd]), strict=True)
+    )
     kinds = NUMBER_LIKE, times.DATE_LIKE, times.DURATION
-    unclear = [c for c, (filled, plain, *_) in looks.items() if plain < filled]
+    unclear = [c for c, (filled, plain) in looks.items() if plain < filled]
     likes = _totals_of_each(frame, [[c.text.str.contains(k) for k in kinds] for c in unclear])
     written = [c for c in text if c not in unclear]
     for column, (numbers, dates, spans) in zip(unclear, likes, strict=True):
@@ -181,15 +191,15 @@ def find_numeric(
                 raise _refusal(source, numeric[column.name], loose)
         elif 2 * numbers > filled or not loose:
             written.append(column)
-    if any(c in unclear or any(looks[c][2:]) for c in written):
+    if any(c in unclear or any(quick[c][1:]) for c in written):
         found = _totals_of_each(frame, [evidence(c.text) for c in written])
         notation = find_notation(found, [c.name in counts for c in written], separator)
-        filled_cells = [looks[c][0] for c in written]
         written = [replace(c, reader=notation) for c in written]
-        read = totals(frame, [c.readable() for c in written])
-        for column, filled, count in zip(written, filled_cells, read, strict=True):
-            if count < filled:
-                raise _refusal(source, column, column.name not in required)
+        unread = totals(frame, [c.filled() & ~c.readable() for c in written])
+        for column in compress(written, unread):
+            raise _refusal(source, column, column.name not in required)
+    else:
+        written = [replace(c, bare=c not in odd) for c in written]
     # In a frame, whole numbers that are all held as text are codes, and so on purpose.
     doubted = [c for c in written if c.name not in required | source.origin.text]
     others = totals(frame, [~c.text.str.contains("^[0-9]+$") & ~c.text.is_null() for c in doubted])

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import TypeAlias
 
 import narwhals as nw
@@ -55,7 +55,11 @@ _FUNCTIONS: dict[str, Callable[[nw.Expr], nw.Expr]] = {
     "sin": lambda x: x.sin(),
     "cos": lambda x: x.cos(),
 }
-_EXTREMES = {"pmin": nw.min_horizontal, "pmax": nw.max_horizontal}
+
+
+def _extreme(least: bool, a: nw.Expr, b: nw.Expr) -> nw.Expr:
+    """Undefined if either is."""
+    return nw.when(a < b if least else a > b).then(a).otherwise(b) + 0 * (a + b)
 
 
 def compile_node(node: Node, columns: Mapping[str, str], constants: Constants) -> nw.Expr:
@@ -69,8 +73,8 @@ def compile_node(node: Node, columns: Mapping[str, str], constants: Constants) -
             return compile_node(operand, columns, constants) * -1.0
         case Call(function, arguments):
             inner = [compile_node(argument, columns, constants) for argument in arguments]
-            if function in _EXTREMES:  # some engines skip an undefined value, so it is added back
-                return sum((0 * x for x in inner), _EXTREMES[function](*inner))
+            if function in ("pmin", "pmax"):
+                return reduce(partial(_extreme, function == "pmin"), inner)
             if function == "log" and len(inner) == 2:
                 return inner[0].log() / inner[1].log()
             if function in _FUNCTIONS:

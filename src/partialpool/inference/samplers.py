@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -67,14 +68,17 @@ def nuts(
     )
     # Small gradients would only queue for the GIL.
     cores = thread_count() if len(joint.model.data.y) > 3000 else 1
-    options = {
+    options: dict[str, object] = {
         "chains": chains,
         "draws": draws,
         "tune": tune,
         "target_accept": target,
         "cores": cores,
-        "low_rank_modified_mass_matrix": low_rank,
     }
+    if "adaptation" in inspect.signature(nutpie.sample).parameters:
+        options["adaptation"] = "low_rank" if low_rank else "diag"
+    else:  # the last nutpie for Python 3.11
+        options["low_rank_modified_mass_matrix"] = low_rank
     running = nutpie.sample(
         model, seed=seed + 1, save_warmup=False, progress_bar=False, blocking=False, **options
     )

@@ -166,8 +166,10 @@ def _plain_call(call: Call) -> Call:
     name = {"as.numeric": "I"}.get(call.function, call.function)
     if name in RESPONSE_TERMS:
         raise InputError(f"{name}() belongs before the ~: 'y | {show(call)} ~ ...'.")
-    if name in ("pmin", "pmax") and not call.keywords:
+    if name in ("pmin", "pmax") and not call.keywords and len(call.arguments) <= 4:
         return call
+    if name in ("pmin", "pmax"):
+        raise InputError(f"{name}() takes up to four values, and no keywords.")
     if name == "log":
         given = _bound(call, "x", "base")
         return Call(name, tuple(given[key] for key in ("x", "base") if key in given))

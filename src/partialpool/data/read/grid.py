@@ -1,7 +1,12 @@
 """Rows of text cells, as people lay them out, to a table. The formula's names locate the header."""
 
+import io
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from tempfile import TemporaryFile
 
 import polars as pl
 from polars.io.plugins import register_io_source
@@ -11,7 +16,7 @@ from partialpool.data.read.names import folded, match_columns
 from partialpool.errors import InputError, quoted
 
 HEAD_ROWS = 200  # among which the header is sought
-IN_MEMORY_BYTES = 1_000_000_000  # of the cells that are used; past this, each pass reads the file
+IN_MEMORY_BYTES = 500_000_000  # of the cells that are used; past this they wait on disk
 LINE = "line"
 END_ROWS = 20_000  # at each end of a table, among which totals are sought
 
@@ -72,7 +77,9 @@ def names_of(grid: Grid) -> list[str]:
 
 def _filled(places: Sequence[int]) -> pl.Expr:
     """How many of these cells are not blank."""
-    return pl.sum_horizontal(pl.lit(0), *(pl.col(f"c{i}").str.contains(r"\S") for i in places))
+    return pl.sum_horizontal(
+        pl.lit(0), *(pl.col(f"c{i}").str.contains("[^\\x00- ]") for i in places)
+    )
 
 
 def _refuse_extra_cells(block: Block, cells: pl.DataFrame, width: int, path: str) -> None:
@@ -99,11 +106,16 @@ def _tidy(
     for block in grid.blocks():
         cells = block.cells([*kept, *range(width, block.width)])
         _refuse_extra_cells(block, cells, width, path)
-        filled = cells.select(_filled(used)).to_series()
-        if (filled < least).any():  # only such rows need a look at their other cells
+        own = [cells[f"c{i}"] for i in used]
+        filled = pl.repeat(least, len(cells), dtype=pl.Int64, eager=True)
+        # Only where a cell may be blank do the other columns need a look.
+        if (
+            any(c.has_nulls() or str(c.min()) < "!" for c in own)
+            and (cells.select(_filled(used)).to_series() < least).any()
+        ):
             filled = block.cells(range(width)).select(_filled(range(width))).to_series()
         rows = cells.select(f"c{i}" for i in kept).with_columns(
-            pl.Series(LINE, block.lines), filled=filled
+            pl.Series(LINE, block.lines), filled=filled.cast(pl.Int64)
         )
         if cells[f"c{used[0]}"].str.contains(header[used[0]], literal=True).any():
             rows = rows.filter(~repeated.fill_null(False))
@@ -116,6 +128,32 @@ def _tidy(
         yield rows[:cut].filter(pl.col("filled") > 0).drop("filled")
 
 
+class _Spill:
+    """Rows that are too many for memory, in a temporary file that has no name."""
+
+    def __init__(self) -> None:
+        self.file = TemporaryFile()  # noqa: SIM115
+        self.ends, self.lock = [0], threading.Lock()
+        weakref.finalize(self, self.file.close)
+
+    def add(self, part: pl.DataFrame) -> None:
+        part.write_ipc(packed := io.BytesIO(), compression="lz4")
+        self.ends.append(self.ends[-1] + self.file.write(packed.getbuffer()))
+
+    def scan(
+        self, columns: list[str] | None, condition: pl.Expr | None, rows: int | None, _: int | None
+    ) -> Iterator[pl.DataFrame]:
+        for start, end in pairwise(self.ends):
+            with self.lock:
+                self.file.seek(start)
+                packed = self.file.read(end - start)
+            part = pl.read_ipc(packed, columns=columns if condition is None else None, n_rows=rows)
+            found = part if condition is None else part.filter(condition)
+            yield found if columns is None else found.select(columns)
+            if rows is not None and (rows := rows - len(part)) <= 0:
+                return
+
+
 def read_grid(grid: Grid, wanted: Sequence[str], kept: Sequence[int], path: str) -> Cells:
     """`kept` are the places of the columns to give, the `wanted` ones among them."""
     header = names_of(grid)
@@ -123,23 +161,16 @@ def read_grid(grid: Grid, wanted: Sequence[str], kept: Sequence[int], path: str)
     kept = sorted(set(kept))
     schema = pl.Schema({f"c{i}": pl.String for i in kept} | {LINE: pl.Int64})
     head = tail = pl.DataFrame(schema=schema)
-    parts, size = [head], 0.0
+    parts, size, spill = [head], 0.0, None
     for part in _tidy(grid, used, kept, path):
         head = pl.concat([head, part.head(END_ROWS - len(head))]) if len(head) < END_ROWS else head
         tail = pl.concat([tail, part]).tail(3)
+        parts.append(part)
         size += part.estimated_size() + 16 * part.width * len(part)  # and each cell's address
-        parts = [*parts, part] if size <= IN_MEMORY_BYTES else []
-    if parts:
-        return Cells(pl.concat(parts), head, tail)
-
-    def scan(
-        columns: list[str] | None, condition: pl.Expr | None, rows: int | None, _: int | None
-    ) -> Iterator[pl.DataFrame]:
-        for part in _tidy(grid, used, kept, path):
-            part = part if rows is None else part.head(rows)
-            found = part if condition is None else part.filter(condition)
-            yield found if columns is None else found.select(columns)
-            if rows is not None and (rows := rows - len(part)) <= 0:
-                return
-
-    return Cells(register_io_source(scan, schema=schema), head, tail)
+        if size > IN_MEMORY_BYTES:
+            spill = spill or _Spill()
+            while parts:
+                spill.add(parts.pop(0))
+    return Cells(
+        register_io_source(spill.scan, schema=schema) if spill else pl.concat(parts), head, tail
+    )

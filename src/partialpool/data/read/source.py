@@ -156,17 +156,28 @@ def _open(data: Any, wanted: Sequence[str], how: Reading, every: bool) -> Source
     return _from_frame(data, wanted, every)
 
 
+def _in_utc(frame: Frame) -> Frame:
+    """Spark's times stay in its session's zone."""
+    schema, native = frame.collect_schema(), frame.to_native()
+    zoned = [name for name, dtype in schema.items() if getattr(dtype, "time_zone", None)]
+    if not zoned or frame.implementation.is_pyspark():
+        return frame
+    if frame.implementation.is_duckdb():
+        columns = (
+            f"timezone('UTC', {name}) AS {name}" if name in zoned else name for name in schema
+        )
+        converted: Frame = nw.from_native(native.project(", ".join(columns)))
+        return converted
+    return frame.with_columns(nw.col(zoned).dt.convert_time_zone("UTC").dt.replace_time_zone(None))
+
+
 def open_source(data: Any, wanted: Sequence[str], how: Reading) -> Source:
     source = _open(data, wanted, how, every=False)
-    if not source.frame.implementation.is_polars():
-        return source
-    native = source.frame.to_native()
-    # Zones become UTC, and times of day durations, which is all that Narwhals can tell apart.
-    universal = pl.selectors.datetime(time_zone="*").dt.convert_time_zone("UTC")
-    native = native.with_columns(
-        universal.dt.replace_time_zone(None), pl.col(pl.Time).cast(pl.Duration("ns"))
-    )
-    return replace(source, frame=nw.from_native(native.with_row_index(ROW)))
+    frame = _in_utc(source.frame)
+    if frame.implementation.is_polars():  # Narwhals knows durations, but no times of day
+        native = frame.to_native().with_columns(pl.col(pl.Time).cast(pl.Duration("ns")))
+        frame = nw.from_native(native.with_row_index(ROW))
+    return replace(source, frame=frame)
 
 
 def whole_table(data: Any, wanted: Sequence[str], how: Reading) -> tuple[pl.DataFrame, Origin]:
