@@ -206,24 +206,25 @@ def test_per_group_noise_against_importance_sampling():
     assert_same(fit.predict({"g": ["a", "z"]}, target="observation"), of_draws(draws), within=0.04)
 
 
-def test_a_model_that_needs_nuts_against_importance_sampling():
-    pytest.importorskip("nutpie")
+@pytest.mark.parametrize(("method", "tolerance"), [("bayes", 0.05), ("nuts", 0.15)])
+def test_crossed_counts_against_importance_sampling(method, tolerance):
     rng = np.random.default_rng(0)
     a, b, k = np.repeat([0, 1], 3), np.tile([0, 1, 2], 2), np.array([1, 3, 2, 5, 7, 4])
     fit = pp.fit(
         "k | trials(n) ~ (1 | a) + (1 | b)",
         {"a": a, "b": b, "k": k, "n": [10] * 6},
         priors={"Intercept": "normal(0, 1)", "sd": 0.6},
-        tolerance=0.15,
+        method=method,
+        tolerance=tolerance,
     )
-    assert fit.accuracy.draws
+    assert bool(fit.accuracy.draws) == (method == "nuts")
     u, v = rng.normal(0, 0.6, (200_000, 3)), rng.normal(0, 0.6, (200_000, 4))
     u += rng.normal(size=(200_000, 1))
     weights = stats.binom.pmf(k, 10, expit(u[:, a] + v[:, b])).prod(axis=1)
     kept = rng.choice(len(u), len(u), p=weights / weights.sum())
     new = {"a": [0, 2, 1], "b": [1, 1, 3], "n": [10] * 3}
     expected = expit(u[kept][:, new["a"]] + v[kept][:, new["b"]])
-    assert_same(fit.predict(new), of_draws(expected), within=3 * 0.15)
+    assert_same(fit.predict(new), of_draws(expected), within=3 * tolerance)
     counts = fit.predict(new, target="observation")
     assert np.all(
         np.abs(counts["mean"] - 10 * expected.mean(axis=0)).to_numpy()

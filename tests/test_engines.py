@@ -13,7 +13,7 @@ from helpers import assert_same, noted
 
 import partialpool as pp
 from partialpool.data.reduce import reduce
-from partialpool.spec.request import make_request
+from partialpool.request import make_request
 
 rng = np.random.default_rng(0)
 g, x = np.repeat(np.arange(30), 12), rng.integers(0, 60_000, 360)

@@ -109,7 +109,7 @@ def test_polynomial_rule():
     assert len(found := misses(problems, "polynomial")) <= ALLOWED, found
 
 
-def test_emulator():
+def test_polynomial_rule_at_a_boundary():
     """Many groups whose slopes do not differ: the density is costly, and far from normal."""
 
     def problem(seed):
@@ -121,10 +121,7 @@ def test_emulator():
         fit = pp.fit("y ~ x + (x | g)", data, priors=priors | {"coef": "normal(0, 4)"}, seed=seed)
         return fit, Truth(model, priors)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("partialpool.integrate.choose._EMULATOR_FROM", 0)
-        found = misses(map(problem, range(FEW)), "importance sampling on a polynomial")
-    assert len(found) <= ALLOWED, found
+    assert len(found := misses(map(problem, range(FEW)), "polynomial")) <= ALLOWED, found
 
 
 def inner_problem(seed, family, df):

@@ -20,7 +20,7 @@ from python_calamine import CalamineWorkbook
 import partialpool as pp
 from partialpool.cli.main import main
 from partialpool.data.reduce import reduce
-from partialpool.spec.request import make_request
+from partialpool.request import make_request
 
 FORMULA, KNOWN = "load ~ hours + (1 | cell)", {"sd": 300, "sigma": 50}
 rng = np.random.default_rng(0)

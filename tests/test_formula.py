@@ -5,7 +5,7 @@ import pytest
 
 import partialpool as pp
 from partialpool.data.reduce import reduce
-from partialpool.spec.request import make_request
+from partialpool.request import make_request
 
 rng = np.random.default_rng(0)
 DATA = pd.DataFrame(

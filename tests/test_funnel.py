@@ -10,7 +10,7 @@ from helpers import EXAMPLES, by, example, noted
 
 import partialpool as pp
 from partialpool.cli.main import main
-from partialpool.inference import chains
+from partialpool.mcmc import chains
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", FutureWarning)

@@ -69,7 +69,9 @@ def test_groups_a_million_times_wider_than_the_noise(slopes):
     design = np.array([np.ones(4), X][: 1 + slopes]).T
     estimates, squares = np.linalg.lstsq(design, y.T)[:2]
     formula = "y ~ x + (x || g)" if slopes else "y ~ (1 | g)"
-    fit = pp.fit(formula, dense.panel(y, X)[0], priors={"sd": "flat", "sigma": "flat"})
+    fit = pp.fit(
+        formula, dense.panel(y, X)[0], priors={"sd": "flat", "sigma": "flat"}, tolerance=0.01
+    )
 
     def scale(squares, freedom):
         root = stats.gengamma((freedom - 1) / 2, -2, scale=np.sqrt(squares / 2))
@@ -107,7 +109,9 @@ def test_five_correlated_terms_keep_their_prior_when_the_data_say_nothing():
     """Under lkj(eta) on q terms, each correlation is a stretched Beta(eta - 1 + q/2, the same)."""
     data = dict(zip("yabcd", np.random.default_rng(0).normal(size=(5, 30)), strict=True))
     priors = {"sd": "half_normal(1)", "cor": "lkj(2)", "sigma": 1e4}
-    fit = pp.fit("y ~ (a + b + c + d | g)", data | {"g": np.arange(30) % 3}, priors=priors)
+    fit = pp.fit(
+        "y ~ (a + b + c + d | g)", data | {"g": np.arange(30) % 3}, priors=priors, tolerance=0.01
+    )
     found, true = dense.reported(fit), {}
     for name in (name for name in found if name.endswith("|g)")):
         prior = stats.halfnorm() if name.startswith("sd") else stats.beta(3.5, 3.5, -1, 2)

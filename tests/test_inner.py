@@ -9,7 +9,7 @@ from helpers import grouped, noted
 from scipy import optimize, special, stats
 
 import partialpool as pp
-from partialpool.models import simd
+from partialpool.numerics import simd
 
 SD, SLOPE_SD, T4 = "sd(Intercept|g)", "sd(x|g)", {"effects": "student_t(4)"}
 G = np.repeat(np.arange(8), 3)

@@ -86,16 +86,20 @@ def test_nuts_agrees_with_the_exact_path(formula, options):
 
 
 @pytest.mark.filterwarnings("ignore:DIVERGENCES")  # five groups make a hard funnel
-def test_the_default_method_hands_over_and_says_so():
-    formula, options = "k | trials(n) ~ x + (1 | g) + (1 | h)", {"tolerance": 0.15}
+def test_the_default_method_hands_over_and_says_so(capsys):
+    formula, options = (
+        "k | trials(n) ~ x + (1 | g) + (1 | h)",
+        {"tolerance": 0.15, "effects": "student_t(5)"},
+    )
     fit = pp.fit(formula, DATA, **options)
     assert fit.accuracy.method == "nuts"
-    assert noted(fit, "NUTS", "several varying effects")
+    assert noted(fit, "NUTS", "Student-t effects in several terms")
+    assert "sampling by NUTS" in capsys.readouterr().err
     assert "R-hat" in str(fit)
     assert fit.draws(9).equals(pp.fit(formula, DATA, **options).draws(9))
     assert fit.groups(pooling="none")["factor"].equals(fit.groups(pooling="complete")["factor"])
     with pytest.raises(pp.InputError, match="default method"):
-        pp.fit(formula, DATA, method="ml")
+        pp.fit(formula, DATA, method="ml", **options)
 
 
 @pytest.mark.filterwarnings("ignore:DIVERGENCES")
@@ -110,14 +114,16 @@ def test_a_new_group_keeps_its_correlation_under_nuts():
 
 
 def test_failed_importance_sampling_hands_over(monkeypatch):
-    monkeypatch.setattr("partialpool.integrate.sampling._cloud_error", lambda *_: (0.9, 0.3))
-    monkeypatch.setattr("partialpool.integrate.sampling._MAX_POINTS", 20_000)
+    monkeypatch.setattr(
+        "partialpool.integrate.importance.sampling._cloud_error", lambda *_: (0.9, 0.3)
+    )
+    monkeypatch.setattr("partialpool.integrate.importance.sampling._MAX_POINTS", 20_000)
     fit = pp.fit("y ~ x + (x || g)", DATA, tolerance=0.15, priors=TIGHT)
     assert noted(fit, "NUTS", "importance sampling")
 
 
 def test_without_nutpie_the_message_has_the_install_command(monkeypatch):
-    monkeypatch.setattr("partialpool.inference.samplers.has_nuts", lambda: False)
+    monkeypatch.setattr("partialpool.mcmc.samplers.has_nuts", lambda: False)
     for formula, method in [("y ~ (1 | g)", "nuts"), ("k | trials(n) ~ (x | g)", "bayes")]:
         with pytest.raises(pp.InputError, match=r'pip install "\.\[mcmc\]"'):
-            pp.fit(formula, DATA, method=method)
+            pp.fit(formula, DATA, method=method, effects="student_t(5)")

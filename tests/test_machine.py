@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_info
 
 import partialpool as pp
 from partialpool.data import memory
-from partialpool.work import working
+from partialpool.numerics.work import working
 
 FIT = "pp.fit('fade ~ (1 | cell)', pp.example('eight_cells'))"
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and /dev/full")

@@ -13,7 +13,7 @@ pty = pytest.importorskip("pty")
 def test_long_work_shows_a_bar_and_stops_on_ctrl_c():
     terminal, child_end = pty.openpty()
     script = (
-        "import partialpool.work as w; w.QUIET_SECONDS = 0;"
+        "import partialpool.numerics.work as w; w.QUIET_SECONDS = 0;"
         "from partialpool.cli.main import main; main()"
     )
     arguments = [EXAMPLES / "twelve_cells.csv", "capacity ~ (cycle + I(cycle^2) | cell)"]

@@ -6,8 +6,8 @@ import pytest
 from scipy import special, stats
 
 from partialpool.inference import mixture
-from partialpool.models.conditionals import Beta, Gamma, Normal
-from partialpool.models.special import log_multichoose, log_rising
+from partialpool.numerics.distributions import Beta, Gamma, Normal
+from partialpool.numerics.special import log_multichoose, log_rising
 
 SHAPES = [1e-20, 1e-3, 0.5, 1, 7.3, 29.99, 30, 1e3, 1e8, 1e13, 1e15, 1e28]
 LEVELS = np.array([0.025, 0.05, 0.5, 0.95, 0.975])

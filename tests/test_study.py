@@ -10,7 +10,7 @@ from scipy import stats
 from scipy.special import expit
 
 import partialpool as pp
-from partialpool.work import in_processes
+from partialpool.numerics.work import in_processes
 
 SLOPES = "slope | se(se) ~ (1 | cell)"
 TRUTH = {"Intercept": -0.4, "sd": 0.05}

@@ -13,7 +13,7 @@ import pytest
 
 import partialpool as pp
 from partialpool.data.reduce import reduce
-from partialpool.spec.request import make_request
+from partialpool.request import make_request
 
 V = np.tile([1, 2, 4], 4)
 Y = V + np.arange(12) / 100

@@ -4,17 +4,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from partialpool.arrays import Floats
 from partialpool.data.labels import find_labels
 from partialpool.data.read.columns import series_of
 from partialpool.errors import InputError, listing, quoted, suggestion
 from partialpool.inference.draws import draw_points, joint_draws
 from partialpool.inference.result import Result
 from partialpool.inference.tables import SUMMARY
-from partialpool.models.base import Ask, Model, Term
-from partialpool.spec.request import choice
-
-_SECONDS = 5.0  # by Model.cost, on distinct draws of the hyperparameters
+from partialpool.model.base import Ask, Model, Term
+from partialpool.numerics import costs
+from partialpool.numerics.arrays import Floats
+from partialpool.spec.options import choice
 
 
 def find_factor(model: Model, factor: str | None, default: int | None = None) -> int:
@@ -61,8 +60,8 @@ def shared_points(result: Result, count: int) -> Floats:
     model = result.model
     distinct = (
         count
-        if result.posterior.accuracy.draws
-        else min(count, max(400, int(_SECONDS / model.cost)))
+        if result.posterior.accuracy.draws or model.draw_nodes
+        else min(count, max(400, int(costs.DRAWS / model.cost)))
     )
     points = draw_points(result, distinct, model.request.seed)
     return points if model.costly_asks else points[np.arange(count) * distinct // count]
@@ -74,7 +73,11 @@ def batches(result: Result, points: Floats, asks: Sequence[Ask]) -> Iterator[lis
 
 def all_draws(result: Result, points: Floats, asks: Sequence[Ask]) -> list[Floats]:
     """(points, M) for each ask."""
-    return [np.vstack(parts) for parts in zip(*batches(result, points, asks), strict=True)]
+    found: list[Floats] = [np.empty((len(points), len(ask.linear))) for ask in asks]
+    for some, values in joint_draws(result, points, asks, result.model.request.seed):
+        for out, own in zip(found, values, strict=True):
+            out[some] = own
+    return found
 
 
 def summarise_draws(values: Floats, probabilities: Sequence[float], whole: bool = False) -> Floats:

@@ -8,11 +8,11 @@ import polars as pl
 from scipy.special import betainc
 
 from partialpool.analysis.findings import Diagnosis
-from partialpool.arrays import Floats
 from partialpool.errors import InputError, listing, plain, quoted, suggestion
-from partialpool.inference import chains
 from partialpool.inference.result import Result
 from partialpool.inference.tables import population_summary, term_summaries
+from partialpool.mcmc import chains
+from partialpool.numerics.arrays import Floats
 
 _LEVELS = np.array([0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.975])
 _FALSE_ALARM = 0.01  # over all quantities and levels

@@ -14,9 +14,9 @@ from partialpool.analysis.row_checks import (
     extra_variation,
     row_checks,
 )
-from partialpool.arrays import Floats
 from partialpool.data.reduced import Observed
 from partialpool.inference.result import Result
+from partialpool.numerics.arrays import Floats
 
 _ROWS = 20_000
 

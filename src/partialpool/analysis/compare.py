@@ -8,10 +8,10 @@ import polars as pl
 
 from partialpool.analysis.findings import Diagnosis
 from partialpool.analysis.loo import loo_table, total
-from partialpool.arrays import Floats
 from partialpool.errors import InputError, listing, plain, quoted
 from partialpool.inference.result import Result
-from partialpool.spec.request import choice
+from partialpool.numerics.arrays import Floats
+from partialpool.spec.options import choice
 
 
 def _fingerprint(result: Result, factor: str | None) -> Floats:
@@ -33,10 +33,9 @@ def _fingerprint(result: Result, factor: str | None) -> Floats:
 def _same_data(a: Result, b: Result, factor: str | None) -> bool:
     both = factor if all(factor in [f.name for f in r.model.data.factors] for r in (a, b)) else None
     first, second = _fingerprint(a, both), _fingerprint(b, both)
-    alike = (a.model.request.observes == "measurements") == (
-        b.model.request.observes == "measurements"
-    )
-    if a.model.request.observes == b.model.request.observes == "successes":
+    ours, theirs = a.model.request.likelihood, b.model.request.likelihood
+    alike = ours.counts == theirs.counts
+    if ours.bounded and theirs.bounded:
         alike = a.model.data.size.sum() == b.model.data.size.sum()
     scale = np.abs(first).max(axis=1, keepdims=True)
     return (

@@ -11,13 +11,13 @@ import polars as pl
 from partialpool.analysis.asking import all_draws, shared_points
 from partialpool.analysis.curves import Curves
 from partialpool.analysis.response import Transform, transform_for
-from partialpool.arrays import Floats, Ints
 from partialpool.errors import InputError, quoted
 from partialpool.inference.result import Result
-from partialpool.models.base import Family
-from partialpool.models.conditionals import Link
-from partialpool.spec.request import choice, probabilities
-from partialpool.work import CHUNK, chunks, each
+from partialpool.model.base import Family
+from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.distributions import Link
+from partialpool.numerics.work import CHUNK, chunks, each
+from partialpool.spec.options import choice, probabilities
 
 _SPANS = 10  # the default horizon, in spans of the observed x
 _DRAWS, _FEWEST_DRAWS, _NUMBERS = 10_000, 1_000, 1e7
@@ -36,7 +36,7 @@ class Threshold:
         if not isinstance(value, Real) or not math.isfinite(value):
             raise InputError("The threshold must be a finite number.")
         transform = transform_for(model, scale, "data" if relative else None)
-        return cls(float(value), relative, transform or model.link_of_mean)
+        return cls(float(value), relative, transform or model.request.likelihood.link)
 
     def height(self, first: Floats) -> Floats:
         """On the curves' scale, given their values at the start."""

@@ -9,15 +9,15 @@ from numbers import Real
 import numpy as np
 import polars as pl
 
-from partialpool.arrays import Floats, Index, Ints, sum_by
 from partialpool.data.design import Column, Monomial
 from partialpool.data.expressions import evaluate
 from partialpool.data.labels import distinct, find_labels
 from partialpool.data.read.columns import series_of
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.errors import InputError, listing, quoted
-from partialpool.models.base import Ask
-from partialpool.spec.request import choice
+from partialpool.model.base import Ask
+from partialpool.numerics.arrays import Floats, Index, Ints, sum_by
+from partialpool.spec.options import choice
 from partialpool.spec.syntax import Name, Node, columns_of, show
 
 _MOST_NEW = 12

@@ -15,14 +15,14 @@ from partialpool.analysis.asking import (
     summary_columns,
 )
 from partialpool.analysis.response import transform_for
-from partialpool.arrays import Floats, Ints
 from partialpool.data.design import INTERCEPT
 from partialpool.errors import InputError, quoted
 from partialpool.inference import mixture
 from partialpool.inference.result import Result
 from partialpool.inference.tables import over_asks, term_askers, term_means, with_places
-from partialpool.models.base import Answer, Ask, Term
-from partialpool.spec.request import choice, probabilities, whole
+from partialpool.model.base import Answer, Ask, Term
+from partialpool.numerics.arrays import Floats, Ints
+from partialpool.spec.options import choice, probabilities, whole
 
 _RANK_DRAWS, _FEWEST_RANK_DRAWS, _RANK_NUMBERS = 20_000, 400, 1e8
 _CONTRAST_DRAWS = 100_000
@@ -78,9 +78,7 @@ def rank(result: Result, term: Term, best: str, top: int, level: float) -> pl.Da
     expected, first, last, leading = sums / len(points)
     raw = pl.Series(model.raw(term, result.posterior.centre), nan_to_null=True)
     size = np.bincount(model.data.linear.codes[term.factor], model.data.size)
-    sized = {"successes": {"trials": size}, "events": {"exposure": size}}.get(
-        model.request.observes, {}
-    )
+    sized = {model.request.likelihood.size_name: size} if model.request.likelihood.counts else {}
     table = {
         "group": factor.labels,
         "rank": expected,

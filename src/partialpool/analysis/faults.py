@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import chdtrc, ndtr
 
-from partialpool.arrays import Floats
 from partialpool.errors import plain, quoted
+from partialpool.numerics.arrays import Floats
 
 ALARM = 0.01
 _POWERS = (2, 3, 4, 5, 6)
@@ -46,11 +46,11 @@ def curvature(name: str, residuals: Floats, whole: Floats, left: Floats) -> Iter
     norms = np.maximum(np.linalg.norm(left[:fixed], axis=1), 1e-7 * lengths[:fixed] + 1e-300)
     rest = left[:fixed] / norms[:, None]
     for power, column, length in zip(_POWERS, left[fixed:], lengths[fixed:], strict=True):
-        bend = column - np.linalg.lstsq(rest.T, column, rcond=1e-6)[0] @ rest
-        if np.linalg.norm(bend) > 1e-6 * length:
-            along = residuals @ bend / np.linalg.norm(bend)
+        curved = column - np.linalg.lstsq(rest.T, column, rcond=1e-6)[0] @ rest
+        if np.linalg.norm(curved) > 1e-6 * length:
+            along = residuals @ curved / np.linalg.norm(curved)
             chance = float(chdtrc(1, along**2).mean())
-            large = np.abs(along).mean() > 2 * SMALL_DEPARTURE * math.sqrt(len(bend))
+            large = np.abs(along).mean() > 2 * SMALL_DEPARTURE * math.sqrt(len(curved))
             sentence = (
                 f"The data curve in {quoted(name)} in a way that the formula misses, so predictions are off, above all "
                 f"beyond the data. Add a term such as I({plain(name)}^{power}), or fit only a range that it suits."

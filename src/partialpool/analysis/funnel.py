@@ -7,21 +7,22 @@ import polars as pl
 
 from partialpool.analysis.asking import all_draws
 from partialpool.analysis.findings import Diagnosis
-from partialpool.arrays import Bools, Floats
 from partialpool.data.reduced import Reduced
+from partialpool.engines.choose import build, joint_parts
 from partialpool.errors import InputError, listing, plain
-from partialpool.inference import chains
 from partialpool.inference.draws import draw_points
 from partialpool.inference.posterior import integrate_model
 from partialpool.inference.result import Result
-from partialpool.inference.samplers import Run, has_nuts, metropolis, nuts, tuned
 from partialpool.integrate.target import Nodes, normalised, weighted_quantiles
-from partialpool.models.base import Family, Term
-from partialpool.models.families import build
-from partialpool.models.joint import Joint
-from partialpool.models.sampled import Sampled
+from partialpool.mcmc import chains
+from partialpool.mcmc.joint import Joint
+from partialpool.mcmc.sampled import Sampled
+from partialpool.mcmc.samplers import Run, has_nuts, metropolis, nuts, tuned
+from partialpool.model.base import Family, Term
+from partialpool.numerics.arrays import Bools, Floats
+from partialpool.request import Request
+from partialpool.spec.options import PARAMETERIZATIONS, choice, whole
 from partialpool.spec.priors import known
-from partialpool.spec.request import PARAMETERIZATIONS, Request, choice, whole
 
 _NECK_SHARE = 0.1
 _EXACT_DRAWS = 100_000
@@ -141,7 +142,7 @@ def funnel(
     if not step > 0 or not (neck is None or neck > 0):
         raise InputError("step and neck must be above zero.")
     model = _prior_model(request, data) if prior_only else build(request, data)
-    joint = Joint(model.joint_parts(), prior_only)
+    joint = Joint(joint_parts(model), prior_only)
     scales = {
         s.parameters[0].name: (b, t)
         for b, block in enumerate(joint.parts.blocks)

@@ -21,10 +21,10 @@ from partialpool.analysis.loo import (
     threshold,
 )
 from partialpool.analysis.scores import group_scores
-from partialpool.arrays import Bools, Floats, sum_by
 from partialpool.errors import plain, quoted
 from partialpool.inference.result import Result
-from partialpool.models.base import Family
+from partialpool.model.base import Family
+from partialpool.numerics.arrays import Bools, Floats, sum_by
 from partialpool.spec.syntax import Name
 
 _FEWEST_GROUPS, _FEWEST_EVENTS = 15, 5  # to judge the tails; a group's expected events
@@ -33,10 +33,10 @@ _FEWEST_GROUPS, _FEWEST_EVENTS = 15, 5  # to judge the tails; a group's expected
 def _nearly_normal(model: Family, f: int) -> Bools:
     """The groups whose scores can be: those of few counts come in lumps."""
     data = model.data
-    if model.request.observes == "measurements":
+    if not model.request.likelihood.counts:
         return np.ones(len(data.factors[f]), dtype=bool)
     share = data.y.sum() / data.size.sum()
-    rarer = min(share, 1 - share) if model.request.observes == "successes" else share
+    rarer = min(share, 1 - share) if model.request.likelihood.bounded else share
     return np.asarray(sum_by(data.linear.codes[f], data.size) * rarer >= _FEWEST_EVENTS)
 
 

@@ -9,17 +9,17 @@ from scipy.special import ndtr
 
 from partialpool.analysis.findings import Diagnosis
 from partialpool.analysis.scores import effect_scores
-from partialpool.arrays import Floats, Ints
 from partialpool.errors import InputError, listing, quoted
 from partialpool.inference.posterior import Posterior, integrate_model
 from partialpool.inference.result import Result
 from partialpool.integrate.target import Nodes
-from partialpool.models.base import Family, Given, Model
-from partialpool.models.space import Parameter
-from partialpool.work import CHUNK, chunks, each
+from partialpool.model.base import Family, Given, Model
+from partialpool.numerics import costs
+from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.work import CHUNK, chunks, each
+from partialpool.terms.space import Parameter
 
 FALSE_ALARM = 0.05  # of flagging any group, where all are exchangeable
-_MAX_SECONDS = 600
 
 
 class _LeftOut(Model):
@@ -28,7 +28,7 @@ class _LeftOut(Model):
     def __init__(self, full: Family, factor: int, group: int) -> None:
         self.full, self.factor, self.group = full, factor, np.array([group])
         self.request, self.data, self.space, self.terms = full.request, full.data, full.space, []
-        self.cost = 2 * full.cost
+        self.cost, self.iterative = 2 * full.cost, full.iterative
 
     def log_likelihood(self, theta: Floats) -> Floats:
         return self.full.log_likelihood_without(theta, self.factor, self.group)[:, 0]
@@ -93,7 +93,8 @@ def _refitted(model: Family, posterior: Posterior, factor: int, group: int) -> t
 def loo_cost(result: Result, factor: int) -> float:
     """Rough seconds, without refits."""
     model = result.model
-    per_node = model.cost * (len(model.data.factors[factor]) if len(model.data.factors) > 1 else 10)
+    each_alone = len(model.data.factors) > 1 or model.draw_nodes
+    per_node = model.cost * (len(model.data.factors[factor]) if each_alone else 10)
     return (per_node + 1e-6 * model.inner_nodes * len(model.data.factors[factor])) * len(
         result.posterior.integral.nodes
     )
@@ -107,7 +108,7 @@ def loo_table(result: Result, factor: int) -> pl.DataFrame:
     result = result.exact
     model, posterior = result.model, result.posterior
     own, nodes = model.data.factors[factor], posterior.integral.nodes
-    if len(own) < 2 or loo_cost(result, factor) > _MAX_SECONDS:
+    if len(own) < 2 or loo_cost(result, factor) > costs.LEAVING_OUT:
         raise InputError(
             f"{quoted(own.name)} has too {'few' if len(own) < 2 else 'many'} groups to leave out each in turn. Use check()."
         )
@@ -119,12 +120,10 @@ def loo_table(result: Result, factor: int) -> pl.DataFrame:
     found = np.hstack(
         each(lambda groups: _reweighted(model, posterior, factor, groups, full), parts)
     )
-    # Quadrature is accurate for any smooth ratio that stays on its nodes; sampled nodes ask for more.
-    limit = (
-        1.0
-        if posterior.accuracy.method == "quadrature"
-        else len(nodes) * 4 * model.request.tolerance**2
-    )
+    # A rule is accurate for any smooth ratio that stays on its nodes; sampled nodes ask for more.
+    limit = 1.0 if posterior.accuracy.method == "quadrature" else 0.5
+    if posterior.accuracy.ess:
+        limit = len(nodes) * 4 * posterior.accuracy.tolerance**2
     refit = (
         ~(found[2] <= min(limit, 1))
         | model.needs_group(factor, slice(None))

@@ -3,14 +3,13 @@
 from partialpool.analysis.checks import run_checks
 from partialpool.analysis.sensitivity import prior_notes
 from partialpool.inference.result import Result
-
-_SECONDS = 0.5  # by Model.cost
+from partialpool.numerics import costs
 
 
 def all_notes(result: Result) -> list[str]:
     model, notes = result.model, list(result.notes)
     # A plug-in SD of zero would make every group look wild, so such fits get only the cheapest check.
-    seconds = 0.0 if result.posterior.plugin else _SECONDS
+    seconds = 0.0 if result.posterior.plugin else costs.NOTES
     notes += [check.sentence for check in run_checks(result, seconds)[0] if check.failed]
     if 20 * len(result.posterior.integral.nodes) * model.cost < seconds:
         notes += prior_notes(result)

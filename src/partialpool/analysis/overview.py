@@ -7,11 +7,11 @@ import polars as pl
 
 from partialpool.analysis.asking import all_draws, shared_points
 from partialpool.analysis.predict import summarise_rows
-from partialpool.arrays import Floats
 from partialpool.data.reduced import Linear
 from partialpool.inference.result import Result
-from partialpool.models.base import Ask, Term
-from partialpool.spec.request import probabilities
+from partialpool.model.base import Ask, Term
+from partialpool.numerics.arrays import Floats
+from partialpool.spec.options import probabilities
 
 _DRAWS, _MOST_DRAWN = 4_000, 1_000
 ESTIMATE = pl.when(pl.col("mean").is_finite()).then("mean").otherwise("median")
@@ -41,7 +41,7 @@ def population_and_new(result: Result, term: Term, level: float) -> tuple[Floats
         if term.quantity == "sigma":
             return model.value_of("sigma", theta)[None]
         mean = linear.x.T @ model.report(theta)[: len(linear.x)]
-        return model.link_of_mean.value(mean) if term.quantity == "response" else mean
+        return model.request.likelihood.link.value(mean) if term.quantity == "response" else mean
 
     return posterior.integral.density.summarise(centre, wanted)[0], new
 
@@ -67,11 +67,10 @@ def clearly_apart(result: Result, term: Term, level: float) -> int:
 def amount_of_data(result: Result, term: Term) -> tuple[Floats, str]:
     """For each group, and its name."""
     model, data = result.model, result.model.data
-    if model.request.observes == "measurements" and model.request.formula.size is None:
+    if not model.request.likelihood.counts and model.request.formula.size is None:
         return data.factors[term.factor].rows.astype(float), "rows"
     amounts = np.bincount(
         data.linear.codes[term.factor],
-        data.size * (data.count if model.request.observes == "measurements" else 1),
+        data.size * (data.count if not model.request.likelihood.counts else 1),
     )
-    names = {"measurements": "precision, 1 / error²", "successes": "trials", "events": "exposure"}
-    return amounts.astype(float), names[model.request.observes]
+    return amounts.astype(float), model.request.likelihood.size_name

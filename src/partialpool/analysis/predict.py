@@ -8,7 +8,6 @@ import polars as pl
 
 from partialpool.analysis.asking import all_draws, shared_points, summarise_draws, summary_columns
 from partialpool.analysis.response import transform_for
-from partialpool.arrays import Floats
 from partialpool.data.new_rows import new_rows
 from partialpool.data.reduced import Linear
 from partialpool.errors import InputError, quoted
@@ -17,10 +16,10 @@ from partialpool.inference.posterior import THINNING_SHARE
 from partialpool.inference.probes import Probes, pick, unpicked
 from partialpool.inference.result import Result
 from partialpool.inference.tables import asker_for, mark_missing_moments, summarise_asks
-from partialpool.models.base import Ask
-from partialpool.models.observe import observe
-from partialpool.spec.request import choice, probabilities
-from partialpool.work import chunks
+from partialpool.model.base import Ask
+from partialpool.numerics.arrays import Floats
+from partialpool.numerics.work import chunks
+from partialpool.spec.options import choice, probabilities
 
 _COUNT_DRAWS = 20_000
 _NUMBERS = 2e7  # held at once
@@ -45,15 +44,15 @@ def draw_rows(
     result: Result, rows: Linear, observed: bool, points: Floats, rng: np.random.Generator
 ) -> Floats:
     """(points, M)"""
-    observes = result.model.request.observes
+    likelihood = result.model.request.likelihood
     asks = [
         Ask(rows, "response"),
-        *[Ask(rows, "sigma")] * (observed and observes == "measurements"),
+        *[Ask(rows, "sigma")] * (observed and not likelihood.counts),
     ]
     mean, *sigma = all_draws(result, points, asks)
     if observed:
-        return observe(observes, mean, sigma[0] if sigma else 1.0, rows.size, rng)
-    return mean * rows.size if observes == "events" else mean
+        return likelihood.sample(mean, np.asarray(rows.size / (sigma[0] ** 2 if sigma else 1)), rng)
+    return mean * rows.size if likelihood.offset_in_size else mean
 
 
 def summarise_rows(result: Result, ask: Ask, wanted: tuple[float, ...]) -> Floats:
@@ -77,7 +76,7 @@ def predict(result: Result, new: Any, level: float, target: str, scale: str) -> 
     wanted, (rows, observed) = probabilities(level), _rows(result, new, target)
     request = result.model.request
     transform = transform_for(result.model, scale, "model")
-    if request.observes == "measurements":
+    if not request.likelihood.counts:
         ask = Ask(rows, "observation" if observed else "response")
         if transform:
             summary = transform.summarise(lambda p: summarise_rows(result, ask, p)[2:], wanted)
@@ -96,7 +95,7 @@ def predict(result: Result, new: Any, level: float, target: str, scale: str) -> 
                     draw_rows(result, rows.take(part), True, points, rng), wanted, whole=True
                 )
             mark_missing_moments(summary, bounds, positive=True)
-        elif request.observes == "events":
+        elif request.likelihood.offset_in_size:
             summary *= rows.size  # an offset
     unseen = np.any([np.zeros(len(rows), dtype=bool), *(codes < 0 for codes in rows.codes)], axis=0)
     return pl.DataFrame({**summary_columns(summary), "new_group": unseen})

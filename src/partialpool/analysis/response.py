@@ -9,12 +9,12 @@ import numpy as np
 from numpy.polynomial.hermite_e import hermegauss
 from scipy.special import ndtr
 
-from partialpool.arrays import Floats
 from partialpool.data.expressions import evaluate
 from partialpool.data.table import Coding
 from partialpool.errors import InputError, quoted
-from partialpool.models.base import Model
-from partialpool.spec.request import choice
+from partialpool.model.base import Model
+from partialpool.numerics.arrays import Floats
+from partialpool.spec.options import choice
 from partialpool.spec.syntax import Call, Chain, Name, Negative, Node, children, columns_of, show
 
 _RULES = [hermegauss(5), hermegauss(9)]  # the second reaches 4.5 SDs, and checks the first
@@ -146,7 +146,7 @@ def transform_for(model: Model, scale: str | None, default: str | None = None) -
     """None where numbers are on the model's scale. Without a `default`, a user must choose."""
     response = model.request.formula.response
     scale = default if scale is None else choice("scale", scale, ("data", "model"))
-    if scale == "model" or model.request.observes != "measurements":
+    if scale == "model" or model.request.likelihood.counts:
         return None
     steps = _steps(response, model.data.design.coding)
     if steps == []:

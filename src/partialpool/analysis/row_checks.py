@@ -19,12 +19,12 @@ from partialpool.analysis.faults import (
     heaviness,
     standard_powers,
 )
-from partialpool.arrays import Floats
 from partialpool.data.reduced import Observed
 from partialpool.errors import plain
 from partialpool.inference.result import Result
-from partialpool.models.base import Ask
-from partialpool.models.projection import project
+from partialpool.model.base import Ask
+from partialpool.numerics.arrays import Floats
+from partialpool.solvers.projection import project
 from partialpool.spec.syntax import Name
 
 RESIDUAL_DRAWS = 40
@@ -32,16 +32,16 @@ RESIDUAL_DRAWS = 40
 
 def draw_residuals(result: Result, rows: Observed) -> tuple[Floats, Floats, Floats]:
     """Fitted values and standardised residuals (draws, rows), and each row's weight in the fit."""
-    observes, size = result.model.request.observes, rows.linear.size
+    likelihood, size = result.model.request.likelihood, rows.linear.size
     asks = [
         Ask(rows.linear, "response"),
-        *[Ask(rows.linear, "sigma")] * (observes == "measurements"),
+        *[Ask(rows.linear, "sigma")] * (not likelihood.counts),
     ]
     mean, *sigma = all_draws(result, shared_points(result, RESIDUAL_DRAWS), asks)
     if sigma:
         precision = np.sqrt(size) / sigma[0]
         return mean, (rows.y - mean) * precision, precision.mean(axis=0)
-    spread = np.sqrt(size * mean * (1 - mean * (observes == "successes")))
+    spread = np.sqrt(size * likelihood.variance(mean))
     return mean, (rows.y - size * mean) / np.maximum(spread, 1e-150), spread.mean(axis=0)
 
 
@@ -66,7 +66,7 @@ def row_checks(
                 part = project(linear.z[finest] * weights, columns, codes, len(counts))
                 kept = residuals[:, np.isin(codes, part.residual_codes)]
                 yield from curvature(name.text, kept, columns, part.residual)
-    if request.observes != "measurements" or counts.max() < 2:
+    if request.likelihood.counts or counts.max() < 2:
         return
     if len(rows.y) >= 20:
         excess, chances = heaviness(residuals)

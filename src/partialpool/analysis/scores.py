@@ -12,11 +12,11 @@ from scipy.special import ndtr, ndtri
 
 from partialpool.analysis.asking import all_draws, shared_points
 from partialpool.analysis.overview import term_table
-from partialpool.arrays import Floats, Ints
 from partialpool.inference.result import Result
-from partialpool.models.base import Family, Term
-from partialpool.models.conditionals import Conditional
-from partialpool.work import CHUNK, chunks
+from partialpool.model.base import Family, Term
+from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.distributions import Conditional
+from partialpool.numerics.work import CHUNK, chunks
 
 _NODES, _DRAWS, _NEW_GROUPS = 16, 400, 500
 

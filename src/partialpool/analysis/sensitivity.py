@@ -9,8 +9,8 @@ import polars as pl
 
 from partialpool.analysis.asking import summary_columns
 from partialpool.analysis.findings import Diagnosis
-from partialpool.arrays import Floats
 from partialpool.data.design import INTERCEPT
+from partialpool.engines.choose import build, joint_parts
 from partialpool.errors import InputError, listing, plain, quoted
 from partialpool.inference.draws import draw_names
 from partialpool.inference.methods import fit_reduced
@@ -27,11 +27,11 @@ from partialpool.integrate.target import (
     normalised,
     weighted_quantiles,
 )
-from partialpool.models.base import Family
-from partialpool.models.defaults import WIDTH, response_spread
-from partialpool.models.families import build
+from partialpool.model.base import Approximate, Family
+from partialpool.numerics.arrays import Floats
+from partialpool.spec.options import probabilities
 from partialpool.spec.priors import Prior, Priors, default
-from partialpool.spec.request import probabilities
+from partialpool.terms.defaults import WIDTH, response_spread
 
 Alternatives: TypeAlias = Mapping[str, Mapping[str, object]] | Sequence[Mapping[str, object]]
 
@@ -87,7 +87,7 @@ def _coefficient_alternatives(result: Result) -> dict[str, Priors]:
     """
     model, data, given = result.model, result.model.data, result.model.request.priors
     medians = population_summary(result.posterior, (0.5,))[2]
-    unit = response_spread(data) if model.request.observes == "measurements" else 1.0
+    unit = response_spread(data) if not model.request.likelihood.counts else 1.0
     found: dict[str, dict[str, Prior | None]] = {"default": {}, "narrower": {}, "wider": {}}
     usual, narrower, wider = found.values()
     for parameter, x, median in zip(model.parameters, data.linear.x, medians, strict=False):
@@ -136,7 +136,9 @@ def _scale_alternatives(model: Family) -> dict[str, Priors]:
 def _reweighted(result: Result, other: Family) -> tuple[Posterior, float] | None:
     """And the factor by which its error may grow. None if the coordinates differ."""
     posterior, model, sampled = result.posterior, result.model, result.posterior.accuracy.draws
-    other, nodes = other.joint_parts().model if sampled else other, posterior.integral.nodes
+    other, nodes = joint_parts(other).model if sampled else other, posterior.integral.nodes
+    if isinstance(other, Approximate) and not isinstance(model, Approximate):
+        other = other.alternative() or other
     same = [p.prior for p in other.integrated] == [p.prior for p in model.integrated]
     if not same or list(other.space.axes) != list(model.space.axes):
         return None
@@ -164,8 +166,8 @@ def _reweighted(result: Result, other: Family) -> tuple[Posterior, float] | None
 
 def _under(result: Result, priors: Priors, slack: float) -> Posterior:
     request, accuracy = result.model.request, result.posterior.accuracy
-    exact, sampled = (min(slack * t, 1.0) for t in (request.tolerance, request.nuts_tolerance))
-    request = replace(request, priors=priors, tolerance=exact, nuts_tolerance=sampled)
+    exact, sampled = (min(slack * t, 1.0) for t in (request.tolerance, request.limit))
+    request = replace(request, priors=priors, tolerance=exact, limit=sampled)
     affordable = (
         accuracy.draws
         or len(result.posterior.integral.nodes) * sum(map(len, result.model.data.factors)) < 1e6

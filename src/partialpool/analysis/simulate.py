@@ -8,7 +8,6 @@ import narwhals as nw
 import numpy as np
 import polars as pl
 
-from partialpool.arrays import Floats
 from partialpool.data.compress import Rows, as_rows
 from partialpool.data.design import monomials
 from partialpool.data.new_rows import coded
@@ -16,13 +15,14 @@ from partialpool.data.read.source import collect, open_source, whole_table
 from partialpool.data.reduce import assemble
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.data.table import Coding, Table, prepare, wanted_columns
+from partialpool.engines.choose import build, joint_parts
 from partialpool.errors import InputError, listing, quoted
-from partialpool.models.base import Ask
-from partialpool.models.families import build
-from partialpool.models.joint_parts import JointParts
-from partialpool.models.observe import observe
+from partialpool.model.base import Ask
+from partialpool.model.joint_parts import JointParts
+from partialpool.numerics.arrays import Floats
+from partialpool.request import Request
+from partialpool.spec.options import Reading
 from partialpool.spec.priors import Priors, known
-from partialpool.spec.request import Reading, Request
 from partialpool.spec.syntax import Name, columns_of, show
 
 
@@ -52,13 +52,13 @@ class Simulator:
             design, wanted_columns(formula, response=False), request.reading
         )
         # Any response will do to lay out the design. Counts of zero are possible in any row.
-        filler = np.arange(len(frame)) ** 0.5 * (request.observes == "measurements")
+        filler = np.arange(len(frame)) ** 0.5 * (not request.likelihood.counts)
         source = open_source(
             frame.with_columns(pl.Series(name, filler)), wanted_columns(formula), Reading()
         )
         text = frozenset(source.columns if origin.text else ())
         source = replace(source, origin=replace(origin, pandas=False, text=text))
-        table = prepare(source, formula, request.observes, units=units)
+        table = prepare(source, formula, request.likelihood, units=units)
         if table.left_out:
             raise InputError(
                 f"The design has missing values in {listing(table.missing)}. Fill them in."
@@ -86,7 +86,7 @@ class Simulator:
             replace(table, frame=nw.from_native(pl.DataFrame())),
             rows,
             linear,
-            model.joint_parts(),
+            joint_parts(model),
             origin.pandas,
         )
 
@@ -106,7 +106,7 @@ class Simulator:
             return np.asarray(parts.value(theta, ask, own, rng)[0])
 
         mean, sigma = value(Ask(self.linear, "response")), value(Ask(self.linear, "sigma"))
-        y = observe(self.request.observes, mean, sigma, self.linear.size, rng)
+        y = self.request.likelihood.sample(mean, self.linear.size / sigma**2, rng)
         return y, [value(model.ask(term)) for term in model.terms]
 
     def reduced(self, y: Floats) -> Reduced:
@@ -117,5 +117,5 @@ class Simulator:
             show(self.request.formula.response), self.draw(np.random.default_rng(seed))[0]
         )
         return self.design.with_columns(
-            y if self.request.observes == "measurements" else y.cast(pl.Int64)
+            y if not self.request.likelihood.counts else y.cast(pl.Int64)
         )

@@ -8,15 +8,15 @@ import polars as pl
 
 from partialpool.analysis.findings import Diagnosis
 from partialpool.analysis.simulate import Simulator
-from partialpool.arrays import Floats
 from partialpool.data.labels import encode
 from partialpool.data.read.names import match_columns
 from partialpool.errors import InputError, plain, quoted
 from partialpool.inference.methods import fit_reduced
 from partialpool.inference.tables import term_summaries
-from partialpool.models.base import Term
-from partialpool.spec.request import probabilities
-from partialpool.work import in_processes
+from partialpool.model.base import Term
+from partialpool.numerics.arrays import Floats
+from partialpool.numerics.work import in_processes
+from partialpool.spec.options import probabilities
 
 METHODS = ("no pooling", "complete pooling", "empirical Bayes", "full Bayes")
 _MEASURES = ("rmse", "coverage", "width")

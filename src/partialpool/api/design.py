@@ -10,8 +10,9 @@ from partialpool.api.findings import Findings, Table, as_table
 from partialpool.api.fitted import Fit
 from partialpool.data.read.columns import index_of
 from partialpool.errors import InputError
-from partialpool.spec.request import make_request, whole
-from partialpool.work import working
+from partialpool.numerics.work import working
+from partialpool.request import make_request
+from partialpool.spec.options import whole
 
 _STUDY_TOLERANCE = 0.05  # far below a study's own Monte Carlo error
 

@@ -4,8 +4,8 @@ from importlib.resources import files
 
 import polars as pl
 
-from partialpool.spec.request import choice
-from partialpool.work import working
+from partialpool.numerics.work import working
+from partialpool.spec.options import choice
 
 
 def example(name: str) -> pl.DataFrame:

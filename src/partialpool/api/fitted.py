@@ -30,11 +30,12 @@ from partialpool.inference.draws import draw_table
 from partialpool.inference.methods import fit_data
 from partialpool.inference.posterior import Accuracy
 from partialpool.inference.result import Result
-from partialpool.models.base import Term
+from partialpool.model.base import Term
+from partialpool.numerics.work import working
 from partialpool.present.arviz import to_arviz
 from partialpool.present.summary import summary
-from partialpool.spec.request import make_request, whole
-from partialpool.work import working
+from partialpool.request import make_request
+from partialpool.spec.options import whole
 
 if TYPE_CHECKING:
     from partialpool.api.plots import Plots

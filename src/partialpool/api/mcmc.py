@@ -8,16 +8,16 @@ import polars as pl
 from numpy.typing import ArrayLike
 
 from partialpool.api.findings import Findings, Table, as_table
-from partialpool.arrays import Floats
 from partialpool.data.reduce import reduce
+from partialpool.engines.choose import build, joint_parts
 from partialpool.errors import InputError
 from partialpool.inference.draws import draw_names
-from partialpool.models.families import build
-from partialpool.spec.request import make_request
-from partialpool.work import working
+from partialpool.numerics.arrays import Floats
+from partialpool.numerics.work import working
+from partialpool.request import make_request
 
 if TYPE_CHECKING:
-    from partialpool.models.joint import Joint
+    from partialpool.mcmc.joint import Joint
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ class JointDensity:
 
     def table(self, points: ArrayLike) -> Table:
         """Points as parameters and groups' own values, in the columns of `Fit.draws`."""
-        from partialpool.models.sampled import Sampled
+        from partialpool.mcmc.sampled import Sampled
 
         model = Sampled(self._joint, self._points(points))
         own = model.draw(model.thetas, [*map(model.ask, model.terms)], np.random.default_rng(0))
@@ -67,11 +67,11 @@ def joint_density(
 
     `centering` gives each effect's degree, in place of those that `parameterization` sets.
     """
-    from partialpool.inference.samplers import tuned  # compiled, so only when needed
-    from partialpool.models.joint import Joint
+    from partialpool.mcmc.joint import Joint
+    from partialpool.mcmc.samplers import tuned  # compiled, so only when needed
 
     request = make_request(formula, **options)
-    joint = Joint(build(request, reduce(request, data)).joint_parts())
+    joint = Joint(joint_parts(build(request, reduce(request, data))))
     tuned(joint, request.parameterization, request.seed, pilot=False)
     if centering is not None:
         degrees = np.asarray(centering, dtype=np.float64)

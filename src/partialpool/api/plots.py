@@ -14,13 +14,13 @@ from partialpool.analysis.curves import Curves, numeric_columns
 from partialpool.analysis.sensitivity import Alternatives, sensitivity
 from partialpool.errors import InputError
 from partialpool.inference.result import Result
-from partialpool.models.base import Term
+from partialpool.model.base import Term
 from partialpool.present.plots import curves as of_curves
 from partialpool.present.plots import findings, population
 from partialpool.present.plots import groups as of_groups
 from partialpool.present.plots.means_by_sd import means_by_sd
 from partialpool.present.story import value_name
-from partialpool.spec.request import whole
+from partialpool.spec.options import whole
 
 
 @dataclass(frozen=True)

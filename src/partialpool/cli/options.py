@@ -18,7 +18,7 @@ from partialpool.data.read.files import input_paths
 from partialpool.errors import AccuracyWarning, DataWarning, InputError, quoted
 from partialpool.present.summary import note_lines, places
 from partialpool.present.text import table_lines
-from partialpool.spec.request import probabilities
+from partialpool.spec.options import probabilities
 
 Data = Annotated[
     str,

@@ -12,12 +12,12 @@ import narwhals as nw
 import numpy as np
 import polars as pl
 
-from partialpool.arrays import Floats
 from partialpool.data.design import Monomial
 from partialpool.data.memory import bytes_needed, check_memory, usable_bytes
 from partialpool.data.read.source import Frame, collect
 from partialpool.data.reduced import Factor
 from partialpool.data.table import Table
+from partialpool.numerics.arrays import Floats
 from partialpool.spec.syntax import Node
 
 SAMPLE_ROWS = 20_000

@@ -11,10 +11,10 @@ from typing import TypeAlias
 import numpy as np
 import polars as pl
 
-from partialpool.arrays import Floats, Ints
 from partialpool.data.labels import distinct
 from partialpool.data.table import Coding
 from partialpool.errors import InputError, listing, plain, quoted
+from partialpool.numerics.arrays import Floats, Ints
 from partialpool.spec.formula import Formula, Term
 from partialpool.spec.syntax import Name, Node, show
 

@@ -10,9 +10,9 @@ import narwhals as nw
 import numpy as np
 import polars as pl
 
-from partialpool.arrays import Floats
 from partialpool.data.read.source import Frame, collect
 from partialpool.errors import InputError, quoted
+from partialpool.numerics.arrays import Floats
 from partialpool.spec.syntax import Call, Chain, Name, Negative, Node, Number, show, walk
 
 LARGEST = 1e100  # so that squares and their products stay finite

@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 import numpy as np
 import polars as pl
 
-from partialpool.arrays import Floats, Ints
 from partialpool.errors import InputError, listing, quoted
+from partialpool.numerics.arrays import Floats, Ints
 
 MISSING_WORDS = ["NA", "NaN", "nan", "N/A", "n/a", "#N/A", "NULL", "null"]
 _MOMENT = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[-+]\d\d(:?\d\d)?)?"

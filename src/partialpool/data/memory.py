@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from partialpool.errors import InputError
-from partialpool.work import setting
+from partialpool.numerics.work import setting
 
 _ASSUMED = 16e9  # where the system won't say
 _CONTAINER = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")

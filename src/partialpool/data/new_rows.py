@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from partialpool.arrays import Ints
 from partialpool.data.compress import Rows, as_rows
 from partialpool.data.design import matrix, monomials
 from partialpool.data.labels import distinct, find_labels, joined, look_up
@@ -14,7 +13,8 @@ from partialpool.data.read.source import collect, open_source
 from partialpool.data.reduced import Linear, Observed, Reduced
 from partialpool.data.table import Table, prepare, wanted_columns
 from partialpool.errors import InputError, listing, quoted
-from partialpool.spec.request import Request
+from partialpool.numerics.arrays import Ints
+from partialpool.request import Request
 
 
 def _group_codes(labels: pl.Series, known: pl.Series) -> Ints:
@@ -35,7 +35,7 @@ def new_rows(data: Reduced, new: Any, request: Request, sized: bool) -> Linear:
         raise InputError("This model has no predictors and no groups. Its mean is in population().")
     try:
         source = open_source(new, wanted, request.reading.for_rows(new))
-        table = prepare(source, formula, request.observes, design.coding)
+        table = prepare(source, formula, request.likelihood, design.coding)
     except InputError as error:
         raise InputError(f"In the rows to predict: {error}") from None
     return coded(

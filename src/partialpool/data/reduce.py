@@ -6,9 +6,7 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 import polars as pl
-from scipy.special import betaln, gammaln, xlogy
 
-from partialpool.arrays import Floats, Ints
 from partialpool.data.cells import refuse_amounts
 from partialpool.data.compress import (
     Rows,
@@ -25,24 +23,21 @@ from partialpool.data.read.source import collect, open_source
 from partialpool.data.reduced import Factor, Linear, Reduced
 from partialpool.data.table import Table, prepare, wanted_columns
 from partialpool.errors import InputError, counted, listing, quoted
+from partialpool.numerics.arrays import Floats, Ints
+from partialpool.request import Request
 from partialpool.spec.formula import Formula
 from partialpool.spec.functions import Category
-from partialpool.spec.request import Request
 from partialpool.spec.syntax import Name, Node
 
-_PARAMETERS = {
-    "measurements": ("sigma", "sigma_spread"),
-    "successes": ("dispersion", "alpha", "beta"),
-    "events": ("dispersion", "alpha", "beta"),
-}
+_PARAMETERS = {False: ("sigma", "sigma_spread"), True: ("dispersion", "alpha", "beta")}  # by counts
 
 
 def reduce(request: Request, data: Any) -> Reduced:
     formula = request.formula
     table = prepare(
-        open_source(data, wanted_columns(formula), request.reading), formula, request.observes
+        open_source(data, wanted_columns(formula), request.reading), formula, request.likelihood
     )
-    products, measured = monomials(formula, table.coding), request.observes == "measurements"
+    products, measured = monomials(formula, table.coding), not request.likelihood.counts
     width = len(products) + len(table.labels)
     # Known errors seldom repeat, so there is little to merge.
     whole = isinstance(table.frame, nw.DataFrame) or (
@@ -63,15 +58,15 @@ def assemble(request: Request, table: Table, rows: Rows) -> Reduced:
     levels = {name: own for name, (own, _) in encoded.items()}
     categories = {v: encoded[name][1] for v, name in table.coding.categorical.items()}
     design = make_design(
-        request.formula, table.coding, levels, categories, _PARAMETERS[request.observes]
+        request.formula, table.coding, levels, categories, _PARAMETERS[request.likelihood.counts]
     )
     _refuse_saturated(request, design, table.rows)
     check_memory(len(rows.y), len(design.fixed) + sum(len(e.columns) for e in design.effects))
     groups = [encode_keys([encoded[key] for key in effects.keys]) for effects in design.effects]
     codes = [code for _, code in groups]
-    constants: Floats = rows.count * log_constants(rows.y, rows.size, request.observes)
+    constants: Floats = rows.count * request.likelihood.constant(rows.y, rows.size)
     squares: Floats = np.zeros(0)
-    if request.observes != "measurements":
+    if request.likelihood.counts:
         rows, squares, constants, kept = _merge_counts(
             rows, constants, [*codes, *categories.values()]
         )
@@ -134,25 +129,12 @@ def _refuse_saturated(request: Request, design: Design, rows: int) -> None:
     given = request.priors.given
     priors = [given.get(column.name, given.get("coef")) for column in design.fixed]
     free = sum(prior is None or prior.known is None for prior in priors)
-    counts = request.observes == "events" or request.formula.size is not None
+    counts = request.likelihood.offset_in_size or request.formula.size is not None
     if free >= rows > 1 and (design.effects or not counts):
         raise InputError(
             f"The formula has {free:,} coefficients for {rows:,} rows, so it would fit anything. "
             "Remove terms, or make a category a group: (1 | name)."
         )
-
-
-def log_constants(y: Floats, size: Floats, observes: str) -> Floats:
-    """For each row, the part of its log likelihood that has no parameter in it."""
-    if observes == "measurements":
-        return np.asarray(0.5 * np.log(size / (2 * np.pi)))
-    if observes == "events":
-        return xlogy(y, size) - gammaln(y + 1)
-    if size.max() < len(size):  # a table is faster where counts repeat
-        factorial = gammaln(np.arange(size.max() + 1) + 1)
-        k, n = y.astype(np.int64), size.astype(np.int64)
-        return np.asarray(factorial[n] - factorial[k] - factorial[n - k])
-    return np.asarray(-np.log1p(size) - betaln(y + 1, size - y + 1))
 
 
 def _merge_counts(

@@ -9,11 +9,11 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from partialpool.arrays import Floats, Index, Ints
 from partialpool.data.design import Column, Design, Effects
 from partialpool.data.expressions import evaluate
 from partialpool.data.labels import distinct, rank_integers
 from partialpool.data.read.source import Origin
+from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.spec.syntax import Name, Node, columns_of
 
 

@@ -6,19 +6,17 @@ from partialpool.data.cells import first_row, totals
 from partialpool.data.expressions import LARGEST
 from partialpool.data.read.source import Frame, place_of
 from partialpool.errors import InputError, quoted
+from partialpool.likelihoods.base import Likelihood
 from partialpool.spec.formula import Formula
 from partialpool.spec.syntax import Node, columns_of, show
-
-LARGEST_COUNT = 1e15  # float64 holds whole numbers exactly up to here
 
 Rule = tuple[nw.Expr, list[Node | None], str]  # what is wrong, the nodes to quote, and why
 
 
 def rules_for(
-    formula: Formula, observes: str, values: dict[Node, str], response: bool
+    formula: Formula, likelihood: Likelihood, values: dict[Node, str], response: bool
 ) -> list[Rule]:
-    y, size = nw.col("y"), nw.col("size")
-    said = [formula.size, formula.offset] if observes == "events" else [formula.size]
+    said = [formula.size, formula.offset] if likelihood.offset_in_size else [formula.size]
     checked: list[tuple[str, list[Node | None]]] = [("y", [formula.response])] * response
     checked += [("size", said), ("offset", [formula.offset])]
     checked += [(alias, [variable]) for variable, alias in values.items()]
@@ -32,24 +30,13 @@ def rules_for(
         if (node := next(filter(None, nodes), None))
     ]
 
-    def not_count(x: nw.Expr) -> nw.Expr:
-        return (x < 0) | (x > LARGEST_COUNT) | (x != x.floor())
-
-    whole = f"must be a whole number from 0 to {LARGEST_COUNT:g}"
-    if observes == "measurements":
-        if formula.size is not None:
-            rules.append((size < 1 / LARGEST, said, "an error must be above zero"))
-        return rules
-    if observes == "successes":
-        rules.append((not_count(size), said, f"the number of trials {whole}"))
-        beyond, why = y > size, "there can't be more successes than trials"
-    else:
-        rules.append((size < 0, said, "an exposure can't be negative"))
-        beyond, why = (y > 0) & (size == 0), "there can't be events in zero exposure"
-    if response:
-        rules.insert(1, (not_count(y), [formula.response], f"a count {whole}"))
-        rules.append((beyond, [formula.response, *said], why))
-    return rules
+    quoted_for: dict[str, list[Node | None]] = {"y": [formula.response], "size": said}
+    own = [
+        (wrong, [node for part in about for node in quoted_for[part]], why)
+        for wrong, about, why in likelihood.support(nw.col("y"), nw.col("size"))
+        if response or "y" not in about
+    ]
+    return [*rules, *own]
 
 
 def enforce(frame: Frame, rules: list[Rule], numbers: dict[str, str]) -> None:

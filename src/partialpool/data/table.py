@@ -15,6 +15,7 @@ from partialpool.data.rules import as_count, enforce, rules_for
 from partialpool.data.times import Dates
 from partialpool.data.totals import refuse_totals
 from partialpool.errors import InputError, listing, quoted
+from partialpool.likelihoods.base import Likelihood
 from partialpool.spec.formula import Formula, factor_column
 from partialpool.spec.syntax import Name, Node, columns_of, show
 
@@ -63,13 +64,13 @@ def _arithmetic_nodes(formula: Formula, categorical: dict[Node, str]) -> list[No
     return [n for n in (formula.size, formula.offset, *variables) if n is not None]
 
 
-def _counted(formula: Formula, observes: str) -> list[str]:
+def _counted(formula: Formula, likelihood: Likelihood) -> list[str]:
     """The columns that hold counts."""
-    nodes = [formula.response, formula.size if observes == "successes" else None]
+    nodes = [formula.response, formula.size if likelihood.bounded else None]
     plain = [
         n
         for n in nodes
-        if n and observes != "measurements" and not set("*/(") & set(show(n).replace(" (", ""))
+        if n and likelihood.counts and not set("*/(") & set(show(n).replace(" (", ""))
     ]
     return [name for node in plain for name in columns_of(node)]
 
@@ -98,14 +99,14 @@ def _with_matches(source: Source, formula: Formula, fitting: bool) -> Source:
 
 
 def _classify(
-    source: Source, columns: dict[str, Column], formula: Formula, observes: str
+    source: Source, columns: dict[str, Column], formula: Formula, likelihood: Likelihood
 ) -> tuple[dict[Node, str], bool]:
     """The categorical variables, and whether the response is words. `columns` get their readers."""
     explicit = {v: name for v in formula.variables if (name := factor_column(v))}
     bare: dict[Node, str] = {v: v.text for v in formula.variables if isinstance(v, Name)}
     nodes = _arithmetic_nodes(formula, {**explicit, **bare})
     optional = list(bare.values())
-    worded = observes == "successes" and formula.size is None and isinstance(formula.response, Name)
+    worded = likelihood.bounded and formula.size is None and isinstance(formula.response, Name)
     worded = worded and columns[show(formula.response)].is_text
     if worded:
         optional.append(show(formula.response))
@@ -113,7 +114,7 @@ def _classify(
         nodes.insert(0, formula.response)
     needed = [columns[name] for node in nodes for name in columns_of(node)]
     numeric = find_numeric(
-        source, needed, [columns[name] for name in optional], _counted(formula, observes)
+        source, needed, [columns[name] for name in optional], _counted(formula, likelihood)
     )
     columns |= numeric
     categorical = {v: name for v, name in bare.items() if name not in numeric}
@@ -168,7 +169,7 @@ def _gaps(
 def prepare(
     source: Source,
     formula: Formula,
-    observes: str,
+    likelihood: Likelihood,
     coding: Coding | None = None,
     units: Coding | None = None,
 ) -> Table:
@@ -182,13 +183,13 @@ def prepare(
     source = _with_matches(source, formula, fitting)
     columns = columns_in(source)
     categorical, worded = (
-        (coding.categorical, False) if coding else _classify(source, columns, formula, observes)
+        (coding.categorical, False) if coding else _classify(source, columns, formula, likelihood)
     )
     nodes = _arithmetic_nodes(formula, categorical) + [formula.response] * (fitting and not worded)
     numbers = {name: f"n{columns[name].alias}" for node in nodes for name in columns_of(node)}
     if coding:
         needed = [columns[name] for name in numbers]
-        columns |= find_numeric(source, needed, [], _counted(formula, observes), coding.orders)
+        columns |= find_numeric(source, needed, [], _counted(formula, likelihood), coding.orders)
     keys = [*(key for keys in formula.factors for key in keys), *categorical.values()]
     labels = {name: f"l{columns[name].alias}" for name in keys}
     declared = {n: c.dtype.categories for n, c in columns.items() if c.dtype == nw.Enum}
@@ -203,7 +204,7 @@ def prepare(
         typed["word"] = nw.when(column.filled()).then(column.labels())
         aliases[column.name] = "word"
     frame = source.frame.with_columns(**typed)
-    additive = [formula.response] + [formula.size] * (observes != "measurements")
+    additive = [formula.response] + [formula.size] * (likelihood.counts)
     summed = dict.fromkeys(
         n for node in additive if node and fitting and not worded for n in columns_of(node)
     )
@@ -244,18 +245,14 @@ def prepare(
         )
 
     response = formula.response if fitting else None
-    y = (
-        nw.col("word")
-        if worded
-        else (compiled if observes == "measurements" else count)(response, 0.0)
-    )
-    if fitting and observes == "successes" and formula.size is None:
+    y = nw.col("word") if worded else (compiled if not likelihood.counts else count)(response, 0.0)
+    if fitting and likelihood.bounded and formula.size is None:
         name = show(formula.response)
         y, success = _two_valued(frame, y, name, declared.get(name, ()))
         coding = replace(coding, success=success)
-    size = (count if observes == "successes" else compiled)(formula.size, 1.0)
+    size = (count if likelihood.bounded else compiled)(formula.size, 1.0)
     offset = compiled(formula.offset)
-    if observes == "events" and formula.offset is not None:
+    if likelihood.offset_in_size and formula.offset is not None:
         size, offset = size * offset.exp(), compiled(None)
     variables = [v for v in formula.variables if v not in categorical]
     # The columns inside log(x) and the like come too: curves and checks run along them.
@@ -264,9 +261,9 @@ def prepare(
     frame = frame.with_columns(
         y=y, size=size, offset=offset, **{alias: compiled(v) for v, alias in values.items()}
     )
-    enforce(frame, rules_for(formula, observes, values, fitting), numbers)
+    enforce(frame, rules_for(formula, likelihood, values, fitting), numbers)
     size = nw.col("size")
-    if observes == "measurements":  # from here on, size is a row's weight
+    if not likelihood.counts:  # from here on, size is a row's weight
         size = 1 / (size * size if formula.size_kind == "se" else size)
     frame = frame.select("y", "offset", *labels.values(), *values.values(), size=size)
     kept = rows - left_out

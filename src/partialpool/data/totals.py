@@ -8,11 +8,11 @@ import narwhals as nw
 import numpy as np
 import polars as pl
 
-from partialpool.arrays import Bools, Floats
 from partialpool.data.cells import Column
 from partialpool.data.read.grid import LINE
 from partialpool.data.read.source import FIRST, Source, collect
 from partialpool.errors import InputError, quoted
+from partialpool.numerics.arrays import Bools, Floats
 
 _CHANCE, _CERTAIN = 0.01, 1e-8  # that sums match by accident: all through a table, or at its start
 _TOTAL = re.compile(

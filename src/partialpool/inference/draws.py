@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import polars as pl
 
-from partialpool.arrays import Floats
 from partialpool.errors import InputError
 from partialpool.inference.result import Result
-from partialpool.models.base import Ask, Model, Term
-from partialpool.work import CHUNK, chunks, each
+from partialpool.model.base import Ask, Model, Term
+from partialpool.numerics import costs
+from partialpool.numerics.arrays import Floats, Index, Ints
+from partialpool.numerics.work import CHUNK, chunks, each
 
 MAX_NUMBERS = 500_000_000  # in one table of draws: 4 GB
 _ROUND = 8  # batches that run together
@@ -19,27 +20,41 @@ def draw_points(result: Result, count: int, seed: int) -> Floats:
     return result.posterior.integral.density.draw(count, np.random.default_rng([seed, 1]))
 
 
+def _stand_ins(points: Floats, count: int, rng: np.random.Generator) -> tuple[Ints, Ints]:
+    """The points in boxes of equal count, in order; and for each, a random one of its box."""
+    boxes, scaled = [np.arange(len(points))], points / (points.std(axis=0) + 1e-300)
+    while 2 * len(boxes) <= min(count, len(points)) and points.shape[1]:
+        ordered = (box[np.argsort(scaled[box, scaled[box].std(axis=0).argmax()])] for box in boxes)
+        boxes = [half for box in ordered for half in np.array_split(box, 2)]
+    return np.concatenate(boxes), np.repeat(
+        [rng.choice(box) for box in boxes], list(map(len, boxes))
+    )
+
+
 def joint_draws(
     result: Result, points: Floats, asks: Sequence[Ask], seed: int
-) -> Iterator[tuple[Floats, list[Floats]]]:
-    """Batches of theta (K, D) and the asks' values (K, M), small enough to hold."""
-    model, theta = result.model, result.posterior.theta(points)
-    width = sum(len(ask.linear) for ask in asks) * model.ask_size
+) -> Iterator[tuple[Index, list[Floats]]]:
+    """Batches that are small enough to hold: which of the points, and the asks' values (K, M)."""
+    model, rng = result.model, np.random.default_rng([seed, 2])
+    order: Ints = np.arange(len(points))
+    chosen = order
+    most = min(max(model.batch, 16), 512 if model.cost > costs.THREADED else 1 << 14)
+    if model.draw_nodes:
+        (order, chosen), most = _stand_ins(points, model.draw_nodes, rng), len(points)
+    theta = result.posterior.theta(points)[chosen]
+    width = sum(len(ask.linear) for ask in asks) * (1 if model.draw_nodes else model.ask_size)
     parts = chunks(
-        len(points),
-        min(
-            max(model.batch, 16), 512 if model.cost > 1e-5 else 1 << 14, 16 * CHUNK / max(width, 1)
-        ),
+        len(points), min(most, (128 if model.draw_nodes else 16) * CHUNK / max(width, 1))
     )
-    tasks = list(zip(parts, np.random.default_rng([seed, 2]).spawn(len(parts)), strict=True))
+    tasks = list(zip(parts, rng.spawn(len(parts)), strict=True))
     for some in chunks(len(tasks), _ROUND):
         yield from each(
             lambda task: (
-                theta[task[0]],
+                order[task[0]],
                 model.draw(theta[task[0]], asks, task[1]) if asks else [],
             ),
             tasks[some],
-            threads=not model.costly_asks,
+            threads=not model.costly_asks and not model.draw_nodes,
         )
 
 
@@ -57,11 +72,10 @@ def draw_matrix(result: Result, points: Floats, terms: Sequence[Term], seed: int
     width = len(model.parameters) + sum(map(model.groups, terms))
     check_size(len(points), width)
     first = [model.ask_coefficients()] if model.integrated else []
-    table, done = np.empty((width, len(points))), 0
-    for theta, values in joint_draws(result, points, [*first, *map(model.ask, terms)], seed):
-        batch = np.hstack([*values[: len(first)], model.report(theta).T, *values[len(first) :]])
-        table[:, done : done + len(theta)] = batch.T
-        done += len(theta)
+    table, theta = np.empty((width, len(points))), result.posterior.theta(points)
+    for some, values in joint_draws(result, points, [*first, *map(model.ask, terms)], seed):
+        reported = model.report(theta[some]).T
+        table[:, some] = np.hstack([*values[: len(first)], reported, *values[len(first) :]]).T
     return table
 
 

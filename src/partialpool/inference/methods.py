@@ -4,14 +4,15 @@ from typing import Any
 
 from partialpool.data.reduce import reduce
 from partialpool.data.reduced import Reduced
+from partialpool.engines.choose import build
 from partialpool.errors import InputError
 from partialpool.inference.plugin import only_known
 from partialpool.inference.posterior import plug_in
 from partialpool.inference.result import Result
 from partialpool.inference.route import posterior_of
-from partialpool.models.base import Family
-from partialpool.models.families import build
-from partialpool.spec.request import PLUG_INS, Request
+from partialpool.model.base import Family
+from partialpool.request import Request
+from partialpool.spec.options import PLUG_INS
 
 
 def fit_data(request: Request, data: Any) -> Result:

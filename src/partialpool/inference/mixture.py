@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import ndtri
 
-from partialpool.arrays import Bools, Floats, Ints
-from partialpool.models.conditionals import Closed, Conditional
+from partialpool.numerics.arrays import Bools, Floats, Ints
+from partialpool.numerics.distributions import Closed, Conditional
 
 _MAX_STEPS = 200
 _FARTHEST = 700.0  # on a log or logit scale, beyond which a value is 0 or 1 in float64

@@ -7,21 +7,22 @@ from itertools import chain, repeat
 
 import numpy as np
 
-from partialpool.arrays import Bools, Floats
+from partialpool.engines.choose import joint_parts
 from partialpool.errors import InputError
-from partialpool.inference import chains
 from partialpool.inference.posterior import Accuracy, Posterior
 from partialpool.inference.probes import pick
-from partialpool.inference.samplers import Run, nuts, tuned
 from partialpool.integrate.target import Function, Integral, Nodes, mean_and_sd
-from partialpool.models.base import Family
-from partialpool.models.joint import Joint
-from partialpool.models.sampled import Sampled
+from partialpool.mcmc import chains
+from partialpool.mcmc.joint import Joint
+from partialpool.mcmc.sampled import Sampled
+from partialpool.mcmc.samplers import Run, nuts, tuned
+from partialpool.model.base import Family
+from partialpool.numerics import costs
+from partialpool.numerics.arrays import Bools, Floats
 
 CHAINS, FIRST_DRAWS = 4, 1000
 MAX_DRAWS = 100_000  # over all chains
 MAX_NUMBERS = 250_000_000  # draws times coordinates
-MAX_WORK = 2e10  # gradients times (rows + 1,000)
 # Coordinates for which a low-rank metric pays: it learns how factors trade off, at a cubic cost.
 # With few groups it suits only the bulk, and sticks in the scales' tails.
 _LOW_RANK = range(100, 600)
@@ -69,7 +70,7 @@ def _judge(model: Sampled, run: Run) -> Accuracy:
         model.joint.hyperparameters,
         run.evaluations,
         max(map(chains.monte_carlo_error, draws, units)),
-        model.request.nuts_tolerance,
+        model.request.limit,
         ess=float(chains.bulk_ess(draws).min()),
         draws=run.diverging.size,
         rhat=float(chains.rhat(draws).max()),
@@ -78,7 +79,7 @@ def _judge(model: Sampled, run: Run) -> Accuracy:
 
 
 def sample_model(family: Family, reason: str = "") -> tuple[Family, Posterior]:
-    request, joint = family.request, Joint(family.joint_parts())
+    request, joint = family.request, Joint(joint_parts(family))
     if not joint.dimension:
         raise InputError("Every parameter is known, so there is nothing to sample.")
     if CHAINS * FIRST_DRAWS * joint.dimension > MAX_NUMBERS:
@@ -97,7 +98,7 @@ def sample_model(family: Family, reason: str = "") -> tuple[Family, Posterior]:
         spent = run.evaluations * (len(family.data.y) + 1000)
         work += spent
         room = min(MAX_DRAWS, MAX_NUMBERS / joint.dimension) / (CHAINS * draws)
-        room = min(room, (MAX_WORK - work) / spent)
+        room = min(room, (costs.SAMPLER_WORK - work) / spent)
         growth = max(2, 1.4 * (accuracy.error / accuracy.tolerance) ** 2) if not accuracy.met else 1
         retry = accuracy.divergences and len(targets) > 1 and room >= 1
         if not retry and (accuracy.met or room < 1.3):

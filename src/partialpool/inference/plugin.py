@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from partialpool.arrays import Floats
 from partialpool.errors import InputError, listing, plain
 from partialpool.integrate.modes import Mode, climb
 from partialpool.integrate.target import finite
-from partialpool.models.base import Family, Model
+from partialpool.model.base import Family, Model
+from partialpool.numerics import costs
+from partialpool.numerics.arrays import Floats
+from partialpool.request import Request
 from partialpool.spec.priors import Priors
-from partialpool.spec.request import Request
 
 _GAIN = 1e-10
 
@@ -35,7 +36,9 @@ def estimate(model: Family) -> Estimate:
     space, unknown = model.space, np.full(len(model.reported), np.nan)
     if model.request.method == "james-stein":
         return Estimate(model.james_stein(), unknown)
-    if model.request.method == "reml" and any(p.group == "coef" for p in model.reported):
+    if model.request.method == "reml" and (
+        model.request.likelihood.counts or any(p.group == "coef" for p in model.reported)
+    ):
         raise InputError(
             "reml is for normal data, whose coefficients integrate out. Use method='ml'."
         )
@@ -47,8 +50,13 @@ def estimate(model: Family) -> Estimate:
 
     modes: list[Mode] = []
     cautious = space.axes != "linear"
-    for stretch in (1.0, 0.05, 8.0) if model.cost < 1e-4 else (1.0,):
-        found = climb(objective, space.start(stretch, plugin=True), cautious, _GAIN, 0.01)
+    for stretch in (1.0, 0.05, 8.0) if model.cost < costs.COSTLY else (1.0,):
+        found = climb(
+            objective,
+            space.start(stretch, plugin=True),
+            cautious,
+            *((1e-4, 0.15) if model.iterative else (_GAIN, 0.01)),
+        )
         modes += [found] if found else []
     if not modes:
         raise InputError(
@@ -59,7 +67,11 @@ def estimate(model: Family) -> Estimate:
     for axis in np.flatnonzero(cautious & (np.abs(point) < 0.05)):  # a zero should be exact
         trial = np.where(np.arange(len(point)) == axis, 0, point)
         here, there = objective(np.array([point, trial]))
-        point = trial if there >= here - 1e-9 - 1e-14 * abs(here) else point
+        point = (
+            trial
+            if there >= here - (1e-3 if model.iterative else 1e-9) - 1e-14 * abs(here)
+            else point
+        )
     values = model.report(space.decode_plugin(np.vstack([point, point + 1e-3 * best.root.T])))
     with np.errstate(invalid="ignore"):
         errors = 1e3 * np.linalg.norm(values[:, 1:] - values[:, :1], axis=1)

@@ -1,17 +1,20 @@
 """A model's posterior as weighted nodes: integrated, or at a plug-in estimate."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from partialpool.arrays import Floats
 from partialpool.errors import InputError
 from partialpool.inference.plugin import Estimate, estimate
-from partialpool.inference.probes import Probes, existing
+from partialpool.inference.probes import Probes
+from partialpool.inference.target import log_posterior, target_of
 from partialpool.integrate.choose import at_point, integrate
+from partialpool.integrate.modes import Mode, find_modes
 from partialpool.integrate.target import Function, Integral, Nodes, Point, Target
-from partialpool.models.base import Family, Model
+from partialpool.model.base import Approximate, Family, Model
+from partialpool.numerics.arrays import Floats
 
 THINNING_SHARE = 0.25  # of the tolerance
 QUANTILE_SHARE = 0.08
@@ -64,79 +67,87 @@ def plug_in(model: Family) -> Posterior:
     return Posterior(model, integral, integral.nodes, accuracy, np.asarray, found.theta, found)
 
 
-def log_posterior(model: Model, points: Floats) -> Floats:
-    theta, log_prior = model.space.decode(points)
-    return model.log_likelihood(theta) + log_prior
+def _integrate(target: Target, modes: list[Mode], model: Model, tolerance: float) -> Integral:
+    spare = THINNING_SHARE * tolerance + QUANTILE_SHARE * model.request.tolerance
+    return integrate(target, modes, tolerance, spare, model.request.seed)
+
+
+def _modes(target: Target) -> list[Mode]:
+    if (modes := find_modes(target)) or not len(target.logarithmic):
+        return modes
+    raise InputError(
+        "The posterior can't be computed: the priors or known values are too far from the data. "
+        "Check their units."
+    )
+
+
+def _table_nodes(
+    model: Model, probes: Probes, integral: Integral, tolerance: float
+) -> tuple[Nodes, float]:
+    """Few nodes, and the error of the integral with them."""
+    own = integral.node_error + QUANTILE_SHARE * model.request.tolerance
+    allowed = np.clip(0.99 - own / tolerance, THINNING_SHARE, 0.4) * tolerance
+    values = sum(map(model.groups, model.terms)) + model.node_values
+    nodes, thinning_error = probes.thinned(integral.nodes, values, float(allowed))
+    return nodes, max(integral.error, own + thinning_error)
+
+
+def _posterior(model: Model, integral: Integral, nodes: Nodes, error: float) -> Posterior:
+    request, theta = model.request, model.space.values
+    reached = request.tolerance if error <= request.tolerance else request.limit
+    d, count = len(model.space.axes), integral.evaluations
+    accuracy = Accuracy(integral.method, d, count, float(error), reached, integral.ess)
+    centre = theta((integral.nodes.weights @ integral.nodes.points)[None])
+    return Posterior(model, integral, nodes, accuracy, theta, centre)
 
 
 def integrate_model(model: Model) -> Posterior:
-    space, tolerance, theta = model.space, model.request.tolerance, model.space.values
-
-    # A known value has no error, and a derived one, being a power of a scale, is judged by its log.
-    free = np.array([p.free for p in model.reported], bool)
-    derived = np.array([p.prior is None for p in model.reported], bool)
-    floors = np.array([p.least_unit for p in model.reported])
-    moments = existing(model.moment_bounds())
-
-    def report(points: Floats) -> Floats:
-        values = model.report(theta(points))
-        with np.errstate(divide="ignore"):
-            return (
-                np.vstack([values[free], np.log(values[derived])])
-                if derived.any()
-                else values[free]
-            )
-
-    def watch(points: Floats) -> Floats:
-        values, powers = theta(points), (moments / 2)[derived & (moments > 0), None]
-        heavy = (
-            model.report(values)[derived & (moments > 0)] ** powers if len(powers) else points.T[:0]
-        )
-        return np.vstack([model.watch(values), heavy])
-
-    probes = Probes.of_tables(model, theta)
-    target = Target(
-        log_density=partial(log_posterior, model),
-        cheap_part=space.log_prior,
-        smooth=space.smooth,
-        starts=model.starts(),
-        logarithmic=space.axes == "log",
-        logistic=space.axes == "logit",
-        report=report,
-        moments=np.append(moments[free], np.zeros(derived.sum())),
-        floors=np.append(floors[free], np.zeros(derived.sum())),
-        watch=watch,
-        influence=probes.influence,
-        regular=min(map(len, model.data.factors), default=model.data.rows) >= 200,
-        cost=model.cost,
-    )
-    inner_share = INNER_SHARE * (model.refined() is not None)
-    spare = (THINNING_SHARE + QUANTILE_SHARE) * tolerance
-    integral = integrate(target, (1 - inner_share) * tolerance, spare, model.request.seed)
-    if integral is None:
-        raise InputError(
-            "The posterior can't be computed: the priors or known values are too far from the data. "
-            "Check their units."
-        )
-    inner_error = 0.0
-    if finer := model.refined():
-        points = integral.nodes.points[
-            integral.nodes.spaced(2 + int(min(10, 1e5 / len(model.data.y))))
-        ]
+    if isinstance(model, Approximate):
+        return _approximately(model)
+    theta, finer, inner_error = model.space.values, model.refined(), 0.0
+    probes, tolerance = Probes.of_tables(model, theta), model.request.tolerance
+    target, outer = target_of(model, probes), (1 - INNER_SHARE * bool(finer)) * tolerance
+    integral = _integrate(target, _modes(target), model, outer)
+    if finer:
+        count = 2 + int(min(10, 1e5 / len(model.data.y)))
+        points = integral.nodes.points[integral.nodes.spaced(count)]
         change = finer.log_likelihood(theta(points)) - model.log_likelihood(theta(points))
-        inner_error = 2 * change.std() + probes.differences(finer, points)
-        if not inner_error <= inner_share * tolerance and finer.refined():
+        inner_error = 2 * change.std() + max(probes.differences(finer, points), default=0)
+        if not inner_error <= INNER_SHARE * max(tolerance, integral.error) and finer.refined():
             return integrate_model(finer)
         integral = replace(integral, log_value=integral.log_value + change.mean())
-    values = sum(map(model.groups, model.terms))
-    left = (0.99 - QUANTILE_SHARE) * tolerance - integral.node_error - inner_error
-    nodes, thinning_error = probes.thinned(
-        integral.nodes, values, float(np.clip(left / tolerance, THINNING_SHARE, 0.4)) * tolerance
+    settled = max(outer, min(integral.node_error, 0.7 * model.request.limit))
+    nodes, error = _table_nodes(model, probes, integral, settled)
+    return _posterior(model, integral, nodes, error + inner_error)
+
+
+def _approximately(model: Approximate) -> Posterior:
+    """The approximation's error is found first, at the mode. The integral gets what that leaves."""
+    theta, plain, limit = model.space.values, model.uncorrected(), model.request.limit
+    probes = Probes.of_tables(plain, theta)
+    target = replace(target_of(plain, probes), slack=1)
+    modes = _modes(target)
+    points: Floats = np.zeros((1, 0))
+    if modes:
+        points = modes[0].point + np.outer(
+            [-1, 0, 1], np.linalg.norm(modes[0].root, axis=1).clip(0, 1)
+        )
+    with np.errstate(all="ignore"):
+        change = model.log_likelihood(theta(points)) - plain.log_likelihood(theta(points))
+        moved, shaped = 2 * float(change.std()), probes.differences(model, points)
+        own = float(np.nan_to_num(model.error(theta(points), moved, shaped), nan=np.inf))
+    if own > 0.9 * limit and (slower := model.alternative()):
+        return integrate_model(slower)
+    left = math.sqrt(limit**2 - own**2) if own < 0.95 * limit else min(own, 1) / 2
+    if skipped := moved < left / 5:
+        own, left = math.hypot(own, moved), 0.97 * left
+    else:
+        target = replace(target, log_density=partial(log_posterior, model))
+    integral = _integrate(target, modes, model, 0.97 * left)
+    method = "expectation propagation" + f" and a {integral.method}" * bool(modes)
+    integral = replace(
+        integral, method=method, log_value=integral.log_value + skipped * change.mean()
     )
-    error = integral.node_error + thinning_error + QUANTILE_SHARE * tolerance
-    error = max(integral.error, error) + inner_error
-    accuracy = Accuracy(
-        integral.method, len(space.axes), integral.evaluations, float(error), tolerance
-    )
-    centre = theta((integral.nodes.weights @ integral.nodes.points)[None])
-    return Posterior(model, integral, nodes, replace(accuracy, ess=integral.ess), theta, centre)
+    nodes, error = _table_nodes(model, probes, integral, 0.97 * left)
+    model.close(theta(nodes.points))
+    return _posterior(model, integral, nodes, math.hypot(error, own))

@@ -6,14 +6,15 @@ from itertools import groupby
 
 import numpy as np
 
-from partialpool.arrays import Bools, Floats, Ints
 from partialpool.data.reduced import Linear
 from partialpool.inference import mixture
-from partialpool.integrate.target import Nodes
+from partialpool.integrate.target import CHECKED, NORMAL_WIDTH, Nodes
 from partialpool.integrate.thin import thin
-from partialpool.models.base import Answer, Ask, Model
-from partialpool.models.conditionals import Exact
-from partialpool.work import chunks, each
+from partialpool.model.base import Answer, Ask, Model
+from partialpool.numerics import costs
+from partialpool.numerics.arrays import Bools, Floats, Ints
+from partialpool.numerics.distributions import Exact
+from partialpool.numerics.work import chunks, each
 
 _SPACED = 8  # ordinary probes, beside the extreme ones
 _ROUGH_NODES = 24
@@ -63,6 +64,16 @@ def existing(bounds: Floats) -> Floats:
     return np.asarray((bounds >= 1 + MARGIN).astype(float) + (bounds >= 2 + MARGIN))
 
 
+def unit_of(width: Floats, stretch: Floats, size: Floats) -> tuple[Floats, Bools]:
+    """The unit of errors; and whether the mean and SD are more than the work of a far tail.
+
+    `width` is the SD that the interval implies, and `stretch` the one that its longer tail does.
+    They differ for a proportion or rate that is known only to within a factor of many.
+    """
+    unit = np.maximum(np.maximum(width, stretch / 4), 1e-12 * np.abs(size))
+    return unit, stretch <= 6.5 * width
+
+
 @dataclass(frozen=True)
 class _Reference:
     """Rough posteriors of one ask's values, which turn integrands into units of SDs."""
@@ -72,6 +83,7 @@ class _Reference:
     mean: Floats
     sd: Floats
     unit: Floats
+    tame: Bools
 
     @classmethod
     def of(cls, answer: Answer, weights: Floats) -> "_Reference":
@@ -80,15 +92,15 @@ class _Reference:
         # Each probe has its own scores, so that between them all levels are checked.
         scores = _SCORES[:, None] + _JITTER[:, None] * np.sin(2.4 * np.arange(len(mean)))
         if isinstance(conditional, Exact):  # its quantiles come from the density, not the nodes
-            return cls(0 * scores, 0 * scores, mean, sd, sd)
+            return cls(0 * scores, 0 * scores, mean, sd, sd, sd >= 0)
         x = mixture.quantiles(conditional, weights, scores, 1.0)
         values = conditional.link.value(x)
-        unit = (values[3] - values[1]) / (scores[3] - scores[1])
-        # Where the interval all but vanishes beside the SD, as with no events, judge by the SD.
-        unit = np.maximum(np.maximum(unit, 0.01 * sd), 1e-13 * np.abs(mean))
         outer, inner = [1, 2, 3, 4, 4], [0, 0, 1, 2, 3]
-        slope = (values[outer] - values[inner]) / (scores[outer] - scores[inner])
-        return cls(x, slope * np.sqrt(2 * np.pi) * np.exp(scores**2 / 2) / unit, mean, sd, unit)
+        stretch = (values[outer] - values[inner]) / (scores[outer] - scores[inner])
+        width = (values[3] - values[1]) / (scores[3] - scores[1])
+        unit, tame = unit_of(width, stretch.max(axis=0), mean)
+        per_probability = stretch * np.sqrt(2 * np.pi) * np.exp(scores**2 / 2) / unit
+        return cls(x, per_probability, mean, sd, unit, tame)
 
     def is_sharp(self, answer: Answer) -> Bools:
         """(K,): whether any conditional at a node is far narrower than its posterior."""
@@ -103,13 +115,25 @@ class _Reference:
             0
         ]
         rows = np.zeros((3 + len(self.x), nodes, m))
-        unit = np.maximum(self.unit, self.sd / 3)
+        unit, moments = np.maximum(self.unit, self.sd / 3), moments * self.tame
         rows[0] = np.where(moments > 0, shift / unit, 0)
         rows[1] = np.where(moments > 1, (variance + shift * shift) / (2 * self.sd * unit), 0)
         if answer.shrinkage is not None:
             rows[2] = answer.shrinkage
         rows[3:] = cdfs.reshape(len(cdfs), -1, m).swapaxes(0, 1) * self.per_probability[:, None]
         return np.where(np.isfinite(rows) & (self.unit > 0), rows, 0)
+
+
+def misses(found: Floats, expected: Floats, moments: Floats | int = 2) -> Floats:
+    """In SDs, between two sets (7, M) of means, SDs and CHECKED quantiles."""
+    with np.errstate(all="ignore"):
+        mean, sd, *q = expected
+        tails = np.maximum(q[1] - q[0], q[4] - q[3]) / 0.315
+        unit, tame = unit_of((q[3] - q[1]) / NORMAL_WIDTH, tails, mean)
+        errors = np.abs(found - expected) / unit
+        checked = moments * tame > np.array([[0], [1]])
+        errors[:2] = np.where(checked, errors[:2] * unit / np.fmax(unit, sd / 3), 0)
+    return np.nan_to_num(errors)
 
 
 class Probes:
@@ -200,26 +224,19 @@ class Probes:
                 each(
                     batch,
                     parts,
-                    threads=(model.cost < 1e-5 or model.inner_nodes > 1) and len(parts) > 3,
+                    threads=(model.cost < costs.THREADED or model.inner_nodes > 1)
+                    and len(parts) > 3,
                 )
             )
         self.sharp_mass = float(np.abs(nodes.weights[sharp]).sum())
         return rows
 
-    def differences(self, other: Model, points: Floats) -> float:
-        """The most that another rule for the same model moves a probe at these points, in SDs."""
-        worst, theta, weights = 0.0, self.theta(points), np.full(len(points), 1 / len(points))
+    def differences(self, other: Model, points: Floats) -> list[float]:
+        """For each ask, the most that another rule for the model moves it at these points, in SDs."""
+        worst, theta, weights = [], self.theta(points), np.full(len(points), 1 / len(points))
         for pair in zip(*(m.given(theta)(self.asks) for m in (self.model, other)), strict=True):
-            a, b = (
-                mixture.summarise(x.conditional, weights, (0.025, 0.5, 0.975), 1e-4) for x in pair
-            )
-            a[:2] = np.where(
-                existing(pair[0].bounds + np.zeros(a.shape[1])) > [[0], [1]], a[:2], b[:2]
-            )
-            with np.errstate(all="ignore"):
-                worst = max(
-                    worst, np.nan_to_num(np.abs(a - b) / np.fmax(b[1], (b[4] - b[2]) / 4)).max()
-                )
+            a, b = (mixture.summarise(x.conditional, weights, list(CHECKED), 1e-4) for x in pair)
+            worst.append(float(misses(a, b, existing(pair[0].bounds + np.zeros(a.shape[1]))).max()))
         return worst
 
     def thinned(self, nodes: Nodes, values: int, tolerance: float) -> tuple[Nodes, float]:

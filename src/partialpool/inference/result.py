@@ -5,18 +5,19 @@ from functools import cached_property
 
 import polars as pl
 
-from partialpool.arrays import Floats
 from partialpool.data.design import design_notes
 from partialpool.data.labels import label_notes
+from partialpool.engines.choose import build
 from partialpool.errors import counted
 from partialpool.inference.plugin import plugin_notes
 from partialpool.inference.posterior import MAX_RHAT, Posterior, integrate_model
 from partialpool.inference.route import posterior_of
 from partialpool.inference.tables import group_table, population_table, term_means, term_summaries
-from partialpool.models.base import Family
-from partialpool.models.counts import success_notes
-from partialpool.models.families import build
-from partialpool.spec.request import POOLINGS, Request, choice, probabilities
+from partialpool.model.base import Family
+from partialpool.model.counts import success_notes
+from partialpool.numerics.arrays import Floats
+from partialpool.request import Request
+from partialpool.spec.options import POOLINGS, choice, probabilities
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ class Result:
         if not self.posterior.plugin and not self.posterior.accuracy.draws:
             return self
         model = build(replace(self.request, method="bayes"), self.model.data)
-        return Result(model, integrate_model(model), model.request)
+        found = integrate_model(model)
+        assert isinstance(found.model, Family)
+        return Result(found.model, found, model.request)
 
     @property
     def bayesian(self) -> "Result":
@@ -46,7 +49,11 @@ class Result:
     def _pooled(self) -> list[Floats]:
         """Only means are needed, and their errors are a fraction of the quantiles'."""
         model = self.model.complete()
-        model.request = replace(model.request, tolerance=min(4 * model.request.tolerance, 1))
+        model.request = replace(
+            model.request,
+            tolerance=min(4 * model.request.tolerance, 1),
+            limit=min(4 * model.request.limit, 1),
+        )
         return term_means(integrate_model(model), model.terms)
 
     @cached_property

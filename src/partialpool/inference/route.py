@@ -1,9 +1,11 @@
 """Whether a posterior is integrated or sampled."""
 
+import sys
+
 from partialpool.errors import InputError
 from partialpool.inference.posterior import Posterior, integrate_model
-from partialpool.models.base import Family, Model
-from partialpool.spec.request import NUTS_TOLERANCE
+from partialpool.model.base import Approximate, Family, Model
+from partialpool.spec.options import DEFAULT_LIMIT
 
 _POOR_ESS = 0.3
 
@@ -13,26 +15,31 @@ def posterior_of(model: Model) -> Posterior:
         return integrate_model(model)
     if model.request.method == "nuts" or model.obstacle:
         return _sample(model, "" if model.request.method == "nuts" else model.obstacle, None)
-    exact = integrate_model(model)
-    accuracy = exact.accuracy
-    if (
-        not accuracy.met
-        and accuracy.ess is not None
-        and (accuracy.ess < _POOR_ESS or accuracy.error > NUTS_TOLERANCE)
-    ):
-        return _sample(model, "importance sampling did not reach the tolerance", exact)
-    return exact
+    found = integrate_model(model)
+    accuracy = found.accuracy
+    if not accuracy.met and isinstance(found.model, Approximate):
+        return _sample(model, "expectation propagation did not reach the tolerance", found)
+    poor = accuracy.ess is not None and (accuracy.ess < _POOR_ESS or accuracy.error > DEFAULT_LIMIT)
+    if not accuracy.met and poor:
+        return _sample(model, "importance sampling did not reach the tolerance", found)
+    return found
 
 
 def _sample(model: Family, reason: str, fallback: Posterior | None) -> Posterior:
     from partialpool.inference.nuts import sample_model  # compiled, so only when needed
-    from partialpool.inference.samplers import INSTALL, has_nuts
+    from partialpool.mcmc.samplers import INSTALL, has_nuts
 
     if reason and not has_nuts():
         if fallback is not None:
             return fallback
         raise InputError(f"This model needs NUTS, because {reason}. Install it with: {INSTALL}.")
+    if reason:
+        print(f"partialpool: sampling by NUTS, because {reason}.", file=sys.stderr)
     sampled = sample_model(model, reason)[1]
-    if fallback is not None and sampled.accuracy.error > fallback.accuracy.error / 2:
+    if (
+        fallback is not None
+        and not sampled.accuracy.met
+        and sampled.accuracy.error > fallback.accuracy.error / 2
+    ):
         return fallback
     return sampled

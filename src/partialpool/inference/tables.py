@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from partialpool.arrays import Floats, Index, Ints
 from partialpool.inference import mixture
 from partialpool.inference.posterior import QUANTILE_SHARE, Posterior
 from partialpool.inference.probes import existing, moment_bounds
 from partialpool.integrate.target import Nodes
-from partialpool.models.base import Answer, Ask, Family, Term
-from partialpool.models.conditionals import Exact, Normal
-from partialpool.work import CHUNK, chunks, each
+from partialpool.model.base import Answer, Ask, Family, Term
+from partialpool.numerics.arrays import Floats, Index, Ints
+from partialpool.numerics.distributions import Exact, Normal
+from partialpool.numerics.work import CHUNK, chunks, each
 
 SUMMARY = ("mean", "sd", "lower", "median", "upper")
 
@@ -209,7 +209,7 @@ def population_summary(posterior: Posterior, probabilities: Sequence[float]) -> 
             column[:], column[1] = parameter.known, 0
     if model.integrated:
         asker = asker_for(model.ask_coefficients())
-        nodes = posterior.table_nodes if model.costly_asks else integral.nodes
+        nodes = posterior.table_nodes if model.costly_asks or model.node_values else integral.nodes
         summary = np.hstack(
             [summarise_asks(posterior, nodes, [asker], probabilities)[0][:-1], summary]
         )

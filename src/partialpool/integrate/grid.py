@@ -7,8 +7,6 @@ from functools import cached_property
 
 import numpy as np
 
-from partialpool.arrays import Bools, Floats
-from partialpool.integrate.cubics import interpolate
 from partialpool.integrate.modes import Mode
 from partialpool.integrate.target import (
     CHECKED,
@@ -22,6 +20,9 @@ from partialpool.integrate.target import (
     normalised,
     weighted_quantiles,
 )
+from partialpool.numerics import costs
+from partialpool.numerics.arrays import Bools, Floats
+from partialpool.numerics.cubics import interpolate
 
 _LINEAR = 3.0  # SDs from a mode at which the spacing starts to grow
 _FIRST_STEP = 0.5
@@ -66,9 +67,9 @@ class Axis:
 
     @cached_property
     def log_width(self) -> Floats:
-        return np.asarray(np.log(self.step / self.slope(self.u)))
+        return np.asarray(np.log(self.step / self.derivative(self.u)))
 
-    def slope(self, u: Floats) -> Floats:
+    def derivative(self, u: Floats) -> Floats:
         return np.asarray(
             np.sum(1 / np.hypot(self.scales, (u[:, None] - self.centres) / _LINEAR), 1)
         )
@@ -139,8 +140,8 @@ class Grid:
         quantiles = []
         for values in function(points).reshape(-1, *mass.shape):
             with np.errstate(over="ignore", invalid="ignore"):
-                slopes = [np.gradient(values, axis=a)[kept] for a in range(mass.ndim)]
-                widths = np.sqrt(np.sum(np.square(slopes), axis=0))
+                gradient = [np.gradient(values, axis=a)[kept] for a in range(mass.ndim)]
+                widths = np.sqrt(np.sum(np.square(gradient), axis=0))
             quantiles.append(_spread_quantiles(values[kept], widths, mass[kept], probabilities))
         alive = self.weights.ravel() > 0
         moments = mean_and_sd(function(self.points[alive]), self.weights.ravel()[alive])
@@ -219,12 +220,12 @@ def _nodes(target: Target, grid: Grid, kept: Bools) -> Nodes:
     """
     points, log_mass = grid.points[kept.ravel()], grid.log_mass[kept]
     linear = np.flatnonzero(~target.logarithmic & ~target.logistic)
-    if kept.ndim == 2 and len(linear) == 1 and target.cost < 5e-5:
+    if kept.ndim == 2 and len(linear) == 1 and target.cost < costs.CHEAP:
         places, axis, other = np.nonzero(kept), grid.axes[linear[0]], 1 - linear[0]
         shifts = 2 * axis.step * (places[other] * _GOLDEN % 1 - 0.5)
         points[:, linear[0]] = axis.position(axis.t[places[linear[0]]] + shifts)
         log_mass = target.evaluate(points) + grid.axes[other].log_width[places[other]]
-        log_mass -= np.log(axis.slope(points[:, linear[0]]))
+        log_mass -= np.log(axis.derivative(points[:, linear[0]]))
     return Nodes(points, normalised(log_mass)[0])
 
 
@@ -283,7 +284,7 @@ def _first_axis(target: Target, modes: list[Mode], a: int) -> Axis:
         scales = np.minimum(scales, 0.6)
     centres = np.array([mode.point[a] for mode in modes])
     axis = Axis(centres, scales, np.zeros(2))
-    reach = 20 if target.cost < 2e-6 and len(target.logarithmic) == 1 else 5.5
+    reach = 20 if target.cost < costs.TRIVIAL and len(target.logarithmic) == 1 else 5.5
     ends = axis.stretch(np.array([min(centres - reach * scales), max(centres + reach * scales)]))
     return replace(axis, t=np.arange(math.floor(ends[0]), math.ceil(ends[1]) + 0.1, _FIRST_STEP))
 
@@ -300,7 +301,7 @@ def integrate_on_grid(target: Target, modes: list[Mode], tolerance: float) -> In
         with np.errstate(all="ignore"):
             errors = _errors(target, grid, nodes, kept)
         size = grid.values.size
-        if errors.sum() <= tolerance or size > min(_MAX_POINTS, 100 / target.cost) / 2:
+        if errors.sum() <= tolerance or size > min(_MAX_POINTS, costs.GRID / target.cost) / 2:
             error = float(errors.sum() + left + math.exp(3 - drop))
             return Integral("quadrature", nodes, grid, log_value, error, error, size)
         for a in np.flatnonzero(errors >= max(errors.max() / 4, tolerance / len(errors))):

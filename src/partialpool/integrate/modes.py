@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from partialpool.arrays import Bools, Floats
 from partialpool.integrate.target import Function, Target
+from partialpool.numerics import costs
+from partialpool.numerics.arrays import Bools, Floats
 
 _MAX_STEPS = 200
 _WIDEST = 10.0  # SD assumed along a direction with no curvature
@@ -16,7 +17,7 @@ _NEGLIGIBLE = 28.0  # log mass; so small because a far mode can still carry a va
 class Mode:
     point: Floats
     value: float
-    root: Floats  # (d, d): root @ root.T is the inverse of the curvature
+    root: Floats  # (d, d): root @ root.T is the inverse of the negative Hessian
     converged: bool = True
 
     @property
@@ -35,9 +36,9 @@ def _derivatives(f: Function, at: Floats, steps: Floats) -> tuple[float, Floats,
     values = f(at + np.concatenate([np.zeros((1, d)), steps.T, -steps.T, steps.T[i] + steps.T[j]]))
     with np.errstate(invalid="ignore"):
         up, down, both = np.split(values[1:] - values[0], [d, 2 * d])
-        curvature = np.diag(-up - down)
-        curvature[i, j] = curvature[j, i] = up[i] + up[j] - both
-        return float(values[0]), (up - down) / 2, curvature
+        hessian = np.diag(-up - down)
+        hessian[i, j] = hessian[j, i] = up[i] + up[j] - both
+        return float(values[0]), (up - down) / 2, hessian
 
 
 def climb(
@@ -53,25 +54,25 @@ def climb(
     Differences are taken `spacing` SDs apart. A step moves no `cautious` axis by more than 2.
     """
     at, root = start, 0.2 * np.eye(len(start))
-    value, gradient, curvature = _derivatives(f, at, spacing * root)
+    value, gradient, hessian = _derivatives(f, at, spacing * root)
     if not np.isfinite(value):
         return None
     for _ in range(_MAX_STEPS):
-        if not np.isfinite(curvature).all():
+        if not np.isfinite(hessian).all():
             root = root / 10
-            value, gradient, curvature = _derivatives(f, at, spacing * root)
+            value, gradient, hessian = _derivatives(f, at, spacing * root)
             continue
-        bend, directions = np.linalg.eigh(curvature / spacing**2)
-        slope, basis = directions.T @ gradient / spacing, root @ directions
+        curvatures, directions = np.linalg.eigh(hessian / spacing**2)
+        gradients, basis = directions.T @ gradient / spacing, root @ directions
         reach = np.maximum(np.abs(basis[cautious]).max(axis=0, initial=0) / 2, 0)
         least = np.maximum(reach, np.linalg.norm(basis, axis=0) / _WIDEST) ** 2
-        size = np.maximum(np.abs(bend), least)
+        size = np.maximum(np.abs(curvatures), least)
         root = basis / np.sqrt(size)
-        moves = slope / np.maximum(size, np.abs(slope) * reach)
-        saddle = bend < -least
-        moves[saddle] += np.copysign(0.5, slope[saddle]) / np.sqrt(size[saddle])
+        moves = gradients / np.maximum(size, np.abs(gradients) * reach)
+        saddle = curvatures < -least
+        moves[saddle] += np.copysign(0.5, gradients[saddle]) / np.sqrt(size[saddle])
         step = basis @ moves
-        if slope @ moves < 2 * gain and not saddle.any() and (np.abs(np.log(size)) < 4).all():
+        if gradients @ moves < 2 * gain and not saddle.any() and (np.abs(np.log(size)) < 4).all():
             return Mode(at + step, value, root)
         step /= max(1, np.abs(step[cautious]).max(initial=0) / 2)
         after = _derivatives(f, at + step, spacing * root)
@@ -79,11 +80,11 @@ def climb(
             shorter = step * 0.4 ** np.arange(1, 7)[:, None]
             values = f(at + shorter)
             if not values.max() > value:  # only rounding is left to climb
-                return Mode(at, value, root, bool(slope @ moves < 0.1))
+                return Mode(at, value, root, bool(gradients @ moves < 0.1))
             step = shorter[values.argmax()]
             after = _derivatives(f, at + step, spacing * root)
         at = at + step
-        value, gradient, curvature = after
+        value, gradient, hessian = after
         if any(mode.holds(at) for mode in known):
             return None
     return Mode(at, value, root, converged=False)
@@ -92,7 +93,11 @@ def climb(
 def _other_peaks(target: Target, mode: Mode) -> list[Floats]:
     """Local maxima along each logarithmic axis: a scale can have a small and a large mode."""
     axes = np.flatnonzero(target.logarithmic | target.logistic)
-    side = np.arange(0.5, 16, 0.5) if target.cost < 5e-6 else np.array([1.5, 3.5, 6.5, 10])
+    side = (
+        np.arange(0.5, 16, 0.5)
+        if target.cost < 2.5 * costs.TRIVIAL
+        else np.array([1.5, 3.5, 6.5, 10])
+    )
     offsets = np.concatenate([-side[::-1], [0], side])
     d = len(mode.point)
     lines = mode.point + offsets[None, :, None] * np.eye(d)[axes][:, None, :]
@@ -111,15 +116,16 @@ def _other_peaks(target: Target, mode: Mode) -> list[Floats]:
 def find_modes(target: Target) -> list[Mode]:
     """The modes that matter, the heaviest first."""
     modes: list[Mode] = []
-    starts = list(target.starts)
+    starts = list(target.starts) if len(target.logarithmic) else []
+    rough = (0.2, 0.6) if target.approximate else (0.01, 0.1)  # the gain and the spacing
     while starts:
         start = starts.pop(0)
         if any(mode.holds(start) for mode in modes):
             continue
         cautious = target.logarithmic | target.logistic
-        mode = climb(target.evaluate, start, cautious, known=tuple(modes))
+        mode = climb(target.evaluate, start, cautious, *rough, known=tuple(modes))
         if mode is not None and not any(other.holds(mode.point) for other in modes):
-            if not modes:
+            if not modes and not (target.approximate and len(target.starts) == 1):
                 starts += _other_peaks(target, mode)
             modes.append(mode)
     modes.sort(key=lambda mode: -mode.log_mass)

@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from partialpool.arrays import Bools, Floats, Ints
+from partialpool.numerics.arrays import Bools, Floats, Ints
 
 Function: TypeAlias = Callable[[Floats], Floats]
 
@@ -48,6 +48,8 @@ class Target:
     influence: Callable[[Nodes], Floats]  # -> (F, K): integrands, scaled to units of the tolerance
     regular: bool  # whether so many groups inform every axis that the density may be near normal
     cost: float  # rough seconds for one point, from the problem's size and not from a clock
+    slack: float = 1.0  # how far past the tolerance an error may stay, where going on is costly
+    approximate: bool = False  # whether the density has a little noise, from an iteration
 
     def evaluate(self, points: Floats) -> Floats:
         return finite(self.log_density, points)

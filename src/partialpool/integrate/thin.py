@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from partialpool.arrays import Floats, Ints
 from partialpool.integrate.target import Nodes
+from partialpool.numerics.arrays import Floats, Ints
 
 _MOST = 200
 _MARGIN = 8

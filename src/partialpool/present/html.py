@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from partialpool.analysis.findings import Diagnosis
 from partialpool.inference.result import Result
+from partialpool.present.layers import layers
 from partialpool.present.summary import (
     GROUP_KEY,
     accuracy_text,
@@ -50,7 +51,7 @@ def fit_context(result: Result, level: float, notes: Sequence[str]) -> dict[str,
         "family": model.request.family,
         "data": data_text(result),
         "level": f"{100 * level:g}%",
-        "layers": model.layers(),
+        "layers": layers(model.request, model.data),
         "priors": prior_rows(result),
         "population": table_context(result.population(level, "partial")),
         "remarks": remarks(result),

@@ -13,14 +13,13 @@ from partialpool.data.design import INTERCEPT
 from partialpool.errors import plain, quoted
 from partialpool.inference.result import Result
 from partialpool.inference.tables import SUMMARY
-from partialpool.models.base import Term
+from partialpool.model.base import Term
 from partialpool.present.summary import data_text, places
 from partialpool.present.text import number
-from partialpool.spec.request import DEFAULT_TOLERANCE, NUTS_TOLERANCE
+from partialpool.spec.options import DEFAULT_LIMIT, DEFAULT_TOLERANCE
 from partialpool.spec.syntax import show
 
 _MOST = 6  # terms, and coefficients, that are told in words
-_SCALES = {"measurements": "", "successes": ", in log odds", "events": ", in the log of the rate"}
 
 
 def _is_baseline(result: Result, term: Term) -> bool:
@@ -73,7 +72,7 @@ def _of_coefficients(result: Result, level: float) -> list[str]:
     varying = {column.name for f in model.data.factors for column in f.effects.columns}
     names = [column.name for column in model.data.design.fixed if column.name not in varying]
     rows = result.population(level, "partial").filter(pl.col("parameter").is_in(names[:_MOST]))
-    scale = _SCALES[model.request.observes]
+    scale = f", in {model.request.likelihood.scale}" * bool(model.request.likelihood.scale)
     return [
         f"The coefficient of {plain(row['parameter'])} is {_estimate(row)}{scale}."
         for row in rows.to_dicts()
@@ -104,7 +103,7 @@ def call(result: Result) -> str:
     options |= {name: value for name, value in vars(request.reading).items() if value is not None}
     options |= {"noise": "per-group"} if request.own_noise else {}
     options |= {"effects": f"student_t({request.effects_df:g})"} if request.effects_df else {}
-    if (request.tolerance, request.nuts_tolerance) != (DEFAULT_TOLERANCE, NUTS_TOLERANCE):
+    if (request.tolerance, request.limit) != (DEFAULT_TOLERANCE, DEFAULT_LIMIT):
         options["tolerance"] = request.tolerance
     arguments = [
         repr(request.formula.text),

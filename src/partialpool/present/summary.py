@@ -10,9 +10,10 @@ from partialpool.analysis.findings import Diagnosis
 from partialpool.errors import counted, plain
 from partialpool.inference.posterior import Accuracy
 from partialpool.inference.result import Result
-from partialpool.models.base import Term
-from partialpool.models.space import Parameter
+from partialpool.model.base import Term
+from partialpool.present.layers import layers
 from partialpool.present.text import align, table_lines
+from partialpool.terms.space import Parameter
 
 WIDTH = 96
 GROUP_KEY = (
@@ -83,17 +84,17 @@ def remarks(result: Result) -> list[str]:
         f"{plain(name)} is in days{'' if first is None else f' since {date(1970, 1, 1) + timedelta(first)}'}."
         for name, first in model.data.design.coding.days.items()
     ]
-    return [*units, *glosses, *model.layers().remarks]
+    return [*units, *glosses, *layers(model.request, model.data).remarks]
 
 
 def _model_lines(result: Result) -> list[str]:
-    layers = result.model.layers()
+    own = layers(result.model.request, result.model.data)
     lines = [
-        *_wrapped(layers.observations[0], "1. Observations  "),
-        *_wrapped(layers.observations[1], " " * 19),
+        *_wrapped(own.observations[0], "1. Observations  "),
+        *_wrapped(own.observations[1], " " * 19),
     ]
     for i, (words, symbols) in enumerate(
-        layers.groups or [("There are none: nothing is pooled.", "")]
+        own.groups or [("There are none: nothing is pooled.", "")]
     ):
         lines += _wrapped(words, " " * 17 if i else "2. Groups        ") + _wrapped(
             symbols, " " * 19

@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from partialpool.arrays import Floats
 from partialpool.errors import InputError, listing, quoted, suggestion
+from partialpool.numerics.arrays import Floats
 
 Role: TypeAlias = Literal["normal coefficient", "coefficient", "scale", "correlation"]
 

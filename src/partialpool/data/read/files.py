@@ -19,7 +19,7 @@ from partialpool.data.read.parquet import is_own, scan_parquet
 from partialpool.data.read.text import text_grid
 from partialpool.data.read.workbook import workbook_grid
 from partialpool.errors import InputError, quoted, suggestion
-from partialpool.spec.request import Reading
+from partialpool.spec.options import Reading
 
 STDIN = "-"
 MAX_UNPACKED = 2_000_000_000  # bytes of gzip or of standard input

@@ -11,9 +11,9 @@ from tempfile import TemporaryFile
 import polars as pl
 from polars.io.plugins import register_io_source
 
-from partialpool.arrays import Ints
 from partialpool.data.read.names import folded, match_columns
 from partialpool.errors import InputError, quoted
+from partialpool.numerics.arrays import Ints
 
 HEAD_ROWS = 200  # among which the header is sought
 IN_MEMORY_BYTES = 500_000_000  # of the cells that are used; past this they wait on disk

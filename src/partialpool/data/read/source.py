@@ -17,7 +17,7 @@ from partialpool.data.read.files import open_file
 from partialpool.data.read.grid import LINE, Grid, names_of, read_grid
 from partialpool.data.read.names import match_columns
 from partialpool.errors import InputError, plain, quoted
-from partialpool.spec.request import Reading
+from partialpool.spec.options import Reading
 
 Frame: TypeAlias = nw.DataFrame[Any] | nw.LazyFrame[Any]
 ROW, FIRST = "row", "first"

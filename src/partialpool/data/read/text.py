@@ -12,9 +12,9 @@ from typing import TextIO
 import numpy as np
 import polars as pl
 
-from partialpool.arrays import Ints
 from partialpool.data.read.grid import HEAD_ROWS, Block, Grid, block_of, find_header
 from partialpool.errors import InputError, plain, quoted
+from partialpool.numerics.arrays import Ints
 
 BLOCK = 1 << 23  # characters
 _HEAD = 1 << 20  # characters among which the header is sought

@@ -22,7 +22,7 @@ from partialpool.present.plots.style import (
     showing,
     spaced,
 )
-from partialpool.spec.request import probabilities
+from partialpool.spec.options import probabilities
 from partialpool.spec.syntax import Name, show
 
 _PANELS, _DRAWS, _POINTS = 16, 1500, 300
@@ -59,8 +59,10 @@ def curves(
     numbers = np.stack(
         all_draws(result, shared_points(result, _DRAWS), family.asks(slice(None))), axis=-1
     )
-    bands = model.link_of_mean.value(np.quantile(numbers @ family.basis(x), wanted, axis=0))
-    counts = model.request.observes != "measurements"
+    bands = model.request.likelihood.link.value(
+        np.quantile(numbers @ family.basis(x), wanted, axis=0)
+    )
+    counts = model.request.likelihood.counts
     size = np.asarray(observed.linear.size)
     y = (
         observed.y / np.where(size > 0, size, np.nan)
@@ -91,7 +93,7 @@ def curves(
                 label="data",
             )
             if times is not None and threshold is not None:
-                link = model.link_of_mean
+                link = model.request.likelihood.link
                 height = float(link.value(threshold.height(link.working(middle[0]))))
                 panel.axhline(height, color=ACCENT, lw=0.7, ls="--", label="threshold")
                 panel.plot(

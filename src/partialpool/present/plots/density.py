@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from scipy.ndimage import gaussian_filter, gaussian_filter1d
 
-from partialpool.arrays import Floats
+from partialpool.numerics.arrays import Floats
 from partialpool.present.plots.style import POOLED
 
 _MASSES = (0.95, 0.8, 0.6, 0.4, 0.2)  # within the contours

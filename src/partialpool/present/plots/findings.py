@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from scipy.special import ndtri
 
 from partialpool.analysis.findings import Diagnosis
-from partialpool.arrays import Floats
+from partialpool.numerics.arrays import Floats
 from partialpool.present.plots.density import contours, funnel_mesh
 from partialpool.present.plots.style import (
     ACCENT,

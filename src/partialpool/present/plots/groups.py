@@ -10,9 +10,9 @@ from matplotlib.ticker import MaxNLocator
 from scipy.special import expit, logit
 
 from partialpool.analysis.overview import amount_of_data, population_and_new, term_table
-from partialpool.arrays import Floats
 from partialpool.inference.result import Result
-from partialpool.models.base import Term
+from partialpool.model.base import Term
+from partialpool.numerics.arrays import Floats
 from partialpool.present.plots.style import (
     ACCENT,
     FAINT,

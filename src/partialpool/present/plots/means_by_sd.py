@@ -6,10 +6,10 @@ from matplotlib.figure import Figure
 from scipy.special import ndtri
 
 from partialpool.analysis.overview import term_table
-from partialpool.arrays import Floats
 from partialpool.errors import InputError
 from partialpool.inference.result import Result
-from partialpool.models.base import Term
+from partialpool.model.base import Term
+from partialpool.numerics.arrays import Floats
 from partialpool.present.plots.population import fill_density, marginals
 from partialpool.present.plots.style import (
     POOLED,

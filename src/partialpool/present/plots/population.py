@@ -9,13 +9,12 @@ from matplotlib.figure import Figure
 from scipy.ndimage import gaussian_filter1d
 from scipy.special import betaln, ndtr
 
-from partialpool.arrays import Floats
 from partialpool.errors import InputError
 from partialpool.inference.draws import draw_matrix, draw_points
 from partialpool.inference.result import Result
 from partialpool.inference.tables import population_summary
 from partialpool.integrate.grid import Grid
-from partialpool.models.space import Parameter
+from partialpool.numerics.arrays import Floats
 from partialpool.present.plots.density import Mesh, contours, smooth_histogram
 from partialpool.present.plots.style import (
     ACCENT,
@@ -29,7 +28,8 @@ from partialpool.present.plots.style import (
     label,
     legend,
 )
-from partialpool.spec.request import choice
+from partialpool.spec.options import choice
+from partialpool.terms.space import Parameter
 
 _SCORES = np.linspace(-2.9, 2.9, 73)
 

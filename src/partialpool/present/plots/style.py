@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
 
-from partialpool.arrays import Floats
 from partialpool.errors import plain
+from partialpool.numerics.arrays import Floats
 
 POOLED, RAW, ACCENT, GREEN, INK, FAINT = (
     "#0072B2",

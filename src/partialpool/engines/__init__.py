@@ -1,0 +1,1 @@
+"""The ways to integrate the groups out."""

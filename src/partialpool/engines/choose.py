@@ -1,0 +1,50 @@
+"""The first engine that accepts a model runs it."""
+
+from partialpool.data.reduced import Reduced
+from partialpool.engines.conjugate.beta_binomial import BetaBinomial
+from partialpool.engines.conjugate.gamma_poisson import GammaPoisson
+from partialpool.engines.counts import CountEngine
+from partialpool.engines.gaussian.engine import NormalModel
+from partialpool.engines.scale_mixture.engine import ScaledNormal
+from partialpool.model.base import Family
+from partialpool.model.count_model import CountModel
+from partialpool.model.joint_parts import HasJoint, JointParts
+from partialpool.numerics import costs
+from partialpool.request import Request
+from partialpool.spec.options import DEFAULT_LIMIT
+
+_CONJUGATE = {"beta-binomial": BetaBinomial, "gamma-poisson": GammaPoisson}
+
+
+def build(request: Request, data: Reduced) -> Family:
+    if request.family in _CONJUGATE:
+        return _CONJUGATE[request.family](request, data)
+    if request.likelihood.counts:
+        return for_counts(CountModel.of(request, data))
+    own_scales = request.own_noise or request.effects_df
+    return (ScaledNormal if own_scales else NormalModel)(request, data)
+
+
+def for_counts(model: CountModel) -> Family:
+    """The exact rule has the coefficients as hyperparameters, so it pays only where they are few."""
+    from partialpool.engines.latent.engine import Latent  # compiled, so only when needed
+    from partialpool.engines.one_effect.engine import OneEffect
+
+    request, coefficients = model.request, model.coefficients.width
+    scales = sum(len(block.axes) for blocks in model.blocks for block in blocks)
+    fine = request.limit < DEFAULT_LIMIT / 2 or request.method == "ml"
+    exact = coefficients + scales <= 2 or (fine and coefficients <= costs.MOST_EXACT_COEFFICIENTS)
+    return (OneEffect if request.effects_df or (model.has_one_effect and exact) else Latent)(
+        model, for_counts
+    )
+
+
+def joint_parts(model: Family) -> JointParts:
+    """From an engine that has the coefficients among its hyperparameters."""
+    if isinstance(model, HasJoint):
+        return model.joint_parts()
+    if isinstance(model, CountEngine):
+        from partialpool.engines.one_effect.engine import OneEffect
+
+        return OneEffect(model.model, for_counts).joint_parts()
+    return ScaledNormal(model.request, model.data).joint_parts()

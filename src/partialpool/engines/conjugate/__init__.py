@@ -1,0 +1,1 @@
+"""Beta and Gamma populations: closed forms."""

@@ -1,0 +1,50 @@
+"""y ~ Poisson(exposure * rate), rate ~ Gamma(shape alpha, rate beta)."""
+
+import numpy as np
+
+from partialpool.data.labels import distinct
+from partialpool.engines.conjugate.engine import Conjugate, Tally
+from partialpool.numerics.arrays import Floats
+from partialpool.numerics.distributions import Gamma
+from partialpool.numerics.special import log_multichoose
+from partialpool.numerics.work import CHUNK, chunks
+from partialpool.terms.space import Scale
+
+
+class GammaPoisson(Conjugate):
+    def tally(self) -> int:
+        self.events = Tally.of(np.zeros_like(self.pattern), self.y)
+        self.exposures = Tally.of(self.pattern, self.size)
+        example, kind = distinct([self.pattern, self.size])
+        self.events_at = np.bincount(kind, self.y)[self.size[example] > 0]
+        return len(self.events.counts) + len(self.events_at) // 5
+
+    def marginal(self, linear: Floats, concentration: Floats) -> Floats:
+        """p(y) = M(alpha, y) (1 + 1/r)^-y (1 + r)^-alpha, with r = exposure / beta."""
+        total = self.events.log_multichoose(concentration)
+        scale, exposures = np.exp(linear) / concentration, self.exposures
+        for part in chunks(len(self.events_at), CHUNK / len(linear)):
+            r = scale.take(exposures.pattern[part], axis=1) * exposures.counts[part]
+            total -= np.einsum("kt,t->k", np.log1p(1 / r), self.events_at[part])
+            total -= np.einsum("kt,t->k", np.log1p(r), exposures.groups[part]) * concentration[:, 0]
+        return total
+
+    def each_marginal(self, alpha: Floats, beta: Floats, y: Floats, size: Floats) -> Floats:
+        r = np.maximum(size / beta, 1e-300)
+        return log_multichoose(alpha, y) - y * np.log1p(1 / r) - alpha * np.log1p(r)
+
+    def decay(self, grown: tuple[Scale, ...]) -> float:
+        """A flat prior lets the log mean range as far as the dispersion's square."""
+        return super().decay(grown) - 2 * sum(p.kind == "flat" for p in self.coefficients.priors)
+
+    def shapes(self, linear: Floats, concentration: Floats) -> tuple[Floats, Floats]:
+        return np.broadcast_to(concentration, linear.shape), concentration * np.exp(-linear)
+
+    def update(self, alpha: Floats, beta: Floats, y: Floats, size: Floats) -> tuple[Gamma, Floats]:
+        return Gamma(alpha + y, beta + size), beta / (beta + size)
+
+    def sample(
+        self, alpha: Floats, beta: Floats, y: Floats, size: Floats, rng: np.random.Generator
+    ) -> Floats:
+        posterior = self.update(alpha, beta, y, size)[0]
+        return rng.standard_gamma(posterior.shape) / posterior.rate

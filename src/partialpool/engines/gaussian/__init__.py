@@ -1,0 +1,1 @@
+"""Normal rows: exact linear algebra."""

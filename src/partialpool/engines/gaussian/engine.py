@@ -1,0 +1,325 @@
+"""y = x.beta + z.b + noise, with normal effects b. Both b and beta are integrated out exactly."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from partialpool.data.design import INTERCEPT
+from partialpool.data.reduced import Reduced
+from partialpool.engines.gaussian.left_out import group_shares, without_group
+from partialpool.engines.gaussian.prepared import NormalData
+from partialpool.engines.gaussian.refusals import error_notes, refuse_without_noise
+from partialpool.engines.gaussian.unpooled import NormalUnpooled
+from partialpool.errors import InputError
+from partialpool.model.base import Answer, Ask, Family, Given, Model, Term
+from partialpool.model.effects import (
+    effect_rank,
+    few_groups_notes,
+    scale_tails,
+    sum_effects,
+)
+from partialpool.numerics import lanes
+from partialpool.numerics.arrays import Floats, Index, Ints, sum_by
+from partialpool.numerics.distributions import Exact, Normal
+from partialpool.numerics.work import CHUNK, chunks, each
+from partialpool.request import Request
+from partialpool.solvers.base import Solution, as_lanes
+from partialpool.spec.priors import Prior, Priors, default
+from partialpool.terms.defaults import scale_prior
+from partialpool.terms.groups import covariances, factor_root
+from partialpool.terms.space import Parameter, Scale, Space
+
+_TINY = 1e-100  # stands for an SD of zero, so that shrinkage has its limit there
+
+
+@dataclass(frozen=True)
+class _State:
+    """At K nodes. `root` is the Cholesky root of the Gram matrix of [x, y], priors included."""
+
+    sigma: Floats
+    roots: list[Floats]
+    solution: Solution
+    root: Floats
+
+    def coefficients(self) -> tuple[Floats, Floats]:
+        """gamma's mean (p, K), and W (p, p, K) with covariance W' W."""
+        inverse = lanes.inverse_triangular(self.root[:-1, :-1])
+        return lanes.transposed_times(inverse, self.root[-1, :-1]), inverse
+
+
+class NormalModel(Family):
+    def __init__(self, request: Request, data: Reduced, prepared: NormalData | None = None) -> None:
+        self.request, self.data = request, data
+        self.known_errors = request.formula.size is not None
+        given = request.priors
+        priors = [given.find(c.name, "coef", "normal coefficient") for c in data.design.fixed]
+        self.integrated = [
+            Parameter(column.name, prior or default("flat"), "coef")
+            for column, prior in zip(data.design.fixed, priors, strict=True)
+        ]
+        self.prepared = prepared = prepared or NormalData.of(data, priors)
+        self.centrings = prepared.centrings
+        usual = scale_prior(prepared.spread)
+        self.noise = (
+            None if self.known_errors else self._noise(given.find("sigma", None, "scale"), usual)
+        )
+        sigma = self.noise.guess if self.noise else 1.0
+        if not prepared.spread:  # every response is the same, and sigma is known
+            usual = scale_prior(sigma)
+        self.blocks = [
+            covariances(
+                data, f, centring, given, usual, centring.spreads, prepared.guess_sds(f, sigma)
+            )
+            for f, centring in enumerate(prepared.centrings)
+        ]
+        self.space = Space(
+            [*(b for blocks in self.blocks for b in blocks), *filter(None, [self.noise])]
+        )
+        self.scales = [
+            [scale for block in blocks for scale in block.scales] for blocks in self.blocks
+        ]
+        self.terms = [
+            Term(f, t, column.name)
+            for f, factor in enumerate(data.factors)
+            for t, column in enumerate(factor.effects.columns)
+        ]
+        self.tails = scale_tails(self.space, self.decay)
+        self.check([[scale.parameters[0] for scale in scales] for scales in self.scales])
+        self.solver = prepared.solver()
+        self.cost, self.batch = self.solver.cost, self.solver.batch if prepared.nested else 1024
+        self.costly_asks = not prepared.nested
+        if self.noise is not None and self.noise.axes:
+            refuse_without_noise(prepared, self.solver, self.noise, self.scales)
+        finest = sigma / math.sqrt(data.size.max())
+        if (
+            finest < 1e-3 * prepared.spread and self.blocks
+        ):  # least squares left too much in y for such precision
+            self.prepared = prepared.shifted(self.coefficient_guess()[0])
+            self.solver = self.prepared.solver()
+        self.stretches = self._stretches()
+
+    def _noise(self, prior: Prior | None, usual: Prior) -> Scale:
+        prior = prior or usual
+        if prior.known == 0:
+            raise InputError("sigma can't be zero: without noise there is nothing to pool.")
+        variances = [w.squares / w.freedom for w in self.prepared.withins if w.freedom > 0]
+        guess = prior.known or math.sqrt(min(variances, default=self.prepared.spread**2 / 2))
+        return Scale(Parameter("sigma", prior), guess or 1.0)
+
+    def coefficient_guess(self) -> tuple[Floats, Floats]:
+        """gamma's mean, and an upper triangular root of its covariance, at the guessed scales."""
+        mean, root = self._state(self.space.decode(self.space.start()[None])[0]).coefficients()
+        return mean[:, 0], root[:, :, 0].T
+
+    def _stretches(self) -> list[float]:
+        """A prior that conflicts with the data makes a second mode, with a large SD or a small one."""
+        guesses = [scale.guess for scales in self.scales for scale in scales if scale.axes]
+        if len(self.space.axes) < 2 or not guesses or not self.request.priors.given:
+            return [1.0]
+        rows = self.prepared.prior_rows
+        conflict = np.abs(rows[:, -1]) / np.linalg.norm(rows[:, :-1], axis=1)
+        return [1.0, 0.02, 5.0 + conflict.max(initial=0)]
+
+    def decay(self, grown: tuple[Scale, ...]) -> float:
+        """Each dimension that growing scales spread over costs a power, unless a flat prior has it."""
+        flat = [i for i, p in enumerate(self.integrated) if p.flat]
+        if any(scale is self.noise for scale in grown):
+            return self.data.rows - len(flat)
+        columns = [
+            (t.factor, t.column) for t in self.terms if self.scales[t.factor][t.column] in grown
+        ]
+        x = self.prepared.columns[:-1] / np.sqrt(self.data.size)
+        whitened = len(flat) == len(x)
+        return effect_rank(self.data, columns, x if whitened else self.data.linear.x[flat])
+
+    def _state(self, theta: Floats, floor: float = 0.0) -> _State:
+        values = self.space.split(theta)
+        sigma = values.pop()[:, 0] if self.noise else np.ones(len(theta))
+        roots: list[Floats] = []
+        for blocks in self.blocks:
+            root = factor_root(blocks, [values.pop(0) for _ in blocks]) / sigma[:, None, None]
+            roots.append(root + floor * np.eye(root.shape[1]) if floor else root)
+        solution = self.solver.solve(roots)
+        rows = self.prepared.prior_rows
+        gram = solution.gram / sigma**2 + (rows.T @ rows)[:, :, None]
+        return _State(sigma, roots, solution, lanes.cholesky(gram))
+
+    def _value(
+        self, root: Floats, log_determinant: Floats, rows: Ints | int, sigma: Floats
+    ) -> Floats:
+        value = -rows * np.log(sigma) - log_determinant / 2 - root[-1, -1] ** 2 / 2
+        if self.request.method != "ml":
+            value -= np.log(np.einsum("aa...->a...", root[:-1, :-1])).sum(axis=0)
+        basis = self.prepared.basis
+        sds = [
+            p.prior.arguments[1] for p in self.integrated if p.prior and p.prior.kind == "normal"
+        ]
+        units = np.log(np.abs(np.diag(basis.transform[basis.free]))).sum() - np.log(sds).sum()
+        return np.asarray(value + self.data.log_constant + units)
+
+    def log_likelihood(self, theta: Floats) -> Floats:
+        def batch(part: slice) -> Floats:
+            state = self._state(theta[part])
+            return self._value(
+                state.root, state.solution.log_determinant, self.data.rows, state.sigma
+            )
+
+        return np.concatenate(each(batch, chunks(len(theta), self.batch), threads=False))
+
+    def log_likelihood_without(self, theta: Floats, factor: int, groups: Ints) -> Floats:
+        rows = self.data.factors[factor].rows[groups]
+        constants = sum_by(self.data.linear.codes[factor], self.data.constants)[groups]
+        if len(self.blocks) == 1:  # take each group's share back out of the sums
+            state, priors = self._state(theta), self.prepared.prior_rows
+            shares, logs = group_shares(self.prepared.projections[0], state.roots[0], groups)
+            sigma = state.sigma[:, None]
+            gram = (state.solution.gram[..., None] - shares) / sigma**2 + (priors.T @ priors)[
+                ..., None, None
+            ]
+            logs = state.solution.log_determinant[:, None] - logs
+            return self._value(lanes.cholesky(gram), logs, self.data.rows - rows, sigma) - constants
+        others, values = copy.copy(self), []
+        log_sigma = np.log(self.space.split(theta)[-1]) if self.noise else 0
+        for group in groups:
+            others.solver = without_group(self.prepared, factor, group).solver()
+            values.append(others.log_likelihood(theta))
+        return np.asarray(np.transpose(values) + rows * log_sigma - constants)
+
+    def given(self, theta: Floats) -> Given:
+        return partial(self._answer, self._state(theta, _TINY))
+
+    def _answer(self, state: _State, asks: Sequence[Ask]) -> list[Answer]:
+        queries, constants = zip(*(self.prepared.internal(ask.linear) for ask in asks), strict=True)
+        gamma, root = state.coefficients()
+        weights = np.vstack([gamma, -np.ones(len(state.sigma))])[:, :, None]
+        answers = []
+        replies = state.solution.reply(queries)
+        for ask, query, constant, reply in zip(asks, queries, constants, replies, strict=True):
+            if ask.quantity == "sigma":
+                answers.append(Answer(Exact(state.sigma[:, None] + np.zeros(len(query)))))
+                continue
+            mean = lanes.dot(reply.loadings, weights) + constant
+            variance = state.sigma[:, None] ** 2 * (
+                reply.variance + (ask.quantity == "observation") / ask.linear.size
+            )
+            # ml plugs the coefficients in; their own rows still get a standard error.
+            if self.request.method != "ml" or not any(z.any() for z in query.z):
+                spread = _spread(root, reply.loadings[:-1])
+                variance = variance + lanes.dot(spread, spread)
+            shrinkage = None
+            if ask.factor is not None:
+                prior = lanes.transposed_times(
+                    as_lanes(state.roots[ask.factor]), query.z[ask.factor][:, None]
+                )
+                shrinkage = np.minimum(reply.local[ask.factor] / lanes.dot(prior, prior), 1)
+            answers.append(Answer(Normal(mean, np.broadcast_to(variance, mean.shape)), shrinkage))
+        return answers
+
+    def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
+        state = self._state(theta)
+        gamma, root = state.coefficients()
+        if self.request.method != "ml":
+            gamma = gamma + lanes.transposed_times(root, rng.standard_normal(gamma.shape))
+        weights = np.vstack([gamma, -np.ones(len(theta))])
+        queries, constants = zip(*(self.prepared.internal(ask.linear) for ask in asks), strict=True)
+        effects = sum_effects(
+            queries,
+            [root * state.sigma[:, None, None] for root in state.roots],
+            lambda wanted: state.solution.draw(weights, state.sigma, wanted, rng),
+            rng.standard_normal,
+        )
+        values = [
+            gamma.T @ q.x + c + b for q, c, b in zip(queries, constants, effects, strict=True)
+        ]
+        return [
+            0 * v + state.sigma[:, None] if a.quantity == "sigma" else v
+            for a, v in zip(asks, values, strict=True)
+        ]
+
+    def traits(self, term: Term) -> list[Floats]:
+        part, t = self.prepared.projections[term.factor], term.column
+        return [part.r[t, t], part.c[t, -1], part.c[t, -1] / (np.abs(part.r[t, t]) + _TINY)]
+
+    def raw(self, term: Term, theta: Floats) -> Floats:
+        unpooled = NormalUnpooled(self.request, self.prepared, term.factor, self.noise, self.terms)
+        parts = chunks(len(self.data.factors[term.factor]), CHUNK)
+        return np.concatenate(
+            each(lambda part: unpooled.estimate(self.ask(term, part).linear)[0], parts)
+        )
+
+    def unpooled(self, factor: int) -> Model:
+        return NormalUnpooled(self.request, self.prepared, factor, self.noise, self.terms)
+
+    def complete(self) -> Model:
+        priors = {p.name: p.prior for p in self.integrated if p.prior}
+        prepared = None
+        if INTERCEPT in priors and priors[INTERCEPT].known is not None:
+            del priors[INTERCEPT]
+        else:
+            prepared = self.prepared.without_groups()
+        if self.noise and not self.noise.prior.default:
+            priors["sigma"] = self.noise.prior
+        request = replace(self.request, priors=Priors().replacing(priors), method="bayes")
+        return _Complete(request, self, prepared)
+
+    def james_stein(self) -> Floats:
+        prepared, scales = self.prepared, [s for scales in self.scales for s in scales]
+        if len(scales) != 1 or not scales[0].axes or self.terms[0].name != INTERCEPT:
+            raise InputError(
+                "james-stein needs one varying intercept with an unknown SD. Use 'reml'."
+            )
+        part, within = prepared.projections[0], prepared.withins[0]
+        precision, columns = part.r[0, 0] ** 2, part.c[0]
+        if np.ptp(precision) > 1e-6 * precision[0] or len(within.root):
+            raise InputError(
+                "james-stein needs the same error in every group, and covariates of the group only. "
+                "These data differ; use method='reml', its counterpart for them."
+            )
+        freedom = len(precision) - (len(columns) - 1) - 2
+        if freedom < 1:
+            raise InputError(
+                f"james-stein needs at least {len(columns) + 2} groups. Use method='bayes'."
+            )
+        sigma = self.noise.guess if self.noise else 1.0
+        left = columns[-1] - np.linalg.lstsq(columns[:-1].T, columns[-1])[0] @ columns[:-1]
+        tau = math.sqrt(max(left @ left / freedom - sigma**2, 0) / precision[0])
+        return np.array([[tau, sigma] if self.noise else [tau]])
+
+    def notes(self, theta: Floats) -> list[str]:
+        return [
+            *few_groups_notes(self.data, self.scales, self.request.method),
+            *error_notes(self.data),
+        ]
+
+
+def _spread(root: Floats, loadings: Floats) -> Floats:
+    """W (p, p, K) times loadings (p, K, M)."""
+    if len(root) < 4:
+        return lanes.times(root[..., None], loadings)
+    return (root.transpose(2, 0, 1) @ loadings.swapaxes(0, 1)).swapaxes(0, 1)
+
+
+class _Complete(NormalModel):
+    """A plain regression that answers for the groups of the full model."""
+
+    def __init__(self, request: Request, full: NormalModel, prepared: NormalData | None) -> None:
+        super().__init__(
+            request, prepared.data if prepared else full.data.without_groups(), prepared
+        )
+        self.full, self.terms = full, full.terms
+
+    def groups(self, term: Term) -> int:
+        return self.full.groups(term)
+
+    def ask(self, term: Term, groups: Index = slice(None)) -> Ask:
+        return replace(self.full.ask(term, groups), factor=None)
+
+    def traits(self, term: Term) -> list[Floats]:
+        return []  # the groups' own data play no part
+
+    def alike(self, term: Term) -> tuple[Ints, Ints] | None:
+        return self.full.data.same_covariates(term.factor)

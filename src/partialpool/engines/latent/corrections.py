@@ -1,0 +1,149 @@
+"""What the sites leave out of the evidence and the means: a group's rows depart from them together.
+
+Each group has one direction, its mean eta. Its rows' excesses are integrated along that, and for
+the rows of an inner group this replaces what the enclosing group's direction gave.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from partialpool.engines.latent.shapes import (
+    GRID,
+    SERIES,
+    SERIES_DERIVATIVES,
+    Sums,
+    Witnesses,
+    added_by,
+    is_close,
+    log_excess,
+    log_series,
+    spreads,
+    tilted,
+)
+from partialpool.engines.latent.sites import Approximation, Rows
+from partialpool.numerics.arrays import Bools, Floats, Ints, sum_by
+from partialpool.numerics.compiled import kernel
+from partialpool.solvers.sparse import SparseSolver
+
+
+@dataclass(frozen=True)
+class Level:
+    """The groups of one factor, or all the data as one group."""
+
+    codes: Ints
+    groups: int
+    inner: Sequence["Level"]  # those that lie directly within it
+
+
+@kernel
+def _along(
+    sums: Sums, sds: Floats, codes: Ints, cliques: Floats, row_sds: Floats, hermites: Floats
+) -> tuple[Floats, Floats, Bools]:
+    """Each row's correlation with its group's direction (K, R); its series, unless it is close."""
+    rho, close = np.empty(row_sds.shape), np.empty(row_sds.shape, np.bool_)
+    series, slots = np.empty((3, *row_sds.shape)), sums.z.shape[2]
+    for k, r in np.ndindex(rho.shape):
+        g, covariance = codes[r], 0.0
+        for s in range(slots):
+            covariance += cliques[k, r, s] * sums.z[k, g, s]
+        for i in range(sums.x.shape[1]):
+            covariance += cliques[k, r, slots + i] * sums.x[g, i]
+        rho[k, r] = covariance / np.maximum(sds[k, g] * row_sds[k, r], abs(covariance))
+        own = log_series(hermites[k, 2, r], hermites[k, 3, r], rho[k, r])
+        close[k, r] = is_close(own, abs(rho[k, r]) * row_sds[k, r], 1.0)
+        for n in range(3):
+            series[n, k, r] = 0.0 if close[k, r] else own[n]
+    return rho, series, close
+
+
+def _integrate(
+    at: Approximation,
+    level: Level,
+    rho: Floats,
+    series: Floats,
+    close: Ints,
+    logs: Floats,
+    derivatives: Floats | None,
+) -> tuple[Floats, Floats | None]:
+    """The log of the groups' integrals (K,); and its derivative in each row's eta (K, R)."""
+    count = len(rho) * level.groups
+    owners = (np.arange(len(rho))[:, None] * level.groups + level.codes).ravel()
+    tilts = np.column_stack([sum_by(owners, terms.ravel(), count) for terms in series]) @ SERIES
+    if len(close):
+        tilts += added_by(owners[close], count, logs)
+    masses = np.exp(tilted(tilts))
+    totals = masses.sum(axis=1)
+    # The series lacks its constant, which gives each row's excess a mean of 1.
+    squares = np.einsum("nkr,nkr,n->k", series[1:], series[1:], [1 / 12, 1 / 48])
+    value = np.log(totals).reshape(len(rho), -1).sum(axis=1) - squares
+    if derivatives is None:
+        return value, None
+    masses /= totals[:, None]
+    means = (SERIES_DERIVATIVES @ masses.T)[:, owners].reshape(series.shape)
+    scores = np.einsum("nkr,nkr->kr", series, means) / (
+        np.where(rho == 0, 1, rho) * np.sqrt(at.variances)
+    )
+    scores.ravel()[close] = np.einsum("ng,gn->n", masses[owners[close]], derivatives)
+    return value, scores
+
+
+def correct(
+    data: Rows,
+    solver: SparseSolver,
+    at: Approximation,
+    levels: Sequence[tuple[Level, Sums]],
+    with_scores: bool,
+) -> tuple[Floats, Floats]:
+    """The change in the log evidence (K,), and `with_scores` its derivative in each row's eta (K, R).
+
+    The covariance times those derivatives is the change in the means, by Stein's lemma.
+    """
+    sds, hermites = np.sqrt(at.variances), at.hermites * (at.precision > 0)[:, None]
+    change, scores = np.zeros(len(sds)), at.hermites[:, 0] / sds * (at.variances > 1e-100)
+    for level, sums in levels:
+        own = np.sqrt(spreads(solver.pattern, at.factors, at.dense, sums)[0])
+        own[:, np.bincount(level.codes) == 1] = np.inf  # a lone row's site is exact already
+        rho, series, is_near = _along(sums, own, level.codes, at.cliques, sds, hermites)
+        close = np.flatnonzero(is_near)
+        logs: Floats = np.zeros((len(GRID), 0))
+        derivatives = logs
+        if len(close):
+            nodes, rows = np.divmod(close, sds.shape[1])
+            logs, derivatives = log_excess(data, at, nodes, rows, rho.ravel()[close], with_scores)
+        for sign, part in [(1, level), *((-1, inner) for inner in level.inner)]:
+            value, own_scores = _integrate(
+                at, part, rho, series, close, logs, derivatives if with_scores else None
+            )
+            change += sign * value
+            scores = scores if own_scores is None else scores + sign * own_scores
+    return change, scores
+
+
+def pair_error(witnesses: Witnesses, at: Approximation, coefficients: Floats) -> float:
+    """The most that a coefficient's 97.5% point owes to two rows together, in SDs, at one node.
+
+    A shape takes the rows as independent given the sum. They are not if they share another skewed
+    coefficient, and this is the first term that is so left out.
+    """
+    own = slice(witnesses.starts[-2], None)
+    rows, root = witnesses.rows[own], np.linalg.cholesky(at.shared[0])
+    shared = at.cliques[0, rows, at.z.shape[2] :] / np.sqrt(at.variances[0, rows, None])
+    loadings, skews = (
+        np.linalg.solve(root, shared.T),
+        at.hermites[0, 2, rows] * witnesses.weights[own],
+    )
+    directions = coefficients @ root
+    rho = directions @ loadings / (np.linalg.norm(directions, axis=1, keepdims=True) + 1e-300)
+    between = loadings.T @ loadings
+    # A row that stands for several has pairs with those, but none with itself.
+    np.fill_diagonal(pairs := np.ones(between.shape), 1 - 1 / witnesses.weights[own])
+
+    def form(power: int, degree: int) -> Floats:
+        left = skews * rho**power
+        return np.asarray((left @ (pairs * between**degree) * left).sum(axis=1))
+
+    along = form(3, 0)
+    variance, tails = form(1, 2) - 2 * form(2, 1) + along, form(2, 1) - along
+    return float(np.max(np.abs(variance) / 2 + 1.25 * np.abs(tails), initial=0))

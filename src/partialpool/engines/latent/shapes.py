@@ -1,0 +1,334 @@
+"""The shape of a sum s of coefficients and effects, beyond its normal approximation.
+
+With z the standard score of s, its density is the normal one times each row's mean excess given z
+(Cseke and Heskes, 2011). A row whose eta hardly moves with z adds a few terms of a Hermite series.
+The others, its close rows, are integrated.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.polynomial.hermite_e import hermevander
+from scipy import sparse
+
+from partialpool.engines.latent.sites import Approximation, Rows, rules
+from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.compiled import helper, kernel
+from partialpool.numerics.work import CHUNK, chunks
+from partialpool.solvers.sparse import Pattern, SparseSolver
+
+STEP, STRETCH = 0.45, 2.4
+_EVEN = np.arange(-10, 11) * STEP
+GRID = STRETCH * np.sinh(_EVEN / STRETCH)  # of z
+LOG_NORMAL = -(GRID**2) / 2 + np.log(np.cosh(_EVEN / STRETCH) * STEP / math.sqrt(2 * math.pi))
+_NEAR = np.clip(GRID, -3.5, 3.5)  # beyond which the series goes on as a line
+_HERMITE = hermevander(_NEAR, 4).T / np.array([1, 1, 2, 6, 24])[:, None]
+SERIES = _HERMITE[2:] + _HERMITE[1:4] * (GRID - _NEAR)  # He_n / n!, for n = 2, 3, 4
+SERIES_DERIVATIVES = _HERMITE[1:4]
+_FAINT = 1e-3
+
+
+@helper
+def log_series(third: Any, fourth: Any, rho: Any) -> tuple[float, float, float]:
+    """The SERIES of the log of a row's mean excess given z, from the excess's own Hermite means."""
+    skew = third * rho * rho * rho
+    return -skew * skew / 2, skew, fourth * (rho * rho) ** 2 - 3 * skew * skew
+
+
+@helper
+def is_close(series: tuple[float, float, float], reach: Any, weight: float) -> bool:
+    """Whether the series ends too soon. `reach` is how far the row's eta moves with z."""
+    strength = weight * (abs(series[1]) + abs(series[2]))
+    return strength > (_FAINT if reach > 1 else 0.15 if reach > 0.55 else math.inf)
+
+
+class Witnesses(NamedTuple):
+    """For each group of each factor in the solver's order, and then for all the data as one group:
+    a few weighted rows that stand for its rows."""
+
+    firsts: Ints  # each factor's first group
+    starts: Ints  # each group's first row
+    rows: Ints
+    weights: Floats
+    slots: Ints  # each factor's first slot
+    widths: Ints
+    lowest: Ints  # each factor's first slot that is not yet eliminated when its turn comes
+    bases: Ints  # each factor's first unknown
+
+    @classmethod
+    def of(cls, solver: SparseSolver, codes: Sequence[Ints], at: Approximation) -> "Witnesses":
+        """By systematic sampling, in proportion to the skew that a row can lend."""
+        third, fourth = at.hermites[0, 2:]
+        strength, count = np.abs(third) + np.abs(fourth) + 1e-300, len(third)
+        shared = at.cliques[0, :, solver.pattern.columns.shape[1] :]
+        explained = (
+            np.einsum("rp,pr->r", shared, np.linalg.solve(at.shared[0], shared.T)) / at.variances[0]
+        )
+        levels = [(codes[f], strength, 64) for f in solver.order]
+        levels.append((np.zeros(count, dtype=np.int64), strength * explained**1.5 + 1e-300, 256))
+        by_skew, rows, weights, sizes = np.argsort(third), [], [], []
+        for own, importance, most in levels:
+            order = by_skew[np.argsort(own[by_skew], kind="stable")]
+            chance = np.minimum(most * importance / np.bincount(own, importance)[own], 1)
+            chance = np.where(np.bincount(own)[own] <= most, 1, chance)[order]
+            kept = (np.diff(np.floor(np.cumsum(chance) + 0.5), prepend=0) > 0) | (chance == 1)
+            rows.append(order[kept])
+            weights.append(1 / chance[kept])
+            sizes.append(np.bincount(own[order[kept]], minlength=own.max() + 1))
+        widths = np.array([solver.widths[f] for f in solver.order], dtype=np.int64)
+        slots = np.cumsum(widths) - widths
+        return cls(
+            np.cumsum([0, *map(len, sizes)]),
+            np.append(0, np.cumsum(np.concatenate(sizes))),
+            np.concatenate(rows),
+            np.concatenate(weights),
+            slots,
+            widths,
+            np.minimum(slots, widths[: len(solver.chain)].sum()),
+            np.array([solver.firsts[f] for f in solver.order], dtype=np.int64),
+        )
+
+
+class Sums(NamedTuple):
+    """M sums at K nodes, in the solver's terms."""
+
+    columns: Ints  # (M, Q); -1 for a new group
+    z: Floats  # (K, M, Q)
+    x: Floats  # (M, p)
+
+
+@helper
+def _load(sums: Sums, k: Any, m: Any, work: Floats) -> None:
+    for s in range(sums.columns.shape[1]):
+        if sums.columns[m, s] >= 0:
+            work[sums.columns[m, s]] = sums.z[k, m, s]
+    for i in range(sums.x.shape[1]):
+        work[len(work) - sums.x.shape[1] + i] = sums.x[m, i]
+
+
+@helper
+def _carry(pattern: Pattern, factors: Floats, c: Any, work: Floats) -> float:
+    """Replaces a sparse unknown by its mean given the later ones. Gives the variance so removed."""
+    if not 0 <= c < pattern.sparse or work[c] == 0:
+        return 0.0
+    loading, work[c] = work[c], 0.0
+    for i in range(pattern.starts[c] + 1, pattern.starts[c + 1]):
+        work[pattern.below[i]] -= factors[i] * loading
+    return float(loading * loading / factors[pattern.starts[c]])
+
+
+@helper
+def _unload(
+    pattern: Pattern, sums: Sums, m: Any, work: Floats, places: Ints, values: Floats
+) -> int:
+    """Moves what is left in `work`, all of it dense, to a short list."""
+    count, unknowns = 0, len(work)
+    for s in range(sums.columns.shape[1] + sums.x.shape[1]):
+        c = (
+            sums.columns[m, s]
+            if s < sums.columns.shape[1]
+            else unknowns - 1 - (s - sums.columns.shape[1])
+        )
+        first, end = (
+            (pattern.starts[c], pattern.starts[c + 1]) if 0 <= c < pattern.sparse else (0, 1)
+        )
+        for i in range(first, end if c >= 0 else 0):
+            e = pattern.below[i] if c < pattern.sparse else c
+            if work[e] != 0:
+                places[count], values[count], work[e] = e - pattern.sparse, work[e], 0.0
+                count += 1
+    return count
+
+
+@kernel
+def spreads(pattern: Pattern, factors: Floats, dense: Floats, sums: Sums) -> tuple[Floats, Floats]:
+    """Variances (K, M), and covariances with the coefficients (K, M, p)."""
+    p, size = sums.x.shape[1], pattern.dense
+    variances, shared = np.zeros(sums.z.shape[:2]), np.zeros((*sums.z.shape[:2], p))
+    work, places, values = np.zeros(len(pattern.diagonal)), np.empty(size, np.int64), np.empty(size)
+    for k, m in np.ndindex(variances.shape):
+        _load(sums, k, m, work)
+        variance = 0.0
+        for s in range(sums.columns.shape[1]):
+            c = sums.columns[m, s]
+            variance += sums.z[k, m, s] ** 2 if c < 0 else _carry(pattern, factors[k], c, work)
+        count = _unload(pattern, sums, m, work, places, values)
+        for a in range(count):
+            total = 0.0
+            for b in range(count):
+                total += (
+                    values[b]
+                    * dense[k, min(places[a], places[b]) * size + max(places[a], places[b])]
+                )
+            variance += values[a] * total
+            for i in range(p):
+                j = size - p + i
+                shared[k, m, i] += (
+                    values[a] * dense[k, min(places[a], j) * size + max(places[a], j)]
+                )
+        variances[k, m] = max(variance, 1e-200)
+    return variances, shared
+
+
+@kernel
+def _correlate(
+    pattern: Pattern,
+    witnesses: Witnesses,
+    factors: Floats,
+    cliques: Floats,
+    row_sds: Floats,
+    hermites: Floats,
+    sums: Sums,
+    sds: Floats,
+    regressions: Floats,
+    close: Floats,
+) -> tuple[Floats, int]:
+    """The series' coefficients (K, M, 3), and the count of close rows, which go into `close`.
+
+    It takes the rows of each group that the sum names, from the inside out, and last all others.
+    Given that group's effects and the later unknowns, they are independent of the sum.
+    """
+    series, found = np.zeros((*sds.shape, 3)), 0
+    levels, slots, p = len(witnesses.slots), sums.columns.shape[1], sums.x.shape[1]
+    work, places, values = (
+        np.zeros(len(pattern.diagonal)),
+        np.empty(pattern.dense, np.int64),
+        np.empty(pattern.dense),
+    )
+    visited = np.empty(levels + 1, np.int64)
+    for k, m in np.ndindex(sds.shape):
+        _load(sums, k, m, work)
+        for level in range(levels + 1):
+            group, lowest, loadings, visited[level] = 0, slots, regressions[k, m], -1
+            if level < levels:
+                slot, width = witnesses.slots[level], witnesses.widths[level]
+                c = sums.columns[m, slot]
+                if c < 0 or not work[c : c + width].any():
+                    continue
+                group, visited[level] = (c - witnesses.bases[level]) // width, c
+                lowest, loadings = witnesses.lowest[level], work[len(work) - p :]
+            elif not loadings.any():
+                continue
+            group += witnesses.firsts[level]
+            for i in range(witnesses.starts[group], witnesses.starts[group + 1]):
+                r, fresh, covariance = witnesses.rows[i], True, 0.0
+                for inner in range(level):
+                    fresh &= pattern.columns[r, witnesses.slots[inner]] != visited[inner]
+                for s in range(lowest, slots):
+                    covariance += work[pattern.columns[r, s]] * cliques[k, r, s]
+                for j in range(p):
+                    covariance += loadings[j] * cliques[k, r, slots + j]
+                rho = fresh * min(max(covariance / (sds[k, m] * row_sds[k, r]), -1.0), 1.0)
+                own = log_series(hermites[k, 2, r], hermites[k, 3, r], rho)
+                if is_close(own, abs(rho) * row_sds[k, r], witnesses.weights[i]):
+                    if found < close.shape[1]:
+                        close[0, found], close[1, found] = k * sds.shape[1] + m, r
+                        close[2, found], close[3, found] = rho, witnesses.weights[i]
+                    found += 1
+                else:
+                    for n in range(3):
+                        series[k, m, n] += witnesses.weights[i] * own[n]
+            if level < levels:
+                for t in range(width):
+                    _carry(pattern, factors[k], c + t, work)
+        _unload(pattern, sums, m, work, places, values)
+    return series, found
+
+
+def log_excess(
+    data: Rows, at: Approximation, nodes: Ints, rows: Ints, rho: Floats, with_scores: bool = False
+) -> tuple[Floats, Floats]:
+    """(GRID, n): the log of these rows' mean excess given z; and its score in their eta."""
+    logs, derivatives = np.empty((2, len(GRID), len(rows)))
+    sds = np.sqrt(at.variances[nodes, rows])
+    rest = sds * np.sqrt(1 - rho**2)
+    for places, points, weights in rules(rest, light=True):
+        for part in chunks(len(places), CHUNK / (len(GRID) * len(points))):
+            i = places[part]
+            own = nodes[i], rows[i]
+            precision, eta = at.precision[own], at.etas[own]
+            away = GRID[:, None] * (rho[i] * sds[i]) + points[:, None, None] * rest[i]
+            score, fallen = at.shift[own] - precision * eta, precision * away
+            ratios = data.log_density(eta + away, rows[i]) - (score - fallen / 2) * away
+            top = ratios.max(axis=0)
+            shares = np.exp(ratios - top) * weights[:, None, None]
+            total = shares.sum(axis=0)
+            logs[:, i] = top + np.log(total) - at.log_scales[own]
+            if with_scores:
+                scores = data.derivatives(eta + away, rows[i])[0] + fallen
+                derivatives[:, i] = np.einsum("ngr,ngr->gr", shares, scores) / total - score
+    return logs, derivatives
+
+
+def added_by(owners: Ints, count: int, values: Floats, weights: Floats | None = None) -> Floats:
+    """(count, GRID), from values (GRID, n)."""
+    weights = np.ones(len(owners)) if weights is None else weights
+    members = sparse.csc_array((weights, owners, np.arange(len(owners) + 1)), (count, len(owners)))
+    return np.asarray(members @ values.T)
+
+
+def tilted(tilts: Floats) -> Floats:
+    """Log masses on GRID. Rows that stand for others could overstate a far tail, so it is capped."""
+    return np.asarray(
+        np.minimum(tilts, 0.46 * GRID**2 + 1.5 + tilts[..., [len(GRID) // 2]].clip(0)) + LOG_NORMAL
+    )
+
+
+@dataclass(frozen=True)
+class Tilts:
+    """Of M sums at K nodes, flat."""
+
+    series: Floats  # (K M, 3)
+    strong: Ints  # those that need the grid
+    log_masses: Floats  # (strong, GRID)
+
+
+def tilts_of(
+    data: Rows,
+    solver: SparseSolver,
+    witnesses: Witnesses,
+    at: Approximation,
+    sums: Sums,
+    sds: Floats,
+    shared: Floats,
+) -> Tilts:
+    regressions = shared @ np.linalg.inv(at.shared)
+    # Most sums owe next to nothing to the rows outside their groups.
+    explained = np.einsum("kmp,kmp->km", regressions, shared) / sds**2
+    rows = slice(witnesses.starts[-2], None)
+    own = witnesses.rows[rows]
+    fixed = at.cliques[:, own, sums.columns.shape[1] :]
+    theirs = (
+        np.einsum("krp,krp->kr", fixed @ np.linalg.inv(at.shared), fixed) / at.variances[:, own]
+    )
+    most = (
+        np.abs(at.hermites[:, 2:, own]).sum(axis=1) * np.abs(theirs) ** 1.5
+    ) @ witnesses.weights[rows]
+    regressions *= (np.abs(explained) ** 1.5 * most[:, None] > 3 * _FAINT)[..., None]
+    close, count = np.empty((4, 0)), 4 * sds.size
+    while count > close.shape[1]:
+        close = np.empty((4, count))
+        series, count = _correlate(
+            solver.pattern,
+            witnesses,
+            at.factors,
+            at.cliques,
+            np.sqrt(at.variances),
+            at.hermites,
+            sums,
+            sds,
+            regressions,
+            close,
+        )
+    series, (owners, rows_close) = series.reshape(-1, 3), close[:2, :count].astype(np.int64)
+    needed = np.abs(series).sum(axis=1) > 0.25
+    needed[owners] = True
+    strong = np.flatnonzero(needed)
+    tilts = series[strong] @ SERIES
+    if count:
+        logs = log_excess(data, at, owners // sds.shape[1], rows_close, close[2, :count])[0]
+        tilts += added_by((np.cumsum(needed) - 1)[owners], len(strong), logs, close[3, :count])
+    return Tilts(series, strong, tilted(tilts))

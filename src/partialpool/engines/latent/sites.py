@@ -1,0 +1,226 @@
+"""Expectation propagation (Minka, 2001): a normal site exp(shift eta - precision eta^2 / 2) stands
+in for each row, set so that swapping it for the row's true density changes no mean or variance.
+
+The ratio of the two, scaled to a mean of 1 under the row's normal marginal, is the row's excess.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from functools import cache
+from typing import Any, Self
+
+import numpy as np
+from numpy.polynomial.hermite_e import hermegauss, hermevander
+
+from partialpool.likelihoods.base import Likelihood
+from partialpool.numerics.arrays import Floats, Index, Ints
+from partialpool.numerics.work import CHUNK, chunks
+from partialpool.solvers.sparse import Gaussian, SparseSolver
+from partialpool.spec.priors import Prior
+
+_SWEEPS = 60
+_STILL = 0.025  # a move, in SDs, that is not worth another sweep
+# Gauss-Hermite rules, by the largest SD of eta that each serves; beyond them, equal steps.
+_ORDERS = {0.2: 5, 0.45: 6, 0.7: 9, 1.0: 14, 1.4: 22}
+_LIGHT_ORDERS = {0.35: 3, 0.8: 5, 1.4: 9}  # where only the integral itself is wanted
+
+
+@cache
+def _rule(kind: int, light: bool) -> tuple[Floats, Floats]:
+    orders = list((_LIGHT_ORDERS if light else _ORDERS).values())
+    if kind < len(orders):
+        nodes, weights = hermegauss(orders[kind])
+    else:
+        reach, step = (5, 0.75) if light else (7, 0.5)
+        step /= 2 ** ((kind - len(orders)) / 2)
+        nodes = np.arange(-(reach // step), reach // step + 1) * step
+        weights = np.exp(-(nodes**2) / 2)
+    return nodes, weights / weights.sum()
+
+
+def rules(sds: Floats, light: bool = False) -> Iterator[tuple[Ints, Floats, Floats]]:
+    """The places among `sds` that share a rule for a standard normal, its nodes and its weights."""
+    limits = [*(_LIGHT_ORDERS if light else _ORDERS), *2 ** np.arange(1, 5.5, 0.5)]
+    kinds = np.searchsorted(limits, sds)
+    for kind in np.flatnonzero(np.bincount(kinds)):
+        yield np.flatnonzero(kinds == kind), *_rule(int(kind), light)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The data's rows, and then one for each prior on a coefficient that is not normal."""
+
+    likelihood: Likelihood
+    y: Floats
+    size: Floats
+    offset: Floats
+    priors: Sequence[Prior]
+
+    def log_density(self, eta: Floats, rows: Any, present: Floats | None = None) -> Floats:
+        """eta is (..., rows), without the offset. `present` (R, ...) is zero for a row left out."""
+        eta = eta + self.offset[rows]
+        found = self.likelihood.log_density(self.y[rows], self.size[rows], eta)
+        for i, prior in enumerate(self.priors, len(self.y) - len(self.priors)):
+            own = np.arange(len(self.y))[rows] == i
+            found[..., own] = prior.log_density(eta[..., own])
+        return found if present is None else found * present
+
+    def derivatives(self, eta: Floats, rows: Any = slice(None)) -> tuple[Floats, Floats]:
+        """A prior's score comes from a difference; it has the information of its own scale."""
+        eta = eta + self.offset[rows]
+        score, information = self.likelihood.derivatives(self.y[rows], self.size[rows], eta)
+        for i, prior in enumerate(self.priors, len(self.y) - len(self.priors)):
+            own, scale = np.arange(len(self.y))[rows] == i, prior.arguments[-1]
+            up, down = (prior.log_density(eta[..., own] + h * scale) for h in (1e-5, -1e-5))
+            score[..., own] = (up - down) / (2e-5 * scale)
+            information[..., own] = 1 / (scale**2 + (eta[..., own] - prior.typical) ** 2)
+        return score, information
+
+
+@dataclass(frozen=True)
+class NormalPrior:
+    """On the coefficients: its log density is constant + shift' gamma - gamma' precision gamma / 2."""
+
+    precision: Floats
+    shift: Floats
+    constant: float
+
+
+@dataclass(frozen=True)
+class Approximation(Gaussian):
+    """The normal posterior that some sites imply, and how each row departs from it."""
+
+    precision: Floats  # (K, R), of the sites
+    shift: Floats
+    means: Floats  # (K, unknowns)
+    etas: Floats  # (K, R)
+    log_scales: Floats  # (K, R): the log mean of the density over the site, with the site 1 at eta
+    hermites: Floats  # (K, 4, R): the means of the excess times He_1 to He_4
+    log_evidence: Floats  # (K,)
+
+    def take(self, nodes: Index) -> Self:
+        return type(self)(*(getattr(self, f.name)[nodes] for f in fields(self)))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        names = [f.name for f in fields(cls)]
+        return (
+            parts[0]
+            if len(parts) == 1
+            else cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
+        )
+
+
+@dataclass(frozen=True)
+class Propagation:
+    rows: Rows
+    prior: NormalPrior
+    solver: SparseSolver
+    plugged: bool  # whether the coefficients are maximised over, not integrated out
+
+    def _log_prior(self, means: Floats) -> Floats:
+        effects, gamma = means[:, : self.solver.effects], means[:, self.solver.effects :]
+        own = np.einsum("kp,kp->k", gamma, self.prior.shift - gamma @ self.prior.precision / 2)
+        return np.asarray(own - np.einsum("ke,ke->k", effects, effects) / 2 + self.prior.constant)
+
+    def laplace(self, z: Floats, gamma: Floats) -> tuple[Floats, Floats]:
+        """Sites (1, R) at the mode, by Newton's method from these coefficients."""
+        means = np.append(np.zeros(self.solver.effects), gamma)[None]
+        etas, value = (self.solver.pattern.x @ gamma)[None], -math.inf
+        for _ in range(_SWEEPS):
+            score, precision = self.rows.derivatives(etas)
+            shift, before = score + precision * etas, value
+            gaussian = self.solver.solve(z, precision, self.prior.precision, self.plugged)
+            target, ahead = self.solver.mean(gaussian, shift, self.prior.shift)
+            first = min(1, 4 / (np.abs(ahead - etas).max() + 1e-300)) if math.isinf(before) else 1
+            for step in first * 0.5 ** np.arange(30):
+                trial = means + step * (target - means), etas + step * (ahead - etas)
+                value = (
+                    self._log_prior(trial[0])[0]
+                    + self.rows.log_density(trial[1], slice(None)).sum()
+                )
+                if value >= before - 1e-9 * abs(before):
+                    break
+            means, etas = trial
+            if step == 1 and value - before < 0.5:
+                break
+        score, precision = self.rows.derivatives(etas)
+        return precision, score + precision * etas
+
+    def at(
+        self, z: Floats, precision: Floats, shift: Floats, present: Floats | None
+    ) -> Approximation:
+        gaussian = self.solver.solve(z, precision, self.prior.precision, self.plugged)
+        means, etas = self.solver.mean(gaussian, shift, self.prior.shift)
+        sds, scores = np.sqrt(gaussian.variances), shift - precision * etas
+        log_scales, hermites = np.empty(etas.shape), np.empty((len(etas), 4, etas.shape[1]))
+        for places, nodes, weights in rules(np.nan_to_num(sds.max(axis=0))):
+            sums, powers = hermevander(nodes, 4).T * weights, np.array([-nodes, nodes**2 / 2]).T
+            for part in chunks(len(places), CHUNK / (len(nodes) * len(etas))):
+                rows = part if len(places) == etas.shape[1] else places[part]
+                sd, mean = sds[:, rows], etas[:, rows]
+                logs = self.rows.log_density(
+                    mean + nodes[:, None, None] * sd,
+                    rows,
+                    None if present is None else present[:, rows],
+                ).reshape(len(nodes), -1)
+                logs += powers @ np.array(
+                    [scores[:, rows] * sd, precision[:, rows] * sd**2]
+                ).reshape(2, -1)
+                top = logs.max(axis=0)
+                logs -= top
+                found = sums @ np.exp(logs, out=logs)
+                log_scales[:, rows] = (top + np.log(found[0])).reshape(sd.shape)
+                hermites[:, :, rows] = (found[1:] / found[0]).reshape(4, *sd.shape).swapaxes(0, 1)
+        integrated = 0 if self.plugged else len(self.prior.shift)
+        log_evidence = self._log_prior(means) + log_scales.sum(axis=1)
+        log_evidence += (integrated * math.log(2 * math.pi) - gaussian.log_determinant) / 2
+        return Approximation(
+            **vars(gaussian),
+            precision=precision,
+            shift=shift,
+            means=means,
+            etas=etas,
+            log_scales=log_scales,
+            hermites=hermites,
+            log_evidence=log_evidence,
+        )
+
+    def _update(self, now: Approximation) -> tuple[Floats, Floats, Floats]:
+        """The changes to the sites' precisions and shifts, and how far they would move, in SDs."""
+        first, second, sds = now.hermites[:, 0], now.hermites[:, 1], np.sqrt(now.variances)
+        ratios, known = np.clip(1 + second - first**2, 0.1, 10), now.variances > 1e-100
+        # A negative precision would break the solver, so there only the mean is matched.
+        change: Floats = np.maximum((1 / ratios - 1) * known / now.variances, -now.precision)
+        score = known * first * (1 / sds + change * sds)
+        # Many small changes can add up in a shared effect, which takes a solve to see.
+        moves = self.solver.mean(now, score, 0 * self.prior.shift)[1]
+        spread = np.abs(change) * now.variances
+        drift = np.einsum("kr,kr->k", np.abs(change), now.variances) / self.solver.unknowns
+        missed = np.abs(np.einsum("kr,kr->k", score, moves)) + (spread * spread).sum(axis=1)
+        far = np.maximum(np.abs(moves) / sds, spread).max(axis=1)
+        return change, score + change * now.etas, np.max([far, drift, np.sqrt(missed) / 2], axis=0)
+
+    def settle(
+        self, z: Floats, precision: Floats, shift: Floats, present: Floats | None = None
+    ) -> Approximation:
+        """Updates all sites at once until they hold still."""
+        done: list[tuple[Ints, Approximation]] = []
+        active, damping, last = np.arange(len(z)), np.ones((len(z), 1)), np.full(len(z), np.inf)
+        for sweep in range(_SWEEPS):
+            now = self.at(z[active], precision, shift, None if present is None else present[active])
+            change, move, far = self._update(now)
+            going = far > _STILL
+            if not going.any() or sweep == _SWEEPS - 1:
+                break
+            damping = np.maximum(damping * np.where(far > 0.85 * last, 0.6, 1)[:, None], 0.1)
+            precision, shift = (
+                (precision + damping * change)[going],
+                (shift + damping * move)[going],
+            )
+            if not going.all():
+                done.append((active[~going], now.take(np.flatnonzero(~going))))
+            active, damping, last = active[going], damping[going], far[going]
+        order, parts = zip(*done, (active, now), strict=True)
+        return Approximation.joined(parts).take(np.argsort(np.concatenate(order))) if done else now

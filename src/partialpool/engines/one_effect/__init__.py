@@ -1,0 +1,1 @@
+"""One varying term: an inner rule for each group."""

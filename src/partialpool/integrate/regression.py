@@ -1,0 +1,149 @@
+"""Polynomials in several variables, fitted by ridge regression. Points are (d, K).
+
+A term is a product of each axis's own orthonormal polynomials. The ridge favours low degrees and
+few axes in a term, so there may be more terms than points.
+"""
+
+import heapq
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from numpy.polynomial.chebyshev import chebvander
+
+from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.work import CHUNK, chunks
+
+_HIGHEST = 14  # degree on one axis
+_DECAY = 0.3  # of a term's prior SD, with each degree and each further axis
+_NOISE = 1e-6  # its variance, beside that prior
+
+
+@cache
+def _terms(d: int, count: int) -> tuple[Ints, list[tuple[int, int, int]]]:
+    """Degrees (T, d); and each term after 1 as an earlier one times an axis's polynomial."""
+    places: dict[tuple[int, ...], int] = {}
+    queue, recipe = [(0, 0, (0,) * d, 0)], []
+    while queue and len(places) < count:
+        _, _, degrees, last = heapq.heappop(queue)
+        if places:
+            recipe.append((places[degrees[:last] + (0,) * (d - last)], last, degrees[last]))
+        places[degrees] = len(places)
+        for a in range(last + (degrees[last] == _HIGHEST), d):
+            next_ = (*degrees[:a], degrees[a] + 1, *degrees[a + 1 :])
+            rank = sum(next_) + (d - next_.count(0)) * (sum(next_) > 2)
+            heapq.heappush(queue, (rank, d - next_.count(0), next_, a))
+    return np.array(list(places)), recipe
+
+
+@dataclass(frozen=True)
+class Basis:
+    """On the box that holds the fitted points. Outside it, a point counts as the nearest within."""
+
+    middle: Floats
+    half: Floats
+    orthonormal: Floats  # (d, degrees, degrees), from Chebyshev polynomials
+    count: int
+
+    @classmethod
+    def on(cls, x: Floats, weights: Floats, count: int) -> "Basis":
+        low, high = x.min(axis=1, keepdims=True), x.max(axis=1, keepdims=True)
+        middle, half, degrees = (low + high) / 2, (high - low) / 2 + 1e-12, _terms(len(x), count)[0]
+        tables = chebvander((x - middle) / half, degrees.max())
+        grams = (tables * (weights + 0.3 / len(weights))[:, None]).swapaxes(1, 2) @ tables
+        roots = np.linalg.cholesky(grams + 1e-3 * np.eye(grams.shape[1]))
+        return cls(middle, half, np.linalg.inv(roots), len(degrees))
+
+    def scaled(self, x: Floats) -> Floats:
+        return (x - self.middle) / self.half
+
+    def at(self, z: Floats) -> Floats:
+        """(T, K), from scaled points."""
+        tables = chebvander(np.clip(z, -1, 1), self.orthonormal.shape[1] - 1)
+        tables = self.orthonormal @ tables.swapaxes(1, 2)
+        values = np.ones((self.count, z.shape[1]))
+        recipe = _terms(len(z), self.count)[1]
+        for row, (earlier, axis, degree) in zip(values[1:], recipe, strict=True):
+            np.multiply(values[earlier], tables[axis, degree], out=row)
+        return values
+
+    def in_chunks(self, z: Floats) -> Iterator[tuple[slice, Floats]]:
+        for part in chunks(z.shape[1], max(1024, 8 * CHUNK / self.count)):
+            yield part, self.at(z[:, part])
+
+    def means(self, x: Floats, weights: Floats) -> Floats:
+        parts = self.in_chunks(self.scaled(x))
+        return np.asarray(sum(values @ weights[part] for part, values in parts))
+
+
+class Regression:
+    """On points whose posterior weights are `weights`. The `floor` gives every point some say."""
+
+    def __init__(self, x: Floats, weights: Floats, count: int, floor: float = 0.05) -> None:
+        self.weights, self.basis = weights, Basis.on(x, weights, count)
+        self.degrees = _terms(len(x), self.basis.count)[0]
+        self.scale = np.sqrt(weights * len(weights) + floor)
+        self.terms = self.basis.at(self.basis.scaled(x)) * self.scale
+        total, axes = self.degrees.sum(axis=1), (self.degrees > 0).sum(axis=1)
+        prior = _DECAY ** (total + axes - 1.0) * np.select([total == 0, total == 1], [10, 3], 1)
+        self._solve(prior)
+
+    def _solve(self, prior: Floats) -> None:
+        """In the space of the points or that of the terms, whichever is smaller."""
+        self.prior, a = prior, self.terms * prior[:, None]
+        self.dual = None
+        if len(a) >= a.shape[1]:
+            self.dual = np.linalg.inv(a.T @ a + _NOISE * np.eye(a.shape[1]))
+            self.fit, self.kept = prior[:, None] * (a @ self.dual), self.dual.diagonal()
+        else:
+            self.fit = prior[:, None] * (np.linalg.inv(a @ a.T + _NOISE * np.eye(len(a))) @ a)
+            self.kept = np.maximum(1 - np.einsum("tk,tk->k", self.fit, self.terms), 1e-6)
+
+    def adapt(self, values: Floats) -> None:
+        """Each set of axes gets the prior SD that its terms bear out (MacKay, 1992)."""
+        sets = np.unique(self.degrees > 0, axis=0, return_inverse=True)[1]
+        curved = self.degrees.sum(axis=1) > 1
+        for _ in range(3):
+            squares = curved * (self.coefficients(values - values.mean()) / self.prior) ** 2
+            used = curved * np.einsum("tk,tk->t", self.fit, self.terms).clip(0)
+            usual = squares.sum() / (used.sum() + 1e-300) + 1e-300
+            ratios = (np.bincount(sets, squares) / usual + 0.03) / (np.bincount(sets, used) + 0.1)
+            self._solve(self.prior * np.where(curved, np.sqrt(ratios)[sets], 1))
+
+    def coefficients(self, values: Floats) -> Floats:
+        middle = values @ self.weights
+        found = self.fit @ ((values - middle) * self.scale)
+        found[0] += middle
+        return np.asarray(found)
+
+    def ceiling(self, values: Floats) -> Floats:
+        """Coefficients that lie above all values. Only quadratic terms join two axes, for it is
+        the other products that run wild between the points and the corners of their box."""
+        tame = ((self.degrees > 0).sum(axis=1) < 2) | (self.degrees.sum(axis=1) == 2)
+        prior, middle = self.prior[tame], values @ self.weights
+        a, found = self.terms[tame] * prior[:, None], np.zeros(len(tame))
+        gram = a @ a.T + 100 * _NOISE * np.eye(len(a))
+        found[tame] = prior * np.linalg.solve(gram, a @ ((values - middle) * self.scale))
+        found[0] += (values - found @ self.terms / self.scale).max() + 0.5
+        return found
+
+    def _unexplained(self, scaled: Floats) -> Floats:
+        if self.dual is None:
+            return np.asarray(scaled - scaled @ self.fit.T @ self.terms)
+        return np.asarray(scaled @ self.dual)
+
+    def residuals(self, values: Floats) -> Floats:
+        """Each value (..., K) less its prediction from all the other points."""
+        scaled = (values - (values @ self.weights)[..., None]) * self.scale
+        return np.asarray(self._unexplained(scaled) / (self.scale * self.kept))
+
+    def on_residuals(self, weights: Floats) -> Floats:
+        """Weights (n, K) on values that give what `weights` give on their residuals."""
+        return np.asarray(self.scale * self._unexplained(weights / (self.scale * self.kept)))
+
+    def rule(self, x: Floats, weights: Floats) -> Floats:
+        """Weights on the fitted points that integrate each term as these weighted points do."""
+        found = self.scale * (self.basis.means(x, weights) @ self.fit)
+        return np.asarray(found + (1 - math.fsum(found)) * self.weights)

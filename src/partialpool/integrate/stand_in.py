@@ -1,0 +1,210 @@
+"""A polynomial stands in for a costly log density, and is then integrated like any cheap one.
+
+It is fitted in the target's `smooth` coordinates, which keep the density simple even where a
+scale may be zero. The fitted points become the nodes, and a jackknife over them gives the errors.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import count
+
+import numpy as np
+from scipy.special import ndtr
+
+from partialpool.integrate.grid import integrate_on_grid
+from partialpool.integrate.importance.base_points import even_normals
+from partialpool.integrate.importance.proposal import Proposal, adapt
+from partialpool.integrate.importance.sampling import Sampler
+from partialpool.integrate.modes import Mode
+from partialpool.integrate.regression import Basis, Regression
+from partialpool.integrate.target import (
+    NORMAL_WIDTH,
+    Density,
+    Integral,
+    Nodes,
+    Target,
+    mean_and_sd,
+    normalised,
+    weighted_quantiles,
+)
+from partialpool.numerics import costs
+from partialpool.numerics.arrays import Floats
+from partialpool.numerics.work import one_blas_thread
+
+_RELEVANT = 14.0  # log weight below the best, past which a point is not fitted
+_MOST_POINTS = 1200
+_FAR = 4.2  # the normal score of the points that hold each axis's tails
+_FALL = 10.0  # of the log density, for each half-width beyond the points
+_COVER = 1.6  # from the jackknife's standard error to a bound
+
+
+@dataclass(frozen=True)
+class _StandIn:
+    target: Target
+    basis: Basis
+    coefficients: Floats  # (2, T): of the polynomial, and of a tame one that is its ceiling
+
+    def beyond(self, z: Floats) -> Floats:
+        """How far scaled points lie outside the box, in its half-widths."""
+        return np.asarray(np.maximum(np.abs(z) - 1, 0).sum(axis=0))
+
+    def __call__(self, points: Floats) -> Floats:
+        z = self.basis.scaled(self.target.smooth(points))
+        both = np.hstack([self.coefficients @ terms for _, terms in self.basis.in_chunks(z)])
+        costly = np.minimum(*both) - _FALL * self.beyond(z)
+        return np.asarray(self.target.cheap_part(points) + costly)
+
+
+class _Design:
+    """The points so far, with the costly part of their log density."""
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.d, self.count, self.drawn = target, len(target.logarithmic), 0, 0
+        self.points, (self.costly, self.depth, self.weights) = (
+            np.empty((0, self.d)),
+            np.empty((3, 0)),
+        )
+
+    def extend(self, proposal: Proposal, count: int, with_tails: bool) -> None:
+        """By points a little wider than the proposal."""
+        z = even_normals(self.d, self.drawn, self.drawn + count)
+        wide = (1 + 0.6 / math.sqrt(self.d)) * z
+        tails = _FAR * np.hstack([np.eye(self.d), -np.eye(self.d)])[:, : 2 * self.d * with_tails]
+        base = np.hstack([wide, tails]), np.append(-(z * z).sum(axis=0) / 2, 0 * tails[0])
+        _, points, log_weights, _ = proposal.weigh(lambda points: np.zeros(len(points)), base)
+        values = self.target.evaluate(points)
+        self.count, self.drawn = self.count + len(points), self.drawn + count
+        if (alive := np.isfinite(log_weights + values)).any():
+            weights, points = normalised((log_weights + values)[alive])[0], points[alive]
+            self.points = np.vstack([self.points, points])
+            self.costly = np.append(self.costly, values[alive] - self.target.cheap_part(points))
+            self.depth = np.append(self.depth, -np.log(weights / weights.max() + 1e-300))
+            self.weights = np.append(self.weights, weights / (weights @ weights))
+
+    def fit(self) -> tuple[_StandIn, Regression, Floats, Floats]:
+        """And the fitted points, with their residuals."""
+        kept = self.depth < _RELEVANT
+        raised = self.costly + np.maximum(self.depth - _RELEVANT, 0)
+        while True:
+            points, values, weights = self.points[kept], raised[kept], self.weights[kept]
+            terms = min(2 * len(points), 80 * self.d)
+            regression = Regression(self.target.smooth(points), weights / weights.sum(), terms)
+            regression.adapt(values)
+            coefficients = np.array([regression.coefficients(values), regression.ceiling(values)])
+            found = _StandIn(self.target, regression.basis, coefficients)
+            # A point that was too low to fit joins in if the polynomial puts mass there.
+            wrong, others = ~kept, self.points[~kept]
+            if len(others):
+                wrong[~kept] = found(others) - self.target.cheap_part(others) > raised[~kept] + 7
+            if not wrong.any():
+                return found, regression, points, regression.residuals(values)
+            kept |= wrong
+
+
+def _influences(target: Target, cloud: Nodes, points: Floats) -> Floats:
+    """(F, K): how far more mass at a point moves the evidence and each summary, in SDs."""
+    some = slice(None, None, len(cloud) // 4096 + 1)
+    values, weights = target.report(cloud.points[some]), cloud.weights[some]
+    scores, rows = np.array([-2.3, -1.96, -1.645, 1.645, 1.96, 2.3]), [np.ones(len(points))]
+    moments = mean_and_sd(values, weights / weights.sum())
+    for x, own, (mean, sd), exist, floor in zip(
+        target.report(points), values, moments, target.moments, target.floors, strict=True
+    ):
+        q = weighted_quantiles(own, weights, ndtr(scores))
+        unit, per_score = max((q[3] - q[2]) / NORMAL_WIDTH, floor), 1 / (0.655 * 0.058)
+        rows += [(x - mean) / unit, ((x - mean) ** 2 - sd**2) / (2 * sd * unit)][: int(exist)]
+        rows.append(((x < q[1]) - 0.025) * (q[2] - q[0]) * per_score / unit)
+        rows.append(((x > q[4]) - 0.025) * (q[5] - q[3]) * per_score / unit)
+    return np.nan_to_num(rows)
+
+
+def _jackknife(changes: Floats) -> float:
+    """From what leaving out each point does to each result (F, K)."""
+    return _COVER * math.sqrt(np.einsum("fk,fk->f", changes, changes).max(initial=0))
+
+
+class _Rule:
+    """One fit to a design, and what follows from it. `proposal` is then adapted to that fit."""
+
+    def __init__(self, design: _Design, proposal: Proposal, rounds: int, seed: int) -> None:
+        self.target, self.seed, self.count = design.target, seed, design.count
+        self.stand_in, self.regression, self.points, self.residuals = design.fit()
+        self.cheap = replace(
+            self.target,
+            log_density=self.stand_in,
+            influence=lambda nodes: np.zeros((0, len(nodes))),
+            cost=costs.TERM * self.stand_in.basis.count,
+            slack=1,
+        )
+        self.proposal = adapt(self.cheap, proposal, seed, rounds)[0] if rounds else proposal
+        self.error = 2 * _jackknife(
+            (self.regression.weights * self.residuals)[None]
+        )  # a first guess
+
+    def _nodes(self, cloud: Nodes) -> Nodes:
+        smooth = self.target.smooth(cloud.points)
+        return Nodes(self.points, self.regression.rule(smooth, cloud.weights))
+
+    def judge(self, modes: list[Mode], tolerance: float) -> None:
+        """The summaries' error: from the residuals, and from the mass where nothing was measured."""
+        self.sampler = Sampler(self.cheap, self.proposal, self.seed)
+        small = self.points.shape[1] <= 2
+        self.grid = integrate_on_grid(self.cheap, modes, tolerance / 3) if small else None
+        cloud = self.grid.nodes if self.grid else self.sampler.cloud()
+        self.nodes, basis = self._nodes(cloud), self.stand_in.basis
+        beyond = self.stand_in.beyond(basis.scaled(self.target.smooth(cloud.points)))
+        outside = np.flatnonzero(beyond)
+        moves = _influences(self.target, cloud, np.vstack([self.points, cloud.points[outside]]))
+        fitted, others = np.split(moves, [len(self.points)], axis=1)
+        doubt = cloud.weights[outside] * np.minimum(_FALL / 2 * beyond[outside], 1)
+        self.unchecked = float((np.abs(others) @ doubt).max())
+        fitted_error = _jackknife(fitted * self.nodes.weights * self.residuals)
+        self.error = math.hypot(fitted_error, self.unchecked)
+
+    def node_error(self, influence: Floats) -> float:
+        away = influence - (influence @ self.nodes.weights)[:, None]
+        changes = self.regression.residuals(influence) + away * self.residuals
+        return math.hypot(_jackknife(changes * self.nodes.weights), self.unchecked / 3)
+
+    def integral(self, tolerance: float, node_error: float) -> Integral:
+        density: Density
+        if self.grid:
+            density, log_value, own = self.grid.density, self.grid.log_value, self.grid.error
+        else:
+            left = math.sqrt(max(tolerance**2 - self.error**2, self.error**2))
+            density, own = self.sampler.sample(left)
+            log_value, self.nodes = density.log_value, self._nodes(density.cloud())
+        errors = math.hypot(self.error, own), math.hypot(node_error, own / 3)
+        return Integral("polynomial rule", self.nodes, density, log_value, *errors, self.count)
+
+
+def integrate_by_stand_in(
+    target: Target, modes: list[Mode], proposal: Proposal, tolerance: float, spare: float, seed: int
+) -> tuple[Integral | None, Proposal]:
+    """No integral if sampling would do better. The proposal is adapted in any case."""
+    design, d = _Design(target), len(target.logarithmic)
+    most, can_sample = min(_MOST_POINTS, costs.GRID / target.cost), target.cost < costs.UNSAMPLED
+    if (d > 2 or target.approximate) and target.slack > 1:
+        tolerance, spare = 0.9 * target.slack * tolerance, 0.7 * target.slack * spare
+    design.extend(proposal, 5 * d + d * d // 2, with_tails=False)
+    for turn in count():
+        last = 1.5 * design.count > most
+        if (design.depth < _RELEVANT).sum() < d + 2 or (last and can_sample):
+            break
+        with one_blas_thread(True):  # threads would change the rounding, and so the next points
+            rule = _Rule(design, proposal, (turn < 2) + (d > 2 and turn != 1), seed)
+            if judged := turn > 0 and (rule.error < tolerance or last):
+                rule.judge(modes, tolerance)
+        proposal, shortfall = rule.proposal, rule.error / ((0.65 if d > 2 else 0.9) * tolerance)
+        if judged and (shortfall < 1 or last):
+            influence = target.influence(rule.nodes)
+            with one_blas_thread(True):
+                node_error = rule.node_error(influence)
+                shortfall = node_error / (0.92 * (tolerance - spare))
+                if shortfall < 1 or last:
+                    return rule.integral(tolerance, node_error), proposal
+            if can_sample and shortfall > 2 * most / design.count:
+                break
+        growth = np.clip(np.nan_to_num(shortfall, nan=2) ** 0.8 - 0.9, 0.3, 1)
+        design.extend(proposal, int(growth * design.count) if turn else 5 * d, turn % 2 == 0)
+    return None, proposal

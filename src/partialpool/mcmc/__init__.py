@@ -1,0 +1,1 @@
+"""The joint density, its samplers and their diagnostics."""

@@ -1,0 +1,273 @@
+"""The joint density of any model, laid out for `joint_kernel`."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+from itertools import pairwise
+
+import numpy as np
+
+from partialpool.mcmc import joint_kernel as kernel
+from partialpool.model.joint_parts import EffectBlock, JointParts, group_grams
+from partialpool.numerics.arrays import Floats, sum_by
+from partialpool.terms.groups import Covariance
+from partialpool.terms.space import Block, Scale
+
+_POPULATIONS = {
+    "normal": kernel.NORMAL,
+    "student": kernel.STUDENT,
+    "beta": kernel.BETA,
+    "gamma": kernel.GAMMA,
+}
+
+
+def _tabulate(
+    log_density: Callable[[Floats], Floats], centre: float = 0, scale: float = 1
+) -> Floats:
+    """(n, 2): values, and derivatives for one step, at equal steps in asinh of the argument."""
+    count = round(2 * kernel.PRIOR_REACH / kernel.PRIOR_STEP) + 1
+    t, nudge = np.linspace(-kernel.PRIOR_REACH, kernel.PRIOR_REACH, count), 1e-3 * kernel.PRIOR_STEP
+    with np.errstate(all="ignore"):
+        below, at, above = (
+            log_density(centre + scale * np.sinh(t + shift)) for shift in (-nudge, 0, nudge)
+        )
+        return np.column_stack([at, (above - below) * 500])
+
+
+class Joint:
+    """A point is the hyperparameters' coordinates, then one for each effect, group by group.
+
+    `centering` holds each effect's degree, from 0 to 1. The density is that of the exact path:
+    its priors are tabulated from the same objects, and its rows are the same reduced ones.
+    """
+
+    def __init__(self, parts: JointParts, prior_only: bool = False) -> None:
+        self.parts, self.model, self.prior_only = parts, parts.model, prior_only
+        self.space, data = parts.model.space, parts.model.data
+        self.hyperparameters = len(self.space.axes)
+        self.shapes = [
+            (len(data.factors[block.factor]), len(block.scales)) for block in parts.blocks
+        ]
+        ends = np.cumsum([0, *(groups * q for groups, q in self.shapes)])
+        self.spans = [slice(a, b) for a, b in pairwise(ends)]
+        self.dimension = self.hyperparameters + int(ends[-1])
+        self.centering: Floats = np.zeros(ends[-1])
+        self.start = self.space.start()
+        self.typical = [np.array([scale.guess for scale in block.scales]) for block in parts.blocks]
+
+    def _z(self, block: EffectBlock) -> Floats:
+        return np.asarray(block.turn.T @ self.model.data.linear.z[block.factor][block.columns])
+
+    @cached_property
+    def information(self) -> list[Floats]:
+        """(q, q, J) for each block: what a group's rows say of its effects, at unit noise."""
+        data, likelihood = self.model.data, self.model.request.likelihood
+        found: list[Floats] = []
+        for block, (groups, _) in zip(self.parts.blocks, self.shapes, strict=True):
+            codes = data.linear.codes[block.factor]
+            if block.columns is None:
+                found.append(data.factors[block.factor].rows[None, None] / 2)
+                continue
+            weights = data.size
+            if likelihood.counts and block.population != "beta":
+                mean = (data.y.sum() + 0.5) / (data.size.sum() + likelihood.bounded)
+                if block.population != "gamma":  # half an event keeps a group's mean off the edges
+                    more = 0.5 / likelihood.variance(mean)
+                    mean = (sum_by(codes, data.y) + more * mean) / (sum_by(codes, data.size) + more)
+                    mean = mean[codes]
+                weights = likelihood.derivatives(data.y, weights, likelihood.link.working(mean))[1]
+            found.append(group_grams(self._z(block), weights, codes, groups))
+        return found
+
+    def tune(self, points: Floats, parameterization: str, neck: float = 0.1) -> None:
+        """From rough draws of the hyperparameters. Auto centres each effect by one less its shrinkage.
+
+        The shrinkage is taken at the `neck` quantile of the SD.
+        """
+        theta, self.start = self.space.values(points), np.median(points, axis=0)
+        for i, (block, root) in enumerate(
+            zip(self.parts.blocks, self.parts.roots(theta), strict=True)
+        ):
+            scales = np.einsum("kqq->kq", root)
+            self.typical[i] = np.where(scales.any(axis=0), np.median(scales, axis=0), 1)
+            low = np.quantile(
+                scales / (1 if block.columns is None else self.parts.sigma(theta)[:, None]),
+                neck,
+                axis=0,
+            )
+            ratio = np.einsum("qqj->jq", self.information[i]) * low**2 * (not self.prior_only)
+            degree = {"auto": ratio / (1 + ratio), "centered": 1, "noncentered": 0}[
+                parameterization
+            ]
+            self.centering[self.spans[i]] = (np.ones(self.shapes[i]) * degree).ravel()
+        self.set_centering(self.centering)
+
+    def set_centering(self, degrees: Floats | float) -> None:
+        self.centering = np.zeros(len(self.centering)) + degrees
+        for block, span, shape in zip(self.parts.blocks, self.spans, self.shapes, strict=True):
+            # An effect that is known to be zero has no value of its own to sample.
+            self.centering[span].reshape(shape)[:, [s.prior.known == 0 for s in block.scales]] = 0
+        vars(self).pop("layout", None)
+
+    def _along(self, direction: Floats, steps: Floats) -> Floats:
+        return self.space.log_prior(self.start + steps[:, None] * direction)
+
+    def _priors(self) -> tuple[Floats, Floats, float]:
+        """Each prior's table, the affine map to its argument, and a constant."""
+        d, coefficients = self.hyperparameters, self.parts.coefficients
+        tables, rows = [], np.hstack([np.eye(d), -self.start[:, None]])
+        for i, prior in enumerate(coefficients.priors):
+            centre, scale = (
+                (0, 1e9 * np.abs(coefficients.rows[i]).max())
+                if prior.kind == "flat"
+                else prior.arguments[-2:]
+            )
+            rows[i, : coefficients.width], rows[i, d] = (
+                coefficients.rows[i] / scale,
+                (coefficients.origins[i] - centre) / scale,
+            )
+            tables.append(_tabulate(prior.log_density, centre, scale))
+        at_start = float(self.space.log_prior(self.start[None])[0])
+        for unit in np.eye(d)[coefficients.width :]:
+            tables.append(_tabulate(partial(self._along, unit)) - [at_start, 0])
+        own = float(coefficients.decode(self.start[None, : coefficients.width])[1][0])
+        return (
+            np.reshape(tables, (d, -1 if d else 0, 2)),
+            rows,
+            at_start - own + coefficients.log_jacobian,
+        )
+
+    def _hyper(self, block: Block, typical: Floats) -> list[list[float]]:
+        """For each scale, then each partial correlation: its axis, low, span and typical value."""
+        axis, entries = self.space.coordinates[self.space.blocks.index(block)].start, []
+        scales = block.scales if isinstance(block, Covariance) else [block]
+        for scale, usual in zip(scales, typical, strict=True):
+            assert isinstance(scale, Scale)
+            span = scale.high - scale.low if math.isfinite(scale.high) else 0
+            entries.append(
+                [axis, scale.low, span, usual]
+                if scale.axes
+                else [-1, scale.prior.known or 0, 0, usual]
+            )
+            axis += len(scale.axes)
+        if isinstance(block, Covariance):
+            root = block.known_root
+            for n, (i, j) in enumerate(block.pairs):
+                entries.append(
+                    [axis + n, -1, 2, 0]
+                    if root is None
+                    else [-1, root[i, j] / np.linalg.norm(root[i, j:]), 0, 0]
+                )
+        return entries
+
+    def _means(self, block: EffectBlock, groups: int, q: int) -> tuple[Floats, Floats]:
+        """The population's mean for each effect, as loadings on gamma (J q, p) and a constant."""
+        basis, data = self.parts.coefficients.basis, self.model.data
+        # If every factor were centred on the mean, they would fight over it.
+        spreads = {
+            b.factor: t[0] ** 2 / shape[0]
+            for b, t, shape in zip(
+                self.parts.blocks[::-1], self.typical[::-1], self.shapes[::-1], strict=True
+            )
+            if b.columns
+        }
+        if block.columns is None or block.factor != max(spreads, key=spreads.__getitem__):
+            return np.zeros((groups * q, basis.transform.shape[1])), np.zeros(groups * q)
+        # At their means, other predictors leave the groups' values independent of their slopes.
+        varying = {v for c in data.factors[block.factor].effects.columns for v, _ in c.parts}
+        means = data.held_at(data.mean_of)
+        at = {v: float(mean[0]) for v, mean in means.items() if v not in varying}
+        printed = np.array(
+            [
+                data.own_values(block.factor, t, slice(None), at).x
+                for t in range(block.columns.start, block.columns.stop)
+            ]
+        )
+        own = np.einsum("ab,bpj->jap", np.linalg.inv(block.turn), printed).reshape(groups * q, -1)
+        return own @ basis.transform, own @ basis.origin
+
+    @cached_property
+    def layout(self) -> tuple[kernel.Layout, float]:
+        """And the log density's constant."""
+        parts, data = self.parts, self.model.data
+        basis, p = parts.coefficients.basis, parts.coefficients.width
+        hyper: list[list[float]] = []
+        loadings: list[Floats] = [np.zeros((0, p))]
+        constants: list[Floats] = [np.zeros(0)]
+        blocks, z, places = [], [data.linear.x[:0]], [np.zeros((0, len(data.y)))]
+        for block, (groups, q), span, typical in zip(
+            parts.blocks, self.shapes, self.spans, self.typical, strict=True
+        ):
+            population = (
+                "normal" if block.scales[0].prior.known == 0 and q == 1 else block.population
+            )
+            blocks.append([_POPULATIONS[population], q, groups, len(hyper), span.start])
+            hyper += self._hyper(block.scale, typical)
+            loading, constant = self._means(block, groups, q)
+            loadings.append(loading)
+            constants.append(constant)
+            z += [self._z(block)] if block.columns else []
+            places.append(span.start + q * data.linear.codes[block.factor] + np.arange(q)[:, None])
+        noise = len(hyper) if parts.noise else -1
+        hyper += self._hyper(parts.noise, np.ones(1)) if parts.noise else []
+        priors, prior_rows, constant_term = self._priors()
+        by_effect = [
+            self.centering,
+            np.vstack(loadings) @ self.start[:p],
+            np.concatenate(constants),
+        ]
+        floats = partial(np.ascontiguousarray, dtype=np.float64)
+        layout = kernel.Layout(
+            priors=floats(priors),
+            prior_rows=floats(prior_rows),
+            scales=floats(np.reshape(hyper, (-1, 4))),
+            blocks=np.reshape(blocks, (-1, 5)).astype(np.int64),
+            by_effect=floats(np.column_stack(by_effect)),
+            loadings=floats(np.vstack(loadings)),
+            offsets=floats(data.offset + basis.origin @ data.linear.x),
+            x=floats(data.linear.x.T @ basis.transform),
+            z=floats(np.vstack(z).T),
+            places=np.ascontiguousarray(np.vstack(places).T, dtype=np.int64),
+            df=float(self.model.request.effects_df or 0),
+            noise=noise,
+        )
+        return layout, constant_term + data.log_constant * (not self.prior_only)
+
+    def density(self) -> Callable[[Floats], tuple[float, Floats]]:
+        """The log density and its gradient, for one thread."""
+        (layout, constant), data = self.layout, self.model.data
+        state = kernel.State.of(layout, np.empty(len(self.centering)))
+        used = slice(0 if self.prior_only else None)
+        (eta, log_precision), likelihood = state.rows[:, used], self.model.request.likelihood
+        y, size, halves = data.y[used], data.size[used], data.count[used] / 2
+
+        @np.errstate(all="ignore")
+        def at(point: Floats) -> tuple[float, Floats]:
+            total, own = constant + kernel.forward(layout, state, point), size
+            if self.parts.noise:
+                total, own = total + halves @ log_precision, size * np.exp(log_precision)
+            values, scores = (
+                likelihood.log_density(y, own, eta),
+                likelihood.derivatives(y, own, eta)[0],
+            )
+            # With noise, a row's log density is proportional to its precision.
+            prior, gradient = kernel.backward(layout, state, point, scores, values + halves)
+            total += prior + values.sum()
+            return total if math.isfinite(total) else -math.inf, gradient
+
+        return at
+
+    def effects(self, points: Floats) -> Floats:
+        """(K, effects): each group's deviations, on its block's own axes."""
+        effects = np.empty((len(points), len(self.centering)))
+        state = kernel.State.of(self.layout[0], np.empty(len(self.centering)))
+        for point, out in zip(np.ascontiguousarray(points), effects, strict=True):
+            kernel.forward(self.layout[0], state, point)
+            out[:] = state.effects
+        return effects
+
+    def initial_point(self, seed: int) -> Floats:
+        rng = np.random.default_rng(seed)
+        return np.append(self.start, np.zeros(len(self.centering))) + rng.uniform(
+            -0.5, 0.5, self.dimension
+        )

@@ -1,0 +1,136 @@
+"""A model whose posterior is a set of draws. The last entry of theta says which draw it is."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from partialpool.mcmc.joint import Joint
+from partialpool.model.base import Answer, Ask, Given, Model, Term
+from partialpool.model.joint_parts import HasJoint, JointParts
+from partialpool.numerics import lanes
+from partialpool.numerics.arrays import Floats, Index, Ints
+from partialpool.numerics.distributions import Exact
+from partialpool.solvers.base import as_lanes, conditional_effect
+from partialpool.terms.space import Parameter
+
+_SHRINKAGE_DRAWS = 400
+
+
+class Sampled(HasJoint):
+    def __init__(self, joint: Joint, points: Floats, obstacle: str = "") -> None:
+        """`points` (N, dimension) are draws of the joint density."""
+        self.joint, self.base = joint, joint.model
+        self.request, self.data, self.space, self.terms = (
+            self.base.request,
+            self.base.data,
+            self.base.space,
+            self.base.terms,
+        )
+        self.cost, self.obstacle = 1e-7, obstacle
+        self.has_curves = self.base.has_curves
+        self.heavier_family, self.pinned = self.base.heavier_family, self.base.pinned
+        self.coordinates = points[:, : joint.hyperparameters].copy()
+        self.thetas = np.column_stack([self.space.values(self.coordinates), np.arange(len(points))])
+        self.effects = joint.effects(points)
+
+    def coordinates_of(self, numbers: Floats) -> Floats:
+        return self.coordinates[numbers[:, 0].astype(np.int64)]
+
+    def look_up(self, numbers: Floats) -> Floats:
+        return self.thetas[numbers[:, 0].astype(np.int64)]
+
+    def _effects(
+        self, b: int, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator
+    ) -> list[Floats]:
+        """(K, M, q) for each ask, of one block. A new group is drawn once for all the asks."""
+        joint, parts = self.joint, self.joint.parts
+        block, q, draws = parts.blocks[b], joint.shapes[b][1], theta[:, -1].astype(np.int64)
+        codes = np.concatenate([ask.linear.codes[block.factor] for ask in asks])
+        places = joint.spans[b].start + q * np.maximum(codes, 0)[:, None] + np.arange(q)
+        effects = self.effects[draws[:, None, None], places]
+        if len(new := np.flatnonzero(codes < 0)):
+            _, example, which = np.unique(codes[new], return_index=True, return_inverse=True)
+            means = np.hstack([parts.fixed(theta, ask.linear) for ask in asks])[:, new[example]]
+            drawn = block.draw(parts.roots(theta)[b], means, self.request.effects_df, rng)
+            effects[:, new] = drawn[:, which]
+        return np.split(effects, np.cumsum([len(ask.linear) for ask in asks])[:-1], axis=1)
+
+    def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
+        parts = self.joint.parts
+        blocks = [self._effects(b, theta, asks, rng) for b in range(len(parts.blocks)) if asks]
+        return [
+            parts.value(theta, ask, [own[i] for own in blocks], rng) for i, ask in enumerate(asks)
+        ]
+
+    def _shrinkage(self, ask: Ask) -> Floats:
+        """(1, M), from each group's information, given all the other effects."""
+        joint, theta = self.joint, self.thetas[:: len(self.thetas) // _SHRINKAGE_DRAWS + 1]
+        kept = prior = np.zeros((len(theta), len(ask.linear)))
+        for block, root, information in zip(
+            joint.parts.blocks, joint.parts.roots(theta), joint.information, strict=True
+        ):
+            if block.factor == ask.factor and (block.columns is None) == (ask.quantity == "sigma"):
+                z = (
+                    np.ones((1, 1, 1))
+                    if block.columns is None
+                    else (block.turn.T @ ask.linear.z[block.factor][block.columns])[:, None]
+                )
+                noise = 1 if block.columns is None else joint.parts.sigma(theta)[:, None, None]
+                lifted = as_lanes(root / noise + 1e-100 * np.eye(len(z)))
+                inverse = lanes.invert_inner(
+                    information[:, :, None, ask.linear.codes[block.factor]], lifted
+                )[0]
+                loading = lanes.transposed_times(lifted, z)
+                kept, prior = (
+                    kept + conditional_effect(inverse, lifted, z)[1],
+                    prior + lanes.dot(loading, loading),
+                )
+        return np.asarray((kept / prior).mean(axis=0, keepdims=True))
+
+    def given(self, theta: Floats) -> Given:
+        return partial(self._answer, theta)
+
+    def _answer(self, theta: Floats, asks: Sequence[Ask]) -> list[Answer]:
+        values = self.draw(theta, asks, np.random.default_rng(self.request.seed))
+        return [
+            Answer(Exact(v), None if a.factor is None else self._shrinkage(a))
+            for a, v in zip(asks, values, strict=True)
+        ]
+
+    def log_likelihood(self, theta: Floats) -> Floats:
+        return self.base.log_likelihood(theta)
+
+    @property
+    def reported(self) -> list[Parameter]:
+        return self.base.reported
+
+    def report(self, theta: Floats) -> Floats:
+        return self.base.report(theta)
+
+    def moment_bounds(self) -> Floats:
+        return self.base.moment_bounds()
+
+    def ask(self, term: Term, groups: Index = slice(None)) -> Ask:
+        return self.base.ask(term, groups)
+
+    def ask_effect(self, term: Term, groups: Ints, new: bool = False) -> Ask:
+        return self.base.ask_effect(term, groups, new)
+
+    def extra_variation(self, theta: Floats) -> tuple[float, float, str]:
+        return self.base.extra_variation(theta)
+
+    def notes(self, theta: Floats) -> list[str]:
+        return self.base.notes(theta)
+
+    def raw(self, term: Term, theta: Floats) -> Floats:
+        return self.base.raw(term, theta)
+
+    def unpooled(self, factor: int) -> Model:
+        return self.base.unpooled(factor)
+
+    def complete(self) -> Model:
+        return self.base.complete()
+
+    def joint_parts(self) -> JointParts:
+        return self.joint.parts

@@ -1,0 +1,1 @@
+"""What a model is, whichever engine runs it."""

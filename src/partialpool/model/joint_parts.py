@@ -1,0 +1,119 @@
+"""A model with nothing integrated out, as each family describes it."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from scipy.special import expit
+
+from partialpool.data.reduced import Linear
+from partialpool.model.base import Ask, Family
+from partialpool.numerics.arrays import Floats, Ints, sum_by
+from partialpool.numerics.distributions import Link
+from partialpool.terms.fixed import Coefficients
+from partialpool.terms.groups import Covariance
+from partialpool.terms.space import Block, Scale
+
+
+@dataclass(frozen=True)
+class EffectBlock:
+    """Some correlated effects of a factor's groups, or each group's log precision."""
+
+    factor: int
+    columns: slice | None  # among the factor's; None for the log precision
+    scale: Covariance | Scale
+    population: Literal["normal", "student", "beta", "gamma"]
+
+    @property
+    def scales(self) -> list[Scale]:
+        return self.scale.scales if isinstance(self.scale, Covariance) else [self.scale]
+
+    @property
+    def turn(self) -> Floats:
+        """(q, q): from the effects on the block's own axes to the printed ones."""
+        if isinstance(self.scale, Covariance) and not self.scale.axes_at_zero:
+            return self.scale.uncentre
+        return np.eye(len(self.scales))
+
+    def root(self, values: Floats) -> Floats:
+        """(K, q, q), lower triangular, on the block's own axes."""
+        root = values.reshape(len(values), len(self.scales), -1)
+        if isinstance(self.scale, Covariance) and self.scale.axes_at_zero:
+            return np.asarray(self.scale.uncentre @ root)
+        return root
+
+    def draw(
+        self, root: Floats, mean: Floats, df: float | None, rng: np.random.Generator
+    ) -> Floats:
+        """(K, M, q): effects from the population, for groups whose linear predictor is `mean`."""
+        if self.population in ("normal", "student"):
+            standard = rng.standard_normal((*mean.shape, root.shape[1]))
+            standard /= np.sqrt(rng.chisquare(df, (*mean.shape, 1)) / df) if df else 1
+            return standard @ root.swapaxes(1, 2)
+        size = np.maximum(root[:, 0], 1e-14) ** -2 + 0 * mean
+
+        def log_gamma(shape: Floats) -> Floats:
+            return np.log(rng.standard_gamma(shape) + 1e-300)
+
+        if self.population == "gamma":
+            return np.asarray((log_gamma(size) - np.log(size))[..., None])
+        return (log_gamma(size * expit(mean)) - log_gamma(size * expit(-mean)) - mean)[..., None]
+
+
+@dataclass(frozen=True)
+class JointParts:
+    """`model` has the coefficients first among its hyperparameters, and independent priors."""
+
+    model: Family
+    coefficients: Coefficients
+    blocks: list[EffectBlock]
+    link: Link
+    noise: Scale | None = None
+
+    def _values(self, block: Block, theta: Floats) -> Floats:
+        return self.model.space.split(theta)[self.model.space.blocks.index(block)]
+
+    def roots(self, theta: Floats) -> list[Floats]:
+        return [block.root(self._values(block.scale, theta)) for block in self.blocks]
+
+    def sigma(self, theta: Floats) -> Floats:
+        return self._values(self.noise, theta)[:, 0] if self.noise else np.ones(len(theta))
+
+    def fixed(self, theta: Floats, linear: Linear) -> Floats:
+        return (
+            self.coefficients.predict(self._values(self.coefficients, theta), linear.x)
+            + linear.offset
+        )
+
+    def value(
+        self, theta: Floats, ask: Ask, effects: Sequence[Floats], rng: np.random.Generator
+    ) -> Floats:
+        """(K, M), given each block's effects (K, M, q) in the groups that are asked for."""
+        linear = ask.linear
+        value = self.fixed(theta, linear)
+        sigma = self.sigma(theta)[:, None] + 0 * value
+        for block, own in zip(self.blocks, effects, strict=True):
+            if block.columns is None:
+                sigma *= np.exp(-own[..., 0] / 2)
+            else:
+                value += np.einsum(
+                    "kmq,qm->km", own, block.turn.T @ linear.z[block.factor][block.columns]
+                )
+        if ask.quantity == "observation":
+            return self.model.request.likelihood.sample(value, linear.size / sigma**2, rng)
+        if ask.quantity == "sigma":
+            return sigma
+        return self.link.value(value) if ask.quantity == "response" else value
+
+
+class HasJoint(Family):
+    @abstractmethod
+    def joint_parts(self) -> JointParts:
+        """The same model with nothing integrated out."""
+
+
+def group_grams(z: Floats, weights: Floats, codes: Ints, groups: int) -> Floats:
+    """(q, q, J)"""
+    return np.array([[sum_by(codes, a * b * weights, groups) for b in z] for a in z])

@@ -1,0 +1,88 @@
+"""What models share whose coefficients are hyperparameters, beside their effects' covariances."""
+
+import copy
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal, Self
+
+import numpy as np
+
+from partialpool.model.base import Model, Tail
+from partialpool.model.effects import (
+    scale_tails,
+)
+from partialpool.model.joint_parts import EffectBlock
+from partialpool.numerics import costs
+from partialpool.numerics.arrays import Bools, Floats
+from partialpool.terms.fixed import Coefficients
+from partialpool.terms.groups import Centring, Covariance, factor_root
+from partialpool.terms.space import Scale, Space
+
+_FINEST = 4.0
+
+
+class MixedModel(Model):
+    coefficients: Coefficients
+    centrings: list[Centring]
+    blocks: list[list[Covariance]]
+    pinned: bool
+    fineness = 1.0  # of the inner rule
+
+    def assemble(self, others: Sequence[Scale], tails: Sequence[Tail] = ()) -> None:
+        """Completes a model that has the three attributes above. `others` come last in theta."""
+        self.space = Space(
+            [self.coefficients, *(b for blocks in self.blocks for b in blocks), *others]
+        )
+        self.scales = [
+            [scale for block in blocks for scale in block.scales] for blocks in self.blocks
+        ]
+        # A coefficient under a flat prior ranges as widely as the scales do.
+        flat = [p.name for p in self.coefficients.parameters if p.flat]
+        grown = [
+            replace(t, names=(*t.names, *flat)) if t.bound > 0 else t
+            for t in scale_tails(self.space, self.decay)
+        ]
+        self.tails = [*tails, *grown]
+
+    @abstractmethod
+    def decay(self, grown: tuple[Scale, ...]) -> float:
+        """The power at which the likelihood falls as these scales grow."""
+
+    def unpack(self, theta: Floats) -> tuple[Floats, list[Floats], list[Floats]]:
+        """gamma (K, p), each factor's root (K, q, q), and the other scales (K, 1)."""
+        gamma, *values = self.space.split(theta)
+        return (
+            gamma,
+            [factor_root(blocks, [values.pop(0) for _ in blocks]) for blocks in self.blocks],
+            values,
+        )
+
+    def starts(self) -> Floats:
+        return self.coefficients.starts(
+            self.space, bool(self.request.priors.given) and self.cost < 10 * costs.COSTLY
+        )
+
+    def refined(self) -> Self | None:
+        if self.fineness >= _FINEST or self.pinned:
+            return None
+        finer = copy.copy(self)
+        finer.fineness = self.fineness * math.sqrt(2)
+        return finer
+
+    def effect_blocks(self) -> list[EffectBlock]:
+        """For the joint density, which wants each prior on an axis of its own."""
+        population: Literal["normal", "student"] = (
+            "student" if self.request.effects_df else "normal"
+        )
+        found = []
+        for f, blocks in enumerate(self.blocks):
+            for block, columns in zip(blocks, self.data.factors[f].effects.blocks, strict=True):
+                block.axes_at_zero = block.priors_at_zero
+                found.append(EffectBlock(f, columns, block, population))
+        return found
+
+    def tail_bounds(self, unseen: Bools) -> Floats:
+        """For values with an effect that no data inform."""
+        return np.where(unseen, self.request.effects_df or np.inf, np.inf)

@@ -1,1 +1,0 @@
-"""One file a model: its marginal likelihood, and its conditionals given the hyperparameters."""

@@ -1,0 +1,1 @@
+"""Arrays, small matrices, special functions, distributions, threads and costs."""

@@ -1,0 +1,33 @@
+"""Array types. Shapes are given in docstrings, in the symbols of docs/method.md."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.floating[Any]]
+Ints: TypeAlias = NDArray[np.integer[Any]]
+Bools: TypeAlias = NDArray[np.bool_]
+Index: TypeAlias = Ints | slice
+
+
+def sum_by(codes: Ints, values: Floats, groups: int = 0) -> Floats:
+    """The sum of the values that have each code."""
+    return np.asarray(np.bincount(codes, values, groups), dtype=np.float64)
+
+
+def triangular_root(columns: Floats) -> Floats:
+    """Upper triangular R (n, n) with R.T @ R = columns @ columns.T, from columns (n, rows)."""
+    n = len(columns)
+    if n <= 1:
+        return np.asarray(np.sqrt(np.einsum("ar,br->ab", columns, columns)))
+    gram = columns @ columns.T
+    lengths = np.sqrt(np.diag(gram))
+    if lengths.all() and np.linalg.eigvalsh(gram / lengths / lengths[:, None])[0] > 1e-3:
+        return np.linalg.cholesky(gram).T  # as good as QR where nothing cancels, and far faster
+    step = max(4096, 8 * n)  # in pieces that stay in cache
+    pieces = [
+        np.linalg.qr(columns[:, i : i + step].T, mode="r") for i in range(0, columns.shape[1], step)
+    ]
+    root = np.linalg.qr(np.vstack([*pieces, np.zeros((n, n))]), mode="r")
+    return np.asarray(np.where(np.diag(root) < 0, -1, 1)[:, None] * root)

@@ -1,0 +1,52 @@
+"""Compiles hot loops. Importing this loads Numba, so only the models that need it do."""
+
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Sums may be reordered, for SIMD; infinities and NaN keep their meaning.
+_FAST = {"reassoc", "contract", "arcp", "nsz"}
+
+
+@cache
+def _stamp() -> str:
+    """Of all compiled code: Numba watches a kernel's own file, but not those of its helpers."""
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    compiled = b"".join(text for text in sources if b"import numba" in text or b"@helper" in text)
+    return f"{zlib.crc32(compiled):08x}"
+
+
+def kernel(function: Function) -> Function:
+    """Free of the GIL, so that `work.each` can run it on threads. Cached where a disk allows."""
+    function.__qualname__ += f"_{_stamp()}"  # which names its file in the cache
+    compiled = numba.njit(nogil=True, fastmath=_FAST, error_model="numpy")(function)
+    with suppress(RuntimeError):  # no folder is writable
+        compiled.enable_caching()
+        compiled._cache.save_overload = _unless_full(compiled._cache.save_overload)
+    return cast(Function, compiled)
+
+
+def _unless_full(save: Callable[..., None]) -> Callable[..., None]:
+    def saved(*arguments: Any) -> None:
+        with suppress(OSError):
+            save(*arguments)
+
+    return saved
+
+
+def helper(function: Function) -> Function:
+    """Inlined into kernels. It can't allocate, which spares it all reference counting."""
+    options = {
+        "forceinline": True,
+        "_nrt": False,
+        "no_cpython_wrapper": True,
+        "no_cfunc_wrapper": True,
+    }
+    return cast(Function, numba.njit(error_model="numpy", **options)(function))

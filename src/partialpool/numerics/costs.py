@@ -1,0 +1,35 @@
+"""Every threshold of cost. A cost is in rough seconds, counted from a problem's size and never
+read from a clock, so that results repeat."""
+
+import numpy as np
+
+from partialpool.numerics.arrays import Ints
+
+MOMENT = 0.05  # what the default tolerance spends on going from its limit toward its aim
+NOTES = 0.5  # on the checks that go into every fit's notes
+DRAWS = 5.0  # on distinct draws of the hyperparameters
+BATCH = 4e-3  # the least that is worth splitting between threads
+GRID = 100.0  # the most for one rule
+SAMPLING = 240.0
+LEAVING_OUT = 600.0
+SAMPLER_WORK = 2e10  # gradients times (rows + 1,000)
+
+# Of one node:
+TERM = 1e-9  # of one term of a polynomial
+VALUE = 1e-7  # of one value in a table
+POINT = 1.5e-6  # what importance sampling itself spends on it
+TRIVIAL = 2e-6  # below this, no effort to spare nodes pays
+THREADED = 1e-5  # below this, one batch of nodes is too little work for threads of its own
+CHEAP = 5e-5  # below this, a second look at every node is affordable
+COSTLY = 1e-4  # above this, searches try less and samples start smaller
+UNSAMPLED = 2e-3  # above this, importance sampling is out of reach
+STAND_IN = {1: 3e-4, 2: 3e-4}  # above this, by dimension, a polynomial stands in; else TRIVIAL
+
+MOST_DENSE = 12_000  # effects of crossed factors besides the largest's
+MOST_EXACT_COEFFICIENTS = 6  # with which the exact rule is tried first for a fine tolerance
+
+
+def latent_node(rows: int, coefficients: int, entries: Ints, dense: int) -> float:
+    """Three sweeps and the corrections. `entries` counts those of each sparse column."""
+    solve = 2e-9 * float(np.sum(entries.astype(float) ** 2)) + 3e-11 * dense**3 + 1e-8 * dense**2
+    return 1e-4 + 3 * (rows * (2e-7 + 4e-10 * coefficients**2) + solve)

@@ -1,0 +1,208 @@
+"""Distributions of M values at each of K nodes. Arrays are (K, M).
+
+Each works on a scale where it is close to normal: the value itself, its log or its logit.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from scipy.special import betainc, betaln, expit, gammainc, gammaln, log_expit, ndtr
+
+from partialpool.numerics.arrays import Bools, Floats, Index
+
+_ROOT_TWO_PI = float(np.sqrt(2 * np.pi))
+_AS_NORMAL = 1e7  # shape above which the special functions are slow, and the skew negligible
+
+
+@dataclass(frozen=True)
+class Link:
+    """From a working scale to a value's own."""
+
+    name: str
+
+    def value(self, x: Floats) -> Floats:
+        if self.name == "identity":
+            return x
+        with np.errstate(over="ignore"):
+            return np.exp(x) if self.name == "log" else expit(x)
+
+    def working(self, value: Floats) -> Floats:
+        if self.name == "identity":
+            return value
+        with np.errstate(divide="ignore"):
+            log_value = np.log(np.maximum(value, 0))
+            return log_value if self.name == "log" else log_value - np.log1p(-np.minimum(value, 1))
+
+    def slope(self, x: Floats) -> Floats:
+        if self.name == "identity":
+            return np.ones_like(x)
+        return self.value(x) * (1 if self.name == "log" else expit(-x))
+
+
+IDENTITY, LOG, LOGIT = Link("identity"), Link("log"), Link("logit")
+
+
+class Conditional(Protocol):
+    @property
+    def link(self) -> Link: ...
+
+    @property
+    def smooth(self) -> bool:
+        """Whether small cumulants mean that it is nearly normal."""
+
+    def moments(self) -> tuple[Floats, Floats]:
+        """Mean and variance of the value."""
+
+    def cumulants(self) -> tuple[Floats, ...]:
+        """On the working scale: the first four, or two if it is normal there."""
+
+    def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
+        """CDF and density on the working scale, at one x for each of `columns`, or (K, M)."""
+
+
+def normal_distribution(x: Floats, mean: Floats, variance: Floats) -> tuple[Floats, Floats]:
+    sd = np.sqrt(variance + 1e-300)
+    z = np.clip((x - mean) / sd, -38, 38)
+    return ndtr(z), np.exp(-0.5 * z * z) / (_ROOT_TWO_PI * sd)
+
+
+@dataclass(frozen=True)
+class Normal:
+    mean: Floats
+    variance: Floats
+    link: Link = IDENTITY
+    smooth: bool = True
+
+    def moments(self) -> tuple[Floats, Floats]:
+        return self.mean, self.variance
+
+    def cumulants(self) -> tuple[Floats, ...]:
+        return self.mean, self.variance
+
+    def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
+        return normal_distribution(x, self.mean[:, columns], self.variance[:, columns])
+
+
+@dataclass(frozen=True)
+class Exact:
+    """Values that the hyperparameters leave no freedom."""
+
+    at: Floats  # on the working scale
+    link: Link = IDENTITY
+    smooth: bool = False
+
+    def moments(self) -> tuple[Floats, Floats]:
+        return self.link.value(self.at), np.zeros(self.at.shape)
+
+    def cumulants(self) -> tuple[Floats, ...]:
+        return self.at, np.zeros(self.at.shape)
+
+    def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
+        below = self.at[:, columns] <= x
+        return below.astype(float), np.zeros(below.shape)
+
+
+@dataclass(frozen=True)
+class Closed:
+    """A whole posterior in closed form, of a model without hyperparameters. Arrays are (M,)."""
+
+    mean: Floats
+    variance: Floats
+    quantile: Callable[[float], Floats]
+    link: Link = IDENTITY
+    smooth: bool = False
+
+    def moments(self) -> tuple[Floats, Floats]:
+        return self.mean[None], self.variance[None]
+
+    def cumulants(self) -> tuple[Floats, ...]:
+        raise TypeError("a closed form is never mixed")
+
+    def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
+        raise TypeError("a closed form is never mixed")
+
+
+def _log_gamma_cumulants(shape: Floats) -> list[Floats]:
+    """Polygamma functions 0 to 3 by their series: ten times faster than SciPy's."""
+    r = 1 / (shape + 3)
+    square = r * r
+    found: list[Floats] = [
+        -np.log(r) - r / 2 - square * (1 / 12 - square * (1 / 120 - square / 252)),
+        r + square * (1 / 2 + r * (1 / 6 - square / 30)),
+        -square * (1 + r * (1 + r * (1 / 2 - square / 6))),
+        square * r * (2 + r * (3 + r * (2 - square))),
+    ]
+    for step in range(3):
+        r = 1 / np.maximum(shape + step, 1e-30)
+        square = r * r
+        found[0] -= r
+        found[1] += square
+        found[2] -= 2 * square * r
+        found[3] += 6 * square * square
+    return found
+
+
+@dataclass(frozen=True)
+class Beta:
+    a: Floats
+    b: Floats
+    link: Link = LOGIT
+    smooth: bool = True
+
+    def moments(self) -> tuple[Floats, Floats]:
+        total = self.a + self.b
+        mean = self.a / total
+        return mean, mean * (self.b / total) / (total + 1)
+
+    def cumulants(self) -> tuple[Floats, ...]:
+        a, b = _log_gamma_cumulants(self.a), _log_gamma_cumulants(self.b)
+        return a[0] - b[0], a[1] + b[1], a[2] - b[2], a[3] + b[3]
+
+    def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
+        a, b = self.a[:, columns], self.b[:, columns]
+        huge = np.minimum(a, b) > _AS_NORMAL
+        if huge.any():
+            exact = Beta(np.where(huge, 1, a), np.where(huge, 1, b)).distribution(x, slice(None))
+            return _either(huge, normal_distribution(x, np.log(a / b), 1 / a + 1 / b), exact)
+        # Mirrored above one half, where 1 - p would lose its digits.
+        high, low = x > 0, -np.abs(x)
+        a, b = np.where(high, b, a), np.where(high, a, b)
+        tail = betainc(a, b, expit(low))
+        density = np.exp(a * log_expit(low) + b * log_expit(-low) - betaln(a, b))
+        return np.where(high, 1 - tail, tail), density
+
+
+@dataclass(frozen=True)
+class Gamma:
+    shape: Floats
+    rate: Floats
+    link: Link = LOG
+    smooth: bool = True
+
+    def moments(self) -> tuple[Floats, Floats]:
+        mean = self.shape / self.rate
+        return mean, mean / self.rate
+
+    def cumulants(self) -> tuple[Floats, ...]:
+        first, *rest = _log_gamma_cumulants(self.shape)
+        return (first - np.log(self.rate), *rest)
+
+    def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
+        shape, rate = self.shape[:, columns], self.rate[:, columns]
+        huge = shape > _AS_NORMAL
+        if huge.any():
+            exact = Gamma(np.where(huge, 1, shape), rate).distribution(x, slice(None))
+            return _either(huge, normal_distribution(x, np.log(shape / rate), 1 / shape), exact)
+        log_y = np.minimum(x + np.log(rate), 700)
+        y = np.exp(log_y)
+        return gammainc(shape, y), np.exp(shape * log_y - y - gammaln(shape))
+
+
+def _either(
+    choice: Bools,
+    first: tuple[Floats, Floats],
+    second: tuple[Floats, Floats],
+) -> tuple[Floats, Floats]:
+    return np.where(choice, first[0], second[0]), np.where(choice, first[1], second[1])

@@ -1,0 +1,144 @@
+"""Conditionals that have an inner variable: a group's own noise, or the scale behind a Student-t."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import sici
+
+from partialpool.numerics.arrays import Floats, Index, Ints
+from partialpool.numerics.distributions import LOG, Conditional, Link
+
+INNER_DROP = 12.0  # of an inner integrand's log, at the ends of its nodes
+
+
+def inner_weights(log_weights: Floats, axis: int = 1) -> tuple[Floats, Floats]:
+    """Normalised along an axis, and the log of the sum."""
+    top = log_weights.max(axis=axis, keepdims=True)
+    weights = np.exp(log_weights - top)
+    total = weights.sum(axis=axis, keepdims=True)
+    return weights / total, (top + np.log(total)).squeeze(axis)
+
+
+def choose(weights: Floats, rng: np.random.Generator) -> Ints:
+    """(K, 1, M) places along the middle axis, drawn by `weights` (K, L, M)."""
+    passed = np.cumsum(weights, axis=1) < rng.random(weights[:, :1].shape)
+    return np.asarray(np.minimum(passed.sum(axis=1, keepdims=True), weights.shape[1] - 1))
+
+
+def gamma_reach(shape: Floats | float, fineness: float) -> tuple[Floats, Floats]:
+    """How far the log of a Gamma variable reaches below and above its mode."""
+    drop = INNER_DROP * fineness / shape
+    return np.sqrt(2 * drop) + drop / (1 + np.sqrt(1 / drop) / 3), np.log1p(
+        np.sqrt(2 * drop) + drop
+    )
+
+
+def gamma_step(shape: Floats | float, fineness: float) -> Floats:
+    return np.asarray(1 / (fineness * np.sqrt(shape / 0.6 + 1.5)))
+
+
+def student_scales(df: float, outlier: float, fineness: float) -> tuple[Floats, Floats]:
+    """A Student-t is a normal whose precision is multiplied by a Gamma(df/2, df/2) variable.
+
+    Gives that multiplier's nodes and log weights (L,), reaching effects whose square is `outlier`
+    squared scales.
+    """
+    below, above = gamma_reach((df + 1) / 2, fineness)
+    far = math.log((df + 1) / (df + min(np.nan_to_num(outlier, nan=1e12), 1e12)))
+    lowest = min(far - below, -gamma_reach(df / 2, fineness)[0])
+    t = -np.arange(
+        -float(above) - math.log1p(1 / df),
+        -float(lowest),
+        float(gamma_step((df + 1) / 2, fineness)) * 1.2,
+    )
+    log_weights = df / 2 * (t - np.expm1(t))
+    return np.exp(t), log_weights - inner_weights(log_weights, 0)[1]
+
+
+def _mixed_cumulants(weights: Floats, cumulants: tuple[Floats, ...]) -> tuple[Floats, ...]:
+    def mixed(values: Floats) -> Floats:
+        return np.asarray(np.einsum("klm,klm->km", weights, np.broadcast_to(values, weights.shape)))
+
+    means, variances, third, fourth = [*cumulants, *np.zeros((3, 1))][:4]
+    mean = mixed(means)
+    shift = means - mean[:, None]
+    square = shift * shift
+    variance = mixed(variances + square)
+    fourth = mixed(
+        fourth + 4 * shift * third + square * (square + 6 * variances) + 3 * variances**2
+    )
+    return mean, variance, mixed(third + shift * (square + 3 * variances)), fourth - 3 * variance**2
+
+
+@dataclass(frozen=True)
+class Mixed:
+    """`parts` has K L rows, mixed within each node by `weights` (K, L, M)."""
+
+    parts: Conditional
+    weights: Floats
+    smooth: bool = False  # its cumulants can hide two modes, or a heavy tail
+
+    @property
+    def link(self) -> Link:
+        return self.parts.link
+
+    def _by_node(self, arrays: tuple[Floats, ...]) -> tuple[Floats, ...]:
+        return tuple(a.reshape(*self.weights.shape[:2], -1) for a in arrays)
+
+    def moments(self) -> tuple[Floats, Floats]:
+        means, variances = self._by_node(self.parts.moments())
+        mean = (self.weights * means).sum(axis=1)
+        return mean, (self.weights * (variances + (means - mean[:, None]) ** 2)).sum(axis=1)
+
+    def cumulants(self) -> tuple[Floats, ...]:
+        return _mixed_cumulants(self.weights, self._by_node(self.parts.cumulants()))
+
+    def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
+        x = x if x.ndim == 1 else np.repeat(x, self.weights.shape[1], axis=0)
+        cdf, density = self._by_node(self.parts.distribution(x, columns))
+        weights = self.weights[..., columns]
+        return np.einsum("klm,klm->km", weights, cdf), np.einsum("klm,klm->km", weights, density)
+
+
+@dataclass(frozen=True)
+class Tabulated:
+    """A positive value, from the weights at equally spaced logs (K, L, M), by sinc interpolation."""
+
+    logs: Floats
+    weights: Floats
+    link: Link = LOG
+    smooth: bool = True
+
+    def moments(self) -> tuple[Floats, Floats]:
+        values = np.exp(self.logs)
+        mean = (self.weights * values).sum(axis=1)
+        return mean, (self.weights * (values - mean[:, None]) ** 2).sum(axis=1)
+
+    def cumulants(self) -> tuple[Floats, ...]:
+        return _mixed_cumulants(self.weights, (self.logs,))
+
+    @cached_property
+    def _at_half_steps(self) -> tuple[Floats, Floats]:
+        """The CDF, and its density in half steps, (K, M, 2 L - 1)."""
+        count, weights = self.weights.shape[1], self.weights.swapaxes(1, 2)
+        steps = np.arange(2 * count - 1) / 2 - np.arange(count)[:, None]
+        rows, shape = weights.reshape(-1, count), (*weights.shape[:2], -1)
+        cdf, density = rows @ (0.5 + sici(np.pi * steps)[0] / np.pi), rows @ (np.sinc(steps) / 2)
+        return cdf.reshape(shape), density.reshape(shape)
+
+    def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
+        """Between half steps, by the cubic with those values and densities."""
+        (cdf, density), first = self._at_half_steps, self.logs[:, 0, columns]
+        half, (nodes, values, size) = (self.logs[:, 1, columns] - first) / 2, cdf.shape
+        place = (x - first) / half
+        inside = np.clip(np.nan_to_num(place), 0, size - 1.000001)
+        f, cell = np.modf(inside)
+        at = (values * np.arange(nodes)[:, None] + np.arange(values)[columns]) * size
+        at += cell.astype(np.int64)
+        start, left, right = cdf.take(at), density.take(at), density.take(at + 1)
+        rise = cdf.take(at + 1) - start
+        square, cube = 3 * rise - 2 * left - right, left + right - 2 * rise
+        density = (left + f * (2 * square + 3 * f * cube)) * (inside == place) / half
+        return start + f * (left + f * (square + f * cube)), density

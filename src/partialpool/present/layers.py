@@ -1,0 +1,127 @@
+"""A model in words and symbols: its observations, its groups, and how to read it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from partialpool.data.design import INTERCEPT, Column
+from partialpool.data.reduced import Reduced
+from partialpool.errors import plain
+from partialpool.request import Request
+from partialpool.spec.syntax import show
+from partialpool.terms.groups import block_names
+
+_POPULATIONS = {
+    "beta-binomial": "Beta(alpha, beta), alpha + beta = 1 / dispersion²",
+    "gamma-poisson": "Gamma(alpha, beta), alpha = 1 / dispersion², mean = alpha / beta",
+}
+
+
+@dataclass(frozen=True)
+class Layers:
+    """Each is (words, symbols)."""
+
+    observations: tuple[str, str]
+    groups: list[tuple[str, str]]
+    remarks: list[str]
+
+
+def _few(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 6} more" if len(names) > 6 else ""
+    return ", ".join(map(plain, names[:6])) + more
+
+
+def _sum_of(columns: Sequence[Column], symbol: str) -> list[str]:
+    names = [symbol if c.name == INTERCEPT else f"{symbol}·{plain(c.name, 40)}" for c in columns]
+    return names if len(names) <= 6 else [*names[:5], "…"]
+
+
+def _predictor(data: Reduced, effects: bool = True) -> str:
+    """Such as: Intercept + b·cycle + u[cell] + u[cell]·cycle"""
+    parts = [INTERCEPT if part == "b" else part for part in _sum_of(data.design.fixed, "b")]
+    for factor in data.factors if effects else ():
+        parts += _sum_of(factor.effects.columns, f"u[{plain(factor.name, 40)}]")
+    if data.design.formula.offset is not None and data.offset.any():
+        parts.append(plain(show(data.design.formula.offset), 40))
+    return " + ".join(parts) or "0"
+
+
+def _exchangeable(data: Reduced, f: int) -> str:
+    factor = data.factors[f]
+    given = [show(v) for v in data.design.formula.variables if v in factor.constant]
+    given += [data.factors[outer].name for outer in factor.enclosing]
+    apart = f", given {', '.join(map(plain, given))}: nothing else" if given else ": nothing"
+    return (
+        f"The {len(factor):,} groups of {plain(factor.name)} are taken as exchangeable{apart} "
+        "known beforehand sets one apart from the rest."
+    )
+
+
+def _own_value_remarks(data: Reduced) -> list[str]:
+    remarks = []
+    for factor in data.factors:
+        for t, term in enumerate(factor.effects.columns):
+            inside = [c for c in data.design.fixed if factor.includes(t, c)]
+            added = [c.name for c in inside if c.parts != term.parts]
+            added += [f"the effect of its {data.factors[outer].name}" for outer in factor.enclosing]
+            if added:
+                remarks.append(
+                    f"Each {plain(factor.name)}'s {plain(term.name)} includes {_few(added)}."
+                )
+    return remarks
+
+
+def _observations(request: Request, mean: str) -> tuple[str, str]:
+    formula, likelihood = request.formula, request.likelihood
+    size = plain(show(formula.size)) if formula.size else ""
+    size = f"sqrt({size})" if formula.size_kind == "var" else size
+    if likelihood.offset_in_size and formula.offset:
+        size = "·".join(filter(None, [size, f"exp({plain(show(formula.offset))})"]))
+    return likelihood.describe(plain(show(formula.response)), size, mean)
+
+
+def _conjugate(request: Request, data: Reduced) -> Layers:
+    likelihood, remarks = request.likelihood, _own_value_remarks(data)
+    value = f"{likelihood.value}[{plain(data.factors[0].name)}]"
+    mean = f"{likelihood.link.name}(mean) = {_predictor(data, effects=False)}"
+    if settings := [data.design.setting(*pair) for pair in data.reference.items()]:
+        remarks.append(f"alpha and beta are for {_few(settings)}.")
+    remarks.append(
+        "A dispersion of zero would mean that all groups are alike. alpha and beta are infinite there, so read their medians."
+    )
+    groups = [(_exchangeable(data, 0), f"{value} ~ {_POPULATIONS[request.family]}, {mean}")]
+    return Layers(_observations(request, value), groups, remarks)
+
+
+def layers(request: Request, data: Reduced) -> Layers:
+    if request.family in _POPULATIONS:
+        return _conjugate(request, data)
+    likelihood, remarks, groups = request.likelihood, _own_value_remarks(data), []
+    shape = f"StudentT({request.effects_df:g}, 0, {{}})" if request.effects_df else "Normal(0, {})"
+    for f, factor in enumerate(data.factors):
+        names = (list(chain(*block_names(factor, block))) for block in factor.effects.blocks)
+        parts = (shape.format(_few(own)) for own in names)
+        groups.append(
+            (_exchangeable(data, f), f"u[{plain(factor.name, 40)}] ~ {' and '.join(parts)}")
+        )
+    if request.effects_df:
+        remarks.append(
+            "The effects are Student-t, so sd(...) is their scale, which is below their SD."
+        )
+    words, symbols = _observations(
+        request, likelihood.value if likelihood.scale else _predictor(data)
+    )
+    if likelihood.scale:
+        symbols += f", {likelihood.link.name}({likelihood.value}) = {_predictor(data)}"
+        remarks.append(f"Coefficients and SDs are on the {likelihood.link.name} scale.")
+    if request.own_noise:
+        own = f"sigma[{plain(max(reversed(data.factors), key=len).name)}]"
+        words = words.replace("the same noise, sigma, in every row", "its own group's noise")
+        symbols = symbols.removesuffix("sigma)") + f"{own})"
+        groups.append(
+            (
+                "Their noises are pooled too.",
+                f"1 / {own}² ~ Gamma(k, k·sigma²), k = 1 / sigma_spread²",
+            )
+        )
+    return Layers((words, symbols), groups, remarks)

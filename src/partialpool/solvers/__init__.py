@@ -1,0 +1,1 @@
+"""Linear algebra that integrates normal effects out."""

@@ -1,0 +1,122 @@
+"""What the solvers for normal effects share.
+
+The noise has unit variance here, and `roots` holds each factor's Lambda (K, q, q): the root of
+its covariance over sigma. Integrating the effects out leaves the Gram matrix of the columns
+[x, y] under the inverse of the marginal covariance.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from partialpool.data.reduced import Linear
+from partialpool.errors import InputError, listing
+from partialpool.numerics import costs, lanes
+from partialpool.numerics.arrays import Floats, Index, Ints
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Given beta, a sum has the mean loadings @ [beta, -1] and the variance `variance`."""
+
+    loadings: Floats  # (p + 1, K, M)
+    variance: Floats  # (K, M)
+    local: dict[int, Floats]  # by factor: the variance of its part, given the effects above it
+
+
+class Solution(Protocol):
+    gram: Floats  # (p + 1, p + 1, K)
+    log_determinant: Floats
+
+    def reply(self, queries: Sequence[Linear]) -> list[Reply]: ...
+
+    def draw(
+        self, weights: Floats, sigma: Floats, wanted: list[Ints], rng: np.random.Generator
+    ) -> list[Floats]:
+        """Effects (q, K, wanted) of each factor, given the `weights` [beta, -1] (p + 1, K)."""
+
+
+class Solver(Protocol):
+    cost: float
+    batch: int
+
+    def solve(self, roots: list[Floats]) -> Solution: ...
+
+
+class Memory:
+    """Keeps costly results by node: the nodes that are integrated over are then mixed over."""
+
+    def __init__(self, worthwhile: bool) -> None:
+        self.room = 600 * worthwhile
+        self.results: dict[bytes, tuple[Floats, ...]] = {}
+
+    def recall(
+        self, nodes: Floats, compute: Callable[[Index], tuple[Floats, ...]]
+    ) -> tuple[Floats, ...]:
+        """`compute` gives arrays (K, ...) for some rows of `nodes`."""
+        if len(nodes) > self.room:
+            return compute(slice(None))
+        keys = [row.tobytes() for row in nodes]
+        found = {key: self.results[key] for key in keys if key in self.results}
+        if missing := {key: i for i, key in enumerate(keys) if key not in found}:
+            fresh = zip(*compute(np.array(list(missing.values()))), strict=True)
+            found |= zip(missing, fresh, strict=True)
+            if len(self.results) < self.room:
+                self.results |= found
+        return tuple(np.array(part) for part in zip(*(found[key] for key in keys), strict=True))
+
+
+def check_dense_size(effects: int, factors: Sequence[str]) -> None:
+    if effects > costs.MOST_DENSE:
+        raise InputError(
+            f"The crossed factors {listing(factors)} have {effects:,} effects besides those of the "
+            f"largest, past the limit of {costs.MOST_DENSE:,}: they would need "
+            f"{8e-9 * effects**2:,.0f} GB. Merge rare levels, or fit a subset of them."
+        )
+
+
+def as_lanes(root: Floats) -> Floats:
+    """(K, q, q) to (q, q, K, 1)"""
+    return root.transpose(1, 2, 0)[..., None]
+
+
+def conditional_effect(inverse: Floats, root: Floats, z: Floats) -> tuple[Floats, Floats]:
+    """V z and z' V z, where V = root @ inverse @ root' is an effect's conditional covariance."""
+    loading = lanes.transposed_times(root, z)
+    solved = lanes.times(inverse, loading)
+    return lanes.times(root, solved), lanes.dot(loading, solved)
+
+
+def draw_effects(
+    gram: Floats, score: Floats, root: Floats, sigma: Floats, rng: np.random.Generator
+) -> Floats:
+    """(q, K, M), from groups' own Gram matrices (q, q, ., M) and right-hand sides (q, K, M)."""
+    inverse, _ = lanes.invert_inner(gram, root)
+    noise = lanes.times(lanes.cholesky(inverse), sigma[:, None] * rng.standard_normal(score.shape))
+    return lanes.times(root, lanes.times(inverse, lanes.transposed_times(root, score)) + noise)
+
+
+@dataclass
+class NoGroups:
+    """Its own solution: there is nothing to integrate out."""
+
+    gram: Floats
+    log_determinant: Floats
+    cost: float = 1e-7
+    batch: int = 1 << 14
+
+    def solve(self, roots: list[Floats]) -> "NoGroups":
+        return self
+
+    def reply(self, queries: Sequence[Linear]) -> list[Reply]:
+        return [
+            Reply(np.vstack([q.x, np.zeros(len(q))])[:, None], np.zeros((1, 1)), {})
+            for q in queries
+        ]
+
+    def draw(
+        self, weights: Floats, sigma: Floats, wanted: list[Ints], rng: np.random.Generator
+    ) -> list[Floats]:
+        return []

@@ -1,0 +1,114 @@
+"""Integrates out the effects of nested factors, innermost first, in time linear in the groups."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from partialpool.data.reduced import Linear
+from partialpool.numerics import lanes
+from partialpool.numerics.arrays import Floats, Ints, sum_by
+from partialpool.solvers.base import Reply, as_lanes, conditional_effect, draw_effects
+from partialpool.solvers.leaves import Leaves
+from partialpool.solvers.projection import Projection
+
+
+def _sum_by_parent(values: Floats, parents: Ints, count: int) -> Floats:
+    """Over the last axis."""
+    flat = values.reshape(-1, len(parents))
+    return np.array([sum_by(parents, row, count) for row in flat]).reshape(
+        *values.shape[:-1], count
+    )
+
+
+class Tree:
+    def __init__(
+        self, leaves: Projection, order: list[int], sizes: list[int], parents: list[Ints]
+    ) -> None:
+        """`order` lists the factors from the innermost out, with `sizes` effects each.
+
+        `leaves` projects [z of the outer factors in that order, x, y] on the innermost one's z.
+        parents[i] gives each group of order[i] its group in order[i + 1].
+        """
+        self.leaves, self.order, self.sizes, self.parents = leaves, order, sizes, parents
+        self.counts = [leaves.c.shape[2], *(int(parent.max()) + 1 for parent in parents)]
+        self.sums = Leaves(leaves, parents[0] if parents else None)
+        m, above = leaves.c.shape[1], sum(self.counts[1:], 1)
+        self.cost = 1e-7 + self.sums.cost + 2e-9 * m**2 * above
+        self.batch = max(1, int(4e6 / (m**2 * above)))
+
+    def solve(self, roots: list[Floats]) -> "TreeSolution":
+        gram, log_determinant = self.sums.eliminate(roots[self.order[0]])
+        blocks = []
+        for level in range(1, len(self.order)):
+            q, lifted = self.sizes[level], as_lanes(roots[self.order[level]])
+            blocks.append(gram[:q])
+            inverse, determinant = lanes.invert_inner(gram[:q, :q], lifted)
+            log_determinant += np.log(determinant).sum(axis=1)
+            coupling = lanes.product(lifted.swapaxes(0, 1), gram[:q, q:])
+            rounding = 1e-15 * np.eye(len(gram) - q)[..., None, None]  # keeps what is left positive
+            gram = gram[q:, q:] * (1 + rounding) - lanes.product(
+                coupling.swapaxes(0, 1), lanes.product(inverse, coupling)
+            )
+            if level < len(self.parents):
+                gram = _sum_by_parent(gram, self.parents[level], self.counts[level + 1])
+        return TreeSolution(self, roots, blocks, gram.sum(axis=3), log_determinant)
+
+
+@dataclass
+class TreeSolution:
+    tree: Tree
+    roots: list[Floats]
+    blocks: list[Floats]  # for the levels above the leaves: (q, q + m, K, J)
+    gram: Floats
+    log_determinant: Floats
+
+    def _block(self, level: int, groups: Ints) -> Floats:
+        """A new group, whose code is negative, has no data."""
+        seen = np.maximum(groups, 0)
+        if level:
+            block = self.blocks[level - 1].take(seen, axis=3)
+        else:
+            r, c = self.tree.leaves.r.take(seen, axis=2), self.tree.leaves.c.take(seen, axis=2)
+            block = lanes.product(r.swapaxes(0, 1), np.concatenate([r, c], axis=1))[:, :, None]
+        return block * (groups >= 0) if groups.min(initial=0) < 0 else block
+
+    def reply(self, queries: Sequence[Linear]) -> list[Reply]:
+        tree, replies = self.tree, []
+        inverted: dict[tuple[int, bytes], tuple[Floats, Floats]] = {}  # terms share their groups
+        for query in queries:
+            columns = [*(query.z[f] for f in tree.order), query.x, np.zeros((1, len(query)))]
+            rest, local = np.vstack(columns)[:, None], {}
+            for level, (f, q) in enumerate(zip(tree.order, tree.sizes, strict=True)):
+                z, rest, root = rest[:q], rest[q:], as_lanes(self.roots[f])
+                if not z.any():
+                    continue
+                if (key := (level, query.codes[f].tobytes())) not in inverted:
+                    block = self._block(level, query.codes[f])
+                    inverted[key] = block[:, q:], lanes.invert_inner(block[:, :q], root)[0]
+                coupling, inverse = inverted[key]
+                carried, local[f] = conditional_effect(inverse, root, z)
+                rest = rest - lanes.transposed_times(coupling, carried)
+            replies.append(Reply(rest, sum(local.values(), start=np.zeros((1, 1))), local))
+        return replies
+
+    def draw(
+        self, weights: Floats, sigma: Floats, wanted: list[Ints], rng: np.random.Generator
+    ) -> list[Floats]:
+        tree = self.tree
+        effects: dict[int, Floats] = {}
+        above = weights[:, :, None]
+        for level in reversed(range(len(tree.order))):
+            f, q = tree.order[level], tree.sizes[level]
+            groups = np.arange(tree.counts[level]) if level else wanted[f]
+            if level < len(tree.parents):
+                above = above.take(tree.parents[level][groups], axis=2)
+            block = self._block(level, groups)
+            score = -lanes.times(block[:, q:], above)
+            drawn = draw_effects(block[:, :q], score, as_lanes(self.roots[f]), sigma, rng)
+            effects[f] = drawn.take(wanted[f], axis=2) if level else drawn
+            if level:
+                above = np.concatenate(
+                    [drawn, np.broadcast_to(above, (len(above), *drawn.shape[1:]))]
+                )
+        return [effects[f] for f in range(len(effects))]

@@ -1,0 +1,1 @@
+"""Coefficients and group effects: their columns, their parameters and their priors."""

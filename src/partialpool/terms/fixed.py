@@ -1,0 +1,106 @@
+"""Coefficients as hyperparameters, for models that can't integrate them out."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from partialpool.data.design import INTERCEPT
+from partialpool.data.reduced import Reduced
+from partialpool.numerics.arrays import Floats
+from partialpool.spec.priors import Prior, Priors
+from partialpool.terms.basis import Basis, whiten
+from partialpool.terms.defaults import CountDefaults, Level
+from partialpool.terms.groups import CENTRED
+from partialpool.terms.space import Parameter, Space
+
+
+class Coefficients:
+    """Its values are gamma, the coefficients of a well-conditioned basis."""
+
+    def __init__(
+        self,
+        parameters: Sequence[Parameter],
+        basis: Basis,
+        guess: Floats,
+        centring: Floats | None = None,
+    ) -> None:
+        """The priors are on `centring` @ the free coefficients; it is unit upper triangular."""
+        self.parameters, self.basis, self.guess = list(parameters), basis, guess
+        self.width = len(guess)
+        self.axes = ["linear"] * self.width
+        self.priors = [p.prior for p in parameters if p.prior and p.free]
+        centring = np.eye(self.width) if centring is None else centring
+        # Each prior is on origins + rows @ gamma.
+        self.rows = centring @ basis.transform[basis.free]
+        self.origins = centring @ basis.origin[basis.free]
+        self.log_jacobian = float(np.log(np.abs(np.diag(self.rows))).sum())
+
+    def decode(self, u: Floats) -> tuple[Floats, Floats]:
+        log_prior = np.full(len(u), self.log_jacobian)
+        for prior, origin, value in zip(self.priors, self.origins, self.rows @ u.T, strict=True):
+            log_prior += prior.log_density(origin + value)
+        return u, log_prior
+
+    def decode_plugin(self, u: Floats) -> Floats:
+        return u
+
+    def start(self, stretch: float, plugin: bool) -> Floats:
+        return self.guess
+
+    def starts(self, space: Space, conflict: bool) -> Floats:
+        """Where priors may `conflict` with the data, also at their centre with large scales."""
+        if not conflict:
+            return space.start()[None]
+        guessed = self.origins + self.rows @ self.guess
+        centres = [
+            g if p.kind == "flat" else p.typical for p, g in zip(self.priors, guessed, strict=True)
+        ]
+        starts = np.array([space.start(stretch) for stretch in (1, 0.05, 10)])
+        starts[-1, : self.width] = np.linalg.solve(self.rows, np.array(centres) - self.origins)
+        return starts
+
+    def report(self, values: Floats) -> Floats:
+        return self.basis.origin[:, None] + self.basis.transform @ values.T
+
+    def smooth(self, values: Floats) -> Floats:
+        return values.T
+
+    def predict(self, gamma: Floats, x: Floats) -> Floats:
+        """(K, M), from printed columns x (p, M)."""
+        columns = np.einsum("pf,pm->fm", self.basis.transform, x)
+        linear = gamma * columns if self.width == 1 else gamma @ columns
+        return np.asarray(linear + np.einsum("p,pm->m", self.basis.origin, x))
+
+    def given_priors(self) -> dict[str, Prior]:
+        """The user's, for another pooling. That always estimates the mean afresh."""
+        return {
+            p.name: p.prior
+            for p in self.parameters
+            if p.prior and not p.prior.default and (p.free or p.name != INTERCEPT)
+        }
+
+
+class CountCoefficients(Coefficients):
+    """With orthonormal columns `x` (free, R), and the `offset` that the known ones add."""
+
+    def __init__(
+        self, data: Reduced, given: Priors, level: Level, defaults: CountDefaults | None = None
+    ) -> None:
+        priors = [given.find(column.name, "coef", "coefficient") for column in data.design.fixed]
+        basis, self.x = whiten(data, priors, data.row_weights)
+        self.offset = data.offset + np.einsum("p,pr->r", basis.origin, data.linear.x)
+        self.defaults = defaults or CountDefaults.of(data, level, basis, self.x, self.offset)
+        centring = np.eye(len(self.x))
+        parameters = [
+            Parameter(column.name, prior, "coef")
+            for column, prior in zip(data.design.fixed, priors, strict=True)
+        ]
+        for i, place in enumerate(np.flatnonzero(basis.free)):
+            prior = priors[place] or self.defaults.priors[i]
+            if prior.default:
+                centring[i] = self.defaults.centring[i]
+            remark = CENTRED * bool(centring[i, i + 1 :].any())
+            parameters[place] = replace(parameters[place], prior=prior, remark=remark)
+        guess = np.linalg.solve(basis.transform[basis.free], self.defaults.guess)
+        super().__init__(parameters, basis, guess, centring)

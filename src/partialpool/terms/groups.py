@@ -1,0 +1,244 @@
+"""The covariance of a block of group effects: SDs, then partial correlations under an LKJ prior.
+
+Its value is a root L of the covariance of the effects on centred predictors.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+from scipy.special import betaln
+
+from partialpool.data.design import INTERCEPT
+from partialpool.data.reduced import Factor, Reduced
+from partialpool.errors import InputError, listing
+from partialpool.numerics import lanes
+from partialpool.numerics.arrays import Floats
+from partialpool.spec.priors import Prior, Priors, default
+from partialpool.terms.space import Parameter, Scale
+
+CENTRED = "with predictors centred"
+_ETA = 2.0
+
+
+class Covariance:
+    def __init__(
+        self,
+        scales: list[Scale],
+        correlations: list[Parameter],
+        uncentre: Floats,
+        priors_at_zero: bool,
+    ) -> None:
+        """`uncentre` (q, q) turns effects on centred predictors into the printed ones."""
+        self.scales, self.uncentre, self.priors_at_zero = scales, uncentre, priors_at_zero
+        self.q = q = len(scales)
+        self.width = q * q
+        self.pairs = [(i, j) for j in range(q) for i in range(j + 1, q)]
+        self.parameters = [*(scale.parameters[0] for scale in scales), *correlations]
+        priors = [c.prior for c in correlations if c.prior is not None]
+        self.known_root = self._known_root(correlations, priors)
+        self.eta = priors[0].arguments[0] if priors else 1.0
+        self.axes = [axis for scale in scales for axis in scale.axes]
+        self.axes += ["logit"] * len(self.pairs) * (self.known_root is None)
+        self.all_free = len(self.axes) == len(self.parameters)
+        self.axes_at_zero = priors_at_zero and not self._ridge_at_zero()
+
+    def _ridge_at_zero(self) -> bool:
+        """Whether the slopes decide the intercepts at x = 0, so that centred axes serve better."""
+        if not self.all_free or self.scales[0].low > 0:
+            return False
+        centred = self.scales[0].guess
+        far = float(np.linalg.norm(self.uncentre[0] * [scale.guess for scale in self.scales]))
+        with np.errstate(all="ignore"):
+            near, there = self.scales[0].prior.log_density(np.array([centred, far]))
+        return bool(far > 4 * centred and there > near - 20)
+
+    def _known_root(self, correlations: list[Parameter], priors: list[Prior]) -> Floats | None:
+        names = listing(c.name for c in correlations)
+        if all(prior.known is not None for prior in priors):
+            matrix = np.eye(self.q)
+            for (i, j), prior in zip(self.pairs, priors, strict=True):
+                matrix[i, j] = matrix[j, i] = prior.known
+            if np.linalg.eigvalsh(matrix).min() <= 0:
+                raise InputError(f"No correlation matrix has the values given to {names}.")
+            return np.linalg.cholesky(matrix)
+        if len({(prior.kind, prior.arguments) for prior in priors}) > 1:
+            raise InputError(f"{names} form one matrix: give them one lkj(eta), or a number each.")
+        return None
+
+    def _correlation_root(self, partial: Floats, rest: Floats) -> Floats:
+        """From partial correlations (K, pairs) and the roots of one minus their squares."""
+        root = np.zeros((self.q, self.q, len(partial))).transpose(2, 0, 1)
+        left = np.ones((self.q, len(partial)))
+        for n, (i, j) in enumerate(self.pairs):
+            root[:, i, j] = left[i] * partial[:, n]
+            left[i] *= rest[:, n]
+        root[:, np.arange(self.q), np.arange(self.q)] = left.T
+        return root
+
+    def _shares(self, u: Floats) -> tuple[list[Floats], Floats]:
+        *own, rest = np.split(u, np.cumsum([len(scale.axes) for scale in self.scales]), axis=1)
+        return own, rest
+
+    def _printed(self, root: Floats) -> Floats:
+        printed = root.copy(order="K")
+        printed[:, 0] = np.einsum("a,kab->kb", self.uncentre[0], root)
+        return printed
+
+    def _values(self, root: Floats, at_zero: bool) -> Floats:
+        if at_zero:
+            root = np.linalg.inv(self.uncentre) @ root
+        return root.transpose(1, 2, 0).reshape(self.width, -1).T  # each entry stays contiguous
+
+    def decode(self, u: Floats) -> tuple[Floats, Floats]:
+        if self.q == 1:
+            return self.scales[0].decode(u)
+        own, rest = self._shares(u)
+        sds, log_jacobians = zip(
+            *(s.transform(x) for s, x in zip(self.scales, own, strict=True)), strict=True
+        )
+        log_prior = np.sum(log_jacobians, axis=0)
+        root = self.known_root
+        if root is None:
+            inverse_cosh = 1 / np.cosh(rest / 2)
+            shapes = np.array([self.eta + (self.q - 2 - j) / 2 for _, j in self.pairs])
+            log_prior += np.einsum("kn,n->k", np.log(inverse_cosh / 2), 2 * shapes)
+            log_prior -= betaln(shapes, shapes).sum()
+            root = self._correlation_root(np.tanh(rest / 2), inverse_cosh)
+        root = np.array(sds).T[:, :, None] * root
+        judged = list(sds)
+        if self.priors_at_zero and not self.axes_at_zero:
+            # Centring keeps the covariance's determinant, and every SD but the intercept's.
+            first = self._printed(root)[:, 0]
+            judged[0] = np.sqrt(np.einsum("ka,ka->k", first, first))
+            log_prior += (self.q + 2 * self.eta - 2) * np.log(sds[0] / judged[0])
+        for scale, sd in zip(self.scales, judged, strict=True):
+            if scale.axes:
+                log_prior += scale.prior.log_density(sd)
+        return self._values(root, self.axes_at_zero), log_prior
+
+    def decode_plugin(self, u: Floats) -> Floats:
+        own, rest = self._shares(u)
+        sds = np.hstack([s.decode_plugin(x) for s, x in zip(self.scales, own, strict=True)])
+        if self.all_free and self.q > 1:  # the root's own entries
+            root = np.sinh(u[:, : self.q, None]) * np.eye(self.q)
+            root[:, *np.transpose(self.pairs)] = np.sinh(rest)
+            return self._values(np.array([[s.guess] for s in self.scales]) * root, False)
+        correlation = self.known_root
+        if correlation is None:
+            correlation = self._correlation_root(np.sin(rest), np.cos(rest))
+        return self._values(sds[:, :, None] * correlation, self.axes_at_zero)
+
+    def start(self, stretch: float, plugin: bool) -> Floats:
+        sds = np.concatenate([scale.start(stretch, plugin) for scale in self.scales])
+        return np.append(sds, np.zeros(len(self.axes) - len(sds)))
+
+    def smooth(self, values: Floats) -> Floats:
+        """The Cholesky form of the covariance of a typical group's own estimates."""
+        root = values.reshape(-1, self.q, self.q)
+        total = root @ root.swapaxes(1, 2) + np.diag([scale.blur**2 for scale in self.scales])
+        lower = lanes.cholesky(total.transpose(1, 2, 0))
+        slopes = [lower[i, j] / lower[j, j] for i, j in self.pairs]
+        return np.array([*np.log(np.einsum("aak->ak", lower)), *slopes])
+
+    def report(self, values: Floats) -> Floats:
+        if self.q == 1:
+            return values.T
+        root = np.ascontiguousarray(
+            self._printed(values.reshape(-1, self.q, self.q)).transpose(1, 2, 0)
+        )
+        sds = np.sqrt(np.einsum("abk,abk->ak", root, root))
+        with np.errstate(invalid="ignore"):
+            cors = [
+                np.einsum("bk,bk->k", root[i], root[j]) / (sds[i] * sds[j]) for i, j in self.pairs
+            ]
+        return np.vstack([sds, np.clip(cors, -1, 1)])
+
+
+@dataclass(frozen=True)
+class Centring:
+    """For one factor: `uncentre` (q, q), and each centred column's root mean square."""
+
+    uncentre: Floats
+    spreads: Floats
+
+    @classmethod
+    def of(cls, data: Reduced, f: int) -> "Centring":
+        effects, z = data.factors[f].effects, data.linear.z[f]
+        uncentre, weights = np.eye(len(z)), data.row_weights
+        for block in effects.blocks:
+            if effects.columns[block.start].name == INTERCEPT:
+                slopes = slice(block.start + 1, block.stop)
+                uncentre[block.start, slopes] = -np.einsum(
+                    "qr,r,r->q", z[slopes], data.one, weights
+                )
+        centred = cls(uncentre, np.ones(len(z))).apply(z)
+        spreads = np.sqrt(np.einsum("qr,qr,r->q", centred, centred, weights))
+        flat = spreads <= 1e-14 * np.abs(uncentre - np.eye(len(z))).max(axis=0)
+        if flat.any():
+            names = listing(c.name for c, bad in zip(effects.columns, flat, strict=True) if bad)
+            raise InputError(f"{names} never varies, so it can't have a slope in each group.")
+        return cls(uncentre, spreads)
+
+    def apply(self, z: Floats) -> Floats:
+        return z if len(z) == 1 else np.einsum("ab,ar->br", self.uncentre, z)
+
+
+def block_names(factor: Factor, block: slice) -> tuple[list[str], list[str]]:
+    """Of its SDs, and of its correlations."""
+    names = [column.name for column in factor.effects.columns[block]]
+    pairs = combinations(names, 2)
+    return [f"sd({a}|{factor.name})" for a in names], [
+        f"cor({a},{b}|{factor.name})" for a, b in pairs
+    ]
+
+
+def covariances(
+    data: Reduced,
+    f: int,
+    centring: Centring,
+    priors: Priors,
+    usual: Prior,
+    steps: Floats,
+    guesses: Sequence[tuple[float, float]],
+) -> list[Covariance]:
+    """A factor's blocks. `usual` is the default prior on an intercept's SD; its scale comes last.
+
+    A slope's is divided by its column's step. `guesses` holds each SD's guess and blur.
+    """
+    factor, blocks = data.factors[f], []
+    for block in factor.effects.blocks:
+        names = [column.name for column in factor.effects.columns[block]]
+        sd_names, cor_names = block_names(factor, block)
+        sds = [priors.find(name, "sd", "scale") for name in sd_names]
+        cors = [priors.find(name, "cor", "correlation") for name in cor_names]
+        uncentre = centring.uncentre[block, block]
+        centred = len(names) > 1 and names[0] == INTERCEPT
+        at_zero = centred and any(prior and not prior.default for prior in [sds[0], *cors])
+        remark = CENTRED if centred and not at_zero else ""
+        units = np.linalg.norm(uncentre / steps[block], axis=1) if at_zero else 1 / steps[block]
+        scales = []
+        for i, (name, prior, unit) in enumerate(zip(sd_names, sds, units, strict=True)):
+            prior = prior or default(usual.kind, *usual.arguments[:-1], usual.arguments[-1] * unit)
+            parameter = Parameter(name, prior, "sd", remark * (i == 0))
+            scales.append(Scale(parameter, *guesses[block.start + i]))
+        shared = next(
+            (prior for prior in cors if prior and prior.kind == "lkj"), default("lkj", _ETA)
+        )
+        correlations = [
+            Parameter(name, prior or shared, "cor", remark)
+            for name, prior in zip(cor_names, cors, strict=True)
+        ]
+        blocks.append(Covariance(scales, correlations, uncentre, at_zero))
+    return blocks
+
+
+def factor_root(blocks: Sequence[Covariance], values: Sequence[Floats]) -> Floats:
+    """(K, q, q): a factor's blocks on the diagonal."""
+    q = sum(block.q for block in blocks)
+    root, at = np.zeros((q, q, len(values[0]))).transpose(2, 0, 1), 0
+    for block, value in zip(blocks, values, strict=True):
+        root[:, at : at + block.q, at : at + block.q] = value.reshape(-1, block.q, block.q)
+        at += block.q
+    return root

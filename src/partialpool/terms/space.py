@@ -1,0 +1,163 @@
+"""Hyperparameters: from unconstrained points (K, d) to values theta (K, D), with their prior."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from scipy.special import expit, log_expit, logit
+
+from partialpool.numerics.arrays import Floats
+from partialpool.spec.priors import Prior
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    prior: Prior | None  # None for one that is derived from others
+    group: str | None = None  # its class: coef, sd or cor
+    remark: str = ""  # what the prior applies to, where that is not the printed parameter
+
+    @property
+    def known(self) -> float | None:
+        return None if self.prior is None else self.prior.known
+
+    @property
+    def least_unit(self) -> float:
+        """Of its numerical error. Far from x = 0, a correlation is 1 but for digits that nobody reads."""
+        return 0.01 * (self.group == "cor")
+
+    @property
+    def flat(self) -> bool:
+        return self.prior is not None and self.prior.kind == "flat"
+
+    @property
+    def free(self) -> bool:
+        return self.prior is not None and self.prior.known is None
+
+
+class Block(Protocol):
+    """Some hyperparameters that belong together."""
+
+    parameters: list[Parameter]
+    axes: list[str]  # for each free coordinate: "log", "logit" or "linear"
+    width: int  # how many numbers it adds to theta
+
+    def decode(self, u: Floats) -> tuple[Floats, Floats]:
+        """Values (K, width), and the log prior density of u (K,)."""
+
+    def decode_plugin(self, u: Floats) -> Floats:
+        """Values, in coordinates where a boundary is an ordinary point."""
+
+    def start(self, stretch: float, plugin: bool) -> Floats:
+        """The point of a first guess, with scales multiplied by `stretch`."""
+
+    def report(self, values: Floats) -> Floats:
+        """(parameters, K)"""
+
+    def smooth(self, values: Floats) -> Floats:
+        """(n, K): coordinates in which the log likelihood is close to a polynomial."""
+
+
+class Scale:
+    width = 1
+
+    def __init__(self, parameter: Parameter, guess: float, blur: float = 0.0) -> None:
+        """`blur` is the size below which noise hides this scale; zero for that of the noise itself."""
+        assert parameter.prior is not None
+        self.parameters, self.prior = [parameter], parameter.prior
+        self.guess, self.blur, self.can_vanish = guess, blur, blur > 0
+        self.low, self.high = self.prior.support
+        bounded = math.isfinite(self.high)
+        self.axes = [] if self.prior.known is not None else ["logit" if bounded else "log"]
+
+    def transform(self, u: Floats) -> tuple[Floats, Floats]:
+        """The scale (K,), and the log Jacobian."""
+        if not self.axes:
+            return np.full(len(u), self.prior.known), np.zeros(len(u))
+        if self.axes == ["log"]:
+            return self.low + np.exp(u[:, 0]), u[:, 0]
+        span = self.high - self.low
+        log_jacobian = math.log(span) + log_expit(u[:, 0]) + log_expit(-u[:, 0])
+        return self.low + span * expit(u[:, 0]), log_jacobian
+
+    def decode(self, u: Floats) -> tuple[Floats, Floats]:
+        value, log_jacobian = self.transform(u)
+        return value[:, None], log_jacobian + self.prior.log_density(
+            value
+        ) if self.axes else log_jacobian
+
+    def decode_plugin(self, u: Floats) -> Floats:
+        if not self.axes:
+            return self.transform(u)[0][:, None]
+        return self.guess * (np.abs(np.sinh(u)) if self.can_vanish else np.exp(u))
+
+    def start(self, stretch: float, plugin: bool) -> Floats:
+        if not self.axes:
+            return np.zeros(0)
+        if plugin:
+            return np.array([math.asinh(stretch) if self.can_vanish else 0.0])
+        guess = self.guess * (stretch if self.can_vanish else 1)
+        if not self.prior.default and self.prior.kind != "flat":
+            # A guess that the prior all but rules out is a long climb from anywhere.
+            with np.errstate(all="ignore"):
+                typical = self.prior.typical
+                here, there = self.prior.log_density(np.array([guess, typical]))
+            guess = guess if here > there - 1e3 else typical
+        excess = guess - self.low if guess > self.low else self.low / 10
+        if self.axes == ["log"]:
+            return np.log([excess])
+        return np.asarray(logit([min(excess / (self.high - self.low), 0.9)]))
+
+    def report(self, values: Floats) -> Floats:
+        return values.T
+
+    def smooth(self, values: Floats) -> Floats:
+        return np.asarray(np.log(values.T**2 + self.blur**2))
+
+
+class Space:
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        self.blocks = list(blocks)
+        self.parameters = [parameter for block in blocks for parameter in block.parameters]
+        self.axes = np.array([axis for block in blocks for axis in block.axes], dtype=str)
+        self.coordinates = _consecutive([len(block.axes) for block in blocks])
+        self.places = _consecutive([block.width for block in blocks])
+
+    def decode(self, points: Floats) -> tuple[Floats, Floats]:
+        parts = [b.decode(points[:, u]) for b, u in zip(self.blocks, self.coordinates, strict=True)]
+        log_prior = sum((part[1] for part in parts), start=np.zeros(len(points)))
+        return np.vstack([points.T[:0], *(part[0].T for part in parts)]).T, log_prior
+
+    def decode_plugin(self, points: Floats) -> Floats:
+        blocks = zip(self.blocks, self.coordinates, strict=True)
+        return np.hstack(
+            [points[:, :0], *(block.decode_plugin(points[:, u]) for block, u in blocks)]
+        )
+
+    def start(self, stretch: float = 1.0, plugin: bool = False) -> Floats:
+        return np.concatenate(
+            [np.zeros(0), *(block.start(stretch, plugin) for block in self.blocks)]
+        )
+
+    def values(self, points: Floats) -> Floats:
+        return self.decode(points)[0]
+
+    def log_prior(self, points: Floats) -> Floats:
+        return self.decode(points)[1]
+
+    def smooth(self, points: Floats) -> Floats:
+        blocks = zip(self.blocks, self.split(self.decode(points)[0]), strict=True)
+        return np.vstack([block.smooth(values) for block, values in blocks if block.axes])
+
+    def split(self, theta: Floats) -> list[Floats]:
+        return [theta[:, place] for place in self.places]
+
+    def report(self, theta: Floats) -> Floats:
+        blocks = zip(self.blocks, self.split(theta), strict=True)
+        return np.vstack([theta.T[:0], *(block.report(values) for block, values in blocks)])
+
+
+def _consecutive(sizes: list[int]) -> list[slice]:
+    return [slice(sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]
