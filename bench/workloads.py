@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+BINOMIAL = {"family": "binomial"}
 
 
 def _example(name):
@@ -95,7 +96,7 @@ def logistic(groups):
     rng = np.random.default_rng(0)
     g, x = np.repeat(np.arange(groups), 20), rng.normal(size=groups * 20)
     y = rng.binomial(1, 1 / (1 + np.exp(0.5 - 0.5 * x - rng.normal(size=groups)[g])))
-    return "y ~ x + (1 | g)", {"y": y, "x": x, "g": g}, {"family": "binomial"}
+    return "y ~ x + (1 | g)", {"y": y, "x": x, "g": g}, BINOMIAL
 
 
 def parquet_files(rows=10**8, groups=10**5):
@@ -136,3 +137,33 @@ def twelve_cells():
         "g": np.arange(12),
     }
     return "y | se(se) ~ (1 | g)", data, {"priors": {"sd": "half_normal(0.2)"}}
+
+
+def wide_logistic(rows=10_000, groups=500, covariates=30):
+    rng = np.random.default_rng(0)
+    g, x = rng.integers(groups, size=rows), rng.normal(size=(covariates, rows))
+    eta = rng.normal(0, 0.2, covariates) @ x + rng.normal(-0.5, 1, groups)[g]
+    data = {f"x{i}": column for i, column in enumerate(x)}
+    formula = f"y ~ {' + '.join(data)} + (1 | g)"
+    return formula, data | {"y": rng.binomial(1, 1 / (1 + np.exp(-eta))), "g": g}, BINOMIAL
+
+
+def nested_counts(batches):
+    rng = np.random.default_rng(0)
+    cell = np.repeat(np.arange(20 * batches), 5)
+    x, batch = rng.normal(size=len(cell)), cell // 20
+    eta = 1 + 0.3 * x + rng.normal(0, 0.5, batches)[batch] + rng.normal(0, 0.3, 20 * batches)[cell]
+    data = {"y": rng.poisson(np.exp(eta)), "x": x, "batch": batch, "cell": cell % 20}
+    return "y ~ x + (1 | batch/cell)", data, {"family": "poisson"}
+
+
+def crossed_binary():
+    formula, data, _ = crossed()
+    return formula, data | {"y": 1 * (data["y"] > 3)}, BINOMIAL
+
+
+def verbagg():
+    table = _classic("VerbAgg").assign(y=lambda own: 1 * (own["r2"] == "Y"))
+    columns = ["y", "Anger", "Gender", "btype", "situ", "id", "item"]
+    formula = "y ~ (Anger + Gender + btype + situ)^2 + (1 | id) + (1 | item)"
+    return formula, {name: table[name].to_numpy() for name in columns}, BINOMIAL

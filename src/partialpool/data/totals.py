@@ -71,14 +71,12 @@ def _suspect(
         chance = _chance(value, totals[:, None] - value, rows, steps)[0]
         for name in labels:
             label, others = (end[name][row] or "").strip(), text[name]
-            if (others == label).sum() > 1:
+            summed, total = chance < _CHANCE and rows > 3, _TOTAL.fullmatch(label)
+            summary = _SUMMARY.fullmatch(label) and end is tail
+            if not (summed or total or summary) or (others == label).sum() > 1:
                 continue
             alone = 2 * others.n_unique() <= len(others) + 1  # where other labels have several rows
-            if (
-                (chance < _CHANCE and rows > 3)
-                or (_SUMMARY.fullmatch(label) and end is tail)
-                or (_TOTAL.fullmatch(label) and (alone or chance <= 1))
-            ):
+            if summed or summary or alone or chance <= 1:
                 return end, row
     return None
 

@@ -26,14 +26,18 @@ def build(request: Request, data: Reduced) -> Family:
 
 
 def for_counts(model: CountModel) -> Family:
-    """The exact rule has the coefficients as hyperparameters, so it pays only where they are few."""
+    """The exact rule has the coefficients as hyperparameters, so it pays only where they are few.
+
+    Many groups make their posterior nearly normal, and then it is the faster of the two.
+    """
     from partialpool.engines.latent.engine import Latent  # compiled, so only when needed
     from partialpool.engines.one_effect.engine import OneEffect
 
     request, coefficients = model.request, model.coefficients.width
     scales = sum(len(block.axes) for blocks in model.blocks for block in blocks)
     fine = request.limit < DEFAULT_LIMIT / 2 or request.method == "ml"
-    exact = coefficients + scales <= 2 or (fine and coefficients <= costs.MOST_EXACT_COEFFICIENTS)
+    few = coefficients <= costs.MOST_EXACT_COEFFICIENTS
+    exact = coefficients + scales <= 2 or (few and (fine or model.many_groups_differ))
     return (OneEffect if request.effects_df or (model.has_one_effect and exact) else Latent)(
         model, for_counts
     )

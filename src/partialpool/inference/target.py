@@ -7,6 +7,7 @@ import numpy as np
 from partialpool.inference.probes import Probes, existing
 from partialpool.integrate.target import Target
 from partialpool.model.base import Model
+from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats
 
 
@@ -49,7 +50,7 @@ def target_of(model: Model, probes: Probes) -> Target:
         floors=np.append(floors[free], np.zeros(derived.sum())),
         watch=watch,
         influence=probes.influence,
-        regular=min(map(len, model.data.factors), default=model.data.rows) >= 200,
+        regular=min(map(len, model.data.factors), default=model.data.rows) >= costs.MANY_GROUPS,
         cost=model.cost,
         approximate=model.iterative,
         slack=model.request.limit / model.request.tolerance,

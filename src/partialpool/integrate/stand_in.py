@@ -186,14 +186,14 @@ def integrate_by_stand_in(
     most, can_sample = min(_MOST_POINTS, costs.GRID / target.cost), target.cost < costs.UNSAMPLED
     if (d > 2 or target.approximate) and target.slack > 1:
         tolerance, spare = 0.9 * target.slack * tolerance, 0.7 * target.slack * spare
-    design.extend(proposal, 5 * d + d * d // 2, with_tails=False)
+    design.extend(proposal, 5 * d + d * d // 2, with_tails=True)
     for turn in count():
         last = 1.5 * design.count > most
         if (design.depth < _RELEVANT).sum() < d + 2 or (last and can_sample):
             break
         with one_blas_thread(True):  # threads would change the rounding, and so the next points
             rule = _Rule(design, proposal, (turn < 2) + (d > 2 and turn != 1), seed)
-            if judged := turn > 0 and (rule.error < tolerance or last):
+            if judged := (turn > 0 or target.regular) and (rule.error < tolerance or last):
                 rule.judge(modes, tolerance)
         proposal, shortfall = rule.proposal, rule.error / ((0.65 if d > 2 else 0.9) * tolerance)
         if judged and (shortfall < 1 or last):
@@ -206,5 +206,5 @@ def integrate_by_stand_in(
             if can_sample and shortfall > 2 * most / design.count:
                 break
         growth = np.clip(np.nan_to_num(shortfall, nan=2) ** 0.8 - 0.9, 0.3, 1)
-        design.extend(proposal, int(growth * design.count) if turn else 5 * d, turn % 2 == 0)
+        design.extend(proposal, int(growth * design.count) if turn else 5 * d, turn % 2 == (d <= 2))
     return None, proposal

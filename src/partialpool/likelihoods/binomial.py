@@ -29,7 +29,8 @@ class Binomial(Likelihood):
         return np.asarray(-np.log1p(size) - betaln(y + 1, size - y + 1))
 
     def log_density(self, y: Floats, size: Floats, eta: Floats) -> Floats:
-        softplus = np.log1p(np.exp(np.minimum(eta, 40)))  # logaddexp is four times slower
+        odds = np.exp(np.minimum(eta, 40))  # logaddexp is four times slower, and log1p twice
+        softplus = np.log1p(odds) if np.max(size, initial=0) > 1e6 else np.log(1 + odds)
         return np.asarray(y * eta - size * np.maximum(softplus, eta))
 
     def derivatives(self, y: Floats, size: Floats, eta: Floats) -> tuple[Floats, Floats]:

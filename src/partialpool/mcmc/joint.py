@@ -237,22 +237,17 @@ class Joint:
         """The log density and its gradient, for one thread."""
         (layout, constant), data = self.layout, self.model.data
         state = kernel.State.of(layout, np.empty(len(self.centering)))
-        used = slice(0 if self.prior_only else None)
-        (eta, log_precision), likelihood = state.rows[:, used], self.model.request.likelihood
-        y, size, halves = data.y[used], data.size[used], data.count[used] / 2
+        likelihood, eta = self.model.request.likelihood, state.rows[0]
+        if self.prior_only or not likelihood.counts:
+            rows = np.array([data.y, data.size, data.count]) * (not self.prior_only)
+            return partial(kernel.with_normal_rows, layout, state, rows, constant)
 
         @np.errstate(all="ignore")
         def at(point: Floats) -> tuple[float, Floats]:
-            total, own = constant + kernel.forward(layout, state, point), size
-            if self.parts.noise:
-                total, own = total + halves @ log_precision, size * np.exp(log_precision)
-            values, scores = (
-                likelihood.log_density(y, own, eta),
-                likelihood.derivatives(y, own, eta)[0],
-            )
-            # With noise, a row's log density is proportional to its precision.
-            prior, gradient = kernel.backward(layout, state, point, scores, values + halves)
-            total += prior + values.sum()
+            total = constant + kernel.forward(layout, state, point)
+            scores = likelihood.derivatives(data.y, data.size, eta)[0]
+            prior, gradient = kernel.backward(layout, state, point, scores, scores[:0])
+            total += prior + likelihood.log_density(data.y, data.size, eta).sum()
             return total if math.isfinite(total) else -math.inf, gradient
 
         return at

@@ -295,3 +295,19 @@ def backward(
         if layout.scales[i, 0] >= 0:
             gradient[int(layout.scales[i, 0])] += by_value[i] * state.scales[1, i]
     return total if math.isfinite(gradient.sum()) else -np.inf, gradient
+
+
+@kernel
+def with_normal_rows(
+    layout: Layout, state: State, rows: Floats, constant: float, point: Floats
+) -> tuple[float, Floats]:
+    """A fast path, for small models: `rows` (3, R) holds y, its precision and its count."""
+    total = constant + forward(layout, state, point)
+    scores, by_precision = state.rows[0], state.rows[1]
+    for r in range(rows.shape[1]):  # each row's derivatives take the places of its arguments
+        residual, log_precision = rows[0, r] - scores[r], by_precision[r]
+        scores[r] = rows[1, r] * residual * (math.exp(log_precision) if log_precision else 1.0)
+        by_precision[r] = (rows[2, r] - scores[r] * residual) / 2
+        total += (rows[2, r] * log_precision - scores[r] * residual) / 2
+    prior, gradient = backward(layout, state, point, scores, by_precision)
+    return total + prior if math.isfinite(total + prior) else -np.inf, gradient

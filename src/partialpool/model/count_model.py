@@ -11,6 +11,7 @@ from partialpool.data.reduced import Linear, Reduced
 from partialpool.likelihoods.base import Likelihood
 from partialpool.model.base import Tail, Term
 from partialpool.model.counts import ratio, separation_tails, totals
+from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats, Index
 from partialpool.request import Request
 from partialpool.spec.priors import Priors, default, known
@@ -85,6 +86,14 @@ class CountModel:
     @property
     def has_one_effect(self) -> bool:
         return len(self.terms) == 1 or not self.varying
+
+    @property
+    def many_groups_differ(self) -> bool:
+        """Whether the first factor's do, and by clearly more than noise."""
+        if not self.varying or (groups := len(self.data.factors[0])) < costs.MANY_GROUPS:
+            return False
+        scale = self.scales[0][0]
+        return scale.guess**2 * math.sqrt(groups) > 4 * scale.blur**2
 
     def own_values(self, term: Term, groups: Index) -> Linear:
         if self.source:

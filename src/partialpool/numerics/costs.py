@@ -26,7 +26,8 @@ UNSAMPLED = 2e-3  # above this, importance sampling is out of reach
 STAND_IN = {1: 3e-4, 2: 3e-4}  # above this, by dimension, a polynomial stands in; else TRIVIAL
 
 MOST_DENSE = 12_000  # effects of crossed factors besides the largest's
-MOST_EXACT_COEFFICIENTS = 6  # with which the exact rule is tried first for a fine tolerance
+MOST_EXACT_COEFFICIENTS = 5  # with which the exact rule may be tried first
+MANY_GROUPS = 200  # in every factor, from which the hyperparameters may be nearly normal
 
 
 def latent_node(rows: int, coefficients: int, entries: Ints, dense: int) -> float:

@@ -42,31 +42,36 @@ def dense_row(pattern: Pattern, unknown: Any) -> Any:
     return len(pattern.below) + (unknown - pattern.sparse) * pattern.dense - pattern.sparse
 
 
+@helper
+def _accumulate(pattern: Pattern, z: Floats, weights: Floats, values: Floats, gram: Floats) -> None:
+    """Adds the rows' weighted products to one node's entries, and to the coefficients' `gram`."""
+    x, slots = pattern.x, z.shape[1]
+    for r in range(len(x)):
+        row, pair = x[r], 0
+        for s in range(slots):
+            weighted = weights[r] * z[r, s]
+            for t in range(s, slots):
+                values[np.uint64(pattern.pairs[r, pair])] += weighted * z[r, t]
+                pair += 1
+            border = np.uint64(pattern.border[np.uint64(pattern.columns[r, s])])
+            for i in range(len(row)):
+                values[border + np.uint64(i)] += weighted * row[i]
+        for i in range(len(row)):
+            weighted = weights[r] * row[i]
+            for j in range(len(row)):
+                gram[i, j] += weighted * row[j]
+
+
 @kernel
 def _eliminate(pattern: Pattern, z: Floats, weights: Floats, prior: Floats, out: Floats) -> Floats:
     """Leaves L and D in `out` (K, entries), beside the dense block. Gives the log of D's product."""
-    starts, below, x = pattern.starts, pattern.below, pattern.x
-    p, slots, logs = x.shape[1], z.shape[2], np.zeros(len(out))
-    effects, gram = len(pattern.diagonal) - p, np.empty((p, p))
+    starts, below, p, logs = pattern.starts, pattern.below, len(prior), np.zeros(len(out))
+    effects = len(pattern.diagonal) - p
     for k in range(len(out)):
-        values = out[k]
-        values[:], gram[:] = 0.0, prior
+        values, gram = out[k], prior.copy()
         for e in range(effects):
             values[pattern.diagonal[e]] = 1.0
-        for r in range(len(x)):
-            row, pair = x[r], 0
-            for s in range(slots):
-                weighted = weights[k, r] * z[k, r, s]
-                for t in range(s, slots):
-                    values[pattern.pairs[r, pair]] += weighted * z[k, r, t]
-                    pair += 1
-                border = values[pattern.border[pattern.columns[r, s]] :]
-                for i in range(p):
-                    border[i] += weighted * row[i]
-            for i in range(p):
-                weighted, own = weights[k, r] * row[i], gram[i]
-                for j in range(p):
-                    own[j] += weighted * row[j]
+        _accumulate(pattern, z[k], weights[k], values, gram)
         for i in range(p):
             for j in range(i, p):
                 values[pattern.border[effects + i] + j] = gram[i, j]
@@ -127,6 +132,26 @@ def _substitute_back(pattern: Pattern, factors: Floats, values: Floats) -> None:
             values[c] -= factors[i] * values[pattern.below[i]]
 
 
+@helper
+def _spread(pattern: Pattern, z: Floats, scores: Floats, effects: Floats, gamma: Floats) -> None:
+    for r in range(len(scores)):
+        for s in range(z.shape[1]):
+            effects[np.uint64(pattern.columns[r, s])] += scores[r] * z[r, s]
+        for i in range(len(gamma)):
+            gamma[i] += scores[r] * pattern.x[r, i]
+
+
+@helper
+def _gather(pattern: Pattern, z: Floats, effects: Floats, gamma: Floats, etas: Floats) -> None:
+    for r in range(len(etas)):
+        eta = 0.0
+        for s in range(z.shape[1]):
+            eta += z[r, s] * effects[np.uint64(pattern.columns[r, s])]
+        for i in range(len(gamma)):
+            eta += pattern.x[r, i] * gamma[i]
+        etas[r] = eta
+
+
 @kernel
 def _solve(
     pattern: Pattern, factors: Floats, z: Floats, scores: Floats, shift: Floats
@@ -137,12 +162,9 @@ def _solve(
     for k in range(len(z)):
         mean, ratios = means[k], factors[k]
         gamma = mean[unknowns - p :]
-        gamma[:] = shift
-        for r in range(len(x)):
-            for s in range(z.shape[2]):
-                mean[pattern.columns[r, s]] += scores[k, r] * z[k, r, s]
-            for i in range(p):
-                gamma[i] += scores[k, r] * x[r, i]
+        for i in range(p):
+            gamma[i] = shift[i]
+        _spread(pattern, z[k], scores[k], mean, gamma)
         for c in range(sparse):
             for i in range(pattern.starts[c] + 1, pattern.starts[c + 1]):
                 mean[pattern.below[i]] -= ratios[i] * mean[c]
@@ -157,47 +179,48 @@ def _solve(
                 own[b] += row[b] * later[0]
             own[0] += total
         _substitute_back(pattern, ratios, mean)
-        for r in range(len(x)):
-            eta = 0.0
-            for s in range(z.shape[2]):
-                eta += z[k, r, s] * mean[pattern.columns[r, s]]
-            for i in range(p):
-                eta += x[r, i] * gamma[i]
-            etas[k, r] = eta
+        _gather(pattern, z[k], mean, gamma, etas[k])
     return means, etas
 
 
+@helper
+def _row(pattern: Pattern, covariance: Floats, z: Floats, r: Any, own: Floats) -> float:
+    """A row's variance. `own` gets its covariances, and has those among coefficients already."""
+    row, slots, pair, variance = pattern.x[r], len(z), 0, 0.0
+    fixed = own[slots:]
+    for s in range(slots):
+        border, total = (
+            covariance[np.uint64(pattern.border[np.uint64(pattern.columns[r, s])]) :],
+            0.0,
+        )
+        for i in range(len(row)):
+            total += border[i] * row[i]
+            fixed[i] += border[i] * z[s]
+        total += covariance[np.uint64(pattern.pairs[r, pair])] * z[s]
+        for t in range(s + 1, slots):
+            value = covariance[np.uint64(pattern.pairs[r, pair + t - s])]
+            total += value * z[t]
+            own[t] += value * z[s]
+        own[s], pair = own[s] + total, pair + slots - s
+        variance += own[s] * z[s]
+    for i in range(len(row)):
+        variance += fixed[i] * row[i]
+    return variance
+
+
+@helper
+def _node_rows(pattern: Pattern, covariance: Floats, z: Floats, own: Floats, out: Floats) -> None:
+    for r in range(len(out)):
+        out[r] = max(_row(pattern, covariance, z[r], r, own[r]), 1e-200)
+
+
 @kernel
-def _rows(pattern: Pattern, covariance: Floats, shared: Floats, z: Floats) -> tuple[Floats, Floats]:
-    """Each row's variance (K, R), and covariances with its slots and coefficients (K, R, Q + p)."""
-    x, slots = pattern.x, z.shape[2]
-    p, variances = x.shape[1], np.empty(z.shape[:2])
-    cliques = np.zeros((len(z), len(x), slots + p))
+def _rows(pattern: Pattern, covariance: Floats, z: Floats, cliques: Floats) -> Floats:
+    """Each row's variance (K, R). It completes `cliques`."""
+    variances = np.empty(z.shape[:2])
     for k in range(len(z)):
-        values, block = covariance[k], shared[k]
-        for r in range(len(x)):
-            row, own, pair = x[r], cliques[k, r], 0
-            fixed = own[slots:]
-            for i in range(p):
-                for j in range(p):
-                    fixed[j] += row[i] * block[i, j]
-            for s in range(slots):
-                for t in range(s, slots):
-                    own[s] += values[pattern.pairs[r, pair]] * z[k, r, t]
-                    own[t] += values[pattern.pairs[r, pair]] * z[k, r, s] * (t > s)
-                    pair += 1
-                border, total = values[pattern.border[pattern.columns[r, s]] :], 0.0
-                for i in range(p):
-                    total += border[i] * row[i]
-                    fixed[i] += border[i] * z[k, r, s]
-                own[s] += total
-            variance = 0.0
-            for s in range(slots):
-                variance += own[s] * z[k, r, s]
-            for i in range(p):
-                variance += fixed[i] * row[i]
-            variances[k, r] = max(variance, 1e-200)
-    return variances, cliques
+        _node_rows(pattern, covariance[k], z[k], cliques[k], variances[k])
+    return variances
 
 
 @kernel
@@ -266,7 +289,7 @@ class SparseSolver:
     def solve(self, z: Floats, weights: Floats, prior: Floats, plugged: bool) -> "Gaussian":
         """z is (K, R, Q), and `prior` the coefficients' precision. They may be `plugged` in."""
         pattern, p = self.pattern, len(prior)
-        factors = np.empty((len(z), self.entries))
+        factors = np.zeros((len(z), self.entries))
         log_determinant = _eliminate(pattern, z, weights, prior, factors)
         for k, block in enumerate(self.block(factors)):
             if not lapack.cholesky(block, len(block), upper=True):
@@ -282,11 +305,12 @@ class SparseSolver:
             )
             block[:, :, n:] = 0
         _select(pattern, factors, covariance)
-        variances, cliques = _rows(pattern, covariance, shared * (not plugged), z)
+        cliques = pattern.x @ np.pad(shared * (not plugged), [(0, 0), (0, 0), (z.shape[2], 0)])
+        variances = _rows(pattern, covariance, z, cliques)
         return Gaussian(
             z,
             factors,
-            covariance[:, len(pattern.below) :],
+            np.ascontiguousarray(covariance[:, len(pattern.below) :]),
             shared,
             log_determinant,
             variances,

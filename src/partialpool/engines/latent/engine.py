@@ -82,7 +82,7 @@ class Latent(CountEngine, Approximate):
         )
         self.cost = costs.latent_node(len(rows.y), len(x), np.diff(pattern.starts), pattern.dense)
         self.at_once, self.store = max(1, int(1e6 / numbers)), Store(len(rows.y), numbers)
-        self.costly_asks, self.batch = self.store.room < 30, 1024
+        self.costly_asks, self.batch = self.store.room < 20, 1024
         self.node_values = int(self.cost / costs.VALUE) + 10_000
         self.draw_nodes = int(np.clip(5 * costs.MOMENT / self.cost, 24, 256))
         self.corrected = True
@@ -381,7 +381,7 @@ class Latent(CountEngine, Approximate):
     def error(self, theta: Floats, moved: float, shaped: Sequence[float]) -> float:
         """What the corrections leave is a share of their size: tests/latent_error.py measures it."""
         groups, coefficients = shaped[: len(self.terms)], shaped[len(self.terms) :]
-        shares = 0.1 * moved, 0.06 * max(groups, default=0), 0.09 * max(coefficients, default=0)
+        shares = 0.04 * moved, 0.06 * max(groups, default=0), 0.09 * max(coefficients, default=0)
         at = self._node(theta[len(theta) // 2][None])
         pairs = pair_error(self._witnesses, at, self.model.coefficients.basis.transform)
         return math.hypot(*shares, 2 * pairs, _UNSETTLED)

@@ -15,6 +15,7 @@ from numpy.polynomial.hermite_e import hermegauss, hermevander
 
 from partialpool.likelihoods.base import Likelihood
 from partialpool.numerics.arrays import Floats, Index, Ints
+from partialpool.numerics.compiled import kernel
 from partialpool.numerics.work import CHUNK, chunks
 from partialpool.solvers.sparse import Gaussian, SparseSolver
 from partialpool.spec.priors import Prior
@@ -45,6 +46,48 @@ def rules(sds: Floats, light: bool = False) -> Iterator[tuple[Ints, Floats, Floa
     kinds = np.searchsorted(limits, sds)
     for kind in np.flatnonzero(np.bincount(kinds)):
         yield np.flatnonzero(kinds == kind), *_rule(int(kind), light)
+
+
+@cache
+def _hermite_sums(nodes: tuple[float, ...], weights: tuple[float, ...]) -> Floats:
+    return np.asarray(hermevander(nodes, 4).T * weights)
+
+
+@kernel
+def _around(means: Floats, sds: Floats, rows: Ints, nodes: Floats) -> Floats:
+    """(nodes, K, rows): the points of each row's rule."""
+    out = np.empty((len(nodes), len(means), len(rows)))
+    for k in range(len(means)):
+        for i in range(len(rows)):
+            mean, sd = means[k, rows[i]], sds[k, rows[i]]
+            for n in range(len(nodes)):
+                out[n, k, i] = mean + nodes[n] * sd
+    return out
+
+
+@kernel
+def _over_sites(
+    logs: Floats, nodes: Floats, linear: Floats, square: Floats, rows: Ints, tops: Floats
+) -> None:
+    """In place: takes each row's log site from its log density, and then the largest that is left."""
+    for k in range(len(linear)):
+        for i in range(len(rows)):
+            a, b, top = linear[k, rows[i]], square[k, rows[i]], -np.inf
+            for n in range(len(nodes)):
+                logs[n, k, i] -= (a - b * nodes[n]) * nodes[n]
+                top = max(top, logs[n, k, i])
+            tops[k, rows[i]] = top
+            for n in range(len(nodes)):
+                logs[n, k, i] -= top
+
+
+@kernel
+def _normalise(sums: Floats, rows: Ints, hermites: Floats) -> None:
+    for k in range(len(hermites)):
+        for i in range(len(rows)):
+            scale = 1 / sums[0, k * len(rows) + i]
+            for n in range(4):
+                hermites[k, n, rows[i]] = sums[n + 1, k * len(rows) + i] * scale
 
 
 @dataclass(frozen=True)
@@ -153,26 +196,22 @@ class Propagation:
     ) -> Approximation:
         gaussian = self.solver.solve(z, precision, self.prior.precision, self.plugged)
         means, etas = self.solver.mean(gaussian, shift, self.prior.shift)
-        sds, scores = np.sqrt(gaussian.variances), shift - precision * etas
+        sds = np.sqrt(gaussian.variances)
         log_scales, hermites = np.empty(etas.shape), np.empty((len(etas), 4, etas.shape[1]))
+        linear, square = (shift - precision * etas) * sds, precision * gaussian.variances / 2
         for places, nodes, weights in rules(np.nan_to_num(sds.max(axis=0))):
-            sums, powers = hermevander(nodes, 4).T * weights, np.array([-nodes, nodes**2 / 2]).T
+            sums = _hermite_sums(tuple(nodes), tuple(weights))
             for part in chunks(len(places), CHUNK / (len(nodes) * len(etas))):
-                rows = part if len(places) == etas.shape[1] else places[part]
-                sd, mean = sds[:, rows], etas[:, rows]
+                rows = places[part]
                 logs = self.rows.log_density(
-                    mean + nodes[:, None, None] * sd,
+                    _around(etas, sds, rows, nodes),
                     rows,
                     None if present is None else present[:, rows],
-                ).reshape(len(nodes), -1)
-                logs += powers @ np.array(
-                    [scores[:, rows] * sd, precision[:, rows] * sd**2]
-                ).reshape(2, -1)
-                top = logs.max(axis=0)
-                logs -= top
-                found = sums @ np.exp(logs, out=logs)
-                log_scales[:, rows] = (top + np.log(found[0])).reshape(sd.shape)
-                hermites[:, :, rows] = (found[1:] / found[0]).reshape(4, *sd.shape).swapaxes(0, 1)
+                )
+                _over_sites(logs, nodes, linear, square, rows, log_scales)
+                found = sums @ np.exp(logs, out=logs).reshape(len(nodes), -1)
+                log_scales[:, rows] += np.log(found[0]).reshape(len(etas), -1)
+                _normalise(found, rows, hermites)
         integrated = 0 if self.plugged else len(self.prior.shift)
         log_evidence = self._log_prior(means) + log_scales.sum(axis=1)
         log_evidence += (integrated * math.log(2 * math.pi) - gaussian.log_determinant) / 2

@@ -7,7 +7,7 @@ import numpy as np
 from partialpool.engines.latent.sites import Approximation
 from partialpool.numerics.arrays import Floats
 
-_MOST_NUMBERS = 2e7  # in sites, and again in whole approximations
+_MOST_NUMBERS = 5e7  # in sites, and again in whole approximations
 
 
 class _Sites(NamedTuple):
@@ -36,7 +36,7 @@ class Store:
     def close(self, theta: Floats) -> None:
         """Only these nodes stay whole, and only if they are small."""
         keys, self.room_for_sites = (
-            {row.tobytes() for row in theta if len(theta) < self.room / 4},
+            {row.tobytes() for row in theta if len(theta) < self.room / 10},
             0,
         )
         self.whole = {key: at.take(np.arange(1)) for key, at in self.whole.items() if key in keys}
