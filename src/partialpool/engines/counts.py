@@ -9,7 +9,7 @@ import numpy as np
 
 from partialpool.model.base import Ask, Family, Model, Term
 from partialpool.model.count_model import CountModel
-from partialpool.model.counts import CountsUnpooled, count_notes, repeat_statistic, totals
+from partialpool.model.counts import CountsUnpooled, count_notes, ratio, repeat_statistic, totals
 from partialpool.model.effects import few_groups_notes
 from partialpool.numerics.arrays import Bools, Floats, Index, Ints, sum_by
 from partialpool.numerics.distributions import IDENTITY, LOG, Link
@@ -61,6 +61,8 @@ class CountEngine(Family):
         return [events, size, (events + 0.5) / (size + size.mean() / 100)]
 
     def raw(self, term: Term, theta: Floats) -> Floats:
+        if self.model.by_totals(term.factor):
+            return ratio(*totals(self.data, term.factor))
         return self.model.raw(term, self.coefficients_at(theta))
 
     def unpooled(self, factor: int) -> Model:

@@ -172,7 +172,8 @@ class Probes:
         """The values that hang most on the hyperparameters are those that few nodes get wrong."""
         some = [i for i, ask in enumerate(self.candidates) if len(ask.linear)]
         asks, self.candidates = [self.candidates[i] for i in some], []
-        given = self.model.given(self.theta(nodes.points[nodes.spaced(16)])) if asks else None
+        points = nodes.points[nodes.spaced(6 if self.model.node_values else 16)]
+        given = self.model.given(self.theta(points)) if asks else None
         for i, ask, answer in zip(some, asks, given(asks) if given else (), strict=True):
             mean, variance = np.broadcast_arrays(*answer.conditional.cumulants()[:2])
             moved = mean.var(axis=0) + 4 * np.sqrt(variance).var(axis=0)

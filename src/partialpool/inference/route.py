@@ -5,9 +5,11 @@ import sys
 from partialpool.errors import InputError
 from partialpool.inference.posterior import Posterior, integrate_model
 from partialpool.model.base import Approximate, Family, Model
+from partialpool.numerics import costs
 from partialpool.spec.options import DEFAULT_LIMIT
 
 _POOR_ESS = 0.3
+_DRAW_ERROR = 5.0  # in SDs, of a tail quantile from one independent draw
 
 
 def posterior_of(model: Model) -> Posterior:
@@ -17,7 +19,11 @@ def posterior_of(model: Model) -> Posterior:
         return _sample(model, "" if model.request.method == "nuts" else model.obstacle, None)
     found = integrate_model(model)
     accuracy = found.accuracy
-    if not accuracy.met and isinstance(found.model, Approximate):
+    if isinstance(found.model, Approximate):
+        # Where the rows are many, the sampler's own error would be the larger one.
+        draws = costs.SAMPLER_WORK / (len(model.data.y) + 1000) / costs.GRADIENTS_PER_DRAW
+        if accuracy.met or accuracy.error < _DRAW_ERROR / draws**0.5:
+            return found
         return _sample(model, "expectation propagation did not reach the tolerance", found)
     poor = accuracy.ess is not None and (accuracy.ess < _POOR_ESS or accuracy.error > DEFAULT_LIMIT)
     if not accuracy.met and poor:

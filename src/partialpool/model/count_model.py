@@ -140,8 +140,6 @@ class CountModel:
         """From the maximum likelihood of all the group's own terms, given the shared slopes."""
         data, f, likelihood = self.data, term.factor, self.likelihood
         events, size = totals(data, f)
-        if self.by_totals(f):
-            return ratio(events, size)
         centring, ask = Centring.of(self._alone(f), 0), self.own_values(term, slice(None))
         z, wanted = (
             centring.apply(z) / centring.spreads[:, None] for z in (data.linear.z[f], ask.z[f])

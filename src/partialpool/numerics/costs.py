@@ -13,6 +13,7 @@ GRID = 100.0  # the most for one rule
 SAMPLING = 240.0
 LEAVING_OUT = 600.0
 SAMPLER_WORK = 2e10  # gradients times (rows + 1,000)
+GRADIENTS_PER_DRAW = 300  # for one that is as good as independent
 
 # Of one node:
 TERM = 1e-9  # of one term of a polynomial
@@ -25,6 +26,7 @@ COSTLY = 1e-4  # above this, searches try less and samples start smaller
 UNSAMPLED = 2e-3  # above this, importance sampling is out of reach
 STAND_IN = {1: 3e-4, 2: 3e-4}  # above this, by dimension, a polynomial stands in; else TRIVIAL
 
+BLAS_THREADED = 3_000  # dense effects, from which threads share one node, not take one each
 MOST_DENSE = 12_000  # effects of crossed factors besides the largest's
 MOST_EXACT_COEFFICIENTS = 5  # with which the exact rule may be tried first
 MANY_GROUPS = 200  # in every factor, from which the hyperparameters may be nearly normal

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import takewhile
 from typing import Any, Self
 
 import numpy as np
@@ -86,6 +87,7 @@ class Latent(CountEngine, Approximate):
         self.node_values = int(self.cost / costs.VALUE) + 10_000
         self.draw_nodes = int(np.clip(5 * costs.MOMENT / self.cost, 24, 256))
         self.corrected = True
+        self.last: tuple[tuple[bool, bytes], _Node] | None = None
         self.moves: dict[bytes, Floats] = {}  # by theta
 
     def _normal_prior(self) -> tuple[NormalPrior, list[int]]:
@@ -183,10 +185,36 @@ class Latent(CountEngine, Approximate):
         return self.propagation.settle(z, *starts)
 
     def _in_batches(self, task: Callable[[slice], object], count: int) -> list[Any]:
-        _ = self._levels, self._witnesses  # before any thread asks
         size = min(self.at_once, -(-count // 2) if count * self.cost > costs.BATCH else count)
-        with np.errstate(all="ignore"), one_blas_thread(self.solver.pattern.dense < 3000):
-            return each(task, chunks(count, size), self.solver.pattern.dense < 3000)
+        threads = self.solver.pattern.dense < costs.BLAS_THREADED
+        with np.errstate(all="ignore"), one_blas_thread(threads):
+            _ = self._levels, self._witnesses  # before any thread asks
+            return each(task, chunks(count, size), threads)
+
+    def starts(self) -> Floats:
+        """After a few of MacKay's (1992) updates of the SDs, which cost one node each."""
+        point, solver = self.space.start(), self.solver
+        axes: dict[int, int] = {}
+        coordinates = iter(self.space.coordinates)
+        for f, blocks in enumerate(self.model.blocks):
+            slot = sum(solver.widths[g] for g in takewhile(f.__ne__, solver.order))
+            for block, span in zip(blocks, coordinates, strict=False):
+                if block.all_free and not block.axes_at_zero:
+                    axes |= {span.start + t: slot + t for t in range(block.q)}
+                slot += block.q
+        axes = {axis: slot for axis, slot in axes.items() if self.space.axes[axis] == "log"}
+        for _ in range(4 * bool(axes)):
+            theta = self.space.values(point[None])
+            self.uncorrected().log_likelihood(theta)
+            at, far = self.uncorrected()._node(theta), 0.0
+            for axis, slot in axes.items():
+                informed = 1 + at.precision[0] @ (at.z[0, :, slot] * at.cliques[0, :, slot])
+                effects = at.means[0, np.unique(solver.pattern.columns[:, slot])]
+                step = np.nan_to_num(np.log((1 + effects @ effects) / informed) / 2).clip(-1, 1)
+                point[axis], far = point[axis] + step, max(far, step * step * informed)
+            if far < 0.3:
+                break
+        return point[None]
 
     def log_likelihood(self, theta: Floats) -> Floats:
         values = np.empty(len(theta))
@@ -374,6 +402,7 @@ class Latent(CountEngine, Approximate):
         return sum_effects(queries, repeated, seen, rng.standard_normal)
 
     def uncorrected(self) -> Self:
+        self._in_batches(bool, 1)  # so that both share the first node
         plain = copy.copy(self)
         plain.corrected = False
         return plain
@@ -401,8 +430,10 @@ class Latent(CountEngine, Approximate):
         return self.space.report(theta)[: len(self.reported)]
 
     def _node(self, theta: Floats) -> _Node:
-        node: _Node = self._in_batches(lambda _: self._nodes(theta), 1)[0]
-        return node
+        key = self.corrected, theta.tobytes()
+        if (last := self.last) is None or last[0] != key:
+            last = self.last = key, self._in_batches(lambda _: self._nodes(theta), 1)[0]
+        return last[1]
 
     def coefficients_at(self, theta: Floats) -> Floats:
         at = self._node(theta)

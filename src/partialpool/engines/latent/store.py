@@ -30,8 +30,9 @@ class Store:
             if len(self.sites) < self.room_for_sites:
                 key = theta[k].tobytes()
                 self.sites[key] = _Sites(places[k], at.precision[k], at.shift[k])
-                if len(self.whole) < self.room:
-                    self.whole[key] = at.take(slice(k, k + 1))
+                self.whole[key] = at.take(slice(k, k + 1))
+                if len(self.whole) > self.room:
+                    del self.whole[next(iter(self.whole))]
 
     def close(self, theta: Floats) -> None:
         """Only these nodes stay whole, and only if they are small."""
