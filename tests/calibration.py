@@ -148,6 +148,43 @@ def poisson(rng):
 
 
 @scenario(
+    "crossed-counts",
+    "k | trials(n) ~ x + (1 | g) + (1 | h)",
+    priors={"coef": "normal(-0.5, 0.7)", "sd": "half_normal(0.6)"},
+)
+def crossed_counts(rng):
+    g, h = np.divmod(np.arange(40), 5)
+    x, n = rng.normal(0.5, 1, 40), rng.integers(1, 9, 40)
+    (a, b), sd = rng.normal(-0.5, 0.7, 2), np.abs(rng.normal(0, 0.6, 2))
+    u, v = rng.normal(0, sd[0], 8), rng.normal(0, sd[1], 5)
+    truth = {"Intercept": a, "x": b, "sd(Intercept|g)": sd[0], "sd(Intercept|h)": sd[1]}
+    truth |= {"g/0/proportion": special.expit(a + u[0]), "h/0/proportion": special.expit(a + v[0])}
+    k = rng.binomial(n, special.expit(a + b * x + u[g] + v[h]))
+    return {"k": k, "n": n, "x": x, "g": g, "h": h}, truth
+
+
+@scenario(
+    "count-slopes",
+    "k ~ x + (x | g)",
+    family="poisson",
+    priors={
+        "Intercept": "normal(1.5, 0.4)",
+        "x": "normal(0, 0.4)",
+        "sd": "half_normal(0.4)",
+        "cor": "lkj(2)",
+    },
+)
+def count_slopes(rng):
+    g = np.repeat(np.arange(8), [5, 3, 4, 4, 5, 6, 8, 10])
+    x = rng.uniform(-1, 1.5, len(g))
+    beta, sd, cor = rng.normal([1.5, 0], 0.4), np.abs(rng.normal(0, 0.4, 2)), 2 * rng.beta(2, 2) - 1
+    a, b = (beta + sd * rng.multivariate_normal([0, 0], [[1, cor], [cor, 1]], 8)).T
+    truth = {"Intercept": beta[0], "x": beta[1], "sd(Intercept|g)": sd[0], "sd(x|g)": sd[1]}
+    truth |= {"cor(Intercept,x|g)": cor, "g/0/rate": np.exp(a[0]), "g/0/x": b[0]}
+    return {"k": rng.poisson(np.exp(a[g] + b[g] * x)), "x": x, "g": g}, truth
+
+
+@scenario(
     "student-t",
     "y | se(s) ~ (1 | g)",
     effects="student_t(4)",

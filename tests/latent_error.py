@@ -24,7 +24,7 @@ from partialpool.request import make_request
 KINDS = ["few binary rows", "rare events", "a large SD", "separation", "small counts", "ordinary"]
 
 
-def problem(seed):
+def problem_and_sd(seed):
     rng, kind = np.random.default_rng(seed), KINDS[seed % len(KINDS)]
     groups = int(rng.choice([8, 20, 60, 200]))
     rows = rng.integers(2, 4 if kind in KINDS[::4] else 9, groups)
@@ -39,7 +39,11 @@ def problem(seed):
         x[1] = 1
         y[x == 1] = 0
     size = "exposure" if kind == "small counts" else "trials"
-    return f"y | {size}(n) ~ x + (1 | g)", pl.DataFrame({"y": y, "n": n, "x": x, "g": g})
+    return f"y | {size}(n) ~ x + (1 | g)", pl.DataFrame({"y": y, "n": n, "x": x, "g": g}), sd
+
+
+def problem(seed):
+    return problem_and_sd(seed)[:2]
 
 
 def result(engine, formula, data, **options):
@@ -57,10 +61,12 @@ def numbers(found):
     return np.hstack([population_summary(posterior, CHECKED), *groups])
 
 
-def errors(seed):
+def errors(seed, known=False):
     """The true error, and the stated one."""
-    exact = result(OneEffect, *problem(seed), tolerance=0.01)
-    latent = result(Latent, *problem(seed))
+    formula, data, sd = problem_and_sd(seed)
+    priors = {"sd": sd} if known else {}
+    exact = result(OneEffect, formula, data, priors=priors, tolerance=0.015)
+    latent = result(Latent, formula, data, priors=priors)
     return misses(numbers(latent), numbers(exact)).max(), latent.posterior.accuracy.error
 
 

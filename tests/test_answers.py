@@ -273,6 +273,7 @@ def test_unclear_questions_are_refused(schools):
         (lambda: fit.contrast("A", "A"), "two groups"),
         (lambda: fit.crossing("se", 1), "numeric predictor"),
         (lambda: lines.crossing("cycle", 800, horizon=-1), "horizon"),
+        (lambda: lines.crossing("cycle", 800, start="0"), "start"),
     ]:
         with pytest.raises(pp.InputError, match=words):
             ask()

@@ -47,6 +47,13 @@ def test_a_slope_that_the_data_determine_is_left_alone(name):
     assert_same(usual, flat, within=0.25)
 
 
+def test_a_rare_dose_without_events_gets_no_sign():
+    data = {"g": [*range(10), *range(5)], "x": [0] * 10 + [*range(100, 105)]}
+    data |= {"k": [10] * 10 + [0] * 5, "n": [500] * 10 + [1] * 5}
+    row = by(pp.fit("k | trials(n) ~ x + (1 | g)", data).population(), "parameter")["x"]
+    assert -0.08 < row["lower"] < 0 < row["upper"]
+
+
 @pytest.mark.parametrize("family", ["binomial", "poisson"])
 @pytest.mark.parametrize("flagged", [1, 5, 40])
 def test_a_rare_flag_without_events_gets_no_sign(family, flagged):

@@ -178,6 +178,22 @@ def test_totals_are_found_by_their_sums(text, line, large, tmp_path):
         fitted(saved(tmp_path, text))
 
 
+@pytest.mark.parametrize(
+    ("rows", "line"),
+    [
+        ("a,4,51 b,,47 c,9,63 d,7,80 Total,26,241", 6),
+        ("a,14,251 b,6,147 Zusammen,36,541 c,9,63 d,7,80", 4),
+        ("N,27,461 a,14,251 b,13,210 S,16,143 c,9,63 d,7,80", 2),
+        ("a,4,50 b,6,50 c,10,100 d,7,80", None),
+        ("a,8,100 b,12,100 c,10,100 Control,30,300", None),
+    ],
+)
+def test_totals_anywhere_but_not_in_a_round_design(rows, line, tmp_path):
+    path = saved(tmp_path, "g,k,n\n" + rows.replace(" ", "\n"))
+    with pytest.raises(pp.InputError, match=f"Line {line} .*totals") if line else nullcontext():
+        assert reduce(make_request("k | trials(n) ~ (1 | g)"), path).rows == 4
+
+
 def test_a_group_may_be_called_total(tmp_path):
     assert "Total" in fitted(saved(tmp_path, lines().replace("c3", "Total")))["group"]
     firms = "firm,k,n\nBP,2,50\nEni,3,40\nShell,5,70\nTotal,10,60\n"

@@ -113,13 +113,14 @@ def crossing(
         raise InputError(
             f"In the family {quoted(model.request.family)} a group has no curve. Use binomial or poisson."
         )
+    if not all(n is None or (isinstance(n, Real) and math.isfinite(n)) for n in (start, horizon)):
+        raise InputError(
+            "start and horizon must be finite numbers; for dates, days from the first."
+        )
     start = least if start is None else start
     horizon = start + _SPANS * (most - least) if horizon is None else horizon
-    if (
-        not all(isinstance(n, Real) and math.isfinite(n) for n in (start, horizon))
-        or horizon <= start
-    ):
-        raise InputError("start and horizon must be finite numbers, with horizon beyond start.")
+    if horizon <= start:
+        raise InputError("The horizon must lie beyond the start.")
     steps, stride = (1, 1) if curves.straight else (_STEPS, _STRIDE)
     x = start + (horizon - start) * np.linspace(0, 1, steps * stride + 1) ** 2
     basis, count = curves.basis(x), len(curves.labels)

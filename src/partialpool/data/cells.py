@@ -28,7 +28,10 @@ _BARE = "^-?[0-9]+(?:[.][0-9]+)?(?:[eE][-+]?[0-9]+)?$"
 _MICROSECONDS_A_DAY = 86_400e6
 _AMOUNT = re.compile(r"([^\d\s]{0,3} ?)[-+]?\d[\d.,]*( ?[^\d\s,;]{1,10}(?: [^\d\s]{1,10})?)?")
 _SPANS = re.compile(r"(\d[\d.]* ?[a-z]{1,7},? ?){2,4}|P[\dDTHMS.]{2,}")  # 1h 30m
-_MONTH = re.compile(rf"{times.NAMED_MONTH}[-/ ]\d{{2,4}}|\d{{4}}[-/](0\d|1[0-2])|\d\d?/\d{{4}}")
+_TIME = re.compile(  # Jan 2024, 13Jan2024, 2024-01, 2024-W07, 01/13, 2024年1月, 2:00 PM
+    rf"{times.NAMED_MONTH}[-/ ]\d{{2,4}}|\d\d?[a-z]{{3}}\d{{2,4}}|\d{{4}}[-/](0\d|1[0-2]|W\d\d)"
+    r"|\d\d?/\d{4}|\d\d/\d\d|\d{4} ?[年년] ?\d.*|\d\d?:\d\d(:\d\d)? ?[ap]m"
+)
 
 
 def totals(frame: Frame, conditions: Sequence[nw.Expr]) -> list[int]:
@@ -220,7 +223,7 @@ def refuse_amounts(name: str, levels: pl.Series) -> None:
         and (len(units - {""}) <= 1 or (found[2] or " ").startswith(" "))
     ]
     like = [found[0] for found in amounts]
-    like += [cell for cell in cells if _SPANS.fullmatch(cell) or _MONTH.fullmatch(cell)]
+    like += [cell for cell in cells if _SPANS.fullmatch(cell) or _TIME.fullmatch(cell)]
     if len(like) > max(2, len(cells) / 2) and not all(map(str.isdigit, cells)):
         odd = [cell for cell in cells if not re.match(PLAIN.pattern, cell)] or cells
         raise InputError(

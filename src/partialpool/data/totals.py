@@ -22,9 +22,11 @@ _SUMMARY = re.compile(r"(?i)(mean|average|avg|overall|평균)\W*")
 
 
 def _resolution(values: Floats) -> float:
-    """The place of the last digit that is written."""
-    exact = (d for d in range(12) if np.allclose(values, values.round(d), 1e-14, 0))
-    return 10.0 ** -next(exact, 12)
+    """The place of the last digit that is written; for whole numbers, their common divisor."""
+    digits = next((d for d in range(12) if np.allclose(values, values.round(d), 1e-14, 0)), 12)
+    if digits or not 0 < np.abs(values).max() < 1e15:
+        return 10.0**-digits
+    return float(np.gcd.reduce(values.astype(np.int64)))
 
 
 def _chance(values: Floats, sums: Floats, rows: Floats | int, steps: Floats) -> Floats:
@@ -34,23 +36,28 @@ def _chance(values: Floats, sums: Floats, rows: Floats | int, steps: Floats) -> 
     return np.where((np.abs(values - sums) <= rounding).all(axis=0), chance, np.nan)
 
 
-def _subtotal(values: Floats, fresh: Bools, steps: Floats, whole: bool) -> int | None:
-    """The first of a chain of rows, each the sum of those since the last. `fresh` rows may be one."""
+def _subtotal(values: Floats, fresh: Bools, steps: Floats, whole: bool, above: bool) -> int | None:
+    """The first of a chain of rows, each the sum of those since the last; or, if the sums stand
+    `above`, of those up to the next. Only `fresh` rows may be one."""
     signed, count = (values < 0).any(), values.shape[1]
+    ends_in_total = not above and np.allclose(3 * values[:, -1], values.sum(axis=1), 1e-3)
     chains: list[tuple[int, float, int | None]] = [(0, 1.0, None)]
-    for _ in range(200):
+    for _ in range(200 * bool((np.abs(values) > steps).any())):
         if not chains:
             break
         start, chance, first = chains.pop()
-        if chance < _CERTAIN or (whole and start >= count - 1 and chance < _CHANCE):
+        if chance < _CERTAIN or (whole and start >= count - ends_in_total and chance < _CHANCE):
             return first
-        rows, addends = np.arange(1, count - start), np.cumsum(values[:, start:-1].any(axis=0))
-        own = _chance(values[:, start + 1 :], np.cumsum(values[:, start:-1], axis=1), rows, steps)
+        parts = values[:, start + 1 :] if above else values[:, start:-1]
+        rows, addends = np.arange(1, count - start), np.cumsum(parts.any(axis=0))
+        claimed = values[:, start : start + 1] if above else values[:, start + 1 :]
+        own = _chance(claimed, np.cumsum(parts, axis=1), rows, steps)
         # A copy of one row proves nothing, and a sum that wanders has many chances.
         weight = np.where(addends > 1, np.minimum(own * (rows if signed else 1), 1), 1)
-        for i in np.flatnonzero(~np.isnan(own) & fresh[start + 1 :])[:3][::-1]:
-            row = start + 1 + int(i)
-            chains.append((row + 1, chance * weight[i], first or row))
+        ends = np.append(fresh, True)[start + 1 + above :][: len(own)]
+        for i in np.flatnonzero(~np.isnan(own) & ends)[:3][::-1]:
+            last = start + 1 + int(i)
+            chains.append((last + 1, chance * weight[i], 0 if above else first or last))
     return None
 
 
@@ -64,11 +71,20 @@ def _suspect(
     steps = np.array([[_resolution(values)] for values in first])
     text = head.select(pl.col(labels).str.strip_chars().fill_null(""))
     fresh = text.select(pl.any_horizontal(pl.all().ne_missing(pl.all().shift()))).to_series()
-    if (row := _subtotal(first, fresh.to_numpy(), steps, len(head) == rows)) is not None:
-        return head, row
-    for end, values, row in [(head, first, 0), *((tail, last, i) for i in range(len(tail)))]:
-        value = values[:, [row]]
+    for above in (False, True):
+        if (row := _subtotal(first, fresh.to_numpy(), steps, len(head) == rows, above)) is not None:
+            return head, row
+    # Sorting puts a total anywhere, and then every row has had its chance.
+    halves = len(head) * _chance(first, totals[:, None] - first, rows, steps)
+    for row in np.flatnonzero((halves < _CHANCE / 10) & (rows > 3))[:1]:
+        return head, int(row)
+    named = text.select(pl.any_horizontal(pl.all().str.contains(f"^{_TOTAL.pattern}$"))).to_series()
+    inner = [(head, first, row) for row in [0, *named.arg_true()[:3]]]
+    for end, values, row in [*inner, *((tail, last, i) for i in range(len(tail)))]:
+        value, at_an_end = values[:, [row]], end is tail or row == 0
         chance = _chance(value, totals[:, None] - value, rows, steps)[0]
+        # An empty cell spoils its own column's sum, but not the others'.
+        each = _chance(value.T, (totals[:, None] - value).T, rows, steps.T)
         for name in labels:
             label, others = (end[name][row] or "").strip(), text[name]
             summed, total = chance < _CHANCE and rows > 3, _TOTAL.fullmatch(label)
@@ -76,7 +92,7 @@ def _suspect(
             if not (summed or total or summary) or (others == label).sum() > 1:
                 continue
             alone = 2 * others.n_unique() <= len(others) + 1  # where other labels have several rows
-            if summed or summary or alone or chance <= 1:
+            if summed or summary or (alone and at_an_end) or chance <= 1 or (each < _CHANCE).any():
                 return end, row
     return None
 
@@ -99,5 +115,5 @@ def refuse_totals(
             label = next(filter(None, (row[name] for name in names)), "").strip()
             raise InputError(
                 f"Line {row[LINE]:,} of {quoted(source.origin.path)}, {quoted(label)}, looks like a row of "
-                "totals or of means, not of data. Delete such rows; or, if it is data, move or rename it."
+                "totals or of means, not of data. Delete such rows; or, if it is data, pass the table as a data frame."
             )

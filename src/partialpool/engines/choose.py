@@ -37,8 +37,7 @@ def for_counts(model: CountModel) -> Family:
     scales = sum(len(block.axes) for blocks in model.blocks for block in blocks)
     fine = request.limit < DEFAULT_LIMIT / 2 or request.method == "ml"
     few = coefficients <= costs.MOST_EXACT_COEFFICIENTS
-    small = coefficients + scales <= 2 and not (model.derived and model.data.rows > 1000)
-    exact = small or (few and (fine or model.many_groups_differ))
+    exact = coefficients + scales <= 2 or (few and (fine or model.many_groups_differ))
     return (OneEffect if request.effects_df or (model.has_one_effect and exact) else Latent)(
         model, for_counts
     )

@@ -138,7 +138,7 @@ def _approximately(model: Approximate) -> Posterior:
         own = float(np.nan_to_num(model.error(theta(points), moved, shaped), nan=np.inf))
     if own > 0.9 * limit and (slower := model.alternative()):
         return integrate_model(slower)
-    left = math.sqrt(limit**2 - own**2) if own < 0.95 * limit else min(own, 1) / 2
+    left = math.sqrt(limit**2 - own**2) if own < 0.95 * limit else max(limit / 2, min(own, 0.1) / 3)
     if skipped := moved < left / 5:
         own, left = math.hypot(own, moved), 0.97 * left
     else:
@@ -149,5 +149,5 @@ def _approximately(model: Approximate) -> Posterior:
         integral, method=method, log_value=integral.log_value + skipped * change.mean()
     )
     nodes, error = _table_nodes(model, probes, integral, 0.97 * left)
-    model.close(theta(nodes.points))
+    model.close()
     return _posterior(model, integral, nodes, math.hypot(error, own))

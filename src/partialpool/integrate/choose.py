@@ -1,5 +1,6 @@
 """Picks the cheapest rule that meets the tolerance."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -25,8 +26,10 @@ def integrate(
     if d == 0:
         value = float(target.evaluate(np.zeros((1, 0)))[0])
         return at_point("closed form", Point(np.zeros(0)), value)
-    costly = target.approximate or target.cost > costs.STAND_IN.get(d, costs.TRIVIAL)
-    worthwhile = (costly or (target.regular and d > 2)) and (len(modes) == 1 or d > 2)
+    least = costs.TRIVIAL * (not target.regular)
+    if d <= 2:  # a grid needs no more than some hundreds of nodes
+        least = math.inf if len(modes) > 1 else costs.CHEAP if target.regular else costs.STAND_IN
+    worthwhile = target.approximate or target.cost > least
     proposal = first_proposal(target, modes)
     if worthwhile:
         found, proposal = integrate_by_stand_in(target, modes, proposal, tolerance, spare, seed)

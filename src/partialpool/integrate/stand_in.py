@@ -83,8 +83,8 @@ class _Design:
 
     def fit(self) -> tuple[_StandIn, Regression, Floats, Floats]:
         """And the fitted points, with their residuals."""
-        kept = self.depth < _RELEVANT
-        raised = self.costly + np.maximum(self.depth - _RELEVANT, 0)
+        depth = np.minimum(self.depth, self.costly.max() - self.costly)  # the prior is no matter
+        kept, raised = depth < _RELEVANT, self.costly + np.maximum(depth - _RELEVANT, 0)
         while True:
             points, values, weights = self.points[kept], raised[kept], self.weights[kept]
             terms = min(2 * len(points), 80 * self.d)
@@ -156,7 +156,7 @@ class _Rule:
         outside = np.flatnonzero(beyond)
         moves = _influences(self.target, cloud, np.vstack([self.points, cloud.points[outside]]))
         fitted, others = np.split(moves, [len(self.points)], axis=1)
-        doubt = cloud.weights[outside] * np.minimum(_FALL / 2 * beyond[outside], 1)
+        doubt = cloud.weights[outside] * np.minimum(0.7 * _FALL * beyond[outside], 2)
         self.unchecked = float((np.abs(others) @ doubt).max())
         fitted_error = _jackknife(fitted * self.nodes.weights * self.residuals)
         self.error = math.hypot(fitted_error, self.unchecked)
@@ -183,7 +183,8 @@ def integrate_by_stand_in(
 ) -> tuple[Integral | None, Proposal]:
     """No integral if sampling would do better. The proposal is adapted in any case."""
     design, d = _Design(target), len(target.logarithmic)
-    most, can_sample = min(_MOST_POINTS, costs.GRID / target.cost), target.cost < costs.UNSAMPLED
+    most = min(_MOST_POINTS, costs.GRID / target.cost)
+    can_sample = target.cost < costs.UNSAMPLED and not target.approximate
     if (d > 2 or target.approximate) and target.slack > 1:
         tolerance, spare = 0.9 * target.slack * tolerance, 0.7 * target.slack * spare
     design.extend(proposal, 5 * d + d * d // 2, with_tails=True)

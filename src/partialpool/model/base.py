@@ -261,5 +261,5 @@ class Approximate(Family):
         """A slower engine for the same model, should this one miss the tolerance."""
 
     @abstractmethod
-    def close(self, theta: Floats) -> None:
-        """Once the fit is done, with the nodes that its tables need."""
+    def close(self) -> None:
+        """Once the fit is done."""

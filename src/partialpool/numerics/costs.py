@@ -24,7 +24,7 @@ THREADED = 1e-5  # below this, one batch of nodes is too little work for threads
 CHEAP = 5e-5  # below this, a second look at every node is affordable
 COSTLY = 1e-4  # above this, searches try less and samples start smaller
 UNSAMPLED = 2e-3  # above this, importance sampling is out of reach
-STAND_IN = {1: 3e-4, 2: 3e-4}  # above this, by dimension, a polynomial stands in; else TRIVIAL
+STAND_IN = 3e-4  # above this, a polynomial stands in even for one or two hyperparameters
 
 BLAS_THREADED = 3_000  # dense effects, from which threads share one node, not take one each
 MOST_DENSE = 12_000  # effects of crossed factors besides the largest's

@@ -116,7 +116,8 @@ def _uses(column: Column) -> set[str]:
 def _step(data: Reduced, variable: Node) -> float:
     """Twice the median absolute deviation of a numeric variable's distinct values.
 
-    That is 1 for a flag, however rare, and neither a far value nor a long tail moves it.
+    That is 1 for a flag, however rare, and neither a far value nor a long tail moves it. Where
+    most rows share one value far from the rest, the step is that gap, as for a flag.
     """
     variables, values = data.design.formula.variables, data.variables[variable]
     lower = [
@@ -127,8 +128,10 @@ def _step(data: Reduced, variable: Node) -> float:
     if lower:  # the step of I(x^2) is that of its curvature, wherever x has its origin
         slopes = np.linalg.lstsq(np.transpose(lower), values - values.mean())[0]
         values = values - sum(map(np.multiply, slopes, lower))
-    values = np.unique(values)
-    return float(2 * np.median(np.abs(values - np.median(values))) or abs(values[0]) or 1)
+    values, kinds = np.unique(values, return_inverse=True)
+    rows, middle = sum_by(kinds, data.row_weights), np.median(values)
+    gap = abs(values[rows.argmax()] - middle) * (2 * rows.max() > rows.sum())
+    return float(max(2 * np.median(np.abs(values - middle)), gap) or abs(values[0]) or 1)
 
 
 def column_steps(data: Reduced, columns: Sequence[Column]) -> Floats:

@@ -16,7 +16,13 @@ from partialpool.data.reduced import Linear
 from partialpool.engines.counts import CountEngine, Maker
 from partialpool.engines.latent.corrections import Level, correct, pair_error
 from partialpool.engines.latent.shapes import Sums, Witnesses, spreads, tilts_of
-from partialpool.engines.latent.sites import Approximation, NormalPrior, Propagation, Rows
+from partialpool.engines.latent.sites import (
+    FOR_ANSWERS,
+    Approximation,
+    NormalPrior,
+    Propagation,
+    Rows,
+)
 from partialpool.engines.latent.skewed import SCORES, Skewed, mapped, standard_knots
 from partialpool.engines.latent.store import Store
 from partialpool.engines.one_effect.engine import OneEffect
@@ -31,7 +37,7 @@ from partialpool.solvers.sparse import SparseSolver
 from partialpool.terms.groups import factor_root
 from partialpool.terms.space import Parameter, Space
 
-_UNSETTLED = 0.005  # what the last sweep leaves, in SDs
+_UNSETTLED = 0.007  # what the last sweep leaves, in SDs
 _TINY = 1e-100  # stands for an SD of zero, so that shrinkage has its limit there
 
 
@@ -87,8 +93,7 @@ class Latent(CountEngine, Approximate):
         self.node_values = int(self.cost / costs.VALUE) + 10_000
         self.draw_nodes = int(np.clip(5 * costs.MOMENT / self.cost, 24, 256))
         self.corrected = True
-        self.last: tuple[tuple[bool, bytes], _Node] | None = None
-        self.moves: dict[bytes, Floats] = {}  # by theta
+        self.nodes: dict[bytes, _Node] = {}  # by batch of theta
 
     def _normal_prior(self) -> tuple[NormalPrior, list[int]]:
         """And the coefficients whose priors need a site instead."""
@@ -251,15 +256,19 @@ class Latent(CountEngine, Approximate):
         )
 
     def _nodes(self, theta: Floats) -> _Node:
-        at, key = self._settled(theta), theta.tobytes()
         if not self.corrected:
+            at = self._settled(theta)
             return _Node(**vars(at), moves=0 * at.means)
-        if (moves := self.moves.get(key)) is None:
+        if (node := self.nodes.get(theta.tobytes())) is None:
+            starts = self.store.starts(self._places(theta))
+            at = self.propagation.settle(self._rows_at(theta), *starts, still=FOR_ANSWERS)
             scores = self._correct(theta, at, True)[1]
             moves = self.solver.mean(at, scores, 0 * self.propagation.prior.shift)[0]
-            if all(row.tobytes() in self.store.sites for row in theta):
-                self.moves[key] = moves
-        return _Node(**vars(at), moves=moves)
+            node = _Node(**vars(at), moves=moves)
+            held = sum(len(own.means) for own in list(self.nodes.values()))
+            if held + len(theta) <= max(4, self.store.room / 8):
+                self.nodes[theta.tobytes()] = node
+        return node
 
     def _sums(self, roots: list[Floats], nodes: int, linear: Linear) -> tuple[Sums, Floats]:
         """And the constant to add."""
@@ -410,13 +419,15 @@ class Latent(CountEngine, Approximate):
     def error(self, theta: Floats, moved: float, shaped: Sequence[float]) -> float:
         """What the corrections leave is a share of their size: tests/latent_error.py measures it."""
         groups, coefficients = shaped[: len(self.terms)], shaped[len(self.terms) :]
-        shares = 0.04 * moved, 0.06 * max(groups, default=0), 0.09 * max(coefficients, default=0)
-        at = self._node(theta[len(theta) // 2][None])
+        shares = 0.04 * moved, 0.06 * max(groups, default=0), 0.14 * max(coefficients, default=0)
+        at = self.uncorrected()._node(theta[len(theta) // 2][None])
         pairs = pair_error(self._witnesses, at, self.model.coefficients.basis.transform)
-        return math.hypot(*shares, 2 * pairs, _UNSETTLED)
+        return math.hypot(*shares, 2.5 * pairs, _UNSETTLED)
 
-    def close(self, theta: Floats) -> None:
-        self.store.close(theta)
+    def close(self) -> None:
+        self.store.close()
+        if len(self.space.axes):
+            self.nodes.clear()
 
     def alternative(self) -> Family | None:
         return OneEffect(self.model, self.make) if self.model.has_one_effect else None
@@ -430,10 +441,8 @@ class Latent(CountEngine, Approximate):
         return self.space.report(theta)[: len(self.reported)]
 
     def _node(self, theta: Floats) -> _Node:
-        key = self.corrected, theta.tobytes()
-        if (last := self.last) is None or last[0] != key:
-            last = self.last = key, self._in_batches(lambda _: self._nodes(theta), 1)[0]
-        return last[1]
+        node: _Node = self._in_batches(lambda _: self._nodes(theta), 1)[0]
+        return node
 
     def coefficients_at(self, theta: Floats) -> Floats:
         at = self._node(theta)

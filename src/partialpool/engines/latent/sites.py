@@ -21,7 +21,8 @@ from partialpool.solvers.sparse import Gaussian, SparseSolver
 from partialpool.spec.priors import Prior
 
 _SWEEPS = 60
-_STILL = 0.025  # a move, in SDs, that is not worth another sweep
+# Moves, in SDs, that are not worth another sweep. The evidence is stationary in the sites.
+FOR_EVIDENCE, FOR_ANSWERS = 0.03, 0.003
 # Gauss-Hermite rules, by the largest SD of eta that each serves; beyond them, equal steps.
 _ORDERS = {0.2: 5, 0.45: 6, 0.7: 9, 1.0: 14, 1.4: 22}
 _LIGHT_ORDERS = {0.35: 3, 0.8: 5, 1.4: 9}  # where only the integral itself is wanted
@@ -242,7 +243,12 @@ class Propagation:
         return change, score + change * now.etas, np.max([far, drift, np.sqrt(missed) / 2], axis=0)
 
     def settle(
-        self, z: Floats, precision: Floats, shift: Floats, present: Floats | None = None
+        self,
+        z: Floats,
+        precision: Floats,
+        shift: Floats,
+        present: Floats | None = None,
+        still: float = FOR_EVIDENCE,
     ) -> Approximation:
         """Updates all sites at once until they hold still."""
         done: list[tuple[Ints, Approximation]] = []
@@ -250,7 +256,7 @@ class Propagation:
         for sweep in range(_SWEEPS):
             now = self.at(z[active], precision, shift, None if present is None else present[active])
             change, move, far = self._update(now)
-            going = far > _STILL
+            going = far > still
             if not going.any() or sweep == _SWEEPS - 1:
                 break
             damping = np.maximum(damping * np.where(far > 0.85 * last, 0.6, 1)[:, None], 0.1)

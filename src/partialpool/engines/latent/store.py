@@ -34,13 +34,8 @@ class Store:
                 if len(self.whole) > self.room:
                     del self.whole[next(iter(self.whole))]
 
-    def close(self, theta: Floats) -> None:
-        """Only these nodes stay whole, and only if they are small."""
-        keys, self.room_for_sites = (
-            {row.tobytes() for row in theta if len(theta) < self.room / 10},
-            0,
-        )
-        self.whole = {key: at.take(np.arange(1)) for key, at in self.whole.items() if key in keys}
+    def close(self) -> None:
+        self.whole, self.room_for_sites = {}, 0
 
     def starts(self, places: Floats) -> tuple[Floats, Floats]:
         """Precisions and shifts (K, R), from a weighted line through those of the nearest nodes."""
