@@ -54,7 +54,7 @@ def test_the_stated_error_holds_on_hard_problems():
     """The SD is known here, which keeps the exact rule quick. latent_error.py has the full test."""
     true, stated = np.array([latent_error.errors(seed, known=True) for seed in range(18)]).T
     assert (true > stated).sum() <= stats.binom.isf(0.025, len(true), 0.05)
-    assert np.median(stated) < 0.06
+    assert np.median(stated / true) < 3  # and it is no empty bound
 
 
 @pytest.mark.parametrize("name", ["small counts", "a large SD"])

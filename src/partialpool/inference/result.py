@@ -14,7 +14,7 @@ from partialpool.inference.posterior import MAX_RHAT, Posterior, integrate_model
 from partialpool.inference.route import posterior_of
 from partialpool.inference.tables import group_table, population_table, term_means, term_summaries
 from partialpool.model.base import Family
-from partialpool.model.counts import success_notes
+from partialpool.model.count_data import success_notes
 from partialpool.numerics.arrays import Floats
 from partialpool.request import Request
 from partialpool.spec.options import POOLINGS, choice, probabilities

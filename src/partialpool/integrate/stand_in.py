@@ -101,6 +101,7 @@ class _Design:
             kept |= wrong
 
 
+@np.errstate(all="ignore")
 def _influences(target: Target, cloud: Nodes, points: Floats) -> Floats:
     """(F, K): how far more mass at a point moves the evidence and each summary, in SDs."""
     some = slice(None, None, len(cloud) // 4096 + 1)

@@ -10,7 +10,7 @@ from partialpool.data.design import INTERCEPT
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.likelihoods.base import Likelihood
 from partialpool.model.base import Tail, Term
-from partialpool.model.counts import ratio, separation_tails, totals
+from partialpool.model.count_data import ratio, separation_tails, totals
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats, Index
 from partialpool.request import Request

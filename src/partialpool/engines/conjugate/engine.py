@@ -13,7 +13,7 @@ from partialpool.data.reduced import Reduced
 from partialpool.errors import InputError, listing, quoted
 from partialpool.likelihoods import CONJUGATE
 from partialpool.model.base import Answer, Ask, Given, Model, Term
-from partialpool.model.counts import (
+from partialpool.model.count_data import (
     CountsUnpooled,
     count_notes,
     rate_tails,

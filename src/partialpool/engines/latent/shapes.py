@@ -18,7 +18,8 @@ from partialpool.engines.latent.sites import Approximation, Rows, rules
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.compiled import helper, kernel
 from partialpool.numerics.work import CHUNK, chunks
-from partialpool.solvers.sparse import Pattern, SparseSolver
+from partialpool.solvers.elimination import Pattern
+from partialpool.solvers.sparse import SparseSolver
 
 STEP, STRETCH = 0.45, 2.4
 _EVEN = np.arange(-10, 11) * STEP

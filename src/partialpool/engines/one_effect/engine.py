@@ -6,13 +6,13 @@ from functools import cached_property, partial
 import numpy as np
 
 from partialpool.data.labels import distinct
-from partialpool.engines.counts import CountEngine, Maker
+from partialpool.engines.count_engine import CountEngine, Maker
 from partialpool.engines.one_effect import inner
 from partialpool.engines.one_effect.grouped import Effect, Grouped
 from partialpool.model.base import Answer, Ask, Given, Term
 from partialpool.model.count_model import CountModel
 from partialpool.model.joint_parts import HasJoint, JointParts
-from partialpool.model.regression import MixedModel
+from partialpool.model.mixed_model import MixedModel
 from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.numerics.distributions import Exact
 from partialpool.numerics.inner_scales import Mixed, choose, inner_weights, student_scales

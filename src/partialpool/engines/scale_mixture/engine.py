@@ -23,7 +23,7 @@ from partialpool.engines.scale_mixture.group_scales import (
 )
 from partialpool.model.base import Answer, Ask, Given, Model, Term
 from partialpool.model.joint_parts import EffectBlock, HasJoint, JointParts
-from partialpool.model.regression import MixedModel
+from partialpool.model.mixed_model import MixedModel
 from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.numerics.distributions import IDENTITY, Normal

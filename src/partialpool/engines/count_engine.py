@@ -8,8 +8,14 @@ from typing import TypeAlias
 import numpy as np
 
 from partialpool.model.base import Ask, Family, Model, Term
+from partialpool.model.count_data import (
+    CountsUnpooled,
+    count_notes,
+    ratio,
+    repeat_statistic,
+    totals,
+)
 from partialpool.model.count_model import CountModel
-from partialpool.model.counts import CountsUnpooled, count_notes, ratio, repeat_statistic, totals
 from partialpool.model.effects import few_groups_notes
 from partialpool.numerics.arrays import Bools, Floats, Index, Ints, sum_by
 from partialpool.numerics.distributions import IDENTITY, LOG, Link

@@ -1,0 +1,193 @@
+"""The sites at many values of the hyperparameters, in batches, and their corrections."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from partialpool.engines.latent.corrections import Level, correct
+from partialpool.engines.latent.shapes import Sums, Witnesses
+from partialpool.engines.latent.sites import (
+    FOR_ANSWERS,
+    Approximation,
+)
+from partialpool.engines.latent.store import Store
+from partialpool.engines.latent.system import System
+from partialpool.numerics import costs
+from partialpool.numerics.arrays import Floats, Ints, sum_by
+from partialpool.numerics.work import chunks, each, one_blas_thread
+
+
+@dataclass(frozen=True)
+class Node(Approximation):
+    moves: Floats  # (K, unknowns): the corrections to the means
+
+
+class Nodes:
+    def __init__(self, system: System) -> None:
+        self.system, self.solver, self.propagation = system, system.solver, system.propagation
+        pattern = self.solver.pattern
+        rows, p = pattern.x.shape
+        numbers = rows * (12 + p + 2 * pattern.columns.shape[1]) + 2 * self.solver.entries
+        self.cost = costs.latent_node(rows, p, np.diff(pattern.starts), pattern.dense)
+        self.at_once, self.store = max(1, int(1e6 / numbers)), Store(rows, numbers)
+        self.kept: dict[bytes, Node] = {}  # by batch of theta
+
+    @cached_property
+    def _first(self) -> Approximation:
+        """At the guessed scales, from Laplace's approximation."""
+        theta = self.system.space.values(self.system.space.start()[None])
+        z = self.system.rows_at(theta)
+        at = self.propagation.settle(
+            z, *self.propagation.laplace(z, self.system.model.coefficients.guess)
+        )
+        self.store.add(theta, self.system.places(theta), replace(at, log_evidence=np.zeros(1)))
+        self.store.whole.clear()
+        return at
+
+    @cached_property
+    def witnesses(self) -> Witnesses:
+        return Witnesses.of(self.solver, self.system.codes, self._first)
+
+    @cached_property
+    def _levels(self) -> list[tuple[Level, Ints, dict[int, Floats], Floats]]:
+        """Each with its groups' mean rows: effects, their loadings, and the fixed columns."""
+        pattern, weights = self.solver.pattern, self._first.precision[0] + 1e-200
+        several = [
+            f
+            for f in self.solver.order
+            if len(self.system.active[f]) < len(self.system.model.data.y)
+        ]
+        parents = {
+            f: max(
+                (g for g in self.system.active[f].enclosing if g in several),
+                key=lambda g: (len(self.system.active[g]), g),
+                default=None,
+            )
+            for f in several
+        }
+        levels: dict[int | None, Level] = {}
+        found = []
+        for f in [*sorted(several, key=lambda f: (-len(self.system.active[f]), -f)), None]:
+            codes = np.zeros(len(weights), dtype=np.int64) if f is None else self.system.codes[f]
+            levels[f] = Level(
+                codes, int(codes.max()) + 1, [levels[g] for g in several if parents[g] == f]
+            )
+            members = sparse.csc_array(
+                (weights / sum_by(codes, weights)[codes], codes, np.arange(len(codes) + 1))
+            )
+            named = () if f is None else (f, *self.system.active[f].enclosing)
+            z = {g: (members @ own.T).T * (g in named) for g, own in self.system.z.items()}
+            example = np.zeros(1, dtype=np.int64) if f is None else self.system.active[f].example
+            found.append((levels[f], pattern.columns[example], z, members @ pattern.x))
+        return found
+
+    def _correct(
+        self, theta: Floats, at: Approximation, with_scores: bool
+    ) -> tuple[Floats, Floats]:
+        roots = self.system.roots(theta)
+        levels = [
+            (level, Sums(columns, self.system.slots(roots, z, len(theta), len(x)), x))
+            for level, columns, z, x in self._levels
+        ]
+        return correct(self.propagation.rows, self.solver, at, levels, with_scores)
+
+    def _settled(self, theta: Floats) -> Approximation:
+        keys = [row.tobytes() for row in theta]
+        if all(key in self.store.whole for key in keys):
+            return Approximation.joined([self.store.whole[key] for key in keys])
+        z, starts = self.system.rows_at(theta), self.store.starts(self.system.places(theta))
+        if all(key in self.store.sites for key in keys):
+            return self.propagation.at(z, *starts, None)
+        return self.propagation.settle(z, *starts)
+
+    def in_batches(self, task: Callable[[slice], object], count: int) -> list[Any]:
+        size = min(self.at_once, -(-count // 2) if count * self.cost > costs.BATCH else count)
+        threads = self.solver.pattern.dense < costs.BLAS_THREADED
+        with np.errstate(all="ignore"), one_blas_thread(threads):
+            _ = self._levels, self.witnesses  # before any thread asks
+            return each(task, chunks(count, size), threads)
+
+    def start(self) -> Floats:
+        """After a few of MacKay's (1992) updates of the SDs, which cost one node each."""
+        point, solver = self.system.space.start(), self.solver
+        axes: dict[int, int] = {}
+        coordinates = iter(self.system.space.coordinates)
+        for f, blocks in enumerate(self.system.model.blocks):
+            slot = sum(solver.widths[g] for g in takewhile(f.__ne__, solver.order))
+            for block, span in zip(blocks, coordinates, strict=False):
+                if block.all_free and not block.axes_at_zero:
+                    axes |= {span.start + t: slot + t for t in range(block.q)}
+                slot += block.q
+        axes = {axis: slot for axis, slot in axes.items() if self.system.space.axes[axis] == "log"}
+        for _ in range(4 * bool(axes)):
+            theta = self.system.space.values(point[None])
+            self.log_evidence(theta, corrected=False)
+            at, far = self._settled(theta), 0.0
+            for axis, slot in axes.items():
+                informed = 1 + at.precision[0] @ (at.z[0, :, slot] * at.cliques[0, :, slot])
+                effects = at.means[0, np.unique(solver.pattern.columns[:, slot])]
+                step = np.nan_to_num(np.log((1 + effects @ effects) / informed) / 2).clip(-1, 1)
+                point[axis], far = point[axis] + step, max(far, step * step * informed)
+            if far < 0.3:
+                break
+        return point
+
+    def log_evidence(self, theta: Floats, corrected: bool) -> Floats:
+        values = np.empty(len(theta))
+
+        def batch(own: Floats, part: slice) -> tuple[Approximation, Floats | float]:
+            at = self._settled(own[part])
+            return at, self._correct(own[part], at, False)[0] if corrected else 0
+
+        # In rounds, so that few nodes are held at once, and later ones start from earlier ones.
+        for some in chunks(len(theta), max(4, self.store.room / 4)):
+            found = self.in_batches(partial(batch, theta[some]), some.stop - some.start)
+            k = some.start
+            for at, change in found:
+                part, k = slice(k, k + len(at.means)), k + len(at.means)
+                values[part] = at.log_evidence + change
+                self.store.add(theta[part], self.system.places(theta[part]), at)
+        return values
+
+    def log_evidence_without(self, theta: Floats, factor: int, groups: Ints) -> Floats:
+        count, codes = len(self.system.model.data.y), self.system.model.data.linear.codes[factor]
+
+        def batch(part: slice) -> Floats:
+            nodes, which = np.divmod(np.arange(part.start, part.stop), len(groups))
+            present = np.ones((len(nodes), len(self.solver.pattern.x)))
+            present[:, :count] = codes != groups[which, None]
+            sites = precision[nodes] * present, shift[nodes] * present
+            at = self.propagation.settle(self.system.rows_at(theta[nodes]), *sites, present)
+            return at.log_evidence + self._correct(theta[nodes], at, False)[0]
+
+        precision, shift = self.store.starts(self.system.places(theta))
+        values = np.concatenate(self.in_batches(batch, len(theta) * len(groups)))
+        return np.asarray(
+            values.reshape(len(theta), -1) - sum_by(codes, self.system.model.data.constants)[groups]
+        )
+
+    def plain(self, theta: Floats) -> Node:
+        at = self._settled(theta)
+        return Node(**vars(at), moves=0 * at.means)
+
+    def corrected(self, theta: Floats) -> Node:
+        if (node := self.kept.get(theta.tobytes())) is None:
+            starts = self.store.starts(self.system.places(theta))
+            at = self.propagation.settle(self.system.rows_at(theta), *starts, still=FOR_ANSWERS)
+            scores = self._correct(theta, at, True)[1]
+            moves = self.solver.mean(at, scores, 0 * self.propagation.prior.shift)[0]
+            node = Node(**vars(at), moves=moves)
+            held = sum(len(own.means) for own in list(self.kept.values()))
+            if held + len(theta) <= max(4, self.store.room / 8):
+                self.kept[theta.tobytes()] = node
+        return node
+
+    def close(self) -> None:
+        self.store.close()
+        if len(self.system.space.axes):  # then those so far only served to judge the error
+            self.kept.clear()

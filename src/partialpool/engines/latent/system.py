@@ -1,0 +1,104 @@
+"""A model as one linear system: eta = A x, with x the standard effects and the coefficients."""
+
+import math
+
+import numpy as np
+
+from partialpool.data.labels import distinct
+from partialpool.data.reduced import Linear
+from partialpool.engines.latent.shapes import Sums
+from partialpool.engines.latent.sites import (
+    NormalPrior,
+    Propagation,
+    Rows,
+)
+from partialpool.model.count_model import CountModel
+from partialpool.numerics.arrays import Floats, Ints, sum_by
+from partialpool.solvers.sparse import SparseSolver
+from partialpool.terms.groups import factor_root
+from partialpool.terms.space import Space
+
+_TINY = 1e-100  # stands for an SD of zero, so that shrinkage has its limit there
+
+
+class System:
+    def __init__(self, model: CountModel, space: Space) -> None:
+        data, block = model.data, model.coefficients
+        self.model, self.space, self.plugged = model, space, model.request.method == "ml"
+        self.active = {f: data.factors[f] for f in model.varying}
+        x, offset, y, size = block.x, block.offset, data.y, data.size
+        kept: Ints | slice = slice(None)
+        if model.derived and not self.active:  # rows then differ only in their covariates
+            kept, kind = distinct([*x, offset])
+            x, offset, y, size = (
+                x[:, kept],
+                offset[kept],
+                sum_by(kind, y),
+                sum_by(kind, size),
+            )
+        prior, others = self._normal_prior()
+
+        def padded(values: Floats | Ints) -> Floats:
+            return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, len(others))])
+
+        self.codes: list[Ints] = [padded(codes[kept]) for codes in data.linear.codes]  # type: ignore[misc]
+        self.z = {f: padded(model.centrings[f].apply(data.linear.z[f])) for f in self.active}
+        self.solver = SparseSolver(self.active, self.codes, np.hstack([x, block.rows[others].T]))
+        rows = Rows(
+            model.likelihood,
+            padded(y),
+            padded(size),
+            np.append(offset, block.origins[others]),
+            [block.priors[i] for i in others],
+        )
+        self.propagation = Propagation(rows, prior, self.solver, self.plugged)
+
+    def _normal_prior(self) -> tuple[NormalPrior, list[int]]:
+        """And the coefficients whose priors need a site instead."""
+        block = self.model.coefficients
+        kinds = ["flat" if self.plugged else prior.kind for prior in block.priors]
+        normal = [i for i, kind in enumerate(kinds) if kind == "normal"]
+        means, sds = np.reshape([block.priors[i].arguments for i in normal], (-1, 2)).T
+        rows, away = block.rows[normal] / sds[:, None], (means - block.origins[normal]) / sds
+        constant = block.log_jacobian * (not self.plugged) + self.model.data.log_constant
+        constant -= away @ away / 2 + np.log(sds * math.sqrt(2 * math.pi)).sum()
+        others = [i for i, kind in enumerate(kinds) if kind not in ("flat", "normal")]
+        return NormalPrior(rows.T @ rows, away @ rows, float(constant)), others
+
+    def roots(self, theta: Floats) -> list[Floats]:
+        values = self.space.split(theta)
+        roots = [
+            factor_root(blocks, [values.pop(0) for _ in blocks]) for blocks in self.model.blocks
+        ]
+        return [root + _TINY * np.eye(root.shape[1]) for root in roots]
+
+    def slots(self, roots: list[Floats], z: dict[int, Floats], nodes: int, count: int) -> Floats:
+        """(K, count, Q): loadings on standard effects."""
+        parts = [z[f].T @ roots[f] for f in self.solver.order]
+        return np.concatenate([np.zeros((nodes, count, 0)), *parts], axis=2)
+
+    def rows_at(self, theta: Floats) -> Floats:
+        return self.slots(self.roots(theta), self.z, len(theta), len(self.solver.pattern.x))
+
+    def places(self, theta: Floats) -> Floats:
+        """(K, n): coordinates in which the sites change evenly."""
+        blocks = zip(self.space.blocks, self.space.split(theta), strict=True)
+        return np.vstack([theta.T[:0], *(b.smooth(values) for b, values in blocks if b.axes)]).T
+
+    def sums(self, roots: list[Floats], nodes: int, linear: Linear) -> tuple[Sums, Floats]:
+        """And the constant to add."""
+        basis = self.model.coefficients.basis
+        z = {f: self.model.centrings[f].apply(linear.z[f]) for f in self.active}
+        sums = Sums(
+            self.solver.columns(linear.codes, len(linear)),
+            self.slots(roots, z, nodes, len(linear)),
+            np.ascontiguousarray(linear.x.T @ basis.transform),
+        )
+        return sums, basis.origin @ linear.x + linear.offset
+
+    def total(self, values: Floats, sums: Sums) -> Floats:
+        """(K, M), from values (K, unknowns)."""
+        effects = values[:, sums.columns] * (sums.columns >= 0)
+        return np.asarray(
+            (effects * sums.z).sum(axis=2) + values[:, self.solver.effects :] @ sums.x.T
+        )
