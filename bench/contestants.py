@@ -153,14 +153,29 @@ def mixedlm_rs(formula, data, options):
 def lme4(formula, data, options):
     family = options.get("family")
     call = f"glmer({formula}, d, family={family})" if family else f"lmer({formula}, d)"
+    return _in_r("lme4", "lmer", call, data)
 
+
+def glmmtmb(formula, data, options):
+    return _in_r("glmmTMB", "glmmTMB", f"glmmTMB({formula}, d, family={options['family']})", data)
+
+
+def gpboost(formula, data, options):
+    """For crossed intercepts and a binary response."""
+    from gpboost import GPModel
+
+    groups, ones = np.column_stack([data["s"], data["d"]]), np.ones((len(data["y"]), 1))
+    return lambda: GPModel(group_data=groups, likelihood="bernoulli_logit").fit(data["y"], ones)
+
+
+def _in_r(package, warm_up, call, data):
     def run():
         with tempfile.TemporaryDirectory() as folder:
             _frame(data).to_csv(Path(folder) / "d.csv", index=False)
             script = (
-                "suppressMessages(library(lme4)); d <- read.csv('d.csv');"
-                "for (g in setdiff(names(d), c('x', 'y'))) d[[g]] <- factor(d[[g]]);"
-                "invisible(lmer(Reaction ~ (1 | Subject), sleepstudy));"
+                f"suppressMessages(library({package})); d <- read.csv('d.csv');"
+                "for (g in intersect(names(d), c('batch', 'cell'))) d[[g]] <- factor(d[[g]]);"
+                f"invisible({warm_up}(Reaction ~ (1 | Subject), lme4::sleepstudy));"
                 f"cat(system.time({call})[['elapsed']])"
             )
             done = subprocess.run(

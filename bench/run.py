@@ -14,13 +14,15 @@ NAMES = {
     "nutpie_collapsed_means": "nutpie, groups integrated out",
     "bambi_nutpie": "Bambi with nutpie",
     "pymare": "PyMARE",
+    "glmmtmb": "glmmTMB",
+    "gpboost": "GPBoost",
     "mixedlm_rs": "mixedlm-rs",
 }
 
 
 @cache
 def measure(contestant, workload):
-    if contestant == "lme4" and not shutil.which("Rscript"):
+    if contestant in ("lme4", "glmmtmb") and not shutil.which("Rscript"):
         return None
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
     command = [sys.executable, HERE / "measure.py", contestant, workload]
@@ -150,13 +152,20 @@ ROWS = {
     "nested, 1,000 x 100 x 5": [faster("nested()", "lme4", 1)],
     "crossed, InstEval": [faster("crossed()", "lme4", 0.5)],
     "cbpp, warm": [faster("cbpp()", "nutpie_logistic", 2)],
-    "cbpp, warm, at a tolerance of 0.1": [faster("cbpp(tolerance=0.1)", "nutpie_logistic", None)],
     "logistic, 1,000 x 20": [
         faster("logistic(1000)", "nutpie_logistic", 50),
         faster("logistic(1000)", "lme4", 2),
         faster("logistic(1000)", "mixedlm", 0.5),
     ],
     "logistic, 10,000 x 20": [faster("logistic(10**4)", "mixedlm", 0.5)],
+    "logistic, 10,000 rows, 30 covariates": [faster("wide_logistic()", "glmmtmb", 4)],
+    "logistic, crossed, VerbAgg": [faster("verbagg()", "glmmtmb", 2)],
+    "logistic, crossed, InstEval": [faster("crossed_binary()", "gpboost", 1 / 3)],
+    "Poisson, nested, 1,000 x 20 x 5": [
+        faster("nested_counts(1000)", "glmmtmb", 1),
+        growth("nested_counts(100)", "nested_counts(1000)", "seconds"),
+        growth("nested_counts(100)", "nested_counts(1000)", "bytes"),
+    ],
     "1,000,000 binomial groups": [
         faster(
             "proportions(10**6, 'binomial')",

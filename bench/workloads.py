@@ -79,7 +79,7 @@ def crossed():
     return "y ~ (1 | s) + (1 | d)", {name: column.to_numpy() for name, column in data.items()}, {}
 
 
-def cbpp(**options):
+def cbpp():
     table = _classic("cbpp")
     data = {
         "k": table["incidence"],
@@ -87,7 +87,7 @@ def cbpp(**options):
         "period": table["period"],
         "g": table["herd"],
     }
-    options |= {"priors": {"coef": "normal(0, 5)", "sd": "half_normal(1)"}}
+    options = {"priors": {"coef": "normal(0, 5)", "sd": "half_normal(1)"}}
     columns = {name: column.to_numpy() for name, column in data.items()}
     return "k | trials(n) ~ factor(period) + (1 | g)", columns, options
 

@@ -144,6 +144,14 @@ def test_a_prior_that_is_not_normal_gets_a_site():
     assert stats.beta(2, 3).cdf(ends) == pytest.approx([0.025, 0.975], abs=0.003)
 
 
+def test_a_level_without_events_needs_no_other_engine():
+    problem = latent_error.problem(3)
+    exact = latent_error.result(latent_error.OneEffect, *problem, tolerance=0.03)
+    fit = pp.fit(*problem)
+    assert fit.accuracy.method.startswith("expectation")
+    assert_same(fit.population(), exact.population(0.95, "partial"), within=0.04)
+
+
 def test_past_the_tolerance_one_factor_gets_the_exact_rule():
     fit = pp.fit(*latent_error.problem(8))
     assert fit.accuracy.met and not fit.accuracy.method.startswith(("expectation", "nuts"))

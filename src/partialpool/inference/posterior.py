@@ -149,5 +149,7 @@ def _approximately(model: Approximate) -> Posterior:
         integral, method=method, log_value=integral.log_value + skipped * change.mean()
     )
     nodes, error = _table_nodes(model, probes, integral, 0.97 * left)
+    if (error := math.hypot(error, own)) > limit and (slower := model.alternative()):
+        return integrate_model(slower)
     model.close()
-    return _posterior(model, integral, nodes, math.hypot(error, own))
+    return _posterior(model, integral, nodes, error)

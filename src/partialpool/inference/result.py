@@ -94,6 +94,8 @@ class Result:
             notes.append(
                 f"NOT ACCURATE: the numerical error may be {accuracy.error:.2g} posterior SDs, above "
                 f"the tolerance of {accuracy.tolerance:g}. Simplify the model, or give it tighter priors."
+                + " Or sample it, with method='nuts'."
+                * self.posterior.model.iterative
             )
         if (accuracy.rhat or 1) > MAX_RHAT:
             notes.append(

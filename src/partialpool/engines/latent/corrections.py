@@ -86,6 +86,10 @@ def _integrate(
         np.where(rho == 0, 1, rho) * np.sqrt(at.variances)
     )
     scores.ravel()[close] = np.einsum("ng,gn->n", masses[owners[close]], derivatives)
+    # They should move z by its mean, and at a cliff the grid finds that mean better than them.
+    reach, own = (rho * np.sqrt(at.variances)).ravel(), owners[close]
+    missing = masses @ GRID - sum_by(owners, reach * scores.ravel(), count)
+    scores.ravel()[close] += missing[own] / (np.bincount(own)[own] * reach[close])
     return value, scores
 
 
@@ -121,21 +125,40 @@ def correct(
     return change, scores
 
 
+def _whitened(
+    witnesses: Witnesses, at: Approximation, sums: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """On independent axes of the coefficients, at one node: the unit vectors of these sums of them
+    (M, p), and the loadings (p, n) and skews of the rows that stand for all the data."""
+    own = slice(witnesses.starts[-2], None)
+    rows, root = witnesses.rows[own], np.linalg.cholesky(at.shared[0])
+    shared = at.cliques[0, rows, at.z.shape[2] :] / np.sqrt(at.variances[0, rows, None])
+    units = sums @ root / (np.linalg.norm(sums @ root, axis=1, keepdims=True) + 1e-300)
+    return units, np.linalg.solve(root, shared.T), at.hermites[0, 2, rows] * witnesses.weights[own]
+
+
+def skewed_sums(witnesses: Witnesses, at: Approximation, first: Floats, others: Floats) -> Floats:
+    """The `first` sum of coefficients, and those `others` that are skewed and nearly independent.
+
+    The rows of a level without events depart together along its coefficient.
+    """
+    sums, chosen = np.vstack([first, others]), [0]
+    units, loadings, skews = _whitened(witnesses, at, sums)
+    sizes = np.abs((units @ loadings) ** 3 @ skews)
+    for i in np.argsort(-sizes):
+        if sizes[i] > 0.2 and np.abs(units[chosen] @ units[i]).max() < 0.5:
+            chosen.append(int(i))
+    return sums[chosen]
+
+
 def pair_error(witnesses: Witnesses, at: Approximation, coefficients: Floats) -> float:
     """The most that a coefficient's 97.5% point owes to two rows together, in SDs, at one node.
 
     A shape takes the rows as independent given the sum. They are not if they share another skewed
     coefficient, and this is the first term that is so left out.
     """
-    own = slice(witnesses.starts[-2], None)
-    rows, root = witnesses.rows[own], np.linalg.cholesky(at.shared[0])
-    shared = at.cliques[0, rows, at.z.shape[2] :] / np.sqrt(at.variances[0, rows, None])
-    loadings, skews = (
-        np.linalg.solve(root, shared.T),
-        at.hermites[0, 2, rows] * witnesses.weights[own],
-    )
-    directions = coefficients @ root
-    rho = directions @ loadings / (np.linalg.norm(directions, axis=1, keepdims=True) + 1e-300)
+    units, loadings, skews = _whitened(witnesses, at, coefficients)
+    rho, own = units @ loadings, slice(witnesses.starts[-2], None)
     between = loadings.T @ loadings
     # A row that stands for several has pairs with those, but none with itself.
     np.fill_diagonal(pairs := np.ones(between.shape), 1 - 1 / witnesses.weights[own])

@@ -198,8 +198,9 @@ class Latent(CountEngine, Approximate):
 
     def error(self, theta: Floats, moved: float, shaped: Sequence[float]) -> float:
         """What the corrections leave is a share of their size: tests/latent_error.py measures it."""
-        groups, coefficients = shaped[: len(self.terms)], shaped[len(self.terms) :]
-        shares = 0.04 * moved, 0.06 * max(groups, default=0), 0.14 * max(coefficients, default=0)
+        groups, own = shaped[: len(self.terms)], max(shaped[len(self.terms) :], default=0)
+        # A very skewed coefficient's rows are integrated, and the pairs say what that leaves.
+        shares = 0.04 * moved, 0.06 * max(groups, default=0), np.clip(0.025, 0.02 * own, 0.14 * own)
         at = self.uncorrected()._node(theta[len(theta) // 2][None])
         pairs = pair_error(self.nodes.witnesses, at, self.model.coefficients.basis.transform)
         return math.hypot(*shares, 2.5 * pairs, _UNSETTLED)

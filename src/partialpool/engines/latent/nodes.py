@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from partialpool.engines.latent.corrections import Level, correct
+from partialpool.engines.latent.corrections import Level, correct, skewed_sums
 from partialpool.engines.latent.shapes import Sums, Witnesses
 from partialpool.engines.latent.sites import (
     FOR_ANSWERS,
@@ -83,7 +83,13 @@ class Nodes:
             named = () if f is None else (f, *self.system.active[f].enclosing)
             z = {g: (members @ own.T).T * (g in named) for g, own in self.system.z.items()}
             example = np.zeros(1, dtype=np.int64) if f is None else self.system.active[f].example
-            found.append((levels[f], pattern.columns[example], z, members @ pattern.x))
+            directions = [members @ pattern.x]
+            if f is None and not self.system.plugged:
+                transform = self.system.model.coefficients.basis.transform
+                directions = list(
+                    skewed_sums(self.witnesses, self._first, directions[0], transform)[:, None]
+                )
+            found += [(levels[f], pattern.columns[example], z, x) for x in directions]
         return found
 
     def _correct(

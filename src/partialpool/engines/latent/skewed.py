@@ -19,28 +19,36 @@ _WEIGHTS = np.exp(-(SCORES**2) / 2) / np.exp(-(SCORES**2) / 2).sum()
 _SPLIT = 5  # fine cells between two points of the grid
 
 
+@helper
+def _fallen(earlier: Any, fall: Any, later: Any, f: float) -> Any:
+    """How far a log density has fallen, a share f of the way through the middle of three cells.
+
+    A cubic suits a gentle one. At a cliff, as of rows without events, it falls exponentially.
+    """
+    growth = math.log(max(fall, 1e-9) / max(earlier, 0.1))
+    if fall > 1.5 and growth > 0.7:
+        return fall * math.expm1(growth * f) / math.expm1(growth)
+    first, second = earlier - fall, max(fall - later, -2 - 2 * fall)
+    return f * fall + f * (1 - f) * (first * (2 - f) + second * (1 + f)) / 6
+
+
 @kernel
 def _quantiles(log_masses: Floats, out: Floats) -> None:
-    """out (n, SCORES), from log masses (n, GRID), which are cubic between its points."""
+    """out (n, SCORES), from log masses (n, GRID), which are interpolated."""
     last = len(GRID) - 1
     masses, middle = np.empty(last * _SPLIT), len(SCORES) // 2
     for n in range(len(out)):
         logs = log_masses[n] - log_masses[n].max()
         for i in range(last):
-            b, c = max(logs[i], -50.0), max(logs[i + 1], -50.0)
-            left, right = (
-                b - max(logs[max(i - 1, 0)], -50.0),
-                max(logs[min(i + 2, last)], -50.0) - c,
-            )
-            # Beside a cliff, the gentler side gives the curvature.
-            first, second = c - b - left if i else 0.0, right - (c - b) if i < last - 1 else 0.0
-            cliff = min(first, second) < -6
-            first, second = (max(first, second), max(first, second)) if cliff else (first, second)
+            side, start = (1, i) if logs[i] >= logs[i + 1] else (-1, i + 1)
+            before, after = min(max(start - side, 0), last), min(max(start + 2 * side, 0), last)
+            fall = logs[start] - logs[start + side]
+            earlier = logs[before] - logs[start] if before != start else fall
+            later = logs[start + side] - logs[after] if after != start + side else fall
             for j in range(_SPLIT):
                 f = (j + 0.5) / _SPLIT
-                masses[i * _SPLIT + j] = math.exp(
-                    b + f * (c - b) - f * (1 - f) * (first * (2 - f) + second * (1 + f)) / 6
-                )
+                fallen = _fallen(earlier, fall, later, f if side == 1 else 1 - f)
+                masses[i * _SPLIT + j] = math.exp(max(logs[start] - fallen, -60.0))
         total = masses.sum()
         for side in (1, -1):  # each tail is summed from its own end
             cell, passed = (0 if side == 1 else len(masses) - 1), 0.0
