@@ -1,5 +1,7 @@
 """The latent engine, against dense algebra, the exact rule and plain importance sampling."""
 
+import pickle
+
 import latent_error
 import numpy as np
 import polars as pl
@@ -131,6 +133,11 @@ def test_the_answers_of_a_crossed_fit(crossed, tmp_path):
     assert pp.compare({"without": without, "with": crossed}).table["model"][0] == "with"
     crossed.report(tmp_path / "report.html")
     assert "expectation propagation" in (tmp_path / "report.html").read_text()
+
+
+def test_a_fit_with_three_sds_can_be_pickled():
+    fit = pp.fit("k | trials(n) ~ x + (x || a) + (1 | b)", counts())
+    assert pickle.loads(pickle.dumps(fit)).draws(9).equals(fit.draws(9))
 
 
 def test_a_prior_that_is_not_normal_gets_a_site():

@@ -41,10 +41,11 @@ class _LeftOut(Model):
 
     @property
     def reported(self) -> list[Parameter]:
-        return self.full.reported
+        """Only the evidence is wanted; a grid is cheap, and takes its range from these."""
+        return [] if self.iterative else self.full.reported
 
     def report(self, theta: Floats) -> Floats:
-        return self.full.report(theta)
+        return self.full.report(theta)[: len(self.reported)]
 
     def moment_bounds(self) -> Floats:
         """None is needed, and with a group fewer some may not exist."""
@@ -60,11 +61,16 @@ def surprise(model: Family, factor: int, theta: Floats, weights: Floats, groups:
     return np.asarray(np.clip(2 * len(terms) * np.minimum(below, 1 - below).min(axis=0), 0, 1))
 
 
+def _nodes(posterior: Posterior) -> Nodes:
+    """Few, where each group at each node takes an iteration over all the data."""
+    return posterior.table_nodes if posterior.model.iterative else posterior.integral.nodes
+
+
 def _reweighted(
     model: Family, posterior: Posterior, factor: int, groups: Ints, full: Floats
 ) -> Floats:
     """(3, M): the score, the surprise, and the weights' squared coefficient of variation."""
-    nodes = posterior.integral.nodes
+    nodes = _nodes(posterior)
     theta = posterior.theta(nodes.points)
     with np.errstate(all="ignore"):
         ratios = model.log_likelihood_without(theta, factor, groups) - full[:, None]
@@ -84,6 +90,8 @@ def _refitted(model: Family, posterior: Posterior, factor: int, group: int) -> t
         return math.nan, math.nan
     rest = integrate_model(_LeftOut(model, factor, group))
     nodes: Nodes = rest.integral.nodes
+    if model.iterative:
+        nodes = Nodes(nodes.points[nodes.spaced(16)], np.full(16, 1 / 16))
     chance = surprise(
         model, factor, rest.theta(nodes.points), nodes.weights[:, None], np.array([group])
     )
@@ -96,7 +104,7 @@ def loo_cost(result: Result, factor: int) -> float:
     each_alone = len(model.data.factors) > 1 or model.draw_nodes
     per_node = model.cost * (len(model.data.factors[factor]) if each_alone else 10)
     return (per_node + 1e-6 * model.inner_nodes * len(model.data.factors[factor])) * len(
-        result.posterior.integral.nodes
+        _nodes(result.posterior)
     )
 
 
@@ -107,7 +115,7 @@ def loo_table(result: Result, factor: int) -> pl.DataFrame:
         )
     result = result.exact
     model, posterior = result.model, result.posterior
-    own, nodes = model.data.factors[factor], posterior.integral.nodes
+    own, nodes = model.data.factors[factor], _nodes(posterior)
     if len(own) < 2 or loo_cost(result, factor) > costs.LEAVING_OUT:
         raise InputError(
             f"{quoted(own.name)} has too {'few' if len(own) < 2 else 'many'} groups to leave out each in turn. Use check()."
@@ -121,7 +129,7 @@ def loo_table(result: Result, factor: int) -> pl.DataFrame:
         each(lambda groups: _reweighted(model, posterior, factor, groups, full), parts)
     )
     # A rule is accurate for any smooth ratio that stays on its nodes; sampled nodes ask for more.
-    limit = 1.0 if posterior.accuracy.method == "quadrature" else 0.5
+    limit = 1.0 if posterior.accuracy.method == "quadrature" else 0.3
     if posterior.accuracy.ess:
         limit = len(nodes) * 4 * posterior.accuracy.tolerance**2
     refit = (

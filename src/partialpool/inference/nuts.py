@@ -95,7 +95,7 @@ def sample_model(family: Family, reason: str = "") -> tuple[Family, Posterior]:
         )
         model = Sampled(joint, run.points.reshape(-1, joint.dimension), family.obstacle)
         accuracy = _judge(model, run)
-        spent = run.evaluations * (len(family.data.y) + 1000)
+        spent = run.evaluations * (len(family.data.y) + costs.GRADIENT_ROWS)
         work += spent
         room = min(MAX_DRAWS, MAX_NUMBERS / joint.dimension) / (CHAINS * draws)
         room = min(room, (costs.SAMPLER_WORK - work) / spent)

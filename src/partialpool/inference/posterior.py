@@ -136,8 +136,10 @@ def _approximately(model: Approximate) -> Posterior:
         change = model.log_likelihood(theta(points)) - plain.log_likelihood(theta(points))
         moved, shaped = 2 * float(change.std()), probes.differences(model, points)
         own = float(np.nan_to_num(model.error(theta(points), moved, shaped), nan=np.inf))
-    if own > 0.9 * limit and (slower := model.alternative()):
-        return integrate_model(slower)
+    slower = model.alternative() if own > 0.9 * limit else None
+    exact = integrate_model(slower) if slower else None
+    if exact and exact.accuracy.error <= max(limit, own):
+        return exact
     left = math.sqrt(limit**2 - own**2) if own < 0.95 * limit else max(limit / 2, min(own, 0.1) / 3)
     if skipped := moved < left / 5:
         own, left = math.hypot(own, moved), 0.97 * left
@@ -149,7 +151,11 @@ def _approximately(model: Approximate) -> Posterior:
         integral, method=method, log_value=integral.log_value + skipped * change.mean()
     )
     nodes, error = _table_nodes(model, probes, integral, 0.97 * left)
-    if (error := math.hypot(error, own)) > limit and (slower := model.alternative()):
-        return integrate_model(slower)
     model.close()
-    return _posterior(model, integral, nodes, error)
+    if (error := math.hypot(error, own)) > limit and not exact and (slower := model.alternative()):
+        exact = integrate_model(slower)
+    return (
+        exact
+        if exact and exact.accuracy.error < error
+        else _posterior(model, integral, nodes, error)
+    )

@@ -21,7 +21,11 @@ def posterior_of(model: Model) -> Posterior:
     accuracy = found.accuracy
     if isinstance(found.model, Approximate):
         # Where the rows are many, the sampler's own error would be the larger one.
-        draws = costs.SAMPLER_WORK / (len(model.data.y) + 1000) / costs.GRADIENTS_PER_DRAW
+        draws = (
+            costs.SAMPLER_WORK
+            / (len(model.data.y) + costs.GRADIENT_ROWS)
+            / costs.GRADIENTS_PER_DRAW
+        )
         if accuracy.met or accuracy.error < _DRAW_ERROR / draws**0.5:
             return found
         return _sample(model, "expectation propagation did not reach the tolerance", found)

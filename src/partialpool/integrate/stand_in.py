@@ -20,6 +20,7 @@ from partialpool.integrate.regression import Basis, Regression
 from partialpool.integrate.target import (
     NORMAL_WIDTH,
     Density,
+    Function,
     Integral,
     Nodes,
     Target,
@@ -40,7 +41,8 @@ _COVER = 1.6  # from the jackknife's standard error to a bound
 
 @dataclass(frozen=True)
 class _StandIn:
-    target: Target
+    cheap_part: Function
+    smooth: Function
     basis: Basis
     coefficients: Floats  # (2, T): of the polynomial, and of a tame one that is its ceiling
 
@@ -49,10 +51,10 @@ class _StandIn:
         return np.asarray(np.maximum(np.abs(z) - 1, 0).sum(axis=0))
 
     def __call__(self, points: Floats) -> Floats:
-        z = self.basis.scaled(self.target.smooth(points))
+        z = self.basis.scaled(self.smooth(points))
         both = np.hstack([self.coefficients @ terms for _, terms in self.basis.in_chunks(z)])
         costly = np.minimum(*both) - _FALL * self.beyond(z)
-        return np.asarray(self.target.cheap_part(points) + costly)
+        return np.asarray(self.cheap_part(points) + costly)
 
 
 class _Design:
@@ -91,7 +93,9 @@ class _Design:
             regression = Regression(self.target.smooth(points), weights / weights.sum(), terms)
             regression.adapt(values)
             coefficients = np.array([regression.coefficients(values), regression.ceiling(values)])
-            found = _StandIn(self.target, regression.basis, coefficients)
+            found = _StandIn(
+                self.target.cheap_part, self.target.smooth, regression.basis, coefficients
+            )
             # A point that was too low to fit joins in if the polynomial puts mass there.
             wrong, others = ~kept, self.points[~kept]
             if len(others):

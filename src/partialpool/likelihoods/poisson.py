@@ -37,7 +37,9 @@ class Poisson(Likelihood):
         return mean
 
     def sample(self, mean: Floats, size: Floats, rng: np.random.Generator) -> Floats:
-        return np.asarray(rng.poisson(np.minimum(mean * size, _LARGEST_MEAN)), np.float64)
+        return np.asarray(
+            rng.poisson(np.minimum(np.minimum(mean, 1e200) * size, _LARGEST_MEAN)), np.float64
+        )
 
     def describe(self, y: str, size: str, mean: str) -> tuple[str, str]:
         return f"In each row, {y} counts events.", f"{y} ~ Poisson({size}{'·' * bool(size)}{mean})"

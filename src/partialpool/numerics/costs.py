@@ -12,7 +12,8 @@ BATCH = 4e-3  # the least that is worth splitting between threads
 GRID = 100.0  # the most for one rule
 SAMPLING = 240.0
 LEAVING_OUT = 600.0
-SAMPLER_WORK = 2e10  # gradients times (rows + 1,000)
+SAMPLER_WORK = 2e10  # gradients times rows
+GRADIENT_ROWS = 3_000  # what a gradient costs besides its rows
 GRADIENTS_PER_DRAW = 300  # for one that is as good as independent
 
 # Of one node:

@@ -200,7 +200,9 @@ class Propagation:
         sds = np.sqrt(gaussian.variances)
         log_scales, hermites = np.empty(etas.shape), np.empty((len(etas), 4, etas.shape[1]))
         linear, square = (shift - precision * etas) * sds, precision * gaussian.variances / 2
-        for places, nodes, weights in rules(np.nan_to_num(sds.max(axis=0))):
+        for places, nodes, weights in rules(
+            np.nan_to_num((sds if present is None else sds * present).max(axis=0))
+        ):
             sums = _hermite_sums(tuple(nodes), tuple(weights))
             for part in chunks(len(places), CHUNK / (len(nodes) * len(etas))):
                 rows = places[part]
