@@ -78,12 +78,12 @@ class Sampled(HasJoint):
                 )
                 noise = 1 if block.columns is None else joint.parts.sigma(theta)[:, None, None]
                 lifted = as_lanes(root / noise + 1e-100 * np.eye(len(z)))
-                inverse = lanes.invert_inner(
+                spread = lanes.conditional_root(
                     information[:, :, None, ask.linear.codes[block.factor]], lifted
                 )[0]
                 loading = lanes.transposed_times(lifted, z)
                 kept, prior = (
-                    kept + conditional_effect(inverse, lifted, z)[1],
+                    kept + conditional_effect(spread, z)[1],
                     prior + lanes.dot(loading, loading),
                 )
         return np.asarray((kept / prior).mean(axis=0, keepdims=True))

@@ -71,23 +71,22 @@ def invert_lower(lower: Sequence[list[Floats]]) -> Floats:
     return determinant
 
 
-def invert_inner(gram: Floats, root: Floats) -> tuple[Floats, Floats]:
-    """The inverse and the determinant of I + root.T @ gram @ root."""
-    inner = product(root.swapaxes(0, 1), product(gram, root))
-    q = len(inner)
-    for a in range(q):
+def conditional_root(gram: Floats, root: Floats) -> tuple[Floats, Floats]:
+    """W with W' W = root (I + root' gram root)^-1 root', and the determinant of that bracket.
+
+    The bracket's own inverse would lose every digit where one SD is far above another.
+    """
+    turned = root.swapaxes(0, 1)
+    inner = product(turned, product(gram, root))
+    for a in range(len(inner)):
         inner[a, a] += 1
-    if q >= STACKED_FROM:
-        lower_root = cholesky(inner)
-        determinant = np.einsum("aa...->a...", lower_root).prod(axis=0) ** 2
-        return _unstacked(np.linalg.inv(_stacked(inner))), determinant
-    lower = [[inner[a, b] for b in range(a + 1)] for a in range(q)]
-    determinant = invert_lower(lower)
-    if q == 1:
-        return lower[0][0][None, None], determinant
-    return np.array(
-        [[lower[max(a, b)][min(a, b)] for b in range(q)] for a in range(q)]
-    ), determinant
+    if len(inner) == 1:
+        return turned / np.sqrt(inner), inner[0, 0]
+    lower = cholesky(inner)
+    solved = np.empty(lower.shape)
+    for a, row in enumerate(lower):
+        solved[a] = (turned[a] - transposed_times(solved[:a], row[:a]) if a else turned[0]) / row[a]
+    return solved, np.einsum("aa...->a...", lower).prod(axis=0) ** 2
 
 
 def cholesky(matrix: Floats) -> Floats:

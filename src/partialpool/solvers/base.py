@@ -82,20 +82,18 @@ def as_lanes(root: Floats) -> Floats:
     return root.transpose(1, 2, 0)[..., None]
 
 
-def conditional_effect(inverse: Floats, root: Floats, z: Floats) -> tuple[Floats, Floats]:
-    """V z and z' V z, where V = root @ inverse @ root' is an effect's conditional covariance."""
-    loading = lanes.transposed_times(root, z)
-    solved = lanes.times(inverse, loading)
-    return lanes.times(root, solved), lanes.dot(loading, solved)
+def conditional_effect(spread: Floats, z: Floats) -> tuple[Floats, Floats]:
+    """V z and z' V z, where V = spread' spread is an effect's conditional covariance."""
+    loading = lanes.times(spread, z)
+    return lanes.transposed_times(spread, loading), lanes.dot(loading, loading)
 
 
 def draw_effects(
     gram: Floats, score: Floats, root: Floats, sigma: Floats, rng: np.random.Generator
 ) -> Floats:
     """(q, K, M), from groups' own Gram matrices (q, q, ., M) and right-hand sides (q, K, M)."""
-    inverse, _ = lanes.invert_inner(gram, root)
-    noise = lanes.times(lanes.cholesky(inverse), sigma[:, None] * rng.standard_normal(score.shape))
-    return lanes.times(root, lanes.times(inverse, lanes.transposed_times(root, score)) + noise)
+    spread, noise = lanes.conditional_root(gram, root)[0], rng.standard_normal(score.shape)
+    return lanes.transposed_times(spread, lanes.times(spread, score) + sigma[:, None] * noise)
 
 
 @dataclass

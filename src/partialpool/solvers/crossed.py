@@ -129,10 +129,8 @@ class Crossed:
     def factorise(self, roots: list[Floats]) -> tuple[Floats, Floats, Floats]:
         """The leaves' variances (q, q, K, J), the dense part's root (K, T, T), the log determinant."""
         root = as_lanes(roots[self.leaf])
-        inverse, determinant = lanes.invert_inner(self.own_grams[self.leaf], root)
-        variances = np.ascontiguousarray(
-            lanes.product(root, lanes.product(inverse, root.swapaxes(0, 1)))
-        )
+        spread, determinant = lanes.conditional_root(self.own_grams[self.leaf], root)
+        variances = np.ascontiguousarray(lanes.product(spread.swapaxes(0, 1), spread))
         log_determinant = np.log(determinant).sum(axis=1)
         dense = np.zeros((len(determinant), self.size, self.size))
         # A hair more on the diagonal keeps the matrix positive where an SD is huge.
@@ -198,9 +196,8 @@ class CrossedSolution:
         local = {}
         for f, (gram, codes) in enumerate(zip(solver.own_grams, query.codes, strict=True)):
             block = gram.take(np.maximum(codes, 0), axis=3) * (codes >= 0)
-            root = as_lanes(self.roots[f])
-            inverse = lanes.invert_inner(block, root)[0]
-            local[f] = conditional_effect(inverse, root, query.z[f][:, None])[1]
+            spread = lanes.conditional_root(block, as_lanes(self.roots[f]))[0]
+            local[f] = conditional_effect(spread, query.z[f][:, None])[1]
         variance = local[leaf] + sum(local[f] * (query.codes[f] < 0) for f in solver.others)
         loadings = np.empty((len(query.x) + 1, nodes, len(query)))
 

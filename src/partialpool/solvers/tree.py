@@ -43,13 +43,11 @@ class Tree:
         for level in range(1, len(self.order)):
             q, lifted = self.sizes[level], as_lanes(roots[self.order[level]])
             blocks.append(gram[:q])
-            inverse, determinant = lanes.invert_inner(gram[:q, :q], lifted)
+            spread, determinant = lanes.conditional_root(gram[:q, :q], lifted)
             log_determinant += np.log(determinant).sum(axis=1)
-            coupling = lanes.product(lifted.swapaxes(0, 1), gram[:q, q:])
+            coupling = lanes.product(spread, gram[:q, q:])
             rounding = 1e-15 * np.eye(len(gram) - q)[..., None, None]  # keeps what is left positive
-            gram = gram[q:, q:] * (1 + rounding) - lanes.product(
-                coupling.swapaxes(0, 1), lanes.product(inverse, coupling)
-            )
+            gram = gram[q:, q:] * (1 + rounding) - lanes.product(coupling.swapaxes(0, 1), coupling)
             if level < len(self.parents):
                 gram = _sum_by_parent(gram, self.parents[level], self.counts[level + 1])
         return TreeSolution(self, roots, blocks, gram.sum(axis=3), log_determinant)
@@ -85,9 +83,9 @@ class TreeSolution:
                     continue
                 if (key := (level, query.codes[f].tobytes())) not in inverted:
                     block = self._block(level, query.codes[f])
-                    inverted[key] = block[:, q:], lanes.invert_inner(block[:, :q], root)[0]
-                coupling, inverse = inverted[key]
-                carried, local[f] = conditional_effect(inverse, root, z)
+                    inverted[key] = block[:, q:], lanes.conditional_root(block[:, :q], root)[0]
+                coupling, spread = inverted[key]
+                carried, local[f] = conditional_effect(spread, z)
                 rest = rest - lanes.transposed_times(coupling, carried)
             replies.append(Reply(rest, sum(local.values(), start=np.zeros((1, 1))), local))
         return replies

@@ -14,12 +14,13 @@ from partialpool.solvers.projection import Projection
 def group_shares(part: Projection, root: Floats, groups: Ints) -> tuple[Floats, Floats]:
     """With one factor: what each group adds to the Gram matrix (m, m, K, M) and to log det V."""
     r, c = part.r[:, :, None, groups], part.c[:, :, None, groups]
-    lifted = as_lanes(root)
-    inverse, determinant = lanes.invert_inner(
-        lanes.product(lifted, lifted.swapaxes(0, 1)), r.swapaxes(0, 1)
+    turned = lanes.product(r, as_lanes(root))
+    lower = lanes.cholesky(
+        lanes.product(turned, turned.swapaxes(0, 1)) + np.eye(len(r))[..., None, None]
     )
-    between = lanes.product(c.swapaxes(0, 1), lanes.product(inverse, c))
-    return between + part.within[:, :, None, groups], np.log(determinant)
+    c = lanes.product(lanes.inverse_triangular(lower), c)
+    logs = 2 * np.log(np.einsum("aa...->a...", lower)).sum(axis=0)
+    return lanes.product(c.swapaxes(0, 1), c) + part.within[:, :, None, groups], logs
 
 
 def without_group(prepared: NormalData, factor: int, group: int) -> NormalData:

@@ -91,7 +91,7 @@ class Latent(CountEngine, Approximate):
                 for b in self.system.z[f]
             ]
         )
-        left = conditional_effect(lanes.invert_inner(grams * (codes >= 0), root)[0], root, z)[1]
+        left = conditional_effect(lanes.conditional_root(grams * (codes >= 0), root)[0], z)[1]
         loading = lanes.transposed_times(root, z)
         return np.minimum(left / lanes.dot(loading, loading), 1)
 
