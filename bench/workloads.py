@@ -167,3 +167,13 @@ def verbagg():
     columns = ["y", "Anger", "Gender", "btype", "situ", "id", "item"]
     formula = "y ~ (Anger + Gender + btype + situ)^2 + (1 | id) + (1 | item)"
     return formula, {name: table[name].to_numpy() for name in columns}, BINOMIAL
+
+
+def ratings(binary=False, rows=1_000_000, users=50_000, items=20_000):
+    """Users crossed with items of uneven popularity."""
+    rng = np.random.default_rng(0)
+    popularity = np.arange(1, items + 1) ** -0.8
+    s, d = rng.integers(users, size=rows), rng.choice(items, rows, p=popularity / popularity.sum())
+    eta = rng.normal(0, 0.5, users)[s] + rng.normal(0, 0.7, items)[d]
+    y = rng.binomial(1, 1 / (1 + np.exp(-eta))) if binary else rng.normal(eta)
+    return "y ~ (1 | s) + (1 | d)", {"y": y, "s": s, "d": d}, BINOMIAL if binary else {}

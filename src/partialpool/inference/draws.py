@@ -22,10 +22,9 @@ def draw_points(result: Result, count: int, seed: int) -> Floats:
 
 def _stand_ins(points: Floats, count: int, rng: np.random.Generator) -> tuple[Ints, Ints]:
     """The points in boxes of equal count, in order; and for each, a random one of its box."""
-    boxes, ranges = [np.arange(len(points))], np.ptp(points, axis=0)
-    scaled = (points - points[0]) / np.where(ranges > 0, ranges, 1)
+    boxes = [np.arange(len(points))]
     while 2 * len(boxes) <= min(count, len(points)) and points.shape[1]:
-        ordered = (box[np.argsort(scaled[box, scaled[box].std(axis=0).argmax()])] for box in boxes)
+        ordered = (box[np.argsort(points[box, points[box].std(axis=0).argmax()])] for box in boxes)
         boxes = [half for box in ordered for half in np.array_split(box, 2)]
     return np.concatenate(boxes), np.repeat(
         [rng.choice(box) for box in boxes], list(map(len, boxes))

@@ -20,6 +20,7 @@ _GAIN = 1e-10
 class Estimate:
     theta: Floats  # (1, D)
     errors: Floats  # for each reported parameter: a coefficient's standard error, else NaN
+    around: Floats  # theta, and then one standard error from it along each axis
     converged: bool = True
 
 
@@ -35,7 +36,7 @@ def only_known(request: Request) -> Request:
 def estimate(model: Family) -> Estimate:
     space, unknown = model.space, np.full(len(model.reported), np.nan)
     if model.request.method == "james-stein":
-        return Estimate(model.james_stein(), unknown)
+        return Estimate(theta := model.james_stein(), unknown, theta)
     if model.request.method == "reml" and (
         model.request.likelihood.counts or any(p.group == "coef" for p in model.reported)
     ):
@@ -43,7 +44,7 @@ def estimate(model: Family) -> Estimate:
             "reml is for normal data, whose coefficients integrate out. Use method='ml'."
         )
     if not len(space.axes):
-        return Estimate(space.decode_plugin(np.zeros((1, 0))), unknown)
+        return Estimate(theta := space.decode_plugin(np.zeros((1, 0))), unknown, theta)
 
     def objective(points: Floats) -> Floats:
         return finite(lambda u: model.log_likelihood(space.decode_plugin(u)), points)
@@ -55,7 +56,7 @@ def estimate(model: Family) -> Estimate:
             objective,
             space.start(stretch, plugin=True),
             cautious,
-            *((1e-4, 0.15) if model.iterative else (_GAIN, 0.01)),
+            *((1e-4, 0.15) if model.iterative or model.simulates else (_GAIN, 0.01)),
         )
         modes += [found] if found else []
     if not modes:
@@ -76,7 +77,8 @@ def estimate(model: Family) -> Estimate:
     with np.errstate(invalid="ignore"):
         errors = 1e3 * np.linalg.norm(values[:, 1:] - values[:, :1], axis=1)
     errors = np.where([p.group == "coef" for p in model.reported], errors, np.nan)
-    return Estimate(space.decode_plugin(point[None]), errors, best.converged)
+    around = space.decode_plugin(np.vstack([point, point + best.root.T]))
+    return Estimate(around[:1], errors, around, best.converged)
 
 
 def plugin_notes(model: Model, theta: Floats) -> list[str]:

@@ -19,6 +19,7 @@ from partialpool.numerics.arrays import Floats
 THINNING_SHARE = 0.25  # of the tolerance
 QUANTILE_SHARE = 0.08
 INNER_SHARE = 0.05
+SIMULATION_SHARE = 0.6  # of the limit
 MAX_RHAT = 1.01
 
 
@@ -56,14 +57,22 @@ class Posterior:
     @property
     def log_evidence(self) -> float | None:
         flat = any(p.flat for p in self.model.parameters)
-        return None if flat or np.isnan(self.integral.log_value) else float(self.integral.log_value)
+        unknown = flat or self.model.simulates
+        return (
+            None if unknown or np.isnan(self.integral.log_value) else float(self.integral.log_value)
+        )
 
 
 def plug_in(model: Family) -> Posterior:
-    found, request = estimate(model.refined() or model), model.request
+    found, request, noise = estimate(model.refined() or model), model.request, 0.0
+    if model.simulates:
+        noise = model.anchor(found.around, SIMULATION_SHARE * request.limit)
+        found = estimate(model)
     integral = at_point(f"plug-in ({request.method})", Point(found.theta[0]), np.nan)
     error = QUANTILE_SHARE * request.tolerance if found.converged else np.inf
-    accuracy = Accuracy(integral.method, len(model.space.axes), 1, error, request.tolerance)
+    error = math.hypot(error, noise)
+    reached = request.tolerance if error <= request.tolerance or not noise else request.limit
+    accuracy = Accuracy(integral.method, len(model.space.axes), 1, error, reached)
     return Posterior(model, integral, integral.nodes, accuracy, np.asarray, found.theta, found)
 
 
@@ -79,6 +88,16 @@ def _modes(target: Target) -> list[Mode]:
         "The posterior can't be computed: the priors or known values are too far from the data. "
         "Check their units."
     )
+
+
+def _anchor(model: Model, modes: list[Mode]) -> float:
+    """The error of a solver that simulates."""
+    if not model.simulates:
+        return 0.0
+    points: Floats = np.zeros((1, 0))
+    if modes:
+        points = modes[0].point + np.pad(modes[0].root.T, [(1, 0), (0, 0)])
+    return model.anchor(model.space.values(points), SIMULATION_SHARE * model.request.limit)
 
 
 def _table_nodes(
@@ -107,7 +126,10 @@ def integrate_model(model: Model) -> Posterior:
     theta, finer, inner_error = model.space.values, model.refined(), 0.0
     probes, tolerance = Probes.of_tables(model, theta), model.request.tolerance
     target, outer = target_of(model, probes), (1 - INNER_SHARE * bool(finer)) * tolerance
-    integral = _integrate(target, _modes(target), model, outer)
+    modes = _modes(target)
+    noise = _anchor(model, modes)
+    outer *= math.sqrt(max(1 - (noise / model.request.limit) ** 2, 0.5))
+    integral = _integrate(replace(target, cost=model.cost), modes, model, outer)
     if finer:
         count = 2 + int(min(10, 1e5 / len(model.data.y)))
         points = integral.nodes.points[integral.nodes.spaced(count)]
@@ -118,7 +140,7 @@ def integrate_model(model: Model) -> Posterior:
         integral = replace(integral, log_value=integral.log_value + change.mean())
     settled = max(outer, min(integral.node_error, 0.7 * model.request.limit))
     nodes, error = _table_nodes(model, probes, integral, settled)
-    return _posterior(model, integral, nodes, error + inner_error)
+    return _posterior(model, integral, nodes, math.hypot(error + inner_error, noise))
 
 
 def _approximately(model: Approximate) -> Posterior:
@@ -127,6 +149,7 @@ def _approximately(model: Approximate) -> Posterior:
     probes = Probes.of_tables(plain, theta)
     target = replace(target_of(plain, probes), slack=1)
     modes = _modes(target)
+    noise = _anchor(model, modes)
     points: Floats = np.zeros((1, 0))
     if modes:
         points = modes[0].point + np.outer(
@@ -136,6 +159,7 @@ def _approximately(model: Approximate) -> Posterior:
         change = model.log_likelihood(theta(points)) - plain.log_likelihood(theta(points))
         moved, shaped = 2 * float(change.std()), probes.differences(model, points)
         own = float(np.nan_to_num(model.error(theta(points), moved, shaped), nan=np.inf))
+    own = math.hypot(own, noise)
     slower = model.alternative() if own > 0.9 * limit else None
     exact = integrate_model(slower) if slower else None
     if exact and exact.accuracy.error <= max(limit, own):

@@ -74,6 +74,7 @@ class Model(ABC):
     draw_nodes = 0  # where each node is costly: how many may stand for all draws of theta
     node_values = 0  # how many values could be found in the time that each node takes first
     iterative = False  # whether the likelihood has a little noise, from where an iteration stops
+    simulates = False  # whether its solver does, which leaves the evidence too noisy to report
     inner_nodes = 1  # rough numbers held for each node and value
     obstacle = ""  # why the groups can't be integrated out, if they can't
 
@@ -104,6 +105,13 @@ class Model(ABC):
     def watch(self, theta: Floats) -> Floats:
         """(w, K): what a group without data would inherit, if it can outgrow all of `report`."""
         return theta.T[:0]
+
+    def anchor(self, theta: Floats, aim: float) -> float:
+        """If it `simulates`: does so at the first node, to the `aim`, and gives the error in SDs.
+
+        The other nodes lie one SD from that one, along each axis.
+        """
+        raise NotImplementedError
 
     def refined(self) -> Self | None:
         """The same model with a finer inner rule, if it has one."""

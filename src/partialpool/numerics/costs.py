@@ -1,10 +1,6 @@
 """Every threshold of cost. A cost is in rough seconds, counted from a problem's size and never
 read from a clock, so that results repeat."""
 
-import numpy as np
-
-from partialpool.numerics.arrays import Ints
-
 MOMENT = 0.05  # what the default tolerance spends on going from its limit toward its aim
 NOTES = 0.5  # on the checks that go into every fit's notes
 DRAWS = 5.0  # on distinct draws of the hyperparameters
@@ -28,12 +24,9 @@ UNSAMPLED = 2e-3  # above this, importance sampling is out of reach
 STAND_IN = 3e-4  # above this, a polynomial stands in even for one or two hyperparameters
 
 BLAS_THREADED = 3_000  # dense effects, from which threads share one node, not take one each
-MOST_DENSE = 12_000  # effects of crossed factors besides the largest's
+ITERATED = 2_000  # crossed effects besides the largest factor's, from which iteration is tried
+MOST_DENSE = 12_000  # the same, up to which they are factored if iteration is not accurate
+MOST_CROSSED = 2_000_000  # effects in all, for iteration
+DRAW_NODES = 24, 256  # the fewest and most that stand for all draws, where each is costly
 MOST_EXACT_COEFFICIENTS = 5  # with which the exact rule may be tried first
 MANY_GROUPS = 200  # in every factor, from which the hyperparameters may be nearly normal
-
-
-def latent_node(rows: int, coefficients: int, entries: Ints, dense: int) -> float:
-    """Three sweeps and the corrections. `entries` counts those of each sparse column."""
-    solve = 2e-9 * float(np.sum(entries.astype(float) ** 2)) + 3e-11 * dense**3 + 1e-8 * dense**2
-    return 1e-4 + 3 * (rows * (2e-7 + 4e-10 * coefficients**2) + solve)

@@ -12,8 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from partialpool.data.reduced import Linear
-from partialpool.errors import InputError, listing
-from partialpool.numerics import costs, lanes
+from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Floats, Index, Ints
 
 
@@ -66,15 +65,6 @@ class Memory:
             if len(self.results) < self.room:
                 self.results |= found
         return tuple(np.array(part) for part in zip(*(found[key] for key in keys), strict=True))
-
-
-def check_dense_size(effects: int, factors: Sequence[str]) -> None:
-    if effects > costs.MOST_DENSE:
-        raise InputError(
-            f"The crossed factors {listing(factors)} have {effects:,} effects besides those of the "
-            f"largest, past the limit of {costs.MOST_DENSE:,}: they would need "
-            f"{8e-9 * effects**2:,.0f} GB. Merge rare levels, or fit a subset of them."
-        )
 
 
 def as_lanes(root: Floats) -> Floats:

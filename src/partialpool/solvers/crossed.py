@@ -20,7 +20,6 @@ from partialpool.solvers.base import (
     Memory,
     Reply,
     as_lanes,
-    check_dense_size,
     conditional_effect,
     draw_effects,
 )
@@ -84,15 +83,12 @@ def _shifts(lower: Floats, n: int) -> Floats:
 
 
 class Crossed:
-    def __init__(
-        self, z: list[Floats], codes: Sequence[Ints], columns: Floats, names: list[str]
-    ) -> None:
+    def __init__(self, z: list[Floats], codes: Sequence[Ints], columns: Floats) -> None:
         self.groups = [int(code.max()) + 1 for code in codes]
         widths = [groups * len(part) for groups, part in zip(self.groups, z, strict=True)]
         self.leaf = leaf = int(np.argmax(widths))
         self.others = [f for f in range(len(z)) if f != leaf]
         self.n = sum(widths) - widths[leaf]
-        check_dense_size(self.n, [names[f] for f in self.others])
         self.starts = dict(
             zip(self.others, np.cumsum([0, *(widths[f] for f in self.others)]), strict=False)
         )

@@ -1,28 +1,17 @@
 """The compiled loops of `sparse.SparseSolver`.
 
-A row touches Q effects, in its slots. Each node's matrix is one flat array: the sparse columns,
+Each node's matrix is one flat array: the sparse columns,
 each from its diagonal down, and then the dense block's upper triangle, by rows.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.compiled import helper, kernel
-
-
-class Pattern(NamedTuple):
-    starts: Ints  # (sparse + 1,) of each sparse column's entries
-    below: Ints  # each entry's row
-    columns: Ints  # (R, Q): the effect in each slot
-    pairs: Ints  # (R, Q (Q + 1) / 2): the entry for each two slots, by rows of the upper triangle
-    diagonal: Ints  # each unknown's entry
-    border: Ints  # each unknown's entry for the first coefficient; the others follow it
-    x: Floats  # (R, p)
-    sparse: int
-    dense: int  # T
+from partialpool.solvers.layout import Pattern, Sums
 
 
 @helper
@@ -219,3 +208,73 @@ def draw(pattern: Pattern, factors: Floats, noise: Floats) -> None:
         for c in range(pattern.sparse):
             values[c] /= math.sqrt(factors[pattern.starts[c]])
         _substitute_back(pattern, factors, values)
+
+
+@helper
+def load(sums: Sums, k: Any, m: Any, work: Floats) -> None:
+    for s in range(sums.columns.shape[1]):
+        if sums.columns[m, s] >= 0:
+            work[sums.columns[m, s]] = sums.z[k, m, s]
+    for i in range(sums.x.shape[1]):
+        work[len(work) - sums.x.shape[1] + i] = sums.x[m, i]
+
+
+@helper
+def carry(pattern: Pattern, factors: Floats, c: Any, work: Floats) -> float:
+    """Replaces a sparse unknown by its mean given the later ones. Gives the variance so removed."""
+    if not 0 <= c < pattern.sparse or work[c] == 0:
+        return 0.0
+    loading, work[c] = work[c], 0.0
+    for i in range(pattern.starts[c] + 1, pattern.starts[c + 1]):
+        work[pattern.below[i]] -= factors[i] * loading
+    return float(loading * loading / factors[pattern.starts[c]])
+
+
+@helper
+def unload(pattern: Pattern, sums: Sums, m: Any, work: Floats, places: Ints, values: Floats) -> int:
+    """Moves what is left in `work`, all of it dense, to a short list."""
+    count, unknowns = 0, len(work)
+    for s in range(sums.columns.shape[1] + sums.x.shape[1]):
+        c = (
+            sums.columns[m, s]
+            if s < sums.columns.shape[1]
+            else unknowns - 1 - (s - sums.columns.shape[1])
+        )
+        first, end = (
+            (pattern.starts[c], pattern.starts[c + 1]) if 0 <= c < pattern.sparse else (0, 1)
+        )
+        for i in range(first, end if c >= 0 else 0):
+            e = pattern.below[i] if c < pattern.sparse else c
+            if work[e] != 0:
+                places[count], values[count], work[e] = e - pattern.sparse, work[e], 0.0
+                count += 1
+    return count
+
+
+@kernel
+def spreads(pattern: Pattern, factors: Floats, dense: Floats, sums: Sums) -> tuple[Floats, Floats]:
+    p, size = sums.x.shape[1], pattern.dense
+    variances, shared = np.zeros(sums.z.shape[:2]), np.zeros((*sums.z.shape[:2], p))
+    work, places, values = np.zeros(len(pattern.diagonal)), np.empty(size, np.int64), np.empty(size)
+    for k, m in np.ndindex(variances.shape):
+        load(sums, k, m, work)
+        variance = 0.0
+        for s in range(sums.columns.shape[1]):
+            c = sums.columns[m, s]
+            variance += sums.z[k, m, s] ** 2 if c < 0 else carry(pattern, factors[k], c, work)
+        count = unload(pattern, sums, m, work, places, values)
+        for a in range(count):
+            total = 0.0
+            for b in range(count):
+                total += (
+                    values[b]
+                    * dense[k, min(places[a], places[b]) * size + max(places[a], places[b])]
+                )
+            variance += values[a] * total
+            for i in range(p):
+                j = size - p + i
+                shared[k, m, i] += (
+                    values[a] * dense[k, min(places[a], j) * size + max(places[a], j)]
+                )
+        variances[k, m] = max(variance, 1e-200)
+    return variances, shared

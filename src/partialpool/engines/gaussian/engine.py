@@ -22,7 +22,7 @@ from partialpool.model.effects import (
     scale_tails,
     sum_effects,
 )
-from partialpool.numerics import lanes
+from partialpool.numerics import costs, lanes
 from partialpool.numerics.arrays import Floats, Index, Ints, sum_by
 from partialpool.numerics.distributions import Exact, Normal
 from partialpool.numerics.work import CHUNK, chunks, each
@@ -89,8 +89,8 @@ class NormalModel(Family):
         ]
         self.tails = scale_tails(self.space, self.decay)
         self.check([[scale.parameters[0] for scale in scales] for scales in self.scales])
-        self.solver = prepared.solver()
-        self.cost, self.batch = self.solver.cost, self.solver.batch if prepared.nested else 1024
+        self.simulates = prepared.crossed_effects > costs.ITERATED
+        self._choose_solver()
         self.costly_asks = not prepared.nested
         if self.noise is not None and self.noise.axes:
             refuse_without_noise(prepared, self.solver, self.noise, self.scales)
@@ -99,8 +99,27 @@ class NormalModel(Family):
             finest < 1e-3 * prepared.spread and self.blocks
         ):  # least squares left too much in y for such precision
             self.prepared = prepared.shifted(self.coefficient_guess()[0])
-            self.solver = self.prepared.solver()
+            self._choose_solver()
         self.stretches = self._stretches()
+
+    def _choose_solver(self) -> None:
+        self.solver = self.prepared.solver(self.request.seed if self.simulates else None)
+        self.cost, self.batch = (
+            self.solver.cost,
+            self.solver.batch if self.prepared.nested else 1024,
+        )
+        self.draw_nodes = self.simulates * int(np.clip(costs.DRAWS / self.cost, *costs.DRAW_NODES))
+
+    def anchor(self, theta: Floats, aim: float) -> float:
+        from partialpool.engines.gaussian.iterated import Iterated
+
+        assert isinstance(self.solver, Iterated)
+        error = self.solver.anchor(self._roots(theta)[1], aim)
+        if error <= aim or self.prepared.crossed_effects > costs.MOST_DENSE:
+            return error
+        self.simulates = False
+        self._choose_solver()
+        return 0.0
 
     def _noise(self, prior: Prior | None, usual: Prior) -> Scale:
         prior = prior or usual
@@ -136,13 +155,18 @@ class NormalModel(Family):
         whitened = len(flat) == len(x)
         return effect_rank(self.data, columns, x if whitened else self.data.linear.x[flat])
 
-    def _state(self, theta: Floats, floor: float = 0.0) -> _State:
+    def _roots(self, theta: Floats, floor: float = 0.0) -> tuple[Floats, list[Floats]]:
+        """sigma, and the root of each factor's covariance over it."""
         values = self.space.split(theta)
         sigma = values.pop()[:, 0] if self.noise else np.ones(len(theta))
         roots: list[Floats] = []
         for blocks in self.blocks:
             root = factor_root(blocks, [values.pop(0) for _ in blocks]) / sigma[:, None, None]
             roots.append(root + floor * np.eye(root.shape[1]) if floor else root)
+        return sigma, roots
+
+    def _state(self, theta: Floats, floor: float = 0.0) -> _State:
+        sigma, roots = self._roots(theta, floor)
         solution = self.solver.solve(roots)
         rows = self.prepared.prior_rows
         gram = solution.gram / sigma**2 + (rows.T @ rows)[:, :, None]
@@ -185,7 +209,8 @@ class NormalModel(Family):
         others, values = copy.copy(self), []
         log_sigma = np.log(self.space.split(theta)[-1]) if self.noise else 0
         for group in groups:
-            others.solver = without_group(self.prepared, factor, group).solver()
+            others.prepared = without_group(self.prepared, factor, group)
+            others._choose_solver()
             values.append(others.log_likelihood(theta))
         return np.asarray(np.transpose(values) + rows * log_sigma - constants)
 

@@ -10,6 +10,7 @@ import numpy as np
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.numerics.arrays import Floats, triangular_root
 from partialpool.solvers.base import NoGroups, Solver
+from partialpool.solvers.layout import width_of
 from partialpool.solvers.projection import Projection, project
 from partialpool.solvers.tree import Tree
 from partialpool.spec.priors import Prior
@@ -111,6 +112,12 @@ class NormalData:
         )
 
     @cached_property
+    def crossed_effects(self) -> int:
+        """How many the exact solver would have to factor densely."""
+        widths = sorted(map(width_of, self.data.factors))
+        return 0 if self.nested else sum(widths[:-1])
+
+    @cached_property
     def projections(self) -> list[Projection]:
         """By factor. The last columns of each are [x, y]."""
         projections = []
@@ -156,14 +163,19 @@ class NormalData:
             guesses.append((guess, math.sqrt(usual)))
         return guesses
 
-    def solver(self) -> Solver:
+    def solver(self, seed: int | None = None) -> Solver:
+        """With a `seed` for its simulations, it is the iterative one."""
         data, order = self.data, self.order
         if not order:
             return NoGroups((self.columns @ self.columns.T)[:, :, None], np.zeros(1))
+        if seed is not None:
+            from partialpool.engines.gaussian.iterated import Iterated
+
+            return Iterated(data, self.z, self.columns, seed)
         if not self.nested:
             from partialpool.solvers.crossed import Crossed  # compiled code, so only when needed
 
-            return Crossed(self.z, data.linear.codes, self.columns, [f.name for f in data.factors])
+            return Crossed(self.z, data.linear.codes, self.columns)
         parents = [
             data.linear.codes[outer][data.factors[inner].example]
             for inner, outer in pairwise(order)

@@ -13,19 +13,17 @@ from partialpool.engines.latent.shapes import (
     GRID,
     SERIES,
     SERIES_DERIVATIVES,
-    Sums,
     Witnesses,
     added_by,
     is_close,
     log_excess,
     log_series,
-    spreads,
     tilted,
 )
 from partialpool.engines.latent.sites import Approximation, Rows
 from partialpool.numerics.arrays import Bools, Floats, Ints, sum_by
 from partialpool.numerics.compiled import kernel
-from partialpool.solvers.sparse import SparseSolver
+from partialpool.solvers.layout import Sums, WeightedSolver
 
 
 @dataclass(frozen=True)
@@ -95,7 +93,7 @@ def _integrate(
 
 def correct(
     data: Rows,
-    solver: SparseSolver,
+    solver: WeightedSolver,
     at: Approximation,
     levels: Sequence[tuple[Level, Sums]],
     with_scores: bool,
@@ -107,7 +105,7 @@ def correct(
     sds, hermites = np.sqrt(at.variances), at.hermites * (at.precision > 0)[:, None]
     change, scores = np.zeros(len(sds)), at.hermites[:, 0] / sds * (at.variances > 1e-100)
     for level, sums in levels:
-        own = np.sqrt(spreads(solver.pattern, at.factors, at.dense, sums)[0])
+        own = np.sqrt(solver.spreads(at, sums)[0])
         own[:, np.bincount(level.codes) == 1] = np.inf  # a lone row's site is exact already
         rho, series, is_near = _along(sums, own, level.codes, at.cliques, sds, hermites)
         close = np.flatnonzero(is_near)

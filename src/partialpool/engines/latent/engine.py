@@ -15,7 +15,7 @@ from partialpool.data.reduced import Linear
 from partialpool.engines.count_engine import CountEngine, Maker
 from partialpool.engines.latent.corrections import pair_error
 from partialpool.engines.latent.nodes import Node, Nodes
-from partialpool.engines.latent.shapes import Sums, spreads, tilts_of
+from partialpool.engines.latent.shapes import tilts_of
 from partialpool.engines.latent.skewed import SCORES, Skewed, mapped, standard_knots
 from partialpool.engines.latent.system import System
 from partialpool.engines.one_effect.engine import OneEffect
@@ -25,6 +25,7 @@ from partialpool.model.effects import scale_tails, sum_effects
 from partialpool.numerics import costs, lanes
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.solvers.base import as_lanes, conditional_effect
+from partialpool.solvers.layout import Sums, crossed_effects
 from partialpool.terms.space import Parameter, Space
 
 _UNSETTLED = 0.007  # what the last sweep leaves, in SDs
@@ -33,20 +34,25 @@ _UNSETTLED = 0.007  # what the last sweep leaves, in SDs
 class Latent(CountEngine, Approximate):
     iterative, batch = True, 1024
 
-    def __init__(self, model: CountModel, make: Maker) -> None:
+    def __init__(self, model: CountModel, make: Maker, may_iterate: bool = True) -> None:
         super().__init__(model, make)
         self.space = Space([b for blocks in model.blocks for b in blocks])
         self.integrated = model.coefficients.parameters
         self.tails = [*model.separation_tails(), *scale_tails(self.space, model.decay)]
         self.check_priors()
-        self.system = System(model, self.space)
+        self.crossed = crossed_effects({f: self.data.factors[f] for f in model.varying})
+        self.simulates = may_iterate and self.crossed > costs.ITERATED
+        self.system = System(model, self.space, self.simulates)
         self.nodes, self.solver, self.corrected = Nodes(self.system), self.system.solver, True
         self.cost, self.costly_asks = self.nodes.cost, self.nodes.store.room < 20
         self.node_values = int(self.cost / costs.VALUE) + 10_000
-        self.draw_nodes = int(np.clip(5 * costs.MOMENT / self.cost, 24, 256))
+        self.draw_nodes = int(np.clip(5 * costs.MOMENT / self.cost, *costs.DRAW_NODES))
 
     def starts(self) -> Floats:
         return self.nodes.start()[None]
+
+    def anchor(self, theta: Floats, aim: float) -> float:
+        return self.nodes.anchor(theta, aim)
 
     def log_likelihood(self, theta: Floats) -> Floats:
         return self.nodes.log_evidence(theta, self.corrected)
@@ -59,7 +65,7 @@ class Latent(CountEngine, Approximate):
 
     def _knots(self, at: Node, sums: Sums) -> tuple[Floats, Floats]:
         """(K, M, SCORES), and the normal approximation's SDs (K, M)."""
-        variances, shared = spreads(self.solver.pattern, at.factors, at.dense, sums)
+        variances, shared = self.solver.spreads(at, sums)
         if self.system.plugged:  # the coefficients' own rows still get a standard error
             alone = ~sums.z.any(axis=(0, 2))
             variances += alone * np.einsum("mp,kpq,mq->km", sums.x, at.shared, sums.x)
@@ -209,6 +215,8 @@ class Latent(CountEngine, Approximate):
         self.nodes.close()
 
     def alternative(self) -> Family | None:
+        if self.simulates and self.crossed <= costs.MOST_DENSE and self.nodes.noisy:
+            return Latent(self.model, self.make, may_iterate=False)
         return OneEffect(self.model, self.make) if self.model.has_one_effect else None
 
     @property

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from partialpool.engines.latent.corrections import Level, correct, skewed_sums
-from partialpool.engines.latent.shapes import Sums, Witnesses
+from partialpool.engines.latent.shapes import Witnesses
 from partialpool.engines.latent.sites import (
     FOR_ANSWERS,
     Approximation,
@@ -20,6 +20,9 @@ from partialpool.engines.latent.system import System
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.numerics.work import chunks, each, one_blas_thread
+from partialpool.solvers.iterative import IterativeSolver
+from partialpool.solvers.layout import Sums
+from partialpool.solvers.whitened import Precision
 
 
 @dataclass(frozen=True)
@@ -33,18 +36,20 @@ class Nodes:
         pattern = self.solver.pattern
         rows, p = pattern.x.shape
         numbers = rows * (12 + p + 2 * pattern.columns.shape[1]) + 2 * self.solver.entries
-        self.cost = costs.latent_node(rows, p, np.diff(pattern.starts), pattern.dense)
+        self.cost = 1e-4 + 3 * (rows * (2e-7 + 4e-10 * p**2) + self.solver.cost)  # three sweeps
         self.at_once, self.store = max(1, int(1e6 / numbers)), Store(rows, numbers)
         self.kept: dict[bytes, Node] = {}  # by batch of theta
+        self.noisy = False  # whether a solver that simulates has missed its aim
 
     @cached_property
     def _first(self) -> Approximation:
         """At the guessed scales, from Laplace's approximation."""
         theta = self.system.space.values(self.system.space.start()[None])
         z = self.system.rows_at(theta)
-        at = self.propagation.settle(
-            z, *self.propagation.laplace(z, self.system.model.coefficients.guess)
-        )
+        sites = self.propagation.laplace(z, self.system.model.coefficients.guess)
+        if isinstance(self.solver, IterativeSolver):  # roughly, for the search of the mode
+            self.solver.anchor(self.solver.precision(z[0], sites[0][0]), z[0], sites[0][0], np.inf)
+        at = self.propagation.settle(z, *sites)
         self.store.add(theta, self.system.places(theta), replace(at, log_evidence=np.zeros(1)))
         self.store.whole.clear()
         return at
@@ -113,7 +118,7 @@ class Nodes:
 
     def in_batches(self, task: Callable[[slice], object], count: int) -> list[Any]:
         size = min(self.at_once, -(-count // 2) if count * self.cost > costs.BATCH else count)
-        threads = self.solver.pattern.dense < costs.BLAS_THREADED
+        threads = self.solver.threads
         with np.errstate(all="ignore"), one_blas_thread(threads):
             _ = self._levels, self.witnesses  # before any thread asks
             return each(task, chunks(count, size), threads)
@@ -142,6 +147,21 @@ class Nodes:
             if far < 0.3:
                 break
         return point
+
+    def anchor(self, theta: Floats, aim: float) -> float:
+        solver = self.solver
+        assert isinstance(solver, IterativeSolver)
+        weights = self.store.starts(self.system.places(theta))[0]
+
+        def node(k: int) -> Precision:
+            return solver.precision(self.system.rows_at(theta[k : k + 1])[0], weights[k])
+
+        moved = solver.probe_error(lambda: each(node, range(len(theta))), aim / 2)
+        z = self.system.rows_at(theta[:1])[0]
+        error = max(moved, solver.anchor(node(0), z, weights[0], aim))
+        self.noisy = error > aim
+        self.store.unsettle()
+        return error
 
     def log_evidence(self, theta: Floats, corrected: bool) -> Floats:
         values = np.empty(len(theta))

@@ -18,8 +18,8 @@ from partialpool.engines.latent.sites import Approximation, Rows, rules
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.compiled import helper, kernel
 from partialpool.numerics.work import CHUNK, chunks
-from partialpool.solvers.elimination import Pattern
-from partialpool.solvers.sparse import SparseSolver
+from partialpool.solvers.elimination import carry, load, unload
+from partialpool.solvers.layout import Pattern, Sums, WeightedSolver
 
 STEP, STRETCH = 0.45, 2.4
 _EVEN = np.arange(-10, 11) * STEP
@@ -60,7 +60,7 @@ class Witnesses(NamedTuple):
     bases: Ints  # each factor's first unknown
 
     @classmethod
-    def of(cls, solver: SparseSolver, codes: Sequence[Ints], at: Approximation) -> "Witnesses":
+    def of(cls, solver: WeightedSolver, codes: Sequence[Ints], at: Approximation) -> "Witnesses":
         """By systematic sampling, in proportion to the skew that a row can lend."""
         third, fourth = at.hermites[0, 2:]
         strength, count = np.abs(third) + np.abs(fourth) + 1e-300, len(third)
@@ -93,87 +93,6 @@ class Witnesses(NamedTuple):
         )
 
 
-class Sums(NamedTuple):
-    """M sums at K nodes, in the solver's terms."""
-
-    columns: Ints  # (M, Q); -1 for a new group
-    z: Floats  # (K, M, Q)
-    x: Floats  # (M, p)
-
-
-@helper
-def _load(sums: Sums, k: Any, m: Any, work: Floats) -> None:
-    for s in range(sums.columns.shape[1]):
-        if sums.columns[m, s] >= 0:
-            work[sums.columns[m, s]] = sums.z[k, m, s]
-    for i in range(sums.x.shape[1]):
-        work[len(work) - sums.x.shape[1] + i] = sums.x[m, i]
-
-
-@helper
-def _carry(pattern: Pattern, factors: Floats, c: Any, work: Floats) -> float:
-    """Replaces a sparse unknown by its mean given the later ones. Gives the variance so removed."""
-    if not 0 <= c < pattern.sparse or work[c] == 0:
-        return 0.0
-    loading, work[c] = work[c], 0.0
-    for i in range(pattern.starts[c] + 1, pattern.starts[c + 1]):
-        work[pattern.below[i]] -= factors[i] * loading
-    return float(loading * loading / factors[pattern.starts[c]])
-
-
-@helper
-def _unload(
-    pattern: Pattern, sums: Sums, m: Any, work: Floats, places: Ints, values: Floats
-) -> int:
-    """Moves what is left in `work`, all of it dense, to a short list."""
-    count, unknowns = 0, len(work)
-    for s in range(sums.columns.shape[1] + sums.x.shape[1]):
-        c = (
-            sums.columns[m, s]
-            if s < sums.columns.shape[1]
-            else unknowns - 1 - (s - sums.columns.shape[1])
-        )
-        first, end = (
-            (pattern.starts[c], pattern.starts[c + 1]) if 0 <= c < pattern.sparse else (0, 1)
-        )
-        for i in range(first, end if c >= 0 else 0):
-            e = pattern.below[i] if c < pattern.sparse else c
-            if work[e] != 0:
-                places[count], values[count], work[e] = e - pattern.sparse, work[e], 0.0
-                count += 1
-    return count
-
-
-@kernel
-def spreads(pattern: Pattern, factors: Floats, dense: Floats, sums: Sums) -> tuple[Floats, Floats]:
-    """Variances (K, M), and covariances with the coefficients (K, M, p)."""
-    p, size = sums.x.shape[1], pattern.dense
-    variances, shared = np.zeros(sums.z.shape[:2]), np.zeros((*sums.z.shape[:2], p))
-    work, places, values = np.zeros(len(pattern.diagonal)), np.empty(size, np.int64), np.empty(size)
-    for k, m in np.ndindex(variances.shape):
-        _load(sums, k, m, work)
-        variance = 0.0
-        for s in range(sums.columns.shape[1]):
-            c = sums.columns[m, s]
-            variance += sums.z[k, m, s] ** 2 if c < 0 else _carry(pattern, factors[k], c, work)
-        count = _unload(pattern, sums, m, work, places, values)
-        for a in range(count):
-            total = 0.0
-            for b in range(count):
-                total += (
-                    values[b]
-                    * dense[k, min(places[a], places[b]) * size + max(places[a], places[b])]
-                )
-            variance += values[a] * total
-            for i in range(p):
-                j = size - p + i
-                shared[k, m, i] += (
-                    values[a] * dense[k, min(places[a], j) * size + max(places[a], j)]
-                )
-        variances[k, m] = max(variance, 1e-200)
-    return variances, shared
-
-
 @kernel
 def _correlate(
     pattern: Pattern,
@@ -201,7 +120,7 @@ def _correlate(
     )
     visited = np.empty(levels + 1, np.int64)
     for k, m in np.ndindex(sds.shape):
-        _load(sums, k, m, work)
+        load(sums, k, m, work)
         for level in range(levels + 1):
             group, lowest, loadings, visited[level] = 0, slots, regressions[k, m], -1
             if level < levels:
@@ -234,8 +153,8 @@ def _correlate(
                         series[k, m, n] += witnesses.weights[i] * own[n]
             if level < levels:
                 for t in range(width):
-                    _carry(pattern, factors[k], c + t, work)
-        _unload(pattern, sums, m, work, places, values)
+                    carry(pattern, factors[k], c + t, work)
+        unload(pattern, sums, m, work, places, values)
     return series, found
 
 
@@ -289,7 +208,7 @@ class Tilts:
 
 def tilts_of(
     data: Rows,
-    solver: SparseSolver,
+    solver: WeightedSolver,
     witnesses: Witnesses,
     at: Approximation,
     sums: Sums,
@@ -315,7 +234,7 @@ def tilts_of(
         series, count = _correlate(
             solver.pattern,
             witnesses,
-            at.factors,
+            at.factors if solver.pattern.sparse else np.zeros((len(sds), 0)),
             at.cliques,
             np.sqrt(at.variances),
             at.hermites,

@@ -17,7 +17,7 @@ from partialpool.likelihoods.base import Likelihood
 from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.numerics.compiled import kernel
 from partialpool.numerics.work import CHUNK, chunks
-from partialpool.solvers.sparse import Gaussian, SparseSolver
+from partialpool.solvers.layout import Gaussian, WeightedSolver
 from partialpool.spec.priors import Prior
 
 _SWEEPS = 60
@@ -160,7 +160,7 @@ class Approximation(Gaussian):
 class Propagation:
     rows: Rows
     prior: NormalPrior
-    solver: SparseSolver
+    solver: WeightedSolver
     plugged: bool  # whether the coefficients are maximised over, not integrated out
 
     def _log_prior(self, means: Floats) -> Floats:

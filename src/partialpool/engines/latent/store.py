@@ -34,6 +34,11 @@ class Store:
                 if len(self.whole) > self.room:
                     del self.whole[next(iter(self.whole))]
 
+    def unsettle(self) -> None:
+        """Keeps the sites as starts only, and only the latest."""
+        latest = list(self.sites.items())[-12:]
+        self.sites, self.whole = {b"start" + key: sites for key, sites in latest}, {}
+
     def close(self) -> None:
         self.whole, self.room_for_sites = {}, 0
 

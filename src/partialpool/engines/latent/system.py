@@ -6,7 +6,6 @@ import numpy as np
 
 from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear
-from partialpool.engines.latent.shapes import Sums
 from partialpool.engines.latent.sites import (
     NormalPrior,
     Propagation,
@@ -14,6 +13,8 @@ from partialpool.engines.latent.sites import (
 )
 from partialpool.model.count_model import CountModel
 from partialpool.numerics.arrays import Floats, Ints, sum_by
+from partialpool.solvers.iterative import IterativeSolver
+from partialpool.solvers.layout import Sums, WeightedSolver
 from partialpool.solvers.sparse import SparseSolver
 from partialpool.terms.groups import factor_root
 from partialpool.terms.space import Space
@@ -22,7 +23,7 @@ _TINY = 1e-100  # stands for an SD of zero, so that shrinkage has its limit ther
 
 
 class System:
-    def __init__(self, model: CountModel, space: Space) -> None:
+    def __init__(self, model: CountModel, space: Space, iterate: bool) -> None:
         data, block = model.data, model.coefficients
         self.model, self.space, self.plugged = model, space, model.request.method == "ml"
         self.active = {f: data.factors[f] for f in model.varying}
@@ -43,7 +44,10 @@ class System:
 
         self.codes: list[Ints] = [padded(codes[kept]) for codes in data.linear.codes]  # type: ignore[misc]
         self.z = {f: padded(model.centrings[f].apply(data.linear.z[f])) for f in self.active}
-        self.solver = SparseSolver(self.active, self.codes, np.hstack([x, block.rows[others].T]))
+        given = self.active, self.codes, np.hstack([x, block.rows[others].T])
+        self.solver: WeightedSolver = (
+            IterativeSolver(*given, model.request.seed) if iterate else SparseSolver(*given)
+        )
         rows = Rows(
             model.likelihood,
             padded(y),

@@ -1,0 +1,101 @@
+"""The iterative solver for crossed factors, against the exact ones where both run."""
+
+import numpy as np
+import pytest
+from scipy.special import expit
+
+import partialpool as pp
+from partialpool.numerics import costs
+from partialpool.numerics.krylov import conjugate_gradients, log_forms
+
+COLUMNS = ["mean", "sd", "lower", "median", "upper"]
+
+
+def ratings(users=420, items=300, rows=7000, seed=0):
+    """Items of uneven popularity, in six genres, on 250 days."""
+    rng = np.random.default_rng(seed)
+    popularity = 1 / np.arange(3, items + 3)
+    user, item = (
+        rng.integers(users, size=rows),
+        rng.choice(items, rows, p=popularity / sum(popularity)),
+    )
+    day, x = rng.integers(250, size=rows), rng.normal(1, size=rows)
+    eta = rng.normal(0, 0.5, users)[user] + rng.normal(0, 0.6, items)[item] + 0.3 * x
+    eta += rng.normal(0, 0.2, users)[user] * x + rng.normal(0, 0.2, 6)[item % 6]
+    eta += rng.normal(0, 0.3, 250)[day]
+    y, k = rng.normal(eta), rng.binomial(3, expit(eta))
+    factors = {"user": user, "item": item, "genre": item % 6, "day": day}
+    return {"y": y, "k": k, "n": 0 * k + 3, "x": x, **factors}
+
+
+def both(monkeypatch, formula, data, **options):
+    exact = pp.fit(formula, data, **options)
+    monkeypatch.setattr(costs, "ITERATED", 0)
+    monkeypatch.setattr(costs, "MOST_DENSE", 0)
+    iterated = pp.fit(formula, data, **options)
+    assert iterated._result.model.simulates and not exact._result.model.simulates
+    return exact, iterated
+
+
+def distance(found, expected):
+    a, b = found.select(COLUMNS).to_numpy(), expected.select(COLUMNS).to_numpy()
+    return np.nanmax(np.abs(a - b) / np.where(b[:, 1:2] > 0, b[:, 1:2], np.inf))
+
+
+def test_the_steps_give_the_solution_and_the_log_determinant():
+    rng = np.random.default_rng(0)
+    axes, values = np.linalg.qr(rng.normal(size=(40, 40)))[0], rng.uniform(0.01, 1, 40)
+    matrix = axes * values @ axes.T
+    found, _, steps = conjugate_gradients(matrix.__matmul__, np.eye(40), 1e-16)
+    assert found == pytest.approx(np.linalg.inv(matrix), abs=1e-5)
+    assert log_forms(steps).sum() == pytest.approx(np.log(values).sum(), abs=1e-8)
+
+
+@pytest.mark.parametrize(
+    "formula, method",
+    [
+        ("y ~ x + (1 | user) + (1 | item)", "bayes"),
+        ("y ~ x + (x | user) + (1 | item) + (1 | genre) + (1 | day)", "reml"),
+        ("k | trials(n) ~ x + (1 | user) + (1 | item) + (1 | genre)", "bayes"),
+        ("k | trials(n) ~ x + (x || user) + (1 | item)", "ml"),
+    ],
+)
+def test_it_agrees_with_the_exact_solver_within_its_stated_error(monkeypatch, formula, method):
+    data = ratings()
+    exact, iterated = both(monkeypatch, formula, data, method=method)
+    allowed = np.hypot(iterated.accuracy.error, exact.accuracy.error)
+    assert 0.01 < iterated.accuracy.error < 0.05
+    assert distance(iterated.groups(), exact.groups()) < allowed
+    assert distance(iterated.population(), exact.population()) < allowed
+    new = {name: np.append(values[:200], values[:200]) for name, values in data.items()}
+    new["user"][200:] = np.arange(300, 500)  # pairs without a row, and new users
+    assert distance(iterated.predict(new), exact.predict(new)) < allowed
+    assert iterated.log_evidence is None
+
+
+@pytest.mark.parametrize("response", ["y", "k | trials(n)"])
+def test_its_draws_have_the_spread_of_its_tables(monkeypatch, response):
+    monkeypatch.setattr(costs, "ITERATED", 0)
+    fit = pp.fit(f"{response} ~ x + (1 | user) + (1 | item) + (1 | genre)", ratings(300, 250, 4000))
+    assert fit._result.model.simulates
+    groups = fit.groups()
+    draws = fit.draws(2000).to_numpy()[:, -len(groups) :]
+    assert np.abs((draws.mean(axis=0) - groups["mean"].to_numpy()) / groups["sd"]).max() < 0.11
+    assert draws.std(axis=0) == pytest.approx(groups["sd"].to_numpy(), rel=0.09)
+
+
+def test_factors_that_barely_cross_are_factored_exactly(monkeypatch):
+    """Each worker has two neighbouring firms, so simulation would carry most of each variance."""
+    rng, worker = np.random.default_rng(0), np.arange(3000) // 10
+    firm = worker + np.arange(3000) % 2
+    y = rng.normal(size=300)[worker] + rng.normal(size=301)[firm] + rng.normal(0, 0.3, 3000)
+    monkeypatch.setattr(costs, "ITERATED", 0)
+    fit = pp.fit("y ~ (1 | worker) + (1 | firm)", {"y": y, "worker": worker, "firm": firm})
+    assert not fit._result.model.simulates and fit.accuracy.met
+
+
+def test_too_many_crossed_effects_are_refused(monkeypatch):
+    monkeypatch.setattr(costs, "ITERATED", 0)
+    monkeypatch.setattr(costs, "MOST_CROSSED", 500)
+    with pytest.raises(pp.InputError, match="effects, past the limit of 500"):
+        pp.fit("y ~ (1 | user) + (1 | item)", ratings())
