@@ -77,7 +77,7 @@ def plug_in(model: Family) -> Posterior:
 
 
 def _integrate(target: Target, modes: list[Mode], model: Model, tolerance: float) -> Integral:
-    spare = THINNING_SHARE * tolerance + QUANTILE_SHARE * model.request.tolerance
+    spare = THINNING_SHARE**2 * tolerance + QUANTILE_SHARE * model.request.tolerance
     return integrate(target, modes, tolerance, spare, model.request.seed)
 
 
@@ -105,10 +105,10 @@ def _table_nodes(
 ) -> tuple[Nodes, float]:
     """Few nodes, and the error of the integral with them."""
     own = integral.node_error + QUANTILE_SHARE * model.request.tolerance
-    allowed = np.clip(0.99 - own / tolerance, THINNING_SHARE, 0.4) * tolerance
+    allowed = np.sqrt(np.clip(0.99 - (own / tolerance) ** 2, THINNING_SHARE**2, 0.16)) * tolerance
     values = sum(map(model.groups, model.terms)) + model.node_values
     nodes, thinning_error = probes.thinned(integral.nodes, values, float(allowed))
-    return nodes, max(integral.error, own + thinning_error)
+    return nodes, max(integral.error, math.hypot(own, thinning_error))
 
 
 def _posterior(model: Model, integral: Integral, nodes: Nodes, error: float) -> Posterior:
@@ -138,7 +138,7 @@ def integrate_model(model: Model) -> Posterior:
         if not inner_error <= INNER_SHARE * max(tolerance, integral.error) and finer.refined():
             return integrate_model(finer)
         integral = replace(integral, log_value=integral.log_value + change.mean())
-    settled = max(outer, min(integral.node_error, 0.7 * model.request.limit))
+    settled = max(outer, min(integral.node_error, 0.9 * model.request.limit))
     nodes, error = _table_nodes(model, probes, integral, settled)
     return _posterior(model, integral, nodes, math.hypot(error + inner_error, noise))
 

@@ -23,6 +23,7 @@ def target_of(model: Model, probes: Probes) -> Target:
     derived = np.array([p.prior is None for p in model.reported], bool)
     floors = np.array([p.least_unit for p in model.reported])
     moments = existing(model.moment_bounds())
+    groups = min(map(len, model.data.factors), default=model.data.rows)
 
     def report(points: Floats) -> Floats:
         values = model.report(theta(points))
@@ -42,6 +43,7 @@ def target_of(model: Model, probes: Probes) -> Target:
         log_density=partial(log_posterior, model),
         cheap_part=space.log_prior,
         smooth=space.smooth,
+        guides=space.guides,
         starts=model.starts(),
         logarithmic=space.axes == "log",
         logistic=space.axes == "logit",
@@ -50,7 +52,8 @@ def target_of(model: Model, probes: Probes) -> Target:
         floors=np.append(floors[free], np.zeros(derived.sum())),
         watch=watch,
         influence=probes.influence,
-        regular=min(map(len, model.data.factors), default=model.data.rows) >= costs.MANY_GROUPS,
+        regular=groups >= costs.MANY_GROUPS,
+        heavy=groups < costs.FEW_GROUPS,
         cost=model.cost,
         approximate=model.iterative,
         slack=model.request.limit / model.request.tolerance,

@@ -26,7 +26,9 @@ def integrate(
     if d == 0:
         value = float(target.evaluate(np.zeros((1, 0)))[0])
         return at_point("closed form", Point(np.zeros(0)), value)
-    least = costs.TRIVIAL * (not target.regular)
+    least = costs.TRIVIAL * (d / 3) ** 2 * (not target.regular)
+    if target.heavy:
+        least = max(least, costs.CHEAP)
     if d <= 2:  # a grid needs no more than some hundreds of nodes
         least = math.inf if len(modes) > 1 else costs.CHEAP if target.regular else costs.STAND_IN
     worthwhile = target.approximate or target.cost > least
@@ -38,5 +40,5 @@ def integrate(
     if d <= 2:
         return integrate_on_grid(target, modes, 0.95 * (tolerance - spare))
     proposal, evaluations = adapt(target, proposal, seed)
-    found = integrate_by_sampling(target, proposal, tolerance, spare, seed, target.cost)
+    found = integrate_by_sampling(target, proposal, tolerance, spare, seed)
     return replace(found, evaluations=found.evaluations + evaluations)

@@ -117,7 +117,8 @@ def find_modes(target: Target) -> list[Mode]:
     """The modes that matter, the heaviest first."""
     modes: list[Mode] = []
     starts = list(target.starts) if len(target.logarithmic) else []
-    rough = (0.2, 0.6) if target.approximate else (0.01, 0.1)  # the gain and the spacing
+    costly = target.approximate or target.cost > costs.UNSAMPLED
+    rough = (0.2, 0.6) if costly else (0.01, 0.1)  # the gain and the spacing
     while starts:
         start = starts.pop(0)
         if any(mode.holds(start) for mode in modes):
@@ -125,7 +126,6 @@ def find_modes(target: Target) -> list[Mode]:
         cautious = target.logarithmic | target.logistic
         mode = climb(target.evaluate, start, cautious, *rough, known=tuple(modes))
         if mode is not None and not any(other.holds(mode.point) for other in modes):
-            costly = target.approximate or target.cost > costs.UNSAMPLED
             if not modes and not (costly and len(target.starts) == 1):
                 starts += _other_peaks(target, mode)
             modes.append(mode)

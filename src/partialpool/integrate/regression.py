@@ -1,9 +1,11 @@
 """Polynomials in several variables, fitted by ridge regression. Points are (d, K).
 
 A term is a product of each axis's own orthonormal polynomials. The ridge favours low degrees and
-few axes in a term, so there may be more terms than points.
+few axes in a term, so there may be more terms than points. The last rows of the points may be
+guides: known shapes, each of which is one more term.
 """
 
+import copy
 import heapq
 import math
 from collections.abc import Iterator
@@ -18,7 +20,7 @@ from partialpool.numerics.work import CHUNK, chunks
 
 _HIGHEST = 14  # degree on one axis
 _DECAY = 0.3  # of a term's prior SD, with each degree and each further axis
-_NOISE = 1e-6  # its variance, beside that prior
+_NOISE, _ROUGH_NOISE = 1e-6, 3e-3  # its variance, beside that prior
 
 
 @cache
@@ -45,27 +47,44 @@ class Basis:
     middle: Floats
     half: Floats
     orthonormal: Floats  # (d, degrees, degrees), from Chebyshev polynomials
-    count: int
+    count: int  # of the products
+    guides: Floats  # (guides, 1 + d + guides): takes the linear terms out of each, and bounds it
 
     @classmethod
-    def on(cls, x: Floats, weights: Floats, count: int) -> "Basis":
+    def on(cls, points: Floats, weights: Floats, count: int, guides: int) -> "Basis":
+        x = points[: len(points) - guides]
         low, high = x.min(axis=1, keepdims=True), x.max(axis=1, keepdims=True)
         middle, half, degrees = (low + high) / 2, (high - low) / 2 + 1e-12, _terms(len(x), count)[0]
-        tables = chebvander((x - middle) / half, degrees.max())
-        grams = (tables * (weights + 0.3 / len(weights))[:, None]).swapaxes(1, 2) @ tables
+        z, weights = (x - middle) / half, weights + 0.3 / len(weights)
+        tables = chebvander(z, degrees.max())
+        grams = (tables * weights[:, None]).swapaxes(1, 2) @ tables
         roots = np.linalg.cholesky(grams + 1e-3 * np.eye(grams.shape[1]))
-        return cls(middle, half, np.linalg.inv(roots), len(degrees))
+        rows = np.vstack([np.ones(len(weights)), z, points[len(x) :]]) * np.sqrt(weights)
+        linear, own = np.split(rows, [1 + len(x)])
+        turn = np.hstack([-own @ np.linalg.pinv(linear), np.eye(guides)])
+        turn /= np.maximum(np.linalg.norm(turn @ rows, axis=1, keepdims=True) / 30, 1)
+        return cls(middle, half, np.linalg.inv(roots), len(degrees), turn)
 
-    def scaled(self, x: Floats) -> Floats:
-        return (x - self.middle) / self.half
+    def scaled(self, points: Floats) -> Floats:
+        z = (points[: len(self.half)] - self.middle) / self.half
+        if not len(self.guides):
+            return z
+        return np.vstack(
+            [z, self.guides[:, :1] + self.guides[:, 1:] @ np.vstack([z, points[len(z) :]])]
+        )
+
+    def beyond(self, z: Floats) -> Floats:
+        """How far scaled points lie outside the box, in its half-widths."""
+        return np.asarray(np.maximum(np.abs(z[: len(self.half)]) - 1, 0).sum(axis=0))
 
     def at(self, z: Floats) -> Floats:
-        """(T, K), from scaled points."""
-        tables = chebvander(np.clip(z, -1, 1), self.orthonormal.shape[1] - 1)
+        """(T, K), from scaled points. The guides come last."""
+        d = len(self.half)
+        tables = chebvander(np.clip(z[:d], -1, 1), self.orthonormal.shape[1] - 1)
         tables = self.orthonormal @ tables.swapaxes(1, 2)
-        values = np.ones((self.count, z.shape[1]))
-        recipe = _terms(len(z), self.count)[1]
-        for row, (earlier, axis, degree) in zip(values[1:], recipe, strict=True):
+        values = np.empty((self.count + len(self.guides), z.shape[1]))
+        values[0], values[self.count :] = 1, z[d:]
+        for row, (earlier, axis, degree) in zip(values[1:], _terms(d, self.count)[1], strict=False):
             np.multiply(values[earlier], tables[axis, degree], out=row)
         return values
 
@@ -81,13 +100,18 @@ class Basis:
 class Regression:
     """On points whose posterior weights are `weights`. The `floor` gives every point some say."""
 
-    def __init__(self, x: Floats, weights: Floats, count: int, floor: float = 0.05) -> None:
-        self.weights, self.basis = weights, Basis.on(x, weights, count)
-        self.degrees = _terms(len(x), self.basis.count)[0]
+    def __init__(
+        self, x: Floats, weights: Floats, count: int, floor: float = 0.05, guides: int = 0
+    ) -> None:
+        self.noise = _NOISE
+        self.weights, self.basis = weights, Basis.on(x, weights, count, guides)
+        self.degrees = np.pad(_terms(len(x) - guides, self.basis.count)[0], [(0, guides), (0, 0)])
         self.scale = np.sqrt(weights * len(weights) + floor)
         self.terms = self.basis.at(self.basis.scaled(x)) * self.scale
         total, axes = self.degrees.sum(axis=1), (self.degrees > 0).sum(axis=1)
         prior = _DECAY ** (total + axes - 1.0) * np.select([total == 0, total == 1], [10, 3], 1)
+        prior[self.basis.count :] = 1
+        self.first_prior = prior
         self._solve(prior)
 
     def _solve(self, prior: Floats) -> None:
@@ -95,11 +119,18 @@ class Regression:
         self.prior, a = prior, self.terms * prior[:, None]
         self.dual = None
         if len(a) >= a.shape[1]:
-            self.dual = np.linalg.inv(a.T @ a + _NOISE * np.eye(a.shape[1]))
+            self.dual = np.linalg.inv(a.T @ a + self.noise * np.eye(a.shape[1]))
             self.fit, self.kept = prior[:, None] * (a @ self.dual), self.dual.diagonal()
         else:
-            self.fit = prior[:, None] * (np.linalg.inv(a @ a.T + _NOISE * np.eye(len(a))) @ a)
+            self.fit = prior[:, None] * (np.linalg.inv(a @ a.T + self.noise * np.eye(len(a))) @ a)
             self.kept = np.maximum(1 - np.einsum("tk,tk->k", self.fit, self.terms), 1e-6)
+
+    def rougher(self) -> "Regression":
+        """For values that no polynomial fits closely."""
+        other = copy.copy(self)
+        other.noise = _ROUGH_NOISE
+        other._solve(self.first_prior)
+        return other
 
     def adapt(self, values: Floats) -> None:
         """Each set of axes gets the prior SD that its terms bear out (MacKay, 1992)."""

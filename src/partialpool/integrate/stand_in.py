@@ -46,14 +46,10 @@ class _StandIn:
     basis: Basis
     coefficients: Floats  # (2, T): of the polynomial, and of a tame one that is its ceiling
 
-    def beyond(self, z: Floats) -> Floats:
-        """How far scaled points lie outside the box, in its half-widths."""
-        return np.asarray(np.maximum(np.abs(z) - 1, 0).sum(axis=0))
-
     def __call__(self, points: Floats) -> Floats:
         z = self.basis.scaled(self.smooth(points))
         both = np.hstack([self.coefficients @ terms for _, terms in self.basis.in_chunks(z)])
-        costly = np.minimum(*both) - _FALL * self.beyond(z)
+        costly = np.minimum(*both) - _FALL * self.basis.beyond(z)
         return np.asarray(self.cheap_part(points) + costly)
 
 
@@ -90,7 +86,12 @@ class _Design:
         while True:
             points, values, weights = self.points[kept], raised[kept], self.weights[kept]
             terms = min(2 * len(points), 80 * self.d)
-            regression = Regression(self.target.smooth(points), weights / weights.sum(), terms)
+            regression = Regression(
+                self.target.smooth(points),
+                weights / weights.sum(),
+                terms,
+                guides=self.target.guides,
+            )
             regression.adapt(values)
             coefficients = np.array([regression.coefficients(values), regression.ceiling(values)])
             found = _StandIn(
@@ -134,6 +135,7 @@ class _Rule:
     def __init__(self, design: _Design, proposal: Proposal, rounds: int, seed: int) -> None:
         self.target, self.seed, self.count = design.target, seed, design.count
         self.stand_in, self.regression, self.points, self.residuals = design.fit()
+        self.for_nodes = self.regression
         self.cheap = replace(
             self.target,
             log_density=self.stand_in,
@@ -148,16 +150,16 @@ class _Rule:
 
     def _nodes(self, cloud: Nodes) -> Nodes:
         smooth = self.target.smooth(cloud.points)
-        return Nodes(self.points, self.regression.rule(smooth, cloud.weights))
+        return Nodes(self.points, self.for_nodes.rule(smooth, cloud.weights))
 
     def judge(self, modes: list[Mode], tolerance: float) -> None:
         """The summaries' error: from the residuals, and from the mass where nothing was measured."""
         self.sampler = Sampler(self.cheap, self.proposal, self.seed)
         small = self.points.shape[1] <= 2
         self.grid = integrate_on_grid(self.cheap, modes, tolerance / 3) if small else None
-        cloud = self.grid.nodes if self.grid else self.sampler.cloud()
+        self.cloud = cloud = self.grid.nodes if self.grid else self.sampler.cloud()
         self.nodes, basis = self._nodes(cloud), self.stand_in.basis
-        beyond = self.stand_in.beyond(basis.scaled(self.target.smooth(cloud.points)))
+        beyond = basis.beyond(basis.scaled(self.target.smooth(cloud.points)))
         outside = np.flatnonzero(beyond)
         moves = _influences(self.target, cloud, np.vstack([self.points, cloud.points[outside]]))
         fitted, others = np.split(moves, [len(self.points)], axis=1)
@@ -166,21 +168,37 @@ class _Rule:
         fitted_error = _jackknife(fitted * self.nodes.weights * self.residuals)
         self.error = math.hypot(fitted_error, self.unchecked)
 
-    def node_error(self, influence: Floats) -> float:
-        away = influence - (influence @ self.nodes.weights)[:, None]
-        changes = self.regression.residuals(influence) + away * self.residuals
-        return math.hypot(_jackknife(changes * self.nodes.weights), self.unchecked / 3)
+    def node_error(self, influence: Floats, enough: float) -> float:
+        def error() -> float:
+            away = influence - (influence @ self.nodes.weights)[:, None]
+            changes = self.for_nodes.residuals(influence) + away * self.residuals
+            return math.hypot(_jackknife(changes * self.nodes.weights), self.unchecked / 3)
 
-    def integral(self, tolerance: float, node_error: float) -> Integral:
+        if (close := error()) < enough:
+            return close
+        before, self.for_nodes = self.nodes, self.regression.rougher()
+        self.nodes = self._nodes(self.cloud)
+        if (rough := error()) > close:
+            self.nodes, self.for_nodes = before, self.regression
+        return min(close, rough)
+
+    def integral(self, tolerance: float, node_error: float, sampled: float = 0) -> Integral:
+        """With a tolerance for `sampled` nodes, those take the place of the fitted points."""
         density: Density
         if self.grid:
             density, log_value, own = self.grid.density, self.grid.log_value, self.grid.error
+            nodes = self.nodes
         else:
             left = math.sqrt(max(tolerance**2 - self.error**2, self.error**2))
             density, own = self.sampler.sample(left)
-            log_value, self.nodes = density.log_value, self._nodes(density.cloud())
+            log_value = density.log_value
+            if sampled:
+                nodes, node_error = self.sampler.nodes(self.target, density.cloud(), sampled)
+                node_error = math.hypot(node_error, self.error / 3)
+            else:
+                nodes = self._nodes(self.sampler.cloud(min(self.sampler.length, 2048)))
         errors = math.hypot(self.error, own), math.hypot(node_error, own / 3)
-        return Integral("polynomial rule", self.nodes, density, log_value, *errors, self.count)
+        return Integral("polynomial rule", nodes, density, log_value, *errors, self.count)
 
 
 def integrate_by_stand_in(
@@ -191,26 +209,32 @@ def integrate_by_stand_in(
     most = min(_MOST_POINTS, costs.GRID / target.cost)
     can_sample = target.cost < costs.UNSAMPLED and not target.approximate
     if (d > 2 or target.approximate) and target.slack > 1:
-        tolerance, spare = 0.9 * target.slack * tolerance, 0.7 * target.slack * spare
+        tolerance, spare = 0.95 * target.slack * tolerance, 0.7 * target.slack * spare
+        target = replace(target, slack=1)
     design.extend(proposal, 5 * d + d * d // 2, with_tails=True)
     for turn in count():
         last = 1.5 * design.count > most
-        if (design.depth < _RELEVANT).sum() < d + 2 or (last and can_sample):
+        if (design.depth < _RELEVANT).sum() < d + 2:
             break
         with one_blas_thread(True):  # threads would change the rounding, and so the next points
             rule = _Rule(design, proposal, (turn < 2) + (d > 2 and turn != 1), seed)
             if judged := (turn > 0 or target.regular) and (rule.error < tolerance or last):
                 rule.judge(modes, tolerance)
         proposal, shortfall = rule.proposal, rule.error / ((0.65 if d > 2 else 0.9) * tolerance)
+        # Errors fall about as fast as the square of the points grows.
+        reach = 1 if last else (most / design.count) ** 2
+        if can_sample and shortfall > reach and (turn > 1 or last):
+            break
         if judged and (shortfall < 1 or last):
-            influence = target.influence(rule.nodes)
+            influence, enough = target.influence(rule.nodes), 0.92 * (tolerance - spare)
             with one_blas_thread(True):
-                node_error = rule.node_error(influence)
-                shortfall = node_error / (0.92 * (tolerance - spare))
-                if shortfall < 1 or last:
+                shortfall = (node_error := rule.node_error(influence, enough)) / enough
+                if shortfall < 1 or (last and not can_sample):
                     return rule.integral(tolerance, node_error), proposal
-            if can_sample and shortfall > 2 * most / design.count:
-                break
+            if can_sample and shortfall > reach:
+                if d <= 2:
+                    break
+                return rule.integral(tolerance, node_error, 0.9 * enough), proposal
         growth = np.clip(np.nan_to_num(shortfall, nan=2) ** 0.8 - 0.9, 0.3, 1)
         design.extend(proposal, int(growth * design.count) if turn else 5 * d, turn % 2 == (d <= 2))
     return None, proposal

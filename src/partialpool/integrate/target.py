@@ -49,6 +49,8 @@ class Target:
     regular: bool  # whether so many groups inform every axis that the density may be near normal
     cost: float  # rough seconds for one point, from the problem's size and not from a clock
     slack: float = 1.0  # how far past the tolerance an error may stay, where going on is costly
+    heavy: bool = False  # whether so few groups inform a scale that its tail is long
+    guides: int = 0  # how many last rows of `smooth` are not coordinates, but parts of the density
     approximate: bool = False  # whether the density has a little noise, from an iteration
 
     def evaluate(self, points: Floats) -> Floats:

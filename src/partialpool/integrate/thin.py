@@ -5,20 +5,21 @@ import numpy as np
 from partialpool.integrate.target import Nodes
 from partialpool.numerics.arrays import Floats, Ints
 
-_MOST = 200
+_MOST, _STEPS = 200, 150
 _MARGIN = 8
 _CANDIDATES = 3000
 _SUM = 3.0  # weight of the row that asks the weights to sum to one
 
 
-def _refit(rows: Floats, chosen: Ints) -> tuple[Ints, Floats]:
+def _refit(gram: Floats) -> tuple[Ints, Floats]:
     """Least squares for weights that make the rows vanish, dropping nodes that would go negative."""
+    kept = np.arange(len(gram))
     while True:
-        gram = rows[chosen] @ rows[chosen].T + _SUM**2
-        weights = np.linalg.solve(gram + 1e-11 * np.eye(len(gram)), np.full(len(gram), _SUM**2))
+        own = gram[kept[:, None], kept] + _SUM**2 + 1e-11 * np.eye(len(kept))
+        weights = np.linalg.solve(own, np.full(len(kept), _SUM**2))
         if weights.min() > 0:
-            return chosen, weights
-        chosen = np.delete(chosen, weights.argmin())
+            return kept, weights
+        kept = kept[weights > weights.min() / 2] if weights.min() < 0 else kept[weights > 0]
 
 
 def thin(
@@ -38,12 +39,16 @@ def thin(
     chosen: Ints = np.zeros(0, dtype=np.int64)
     weights: Floats = np.zeros(0)
     best: tuple[Nodes, float] = nodes, np.inf
-    for _ in range(min(3 * _MOST, len(pool))):
+    for _ in range(min(_STEPS, len(pool))):
         scores = (_SUM**2 * (1 - weights.sum()) - rows @ (weights @ rows[chosen])) / np.sqrt(
             squares
         )
         scores[chosen] = -np.inf
-        chosen, weights = _refit(rows, np.append(chosen, scores.argmax()))
+        chosen = np.append(
+            chosen, np.argsort(scores)[-1 - min(len(chosen) // 8, len(pool) // 32) :]
+        )
+        kept, weights = _refit(rows[chosen] @ rows[chosen].T)
+        chosen = chosen[kept]
         shares = weights / weights.sum()
         own, misses = np.abs(shares @ rows[chosen]).max(initial=0), np.abs(shares @ checks[chosen])
         error = float(max(own, 1.3 * misses.max(initial=0)))

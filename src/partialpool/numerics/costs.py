@@ -29,4 +29,5 @@ MOST_DENSE = 12_000  # the same, up to which they are factored if iteration is n
 MOST_CROSSED = 2_000_000  # effects in all, for iteration
 DRAW_NODES = 24, 256  # the fewest and most that stand for all draws, where each is costly
 MOST_EXACT_COEFFICIENTS = 5  # with which the exact rule may be tried first
+FEW_GROUPS = 12  # in some factor, below which a polynomial needs many points for the tail
 MANY_GROUPS = 200  # in every factor, from which the hyperparameters may be nearly normal

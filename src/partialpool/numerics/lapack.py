@@ -1,32 +1,38 @@
-"""LAPACK in place and without the GIL, which neither NumPy's nor SciPy's wrappers offer.
+"""LAPACK on stacks of matrices, in place and without the GIL, which SciPy's wrappers don't offer.
 
 Matrices are C-ordered, and only one triangle counts: the lower, unless told.
 """
 
 import ctypes
 from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 from numba.extending import get_cython_function_address
 
-from partialpool.numerics.arrays import Floats
+from partialpool.numerics.arrays import Bools, Floats
+from partialpool.numerics.compiled import kernel
 
 
-def _routine(name: str) -> Callable[..., bool]:
+@kernel
+def _on_each(routine: Any, stack: Floats, n: int, triangle: int) -> Bools:
+    letter, done = np.full(1, triangle, np.uint8), np.empty(len(stack), np.bool_)
+    size, stride = np.full(1, n, np.int32), np.full(1, max(stack.shape[1], 1), np.int32)
+    status = np.zeros(1, np.int32)
+    for k in range(len(stack)):
+        routine(letter.ctypes, size.ctypes, stack[k].ctypes, stride.ctypes, status.ctypes)
+        done[k] = status[0] == 0
+    return done
+
+
+def _routine(name: str) -> Callable[..., Bools]:
     address = get_cython_function_address("scipy.linalg.cython_lapack", name)
     function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)(address)
 
-    def call(matrix: Floats, n: int, upper: bool = False) -> bool:
-        """On the leading n rows and columns. Says whether it succeeded."""
-        assert matrix.flags.c_contiguous
-        size, stride, status = ctypes.c_int(n), ctypes.c_int(max(len(matrix), 1)), ctypes.c_int()
-        function(
-            b"L" if upper else b"U",
-            ctypes.byref(size),
-            matrix.ctypes.data,
-            ctypes.byref(stride),
-            ctypes.byref(status),
-        )
-        return status.value == 0
+    def call(stack: Floats, n: int, upper: bool = False) -> Bools:
+        """On the leading n rows and columns of each. Says where it succeeded."""
+        assert stack[0].flags.c_contiguous
+        return _on_each(function, stack, n, ord("L" if upper else "U"))
 
     return call
 

@@ -1,62 +1,111 @@
-"""Integrates out crossed factors: the largest is block diagonal, and the rest is factored densely.
+"""Crossed factors: the largest is eliminated group by group, and the rest densely.
 
-The dense part's T columns are the n effects of the
-smaller factors, then [x, y].
+The dense matrix has T rows: the n effects of the other factors, and then [x, y].
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg.lapack import dtrtrs
 
 from partialpool.data.reduced import Linear
 from partialpool.numerics import costs, lanes, lapack
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.compiled import kernel
 from partialpool.numerics.work import chunks, each, one_blas_thread
-from partialpool.solvers.base import (
-    Memory,
-    Reply,
-    as_lanes,
-    conditional_effect,
-    draw_effects,
-)
+from partialpool.solvers.base import Memory, Reply, as_lanes, conditional_effect, draw_effects
 
-_IN_PLACE_FROM = 40
-_ONE_AT_A_TIME_FROM = 4_000  # dense size at which memory matters, and BLAS's threads replace ours
+
+class _Rows(NamedTuple):
+    """Sparse rows of length T, in sets of q that have their entries in the same places."""
+
+    starts: Ints
+    places: Ints
+    values: Floats  # (q, entries)
+
+    @classmethod
+    def of(cls, matrix: sparse.csr_array, q: int) -> "_Rows":
+        entries, (rows, size) = matrix.tocoo(), matrix.shape
+        keys = entries.row.astype(np.int64) // q * size + entries.col
+        keys, where = np.unique(keys, return_inverse=True)
+        values = np.zeros((q, len(keys)))
+        values[entries.row % q, where] = entries.data
+        starts = np.searchsorted(keys, np.arange(rows // q + 1) * size)
+        return cls(starts, (keys % size).astype(np.uint32), values)
 
 
 @kernel
-def _subtract_leaves(
-    dense: Floats, starts: Ints, places: Ints, coupling: Floats, variances: Floats
-) -> None:
-    """dense[k] -= B' V B in the lower triangle, over the groups of the largest factor."""
-    q = coupling.shape[0]
+def _assemble(top: _Rows, coupling: _Rows, variances: Floats, dense: Floats) -> None:
+    """The lower triangles of top - B' V B, over the groups of the largest factor."""
+    q, starts = len(coupling.values), coupling.starts
     for k in range(len(dense)):
+        for i in range(dense.shape[1]):
+            for s in range(top.starts[i], top.starts[i + 1]):
+                dense[k, i, top.places[s]] = top.values[0, s]
         for j in range(len(starts) - 1):
-            own = places[starts[j] : starts[j + 1]]
-            for a in range(q):
-                values = coupling[a, starts[j] : starts[j + 1]]
-                for s in range(len(own)):
+            first, end = np.uint64(starts[j]), np.uint64(starts[j + 1])
+            for s in range(first, end):
+                i = coupling.places[s]
+                for a in range(q):
                     weight = 0.0
                     for b in range(q):
-                        weight += variances[a, b, k, j] * coupling[b, starts[j] + s]
-                    row = dense[k, own[s]]
-                    for t in range(s + 1):
-                        row[own[t]] -= weight * values[t]
+                        weight += variances[k, j, a, b] * coupling.values[b, s]
+                    for t in range(first, s + np.uint64(1)):
+                        dense[k, i, coupling.places[t]] -= weight * coupling.values[a, t]
 
 
 @kernel
-def _add_forms(starts: Ints, places: Ints, values: Floats, lower: Floats, out: Floats) -> None:
-    """out[m] += r' A r for each sparse row r, where `lower` is a triangle of A."""
-    for m in range(len(out)):
-        for s in range(starts[m], starts[m + 1]):
-            inner = lower[places[s], places[s]] * values[s] / 2
-            for t in range(starts[m], s):
-                inner += lower[max(places[s], places[t]), min(places[s], places[t])] * values[t]
-            out[m] += 2 * values[s] * inner
+def _substitute_back(lower: Floats, rows: Floats) -> None:
+    """In place, at each node: rows (K, m, n) times the inverse of the leading block of `lower`."""
+    for k in range(len(lower)):
+        for j in range(rows.shape[2] - 1, -1, -1):
+            for c in range(rows.shape[1]):
+                value = rows[k, c, j] = rows[k, c, j] / lower[k, j, j]
+                for i in range(j):
+                    rows[k, c, i] -= value * lower[k, j, i]
+
+
+@kernel
+def _add_dense(
+    direct: _Rows,
+    coupling: _Rows,
+    codes: Ints,
+    carried: Floats,
+    covariance: Floats,
+    shifts: Floats,
+    variance: Floats,
+    loadings: Floats,
+) -> None:
+    """What the dense unknowns add to each sum, whose row is direct - carried . coupling.
+
+    Given beta, the dense effects have the mean -shifts [beta, -1].
+    """
+    n, size = shifts.shape[1], covariance.shape[1]
+    places, values = np.empty(2 * size, np.int64), np.empty(2 * size)
+    for k, m in np.ndindex(variance.shape):
+        count = 0
+        for s in range(direct.starts[m], direct.starts[m + 1]):
+            places[count], values[count] = direct.places[s], direct.values[0, s]
+            count += 1
+        for s in range(coupling.starts[codes[m]], coupling.starts[codes[m] + 1] * (codes[m] >= 0)):
+            places[count], values[count] = coupling.places[s], 0.0
+            for a in range(len(carried)):
+                values[count] -= carried[a, k, m] * coupling.values[a, s]
+            count += 1
+        for s in range(count):
+            i = places[s]
+            if i >= n:
+                loadings[k, m, i - n] += values[s]
+                continue
+            for c in range(size - n):
+                loadings[k, m, c] -= values[s] * shifts[k, i, c]
+            inner = covariance[k, i, i] * values[s] / 2
+            for t in range(s):
+                if places[t] < n:
+                    inner += covariance[k, max(i, places[t]), min(i, places[t])] * values[t]
+            variance[k, m] += 2 * values[s] * inner
 
 
 def _indicators(z: Floats, codes: Ints, groups: int) -> sparse.csr_array:
@@ -67,21 +116,6 @@ def _indicators(z: Floats, codes: Ints, groups: int) -> sparse.csr_array:
     return sparse.csr_array(entries, shape=(rows, groups * q))
 
 
-def _factor(dense: Floats) -> Floats:
-    """The lower roots of (K, T, T), in place where they are large."""
-    if dense.shape[1] < _IN_PLACE_FROM:
-        return lanes.cholesky(dense.transpose(1, 2, 0)).transpose(2, 0, 1)
-    for matrix in dense:
-        if not lapack.cholesky(matrix, len(matrix)):
-            matrix[:] = np.nan  # a point so far out that it counts as impossible
-    return dense
-
-
-def _shifts(lower: Floats, n: int) -> Floats:
-    """H (n, p + 1): given beta, the dense effects have the mean -H [beta, -1]."""
-    return np.asarray(dtrtrs(lower.T[:, :n], lower[n:, :n].T, lda=len(lower))[0])
-
-
 class Crossed:
     def __init__(self, z: list[Floats], codes: Sequence[Ints], columns: Floats) -> None:
         self.groups = [int(code.max()) + 1 for code in codes]
@@ -89,6 +123,7 @@ class Crossed:
         self.leaf = leaf = int(np.argmax(widths))
         self.others = [f for f in range(len(z)) if f != leaf]
         self.n = sum(widths) - widths[leaf]
+        self.size = size = self.n + len(columns)
         self.starts = dict(
             zip(self.others, np.cumsum([0, *(widths[f] for f in self.others)]), strict=False)
         )
@@ -96,68 +131,75 @@ class Crossed:
             np.array([[np.bincount(code, a * b) for b in part] for a in part])[:, :, None]
             for part, code in zip(z, codes, strict=True)
         ]
-        top = sparse.hstack([self.design(z, codes), sparse.csr_array(columns.T)], format="csr")
-        self.top = sparse.tril(top.T @ top).tocoo()
-        self.coupling = (_indicators(z[leaf], codes[leaf], self.groups[leaf]).T @ top).tocsr()
-        self._pack(len(z[leaf]))
-        self.size = size = top.shape[1]
-        pairs = float(np.sum(np.diff(self.row_starts).astype(float) ** 2))
+        effects, leaves = (
+            self.design(z, codes),
+            _indicators(z[leaf], codes[leaf], self.groups[leaf]),
+        )
+        across = sparse.csr_array(columns @ effects), sparse.csr_array(columns @ columns.T)
+        top = sparse.block_array([[effects.T @ effects, None], list(across)], format="csr")
+        # A hair more on the diagonal keeps the matrix positive where an SD is huge.
+        self.top = _Rows.of(sparse.tril(top, format="csr"), 1)
+        self.top.values[0, self.top.places == np.repeat(range(size), np.diff(self.top.starts))] *= (
+            1 + 1e-14
+        )
+        self.coupling = sparse.hstack(
+            [leaves.T @ effects, sparse.csr_array(leaves.T @ columns.T)], format="csr"
+        )
+        self.packed = _Rows.of(self.coupling, len(z[leaf]))
+        pairs = float(np.sum(np.diff(self.packed.starts).astype(float) ** 2))
         self.cost = 1e-6 + 4e-10 * pairs * len(z[leaf]) + 4e-9 * size**2 + 5e-12 * size**3
-        self.threads = size < _ONE_AT_A_TIME_FROM
+        self.threads = size < costs.BLAS_THREADED
         self.memory = Memory(self.cost > costs.COSTLY)
-        self.batch = max(1, int(2e5 / (size**2 + widths[leaf])))
+        self.batch = max(1, int(4e5 / (size**2 + widths[leaf])))
 
     def design(self, z: Sequence[Floats], codes: Sequence[Ints]) -> sparse.csr_array:
         parts = [_indicators(z[f], codes[f], self.groups[f]) for f in self.others]
         return sparse.hstack(parts, format="csr")
 
-    def _pack(self, q: int) -> None:
-        """Gives the q rows of each group in `coupling` one list of places."""
-        entries, size = self.coupling.tocoo(), self.coupling.shape[1]
-        keys, where = np.unique(
-            entries.row.astype(np.int64) // q * size + entries.col, return_inverse=True
-        )
-        self.packed = np.zeros((q, len(keys)))
-        self.packed[entries.row % q, where] = entries.data
-        self.places = (keys % size).astype(np.uint32)
-        self.row_starts = np.searchsorted(keys, np.arange(self.groups[self.leaf] + 1) * size)
-
-    def factorise(self, roots: list[Floats]) -> tuple[Floats, Floats, Floats]:
-        """The leaves' variances (q, q, K, J), the dense part's root (K, T, T), the log determinant."""
+    def factorise(self, roots: list[Floats]) -> tuple[Floats, Floats]:
+        """The dense matrix's lower root (K, T, T), and the effects' log determinant."""
         root = as_lanes(roots[self.leaf])
         spread, determinant = lanes.conditional_root(self.own_grams[self.leaf], root)
-        variances = np.ascontiguousarray(lanes.product(spread.swapaxes(0, 1), spread))
+        variances = lanes.product(spread.swapaxes(0, 1), spread).transpose(2, 3, 0, 1)
         log_determinant = np.log(determinant).sum(axis=1)
         dense = np.zeros((len(determinant), self.size, self.size))
-        # A hair more on the diagonal keeps the matrix positive where an SD is huge.
-        dense[:, self.top.row, self.top.col] = self.top.data * (
-            1 + 1e-14 * (self.top.row == self.top.col)
-        )
-        _subtract_leaves(dense, self.row_starts, self.places, self.packed, variances)
+        _assemble(self.top, self.packed, np.ascontiguousarray(variances), dense)
         for f in self.others:
-            q = roots[f].shape[1]
-            covariance = roots[f] @ roots[f].swapaxes(1, 2)
-            covariance = covariance * (1 + 1e-9 * (q > 1) * np.eye(q)) + 1e-200 * np.eye(q)
-            lower = lanes.cholesky(covariance.transpose(1, 2, 0))
-            log_determinant += 2 * self.groups[f] * np.log(np.einsum("aak->ak", lower)).sum(axis=0)
+            q, groups, start = roots[f].shape[1], self.groups[f], self.starts[f]
+            root = np.ascontiguousarray(roots[f].transpose(1, 2, 0))
+            covariance, eye = lanes.product(root, root.swapaxes(0, 1)), np.eye(q)[..., None]
+            lower = lanes.cholesky(covariance * (1 + 1e-9 * (q > 1) * eye) + 1e-200 * eye)
+            log_determinant += 2 * groups * np.log(np.einsum("aak->ak", lower)).sum(axis=0)
             inverse = lanes.inverse_triangular(lower)
-            precision = lanes.product(inverse.swapaxes(0, 1), inverse)
-            first = self.starts[f] + q * np.arange(self.groups[f])
-            for a, b in zip(*np.tril_indices(q), strict=True):
-                dense[:, first + a, first + b] += precision[a, b][:, None]
-        lower = _factor(dense)
-        log_determinant += 2 * np.log(np.einsum("kaa->ka", lower)[:, : self.n]).sum(axis=1)
-        return variances, lower, log_determinant
+            own = dense[:, start : start + q * groups, start : start + q * groups]
+            blocks = np.einsum("kjajb->jabk", own.reshape(-1, groups, q, groups, q))
+            blocks += lanes.product(inverse.swapaxes(0, 1), inverse)
+        failed = ~lapack.cholesky(dense, self.size)
+        dense[failed] = np.nan  # a point so far out that it counts as impossible
+        log_determinant += 2 * np.log(np.einsum("kaa->ka", dense)[:, : self.n]).sum(axis=1)
+        return dense, log_determinant
+
+    def in_batches(
+        self, roots: list[Floats], task: Callable[[slice, Floats, Floats], None]
+    ) -> None:
+        """Calls `task` with some nodes, and what `factorise` gives for them."""
+        with one_blas_thread(self.size < 200):  # waking its threads would cost most
+            each(
+                lambda part: task(part, *self.factorise([root[part] for root in roots])),
+                chunks(len(roots[0]), self.batch),
+                self.threads,
+            )
 
     def _collapse(self, roots: list[Floats]) -> tuple[Floats, Floats]:
-        def batch(part: slice) -> tuple[Floats, Floats]:
-            _, lower, log_determinant = self.factorise([root[part] for root in roots])
-            rest = lower[:, self.n :, self.n :]
-            return rest @ rest.swapaxes(1, 2), log_determinant
+        count, m = len(roots[0]), self.size - self.n
+        gram, logs = np.empty((count, m, m)), np.empty(count)
 
-        parts = chunks(len(roots[0]), self.batch)
-        grams, logs = zip(*each(batch, parts, self.threads), strict=True)
-        return np.concatenate(grams), np.concatenate(logs)
+        def batch(part: slice, lower: Floats, log_determinant: Floats) -> None:
+            rest = np.tril(lower[:, self.n :, self.n :])
+            gram[part], logs[part] = rest @ rest.swapaxes(1, 2), log_determinant
+
+        self.in_batches(roots, batch)
+        return gram, logs
 
     def solve(self, roots: list[Floats]) -> "CrossedSolution":
         nodes = np.hstack([root.reshape(len(root), -1) for root in roots])
@@ -174,65 +216,34 @@ class CrossedSolution:
     gram: Floats
     log_determinant: Floats
 
-    def _each_node(self, task: Callable[[int, Floats, Floats], None]) -> None:
-        """Calls `task` with each node's number, its leaves' variances and its dense root."""
-
-        def batch(part: slice) -> None:
-            variances, lower, _ = self.solver.factorise([root[part] for root in self.roots])
-            for i, root in enumerate(lower):
-                task(part.start + i, variances[:, :, i], np.ascontiguousarray(root))
-
-        with one_blas_thread(self.solver.size < _IN_PLACE_FROM):  # waking threads would cost most
-            each(batch, chunks(len(self.log_determinant), self.solver.batch), self.solver.threads)
-
     def reply(self, queries: Sequence[Linear]) -> list[Reply]:
         solver, leaf, n = self.solver, self.solver.leaf, self.solver.n
-        query = Linear.concatenate(queries)
-        q, nodes = len(query.z[leaf]), len(self.log_determinant)
-        local = {}
+        query, nodes = Linear.concatenate(queries), len(self.log_determinant)
+        local, carried = {}, {}
         for f, (gram, codes) in enumerate(zip(solver.own_grams, query.codes, strict=True)):
-            block = gram.take(np.maximum(codes, 0), axis=3) * (codes >= 0)
-            spread = lanes.conditional_root(block, as_lanes(self.roots[f]))[0]
-            local[f] = conditional_effect(spread, query.z[f][:, None])[1]
+            named, places = np.unique(codes, return_inverse=True)
+            block = gram.take(np.maximum(named, 0), axis=3) * (named >= 0)
+            spread = lanes.conditional_root(block, as_lanes(self.roots[f]))[0].take(places, axis=3)
+            carried[f], local[f] = conditional_effect(spread, query.z[f][:, None])
         variance = local[leaf] + sum(local[f] * (query.codes[f] < 0) for f in solver.others)
-        loadings = np.empty((len(query.x) + 1, nodes, len(query)))
+        loadings = np.zeros((nodes, len(query), len(query.x) + 1))
+        columns = solver.design(query.z, query.codes), sparse.csr_array(query.x.T)
+        direct = _Rows.of(sparse.hstack(columns, format="csr"), 1)
+        codes = np.where(query.z[leaf].any(axis=0), query.codes[leaf], -1).clip(-1).astype(np.int64)
+        dense = (codes >= 0).any() or any(query.z[f].any() for f in solver.others)
 
-        # Each sum's dense part is a sparse row r, linear in V z: direct - (V z).coupling.
-        codes, used = (
-            np.maximum(query.codes[leaf], 0),
-            (query.codes[leaf] >= 0) & query.z[leaf].any(axis=0),
-        )
-        lengths = np.diff(solver.row_starts)[codes] * used
-        owner = np.repeat(np.arange(len(query)), lengths)
-        source = np.arange(len(owner)) + np.repeat(
-            solver.row_starts[codes] - (np.cumsum(lengths) - lengths), lengths
-        )
-        direct = sparse.hstack(
-            [solver.design(query.z, query.codes), sparse.csr_array(query.x.T)]
-        ).tocoo()
-        rows = np.concatenate([owner, direct.row])
-        places = np.concatenate([solver.places[source], direct.col]).astype(np.int64)
-        order = np.lexsort((rows, places >= n))
-        split = int((places < n).sum())
-        rows, places = rows[order], places[order]
-        starts = np.searchsorted(rows[:split], np.arange(len(query) + 1))
-        cells = (places[split:] - n) * len(query) + rows[split:]
-        coupling = solver.packed[:, source]
-
-        def node(k: int, variances: Floats, lower: Floats) -> None:
-            shifts = _shifts(lower, n)
+        def batch(part: slice, lower: Floats, _: Floats) -> None:
+            shifts = lower[:, n:, :n].copy()
+            _substitute_back(lower, shifts)
             lapack.inverse_from_cholesky(lower, n)
-            carried = lanes.times(variances.take(codes, axis=2), query.z[leaf]).reshape(q, -1)
-            values = np.concatenate([-lanes.dot(carried[:, owner], coupling), direct.data])[order]
-            _add_forms(starts, places[:split], values[:split], lower, variance[k])
-            loadings[:, k] = np.bincount(cells, values[split:], loadings[:, k].size).reshape(
-                -1, len(query)
-            )
-            for row, shift in zip(loadings[:, k], shifts.T, strict=True):
-                row -= np.bincount(rows[:split], values[:split] * shift[places[:split]], len(query))
+            own = carried[leaf][:, part].copy(), lower, shifts.swapaxes(1, 2).copy()
+            _add_dense(direct, solver.packed, codes, *own, variance[part], loadings[part])
 
-        self._each_node(node)
-        ends = np.cumsum([len(one) for one in queries])
+        if dense:
+            solver.in_batches(self.roots, batch)
+        else:
+            loadings[..., :-1] = query.x.T
+        ends, loadings = np.cumsum([len(one) for one in queries]), loadings.transpose(2, 0, 1)
         parts = [slice(end - len(one), end) for one, end in zip(queries, ends, strict=True)]
         return [
             Reply(loadings[..., s], variance[:, s], {f: v[:, s] for f, v in local.items()})
@@ -242,28 +253,28 @@ class CrossedSolution:
     def draw(
         self, weights: Floats, sigma: Floats, wanted: list[Ints], rng: np.random.Generator
     ) -> list[Floats]:
-        solver, leaf = self.solver, self.solver.leaf
-        dense = sigma * rng.standard_normal((solver.n, len(sigma)))
+        solver, leaf, n = self.solver, self.solver.leaf, self.solver.n
+        nodes = np.hstack([root.reshape(len(root), -1) for root in self.roots])
+        firsts = np.flatnonzero(np.append(True, np.diff(nodes, axis=0).any(axis=1)))
+        ends = np.append(firsts[1:], len(nodes))
+        dense = sigma[:, None] * rng.standard_normal((len(sigma), n))
 
-        def node(k: int, _: Floats, lower: Floats) -> None:
-            n = solver.n
-            shift = dense[:, k] - weights[:, k] @ lower[n:, :n]
-            dense[:, k] = dtrtrs(lower.T[:, :n], shift, lda=len(lower))[0]
+        def batch(part: slice, lower: Floats, _: Floats) -> None:
+            for root, first, end in zip(lower, firsts[part], ends[part], strict=True):
+                dense[first:end] -= weights[:, first:end].T @ root[n:, :n]
+                _substitute_back(root[None], dense[None, first:end])
 
-        self._each_node(node)
-        effects = {}
+        solver.in_batches([root[firsts] for root in self.roots], batch)
+        effects: dict[int, Floats] = {}
         for f in solver.others:
             q = self.roots[f].shape[1]
-            effects[f] = dense[solver.starts[f] + q * wanted[f] + np.arange(q)[:, None]].swapaxes(
-                1, 2
-            )
+            effects[f] = dense[
+                :, solver.starts[f] + q * wanted[f] + np.arange(q)[:, None]
+            ].swapaxes(0, 1)
         q = self.roots[leaf].shape[1]
         rows = (q * wanted[leaf] + np.arange(q)[:, None]).ravel()
-        shift = (
-            -(solver.coupling[rows] @ np.vstack([dense, weights]))
-            .reshape(q, -1, len(sigma))
-            .swapaxes(1, 2)
-        )
+        shift = -(solver.coupling[rows] @ np.vstack([dense.T, weights])).reshape(q, -1, len(sigma))
         gram = solver.own_grams[leaf].take(wanted[leaf], axis=3)
-        effects[leaf] = draw_effects(gram, shift, as_lanes(self.roots[leaf]), sigma, rng)
+        root = as_lanes(self.roots[leaf])
+        effects[leaf] = draw_effects(gram, shift.swapaxes(1, 2), root, sigma, rng)
         return [effects[f] for f in range(len(effects))]

@@ -5,7 +5,7 @@ linear in Sigma and C' P C in P, so only the small inverse is not a matrix produ
 """
 
 from functools import cache
-from typing import TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -15,7 +15,10 @@ from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.solvers.base import Memory
 from partialpool.solvers.projection import Projection
 
-_Entries: TypeAlias = list[list[Floats]]  # for a >= b, an array (pairs, groups)
+if TYPE_CHECKING:
+    from scipy import sparse
+
+_Entries: TypeAlias = list[list[Any]]  # for a >= b, an array (pairs, groups)
 
 _pairs = cache(np.tril_indices)
 
@@ -27,6 +30,17 @@ def _places(m: int) -> Ints:
     places = np.empty((m, m), dtype=np.int64)
     places[c, d] = places[d, c] = np.arange(len(c))
     return places
+
+
+def membership(parents: Ints, weights: Floats | None = None) -> "sparse.csr_array":
+    """Sums children into their parents; once for each row of `weights`, one below the other."""
+    from scipy import sparse  # slow to import, and one factor has no need of it
+
+    weights = np.ones((1, len(parents))) if weights is None else weights
+    order, counts = np.argsort(parents, kind="stable"), np.bincount(parents)
+    starts = np.append(0, np.cumsum(np.tile(counts, len(weights))))
+    entries = weights[:, order].ravel(), np.tile(order, len(weights)), starts
+    return sparse.csr_array(entries, shape=(len(starts) - 1, len(parents)))
 
 
 def _spreads(r: Floats) -> _Entries:
@@ -86,41 +100,46 @@ class Leaves:
         self.keeps_features = footprint * self.groups < 8e6
         self.features: dict[int, tuple[_Entries, _Entries]] = {}
         self.memory = Memory(self.groups > 2000 and self.within.size < 20_000)
-        per_product = 5e-11 if parents is None else 1e-9
+        per_product = 5e-11 if parents is None else 5e-10
         self.cost = self.groups * (1.2e-9 * q**2.7 + per_product * footprint)
+
+    def _features(self, part: slice) -> tuple[_Entries, _Entries]:
+        """For each entry of P: what gives it from Sigma, and what gives the sums from it."""
+        if (found := self.features.get(part.start)) is None:
+            products = _products(self.c[..., part])
+            if self.parents is not None:
+                parents = self.parents[part] - self.parents[part.start]
+                products = [[membership(parents, own) for own in row] for row in products]
+            found = _spreads(self.r[..., part]), products
+            if self.keeps_features:
+                self.features[part.start] = found
+        return found
 
     def _sums(self, covariance: Floats, part: slice) -> tuple[Floats, Floats, slice]:
         """For some groups: Gram matrices by parent, log determinants, and which parents."""
-        features = self.features.get(part.start)
-        spreads, products = features or (_spreads(self.r[..., part]), _products(self.c[..., part]))
-        if self.keeps_features:
-            self.features[part.start] = spreads, products
-        owners, starts = slice(0, 1), None
-        if self.parents is not None:
-            parent = self.parents[part]
-            owners, starts = (
-                slice(parent[0], parent[-1] + 1),
-                np.flatnonzero(np.diff(parent, prepend=-1)),
-            )
-        gram = np.zeros((len(self.within), len(covariance), owners.stop - owners.start))
-        log_determinant = np.empty(len(covariance))
+        spreads, products = self._features(part)
+        first, last = (0, 0) if self.parents is None else self.parents[[part.start, part.stop - 1]]
+        gram = np.zeros((products[0][0].shape[0], len(covariance)))
+        log_determinant, groups = np.empty(len(covariance)), part.stop - part.start
         multiply = np.multiply if len(spreads) == 1 else np.matmul
-        for nodes in chunks(len(covariance), 2 * CHUNK / len(spreads) / (part.stop - part.start)):
-            lower = [[multiply(covariance[nodes], spread) for spread in row] for row in spreads]
+        for nodes in chunks(len(covariance), 2 * CHUNK / len(spreads) / groups):
+            own = covariance[nodes]
+            if self.parents is None:
+                lower = [[multiply(own, spread).T for spread in row] for row in spreads]
+            else:  # a sparse product wants the nodes next to each other
+                lower = [[multiply(spread.T, own.T) for spread in row] for row in spreads]
             for row in lower:
                 row[-1] += 1
             logs = lanes.invert_lower(lower)
             np.log(logs, out=logs)
             log_determinant[nodes] = (
-                np.einsum("kj->k", logs) if self.shares is None else logs @ self.shares[part]
+                np.einsum("jk->k", logs) if self.shares is None else self.shares[part] @ logs
             )
             for entries, weights in zip(lower, products, strict=True):
                 for entry, weight in zip(entries, weights, strict=True):
-                    if starts is None:
-                        gram[:, nodes, 0] += weight @ entry.T
-                    else:
-                        gram[:, nodes] += np.add.reduceat(weight[:, None] * entry, starts, axis=2)
-        return gram, log_determinant, owners
+                    gram[:, nodes] += weight @ entry
+        gram = gram.reshape(len(self.within), -1, len(covariance)).swapaxes(1, 2)
+        return gram, log_determinant, slice(first, last + 1)
 
     def _all_sums(self, covariance: Floats) -> tuple[Floats, Floats]:
         count = len(covariance)

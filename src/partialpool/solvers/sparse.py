@@ -74,11 +74,12 @@ class SparseSolver(WeightedSolver):
         pattern, p = self.pattern, len(prior)
         factors = np.zeros((len(z), self.entries))
         log_determinant = eliminate(pattern, z, weights, prior, factors)
-        for k, block in enumerate(self.block(factors)):
-            if not lapack.cholesky(block, len(block), upper=True):
-                block[:], log_determinant[k] = np.eye(len(block)), np.nan  # an impossible node
-            log_determinant[k] += 2 * np.log(block.diagonal()[: len(block) - p * plugged]).sum()
-            lapack.inverse_from_cholesky(block, len(block), upper=True)
+        block, size = self.block(factors), pattern.dense
+        failed = ~lapack.cholesky(block, size, upper=True)
+        if failed.any():  # a node so far out that it counts as impossible
+            block[failed], log_determinant[failed] = np.eye(size), np.nan
+        log_determinant += 2 * np.log(np.einsum("kaa->ka", block)[:, : size - p * plugged]).sum(1)
+        lapack.inverse_from_cholesky(block, size, upper=True)
         covariance = factors.copy()
         block, n = self.block(covariance), pattern.dense - p
         shared = _symmetric(block[:, n:, n:])

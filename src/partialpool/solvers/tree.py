@@ -7,18 +7,10 @@ import numpy as np
 
 from partialpool.data.reduced import Linear
 from partialpool.numerics import lanes
-from partialpool.numerics.arrays import Floats, Ints, sum_by
+from partialpool.numerics.arrays import Floats, Ints
 from partialpool.solvers.base import Reply, as_lanes, conditional_effect, draw_effects
-from partialpool.solvers.leaves import Leaves
+from partialpool.solvers.leaves import Leaves, membership
 from partialpool.solvers.projection import Projection
-
-
-def _sum_by_parent(values: Floats, parents: Ints, count: int) -> Floats:
-    """Over the last axis."""
-    flat = values.reshape(-1, len(parents))
-    return np.array([sum_by(parents, row, count) for row in flat]).reshape(
-        *values.shape[:-1], count
-    )
 
 
 class Tree:
@@ -33,9 +25,10 @@ class Tree:
         self.leaves, self.order, self.sizes, self.parents = leaves, order, sizes, parents
         self.counts = [leaves.c.shape[2], *(int(parent.max()) + 1 for parent in parents)]
         self.sums = Leaves(leaves, parents[0] if parents else None)
+        self.members = [membership(parent) for parent in parents[1:]]
         m, above = leaves.c.shape[1], sum(self.counts[1:], 1)
-        self.cost = 1e-7 + self.sums.cost + 2e-9 * m**2 * above
-        self.batch = max(1, int(4e6 / (m**2 * above)))
+        self.cost = 1e-7 + self.sums.cost + 6e-9 * m**2 * above
+        self.batch = max(1, int(5e5 / (m**2 * above)))
 
     def solve(self, roots: list[Floats]) -> "TreeSolution":
         gram, log_determinant = self.sums.eliminate(roots[self.order[0]])
@@ -49,7 +42,8 @@ class Tree:
             rounding = 1e-15 * np.eye(len(gram) - q)[..., None, None]  # keeps what is left positive
             gram = gram[q:, q:] * (1 + rounding) - lanes.product(coupling.swapaxes(0, 1), coupling)
             if level < len(self.parents):
-                gram = _sum_by_parent(gram, self.parents[level], self.counts[level + 1])
+                flat = self.members[level - 1] @ gram.reshape(-1, gram.shape[3]).T
+                gram = flat.T.reshape(*gram.shape[:3], -1)
         return TreeSolution(self, roots, blocks, gram.sum(axis=3), log_determinant)
 
 

@@ -16,21 +16,28 @@ from partialpool.errors import InputError, listing
 from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Floats
 from partialpool.spec.priors import Prior, Priors, default
-from partialpool.terms.space import Parameter, Scale
+from partialpool.terms.space import Guided, Parameter, Scale
 
 CENTRED = "with predictors centred"
 _ETA = 2.0
+_NOISE_LEVELS = (0.6, 2.5)  # of groups with more and with fewer rows than the typical one
 
 
-class Covariance:
+class Covariance(Guided):
     def __init__(
         self,
         scales: list[Scale],
         correlations: list[Parameter],
         uncentre: Floats,
         priors_at_zero: bool,
+        groups: int,
+        noise: Floats,
     ) -> None:
-        """`uncentre` (q, q) turns effects on centred predictors into the printed ones."""
+        """`uncentre` (q, q) turns effects on centred predictors into the printed ones.
+
+        `noise` (q, q) is the covariance of the errors of a typical group's own estimates.
+        """
+        self.groups, self.noise = groups, noise
         self.scales, self.uncentre, self.priors_at_zero = scales, uncentre, priors_at_zero
         self.q = q = len(scales)
         self.width = q * q
@@ -41,6 +48,7 @@ class Covariance:
         self.eta = priors[0].arguments[0] if priors else 1.0
         self.axes = [axis for scale in scales for axis in scale.axes]
         self.axes += ["logit"] * len(self.pairs) * (self.known_root is None)
+        self.guides = len(_NOISE_LEVELS) * (1 + q + len(self.pairs)) * (q > 1 and bool(self.axes))
         self.all_free = len(self.axes) == len(self.parameters)
         self.axes_at_zero = priors_at_zero and not self._ridge_at_zero()
 
@@ -134,13 +142,30 @@ class Covariance:
         sds = np.concatenate([scale.start(stretch, plugin) for scale in self.scales])
         return np.append(sds, np.zeros(len(self.axes) - len(sds)))
 
+    def _total(self, values: Floats, level: float) -> Floats:
+        """(q, q, K): the lower root of the covariance of a group's own estimates."""
+        root = np.ascontiguousarray(values.T).reshape(self.q, self.q, -1)
+        total = lanes.product(root, root.swapaxes(0, 1))
+        return lanes.cholesky(total + level * self.noise[..., None])
+
     def smooth(self, values: Floats) -> Floats:
-        """The Cholesky form of the covariance of a typical group's own estimates."""
-        root = values.reshape(-1, self.q, self.q)
-        total = root @ root.swapaxes(1, 2) + np.diag([scale.blur**2 for scale in self.scales])
-        lower = lanes.cholesky(total.transpose(1, 2, 0))
+        lower = self._total(values, 1)
         slopes = [lower[i, j] / lower[j, j] for i, j in self.pairs]
         return np.array([*np.log(np.einsum("aak->ak", lower)), *slopes])
+
+    def guide(self, values: Floats) -> Floats:
+        """Groups that are alike give a Wishart likelihood: a log determinant and an inverse."""
+        guesses, rows = np.array([scale.guess for scale in self.scales]), []
+        for level in _NOISE_LEVELS:
+            lower = self._total(values, level)
+            usual = np.linalg.cholesky(np.diag(guesses**2) + level * self.noise)
+            inverse = usual.T @ lanes.inverse_triangular(lower)
+            precision = lanes.product(inverse.swapaxes(0, 1), inverse)
+            rows += [
+                np.log(np.einsum("aak->ak", lower)).sum(axis=0),
+                *precision[np.tril_indices(self.q)],
+            ]
+        return np.asarray(self.groups / 2 * np.array(rows))
 
     def report(self, values: Floats) -> Floats:
         if self.q == 1:
@@ -158,10 +183,14 @@ class Covariance:
 
 @dataclass(frozen=True)
 class Centring:
-    """For one factor: `uncentre` (q, q), and each centred column's root mean square."""
+    """For one factor: `uncentre` (q, q), and each centred column's root mean square.
+
+    `overlap` (q, q) is unit lower triangular: each centred column's regression on the earlier ones.
+    """
 
     uncentre: Floats
     spreads: Floats
+    overlap: Floats
 
     @classmethod
     def of(cls, data: Reduced, f: int) -> "Centring":
@@ -173,13 +202,15 @@ class Centring:
                 uncentre[block.start, slopes] = -np.einsum(
                     "qr,r,r->q", z[slopes], data.one, weights
                 )
-        centred = cls(uncentre, np.ones(len(z))).apply(z)
-        spreads = np.sqrt(np.einsum("qr,qr,r->q", centred, centred, weights))
+        centred = cls(uncentre, np.ones(len(z)), uncentre).apply(z)
+        gram = np.einsum("ar,br,r->ab", centred, centred, weights)
+        spreads = np.sqrt(gram.diagonal())
         flat = spreads <= 1e-14 * np.abs(uncentre - np.eye(len(z))).max(axis=0)
         if flat.any():
             names = listing(c.name for c, bad in zip(effects.columns, flat, strict=True) if bad)
             raise InputError(f"{names} never varies, so it can't have a slope in each group.")
-        return cls(uncentre, spreads)
+        lower = lanes.cholesky(gram + 1e-6 * np.diag(spreads**2))
+        return cls(uncentre, spreads, lower / lower.diagonal())
 
     def apply(self, z: Floats) -> Floats:
         return z if len(z) == 1 else np.einsum("ab,ar->br", self.uncentre, z)
@@ -230,7 +261,10 @@ def covariances(
             Parameter(name, prior or shared, "cor", remark)
             for name, prior in zip(cor_names, cors, strict=True)
         ]
-        blocks.append(Covariance(scales, correlations, uncentre, at_zero))
+        errors = np.linalg.inv(centring.overlap[block, block]).T * [s.blur for s in scales]
+        blocks.append(
+            Covariance(scales, correlations, uncentre, at_zero, len(factor), errors @ errors.T)
+        )
     return blocks
 
 

@@ -1,6 +1,7 @@
 """Hyperparameters: from unconstrained points (K, d) to values theta (K, D), with their prior."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -58,6 +59,14 @@ class Block(Protocol):
 
     def smooth(self, values: Floats) -> Floats:
         """(n, K): coordinates in which the log likelihood is close to a polynomial."""
+
+
+class Guided(ABC):
+    guides: int
+
+    @abstractmethod
+    def guide(self, values: Floats) -> Floats:
+        """(guides, K): shapes of which the log likelihood is nearly a sum, each times about 1."""
 
 
 class Scale:
@@ -123,6 +132,7 @@ class Space:
         self.parameters = [parameter for block in blocks for parameter in block.parameters]
         self.axes = np.array([axis for block in blocks for axis in block.axes], dtype=str)
         self.coordinates = _consecutive([len(block.axes) for block in blocks])
+        self.guides = sum(block.guides for block in blocks if isinstance(block, Guided))
         self.places = _consecutive([block.width for block in blocks])
 
     def decode(self, points: Floats) -> tuple[Floats, Floats]:
@@ -148,8 +158,15 @@ class Space:
         return self.decode(points)[1]
 
     def smooth(self, points: Floats) -> Floats:
-        blocks = zip(self.blocks, self.split(self.decode(points)[0]), strict=True)
-        return np.vstack([block.smooth(values) for block, values in blocks if block.axes])
+        """Each block's coordinates, and then their guides."""
+        blocks = list(zip(self.blocks, self.split(self.decode(points)[0]), strict=True))
+        coordinates = [block.smooth(values) for block, values in blocks if block.axes]
+        guides = [
+            block.guide(values)
+            for block, values in blocks
+            if isinstance(block, Guided) and block.guides
+        ]
+        return np.vstack([*coordinates, *guides])
 
     def split(self, theta: Floats) -> list[Floats]:
         return [theta[:, place] for place in self.places]

@@ -108,7 +108,10 @@ class NormalModel(Family):
             self.solver.cost,
             self.solver.batch if self.prepared.nested else 1024,
         )
-        self.draw_nodes = self.simulates * int(np.clip(costs.DRAWS / self.cost, *costs.DRAW_NODES))
+        costly = not self.prepared.nested and self.cost > 10 * costs.COSTLY
+        self.draw_nodes = (self.simulates or costly) * int(
+            np.clip(costs.DRAWS / 5 / self.cost, *costs.DRAW_NODES)
+        )
 
     def anchor(self, theta: Floats, aim: float) -> float:
         from partialpool.engines.gaussian.iterated import Iterated

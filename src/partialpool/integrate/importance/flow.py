@@ -16,6 +16,7 @@ from partialpool.numerics.arrays import Bools, Floats
 
 _MATCHED = np.array([-2.0, -0.8, 0.0, 0.8, 2.0])  # normal scores of the quantiles that are matched
 _POWERS = np.linspace(0.85, 2.5, 34)  # how much heavier than normal a tail may be
+_LEAN = 0.1
 _INNER, _OUTER = np.arcsinh(_MATCHED[3:])
 
 
@@ -71,6 +72,12 @@ class _Skew:
         lean = np.arctanh(np.clip(asymmetry, -0.8, 0.8))
         scale = outer / (2 * np.sinh(power * _OUTER) * np.cosh(lean))
         return cls(q[2] - scale * np.sinh(lean), scale, power, lean)
+
+    def leaning(self, extra: Floats) -> "_Skew":
+        """With a longer upper tail, and the same median and lower tail."""
+        scale, lean = self.scale * np.exp(extra), self.lean + extra
+        shift = self.shift + self.scale * np.sinh(self.lean) - scale * np.sinh(lean)
+        return _Skew(shift, scale, self.power, lean)
 
     def _log_jacobian(self, z: Floats, shaped: Floats) -> Floats:
         stretch = np.log((1 + shaped * shaped) / (1 + z * z)).sum(axis=0)
@@ -157,11 +164,13 @@ class Flow:
         return cls((_Chain.linear(centre, root),))
 
     @classmethod
-    def fit(cls, x: Floats, weights: Floats) -> "Flow":
+    def fit(cls, x: Floats, weights: Floats, scales: Bools) -> "Flow":
+        """The upper tails of `scales` get more than their share, for most of the error is there."""
         margins = _Skew.fit(x, weights)
         scores = margins.inverse(x)[0]
         chain = _Chain.fit(scores, weights)
-        return cls((_Skew.fit(chain.inverse(scores)[0], weights), chain, margins))
+        rest = _Skew.fit(chain.inverse(scores)[0], weights).leaning(_LEAN * scales[:, None])
+        return cls((rest, chain, margins))
 
     def forward(self, base: Base) -> tuple[Floats, Floats]:
         """Points, and the log density of the proposal there."""

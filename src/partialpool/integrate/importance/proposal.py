@@ -52,10 +52,12 @@ def first_proposal(target: Target, modes: list[Mode]) -> Proposal:
     return Proposal(probit, flows, (points.min(axis=0) - reach, points.max(axis=0) + reach))
 
 
-def adapt(target: Target, proposal: Proposal, seed: int, rounds: int = 12) -> tuple[Proposal, int]:
+def adapt(
+    target: Target, proposal: Proposal, seed: int, rounds: int = 12, size: int = 0
+) -> tuple[Proposal, int]:
     """Refits the flows to their own weighted points. Also gives the number of evaluations."""
     d, flows = len(target.logarithmic), list(proposal.flows)
-    size = 1024 if d < 8 else 2048 if d < 20 else 4096
+    size = size or (1024 if d < 8 else 2048 if d < 20 else 4096)
     seen: list[list[tuple[Floats, Floats]]] = [[] for _ in flows]
     previous = 0.0
     for turn in range(rounds):
@@ -75,8 +77,8 @@ def adapt(target: Target, proposal: Proposal, seed: int, rounds: int = 12) -> tu
             history.append((v[:, alive], weights * effective_size(weights)))
             pooled = np.concatenate([w for _, w in history[-4:]])
             points = np.hstack([x for x, _ in history[-4:]])
-            flows[m] = Flow.fit(points, pooled / pooled.sum())
-        if turn >= 1 and (quality > 0.9 or (turn >= 3 and quality < 1.1 * previous)):
+            flows[m] = Flow.fit(points, pooled / pooled.sum(), target.logarithmic)
+        if turn >= 1 and (quality > 0.85 or (turn >= 3 and quality < 1.1 * previous)):
             break
         previous = quality
     return replace(proposal, flows=tuple(flows)), (turn + 1) * size * len(flows)

@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from partialpool.integrate.importance.base_points import NORMAL_PER_WIDE, random_base, sobol_base
-from partialpool.integrate.importance.proposal import Proposal, effective_size
+from partialpool.integrate.importance.proposal import Proposal, adapt, effective_size
 from partialpool.integrate.importance.smoothing import WIDTHS, smooth_summaries
 from partialpool.integrate.regression import Regression
 from partialpool.integrate.target import (
@@ -31,7 +31,7 @@ REPLICATES = 8
 _COVER = 2.3 / math.sqrt(REPLICATES)  # from the SD between replicates to a bound on the error
 _NODE_COVER = 0.65 * _COVER  # the largest of hundreds of noisy estimates is already high
 _MAX_POINTS, _MAX_NUMBERS = 1 << 21, 6e7
-_SHORT = (32, 128, 512)
+_SHORT = (32, 128, 256, 512)
 _BLOCK = 1024  # points of each replicate that are generated and evaluated together
 
 
@@ -113,8 +113,12 @@ class Sampler:
     """The replicates' points so far. A length counts a replicate's normal points for one flow."""
 
     def __init__(self, target: Target, proposal: Proposal, seed: int) -> None:
-        self.target, self.proposal, self.seed = target, proposal, seed
+        self.target, self.seed = target, seed
         self.d, self.flows = len(target.logarithmic), len(proposal.flows)
+        self.restart(proposal)
+
+    def restart(self, proposal: Proposal) -> None:
+        self.proposal = proposal
         self.points = np.empty((REPLICATES, 0, self.d))
         self.log_weights = np.empty((REPLICATES, 0))
         self.length = 0
@@ -130,7 +134,7 @@ class Sampler:
     def slack(self, length: int, cost: float) -> float:
         """On the tolerance, if so many points would take more than a moment."""
         return (
-            0.8 * self.target.slack
+            0.95 * self.target.slack
             if REPLICATES * self.size(length) * cost > costs.MOMENT and self.target.slack > 1
             else 1
         )
@@ -154,13 +158,14 @@ class Sampler:
         log_weights = log_weights.reshape(self.flows, REPLICATES, -1).transpose(1, 2, 0)
         return points.reshape(REPLICATES, -1, self.d), log_weights.reshape(REPLICATES, -1)
 
-    def cloud(self) -> Nodes:
+    def cloud(self, length: int = _SHORT[-1]) -> Nodes:
         """A first look, with no error."""
-        points, log_weights = self.first(_SHORT[-1])
+        points, log_weights = self.first(length)
         return Sample(self.target.evaluate, self.proposal, points, log_weights, 0).cloud()
 
     def sample(self, tolerance: float, length: int = _BLOCK) -> tuple[Sample, float]:
         expected, values = 0.0, np.empty((len(self.target.moments), REPLICATES, 0))
+        refitted = False
         while True:
             points, log_weights = self.first(length)
             with np.errstate(all="ignore"):
@@ -174,30 +179,41 @@ class Sampler:
             if settled or not self.affords(2 * length, self.target.cost):
                 log_density = partial(finite, self.target.log_density)
                 return Sample(log_density, self.proposal, points, log_weights, width), error
-            growth = (
-                4 if error > 2.5 * tolerance and self.affords(4 * length, self.target.cost) else 2
-            )
-            length, expected = length * growth, min(error, 1) / growth
+            short = error / (tolerance * self.slack(4 * length, self.target.cost + costs.POINT))
+            if short > 2.5 and not refitted:  # a better proposal saves more than it costs
+                self.restart(adapt(self.target, self.proposal, self.seed + 1, 1, 8 * length)[0])
+                values, refitted, length = values[..., :0], True, 2 * length
+                continue
+            longer = length * 2 ** math.ceil(math.log2(np.clip(short, 2, 4)))
+            if length >= 4 * _BLOCK:
+                longer = _BLOCK * math.ceil(length / _BLOCK * np.clip(short**1.8, 1.25, 4))
+            longer = longer if self.affords(longer, self.target.cost) else 2 * length
+            length, expected = longer, min(error, 1) * length / longer
 
-    def nodes(self, cloud: Nodes, tolerance: float, cost: float) -> tuple[Nodes, float]:
-        """The first few points, reweighted to have the whole cloud's low moments."""
+    def nodes(self, target: Target, cloud: Nodes, tolerance: float) -> tuple[Nodes, float]:
+        """The first few points, reweighted to have the whole cloud's low moments.
+
+        They are judged by the `target`, for which this sampler's own may stand in.
+        """
+        cost = target.cost
         centre, spread = np.split(mean_and_sd(cloud.points.T.copy(), cloud.weights), 2, axis=1)
 
         def bounded(points: Floats) -> Floats:
             return np.asarray(np.tanh((points.T.copy() - centre) / (2.5 * spread)))
 
-        length, everything = _SHORT[cost < costs.COSTLY], bounded(cloud.points)
+        length = _SHORT[cost < costs.COSTLY]
         while True:
             points, log_weights = self.first(length)
             weights = normalised(log_weights)[0]
             alive = weights > 1e-14
             weights, z = weights[alive], bounded(points[alive])
-            terms = 1 + int(min(effective_size(weights) / 12, 120 if length < _SHORT[2] else 250))
+            terms = 1 + int(min(effective_size(weights) / 12, 120 if length < _SHORT[-1] else 250))
             regression = Regression(z, weights, terms, floor=0)
-            rule = regression.rule(everything, cloud.weights)
+            more = cloud if self.length <= 16 * length else self.cloud(16 * length)
+            rule = regression.rule(bounded(more.points), more.weights)
             nodes = Nodes(points[alive], rule)
             member = np.nonzero(alive)[0] == np.arange(REPLICATES)[:, None]
-            influence = self.target.influence(nodes)
+            influence = target.influence(nodes)
             left = influence @ regression.on_residuals(member * rule).T
             error = float(_NODE_COVER * REPLICATES * left.std(axis=1, ddof=1).max(initial=0))
             settled = error <= tolerance * self.slack(4 * length, cost + 20 * costs.POINT)
@@ -207,16 +223,15 @@ class Sampler:
 
 
 def integrate_by_sampling(
-    target: Target, proposal: Proposal, tolerance: float, spare: float, seed: int, node_cost: float
+    target: Target, proposal: Proposal, tolerance: float, spare: float, seed: int
 ) -> Integral:
-    """`node_cost` is the cost of a point in `target.influence`."""
     growing = Sampler(target, proposal, seed)
     sample, error = growing.sample(tolerance, _BLOCK if target.cost < costs.COSTLY else _SHORT[1])
     cloud = sample.cloud()
     # The nodes inherit the error of the cloud's low moments, which is well below that of its tails.
     inherited = min(error, tolerance) / 3
     nodes, node_error = growing.nodes(
-        cloud, math.sqrt((tolerance - spare) ** 2 - inherited**2), node_cost
+        target, cloud, math.sqrt((tolerance - spare) ** 2 - inherited**2)
     )
     node_error = math.hypot(node_error, error / 3)
     ess, size = effective_size(cloud.weights) / sample.log_weights.size, growing.log_weights.size

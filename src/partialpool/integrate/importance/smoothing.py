@@ -33,9 +33,13 @@ def smooth_summaries(
 ) -> Floats:
     """(widths, r, 2 + P)"""
     smoothers = [_smoother(tuple(probabilities), width) for width in widths]
-    wanted = np.concatenate([at for at, _ in smoothers])
+    wanted = np.concatenate([*(at for at, _ in smoothers), [0.05, 0.5, 0.95]])
     raw = np.array([weighted_quantiles(row, weights, wanted) for row in values])
     shape = (len(values), len(widths), len(probabilities), len(smoothers[0][1]))
-    smooth = raw.reshape(shape) @ smoothers[0][1]
+    # A heavy tail is nearly straight on this scale, so it bears more smoothing.
+    low, middle, high = raw[:, -3:].T[..., None, None]
+    unit = np.maximum(0.45 * (high - low), 1e-300)
+    straight = np.arcsinh((raw[:, :-3].reshape(shape) - middle[..., None]) / unit[..., None])
+    smooth = middle + unit * np.sinh(straight @ smoothers[0][1])
     moments = mean_and_sd(values, weights / weights.sum())
     return np.array([np.hstack([moments, smooth[:, i]]) for i in range(len(widths))])
