@@ -14,15 +14,15 @@ from partialpool.model.base import Answer, Ask, Model
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats, Ints
 from partialpool.numerics.distributions import Exact
-from partialpool.numerics.work import chunks, each
+from partialpool.numerics.work import chunks, each, one_blas_thread
 
 _SPACED = 8  # ordinary probes, beside the extreme ones
 _ROUGH_NODES = 24
 _CANDIDATES = 2_000  # values among which the most sensitive are sought
 _SENSITIVE = np.array([0, 1, 2, 3, 4, 5, 7, 9, 12, 16, 22, 30])  # their places, from the top
 _WORTH_THINNING, _AFFORDABLE = 1e5, 1e8  # nodes times values
-_CHEAP = 3e4  # likewise
-_SHARP_FROM = 150  # values; with fewer, a harder look costs more than the table
+_CHEAP = 1e4  # likewise
+_SHARP_FROM = 400  # values; with fewer, a harder look costs more than the table
 _SCORES = np.array([-2.0, -1.45, 0.0, 1.45, 2.0])
 _JITTER = np.array([-0.2, -0.25, 1.0, 0.25, 0.2])
 
@@ -247,11 +247,7 @@ class Probes:
         work = len(nodes) * values * self.model.inner_nodes
         # An inner rule's tails are the hardest to thin, and a small table costs no more than probes.
         small = self.model.inner_nodes > 1 and values <= 2 * sum(len(a.linear) for a in self.asks)
-        if (
-            len(nodes) == 1
-            or work < _WORTH_THINNING / (10 if self.model.node_values else 1)
-            or small
-        ):
+        if len(nodes) == 1 or work < _WORTH_THINNING / (10 if self.model.iterative else 1) or small:
             return nodes, 0.0
         rows = self.influence(nodes)
         kept_back = np.concatenate([np.zeros(0, bool), *(np.tile(h, 8) for h in self.held_out)])
@@ -260,5 +256,6 @@ class Probes:
             if values < _SHARP_FROM:
                 return nodes, 0.0
             held_out = np.vstack([held_out, self._influence(nodes, repeats=4)])
-        few, error = thin(nodes, rows[~kept_back], held_out, tolerance, _CHEAP / values)
+        with one_blas_thread(True):
+            few, error = thin(nodes, rows[~kept_back], held_out, tolerance, _CHEAP / values)
         return (nodes, 0.0) if error > tolerance and work < _AFFORDABLE else (few, error)

@@ -125,11 +125,11 @@ class Regression:
             self.fit = prior[:, None] * (np.linalg.inv(a @ a.T + self.noise * np.eye(len(a))) @ a)
             self.kept = np.maximum(1 - np.einsum("tk,tk->k", self.fit, self.terms), 1e-6)
 
-    def rougher(self) -> "Regression":
+    def rougher(self, adapted: bool) -> "Regression":
         """For values that no polynomial fits closely."""
         other = copy.copy(self)
         other.noise = _ROUGH_NOISE
-        other._solve(self.first_prior)
+        other._solve(self.prior if adapted else self.first_prior)
         return other
 
     def adapt(self, values: Floats) -> None:
@@ -153,6 +153,7 @@ class Regression:
         """Coefficients that lie above all values. Only quadratic terms join two axes, for it is
         the other products that run wild between the points and the corners of their box."""
         tame = ((self.degrees > 0).sum(axis=1) < 2) | (self.degrees.sum(axis=1) == 2)
+        tame[self.basis.count :] = False
         prior, middle = self.prior[tame], values @ self.weights
         a, found = self.terms[tame] * prior[:, None], np.zeros(len(tame))
         gram = a @ a.T + 100 * _NOISE * np.eye(len(a))

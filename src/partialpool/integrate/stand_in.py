@@ -93,6 +93,11 @@ class _Design:
                 guides=self.target.guides,
             )
             regression.adapt(values)
+            if 0.6 < len(points) / terms < 1.6:  # where a close fit swings most
+                regression = min(
+                    (regression, regression.rougher(adapted=True)),
+                    key=lambda fit: float(np.square(fit.residuals(values)) @ weights),
+                )
             coefficients = np.array([regression.coefficients(values), regression.ceiling(values)])
             found = _StandIn(
                 self.target.cheap_part, self.target.smooth, regression.basis, coefficients
@@ -169,16 +174,17 @@ class _Rule:
         self.error = math.hypot(fitted_error, self.unchecked)
 
     def node_error(self, influence: Floats, enough: float) -> float:
-        def error() -> float:
+        def error(share: float) -> float:
             away = influence - (influence @ self.nodes.weights)[:, None]
             changes = self.for_nodes.residuals(influence) + away * self.residuals
-            return math.hypot(_jackknife(changes * self.nodes.weights), self.unchecked / 3)
+            return math.hypot(share * _jackknife(changes * self.nodes.weights), self.unchecked / 3)
 
-        if (close := error()) < enough:
+        # A close fit to many points misses each left-out point by far more than it misses the sum.
+        if (close := error(0.65 if len(self.points) > 100 else 1)) < enough:
             return close
-        before, self.for_nodes = self.nodes, self.regression.rougher()
+        before, self.for_nodes = self.nodes, self.regression.rougher(adapted=False)
         self.nodes = self._nodes(self.cloud)
-        if (rough := error()) > close:
+        if (rough := error(1)) > close:
             self.nodes, self.for_nodes = before, self.regression
         return min(close, rough)
 
@@ -206,7 +212,9 @@ def integrate_by_stand_in(
 ) -> tuple[Integral | None, Proposal]:
     """No integral if sampling would do better. The proposal is adapted in any case."""
     design, d = _Design(target), len(target.logarithmic)
-    most = min(_MOST_POINTS, costs.GRID / target.cost)
+    most = min(
+        _MOST_POINTS * (1 + (target.cost > costs.COSTLY and d > 8)), costs.GRID / target.cost
+    )
     can_sample = target.cost < costs.UNSAMPLED and not target.approximate
     if (d > 2 or target.approximate) and target.slack > 1:
         tolerance, spare = 0.95 * target.slack * tolerance, 0.7 * target.slack * spare
@@ -220,7 +228,7 @@ def integrate_by_stand_in(
             rule = _Rule(design, proposal, (turn < 2) + (d > 2 and turn != 1), seed)
             if judged := (turn > 0 or target.regular) and (rule.error < tolerance or last):
                 rule.judge(modes, tolerance)
-        proposal, shortfall = rule.proposal, rule.error / ((0.65 if d > 2 else 0.9) * tolerance)
+        proposal, shortfall = rule.proposal, rule.error / ((0.7 if d > 2 else 0.9) * tolerance)
         # Errors fall about as fast as the square of the points grows.
         reach = 1 if last else (most / design.count) ** 2
         if can_sample and shortfall > reach and (turn > 1 or last):

@@ -5,7 +5,7 @@ import numpy as np
 from partialpool.integrate.target import Nodes
 from partialpool.numerics.arrays import Floats, Ints
 
-_MOST, _STEPS = 200, 150
+_MOST, _STEPS = 300, 150
 _MARGIN = 8
 _CANDIDATES = 3000
 _SUM = 3.0  # weight of the row that asks the weights to sum to one

@@ -17,7 +17,7 @@ from partialpool.request import Request
 from partialpool.spec.priors import Priors, default, known
 from partialpool.terms.defaults import CountDefaults, Level, column_steps, scale_prior
 from partialpool.terms.fixed import CountCoefficients
-from partialpool.terms.groups import Centring, Covariance, covariances
+from partialpool.terms.groups import Centring, Covariance, covariances, with_inner_blur
 from partialpool.terms.rough_fit import own_estimates
 from partialpool.terms.space import Scale
 
@@ -57,12 +57,17 @@ class CountModel:
         level = Level.of(data, likelihood)
         coefficients = CountCoefficients(data, request.priors, level, defaults)
         usual = scale_prior(coefficients.defaults.unit, on_link=True)
-        centrings, blocks = [Centring.of(data, f) for f in range(len(data.factors))], []
-        for f, (factor, centring) in enumerate(zip(data.factors, centrings, strict=True)):
+        centrings, guesses, blocks = (
+            [Centring.of(data, f) for f in range(len(data.factors))],
+            [],
+            [],
+        )
+        for f, centring in enumerate(centrings):
             guess, blur = _guess_sd(*totals(data, f), level)
-            guesses = [(guess / spread, blur / spread) for spread in centring.spreads]
-            steps = column_steps(data, factor.effects.columns)
-            blocks.append(covariances(data, f, centring, request.priors, usual, steps, guesses))
+            guesses.append([(guess / spread, blur / spread) for spread in centring.spreads])
+        for f, own in enumerate(with_inner_blur(data, guesses)):
+            steps = column_steps(data, data.factors[f].effects.columns)
+            blocks.append(covariances(data, f, centrings[f], request.priors, usual, steps, own))
         terms = [
             Term(f, t, likelihood.value, "response") if c.name == INTERCEPT else Term(f, t, c.name)
             for f, factor in enumerate(data.factors)

@@ -98,7 +98,7 @@ class IterativeSolver(WeightedSolver):
             error = 2.5 * tilts.std(axis=1, ddof=1).max(initial=0) / 2 / math.sqrt(len(centre))
             if not error > aim or len(centre) >= _MOST_PROBES:
                 return float(error)
-            self._draw_probes(int(min(1.5 * len(centre) * (error / aim) ** 2, _MOST_PROBES)))
+            self._draw_probes(int(min(1.2 * len(centre) * (error / aim) ** 2, _MOST_PROBES)))
 
     def anchor(self, at: Precision, z: Floats, weights: Floats, aim: float) -> float:
         """Samples until every effect's interval is within the `aim`, in SDs. Gives that error.

@@ -3,9 +3,11 @@
 Its value is a root L of the covariance of the effects on centred predictors.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
+from typing import TypeAlias
 
 import numpy as np
 from scipy.special import betaln
@@ -17,6 +19,8 @@ from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Floats
 from partialpool.spec.priors import Prior, Priors, default
 from partialpool.terms.space import Guided, Parameter, Scale
+
+Guesses: TypeAlias = list[tuple[float, float]]  # for each SD of a factor: its guess and its blur
 
 CENTRED = "with predictors centred"
 _ETA = 2.0
@@ -225,6 +229,20 @@ def block_names(factor: Factor, block: slice) -> tuple[list[str], list[str]]:
     ]
 
 
+def with_inner_blur(data: Reduced, guesses: list[Guesses]) -> list[Guesses]:
+    """A group's own estimate is also blurred by the effects of the groups within it."""
+    found = []
+    for f, (factor, own) in enumerate(zip(data.factors, guesses, strict=True)):
+        blurs = {c.name: blur for c, (_, blur) in zip(factor.effects.columns, own, strict=True)}
+        for inner, theirs in zip(data.factors, guesses, strict=True):
+            for column, pair in zip(inner.effects.columns, theirs, strict=True):
+                if f in inner.enclosing and len(inner) > len(factor) and column.name in blurs:
+                    blur = math.hypot(*pair) * math.sqrt(len(factor) / len(inner))
+                    blurs[column.name] = max(blurs[column.name], blur)
+        found.append([(guess, blur) for (guess, _), blur in zip(own, blurs.values(), strict=True)])
+    return found
+
+
 def covariances(
     data: Reduced,
     f: int,
@@ -232,11 +250,11 @@ def covariances(
     priors: Priors,
     usual: Prior,
     steps: Floats,
-    guesses: Sequence[tuple[float, float]],
+    guesses: Guesses,
 ) -> list[Covariance]:
     """A factor's blocks. `usual` is the default prior on an intercept's SD; its scale comes last.
 
-    A slope's is divided by its column's step. `guesses` holds each SD's guess and blur.
+    A slope's is divided by its column's step.
     """
     factor, blocks = data.factors[f], []
     for block in factor.effects.blocks:

@@ -30,7 +30,7 @@ from partialpool.request import Request
 from partialpool.solvers.base import Solution, as_lanes
 from partialpool.spec.priors import Prior, Priors, default
 from partialpool.terms.defaults import scale_prior
-from partialpool.terms.groups import covariances, factor_root
+from partialpool.terms.groups import covariances, factor_root, with_inner_blur
 from partialpool.terms.space import Parameter, Scale, Space
 
 _TINY = 1e-100  # stands for an SD of zero, so that shrinkage has its limit there
@@ -70,10 +70,11 @@ class NormalModel(Family):
         sigma = self.noise.guess if self.noise else 1.0
         if not prepared.spread:  # every response is the same, and sigma is known
             usual = scale_prior(sigma)
+        guesses = with_inner_blur(
+            data, [prepared.guess_sds(f, sigma) for f in range(len(data.factors))]
+        )
         self.blocks = [
-            covariances(
-                data, f, centring, given, usual, centring.spreads, prepared.guess_sds(f, sigma)
-            )
+            covariances(data, f, centring, given, usual, centring.spreads, guesses[f])
             for f, centring in enumerate(prepared.centrings)
         ]
         self.space = Space(
@@ -108,6 +109,7 @@ class NormalModel(Family):
             self.solver.cost,
             self.solver.batch if self.prepared.nested else 1024,
         )
+        self.node_values = 0 if self.prepared.nested else int(2 * self.cost / costs.VALUE)
         costly = not self.prepared.nested and self.cost > 10 * costs.COSTLY
         self.draw_nodes = (self.simulates or costly) * int(
             np.clip(costs.DRAWS / 5 / self.cost, *costs.DRAW_NODES)

@@ -46,7 +46,7 @@ class Iterated:
             self.kept.clear()
             return each(self.precision, nodes)
 
-        moved, z = self.core.probe_error(around, aim / 2), self.slots(self.z, centre)
+        moved, z = self.core.probe_error(around, 0.9 * aim), self.slots(self.z, centre)
         return max(moved, self.core.anchor(self.precision(centre), z, self.weights, aim))
 
     def solve(self, roots: list[Floats]) -> "IteratedSolution":

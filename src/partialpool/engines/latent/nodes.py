@@ -156,7 +156,7 @@ class Nodes:
         def node(k: int) -> Precision:
             return solver.precision(self.system.rows_at(theta[k : k + 1])[0], weights[k])
 
-        moved = solver.probe_error(lambda: each(node, range(len(theta))), aim / 2)
+        moved = solver.probe_error(lambda: each(node, range(len(theta))), 0.9 * aim)
         z = self.system.rows_at(theta[:1])[0]
         error = max(moved, solver.anchor(node(0), z, weights[0], aim))
         self.noisy = error > aim
