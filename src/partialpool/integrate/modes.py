@@ -118,7 +118,9 @@ def find_modes(target: Target) -> list[Mode]:
     modes: list[Mode] = []
     starts = list(target.starts) if len(target.logarithmic) else []
     costly = target.approximate or target.cost > costs.UNSAMPLED
-    rough = (0.2, 0.6) if costly else (0.01, 0.1)  # the gain and the spacing
+    rough = (
+        (max(0.2, len(target.logarithmic) / 2 - 1), 0.6) if costly else (0.01, 0.1)
+    )  # the gain and the spacing
     while starts:
         start = starts.pop(0)
         if any(mode.holds(start) for mode in modes):

@@ -195,7 +195,7 @@ class _Rule:
             density, log_value, own = self.grid.density, self.grid.log_value, self.grid.error
             nodes = self.nodes
         else:
-            left = math.sqrt(max(tolerance**2 - self.error**2, self.error**2))
+            left = math.sqrt(max(tolerance**2 - self.error**2, self.error**2 / 4))
             density, own = self.sampler.sample(left)
             log_value = density.log_value
             if sampled:
@@ -219,6 +219,8 @@ def integrate_by_stand_in(
     if (d > 2 or target.approximate) and target.slack > 1:
         tolerance, spare = 0.95 * target.slack * tolerance, 0.7 * target.slack * spare
         target = replace(target, slack=1)
+    # The polynomial is sampled with what it leaves of the tolerance, which beside costly points is quick.
+    share = 0.9 if d <= 2 or target.cost > costs.UNSAMPLED else 0.7
     design.extend(proposal, 5 * d + d * d // 2, with_tails=True)
     for turn in count():
         last = 1.5 * design.count > most
@@ -228,7 +230,7 @@ def integrate_by_stand_in(
             rule = _Rule(design, proposal, (turn < 2) + (d > 2 and turn != 1), seed)
             if judged := (turn > 0 or target.regular) and (rule.error < tolerance or last):
                 rule.judge(modes, tolerance)
-        proposal, shortfall = rule.proposal, rule.error / ((0.7 if d > 2 else 0.9) * tolerance)
+        proposal, shortfall = rule.proposal, rule.error / (share * tolerance)
         # Errors fall about as fast as the square of the points grows.
         reach = 1 if last else (most / design.count) ** 2
         if can_sample and shortfall > reach and (turn > 1 or last):

@@ -10,24 +10,27 @@ _MOST_STEPS = 2_000
 
 
 def conjugate_gradients(
-    times: Callable[[Floats], Floats], right: Floats, share: float
+    times: Callable[[Floats], Floats], right: Floats, share: float, totals: Floats | float = np.inf
 ) -> tuple[Floats, Floats, Floats]:
     """Until each column's squared residual is that `share` of its first; NaN if it never is.
+
+    Where b' A^-1 b is to be taken from some `totals`, it must also be that share of what is left.
 
     Gives the solutions (n, S), their residuals, and the steps' lengths and turns (2, steps, S).
     """
     found, residual, direction = np.zeros_like(right), right.copy(), right.copy()
     squares = np.einsum("ns,ns->s", residual, residual)
-    goal, steps = share * squares, []
+    first, left, steps = squares, totals + 0 * squares, []
     for _ in range(_MOST_STEPS):
         image = times(direction)
         curvature = np.einsum("ns,ns->s", direction, image)
-        length = np.divide(squares, curvature, out=np.ones(len(goal)), where=squares > 0)
+        length = np.divide(squares, curvature, out=np.ones(len(first)), where=squares > 0)
         found += length * direction
+        left -= length * squares
         residual -= length * image
         before, squares = squares, np.einsum("ns,ns->s", residual, residual)
         steps.append((length, squares / (before + 1e-300)))
-        if not (squares > goal).any():
+        if not (squares > share * np.clip(left, 1e-12 * first, first)).any():
             break
         direction *= steps[-1][1]
         direction += residual

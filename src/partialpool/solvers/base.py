@@ -24,6 +24,19 @@ class Reply:
     variance: Floats  # (K, M)
     local: dict[int, Floats]  # by factor: the variance of its part, given the effects above it
 
+    def split(self, queries: Sequence[Linear]) -> list["Reply"]:
+        """From the reply to all of them together."""
+        ends = np.cumsum([len(query) for query in queries])
+        parts = [slice(end - len(query), end) for query, end in zip(queries, ends, strict=True)]
+        return [
+            Reply(
+                self.loadings[..., s],
+                self.variance[:, s],
+                {f: v[:, s] for f, v in self.local.items()},
+            )
+            for s in parts
+        ]
+
 
 class Solution(Protocol):
     gram: Floats  # (p + 1, p + 1, K)
@@ -65,6 +78,13 @@ class Memory:
             if len(self.results) < self.room:
                 self.results |= found
         return tuple(np.array(part) for part in zip(*(found[key] for key in keys), strict=True))
+
+
+def runs(roots: list[Floats]) -> tuple[Ints, Ints]:
+    """Where each run of equal nodes begins, and each node's run."""
+    nodes = np.hstack([root.reshape(len(root), -1) for root in roots])
+    begins = np.append(True, np.diff(nodes, axis=0).any(axis=1))
+    return np.flatnonzero(begins), np.cumsum(begins) - 1
 
 
 def as_lanes(root: Floats) -> Floats:

@@ -15,7 +15,7 @@ from partialpool.numerics import costs, lanes, lapack
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.compiled import kernel
 from partialpool.numerics.work import chunks, each, one_blas_thread
-from partialpool.solvers.base import Memory, Reply, as_lanes, conditional_effect, draw_effects
+from partialpool.solvers.base import Memory, Reply, as_lanes, conditional_effect, draw_effects, runs
 
 
 class _Rows(NamedTuple):
@@ -243,20 +243,14 @@ class CrossedSolution:
             solver.in_batches(self.roots, batch)
         else:
             loadings[..., :-1] = query.x.T
-        ends, loadings = np.cumsum([len(one) for one in queries]), loadings.transpose(2, 0, 1)
-        parts = [slice(end - len(one), end) for one, end in zip(queries, ends, strict=True)]
-        return [
-            Reply(loadings[..., s], variance[:, s], {f: v[:, s] for f, v in local.items()})
-            for s in parts
-        ]
+        return Reply(loadings.transpose(2, 0, 1), variance, local).split(queries)
 
     def draw(
         self, weights: Floats, sigma: Floats, wanted: list[Ints], rng: np.random.Generator
     ) -> list[Floats]:
         solver, leaf, n = self.solver, self.solver.leaf, self.solver.n
-        nodes = np.hstack([root.reshape(len(root), -1) for root in self.roots])
-        firsts = np.flatnonzero(np.append(True, np.diff(nodes, axis=0).any(axis=1)))
-        ends = np.append(firsts[1:], len(nodes))
+        firsts = runs(self.roots)[0]
+        ends = np.append(firsts[1:], len(sigma))
         dense = sigma[:, None] * rng.standard_normal((len(sigma), n))
 
         def batch(part: slice, lower: Floats, _: Floats) -> None:

@@ -70,7 +70,7 @@ class IterativeSolver(WeightedSolver):
         )
         self.small, border = self.effects - self.inner, self.unknowns - self.inner
         self.entries = len(self.structure.keys) + self.effects * border
-        self.cost = 1.2e-8 * (len(self.structure.keys) + 2 * self.effects) * (border + 8)
+        self.cost = 5e-9 * (len(self.structure.keys) + 2 * self.effects) * (border + 8)
         self._draw_probes(_FEWEST_PROBES)
         self._keep(np.zeros((self.inner, 0), np.float32))
 
@@ -121,7 +121,7 @@ class IterativeSolver(WeightedSolver):
             return np.asarray(found - scores[:n] - exact @ (sums.T @ found), np.float32)
 
         blocks: list[np.ndarray] = []
-        wanted = 1 if math.isinf(aim) else 4
+        wanted = 1 if math.isinf(aim) else 4 + 2 * (len(at.border) // 4)  # about ten nodes' work
         most = int(min(_MOST_SAMPLES, _MOST_NUMBERS / n) // _BLOCK)
         # The k largest shares must all hold at once, each within its own normal bound.
         cover, known = -ndtri(0.025 / np.arange(1, n + 1)), 1 + (exact**2).sum(axis=1)

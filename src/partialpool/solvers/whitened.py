@@ -16,9 +16,26 @@ from scipy import sparse
 from partialpool.data.labels import rank_integers
 from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Floats, Ints, sum_by
+from partialpool.numerics.compiled import kernel
 from partialpool.numerics.krylov import conjugate_gradients, log_forms
 
-_SMOOTH, ROUGH = 1e-11, 1e-7  # shares of the squared residual: for a density, and for a draw
+ROUGH = 1e-7  # the share of the squared residual that a draw may leave
+
+
+@kernel
+def _subtract_square(starts: Ints, places: Ints, values: Floats, v: Floats, out: Floats) -> None:
+    """out -= B' B v, in one pass over the sparse rows of B."""
+    image = np.empty(v.shape[1])
+    for row in range(len(starts) - 1):
+        image[:] = 0.0
+        for i in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
+            place, value = np.uint64(places[i]), values[i]
+            for s in range(len(image)):
+                image[s] += value * v[place, s]
+        for i in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
+            place, value = np.uint64(places[i]), values[i]
+            for s in range(len(image)):
+                out[place, s] -= value * image[s]
 
 
 class Structure:
@@ -30,6 +47,9 @@ class Structure:
     def __init__(self, columns: Ints, widths: list[int], groups: list[int], inner: int) -> None:
         sizes = np.multiply(widths, groups)
         self.columns, self.groups, self.inner = columns, groups, inner
+        self.smooth = min(
+            1e-3 / len(columns), 1e-8
+        )  # what a density may leave of a squared residual
         self.leaves, self.effects = int(sizes[0]), int(sizes.sum())
         self.slots = [slice(b - q, b) for q, b in zip(widths, accumulate(widths), strict=True)]
         self.spans = [slice(b - n, b) for n, b in zip(sizes, accumulate(sizes), strict=True)]
@@ -90,7 +110,11 @@ class Whitening:
 
 
 def solve_inner(
-    structure: Structure, upper: Floats, right: Floats, share: float
+    structure: Structure,
+    upper: Floats,
+    right: Floats,
+    share: float,
+    totals: Floats | float = np.inf,
 ) -> tuple[Floats, Floats, Floats]:
     """For the effects within the border (inner, S); with the residuals and steps of the iteration."""
     leaves, rest = structure.leaves, structure.inner - structure.leaves
@@ -102,12 +126,18 @@ def solve_inner(
         return sparse.csr_array(entries, shape=(last - first, rest))
 
     def times(v: Floats) -> Floats:
-        image = v - coupling.T @ (coupling @ v)
+        if v.shape[1] < 4:
+            image = v - coupling.T @ (coupling @ v)
+        else:
+            _subtract_square(coupling.indptr, coupling.indices, coupling.data, v, image := v.copy())
         return np.asarray(image + others @ v + others.T @ v if others.nnz else image)
 
     coupling, others = rows(0, leaves), rows(leaves, structure.inner)
     found, residual, steps = conjugate_gradients(
-        times, right[leaves:] - coupling.T @ right[:leaves], share
+        times,
+        right[leaves:] - coupling.T @ right[:leaves],
+        share,
+        totals - np.einsum("ns,ns->s", right[:leaves], right[:leaves]),
     )
     return np.vstack([right[:leaves] - coupling @ found, found]), residual, steps
 
@@ -152,18 +182,29 @@ class Precision:
         border[small:, small:] = x.T @ x_weighted
 
         right = np.hstack([columns[:n], np.pad(probes, [(structure.leaves, 0), (0, 0)])])
-        found, residual, steps = solve_inner(structure, upper, right, _SMOOTH)
+        found, residual, steps = solve_inner(
+            structure,
+            upper,
+            right,
+            structure.smooth,
+            np.append(border.diagonal(), np.full(probes.shape[1], np.inf)),
+        )
         found = found[:, :size]
         # With the residual's term, the error is of the second order.
         border -= columns[:n].T @ found + found[structure.leaves :].T @ residual[:, :size]
         shifts = np.vstack([-found, np.eye(small, size)])
-        each_probe = logs + len(probes) * log_forms(steps[..., size:])
+        # The probes' error in the trace is known, and is most of that in the log determinant.
+        coupling = upper[: structure.starts[structure.leaves]]
+        excess = len(probes) * (1 / steps[0, 0, size:] - 1) + np.einsum("e,e->", coupling, coupling)
+        each_probe = logs + len(probes) * log_forms(steps[..., size:]) - excess
         return cls(whitening, upper, shifts, (border + border.T) / 2, each_probe)
 
-    def given_border(self, scores: Floats, share: float = _SMOOTH) -> Floats:
+    def given_border(self, scores: Floats, share: float | None = None) -> Floats:
         """The covariance of whitened effects given the border, times scores (effects, S)."""
         structure = self.whitening.structure
-        found = solve_inner(structure, self.upper, scores[: structure.inner], share)[0]
+        found = solve_inner(
+            structure, self.upper, scores[: structure.inner], share or structure.smooth
+        )[0]
         return np.pad(found, [(0, structure.effects - structure.inner), (0, 0)])
 
     def random_scores(self, z: Floats, weights: Floats, noise: Floats) -> Floats:

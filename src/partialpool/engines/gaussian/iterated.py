@@ -5,16 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.work import each
-from partialpool.solvers.base import Reply
+from partialpool.solvers.base import Memory, Reply, runs
 from partialpool.solvers.iterative import IterativeSolver
 from partialpool.solvers.whitened import Precision
 
-_KEPT_NUMBERS = 4e7  # in the latest nodes, which are those that the tables use
+_KEPT_NUMBERS = 6e7  # in the latest nodes, which are those that the tables use
 
 
 class Iterated:
@@ -24,6 +23,7 @@ class Iterated:
         self.core = IterativeSolver(dict(enumerate(data.factors)), data.linear.codes, columns, seed)
         self.z, self.weights = z, np.ones(columns.shape[1])
         self.cost = self.core.cost + 3e-8 * columns.size
+        self.memory = Memory(True)
         self.kept: dict[bytes, Precision] = {}
 
     def slots(self, z: Sequence[Floats], roots: Sequence[Floats]) -> Floats:
@@ -43,7 +43,7 @@ class Iterated:
         centre, *_ = nodes = list(zip(*roots, strict=True))
 
         def around() -> list[Precision]:
-            self.kept.clear()
+            self.kept, self.memory = {}, Memory(True)
             return each(self.precision, nodes)
 
         moved, z = self.core.probe_error(around, 0.9 * aim), self.slots(self.z, centre)
@@ -54,9 +54,17 @@ class Iterated:
             precision = self.precision(own)
             return lanes.cholesky(precision.border), precision.log_determinants.mean()
 
-        example, kind = distinct([row for root in roots for row in root.reshape(len(root), -1).T])
+        example, kind = runs(roots)
         nodes = list(zip(*(root[example] for root in roots), strict=True))
-        lower, logs = map(np.array, zip(*each(node, nodes), strict=True))
+        lower, logs = self.memory.recall(
+            np.hstack([root[example].reshape(len(example), -1).round(90) for root in roots]),
+            lambda some: tuple(
+                map(
+                    np.array,
+                    zip(*each(node, [nodes[k] for k in np.arange(len(nodes))[some]]), strict=True),
+                )
+            ),
+        )
         n = self.core.small
         logs += 2 * np.log(np.einsum("kaa->ka", lower)[:, :n]).sum(axis=1)
         gram = lower[:, n:, n:] @ lower[:, n:, n:].swapaxes(1, 2)
@@ -73,7 +81,7 @@ class IteratedSolution:
     log_determinant: Floats
 
     def reply(self, queries: Sequence[Linear]) -> list[Reply]:
-        return [self._reply(query) for query in queries]
+        return self._reply(Linear.concatenate(queries)).split(queries)
 
     def _reply(self, query: Linear) -> Reply:
         core, n = self.solver.core, self.solver.core.small
@@ -93,7 +101,8 @@ class IteratedSolution:
             variance = np.einsum("mq,mq->m", white, within) + np.einsum("mt,mt->m", small, small)
             return (loadings[:, n:] - small @ self.lower[k, n:, :n].T).T, variance, white.T**2
 
-        found = zip(*each(node, range(len(self.nodes))), strict=True)
+        # The latest first, while they are still kept.
+        found = zip(*each(node, range(len(self.nodes))[::-1])[::-1], strict=True)
         loadings, variance, squares = (np.array(part)[self.kind] for part in found)
         local = zip(core.order, core.structure.slots, strict=True)
         return Reply(

@@ -186,7 +186,7 @@ class Sampler:
                 continue
             longer = length * 2 ** math.ceil(math.log2(np.clip(short, 2, 4)))
             if length >= 4 * _BLOCK:
-                longer = _BLOCK * math.ceil(length / _BLOCK * np.clip(short**1.8, 1.25, 4))
+                longer = _BLOCK * math.ceil(length / _BLOCK * np.clip(short**1.8, 1.25, 2.5))
             longer = longer if self.affords(longer, self.target.cost) else 2 * length
             length, expected = longer, min(error, 1) * length / longer
 
