@@ -170,3 +170,20 @@ def test_past_the_tolerance_a_plain_install_says_so(monkeypatch):
     with pytest.warns(pp.AccuracyWarning):
         fit = pp.fit(f"{formula} + (1 | h)", data.with_columns(h=pl.int_range(pl.len()) % 9))
     assert noted(fit, "NOT ACCURATE")
+
+
+@pytest.mark.parametrize("formula", ["x + (x | a)", "x + (1 | a) + (1 | b)", "(1 | c/a)"])
+def test_among_many_groups_loo_holds_the_other_sites(formula, monkeypatch):
+    rng = np.random.default_rng(3)
+    a, b, x = np.arange(240) // 4, rng.integers(9, size=240), rng.normal(size=240)
+    y = rng.binomial(1, expit(rng.normal(0, 1.5, 60)[a] + x))
+    data = {"y": y, "x": x, "a": a, "b": b, "c": a // 5}
+    model = pp.fit(f"y ~ {formula}", data, family="binomial")._result.model
+    if not hasattr(model, "nodes"):
+        model = build(make_request(f"y ~ {formula}", family="binomial"), model.data)
+    factor = [len(own) for own in model.data.factors].index(60)
+    theta, groups = model.space.values(model.starts()), np.arange(60)
+    held = model.log_likelihood_without(theta, factor, groups)
+    assert model.nodes.left_out(factor)
+    monkeypatch.setattr(model.nodes, "left_out", lambda _: None)
+    assert held == pytest.approx(model.log_likelihood_without(theta, factor, groups), abs=0.02)

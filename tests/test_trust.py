@@ -222,3 +222,18 @@ def test_a_planted_fault_is_found(name):
 def test_sound_data_rarely_raise_an_alarm():
     raised = sum(check_power.alarms(name, 4) for name in check_power.SOUND)
     assert raised <= stats.binom.isf(0.01, 4 * len(check_power.SOUND), check_power.MOST_ALARMS)
+
+
+@pytest.mark.parametrize("groups", ["(x | a) + (1 | b)", "(1 | c/a)", "(1 | a) + (x | b)"])
+def test_one_solve_leaves_out_every_group_as_a_solver_for_each_does(groups):
+    rng = np.random.default_rng(2)
+    a, b, x = rng.integers(40, size=300), rng.integers(25, size=300), rng.normal(size=300)
+    y = rng.normal(rng.normal(size=40)[a] + rng.normal(size=25)[b] + x)
+    data = {"y": y, "x": x, "a": a, "b": b, "c": a // 4}
+    result = pp.fit(f"y ~ x + {groups}", data, priors={"x": "normal(2, 0.1)"})._result
+    model, theta = result.model, result.posterior.theta(result.posterior.integral.nodes.points[:3])
+    factor, some = [len(own) for own in model.data.factors].index(40), np.array([0, 17, 39])
+    fast = model.log_likelihood_without(theta, factor, some)
+    assert model.left_out[factor]
+    model.left_out[factor] = None
+    assert fast == pytest.approx(model.log_likelihood_without(theta, factor, some), abs=1e-7)

@@ -51,7 +51,7 @@ def group_checks(
         result = result.exact
     if result.posterior.accuracy.draws and (model.request.effects_df or not model.has_curves):
         return  # draws are scored only against a normal population
-    scores, each = zip(*(group_scores(result, term) for term in terms), strict=True)
+    scores, each = group_scores(result, terms)
     shown |= {
         f"{term.name}|{factor.name}": values for term, values in zip(terms, scores, strict=True)
     }
@@ -74,7 +74,7 @@ def group_checks(
     )
     usable = _nearly_normal(model, f)
     if usable.sum() >= _FEWEST_GROUPS and not model.request.effects_df:
-        excess, tails = heaviness(np.array(scores)[:, usable])
+        excess, tails = heaviness(scores[:, usable])
         sentence = (
             f"The groups of {quoted(factor.name)} have heavier tails than the population assumed, so those that really "
             f"differ are pulled too far in. Try effects='student_t(4)'{model.heavier_family}."

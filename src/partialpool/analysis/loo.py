@@ -55,9 +55,7 @@ class _LeftOut(Model):
 def surprise(model: Family, factor: int, theta: Floats, weights: Floats, groups: Ints) -> Floats:
     """(M,): the chance of a group as far out on any of its terms, under `weights` (K, M)."""
     terms = [t for t in model.terms if t.factor == factor and t.quantity != "sigma"]
-    below = np.array(
-        [(weights * ndtr(effect_scores(model, theta, t, groups))).sum(axis=0) for t in terms]
-    )
+    below = (weights * ndtr(effect_scores(model, theta, terms, groups))).sum(axis=1)
     return np.asarray(np.clip(2 * len(terms) * np.minimum(below, 1 - below).min(axis=0), 0, 1))
 
 
@@ -101,8 +99,7 @@ def _refitted(model: Family, posterior: Posterior, factor: int, group: int) -> t
 def loo_cost(result: Result, factor: int) -> float:
     """Rough seconds, without refits."""
     model = result.model
-    each_alone = len(model.data.factors) > 1 or model.draw_nodes
-    per_node = model.cost * (len(model.data.factors[factor]) if each_alone else 10)
+    per_node = model.leaving_cost(factor)
     return (per_node + 1e-6 * model.inner_nodes * len(model.data.factors[factor])) * len(
         _nodes(result.posterior)
     )
@@ -121,10 +118,9 @@ def loo_table(result: Result, factor: int) -> pl.DataFrame:
             f"{quoted(own.name)} has too {'few' if len(own) < 2 else 'many'} groups to leave out each in turn. Use check()."
         )
     full = model.log_likelihood(posterior.theta(nodes.points))
-    parts = [
-        np.arange(part.start, part.stop)
-        for part in chunks(len(own), 2 * CHUNK / (len(nodes) * model.ask_size))
-    ]
+    room = 64 if len(model.data.factors) > 1 or model.iterative else 2  # each part solves anew
+    size = room * CHUNK / (len(nodes) * model.ask_size)
+    parts = [np.arange(part.start, part.stop) for part in chunks(len(own), size)]
     found = np.hstack(
         each(lambda groups: _reweighted(model, posterior, factor, groups, full), parts)
     )

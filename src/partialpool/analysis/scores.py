@@ -5,6 +5,7 @@ over the root of the share of its variance that the data removed, is for normal 
 leave-one-out residual. Few counts may remove none by chance, so the share is at least that expected.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from scipy.special import ndtr, ndtri
 from partialpool.analysis.asking import all_draws, shared_points
 from partialpool.analysis.overview import term_table
 from partialpool.inference.result import Result
-from partialpool.model.base import Family, Term
+from partialpool.model.base import Answer, Family, Term
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.distributions import Conditional
 from partialpool.numerics.work import CHUNK, chunks
@@ -31,9 +32,15 @@ def _as_score(value: Conditional, population: Conditional) -> tuple[Floats, Floa
     return middle, (high - low) ** 2 / 4
 
 
-def effect_scores(model: Family, theta: Floats, term: Term, groups: Ints) -> Floats:
-    """(K, M), at each node."""
-    own, new = model.given(theta)([model.ask_effect(term, groups, new) for new in (False, True)])
+def effect_scores(model: Family, theta: Floats, terms: Sequence[Term], groups: Ints) -> Floats:
+    """(terms, K, M), at each node."""
+    asks = [model.ask_effect(term, groups, new) for term in terms for new in (False, True)]
+    answers = model.given(theta)(asks)
+    limits = [model.score_limit(theta, term, groups) for term in terms]
+    return np.array(list(map(_scores, answers[::2], answers[1::2], limits)))
+
+
+def _scores(own: Answer, new: Answer, limit: Floats | float) -> Floats:
     with np.errstate(all="ignore"):
         centre, variance = _as_score(own.conditional, new.conditional)
         left = np.minimum(own.conditional.cumulants()[1] / new.conditional.cumulants()[1], 1)
@@ -42,7 +49,6 @@ def effect_scores(model: Family, theta: Floats, term: Term, groups: Ints) -> Flo
         expected = 0 if own.shrinkage is None else 1 - own.shrinkage
         removed = np.fmax(np.fmax(1 - variance / empty_variance, expected), (1 - left) / 2)
         scores: Floats = (centre - left * empty_centre) / np.sqrt(np.maximum(removed, 1e-12))
-    limit = model.score_limit(theta, term, groups)
     return np.asarray(np.clip(np.nan_to_num(scores), -limit, limit))
 
 
@@ -59,15 +65,15 @@ def _sampled_scores(result: Result, term: Term) -> Floats:
     return np.asarray(standard.mean(axis=0) / np.sqrt(removed))
 
 
-def group_scores(result: Result, term: Term) -> tuple[Floats, Floats]:
-    """Each group's score, averaged over the posterior, and its two-sided chance."""
-    model, posterior, groups = result.model, result.posterior, np.arange(result.model.groups(term))
+def group_scores(result: Result, terms: Sequence[Term]) -> tuple[Floats, Floats]:
+    """(terms, J): each group's score, averaged over the posterior, and its two-sided chance."""
+    model, posterior = result.model, result.posterior
     if posterior.accuracy.draws:
-        scores = _sampled_scores(result, term)
+        scores = np.array([_sampled_scores(result, term) for term in terms])
         return scores, 2 * ndtr(-np.abs(scores))
-    nodes = posterior.table_nodes
+    nodes, groups = posterior.table_nodes, np.arange(model.groups(terms[0]))
     theta = posterior.theta(nodes.points[nodes.spaced(min(len(nodes), _NODES))])
     size = len(groups) if model.costly_asks else 2 * CHUNK / (len(theta) * model.ask_size)
-    each = [effect_scores(model, theta, term, groups[part]) for part in chunks(len(groups), size)]
-    below = np.concatenate([ndtr(part).mean(axis=0) for part in each])
-    return np.concatenate([part.mean(axis=0) for part in each]), 2 * np.minimum(below, 1 - below)
+    each = [effect_scores(model, theta, terms, groups[part]) for part in chunks(len(groups), size)]
+    below = np.hstack([ndtr(part).mean(axis=1) for part in each])
+    return np.hstack([part.mean(axis=1) for part in each]), 2 * np.minimum(below, 1 - below)

@@ -216,6 +216,10 @@ class Family(Model):
         """(K, M): that of the data without each of these groups in turn."""
         return self.log_likelihood(theta)[:, None] - self.group_marginals(theta, groups)
 
+    def leaving_cost(self, factor: int) -> float:
+        """Rough seconds for that, with all the groups, at one node."""
+        return self.cost * (len(self.data.factors[factor]) if len(self.data.factors) > 1 else 10)
+
     def group_marginals(self, theta: Floats, groups: Ints) -> Floats:
         """(K, M): the log likelihood of each group, where they are independent given theta."""
         raise NotImplementedError

@@ -53,18 +53,18 @@ def width_of(factor: Factor) -> int:
     return len(factor) * len(factor.effects.columns)
 
 
-def largest_chain(factors: dict[int, Factor]) -> list[int]:
-    """The largest factor and those that enclose it, which can be eliminated without fill."""
-    chain, outer = [], list(factors)
+def chain_from(factors: dict[int, Factor], first: int | None = None) -> list[int]:
+    """The largest factor, or the `first`, and those that enclose it: they are eliminated without fill."""
+    chain, outer = [], list(factors) if first is None else [first]
     while outer:
         chain.append(max(outer, key=lambda f: (width_of(factors[f]), f)))
         outer = [f for f in factors[chain[-1]].enclosing if f in factors]
     return chain
 
 
-def crossed_effects(factors: dict[int, Factor]) -> int:
+def crossed_effects(factors: dict[int, Factor], first: int | None = None) -> int:
     """How many an exact solver would have to factor densely."""
-    chain = largest_chain(factors)
+    chain = chain_from(factors, first)
     return sum(width_of(factor) for f, factor in factors.items() if f not in chain)
 
 

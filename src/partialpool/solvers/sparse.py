@@ -26,7 +26,7 @@ from partialpool.solvers.layout import (
     Pattern,
     Sums,
     WeightedSolver,
-    largest_chain,
+    chain_from,
     width_of,
 )
 
@@ -36,8 +36,10 @@ def _symmetric(upper: Floats) -> Floats:
 
 
 class SparseSolver(WeightedSolver):
-    def __init__(self, factors: dict[int, Factor], codes: Sequence[Ints], x: Floats) -> None:
-        chain = largest_chain(factors)
+    def __init__(
+        self, factors: dict[int, Factor], codes: Sequence[Ints], x: Floats, first: int | None = None
+    ) -> None:
+        chain = chain_from(factors, first)
         others = sorted(set(factors) - set(chain), key=lambda f: (-len(factors[f]), -f))
         super().__init__(factors, [*chain, *others], len(chain), len(x))
         self.pattern = self._analyse(
@@ -70,7 +72,10 @@ class SparseSolver(WeightedSolver):
             starts, entries % unknowns, columns, pairs, diagonal, border, x, sparse, dense
         )
 
-    def solve(self, z: Floats, weights: Floats, prior: Floats, plugged: bool) -> Gaussian:
+    def invert(
+        self, z: Floats, weights: Floats, prior: Floats, plugged: bool
+    ) -> tuple[Floats, Floats, Floats, Floats]:
+        """The factors, the covariance on the same pattern, the coefficients' and the log determinant."""
         pattern, p = self.pattern, len(prior)
         factors = np.zeros((len(z), self.entries))
         log_determinant = eliminate(pattern, z, weights, prior, factors)
@@ -89,6 +94,11 @@ class SparseSolver(WeightedSolver):
             )
             block[:, :, n:] = 0
         select_inverse(pattern, factors, covariance)
+        return factors, covariance, shared, log_determinant
+
+    def solve(self, z: Floats, weights: Floats, prior: Floats, plugged: bool) -> Gaussian:
+        factors, covariance, shared, log_determinant = self.invert(z, weights, prior, plugged)
+        pattern = self.pattern
         cliques = pattern.x @ np.pad(shared * (not plugged), [(0, 0), (0, 0), (z.shape[2], 0)])
         variances = row_variances(pattern, covariance, z, cliques)
         return Gaussian(

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -28,10 +29,15 @@ from partialpool.numerics.distributions import Exact, Normal
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.request import Request
 from partialpool.solvers.base import Solution, as_lanes
+from partialpool.solvers.layout import crossed_effects
+from partialpool.solvers.leaves import membership
 from partialpool.spec.priors import Prior, Priors, default
 from partialpool.terms.defaults import scale_prior
 from partialpool.terms.groups import covariances, factor_root, with_inner_blur
 from partialpool.terms.space import Parameter, Scale, Space
+
+if TYPE_CHECKING:
+    from partialpool.solvers.left_out import LeftOut
 
 _TINY = 1e-100  # stands for an SD of zero, so that shrinkage has its limit there
 
@@ -90,6 +96,7 @@ class NormalModel(Family):
         ]
         self.tails = scale_tails(self.space, self.decay)
         self.check([[scale.parameters[0] for scale in scales] for scales in self.scales])
+        self.left_out: dict[int, LeftOut | None] = {}
         self.simulates = prepared.crossed_effects > costs.ITERATED
         self._choose_solver()
         self.costly_asks = not prepared.nested
@@ -211,6 +218,10 @@ class NormalModel(Family):
             ]
             logs = state.solution.log_determinant[:, None] - logs
             return self._value(lanes.cholesky(gram), logs, self.data.rows - rows, sigma) - constants
+        if left_out := self._left_out(factor):
+            found = partial(self._given_others, left_out, factor, groups)
+            parts = [theta[part] for part in chunks(len(theta), left_out.at_once)]
+            return self.log_likelihood(theta)[:, None] - np.vstack(each(found, parts)) - constants
         others, values = copy.copy(self), []
         log_sigma = np.log(self.space.split(theta)[-1]) if self.noise else 0
         for group in groups:
@@ -218,6 +229,39 @@ class NormalModel(Family):
             others._choose_solver()
             values.append(others.log_likelihood(theta))
         return np.asarray(np.transpose(values) + rows * log_sigma - constants)
+
+    def _left_out(self, factor: int) -> "LeftOut | None":
+        """Where that is faster than a solver for each group."""
+        from partialpool.solvers.left_out import LeftOut  # compiled, so only when needed
+
+        if factor not in self.left_out:
+            data, factors = self.data, dict(enumerate(self.data.factors))
+            found, each_alone = None, (self.cost + 1e-7 * len(data.y)) * len(factors[factor])
+            if crossed_effects(factors, factor) <= costs.MOST_LEFT_DENSE:
+                x = self.prepared.columns[:-1]
+                found = LeftOut(factors, data.linear.codes, x, factor, len(data.y))
+            self.left_out[factor] = found if found and found.cost < each_alone else None
+        return self.left_out[factor]
+
+    def leaving_cost(self, factor: int) -> float:
+        if len(self.blocks) > 1 and (left_out := self._left_out(factor)):
+            return left_out.cost
+        return super().leaving_cost(factor)
+
+    def _given_others(
+        self, left_out: "LeftOut", factor: int, groups: Ints, theta: Floats
+    ) -> Floats:
+        """(K, M): each group's log density given the other groups, without its constant."""
+        (sigma, roots), prepared = self._roots(theta), self.prepared
+        sigma, y, priors = sigma[:, None], prepared.columns[-1], prepared.prior_rows
+        z = {f: prepared.z[f].T @ (root * sigma[..., None]) for f, root in enumerate(roots)}
+        weights = np.ones(len(y)) / sigma**2
+        prior = priors[:, :-1].T @ priors[:, :-1], priors[:, -1] @ priors[:, :-1]
+        logs, etas = left_out(z, weights, weights * y, prior, groups)
+        squares = membership(self.data.linear.codes[factor])[groups] @ (weights * (y - etas) ** 2).T
+        return np.asarray(
+            logs - squares.T / 2 - self.data.factors[factor].rows[groups] * np.log(sigma)
+        )
 
     def given(self, theta: Floats) -> Given:
         return partial(self._answer, self._state(theta, _TINY))

@@ -65,7 +65,7 @@ def _integrate(
     logs: Floats,
     derivatives: Floats | None,
 ) -> tuple[Floats, Floats | None]:
-    """The log of the groups' integrals (K,); and its derivative in each row's eta (K, R)."""
+    """The log of the groups' integrals (K, groups); and its derivative in each row's eta (K, R)."""
     count = len(rho) * level.groups
     owners = (np.arange(len(rho))[:, None] * level.groups + level.codes).ravel()
     tilts = np.column_stack([sum_by(owners, terms.ravel(), count) for terms in series]) @ SERIES
@@ -74,8 +74,8 @@ def _integrate(
     masses = np.exp(tilted(tilts))
     totals = masses.sum(axis=1)
     # The series lacks its constant, which gives each row's excess a mean of 1.
-    squares = np.einsum("nkr,nkr,n->k", series[1:], series[1:], [1 / 12, 1 / 48])
-    value = np.log(totals).reshape(len(rho), -1).sum(axis=1) - squares
+    squares = np.einsum("nkr,nkr,n->kr", series[1:], series[1:], [1 / 12, 1 / 48])
+    value = (np.log(totals) - sum_by(owners, squares.ravel(), count)).reshape(len(rho), -1)
     if derivatives is None:
         return value, None
     masses /= totals[:, None]
@@ -97,13 +97,15 @@ def correct(
     at: Approximation,
     levels: Sequence[tuple[Level, Sums]],
     with_scores: bool,
-) -> tuple[Floats, Floats]:
-    """The change in the log evidence (K,), and `with_scores` its derivative in each row's eta (K, R).
+) -> tuple[Floats, Floats, list[Floats]]:
+    """The change in the log evidence (K,); `with_scores`, its derivative in each row's eta (K, R);
+    and by level, what its groups' own directions add (K, groups).
 
     The covariance times those derivatives is the change in the means, by Stein's lemma.
     """
     sds, hermites = np.sqrt(at.variances), at.hermites * (at.precision > 0)[:, None]
     change, scores = np.zeros(len(sds)), at.hermites[:, 0] / sds * (at.variances > 1e-100)
+    by_level = []
     for level, sums in levels:
         own = np.sqrt(solver.spreads(at, sums)[0])
         own[:, np.bincount(level.codes) == 1] = np.inf  # a lone row's site is exact already
@@ -118,9 +120,10 @@ def correct(
             value, own_scores = _integrate(
                 at, part, rho, series, close, logs, derivatives if with_scores else None
             )
-            change += sign * value
+            change += sign * value.sum(axis=1)
+            by_level += [value] * (sign > 0)
             scores = scores if own_scores is None else scores + sign * own_scores
-    return change, scores
+    return change, scores, by_level
 
 
 def _whitened(

@@ -60,6 +60,10 @@ class Latent(CountEngine, Approximate):
     def log_likelihood_without(self, theta: Floats, factor: int, groups: Ints) -> Floats:
         return self.nodes.log_evidence_without(theta, factor, groups)
 
+    def leaving_cost(self, factor: int) -> float:
+        left_out = self.nodes.left_out(factor)
+        return self.cost + left_out.cost if left_out else self.cost * len(self.data.factors[factor])
+
     def _nodes(self, theta: Floats) -> Node:
         return self.nodes.corrected(theta) if self.corrected else self.nodes.plain(theta)
 

@@ -21,8 +21,12 @@ from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.numerics.work import chunks, each, one_blas_thread
 from partialpool.solvers.iterative import IterativeSolver
-from partialpool.solvers.layout import Sums
+from partialpool.solvers.layout import Sums, crossed_effects
+from partialpool.solvers.leaves import membership
+from partialpool.solvers.left_out import LeftOut
 from partialpool.solvers.whitened import Precision
+
+_MOST_SETTLED_WITHOUT = 30  # groups, for each of which the sites are settled anew
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Nodes:
         self.cost = 1e-4 + 3 * (rows * (2e-7 + 4e-10 * p**2) + self.solver.cost)  # three sweeps
         self.at_once, self.store = max(1, int(1e6 / numbers)), Store(rows, numbers)
         self.kept: dict[bytes, Node] = {}  # by batch of theta
+        self._left_out: dict[int, LeftOut | None] = {}
         self.noisy = False  # whether a solver that simulates has missed its aim
 
     @cached_property
@@ -99,7 +104,7 @@ class Nodes:
 
     def _correct(
         self, theta: Floats, at: Approximation, with_scores: bool
-    ) -> tuple[Floats, Floats]:
+    ) -> tuple[Floats, Floats, list[Floats]]:
         roots = self.system.roots(theta)
         levels = [
             (level, Sums(columns, self.system.slots(roots, z, len(theta), len(x)), x))
@@ -180,6 +185,32 @@ class Nodes:
                 self.store.add(theta[part], self.system.places(theta[part]), at)
         return values
 
+    def left_out(self, factor: int) -> LeftOut | None:
+        """Among many groups, leaving one out hardly moves the others' sites, so those are held."""
+        system, own = self.system, self.system.active.get(factor)
+        if factor not in self._left_out:
+            self._left_out[factor] = None
+            if (
+                own is not None
+                and len(own) > _MOST_SETTLED_WITHOUT
+                and not any(factor in other.enclosing for other in system.active.values())
+                and crossed_effects(system.active, factor) <= costs.MOST_LEFT_DENSE
+            ):
+                x, rows = self.solver.pattern.x.T, len(system.model.data.y)
+                self._left_out[factor] = LeftOut(system.active, system.codes, x, factor, rows)
+        return self._left_out[factor]
+
+    def _held_without(self, theta: Floats, factor: int, groups: Ints, left_out: LeftOut) -> Floats:
+        at, system, prior = self._settled(theta), self.system, self.propagation.prior
+        z = {f: system.z[f].T @ root for f, root in enumerate(system.roots(theta)) if f in system.z}
+        logs = left_out(z, at.precision, at.shift, (prior.precision, prior.shift), groups)[0]
+        codes = system.model.data.linear.codes[factor]
+        logs += (membership(codes)[groups] @ at.log_scales[:, : len(codes)].T).T
+        change, _, by_level = self._correct(theta, at, False)
+        for (level, *_), own in zip(self._levels, by_level, strict=True):
+            logs += own[:, groups] if level.codes is system.codes[factor] else 0
+        return np.asarray((at.log_evidence + change)[:, None] - logs)
+
     def log_evidence_without(self, theta: Floats, factor: int, groups: Ints) -> Floats:
         count, codes = len(self.system.model.data.y), self.system.model.data.linear.codes[factor]
 
@@ -191,11 +222,15 @@ class Nodes:
             at = self.propagation.settle(self.system.rows_at(theta[nodes]), *sites, present)
             return at.log_evidence + self._correct(theta[nodes], at, False)[0]
 
-        precision, shift = self.store.starts(self.system.places(theta))
-        values = np.concatenate(self.in_batches(batch, len(theta) * len(groups)))
-        return np.asarray(
-            values.reshape(len(theta), -1) - sum_by(codes, self.system.model.data.constants)[groups]
-        )
+        if left_out := self.left_out(factor):
+            found = self.in_batches(
+                lambda part: self._held_without(theta[part], factor, groups, left_out), len(theta)
+            )
+        else:
+            precision, shift = self.store.starts(self.system.places(theta))
+            found = self.in_batches(batch, len(theta) * len(groups))
+        constants = sum_by(codes, self.system.model.data.constants)[groups]
+        return np.asarray(np.concatenate(found).reshape(len(theta), -1) - constants)
 
     def plain(self, theta: Floats) -> Node:
         at = self._settled(theta)
