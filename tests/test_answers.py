@@ -10,7 +10,9 @@ from scipy import stats
 from scipy.special import expit, logit
 
 import partialpool as pp
+from partialpool.analysis import new_counts
 from partialpool.cli.main import main
+from partialpool.likelihoods import FAMILIES
 
 ENDS = np.array([0.025, 0.5, 0.975])
 SCHOOLS = "effect | se(se) ~ (1 | school)"
@@ -450,3 +452,24 @@ def test_a_conjugate_group_keeps_its_covariates():
     assert len(fit.predict({"g": ["b", "new"], "w": [1, 9]})) == 2
     with pytest.raises(pp.InputError, match="row 2, 'b' has other covariates"):
         fit.predict({"g": ["b", "b"], "w": [1, 9]})
+
+
+@pytest.mark.parametrize("family", ["binomial", "poisson"])
+def test_new_counts_against_a_fine_sum(family):
+    """The log or logit of the mean is skewed, and from far narrower than the noise to far wider."""
+    likelihood, rng = FAMILIES[family], np.random.default_rng(0)
+    size, centre = np.round(10 ** rng.uniform(0, 4, 60)), rng.uniform(-5, 2, 60)
+    sd, wanted = 10 ** rng.uniform(-2.5, 0.3, 60), np.array([0.025, 0.5, 0.975])
+
+    def means(z):
+        return likelihood.link.value(centre + sd * (1 - np.exp(-0.1 * z[:, None])) / 0.1)
+
+    fine = means(stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000))
+    summary = np.vstack([fine.mean(axis=0), fine.std(axis=0), means(new_counts.SCORES)])
+    found = new_counts.summarise_counts(likelihood, size, summary, wanted)
+    law = stats.binom(size, fine) if family == "binomial" else stats.poisson(size * fine)
+    assert found[1] ** 2 == pytest.approx(law.var().mean(axis=0) + law.mean().var(axis=0))
+    for count, probability in zip(found[2:], wanted, strict=True):
+        below, at = (stats.norm.ppf(law.cdf(count - i).mean(axis=0).clip(0, 1)) for i in (1, 0))
+        assert np.all(below - 0.01 < stats.norm.ppf(probability))
+        assert np.all(at + 0.01 > stats.norm.ppf(probability))

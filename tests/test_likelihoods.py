@@ -23,6 +23,7 @@ def test_the_density_and_its_derivatives(name, eta):
     expected = reference.logpmf(Y) if likelihood.counts else reference.logpdf(Y)
     below, at, above = (likelihood.log_density(Y, SIZE, eta + h) for h in (-1e-3, 0, 1e-3))
     assert at + likelihood.constant(Y, SIZE) == pytest.approx(expected, rel=1e-9, abs=1e-9)
+    assert likelihood.cdf(Y, SIZE, eta) == pytest.approx(reference.cdf(Y), rel=1e-9, abs=1e-14)
     score, information = likelihood.derivatives(Y, SIZE, eta)
     assert score == pytest.approx((above - below) / 2e-3, rel=1e-5, abs=1e-6)
     assert information == pytest.approx((2 * at - above - below) / 1e-6, rel=1e-4, abs=1e-5)

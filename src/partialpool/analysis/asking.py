@@ -1,6 +1,6 @@
 """What the questions share: which term is meant, and draws that stay affordable."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -67,10 +67,6 @@ def shared_points(result: Result, count: int) -> Floats:
     return points if model.costly_asks else points[np.arange(count) * distinct // count]
 
 
-def batches(result: Result, points: Floats, asks: Sequence[Ask]) -> Iterator[list[Floats]]:
-    return (values for _, values in joint_draws(result, points, asks, result.model.request.seed))
-
-
 def all_draws(result: Result, points: Floats, asks: Sequence[Ask]) -> list[Floats]:
     """(points, M) for each ask."""
     found: list[Floats] = [np.empty((len(points), len(ask.linear))) for ask in asks]
@@ -80,11 +76,9 @@ def all_draws(result: Result, points: Floats, asks: Sequence[Ask]) -> list[Float
     return found
 
 
-def summarise_draws(values: Floats, probabilities: Sequence[float], whole: bool = False) -> Floats:
-    """(2 + P, M). With `whole`, each quantile is a value that was drawn."""
-    quantiles = np.quantile(
-        values, probabilities, axis=0, method="inverted_cdf" if whole else "linear"
-    )
+def summarise_draws(values: Floats, probabilities: Sequence[float]) -> Floats:
+    """(2 + P, M)"""
+    quantiles = np.quantile(values, probabilities, axis=0)
     return np.vstack([values.mean(axis=0), values.std(axis=0), quantiles])
 
 

@@ -8,7 +8,6 @@ import polars as pl
 
 from partialpool.analysis.asking import (
     all_draws,
-    batches,
     find_group,
     shared_points,
     summarise_draws,
@@ -18,6 +17,7 @@ from partialpool.analysis.response import transform_for
 from partialpool.data.design import INTERCEPT
 from partialpool.errors import InputError, quoted
 from partialpool.inference import mixture
+from partialpool.inference.draws import joint_draws
 from partialpool.inference.result import Result
 from partialpool.inference.tables import over_asks, term_askers, term_means, with_places
 from partialpool.model.base import Answer, Ask, Term
@@ -25,6 +25,8 @@ from partialpool.numerics.arrays import Floats, Ints
 from partialpool.spec.options import choice, probabilities, whole
 
 _RANK_DRAWS, _FEWEST_RANK_DRAWS, _RANK_NUMBERS = 20_000, 400, 1e8
+_QUICK_RANKS = 2e6  # draws times groups
+_TAIL_ERROR = 2.7  # in SDs, of an interval's end from one draw
 _CONTRAST_DRAWS = 100_000
 
 
@@ -56,20 +58,25 @@ def rank(result: Result, term: Term, best: str, top: int, level: float) -> pl.Da
         whole("top", top, 1),
     )
     groups = len(factor)
-    points = shared_points(
-        result, int(np.clip(_RANK_NUMBERS / groups, _FEWEST_RANK_DRAWS, _RANK_DRAWS))
-    )
+    enough = max(_QUICK_RANKS / groups, (_TAIL_ERROR / model.request.limit) ** 2)
+    count = np.clip(min(enough, _RANK_NUMBERS / groups), _FEWEST_RANK_DRAWS, _RANK_DRAWS)
+    points = shared_points(result, int(count))
     lowest, highest = (_Smallest(math.ceil(tail * len(points))) for _ in range(2))
-    sums, rng = np.zeros((4, groups)), np.random.default_rng(model.request.seed)
-    for (values,) in batches(result, points, [model.ask(term)]):
-        order = np.argsort(sign * values, axis=1)
-        ordered = np.take_along_axis(values, order, axis=1)
+    sums = np.zeros((4, groups))
+
+    def ranked(drawn: list[Floats], rng: np.random.Generator) -> tuple[Ints, Ints]:
+        values = sign * drawn[0]
+        order = np.argsort(values, axis=1)
         for row in np.flatnonzero(
-            (ordered[:, 1:] == ordered[:, :-1]).any(axis=1)
+            (np.diff(np.sort(values)) == 0).any(axis=1)
         ):  # ties fall at random
-            order[row] = np.lexsort((rng.random(groups), sign * values[row]))
+            order[row] = np.lexsort((rng.random(groups), values[row]))
         ranks = np.empty(values.shape, dtype=np.int32)
         np.put_along_axis(ranks, order, np.arange(1, groups + 1, dtype=np.int32), axis=1)
+        return order, ranks
+
+    asks, seed = [model.ask(term)], model.request.seed
+    for _, (order, ranks) in joint_draws(result, points, asks, seed, ranked):
         sums[0] += ranks.sum(axis=0)
         for row, chosen in zip(sums[1:], (order[:, 0], order[:, -1], order[:, :top]), strict=True):
             row += np.bincount(chosen.ravel(), minlength=groups)

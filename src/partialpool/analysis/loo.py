@@ -42,7 +42,7 @@ class _LeftOut(Model):
     @property
     def reported(self) -> list[Parameter]:
         """Only the evidence is wanted; a grid is cheap, and takes its range from these."""
-        return [] if self.iterative else self.full.reported
+        return [] if self.iterative or len(self.space.axes) > 2 else self.full.reported
 
     def report(self, theta: Floats) -> Floats:
         return self.full.report(theta)[: len(self.reported)]
@@ -88,8 +88,9 @@ def _refitted(model: Family, posterior: Posterior, factor: int, group: int) -> t
         return math.nan, math.nan
     rest = integrate_model(_LeftOut(model, factor, group))
     nodes: Nodes = rest.integral.nodes
-    if model.iterative:
-        nodes = Nodes(nodes.points[nodes.spaced(16)], np.full(16, 1 / 16))
+    count = 16 if model.iterative else 200
+    if model.iterative or rest.accuracy.ess:
+        nodes = Nodes(nodes.points[nodes.spaced(count)], np.full(count, 1 / count))
     chance = surprise(
         model, factor, rest.theta(nodes.points), nodes.weights[:, None], np.array([group])
     )

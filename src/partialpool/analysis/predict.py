@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from scipy.special import ndtr
 
-from partialpool.analysis.asking import all_draws, shared_points, summarise_draws, summary_columns
+from partialpool.analysis.asking import all_draws, summary_columns
+from partialpool.analysis.new_counts import SCORES, summarise_counts
 from partialpool.analysis.response import transform_for
 from partialpool.data.new_rows import new_rows
 from partialpool.data.reduced import Linear
@@ -15,14 +17,11 @@ from partialpool.inference.draws import check_size, draw_points
 from partialpool.inference.posterior import THINNING_SHARE
 from partialpool.inference.probes import Probes, pick, unpicked
 from partialpool.inference.result import Result
-from partialpool.inference.tables import asker_for, mark_missing_moments, summarise_asks
+from partialpool.inference.tables import asker_for, summarise_asks
 from partialpool.model.base import Ask
 from partialpool.numerics.arrays import Floats
-from partialpool.numerics.work import chunks
+from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.spec.options import choice, probabilities
-
-_COUNT_DRAWS = 20_000
-_NUMBERS = 2e7  # held at once
 
 
 def _rows(result: Result, new: Any, target: str) -> tuple[Linear, bool]:
@@ -82,20 +81,20 @@ def predict(result: Result, new: Any, level: float, target: str, scale: str) -> 
             summary = transform.summarise(lambda p: summarise_rows(result, ask, p)[2:], wanted)
         else:
             summary = summarise_rows(result, ask, wanted)
+    elif observed:
+        mean = summarise_rows(result, Ask(rows, "response"), tuple(ndtr(SCORES)))
+        size = rows.size + np.zeros(len(rows))
+        summary = np.hstack(
+            each(
+                lambda part: summarise_counts(
+                    request.likelihood, size[part], mean[:, part], wanted
+                ),
+                chunks(len(rows), CHUNK / 32),
+            )
+        )
     else:
         summary = summarise_rows(result, Ask(rows, "response"), wanted)
-        if observed:  # counts are whole numbers, so their quantiles come from draws
-            bounds = 0.5 + np.isfinite(summary[:2]).sum(axis=0)
-            points = shared_points(
-                result, int(np.clip(10 * _NUMBERS / len(rows), 2000, _COUNT_DRAWS))
-            )
-            rng = np.random.default_rng(request.seed)
-            for part in chunks(len(rows), _NUMBERS / len(points)):
-                summary[:, part] = summarise_draws(
-                    draw_rows(result, rows.take(part), True, points, rng), wanted, whole=True
-                )
-            mark_missing_moments(summary, bounds, positive=True)
-        elif request.likelihood.offset_in_size:
+        if request.likelihood.offset_in_size:
             summary *= rows.size  # an offset
     unseen = np.any([np.zeros(len(rows), dtype=bool), *(codes < 0 for codes in rows.codes)], axis=0)
     return pl.DataFrame({**summary_columns(summary), "new_group": unseen})

@@ -1,6 +1,7 @@
 """Independent joint draws: hyperparameters from their density, then the rest given them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -32,9 +33,16 @@ def _stand_ins(points: Floats, count: int, rng: np.random.Generator) -> tuple[In
 
 
 def joint_draws(
-    result: Result, points: Floats, asks: Sequence[Ask], seed: int
-) -> Iterator[tuple[Index, list[Floats]]]:
-    """Batches that are small enough to hold: which of the points, and the asks' values (K, M)."""
+    result: Result,
+    points: Floats,
+    asks: Sequence[Ask],
+    seed: int,
+    finish: Callable[[list[Floats], np.random.Generator], Any] = lambda values, _: values,
+) -> Iterator[tuple[Index, Any]]:
+    """Batches that are small enough to hold: which of the points, and the asks' values (K, M).
+
+    `finish` may turn each batch's values into something else, on its own thread.
+    """
     model, rng = result.model, np.random.default_rng([seed, 2])
     order: Ints = np.arange(len(points))
     chosen = order
@@ -51,10 +59,10 @@ def joint_draws(
         yield from each(
             lambda task: (
                 order[task[0]],
-                model.draw(theta[task[0]], asks, task[1]) if asks else [],
+                finish(model.draw(theta[task[0]], asks, task[1]) if asks else [], task[1]),
             ),
             tasks[some],
-            threads=not model.costly_asks and not model.draw_nodes,
+            threads=not model.costly_asks and not model.iterative,
         )
 
 

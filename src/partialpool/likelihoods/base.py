@@ -60,6 +60,9 @@ class Likelihood(ABC):
         """The score in eta, and the information."""
 
     @abstractmethod
+    def cdf(self, y: Floats, size: Floats, eta: Floats) -> Floats: ...
+
+    @abstractmethod
     def variance(self, mean: Floats) -> Floats:
         """Of y, at size 1."""
 

@@ -2,7 +2,7 @@
 
 import narwhals as nw
 import numpy as np
-from scipy.special import betaln, gammaln
+from scipy.special import betainc, betaln, expit, gammaln
 
 from partialpool.likelihoods.base import WHOLE, Likelihood, Rule, not_count
 from partialpool.numerics.arrays import Floats
@@ -38,6 +38,13 @@ class Binomial(Likelihood):
         rest = 1 / (1 + odds)
         expected = size * odds * rest
         return y - expected, expected * rest
+
+    def cdf(self, y: Floats, size: Floats, eta: Floats) -> Floats:
+        """From the rarer outcome, whose chance keeps its digits."""
+        shapes, rare = np.broadcast_arrays(y + 1, size - y), eta < 0
+        first, second = (np.where(rare, *own) for own in (shapes, shapes[::-1]))
+        tail = betainc(first, second, expit(-np.abs(eta)))
+        return np.where(y < size, np.where(rare, 1 - tail, tail), 1)
 
     def variance(self, mean: Floats) -> Floats:
         return mean * (1 - mean)

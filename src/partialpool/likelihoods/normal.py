@@ -2,6 +2,7 @@
 
 import narwhals as nw
 import numpy as np
+from scipy.special import ndtr
 
 from partialpool.likelihoods.base import Likelihood, Rule
 from partialpool.numerics.arrays import Floats
@@ -23,6 +24,9 @@ class Normal(Likelihood):
 
     def derivatives(self, y: Floats, size: Floats, eta: Floats) -> tuple[Floats, Floats]:
         return size * (y - eta), size
+
+    def cdf(self, y: Floats, size: Floats, eta: Floats) -> Floats:
+        return ndtr((y - eta) * np.sqrt(size))
 
     def variance(self, mean: Floats) -> Floats:
         return np.ones_like(mean)

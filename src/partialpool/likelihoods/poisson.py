@@ -2,7 +2,7 @@
 
 import narwhals as nw
 import numpy as np
-from scipy.special import gammaln, xlogy
+from scipy.special import gammaincc, gammaln, xlogy
 
 from partialpool.likelihoods.base import WHOLE, Likelihood, Rule, not_count
 from partialpool.numerics.arrays import Floats
@@ -32,6 +32,9 @@ class Poisson(Likelihood):
     def derivatives(self, y: Floats, size: Floats, eta: Floats) -> tuple[Floats, Floats]:
         expected = size * np.exp(np.minimum(eta, 300))
         return y - expected, expected
+
+    def cdf(self, y: Floats, size: Floats, eta: Floats) -> Floats:
+        return gammaincc(y + 1, size * np.exp(np.minimum(eta, 300)))
 
     def variance(self, mean: Floats) -> Floats:
         return mean

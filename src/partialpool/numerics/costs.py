@@ -30,5 +30,6 @@ MOST_LEFT_DENSE = 4_000  # besides those of a factor whose groups are left out i
 MOST_CROSSED = 2_000_000  # effects in all, for iteration
 DRAW_NODES = 24, 256  # the fewest and most that stand for all draws, where each is costly
 MOST_EXACT_COEFFICIENTS = 5  # with which the exact rule may be tried first
+MOST_HYPERPARAMETERS = 25  # with which it may be tried at all
 FEW_GROUPS = 12  # in some factor, below which a polynomial needs many points for the tail
 MANY_GROUPS = 200  # in every factor, from which the hyperparameters may be nearly normal

@@ -107,6 +107,8 @@ def cholesky(matrix: Floats) -> Floats:
 
 
 def inverse_triangular(lower: Floats) -> Floats:
+    if len(lower) >= 4 * STACKED_FROM and np.isfinite(lower).all():
+        return np.asarray(_unstacked(np.tril(np.linalg.inv(_stacked(lower)))))
     inverse = np.zeros_like(lower)
     for j in range(len(lower)):
         inverse[j, j] = 1 / lower[j, j]

@@ -47,12 +47,16 @@ class Solution(Protocol):
     def draw(
         self, weights: Floats, sigma: Floats, wanted: list[Ints], rng: np.random.Generator
     ) -> list[Floats]:
-        """Effects (q, K, wanted) of each factor, given the `weights` [beta, -1] (p + 1, K)."""
+        """Effects (q, K, wanted) of each factor, given the `weights` [beta, -1] (p + 1, K).
+
+        A solution at one node serves all K.
+        """
 
 
 class Solver(Protocol):
     cost: float
     batch: int
+    threads: bool  # whether each node may have a thread, or needs them all
 
     def solve(self, roots: list[Floats]) -> Solution: ...
 
@@ -78,13 +82,6 @@ class Memory:
             if len(self.results) < self.room:
                 self.results |= found
         return tuple(np.array(part) for part in zip(*(found[key] for key in keys), strict=True))
-
-
-def runs(roots: list[Floats]) -> tuple[Ints, Ints]:
-    """Where each run of equal nodes begins, and each node's run."""
-    nodes = np.hstack([root.reshape(len(root), -1) for root in roots])
-    begins = np.append(True, np.diff(nodes, axis=0).any(axis=1))
-    return np.flatnonzero(begins), np.cumsum(begins) - 1
 
 
 def as_lanes(root: Floats) -> Floats:
@@ -114,6 +111,7 @@ class NoGroups:
     log_determinant: Floats
     cost: float = 1e-7
     batch: int = 1 << 14
+    threads: bool = True
 
     def solve(self, roots: list[Floats]) -> "NoGroups":
         return self

@@ -15,7 +15,7 @@ from partialpool.numerics import costs, lanes, lapack
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.compiled import kernel
 from partialpool.numerics.work import chunks, each, one_blas_thread
-from partialpool.solvers.base import Memory, Reply, as_lanes, conditional_effect, draw_effects, runs
+from partialpool.solvers.base import Memory, Reply, as_lanes, conditional_effect, draw_effects
 
 
 class _Rows(NamedTuple):
@@ -249,16 +249,15 @@ class CrossedSolution:
         self, weights: Floats, sigma: Floats, wanted: list[Ints], rng: np.random.Generator
     ) -> list[Floats]:
         solver, leaf, n = self.solver, self.solver.leaf, self.solver.n
-        firsts = runs(self.roots)[0]
-        ends = np.append(firsts[1:], len(sigma))
         dense = sigma[:, None] * rng.standard_normal((len(sigma), n))
 
         def batch(part: slice, lower: Floats, _: Floats) -> None:
-            for root, first, end in zip(lower, firsts[part], ends[part], strict=True):
-                dense[first:end] -= weights[:, first:end].T @ root[n:, :n]
-                _substitute_back(root[None], dense[None, first:end])
+            shape = len(self.log_determinant), len(sigma) // len(self.log_determinant), -1
+            own = dense.reshape(shape)[part]
+            own -= weights.T.reshape(shape)[part] @ lower[:, n:, :n]
+            _substitute_back(lower, own)
 
-        solver.in_batches([root[firsts] for root in self.roots], batch)
+        solver.in_batches(self.roots, batch)
         effects: dict[int, Floats] = {}
         for f in solver.others:
             q = self.roots[f].shape[1]

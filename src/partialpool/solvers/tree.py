@@ -14,6 +14,8 @@ from partialpool.solvers.projection import Projection
 
 
 class Tree:
+    threads = True
+
     def __init__(
         self, leaves: Projection, order: list[int], sizes: list[int], parents: list[Ints]
     ) -> None:

@@ -112,15 +112,12 @@ class NormalModel(Family):
 
     def _choose_solver(self) -> None:
         self.solver = self.prepared.solver(self.request.seed if self.simulates else None)
-        self.cost, self.batch = (
-            self.solver.cost,
-            self.solver.batch if self.prepared.nested else 1024,
-        )
-        self.node_values = 0 if self.prepared.nested else int(2 * self.cost / costs.VALUE)
-        costly = not self.prepared.nested and self.cost > 10 * costs.COSTLY
-        self.draw_nodes = (self.simulates or costly) * int(
-            np.clip(costs.DRAWS / 5 / self.cost, *costs.DRAW_NODES)
-        )
+        nested, columns = self.prepared.nested, len(self.prepared.columns)
+        self.cost = self.solver.cost + 1e-11 * columns**3 + 5e-9 * columns**2 * (columns > 6)
+        self.batch = self.solver.batch if nested else 1024
+        self.node_values = 0 if nested and columns < 50 else int(2 * self.cost / costs.VALUE)
+        if self.simulates or self.cost > costs.COSTLY:
+            self.draw_nodes = int(np.clip(costs.DRAWS / 5 / self.cost, *costs.DRAW_NODES))
 
     def anchor(self, theta: Floats, aim: float) -> float:
         from partialpool.engines.gaussian.iterated import Iterated
@@ -218,7 +215,7 @@ class NormalModel(Family):
             ]
             logs = state.solution.log_determinant[:, None] - logs
             return self._value(lanes.cholesky(gram), logs, self.data.rows - rows, sigma) - constants
-        if left_out := self._left_out(factor):
+        if len(groups) > 1 and (left_out := self._left_out(factor)):
             found = partial(self._given_others, left_out, factor, groups)
             parts = [theta[part] for part in chunks(len(theta), left_out.at_once)]
             return self.log_likelihood(theta)[:, None] - np.vstack(each(found, parts)) - constants
@@ -294,16 +291,30 @@ class NormalModel(Family):
         return answers
 
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
+        if not self.draw_nodes:
+            return self._draw(asks, theta, len(theta), rng)
+        firsts = np.flatnonzero(np.append(True, np.diff(theta, axis=0).any(axis=1)))
+        counts = np.diff(firsts, append=len(theta)).tolist()
+        runs = list(zip(theta[firsts, None], counts, rng.spawn(len(firsts)), strict=True))
+        found = each(lambda run: self._draw(asks, *run), runs, self.solver.threads)
+        return [np.vstack(values) for values in zip(*found, strict=True)]
+
+    def _draw(
+        self, asks: Sequence[Ask], theta: Floats, count: int, rng: np.random.Generator
+    ) -> list[Floats]:
+        """One at each node, or all at one."""
         state = self._state(theta)
         gamma, root = state.coefficients()
-        if self.request.method != "ml":
-            gamma = gamma + lanes.transposed_times(root, rng.standard_normal(gamma.shape))
-        weights = np.vstack([gamma, -np.ones(len(theta))])
+        noise = rng.standard_normal((len(gamma), count)) * (self.request.method != "ml")
+        gamma = gamma + (
+            lanes.transposed_times(root, noise) if len(theta) > 1 else root[..., 0].T @ noise
+        )
+        weights, sigma = np.vstack([gamma, -np.ones(count)]), state.sigma + np.zeros(count)
         queries, constants = zip(*(self.prepared.internal(ask.linear) for ask in asks), strict=True)
         effects = sum_effects(
             queries,
-            [root * state.sigma[:, None, None] for root in state.roots],
-            lambda wanted: state.solution.draw(weights, state.sigma, wanted, rng),
+            [root * sigma[:, None, None] for root in state.roots],
+            lambda wanted: state.solution.draw(weights, sigma, wanted, rng),
             rng.standard_normal,
         )
         values = [

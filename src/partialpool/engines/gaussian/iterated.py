@@ -7,9 +7,9 @@ import numpy as np
 
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.numerics import lanes
-from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.numerics.work import each
-from partialpool.solvers.base import Memory, Reply, runs
+from partialpool.solvers.base import Memory, Reply
 from partialpool.solvers.iterative import IterativeSolver
 from partialpool.solvers.whitened import Precision
 
@@ -17,7 +17,7 @@ _KEPT_NUMBERS = 6e7  # in the latest nodes, which are those that the tables use
 
 
 class Iterated:
-    batch = 1024
+    batch, threads = 1024, True
 
     def __init__(self, data: Reduced, z: list[Floats], columns: Floats, seed: int) -> None:
         self.core = IterativeSolver(dict(enumerate(data.factors)), data.linear.codes, columns, seed)
@@ -54,28 +54,24 @@ class Iterated:
             precision = self.precision(own)
             return lanes.cholesky(precision.border), precision.log_determinants.mean()
 
-        example, kind = runs(roots)
-        nodes = list(zip(*(root[example] for root in roots), strict=True))
-        lower, logs = self.memory.recall(
-            np.hstack([root[example].reshape(len(example), -1).round(90) for root in roots]),
-            lambda some: tuple(
-                map(
-                    np.array,
-                    zip(*each(node, [nodes[k] for k in np.arange(len(nodes))[some]]), strict=True),
-                )
-            ),
-        )
+        def some(places: Index) -> tuple[Floats, ...]:
+            own = list(zip(*(root[places] for root in roots), strict=True))
+            return tuple(map(np.array, zip(*each(node, own), strict=True)))
+
+        keys = np.hstack([root.reshape(len(root), -1).round(90) for root in roots])
+        lower, logs = self.memory.recall(keys, some)
         n = self.core.small
         logs += 2 * np.log(np.einsum("kaa->ka", lower)[:, :n]).sum(axis=1)
         gram = lower[:, n:, n:] @ lower[:, n:, n:].swapaxes(1, 2)
-        return IteratedSolution(self, nodes, kind, lower, gram[kind].transpose(1, 2, 0), logs[kind])
+        return IteratedSolution(
+            self, list(zip(*roots, strict=True)), lower, gram.transpose(1, 2, 0), logs
+        )
 
 
 @dataclass
 class IteratedSolution:
     solver: Iterated
-    nodes: list[tuple[Floats, ...]]  # the distinct ones, as each factor's root
-    kind: Ints
+    nodes: list[tuple[Floats, ...]]  # as each factor's root
     lower: Floats  # (nodes, T, T): the root of the border's precision
     gram: Floats
     log_determinant: Floats
@@ -103,7 +99,7 @@ class IteratedSolution:
 
         # The latest first, while they are still kept.
         found = zip(*each(node, range(len(self.nodes))[::-1])[::-1], strict=True)
-        loadings, variance, squares = (np.array(part)[self.kind] for part in found)
+        loadings, variance, squares = map(np.array, found)
         local = zip(core.order, core.structure.slots, strict=True)
         return Reply(
             loadings.swapaxes(0, 1), variance, {f: squares[:, own].sum(axis=1) for f, own in local}
@@ -113,17 +109,12 @@ class IteratedSolution:
         self, weights: Floats, sigma: Floats, wanted: list[Ints], rng: np.random.Generator
     ) -> list[Floats]:
         solver, core, n = self.solver, self.solver.core, self.solver.core.small
-        effects: list[Floats] = [
-            np.empty((core.widths[f], len(sigma), len(own))) for f, own in enumerate(wanted)
-        ]
-        for k, (roots, lower) in enumerate(zip(self.nodes, self.lower, strict=True)):
-            some = np.flatnonzero(self.kind == k)
-            given = weights[:, some] / sigma[some]
-            small = rng.standard_normal((n, len(some))) - lower[n:, :n].T @ given
-            border = np.vstack([lanes.inverse_triangular(lower[:n, :n]).T @ small, given])
-            z = solver.slots(solver.z, roots)
-            standard = core.draw(solver.precision(roots), z, solver.weights, border, rng)
-            for f, (out, root) in enumerate(zip(effects, roots, strict=True)):
-                places = core.firsts[f] + len(root) * wanted[f] + np.arange(len(root))[:, None]
-                out[:, some] = np.einsum("ab,bjs->asj", root, standard[places] * sigma[some])
+        (roots,), (lower,), given = self.nodes, self.lower, weights / sigma
+        small = rng.standard_normal((n, len(sigma))) - lower[n:, :n].T @ given
+        border = np.vstack([lanes.inverse_triangular(lower[:n, :n]).T @ small, given])
+        z, effects = solver.slots(solver.z, roots), []
+        standard = core.draw(solver.precision(roots), z, solver.weights, border, rng)
+        for f, root in enumerate(roots):
+            places = core.firsts[f] + len(root) * wanted[f] + np.arange(len(root))[:, None]
+            effects.append(np.einsum("ab,bjs->asj", root, standard[places] * sigma))
         return effects

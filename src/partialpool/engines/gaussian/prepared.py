@@ -94,7 +94,12 @@ class NormalData:
     def internal(self, query: Linear) -> tuple[Linear, Floats]:
         """A query in the solver's terms, and the constant (M,) to add to its answer."""
         z = tuple(centring.apply(z) for centring, z in zip(self.centrings, query.z, strict=False))
-        x = np.einsum("pf,pm->fm", self.basis.transform, query.x)
+        transform = self.basis.transform
+        x = (
+            transform.T @ query.x
+            if len(transform) > 6
+            else np.einsum("pf,pm->fm", transform, query.x)
+        )
         return Linear(x, z, query.codes), np.einsum(
             "p,pm->m", self.basis.origin, query.x
         ) + query.offset

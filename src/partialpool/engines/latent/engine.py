@@ -221,7 +221,8 @@ class Latent(CountEngine, Approximate):
     def alternative(self) -> Family | None:
         if self.simulates and self.crossed <= costs.MOST_DENSE and self.nodes.noisy:
             return Latent(self.model, self.make, may_iterate=False)
-        return OneEffect(self.model, self.make) if self.model.has_one_effect else None
+        few = self.model.coefficients.width <= costs.MOST_HYPERPARAMETERS
+        return OneEffect(self.model, self.make) if self.model.has_one_effect and few else None
 
     @property
     def reported(self) -> list[Parameter]:

@@ -26,7 +26,7 @@ from partialpool.solvers.leaves import membership
 from partialpool.solvers.left_out import LeftOut
 from partialpool.solvers.whitened import Precision
 
-_MOST_SETTLED_WITHOUT = 30  # groups, for each of which the sites are settled anew
+_FEW_GROUPS = 30  # without each of which the sites are settled anew, if that is quick
 
 
 @dataclass(frozen=True)
@@ -186,13 +186,13 @@ class Nodes:
         return values
 
     def left_out(self, factor: int) -> LeftOut | None:
-        """Among many groups, leaving one out hardly moves the others' sites, so those are held."""
+        """Among many groups or rows, leaving one out hardly moves the others' sites, so those are held."""
         system, own = self.system, self.system.active.get(factor)
         if factor not in self._left_out:
             self._left_out[factor] = None
             if (
                 own is not None
-                and len(own) > _MOST_SETTLED_WITHOUT
+                and (len(own) > _FEW_GROUPS or len(own) * self.cost > costs.MOMENT)
                 and not any(factor in other.enclosing for other in system.active.values())
                 and crossed_effects(system.active, factor) <= costs.MOST_LEFT_DENSE
             ):

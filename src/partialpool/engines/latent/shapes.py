@@ -63,16 +63,19 @@ class Witnesses(NamedTuple):
     def of(cls, solver: WeightedSolver, codes: Sequence[Ints], at: Approximation) -> "Witnesses":
         """By systematic sampling, in proportion to the skew that a row can lend."""
         third, fourth = at.hermites[0, 2:]
-        strength, count = np.abs(third) + np.abs(fourth) + 1e-300, len(third)
+        strength = np.abs(third) + np.abs(fourth) + 1e-300
         shared = at.cliques[0, :, solver.pattern.columns.shape[1] :]
         explained = (
             np.einsum("rp,pr->r", shared, np.linalg.solve(at.shared[0], shared.T)) / at.variances[0]
         )
-        levels = [(codes[f], strength, 64) for f in solver.order]
-        levels.append((np.zeros(count, dtype=np.int64), strength * explained**1.5 + 1e-300, 256))
+        levels = [(codes[f], codes[f], strength, 64) for f in solver.order]
+        # Each coefficient's own rows get their share, as those of a covariate's level must.
+        strata = np.abs(np.pad(solver.pattern.x, [(0, 0), (1, 0)])).argmax(axis=1)
+        most = int(np.clip(16 * shared.shape[1], 256, 2400))
+        levels.append((0 * strata, strata, strength * explained**1.5 + 1e-300, most))
         by_skew, rows, weights, sizes = np.argsort(third), [], [], []
-        for own, importance, most in levels:
-            order = by_skew[np.argsort(own[by_skew], kind="stable")]
+        for own, stratum, importance, most in levels:
+            order = by_skew[np.argsort(stratum[by_skew], kind="stable")]
             chance = np.minimum(most * importance / np.bincount(own, importance)[own], 1)
             chance = np.where(np.bincount(own)[own] <= most, 1, chance)[order]
             kept = (np.diff(np.floor(np.cumsum(chance) + 0.5), prepend=0) > 0) | (chance == 1)

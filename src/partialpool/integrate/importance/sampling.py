@@ -226,7 +226,8 @@ def integrate_by_sampling(
     target: Target, proposal: Proposal, tolerance: float, spare: float, seed: int
 ) -> Integral:
     growing = Sampler(target, proposal, seed)
-    sample, error = growing.sample(tolerance, _BLOCK if target.cost < costs.COSTLY else _SHORT[1])
+    short = target.cost > costs.COSTLY or not len(target.moments)  # the evidence alone needs few
+    sample, error = growing.sample(tolerance, _SHORT[1] if short else _BLOCK)
     cloud = sample.cloud()
     # The nodes inherit the error of the cloud's low moments, which is well below that of its tails.
     inherited = min(error, tolerance) / 3

@@ -35,6 +35,7 @@ def smooth_summaries(
     smoothers = [_smoother(tuple(probabilities), width) for width in widths]
     wanted = np.concatenate([*(at for at, _ in smoothers), [0.05, 0.5, 0.95]])
     raw = np.array([weighted_quantiles(row, weights, wanted) for row in values])
+    raw = raw.reshape(len(values), len(wanted))
     shape = (len(values), len(widths), len(probabilities), len(smoothers[0][1]))
     # A heavy tail is nearly straight on this scale, so it bears more smoothing.
     low, middle, high = raw[:, -3:].T[..., None, None]
