@@ -338,7 +338,7 @@ def test_extra_variation_is_noted_only_where_it_is(family, repeated):
 
 @FAMILIES
 @pytest.mark.parametrize("free", ["Intercept", SD])
-def test_interpolation_over_many_groups_agrees_with_the_exact_sum(family, free):
+def test_many_groups_agree_with_a_dense_reference(family, free):
     rng = np.random.default_rng(0)
     n = np.exp(rng.uniform(3, 11, 28_000)).round()
     eta = rng.normal(-1, 0.5, len(n))
@@ -347,8 +347,6 @@ def test_interpolation_over_many_groups_agrees_with_the_exact_sum(family, free):
     priors = {"Intercept": -1, SD: 0.5} | {free: "half_normal(1)" if free == SD else "normal(0, 1)"}
     data = {"k": k, "n": n, "g": np.arange(len(n))}
     fit = pp.fit(f"{RESPONSE[family]} ~ (1 | g)", data, priors=priors)
-    model = fit._result.posterior.model
-    assert model.summed is model.interpolated  # else this would test the exact sum
     box = {"Intercept": (-1.03, -0.97), SD: (-0.735, -0.65)}
     truth = Truth(ManyGroups(family, k, n), priors, box, size=21)
     found = fit.population().filter(parameter=free).select("mean", "sd", "lower", "upper").row(0)

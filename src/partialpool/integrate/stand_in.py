@@ -231,8 +231,7 @@ def integrate_by_stand_in(
             if judged := (turn > 0 or target.regular) and (rule.error < tolerance or last):
                 rule.judge(modes, tolerance)
         proposal, shortfall = rule.proposal, rule.error / (share * tolerance)
-        # Errors fall about as fast as the square of the points grows.
-        reach = 1 if last else (most / design.count) ** 2
+        reach = 1 if last else (most / design.count) ** 1.2  # how far the error may yet fall
         if can_sample and shortfall > reach and (turn > 1 or last):
             break
         if judged and (shortfall < 1 or last):

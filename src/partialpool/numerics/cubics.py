@@ -5,16 +5,12 @@ import numpy as np
 from partialpool.numerics.arrays import Floats
 
 
-def cubic_weights(f: Floats) -> Floats:
-    """(4, n): on the nodes at -1, 0, 1 and 2, for points f between 0 and 1."""
-    near, far = f * (f - 1), (f + 1) * (f - 2)
-    return np.array([near * (2 - f) / 6, far * (f - 1) / 2, far * f / -2, near * (f + 1) / 6])
-
-
 def interpolate(values: Floats, split: int) -> Floats:
     """Along the last axis, at the midpoints of `split` equal parts of each step."""
     padded = np.concatenate([values[..., :1], values, values[..., -1:]], axis=-1)
     n = values.shape[-1] - 1
     stencils = np.stack([padded[..., i : i + n] for i in range(4)], axis=-1)
-    fine = stencils @ cubic_weights((np.arange(split) + 0.5) / split)
+    f = (np.arange(split) + 0.5) / split
+    near, far = f * (f - 1), (f + 1) * (f - 2)
+    fine = stencils @ [near * (2 - f) / 6, far * (f - 1) / 2, far * f / -2, near * (f + 1) / 6]
     return np.asarray(fine).reshape(*values.shape[:-1], -1)

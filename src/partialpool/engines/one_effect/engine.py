@@ -41,7 +41,7 @@ class OneEffect(MixedModel, CountEngine, HasJoint):
         elif self.pinned:
             self.cost = 2e-7 + 8e-9 * len(self.patterns[1])
         else:
-            groups, df = self.summed[0], self.request.effects_df
+            groups, df = self.distinct_groups[0], self.request.effects_df
             self.cost = (2e-7 * len(groups) + 1e-8 * len(groups.size)) * (20 if df else 1)
             self.batch, self.inner_nodes = (64, 16) if df else (1024, 1)
 
@@ -92,19 +92,6 @@ class OneEffect(MixedModel, CountEngine, HasJoint):
         return self.grouped.take(self.kinds[0]), np.bincount(self.kinds[1]).astype(float)
 
     @cached_property
-    def interpolated(self) -> tuple[Grouped, Floats] | None:
-        return (
-            None
-            if self.kinds is None
-            else self.distinct_groups[0].interpolated(self.distinct_groups[1])
-        )
-
-    @property
-    def summed(self) -> tuple[Grouped, Floats]:
-        """The finer rule interpolates nothing, so it checks that too."""
-        return (self.fineness == 1 and self.interpolated) or self.distinct_groups
-
-    @cached_property
     def patterns(self) -> tuple[Floats, Floats, Floats]:
         """Without effects, only x, the offset and the total size of each distinct row matter."""
         block = self.coefficients
@@ -148,23 +135,16 @@ class OneEffect(MixedModel, CountEngine, HasJoint):
             return np.asarray(self.likelihood.log_density(np.zeros(1), size, eta).sum(axis=1))
 
         def collapsed(task: tuple[slice, slice]) -> Floats:
-            groups, repeats = self.summed
+            groups, repeats = self.distinct_groups
             terms = self._marginals(theta[task[0]], groups.take(task[1]))
             each_group = inner_weights(terms)[1] if self.request.effects_df else terms[:, 0]
             return np.asarray(np.einsum("kj,j->k", each_group, repeats[task[1]]))
 
-        count = len(self.patterns[1] if self.pinned else self.summed[0])
+        count = len(self.patterns[1] if self.pinned else self.distinct_groups[0])
         parts = chunks(count, CHUNK / 4)
         nodes = chunks(len(theta), min(self.batch, 2e-3 * len(parts) / self.cost))
         tasks = [(some, part) for some in nodes for part in parts]
         total = gamma @ self.sufficient[0] + self.sufficient[1]
-        if (
-            not self.pinned and self.summed is self.interpolated
-        ):  # made-up groups have their own events
-            groups, repeats = self.summed
-            total += (gamma @ groups.x[:, 0] + groups.offset[0]) * (
-                groups.events @ repeats - self.data.y.sum()
-            )
         for (some, _), value in zip(
             tasks, each(fixed if self.pinned else collapsed, tasks), strict=True
         ):

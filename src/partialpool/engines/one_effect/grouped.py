@@ -3,35 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import sparse
 
 from partialpool.data.labels import distinct
 from partialpool.engines.one_effect import inner
 from partialpool.numerics.arrays import Bools, Floats, Index, Ints, sum_by
-from partialpool.numerics.cubics import cubic_weights
 from partialpool.numerics.distributions import Link
-
-_MANY_KINDS = 20_000
-_EXACT_BELOW, _LOG_STEP = 20, 0.06
-
-
-def _stencils(values: Floats, whole: bool = True) -> tuple[Floats, sparse.csr_array]:
-    """Grid values, and each value's weights on them. Small whole numbers stand for themselves."""
-    exact = whole & (values < _EXACT_BELOW)
-    position = np.log(np.where(exact, _EXACT_BELOW, values)) / _LOG_STEP
-    cell = np.floor(position)
-    lowest = cell.min() - 1
-    weights = np.where(exact, [[1], [0], [0], [0]], cubic_weights(position - cell))
-    places = np.where(exact, values, cell - 1 - lowest + _EXACT_BELOW).astype(np.int64)
-    grid = np.append(
-        np.arange(float(_EXACT_BELOW)), np.exp(_LOG_STEP * np.arange(lowest, cell.max() + 3))
-    )
-    entries = (
-        weights.T.ravel(),
-        (places[:, None] + np.arange(4)).ravel(),
-        4 * np.arange(len(values) + 1),
-    )
-    return grid, sparse.csr_array(entries, shape=(len(values), len(grid)))
 
 
 @dataclass(frozen=True)
@@ -118,28 +94,6 @@ class Grouped:
         row = np.minimum(self.starts[:-1], len(self.size) - 1)
         keys = [key[row] for key in (*self.x, self.offset, self.z) if np.ptp(key) > 0]
         return distinct([*keys, self.size[row] * np.diff(self.starts), self.events])
-
-    def interpolated(self, repeats: Floats) -> tuple["Grouped", Floats] | None:
-        """Where groups differ only in their counts: few made-up ones, weighted to stand for all.
-
-        The log marginal is smooth in the logs of large counts, so cubics on a grid there serve.
-        """
-        constant = all(np.ptp(column) == 0 for column in (*self.x, self.offset))
-        if len(self) < _MANY_KINDS or not (self.intercept and constant):
-            return None
-        seen = np.diff(self.starts) > 0
-        y = self.events[seen]
-        (first, a), (second, b) = (
-            _stencils(y),
-            _stencils(self.size - y if self.logistic else self.size, self.logistic),
-        )
-        weights = (a.T @ b.multiply(repeats[seen, None])).tocoo()
-        y, size = first[weights.row], second[weights.col] + self.logistic * first[weights.row]
-        ones = np.ones(len(y))
-        x, offset = self.x[:, :1] * ones, self.offset[0] * ones
-        return Grouped.of(
-            x, offset, y, size, ones, np.arange(len(y)), len(y), self.logistic
-        ), weights.data
 
     def at(self, gamma: Floats, fineness: float) -> inner.Rows:
         eta = np.ascontiguousarray(
