@@ -5,6 +5,7 @@ scale may be zero. The fitted points become the nodes, and a jackknife over them
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -63,13 +64,18 @@ class _Design:
             np.empty((3, 0)),
         )
 
-    def extend(self, proposal: Proposal, count: int, with_tails: bool) -> None:
-        """By points a little wider than the proposal."""
+    def extend(
+        self, proposal: Proposal, count: int, with_tails: bool, also: Sequence[Floats] = ()
+    ) -> None:
+        """By points a little wider than the proposal, and `also` by some given ones."""
         z = even_normals(self.d, self.drawn, self.drawn + count)
         wide = (1 + 0.6 / math.sqrt(self.d)) * z
         tails = _FAR * np.hstack([np.eye(self.d), -np.eye(self.d)])[:, : 2 * self.d * with_tails]
         base = np.hstack([wide, tails]), np.append(-(z * z).sum(axis=0) / 2, 0 * tails[0])
         _, points, log_weights, _ = proposal.weigh(lambda points: np.zeros(len(points)), base)
+        if len(also):  # they have next to no weight of their own
+            log_weights = np.append(log_weights, np.full(len(also), log_weights.min()))
+            points = np.vstack([points, also])
         values = self.target.evaluate(points)
         self.count, self.drawn = self.count + len(points), self.drawn + count
         if (alive := np.isfinite(log_weights + values)).any():
@@ -140,7 +146,8 @@ class _Rule:
     def __init__(self, design: _Design, proposal: Proposal, rounds: int, seed: int) -> None:
         self.target, self.seed, self.count = design.target, seed, design.count
         self.stand_in, self.regression, self.points, self.residuals = design.fit()
-        self.for_nodes = self.regression
+        self.for_nodes, self.unchecked = self.regression, 0.0
+        self.outliers: list[Floats] = []  # with which the box would hold the mass beyond it
         self.cheap = replace(
             self.target,
             log_density=self.stand_in,
@@ -164,12 +171,20 @@ class _Rule:
         self.grid = integrate_on_grid(self.cheap, modes, tolerance / 3) if small else None
         self.cloud = cloud = self.grid.nodes if self.grid else self.sampler.cloud()
         self.nodes, basis = self._nodes(cloud), self.stand_in.basis
-        beyond = basis.beyond(basis.scaled(self.target.smooth(cloud.points)))
+        z = basis.scaled(self.target.smooth(cloud.points))
+        beyond = basis.beyond(z)
         outside = np.flatnonzero(beyond)
         moves = _influences(self.target, cloud, np.vstack([self.points, cloud.points[outside]]))
         fitted, others = np.split(moves, [len(self.points)], axis=1)
         doubt = cloud.weights[outside] * np.minimum(0.7 * _FALL * beyond[outside], 2)
         self.unchecked = float((np.abs(others) @ doubt).max())
+        if self.unchecked > tolerance / 4:
+            sides = np.vstack([z[: len(basis.half)], -z[: len(basis.half)]]) * (
+                cloud.weights > 1e-9
+            )
+            self.outliers = list(
+                cloud.points[np.unique(sides.argmax(axis=1)[sides.max(axis=1) > 1.02])]
+            )
         fitted_error = _jackknife(fitted * self.nodes.weights * self.residuals)
         self.error = math.hypot(fitted_error, self.unchecked)
 
@@ -245,5 +260,8 @@ def integrate_by_stand_in(
                     break
                 return rule.integral(tolerance, node_error, 0.9 * enough), proposal
         growth = np.clip(np.nan_to_num(shortfall, nan=2) ** 0.8 - 0.9, 0.3, 1)
-        design.extend(proposal, int(growth * design.count) if turn else 5 * d, turn % 2 == (d <= 2))
+        if rule.outliers and rule.unchecked > 0.6 * rule.error:
+            growth = 0.12
+        more = int(growth * design.count) + 1 if turn else 5 * d
+        design.extend(proposal, more, turn % 2 == (d <= 2) and not rule.outliers, rule.outliers)
     return None, proposal
