@@ -7,7 +7,6 @@ guides: known shapes, each of which is one more term.
 
 import copy
 import heapq
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -94,7 +93,7 @@ class Basis:
 
     def means(self, x: Floats, weights: Floats) -> Floats:
         parts = self.in_chunks(self.scaled(x))
-        return np.asarray(sum(values @ weights[part] for part, values in parts))
+        return np.asarray(sum(weights[..., part] @ values.T for part, values in parts))
 
 
 class Regression:
@@ -176,6 +175,8 @@ class Regression:
         return np.asarray(self.scale * self._unexplained(weights / (self.scale * self.kept)))
 
     def rule(self, x: Floats, weights: Floats) -> Floats:
-        """Weights on the fitted points that integrate each term as these weighted points do."""
+        """Weights on the fitted points that integrate each term as `weights` (..., K) on x do."""
         found = self.scale * (self.basis.means(x, weights) @ self.fit)
-        return np.asarray(found + (1 - math.fsum(found)) * self.weights)
+        return np.asarray(
+            found + (weights.sum(axis=-1) - found.sum(axis=-1))[..., None] * self.weights
+        )

@@ -118,11 +118,12 @@ class _Design:
 
 
 @np.errstate(all="ignore")
-def _influences(target: Target, cloud: Nodes, points: Floats) -> Floats:
-    """(F, K): how far more mass at a point moves the evidence and each summary, in SDs."""
+def _influences(target: Target, cloud: Nodes, points: Floats) -> tuple[Floats, Floats]:
+    """How far more mass at a point moves the evidence and the moments (F, K), and the intervals' ends."""
     some = slice(None, None, len(cloud) // 4096 + 1)
     values, weights = target.report(cloud.points[some]), cloud.weights[some]
     scores, rows = np.array([-2.3, -1.96, -1.645, 1.645, 1.96, 2.3]), [np.ones(len(points))]
+    ends = [np.zeros(len(points))]
     moments = mean_and_sd(values, weights / weights.sum())
     for x, own, (mean, sd), exist, floor in zip(
         target.report(points), values, moments, target.moments, target.floors, strict=True
@@ -130,9 +131,9 @@ def _influences(target: Target, cloud: Nodes, points: Floats) -> Floats:
         q = weighted_quantiles(own, weights, ndtr(scores))
         unit, per_score = max((q[3] - q[2]) / NORMAL_WIDTH, floor), 1 / (0.655 * 0.058)
         rows += [(x - mean) / unit, ((x - mean) ** 2 - sd**2) / (2 * sd * unit)][: int(exist)]
-        rows.append(((x < q[1]) - 0.025) * (q[2] - q[0]) * per_score / unit)
-        rows.append(((x > q[4]) - 0.025) * (q[5] - q[3]) * per_score / unit)
-    return np.nan_to_num(rows)
+        ends.append(((x < q[1]) - 0.025) * (q[2] - q[0]) * per_score / unit)
+        ends.append(((x > q[4]) - 0.025) * (q[5] - q[3]) * per_score / unit)
+    return np.nan_to_num(rows), np.nan_to_num(ends)
 
 
 def _jackknife(changes: Floats) -> float:
@@ -170,12 +171,16 @@ class _Rule:
         small = self.points.shape[1] <= 2
         self.grid = integrate_on_grid(self.cheap, modes, tolerance / 3) if small else None
         self.cloud = cloud = self.grid.nodes if self.grid else self.sampler.cloud()
-        self.nodes, basis = self._nodes(cloud), self.stand_in.basis
-        z = basis.scaled(self.target.smooth(cloud.points))
+        basis, smooth = self.stand_in.basis, self.target.smooth(cloud.points)
+        z = basis.scaled(smooth)
         beyond = basis.beyond(z)
-        outside = np.flatnonzero(beyond)
-        moves = _influences(self.target, cloud, np.vstack([self.points, cloud.points[outside]]))
-        fitted, others = np.split(moves, [len(self.points)], axis=1)
+        outside, count = np.flatnonzero(beyond), len(self.points)
+        moments, ends = _influences(self.target, cloud, np.vstack([self.points, cloud.points]))
+        # A far point's own value would overstate how far it moves a moment.
+        moved = self.regression.rule(smooth, moments[:, count:] * cloud.weights)
+        self.nodes = Nodes(self.points, moved[0])
+        fitted = np.vstack([moved, ends[:, :count] * moved[0]])
+        others = np.vstack([moments, ends])[:, count + outside]
         doubt = cloud.weights[outside] * np.minimum(0.7 * _FALL * beyond[outside], 2)
         self.unchecked = float((np.abs(others) @ doubt).max())
         if self.unchecked > tolerance / 4:
@@ -185,7 +190,7 @@ class _Rule:
             self.outliers = list(
                 cloud.points[np.unique(sides.argmax(axis=1)[sides.max(axis=1) > 1.02])]
             )
-        fitted_error = _jackknife(fitted * self.nodes.weights * self.residuals)
+        fitted_error = _jackknife(fitted * self.residuals)
         self.error = math.hypot(fitted_error, self.unchecked)
 
     def node_error(self, influence: Floats, enough: float) -> float:
