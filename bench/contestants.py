@@ -161,11 +161,18 @@ def glmmtmb(formula, data, options):
 
 
 def gpboost(formula, data, options):
-    """For crossed intercepts and a binary response."""
+    """For two crossed intercepts."""
     from gpboost import GPModel
 
     groups, ones = np.column_stack([data["s"], data["d"]]), np.ones((len(data["y"]), 1))
-    return lambda: GPModel(group_data=groups, likelihood="bernoulli_logit").fit(data["y"], ones)
+    likelihood = "bernoulli_logit" if options else "gaussian"
+    return lambda: GPModel(group_data=groups, likelihood=likelihood).fit(data["y"], ones)
+
+
+def glmm(formula, data, options):
+    import glmm
+
+    return lambda: glmm.fit(data, formula, family=options.get("family", "gaussian"))
 
 
 def _in_r(package, warm_up, call, data):

@@ -138,19 +138,37 @@ ROWS = {
         growth("proportions(10**5)", SHOPS, "seconds"),
         growth("proportions(10**5)", SHOPS, "bytes"),
     ],
-    "sleepstudy, warm": [faster("sleepstudy()", "bambi_nutpie", 3)],
+    "sleepstudy, warm": [
+        faster("sleepstudy()", "bambi_nutpie", 3),
+        faster("sleepstudy()", "lme4", None),
+        faster("sleepstudy()", "glmm", None),
+    ],
     "slopes, 10,000 x 10": [
         faster("slopes(10**4)", "nutpie_slopes", 150),
         faster("slopes(10**4)", "lme4", 5),
         faster("slopes(10**4)", "mixedlm", 1),
+        faster("slopes(10**4)", "glmm", None),
     ],
     "slopes, 100,000 x 10": [
         faster("slopes(10**5)", "mixedlm", 1),
         faster("slopes(10**5)", "mixedlm_rs", None),
         memory("slopes(10**5)", 1),
     ],
-    "nested, 1,000 x 100 x 5": [faster("nested()", "lme4", 1)],
-    "crossed, InstEval": [faster("crossed()", "lme4", 0.5)],
+    "nested, 1,000 x 100 x 5": [faster("nested()", "lme4", 1), faster("nested()", "glmm", None)],
+    "nested slopes, Chem97": [
+        faster("chemistry()", "lme4", None),
+        faster("chemistry()", "glmm", None),
+    ],
+    "crossed, InstEval": [
+        faster("crossed()", "lme4", 2),
+        faster("crossed()", "gpboost", None),
+        faster("crossed()", "glmm", None),
+    ],
+    "ratings, a million rows": [faster("ratings()", "gpboost", 1), memory("ratings()", 2)],
+    "ratings, a million binary rows": [
+        faster("ratings(True)", "gpboost", 0.5),
+        memory("ratings(True)", 2),
+    ],
     "cbpp, warm": [faster("cbpp()", "nutpie_logistic", 2)],
     "logistic, 1,000 x 20": [
         faster("logistic(1000)", "nutpie_logistic", 50),
@@ -158,8 +176,15 @@ ROWS = {
         faster("logistic(1000)", "mixedlm", 0.5),
     ],
     "logistic, 10,000 x 20": [faster("logistic(10**4)", "mixedlm", 0.5)],
-    "logistic, 10,000 rows, 30 covariates": [faster("wide_logistic()", "glmmtmb", 4)],
-    "logistic, crossed, VerbAgg": [faster("verbagg()", "glmmtmb", 2)],
+    "logistic, 10,000 rows, 30 covariates": [
+        faster("wide_logistic()", "glmmtmb", 4),
+        faster("wide_logistic()", "glmm", None),
+    ],
+    "logistic, crossed, VerbAgg": [
+        faster("verbagg()", "glmmtmb", 2),
+        faster("verbagg()", "glmm", None),
+    ],
+    "Poisson, grouse ticks": [faster("ticks()", "glmmtmb", None), faster("ticks()", "glmm", None)],
     "logistic, crossed, InstEval": [faster("crossed_binary()", "gpboost", 1 / 3)],
     "Poisson, nested, 1,000 x 20 x 5": [
         faster("nested_counts(1000)", "glmmtmb", 1),
