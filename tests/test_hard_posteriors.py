@@ -7,6 +7,10 @@ from dense import Factor, Gaussian, Truth, assert_close
 from scipy import linalg, stats
 
 import partialpool as pp
+from partialpool.data.reduce import reduce
+from partialpool.engines.choose import build
+from partialpool.integrate.target import finite
+from partialpool.request import make_request
 
 SD, SLOPE, COR = "sd(Intercept|g)", "sd(x|g)", "cor(Intercept,x|g)"
 X = np.array([-1.5, -0.5, 0.5, 1.5])
@@ -135,3 +139,18 @@ def test_a_fit_that_misses_its_tolerance_says_so():
         fit = pp.fit("y ~ (1 | g)", data, priors={"sd": Comb(a=0)()}, tolerance=1e-4)
     assert fit.accuracy.error > fit.accuracy.tolerance
     assert "NOT ACCURATE" in fit.notes[0] and "NOT ACCURATE" in fit.summary()
+
+
+def test_rounding_far_out_makes_no_second_mode():
+    """Where one SD is a million times the noise, the density must stay low, not turn to garbage."""
+    rng = np.random.default_rng(0)
+    a, b, x = rng.integers(4, size=900), rng.integers(3, size=900), rng.normal(0, 4, 900)
+    y = rng.normal(rng.normal(0, 0.2, 12)[3 * a + b] + 0.02 * x)
+    request = make_request("y ~ x + (x | a) + (x | b) + (x | a:b)")
+    model = build(request, reduce(request, {"y": y, "x": x, "a": a, "b": b}))
+    start = model.space.start()
+    far = start + np.concatenate(
+        [step * np.eye(10) for step in np.arange(-14.0, 15) if abs(step) > 8]
+    )
+    found = finite(lambda u: model.log_likelihood(model.space.values(u)), np.vstack([start, far]))
+    assert found[1:].max() < found[0] + 10

@@ -99,3 +99,13 @@ def test_too_many_crossed_effects_are_refused(monkeypatch):
     monkeypatch.setattr(costs, "MOST_CROSSED", 500)
     with pytest.raises(pp.InputError, match="effects, past the limit of 500"):
         pp.fit("y ~ (1 | user) + (1 | item)", ratings())
+
+
+@pytest.mark.parametrize("response", ["y", "k | trials(n)"])
+def test_the_evidence_has_none_of_its_noise(monkeypatch, response):
+    formula, data = f"{response} ~ (1 | user) + (1 | item)", ratings(300, 250, 4000)
+    exact = pp.fit(formula, data, priors={"coef": "normal(0, 1)"})
+    monkeypatch.setattr(costs, "ITERATED", 0)
+    fit = pp.fit(formula, data, priors={"coef": "normal(0, 1)"})
+    assert fit._result.model.simulates
+    assert fit.log_evidence == pytest.approx(exact.log_evidence, abs=0.02)

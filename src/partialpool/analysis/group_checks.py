@@ -24,6 +24,7 @@ from partialpool.analysis.scores import group_scores
 from partialpool.errors import plain, quoted
 from partialpool.inference.result import Result
 from partialpool.model.base import Family
+from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats, sum_by
 from partialpool.spec.syntax import Name
 
@@ -59,8 +60,8 @@ def group_checks(
     # Among few groups a wild one hides by widening the SD, so there it must be left out.
     if (
         len(factor) <= 30
-        and not result.posterior.accuracy.draws
-        and 30 * loo_cost(result, f) < seconds
+        and not (result.posterior.accuracy.draws or model.simulates)
+        and 30 * loo_cost(result, f) < min(seconds, costs.LEAVING_OUT)
     ):
         chances = loo_table(result, f)["p_value"].fill_null(1).to_numpy()
     wild = np.flatnonzero(chances < threshold(len(factor)))

@@ -94,12 +94,13 @@ def _refitted(model: Family, posterior: Posterior, factor: int, group: int) -> t
     chance = surprise(
         model, factor, rest.theta(nodes.points), nodes.weights[:, None], np.array([group])
     )
-    return posterior.integral.log_value - rest.integral.log_value, float(chance[0])
+    return posterior.log_value - rest.integral.log_value, float(chance[0])
 
 
 def loo_cost(result: Result, factor: int) -> float:
     """Rough seconds, without refits."""
-    model = result.model
+    if not (model := result.model.factored):
+        return math.inf
     per_node = model.leaving_cost(factor)
     return (per_node + 1e-6 * model.inner_nodes * len(model.data.factors[factor])) * len(
         _nodes(result.posterior)
@@ -112,7 +113,7 @@ def loo_table(result: Result, factor: int) -> pl.DataFrame:
             f"loo needs the groups integrated out, which can't be done when {result.model.obstacle}. Use check()."
         )
     result = result.exact
-    model, posterior = result.model, result.posterior
+    model, posterior = result.model.factored or result.model, result.posterior
     own, nodes = model.data.factors[factor], _nodes(posterior)
     if len(own) < 2 or loo_cost(result, factor) > costs.LEAVING_OUT:
         raise InputError(

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -54,13 +54,22 @@ class Posterior:
     plugin: Estimate | None = None
     coordinates: Function = np.asarray  # in the model's space, from the integral's points
 
+    @cached_property
+    def log_value(self) -> float:
+        """A solver's noise in this is far above the tolerance, so one exact node takes it out."""
+        model, value = self.model, float(self.integral.log_value)
+        if not model.simulates or math.isnan(value):
+            return value
+        if not (exact := model.factored):
+            return math.nan
+        return value + float(
+            (exact.log_likelihood(self.centre) - model.log_likelihood(self.centre))[0]
+        )
+
     @property
     def log_evidence(self) -> float | None:
         flat = any(p.flat for p in self.model.parameters)
-        unknown = flat or self.model.simulates
-        return (
-            None if unknown or np.isnan(self.integral.log_value) else float(self.integral.log_value)
-        )
+        return None if flat or math.isnan(self.log_value) else self.log_value
 
 
 def plug_in(model: Family) -> Posterior:

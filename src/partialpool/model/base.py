@@ -74,7 +74,7 @@ class Model(ABC):
     draw_nodes = 0  # where each node is costly: how many may stand for all draws of theta
     node_values = 0  # how many values could be found in the time that each node takes first
     iterative = False  # whether the likelihood has a little noise, from where an iteration stops
-    simulates = False  # whether its solver does, which leaves the evidence too noisy to report
+    simulates = False  # whether its solver does, which leaves noise in the level of the likelihood
     inner_nodes = 1  # rough numbers held for each node and value
     obstacle = ""  # why the groups can't be integrated out, if they can't
 
@@ -112,6 +112,11 @@ class Model(ABC):
         The other nodes lie one SD from that one, along each axis.
         """
         raise NotImplementedError
+
+    @property
+    def factored(self) -> Self | None:
+        """The same model with a solver that does not simulate, unless it is too large for that."""
+        return self
 
     def refined(self) -> Self | None:
         """The same model with a finer inner rule, if it has one."""

@@ -4,8 +4,8 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import TYPE_CHECKING
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -118,6 +118,15 @@ class NormalModel(Family):
         self.node_values = 0 if nested and columns < 50 else int(2 * self.cost / costs.VALUE)
         if self.simulates or self.cost > costs.COSTLY:
             self.draw_nodes = int(np.clip(costs.DRAWS / 5 / self.cost, *costs.DRAW_NODES))
+
+    @cached_property
+    def factored(self) -> Self | None:
+        if not self.simulates or self.prepared.crossed_effects > costs.MOST_DENSE:
+            return None if self.simulates else self
+        twin = copy.copy(self)
+        twin.simulates, twin.left_out = False, {}
+        twin._choose_solver()
+        return twin
 
     def anchor(self, theta: Floats, aim: float) -> float:
         from partialpool.engines.gaussian.iterated import Iterated

@@ -51,6 +51,12 @@ class Latent(CountEngine, Approximate):
     def starts(self) -> Floats:
         return self.nodes.start()[None]
 
+    @cached_property
+    def factored(self) -> Self | None:
+        if not self.simulates or self.crossed > costs.MOST_DENSE:
+            return None if self.simulates else self
+        return type(self)(self.model, self.make, may_iterate=False)
+
     def anchor(self, theta: Floats, aim: float) -> float:
         return self.nodes.anchor(theta, aim)
 
@@ -219,8 +225,8 @@ class Latent(CountEngine, Approximate):
         self.nodes.close()
 
     def alternative(self) -> Family | None:
-        if self.simulates and self.crossed <= costs.MOST_DENSE and self.nodes.noisy:
-            return Latent(self.model, self.make, may_iterate=False)
+        if self.nodes.noisy and self.factored:
+            return self.factored
         few = self.model.coefficients.width <= costs.MOST_HYPERPARAMETERS
         return OneEffect(self.model, self.make) if self.model.has_one_effect and few else None
 
