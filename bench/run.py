@@ -155,10 +155,7 @@ ROWS = {
         memory("slopes(10**5)", 1),
     ],
     "nested, 1,000 x 100 x 5": [faster("nested()", "lme4", 1), faster("nested()", "glmm", None)],
-    "nested slopes, Chem97": [
-        faster("chemistry()", "lme4", None),
-        faster("chemistry()", "glmm", None),
-    ],
+    "nested slopes, Chem97": [faster("chemistry()", "lme4", None)],
     "crossed, InstEval": [
         faster("crossed()", "lme4", 2),
         faster("crossed()", "gpboost", None),

@@ -109,3 +109,20 @@ def test_the_evidence_has_none_of_its_noise(monkeypatch, response):
     fit = pp.fit(formula, data, priors={"coef": "normal(0, 1)"})
     assert fit._result.model.simulates
     assert fit.log_evidence == pytest.approx(exact.log_evidence, abs=0.02)
+
+
+def test_nested_factors_beside_a_crossed_one_keep_their_nesting(monkeypatch):
+    data = ratings(420, 8, 3000)
+    data["school"] = data["user"] // 6
+    formula = "y ~ x + (x || school) + (1 | user) + (1 | item)"
+    new = {name: values[:50] for name, values in data.items()} | {"item": np.arange(50)}
+    dense = pp.fit(formula, data, method="reml")
+    monkeypatch.setattr(costs, "CHAINED", 0)
+    chained = pp.fit(formula, data, method="reml")
+    assert chained._result.model.prepared.chained and not dense._result.model.prepared.chained
+    groups = dense.groups()
+    assert distance(chained.groups(), groups) < 1e-4
+    assert distance(chained.predict(new), dense.predict(new)) < 1e-4
+    draws = chained.draws(4000).to_numpy()[:, -len(groups) :]
+    assert np.abs((draws.mean(axis=0) - groups["mean"].to_numpy()) / groups["sd"]).max() < 0.08
+    assert draws.std(axis=0) == pytest.approx(groups["sd"].to_numpy(), rel=0.06)

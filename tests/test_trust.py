@@ -234,6 +234,6 @@ def test_one_solve_leaves_out_every_group_as_a_solver_for_each_does(groups):
     model, theta = result.model, result.posterior.theta(result.posterior.integral.nodes.points[:3])
     factor, some = [len(own) for own in model.data.factors].index(40), np.array([0, 17, 39])
     fast = model.log_likelihood_without(theta, factor, some)
-    assert model.left_out[factor]
-    model.left_out[factor] = None
+    assert model.leaving.by_factor[factor]
+    model.leaving.by_factor[factor] = None
     assert fast == pytest.approx(model.log_likelihood_without(theta, factor, some), abs=1e-7)

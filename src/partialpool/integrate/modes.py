@@ -128,7 +128,7 @@ def find_modes(target: Target) -> list[Mode]:
         cautious = target.logarithmic | target.logistic
         mode = climb(target.evaluate, start, cautious, *rough, known=tuple(modes))
         if mode is not None and not any(other.holds(mode.point) for other in modes):
-            if not modes and not (costly and len(target.starts) == 1):
+            if not modes and not ((costly or target.regular) and len(target.starts) == 1):
                 starts += _other_peaks(target, mode)
             modes.append(mode)
     modes.sort(key=lambda mode: -mode.log_mass)

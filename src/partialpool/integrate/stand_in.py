@@ -211,17 +211,17 @@ class _Rule:
     def integral(self, tolerance: float, node_error: float, sampled: float = 0) -> Integral:
         """With a tolerance for `sampled` nodes, those take the place of the fitted points."""
         density: Density
+        nodes = self.nodes
         if self.grid:
             density, log_value, own = self.grid.density, self.grid.log_value, self.grid.error
-            nodes = self.nodes
         else:
             left = math.sqrt(max(tolerance**2 - self.error**2, self.error**2 / 4))
-            density, own = self.sampler.sample(left)
+            density, own = self.sampler.sample(left, first := self.sampler.length)
             log_value = density.log_value
             if sampled:
                 nodes, node_error = self.sampler.nodes(self.target, density.cloud(), sampled)
                 node_error = math.hypot(node_error, self.error / 3)
-            else:
+            elif self.sampler.length > first:
                 nodes = self._nodes(self.sampler.cloud(min(self.sampler.length, 2048)))
         errors = math.hypot(self.error, own), math.hypot(node_error, own / 3)
         return Integral("polynomial rule", nodes, density, log_value, *errors, self.count)
@@ -243,11 +243,12 @@ def integrate_by_stand_in(
     share = 0.9 if d <= 2 or target.cost > costs.UNSAMPLED else 0.7
     design.extend(proposal, 5 * d + d * d // 2, with_tails=True)
     for turn in count():
+        rounds = 1 + (d > 2 and not target.regular) if turn == 0 else int(turn == 1 or d > 2)
         last = 1.5 * design.count > most
         if (design.depth < _RELEVANT).sum() < d + 2:
             break
         with one_blas_thread(True):  # threads would change the rounding, and so the next points
-            rule = _Rule(design, proposal, (turn < 2) + (d > 2 and turn != 1), seed)
+            rule = _Rule(design, proposal, rounds, seed)
             if judged := (turn > 0 or target.regular) and (rule.error < tolerance or last):
                 rule.judge(modes, tolerance)
         proposal, shortfall = rule.proposal, rule.error / (share * tolerance)

@@ -24,7 +24,8 @@ UNSAMPLED = 2e-3  # above this, importance sampling is out of reach
 STAND_IN = 3e-4  # above this, a polynomial stands in even for one or two hyperparameters
 
 BLAS_THREADED = 3_000  # dense effects, from which threads share one node, not take one each
-ITERATED = 2_000  # crossed effects besides the largest factor's, from which iteration is tried
+CHAINED = 600  # effects that enclose the largest factor, from which they are not factored densely
+ITERATED = 1_000  # crossed effects besides the largest factor's, from which iteration is tried
 MOST_DENSE = 12_000  # the same, up to which they are factored if iteration is not accurate
 MOST_LEFT_DENSE = 4_000  # besides those of a factor whose groups are left out in one solve
 MOST_CROSSED = 2_000_000  # effects in all, for iteration

@@ -95,6 +95,27 @@ def conditional_effect(spread: Floats, z: Floats) -> tuple[Floats, Floats]:
     return lanes.transposed_times(spread, loading), lanes.dot(loading, loading)
 
 
+def own_grams(z: Sequence[Floats], codes: Sequence[Ints]) -> list[Floats]:
+    """By factor (q, q, 1, J)."""
+    return [
+        np.array([[np.bincount(code, a * b) for b in part] for a in part])[:, :, None]
+        for part, code in zip(z, codes, strict=True)
+    ]
+
+
+def own_parts(
+    grams: list[Floats], roots: list[Floats], query: Linear
+) -> tuple[dict[int, Floats], dict[int, Floats]]:
+    """By factor: V z and z' V z, with all other effects given."""
+    carried, local = {}, {}
+    for f, (gram, codes) in enumerate(zip(grams, query.codes, strict=True)):
+        named, places = np.unique(codes, return_inverse=True)
+        block = gram.take(np.maximum(named, 0), axis=3) * (named >= 0)
+        spread = lanes.conditional_root(block, as_lanes(roots[f]))[0].take(places, axis=3)
+        carried[f], local[f] = conditional_effect(spread, query.z[f][:, None])
+    return carried, local
+
+
 def draw_effects(
     gram: Floats, score: Floats, root: Floats, sigma: Floats, rng: np.random.Generator
 ) -> Floats:

@@ -15,7 +15,7 @@ from partialpool.numerics import costs, lanes, lapack
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.compiled import kernel
 from partialpool.numerics.work import chunks, each, one_blas_thread
-from partialpool.solvers.base import Memory, Reply, as_lanes, conditional_effect, draw_effects
+from partialpool.solvers.base import Memory, Reply, as_lanes, draw_effects, own_grams, own_parts
 
 
 class _Rows(NamedTuple):
@@ -127,10 +127,7 @@ class Crossed:
         self.starts = dict(
             zip(self.others, np.cumsum([0, *(widths[f] for f in self.others)]), strict=False)
         )
-        self.own_grams = [
-            np.array([[np.bincount(code, a * b) for b in part] for a in part])[:, :, None]
-            for part, code in zip(z, codes, strict=True)
-        ]
+        self.own_grams = own_grams(z, codes)
         effects, leaves = (
             self.design(z, codes),
             _indicators(z[leaf], codes[leaf], self.groups[leaf]),
@@ -219,12 +216,7 @@ class CrossedSolution:
     def reply(self, queries: Sequence[Linear]) -> list[Reply]:
         solver, leaf, n = self.solver, self.solver.leaf, self.solver.n
         query, nodes = Linear.concatenate(queries), len(self.log_determinant)
-        local, carried = {}, {}
-        for f, (gram, codes) in enumerate(zip(solver.own_grams, query.codes, strict=True)):
-            named, places = np.unique(codes, return_inverse=True)
-            block = gram.take(np.maximum(named, 0), axis=3) * (named >= 0)
-            spread = lanes.conditional_root(block, as_lanes(self.roots[f]))[0].take(places, axis=3)
-            carried[f], local[f] = conditional_effect(spread, query.z[f][:, None])
+        carried, local = own_parts(solver.own_grams, self.roots, query)
         variance = local[leaf] + sum(local[f] * (query.codes[f] < 0) for f in solver.others)
         loadings = np.zeros((nodes, len(query), len(query.x) + 1))
         columns = solver.design(query.z, query.codes), sparse.csr_array(query.x.T)

@@ -131,7 +131,8 @@ class IterativeSolver(WeightedSolver):
             simulated = sum(np.einsum("es,es->e", b, b) for b in blocks) / count
             shares = -np.sort(-simulated / (known + simulated))
             error = float((shares * cover).max() * 0.98 * math.sqrt(2 / count))
-            if not error > aim or len(blocks) >= most:
+            hopeless = len(blocks) * (error / aim) ** 2 > 10 * most
+            if not error > aim or len(blocks) >= most or hopeless:
                 break
             wanted = 2 * math.ceil(len(blocks) * min((error / aim) ** 1.8, 8) / 2 + 0.01)
         samples = np.hstack([*blocks, np.float32(exact * math.sqrt(count))])

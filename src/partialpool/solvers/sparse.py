@@ -125,12 +125,12 @@ class SparseSolver(WeightedSolver):
     def deviations(
         self, gaussian: Gaussian, k: int, count: int, rng: np.random.Generator
     ) -> Floats:
-        noise, sparse = (
-            rng.standard_normal((count, len(self.pattern.diagonal))),
-            self.pattern.sparse,
-        )
-        block = _symmetric(self.block(gaussian.dense)[k])
+        return self.about(gaussian.factors[k], gaussian.dense[k : k + 1], count, rng)
+
+    def about(self, factors: Floats, dense: Floats, count: int, rng: np.random.Generator) -> Floats:
+        noise, sparse = rng.standard_normal((count, self.unknowns)), self.pattern.sparse
+        block = _symmetric(self.block(dense)[0])
         root = lanes.cholesky(block + np.diag(1e-13 * block.diagonal() + 1e-200))
         noise[:, sparse:] = noise[:, sparse:] @ root.T
-        draw(self.pattern, gaussian.factors[k], noise)
+        draw(self.pattern, factors, noise)
         return noise

@@ -5,13 +5,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
 from partialpool.data.design import INTERCEPT
 from partialpool.data.reduced import Reduced
-from partialpool.engines.gaussian.left_out import group_shares, without_group
+from partialpool.engines.gaussian.james_stein import james_stein
+from partialpool.engines.gaussian.left_out import Leaving
 from partialpool.engines.gaussian.prepared import NormalData
 from partialpool.engines.gaussian.refusals import error_notes, refuse_without_noise
 from partialpool.engines.gaussian.unpooled import NormalUnpooled
@@ -24,20 +25,15 @@ from partialpool.model.effects import (
     sum_effects,
 )
 from partialpool.numerics import costs, lanes
-from partialpool.numerics.arrays import Floats, Index, Ints, sum_by
+from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.numerics.distributions import Exact, Normal
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.request import Request
 from partialpool.solvers.base import Solution, as_lanes
-from partialpool.solvers.layout import crossed_effects
-from partialpool.solvers.leaves import membership
 from partialpool.spec.priors import Prior, Priors, default
 from partialpool.terms.defaults import scale_prior
 from partialpool.terms.groups import covariances, factor_root, with_inner_blur
 from partialpool.terms.space import Parameter, Scale, Space
-
-if TYPE_CHECKING:
-    from partialpool.solvers.left_out import LeftOut
 
 _TINY = 1e-100  # stands for an SD of zero, so that shrinkage has its limit there
 
@@ -96,9 +92,9 @@ class NormalModel(Family):
         ]
         self.tails = scale_tails(self.space, self.decay)
         self.check([[scale.parameters[0] for scale in scales] for scales in self.scales])
-        self.left_out: dict[int, LeftOut | None] = {}
+        self.leaving = Leaving(self)
         self.simulates = prepared.crossed_effects > costs.ITERATED
-        self._choose_solver()
+        self.choose_solver()
         self.costly_asks = not prepared.nested
         if self.noise is not None and self.noise.axes:
             refuse_without_noise(prepared, self.solver, self.noise, self.scales)
@@ -107,16 +103,16 @@ class NormalModel(Family):
             finest < 1e-3 * prepared.spread and self.blocks
         ):  # least squares left too much in y for such precision
             self.prepared = prepared.shifted(self.coefficient_guess()[0])
-            self._choose_solver()
+            self.choose_solver()
         self.stretches = self._stretches()
 
-    def _choose_solver(self) -> None:
+    def choose_solver(self) -> None:
         self.solver = self.prepared.solver(self.request.seed if self.simulates else None)
         nested, columns = self.prepared.nested, len(self.prepared.columns)
         self.cost = self.solver.cost + 1e-11 * columns**3 + 5e-9 * columns**2 * (columns > 6)
         self.batch = self.solver.batch if nested else 1024
         self.node_values = 0 if nested and columns < 50 else int(2 * self.cost / costs.VALUE)
-        if self.simulates or self.cost > costs.COSTLY:
+        if self.simulates or self.prepared.chained or self.cost > costs.COSTLY:
             self.draw_nodes = int(np.clip(costs.DRAWS / 5 / self.cost, *costs.DRAW_NODES))
 
     @cached_property
@@ -124,19 +120,19 @@ class NormalModel(Family):
         if not self.simulates or self.prepared.crossed_effects > costs.MOST_DENSE:
             return None if self.simulates else self
         twin = copy.copy(self)
-        twin.simulates, twin.left_out = False, {}
-        twin._choose_solver()
+        twin.simulates, twin.leaving = False, Leaving(twin)
+        twin.choose_solver()
         return twin
 
     def anchor(self, theta: Floats, aim: float) -> float:
         from partialpool.engines.gaussian.iterated import Iterated
 
         assert isinstance(self.solver, Iterated)
-        error = self.solver.anchor(self._roots(theta)[1], aim)
+        error = self.solver.anchor(self.roots(theta)[1], aim)
         if error <= aim or self.prepared.crossed_effects > costs.MOST_DENSE:
             return error
         self.simulates = False
-        self._choose_solver()
+        self.choose_solver()
         return 0.0
 
     def _noise(self, prior: Prior | None, usual: Prior) -> Scale:
@@ -149,7 +145,7 @@ class NormalModel(Family):
 
     def coefficient_guess(self) -> tuple[Floats, Floats]:
         """gamma's mean, and an upper triangular root of its covariance, at the guessed scales."""
-        mean, root = self._state(self.space.decode(self.space.start()[None])[0]).coefficients()
+        mean, root = self.state(self.space.decode(self.space.start()[None])[0]).coefficients()
         return mean[:, 0], root[:, :, 0].T
 
     def _stretches(self) -> list[float]:
@@ -173,7 +169,7 @@ class NormalModel(Family):
         whitened = len(flat) == len(x)
         return effect_rank(self.data, columns, x if whitened else self.data.linear.x[flat])
 
-    def _roots(self, theta: Floats, floor: float = 0.0) -> tuple[Floats, list[Floats]]:
+    def roots(self, theta: Floats, floor: float = 0.0) -> tuple[Floats, list[Floats]]:
         """sigma, and the root of each factor's covariance over it."""
         values = self.space.split(theta)
         sigma = values.pop()[:, 0] if self.noise else np.ones(len(theta))
@@ -183,14 +179,14 @@ class NormalModel(Family):
             roots.append(root + floor * np.eye(root.shape[1]) if floor else root)
         return sigma, roots
 
-    def _state(self, theta: Floats, floor: float = 0.0) -> _State:
-        sigma, roots = self._roots(theta, floor)
+    def state(self, theta: Floats, floor: float = 0.0) -> _State:
+        sigma, roots = self.roots(theta, floor)
         solution = self.solver.solve(roots)
         rows = self.prepared.prior_rows
         gram = solution.gram / sigma**2 + (rows.T @ rows)[:, :, None]
         return _State(sigma, roots, solution, lanes.cholesky(gram))
 
-    def _value(
+    def value(
         self, root: Floats, log_determinant: Floats, rows: Ints | int, sigma: Floats
     ) -> Floats:
         value = -rows * np.log(sigma) - log_determinant / 2 - root[-1, -1] ** 2 / 2
@@ -205,72 +201,22 @@ class NormalModel(Family):
 
     def log_likelihood(self, theta: Floats) -> Floats:
         def batch(part: slice) -> Floats:
-            state = self._state(theta[part])
-            return self._value(
+            state = self.state(theta[part])
+            return self.value(
                 state.root, state.solution.log_determinant, self.data.rows, state.sigma
             )
 
         return np.concatenate(each(batch, chunks(len(theta), self.batch), threads=False))
 
     def log_likelihood_without(self, theta: Floats, factor: int, groups: Ints) -> Floats:
-        rows = self.data.factors[factor].rows[groups]
-        constants = sum_by(self.data.linear.codes[factor], self.data.constants)[groups]
-        if len(self.blocks) == 1:  # take each group's share back out of the sums
-            state, priors = self._state(theta), self.prepared.prior_rows
-            shares, logs = group_shares(self.prepared.projections[0], state.roots[0], groups)
-            sigma = state.sigma[:, None]
-            gram = (state.solution.gram[..., None] - shares) / sigma**2 + (priors.T @ priors)[
-                ..., None, None
-            ]
-            logs = state.solution.log_determinant[:, None] - logs
-            return self._value(lanes.cholesky(gram), logs, self.data.rows - rows, sigma) - constants
-        if len(groups) > 1 and (left_out := self._left_out(factor)):
-            found = partial(self._given_others, left_out, factor, groups)
-            parts = [theta[part] for part in chunks(len(theta), left_out.at_once)]
-            return self.log_likelihood(theta)[:, None] - np.vstack(each(found, parts)) - constants
-        others, values = copy.copy(self), []
-        log_sigma = np.log(self.space.split(theta)[-1]) if self.noise else 0
-        for group in groups:
-            others.prepared = without_group(self.prepared, factor, group)
-            others._choose_solver()
-            values.append(others.log_likelihood(theta))
-        return np.asarray(np.transpose(values) + rows * log_sigma - constants)
-
-    def _left_out(self, factor: int) -> "LeftOut | None":
-        """Where that is faster than a solver for each group."""
-        from partialpool.solvers.left_out import LeftOut  # compiled, so only when needed
-
-        if factor not in self.left_out:
-            data, factors = self.data, dict(enumerate(self.data.factors))
-            found, each_alone = None, (self.cost + 1e-7 * len(data.y)) * len(factors[factor])
-            if crossed_effects(factors, factor) <= costs.MOST_LEFT_DENSE:
-                x = self.prepared.columns[:-1]
-                found = LeftOut(factors, data.linear.codes, x, factor, len(data.y))
-            self.left_out[factor] = found if found and found.cost < each_alone else None
-        return self.left_out[factor]
+        return self.leaving.log_likelihood(theta, factor, groups)
 
     def leaving_cost(self, factor: int) -> float:
-        if len(self.blocks) > 1 and (left_out := self._left_out(factor)):
-            return left_out.cost
-        return super().leaving_cost(factor)
-
-    def _given_others(
-        self, left_out: "LeftOut", factor: int, groups: Ints, theta: Floats
-    ) -> Floats:
-        """(K, M): each group's log density given the other groups, without its constant."""
-        (sigma, roots), prepared = self._roots(theta), self.prepared
-        sigma, y, priors = sigma[:, None], prepared.columns[-1], prepared.prior_rows
-        z = {f: prepared.z[f].T @ (root * sigma[..., None]) for f, root in enumerate(roots)}
-        weights = np.ones(len(y)) / sigma**2
-        prior = priors[:, :-1].T @ priors[:, :-1], priors[:, -1] @ priors[:, :-1]
-        logs, etas = left_out(z, weights, weights * y, prior, groups)
-        squares = membership(self.data.linear.codes[factor])[groups] @ (weights * (y - etas) ** 2).T
-        return np.asarray(
-            logs - squares.T / 2 - self.data.factors[factor].rows[groups] * np.log(sigma)
-        )
+        together = self.leaving.together(factor)
+        return together.cost if together else super().leaving_cost(factor)
 
     def given(self, theta: Floats) -> Given:
-        return partial(self._answer, self._state(theta, _TINY))
+        return partial(self._answer, self.state(theta, _TINY))
 
     def _answer(self, state: _State, asks: Sequence[Ask]) -> list[Answer]:
         queries, constants = zip(*(self.prepared.internal(ask.linear) for ask in asks), strict=True)
@@ -312,7 +258,7 @@ class NormalModel(Family):
         self, asks: Sequence[Ask], theta: Floats, count: int, rng: np.random.Generator
     ) -> list[Floats]:
         """One at each node, or all at one."""
-        state = self._state(theta)
+        state = self.state(theta)
         gamma, root = state.coefficients()
         noise = rng.standard_normal((len(gamma), count)) * (self.request.method != "ml")
         gamma = gamma + (
@@ -361,27 +307,8 @@ class NormalModel(Family):
         return _Complete(request, self, prepared)
 
     def james_stein(self) -> Floats:
-        prepared, scales = self.prepared, [s for scales in self.scales for s in scales]
-        if len(scales) != 1 or not scales[0].axes or self.terms[0].name != INTERCEPT:
-            raise InputError(
-                "james-stein needs one varying intercept with an unknown SD. Use 'reml'."
-            )
-        part, within = prepared.projections[0], prepared.withins[0]
-        precision, columns = part.r[0, 0] ** 2, part.c[0]
-        if np.ptp(precision) > 1e-6 * precision[0] or len(within.root):
-            raise InputError(
-                "james-stein needs the same error in every group, and covariates of the group only. "
-                "These data differ; use method='reml', its counterpart for them."
-            )
-        freedom = len(precision) - (len(columns) - 1) - 2
-        if freedom < 1:
-            raise InputError(
-                f"james-stein needs at least {len(columns) + 2} groups. Use method='bayes'."
-            )
-        sigma = self.noise.guess if self.noise else 1.0
-        left = columns[-1] - np.linalg.lstsq(columns[:-1].T, columns[-1])[0] @ columns[:-1]
-        tau = math.sqrt(max(left @ left / freedom - sigma**2, 0) / precision[0])
-        return np.array([[tau, sigma] if self.noise else [tau]])
+        scales = [scale for own in self.scales for scale in own]
+        return james_stein(self.prepared, scales, self.noise)
 
     def notes(self, theta: Floats) -> list[str]:
         return [

@@ -8,9 +8,10 @@ from itertools import pairwise
 import numpy as np
 
 from partialpool.data.reduced import Linear, Reduced
+from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats, triangular_root
 from partialpool.solvers.base import NoGroups, Solver
-from partialpool.solvers.layout import width_of
+from partialpool.solvers.layout import crossed_effects, width_of
 from partialpool.solvers.projection import Projection, project
 from partialpool.solvers.tree import Tree
 from partialpool.spec.priors import Prior
@@ -118,9 +119,18 @@ class NormalData:
 
     @cached_property
     def crossed_effects(self) -> int:
-        """How many the exact solver would have to factor densely."""
-        widths = sorted(map(width_of, self.data.factors))
-        return 0 if self.nested else sum(widths[:-1])
+        """How many the exact solver has to factor densely."""
+        factors = dict(enumerate(self.data.factors))
+        if self.nested or self.chained:
+            return crossed_effects(factors)
+        return sum(sorted(map(width_of, self.data.factors))[:-1])
+
+    @cached_property
+    def chained(self) -> bool:
+        """Whether most effects besides the largest factor's enclose it, and those are many."""
+        others = sum(sorted(map(width_of, self.data.factors))[:-1])
+        left = crossed_effects(dict(enumerate(self.data.factors)))
+        return not self.nested and others > max(costs.CHAINED, 2 * left)
 
     @cached_property
     def projections(self) -> list[Projection]:
@@ -177,6 +187,10 @@ class NormalData:
             from partialpool.engines.gaussian.iterated import Iterated
 
             return Iterated(data, self.z, self.columns, seed)
+        if self.chained:
+            from partialpool.engines.gaussian.chained import Chained
+
+            return Chained(data, self.z, self.columns)
         if not self.nested:
             from partialpool.solvers.crossed import Crossed  # compiled code, so only when needed
 

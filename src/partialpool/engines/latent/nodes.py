@@ -126,6 +126,7 @@ class Nodes:
         threads = self.solver.threads
         with np.errstate(all="ignore"), one_blas_thread(threads):
             _ = self._levels, self.witnesses  # before any thread asks
+            vars(self).pop("_first", None)  # which has now served
             return each(task, chunks(count, size), threads)
 
     def start(self) -> Floats:
@@ -176,13 +177,14 @@ class Nodes:
             return at, self._correct(own[part], at, False)[0] if corrected else 0
 
         # In rounds, so that few nodes are held at once, and later ones start from earlier ones.
-        for some in chunks(len(theta), max(4, self.store.room / 4)):
+        for some in chunks(len(theta), max(2, self.store.room / 4)):
             found = self.in_batches(partial(batch, theta[some]), some.stop - some.start)
             k = some.start
             for at, change in found:
                 part, k = slice(k, k + len(at.means)), k + len(at.means)
                 values[part] = at.log_evidence + change
                 self.store.add(theta[part], self.system.places(theta[part]), at)
+            del found, at
         return values
 
     def left_out(self, factor: int) -> LeftOut | None:
@@ -244,7 +246,7 @@ class Nodes:
             moves = self.solver.mean(at, scores, 0 * self.propagation.prior.shift)[0]
             node = Node(**vars(at), moves=moves)
             held = sum(len(own.means) for own in list(self.kept.values()))
-            if held + len(theta) <= max(4, self.store.room / 8):
+            if held + len(theta) <= max(1, min(4, self.store.room / 2), self.store.room / 8):
                 self.kept[theta.tobytes()] = node
         return node
 

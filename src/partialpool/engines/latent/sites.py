@@ -269,5 +269,6 @@ class Propagation:
             if not going.all():
                 done.append((active[~going], now.take(np.flatnonzero(~going))))
             active, damping, last = active[going], damping[going], far[going]
+            del now, change, move  # a sweep over a million rows holds 200 MB
         order, parts = zip(*done, (active, now), strict=True)
         return Approximation.joined(parts).take(np.argsort(np.concatenate(order))) if done else now

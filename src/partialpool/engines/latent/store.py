@@ -7,7 +7,7 @@ import numpy as np
 from partialpool.engines.latent.sites import Approximation
 from partialpool.numerics.arrays import Floats
 
-_MOST_NUMBERS = 5e7  # in sites, and again in whole approximations
+_MOST_NUMBERS = 2.5e7  # in sites, and again in whole approximations
 
 
 class _Sites(NamedTuple):
@@ -27,7 +27,9 @@ class Store:
 
     def add(self, theta: Floats, places: Floats, at: Approximation) -> None:
         for k in np.flatnonzero(np.isfinite(at.log_evidence)):
-            if len(self.sites) < self.room_for_sites:
+            if self.room_for_sites:
+                if len(self.sites) > max(self.room_for_sites, 8):
+                    del self.sites[next(iter(self.sites))]
                 key = theta[k].tobytes()
                 self.sites[key] = _Sites(places[k], at.precision[k], at.shift[k])
                 self.whole[key] = at.take(slice(k, k + 1))

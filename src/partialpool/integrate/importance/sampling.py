@@ -181,7 +181,7 @@ class Sampler:
                 return Sample(log_density, self.proposal, points, log_weights, width), error
             short = error / (tolerance * self.slack(4 * length, self.target.cost + costs.POINT))
             if short > 2.5 and not refitted:  # a better proposal saves more than it costs
-                self.restart(adapt(self.target, self.proposal, self.seed + 1, 1, 8 * length)[0])
+                self.restart(adapt(self.target, self.proposal, self.seed + 1, 1, 8 * _BLOCK)[0])
                 values, refitted, length = values[..., :0], True, 2 * length
                 continue
             longer = length * 2 ** math.ceil(math.log2(np.clip(short, 2, 4)))

@@ -1,0 +1,37 @@
+"""The James-Stein estimate of the groups' SD (James and Stein, 1961)."""
+
+import math
+
+import numpy as np
+
+from partialpool.data.design import INTERCEPT
+from partialpool.engines.gaussian.prepared import NormalData
+from partialpool.errors import InputError
+from partialpool.numerics.arrays import Floats
+from partialpool.terms.space import Scale
+
+
+def james_stein(prepared: NormalData, scales: list[Scale], noise: Scale | None) -> Floats:
+    """theta (1, D)"""
+    if (
+        len(scales) != 1
+        or not scales[0].axes
+        or prepared.data.factors[0].effects.columns[0].name != INTERCEPT
+    ):
+        raise InputError("james-stein needs one varying intercept with an unknown SD. Use 'reml'.")
+    part, within = prepared.projections[0], prepared.withins[0]
+    precision, columns = part.r[0, 0] ** 2, part.c[0]
+    if np.ptp(precision) > 1e-6 * precision[0] or len(within.root):
+        raise InputError(
+            "james-stein needs the same error in every group, and covariates of the group only. "
+            "These data differ; use method='reml', its counterpart for them."
+        )
+    freedom = len(precision) - (len(columns) - 1) - 2
+    if freedom < 1:
+        raise InputError(
+            f"james-stein needs at least {len(columns) + 2} groups. Use method='bayes'."
+        )
+    sigma = noise.guess if noise else 1.0
+    left = columns[-1] - np.linalg.lstsq(columns[:-1].T, columns[-1])[0] @ columns[:-1]
+    tau = math.sqrt(max(left @ left / freedom - sigma**2, 0) / precision[0])
+    return np.array([[tau, sigma] if noise else [tau]])
