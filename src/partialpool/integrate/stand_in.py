@@ -266,6 +266,8 @@ def integrate_by_stand_in(
                     break
                 return rule.integral(tolerance, node_error, 0.9 * enough), proposal
         growth = np.clip(np.nan_to_num(shortfall, nan=2) ** 0.8 - 0.9, 0.3, 1)
+        if target.cost > 10 * costs.UNSAMPLED:  # another fit costs less than a point too many
+            growth = min(growth, 0.2)
         if rule.outliers and rule.unchecked > 0.6 * rule.error:
             growth = 0.12
         more = int(growth * design.count) + 1 if turn else 5 * d

@@ -16,13 +16,13 @@ from scipy.special import ndtri
 
 from partialpool.data.reduced import Factor
 from partialpool.errors import InputError, listing
-from partialpool.numerics import costs, lanes
+from partialpool.numerics import costs, lanes, simd
 from partialpool.numerics.arrays import Bools, Floats, Ints
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.solvers.layout import Gaussian, Pattern, Sums, WeightedSolver, width_of
 from partialpool.solvers.whitened import ROUGH, Precision, Structure
 
-_BLOCK = 16  # right-hand sides at once
+_BLOCK = simd.WIDTH  # right-hand sides at once, which the compiled loop takes in one step
 _FEWEST_PROBES, _MOST_PROBES = 8, 128
 _MOST_SAMPLES, _MOST_NUMBERS = 4096, 1.5e8  # of the anchor
 _BORDER, _BORDER_NUMBERS = 200, 2e7  # the most effects in it, and those times all effects
@@ -75,6 +75,7 @@ class IterativeSolver(WeightedSolver):
         self._keep(np.zeros((self.inner, 0), np.float32))
 
     def _draw_probes(self, count: int) -> None:
+        count += -(count + self.unknowns - self.inner) % _BLOCK  # the spare lanes are free
         shape = self.inner - self.structure.leaves, count
         self.probes = _signs(shape, np.random.default_rng([self.seed, 3]))
 
@@ -249,7 +250,7 @@ class IterativeSolver(WeightedSolver):
             white = at.given_border(at.random_scores(z, weights, noise), ROUGH) + at.shifts @ own
             return at.whitening.scores(white, back=True)
 
-        parts = chunks(border.shape[1], _BLOCK)
+        parts = [slice(i, i + _BLOCK) for i in range(0, border.shape[1], _BLOCK)]
         return np.hstack(each(block, list(zip(parts, rng.spawn(len(parts)), strict=True))))
 
     def deviations(

@@ -14,7 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from partialpool.data.labels import rank_integers
-from partialpool.numerics import lanes
+from partialpool.numerics import lanes, simd
 from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.numerics.compiled import kernel
 from partialpool.numerics.krylov import conjugate_gradients, log_forms
@@ -23,19 +23,19 @@ ROUGH = 1e-7  # the share of the squared residual that a draw may leave
 
 
 @kernel
-def _subtract_square(starts: Ints, places: Ints, values: Floats, v: Floats, out: Floats) -> None:
-    """out -= B' B v, in one pass over the sparse rows of B."""
-    image = np.empty(v.shape[1])
+def _subtract_square(
+    starts: Ints, places: Ints, values: Floats, width: int, v: Floats, out: Floats
+) -> None:
+    """out -= B' B v, in one pass over the sparse rows of B. Both are flat, with `width` columns."""
     for row in range(len(starts) - 1):
-        image[:] = 0.0
-        for i in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
-            place, value = np.uint64(places[i]), values[i]
-            for s in range(len(image)):
-                image[s] += value * v[place, s]
-        for i in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
-            place, value = np.uint64(places[i]), values[i]
-            for s in range(len(image)):
-                out[place, s] -= value * image[s]
+        entries = range(np.uint64(starts[row]), np.uint64(starts[row + 1]))
+        for first in range(0, width, simd.WIDTH):
+            image = simd.full(0.0)
+            for i in entries:
+                image = image + values[i] * simd.load(v, places[i] * width + first)
+            for i in entries:
+                at = places[i] * width + first
+                simd.store(out, at, simd.load(out, at) - values[i] * image)
 
 
 class Structure:
@@ -126,10 +126,11 @@ def solve_inner(
         return sparse.csr_array(entries, shape=(last - first, rest))
 
     def times(v: Floats) -> Floats:
-        if v.shape[1] < 4:
+        if v.shape[1] % simd.WIDTH:
             image = v - coupling.T @ (coupling @ v)
         else:
-            _subtract_square(coupling.indptr, coupling.indices, coupling.data, v, image := v.copy())
+            image, own = v.copy(), (coupling.indptr, coupling.indices, coupling.data)
+            _subtract_square(*own, v.shape[1], v.ravel(), image.ravel())
         return np.asarray(image + others @ v + others.T @ v if others.nnz else image)
 
     coupling, others = rows(0, leaves), rows(leaves, structure.inner)

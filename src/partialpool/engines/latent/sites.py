@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
+from itertools import count
 from typing import Any, Self
 
 import numpy as np
@@ -255,11 +256,12 @@ class Propagation:
         """Updates all sites at once until they hold still."""
         done: list[tuple[Ints, Approximation]] = []
         active, damping, last = np.arange(len(z)), np.ones((len(z), 1)), np.full(len(z), np.inf)
-        for sweep in range(_SWEEPS):
+        for sweep in count(1):
             now = self.at(z[active], precision, shift, None if present is None else present[active])
             change, move, far = self._update(now)
             going = far > still
-            if not going.any() or sweep == _SWEEPS - 1:
+            if not going.any() or sweep == _SWEEPS:
+                done.append((active, now))
                 break
             damping = np.maximum(damping * np.where(far > 0.85 * last, 0.6, 1)[:, None], 0.1)
             precision, shift = (
@@ -270,5 +272,6 @@ class Propagation:
                 done.append((active[~going], now.take(np.flatnonzero(~going))))
             active, damping, last = active[going], damping[going], far[going]
             del now, change, move  # a sweep over a million rows holds 200 MB
-        order, parts = zip(*done, (active, now), strict=True)
-        return Approximation.joined(parts).take(np.argsort(np.concatenate(order))) if done else now
+        order, parts = zip(*done, strict=True)
+        whole = Approximation.joined(parts)
+        return whole.take(np.argsort(np.concatenate(order))) if len(parts) > 1 else whole

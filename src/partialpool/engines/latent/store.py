@@ -23,12 +23,12 @@ class Store:
         """`numbers` are in one approximation."""
         self.sites: dict[bytes, _Sites] = {}
         self.whole: dict[bytes, Approximation] = {}
-        self.room_for_sites, self.room = _MOST_NUMBERS / rows / 2, _MOST_NUMBERS / numbers
+        self.room_for_sites, self.room = _MOST_NUMBERS / rows / 4, _MOST_NUMBERS / numbers
 
     def add(self, theta: Floats, places: Floats, at: Approximation) -> None:
         for k in np.flatnonzero(np.isfinite(at.log_evidence)):
             if self.room_for_sites:
-                if len(self.sites) > max(self.room_for_sites, 8):
+                if len(self.sites) > max(self.room_for_sites, 5):
                     del self.sites[next(iter(self.sites))]
                 key = theta[k].tobytes()
                 self.sites[key] = _Sites(places[k], at.precision[k], at.shift[k])
