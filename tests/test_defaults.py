@@ -200,7 +200,7 @@ def test_an_own_slope_is_empty_where_the_group_does_not_determine_it():
         "k": [3, 6, 0, 4, 0, 0, 5],
         "n": [10] * 7,
     }
-    table = pp.fit("k | trials(n) ~ x + (x | g)", data, tolerance=0.3).groups()
+    table = pp.fit("k | trials(n) ~ x + (x | g)", data, priors={"sd": 0.5, "cor": 0}).groups()
     slope = logit(0.6) - logit(0.3)
     expected = [0.3, 0, 0, None, slope, None, None, None]
     assert table["unpooled"].to_list() == pytest.approx(expected, abs=1e-4)

@@ -89,7 +89,7 @@ def test_nuts_agrees_with_the_exact_path(formula, options):
 def test_the_default_method_hands_over_and_says_so(capsys):
     formula, options = (
         "k | trials(n) ~ x + (1 | g) + (1 | h)",
-        {"tolerance": 0.15, "effects": "student_t(5)"},
+        {"tolerance": 0.3, "effects": "student_t(5)", "priors": {"sd": "half_normal(0.5)"}},
     )
     fit = pp.fit(formula, DATA, **options)
     assert fit.accuracy.method == "nuts"
