@@ -15,6 +15,9 @@ from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats
 from partialpool.spec.options import choice
 
+_QUICK = 2e6  # draws times values
+_TAIL_ERROR = 2.7  # in SDs, of an interval's end from one draw
+
 
 def find_factor(model: Model, factor: str | None, default: int | None = None) -> int:
     names = [f.name for f in model.data.factors]
@@ -50,6 +53,11 @@ def find_group(model: Model, factor: int, label: object) -> int:
             f"Its groups are {listing(own.labels.head(12))}{' and more' * (len(own) > 12)}."
         )
     return int(group)
+
+
+def enough_draws(model: Model, values: int) -> int:
+    """For an interval's ends to meet the tolerance, or more where so few values make that quick."""
+    return int(max(_QUICK / values, (_TAIL_ERROR / model.request.limit) ** 2))
 
 
 def shared_points(result: Result, count: int) -> Floats:

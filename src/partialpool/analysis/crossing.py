@@ -8,7 +8,7 @@ from numbers import Real
 import numpy as np
 import polars as pl
 
-from partialpool.analysis.asking import all_draws, shared_points
+from partialpool.analysis.asking import all_draws, enough_draws, shared_points
 from partialpool.analysis.curves import Curves
 from partialpool.analysis.response import Transform, transform_for
 from partialpool.errors import InputError, quoted
@@ -42,10 +42,6 @@ class Threshold:
         """On the curves' scale, given their values at the start."""
         level = self.value * self.link.value(first) if self.relative else np.array(self.value)
         return np.clip(self.link.working(level), -1e300, 1e300)
-
-    def gaps(self, first: Floats, curves: Floats) -> Floats:
-        """How far curves (..., n) lie above it."""
-        return curves - self.height(first)[..., None]
 
 
 def _numbers(result: Result, curves: Curves, points: Floats) -> Iterator[Floats]:
@@ -82,11 +78,16 @@ def _first_crossings(
     A coarse scan of x brackets each crossing, and halving narrows the bracket to one step.
     """
     first, stride = numbers @ basis[:, 0], min(_STRIDE, len(x) - 1)
-    reached = side * limit.gaps(first, numbers @ basis[:, ::stride]) <= 0
+    height = limit.height(first)
+    if len(x) == 2:  # straight lines
+        margin, last = side * (first - height), side * (numbers @ basis[:, 1] - height)
+        crosses = (last <= 0) & (margin > 0)
+        part = np.divide(margin, margin - last, out=np.where(margin > 0, np.inf, 0), where=crosses)
+        return np.asarray(x[0] + part * (x[1] - x[0]))
+    reached = side * (numbers @ basis[:, ::stride] - height[..., None]) <= 0
 
     def gap(index: Ints) -> Floats:
-        values = np.einsum("...f,...f->...", numbers, basis.T[index])
-        return side * limit.gaps(first, values[..., None])[..., 0]
+        return np.asarray(side * (np.einsum("...f,...f->...", numbers, basis.T[index]) - height))
 
     after = stride * reached.argmax(axis=-1)
     before = np.maximum(after - stride, 0)
@@ -124,15 +125,14 @@ def crossing(
     steps, stride = (1, 1) if curves.straight else (_STEPS, _STRIDE)
     x = start + (horizon - start) * np.linspace(0, 1, steps * stride + 1) ** 2
     basis, count = curves.basis(x), len(curves.labels)
-    points = shared_points(
-        result, int(np.clip(20 * _NUMBERS / count / (steps + 1) ** 0.5, _FEWEST_DRAWS, _DRAWS))
-    )
+    affordable = max(20 * _NUMBERS / count / (steps + 1) ** 0.5, _FEWEST_DRAWS)
+    points = shared_points(result, int(min(enough_draws(model, count), affordable, _DRAWS)))
     rows, side = [], _side(result, curves, limit, direction, start)
     for numbers in _numbers(result, curves, points):
 
         def summary(some: slice, numbers: Floats = numbers) -> Floats:
-            times = _first_crossings(numbers[some], basis, x, limit, side)
-            quantiles = np.quantile(times, wanted, axis=1, method="inverted_cdf")
+            times = np.sort(_first_crossings(numbers[some], basis, x, limit, side))
+            quantiles = times[:, np.ceil(np.multiply(wanted, len(points))).astype(int) - 1].T
             return np.vstack([quantiles, np.isinf(times).mean(axis=1)])
 
         rows += each(summary, chunks(len(numbers), 8 * CHUNK / (len(points) * (steps + 1))))

@@ -8,6 +8,7 @@ import polars as pl
 
 from partialpool.analysis.asking import (
     all_draws,
+    enough_draws,
     find_group,
     shared_points,
     summarise_draws,
@@ -25,8 +26,6 @@ from partialpool.numerics.arrays import Floats, Ints
 from partialpool.spec.options import choice, probabilities, whole
 
 _RANK_DRAWS, _FEWEST_RANK_DRAWS, _RANK_NUMBERS = 20_000, 400, 1e8
-_QUICK_RANKS = 2e6  # draws times groups
-_TAIL_ERROR = 2.7  # in SDs, of an interval's end from one draw
 _CONTRAST_DRAWS = 100_000
 
 
@@ -58,7 +57,7 @@ def rank(result: Result, term: Term, best: str, top: int, level: float) -> pl.Da
         whole("top", top, 1),
     )
     groups = len(factor)
-    enough = max(_QUICK_RANKS / groups, (_TAIL_ERROR / model.request.limit) ** 2)
+    enough = enough_draws(model, groups)
     count = np.clip(min(enough, _RANK_NUMBERS / groups), _FEWEST_RANK_DRAWS, _RANK_DRAWS)
     points = shared_points(result, int(count))
     lowest, highest = (_Smallest(math.ceil(tail * len(points))) for _ in range(2))

@@ -6,6 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
+from partialpool.data.labels import rank_integers
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.errors import counted, plain, quoted
 from partialpool.model.base import Tail
@@ -28,7 +29,9 @@ def sum_effects(
 
     `draw_seen` gives effects (q, K, groups) for each factor's groups with data.
     """
-    named = [np.unique(np.concatenate([q.codes[f] for q in queries])) for f in range(len(roots))]
+    named = [
+        rank_integers(np.concatenate([q.codes[f] for q in queries]))[0] for f in range(len(roots))
+    ]
     seen = draw_seen([codes[codes >= 0] for codes in named])
     sums: list[Floats] = [np.zeros((1, len(query))) for query in queries]
     for f, (codes, root, effects) in enumerate(zip(named, roots, seen, strict=True)):

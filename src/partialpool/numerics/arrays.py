@@ -31,3 +31,8 @@ def triangular_root(columns: Floats) -> Floats:
     ]
     root = np.linalg.qr(np.vstack([*pieces, np.zeros((n, n))]), mode="r")
     return np.asarray(np.where(np.diag(root) < 0, -1, 1)[:, None] * root)
+
+
+def run_starts(rows: Floats) -> Ints:
+    """Where each run of equal rows starts, and then their count."""
+    return np.flatnonzero(np.pad(np.diff(rows, axis=0).any(axis=1), 1, constant_values=True))

@@ -3,7 +3,7 @@ read from a clock, so that results repeat."""
 
 MOMENT = 0.05  # what the default tolerance spends on going from its limit toward its aim
 NOTES = 0.5  # on the checks that go into every fit's notes
-DRAWS = 5.0  # on distinct draws of the hyperparameters
+DRAWS = 1.0  # on distinct draws of the hyperparameters
 BATCH = 4e-3  # the least that is worth splitting between threads
 GRID = 100.0  # the most for one rule
 SAMPLING = 240.0

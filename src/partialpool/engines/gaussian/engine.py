@@ -25,7 +25,7 @@ from partialpool.model.effects import (
     sum_effects,
 )
 from partialpool.numerics import costs, lanes
-from partialpool.numerics.arrays import Floats, Index, Ints
+from partialpool.numerics.arrays import Floats, Index, Ints, run_starts
 from partialpool.numerics.distributions import Exact, Normal
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.request import Request
@@ -113,7 +113,7 @@ class NormalModel(Family):
         self.batch = self.solver.batch if nested else 1024
         self.node_values = 0 if nested and columns < 50 else int(2 * self.cost / costs.VALUE)
         if self.simulates or self.prepared.chained or self.cost > costs.COSTLY:
-            self.draw_nodes = int(np.clip(costs.DRAWS / 5 / self.cost, *costs.DRAW_NODES))
+            self.draw_nodes = int(np.clip(costs.DRAWS / self.cost, *costs.DRAW_NODES))
 
     @cached_property
     def factored(self) -> Self | None:
@@ -248,8 +248,8 @@ class NormalModel(Family):
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
         if not self.draw_nodes:
             return self._draw(asks, theta, len(theta), rng)
-        firsts = np.flatnonzero(np.append(True, np.diff(theta, axis=0).any(axis=1)))
-        counts = np.diff(firsts, append=len(theta)).tolist()
+        starts = run_starts(theta)
+        firsts, counts = starts[:-1], np.diff(starts).tolist()
         runs = list(zip(theta[firsts, None], counts, rng.spawn(len(firsts)), strict=True))
         found = each(lambda run: self._draw(asks, *run), runs, self.solver.threads)
         return [np.vstack(values) for values in zip(*found, strict=True)]

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from partialpool.data.labels import distinct
+from partialpool.data.labels import distinct, rank_integers
 from partialpool.engines.count_engine import CountEngine, Maker
 from partialpool.engines.one_effect import inner
 from partialpool.engines.one_effect.grouped import Effect, Grouped
@@ -13,7 +13,7 @@ from partialpool.model.base import Answer, Ask, Given, Term
 from partialpool.model.count_model import CountModel
 from partialpool.model.joint_parts import HasJoint, JointParts
 from partialpool.model.mixed_model import MixedModel
-from partialpool.numerics.arrays import Floats, Ints, sum_by
+from partialpool.numerics.arrays import Floats, Ints, run_starts, sum_by
 from partialpool.numerics.distributions import Exact
 from partialpool.numerics.inner_scales import Mixed, choose, inner_weights, student_scales
 from partialpool.numerics.work import CHUNK, chunks, each
@@ -202,15 +202,16 @@ class OneEffect(MixedModel, CountEngine, HasJoint):
         gamma = self.unpack(theta)[0]
         values = [self.shift(gamma, ask) for ask in asks]
         if not self.pinned:
-            named = np.unique(np.concatenate([ask.linear.codes[0] for ask in asks]))
+            named = rank_integers(np.concatenate([ask.linear.codes[0] for ask in asks]))[0]
             groups, precisions = self.grouped.take(named), self._precisions(theta)[1][..., None]
+            starts = run_starts(theta)
             if self.request.effects_df:
                 chosen = choose(inner_weights(self._marginals(theta, groups))[0], rng)
                 precisions = np.take_along_axis(precisions, chosen, axis=1)
-            u = np.empty((len(theta), len(named)))
-            inner.sample(
-                groups.at(gamma, self.fineness), precisions[:, 0] + np.zeros_like(u), rng, u
-            )
+                starts = np.arange(len(theta) + 1)
+            u, own = np.empty((len(theta), len(named))), starts[:-1]
+            rows = groups.at(gamma[own], self.fineness)
+            inner.sample(rows, precisions[own, 0] + np.zeros(len(named)), starts, rng, u)
             for value, linear in zip(values, (ask.linear for ask in asks), strict=True):
                 value += u[:, np.searchsorted(named, linear.codes[0])] * linear.z[0]
         return [self.link(ask).value(value) for ask, value in zip(asks, values, strict=True)]

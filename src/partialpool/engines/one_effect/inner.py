@@ -286,20 +286,29 @@ def _tangent(
 
 
 @kernel
-def sample(rows: Rows, precisions: Floats, rng: np.random.Generator, out: Floats) -> None:
-    """out (K, J), at `precisions` (K, J): by rejection from a flat top between two tangents."""
-    for k, j in np.ndindex(out.shape):
+def sample(
+    rows: Rows, precisions: Floats, starts: Ints, rng: np.random.Generator, out: Floats
+) -> None:
+    """out (draws, J), by rejection from a flat top between two tangents.
+
+    Node k, with its `precisions` (K, J), serves the draws from starts[k] up to the next start.
+    """
+    for k, j in np.ndindex(precisions.shape):
         group = _group(rows, k, j, precisions[k, j])
         mode, information = _mode(rows, group, np.float64(1e-6))
         top = lane(_f(rows, group, full(mode)), 0)
         start, rise = _tangent(rows, group, mode, top, -math.sqrt(2 / information))
         end, fall = _tangent(rows, group, mode, top, math.sqrt(2 / information))
-        for _ in range(10_000):
-            place, depth = rng.random() * (1 / rise + end - start + 1 / fall), 0.0
-            u = start + place
-            if place > end - start:
-                depth = -math.log(1 - rng.random())
-                u = start - depth / rise if place < end - start + 1 / rise else end + depth / fall
-            out[k, j] = u
-            if not math.log(1 - rng.random()) > lane(_f(rows, group, full(u)), 0) - top + depth:
-                break
+        for n in range(starts[k], starts[k + 1]):
+            for _ in range(10_000):
+                place, depth = rng.random() * (1 / rise + end - start + 1 / fall), 0.0
+                u = start + place
+                if place > end - start:
+                    depth, left = rng.standard_exponential(), place < end - start + 1 / rise
+                    u = start - depth / rise if left else end + depth / fall
+                out[n, j] = u
+                if (
+                    not -rng.standard_exponential()
+                    > lane(_f(rows, group, full(u)), 0) - top + depth
+                ):
+                    break
