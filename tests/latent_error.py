@@ -10,7 +10,7 @@ import polars as pl
 from scipy.special import expit
 
 from partialpool.data.reduce import reduce
-from partialpool.engines.choose import for_counts
+from partialpool.engines.choose import for_glmm
 from partialpool.engines.latent.engine import Latent
 from partialpool.engines.one_effect.engine import OneEffect
 from partialpool.inference.posterior import integrate_model
@@ -18,7 +18,7 @@ from partialpool.inference.probes import misses
 from partialpool.inference.result import Result
 from partialpool.inference.tables import population_summary, term_summaries
 from partialpool.integrate.target import CHECKED
-from partialpool.model.count_model import CountModel
+from partialpool.model.glmm import Glmm
 from partialpool.request import make_request
 
 KINDS = ["few binary rows", "rare events", "a large SD", "separation", "small counts", "ordinary"]
@@ -48,7 +48,7 @@ def problem(seed):
 
 def result(engine, formula, data, **options):
     request = make_request(formula, **options)
-    model = engine(CountModel.of(request, reduce(request, data)), for_counts)
+    model = engine(Glmm.of(request, reduce(request, data)), for_glmm)
     model.alternative = lambda: None
     posterior = integrate_model(model)
     return Result(posterior.model, posterior, request)

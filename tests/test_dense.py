@@ -320,7 +320,7 @@ def test_plug_in_fits_maximise_the_likelihood(terms, method):
 
 
 @pytest.mark.parametrize("family", SIZE)
-def test_ml_for_counts(family):
+def test_ml_for_glmm(family):
     model = Counts(family, COUNTS["k"], COUNTS["n"])
     best = optimize.minimize(
         lambda p: -model.log_likelihood({"Intercept": p[:1], "dispersion": np.exp(p[1:])})[0],

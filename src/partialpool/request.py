@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 
-from partialpool.errors import InputError, listing, quoted
-from partialpool.likelihoods import CONJUGATE, FAMILIES
+from partialpool.errors import InputError, listing, quoted, suggestion
+from partialpool.likelihoods import CONJUGATE, FAMILIES, SPELLINGS
 from partialpool.likelihoods.base import Likelihood
 from partialpool.spec.formula import Formula, parse_formula
 from partialpool.spec.options import (
@@ -19,6 +19,7 @@ from partialpool.spec.options import (
     whole,
 )
 from partialpool.spec.priors import Priors
+from partialpool.spec.syntax import show
 
 
 @dataclass(frozen=True)
@@ -34,18 +35,63 @@ class Request:
     parameterization: str
     limit: float  # the error to settle for
     reading: Reading
-
-    @property
-    def likelihood(self) -> Likelihood:
-        return FAMILIES[self.family]
+    likelihood: Likelihood  # `Reduced` has it with what only the data tell, such as their levels
 
 
-def _own_noise(noise: str, formula: Formula, family: str) -> bool:
-    own = choice("noise", noise, ("shared", "per-group")) == "per-group"
-    if own and (family != "normal" or formula.size is not None or not formula.varying):
+def _family(name: str | None, formula: Formula) -> str:
+    kind = formula.size_kind
+    suited = [name for name, own in FAMILIES.items() if kind in (None, *own.size_terms)]
+    if name is None:
+        return next((n for n in suited if FAMILIES[n].ordered == formula.ordered), suited[0])
+    spelt = str(name).lower().replace("_", "-")
+    if spelt.replace("-", "") == "betabinomial" and name != "beta-binomial":
         raise InputError(
-            "noise='per-group' is for raw normal measurements with a group term. Counts and known "
-            "errors have no sigma to estimate, so leave it out for them."
+            f"{quoted(name)} could mean two families. In 'overdispersed-binomial', as in brms and glmmTMB, "
+            "each row has a proportion from a Beta distribution; in 'beta-binomial' each group has."
+        )
+    family = SPELLINGS.get(spelt) or choice(
+        "family", spelt if spelt in FAMILIES else name, FAMILIES
+    )
+    if family not in suited:
+        raise InputError(
+            f"{kind}() does not go with the family {quoted(family)}. Choose from {listing(suited)}."
+        )
+    return family
+
+
+def _likelihood(family: str, link: str | None, formula: Formula) -> Likelihood:
+    usual = FAMILIES[family]
+    links = {own.name: own for own in usual.links[: 1 if family in CONJUGATE else None]}
+    chosen = choice(f"In the family {quoted(family)}, link", link or usual.link.name, links)
+    likelihood = replace(usual, link=links[chosen], sized=formula.size is not None)
+    if family in CONJUGATE and formula.censored:
+        raise InputError(f"For cens(), use family='{CONJUGATE[family]}'.")
+    named = [own.name for own in likelihood.own]
+    for name in (name for name in formula.own if name not in named):
+        having = [other for other, own in FAMILIES.items() if name in (p.name for p in own.own)]
+        raise InputError(
+            f"This model has no parameter {quoted(name)} to give a formula to.{suggestion(name, named)} "
+            + (f"It has {listing(named)}." if named else "It has none of its own.")
+            + f" The families with that one are {listing(having)}."
+            * bool(having and family not in having)
+        )
+    two_valued = likelihood.bounded and formula.size is None
+    if show(formula.response) in formula.categories and not two_valued:
+        raise InputError("A response of categories needs family='ordinal', or 'binomial' for two.")
+    if likelihood.ordered and () not in formula.fixed:
+        raise InputError("The thresholds take the intercept's place already. Remove the 0 or -1.")
+    return likelihood
+
+
+def _own_noise(noise: str, formula: Formula, likelihood: Likelihood) -> bool:
+    own = choice("noise", noise, ("shared", "per-group")) == "per-group"
+    plain = likelihood.merges == "squares" and not likelihood.scale
+    if own and (
+        not plain or formula.size or formula.censored or formula.own or not formula.varying
+    ):
+        raise InputError(
+            "noise='per-group' is for raw normal measurements with a group term, uncensored and with "
+            "no formula for sigma. Leave it out for counts, known errors and other families."
         )
     return own
 
@@ -61,7 +107,7 @@ def _effects_df(effects: str, formula: Formula, family: str) -> float | None:
         )
     if family in CONJUGATE or not formula.varying:
         raise InputError(
-            "Student-t effects need a group term, and the family normal, binomial or poisson."
+            "Student-t effects need a group term, and a family whose effects are otherwise normal."
         )
     return float(found[1])
 
@@ -70,6 +116,7 @@ def make_request(
     formula: str,
     *,
     family: str | None = None,
+    link: str | None = None,
     priors: Mapping[str, object] | None = None,
     method: str = "bayes",
     noise: str = "shared",
@@ -81,13 +128,8 @@ def make_request(
     encoding: str | None = None,
 ) -> Request:
     parsed = parse_formula(formula)
-    suited = [name for name, own in FAMILIES.items() if parsed.size_kind in (None, *own.size_terms)]
-    family = suited[0] if family is None else choice("family", family, FAMILIES)
-    if family not in suited:
-        raise InputError(
-            f"{parsed.size_kind}() does not go with the family {quoted(family)}. "
-            f"Choose from {listing(suited)}."
-        )
+    family = _family(family, parsed)
+    likelihood = _likelihood(family, link, parsed)
     if tolerance is not None and not (isinstance(tolerance, Real) and 1e-6 <= tolerance <= 1):
         raise InputError(f"tolerance must lie between 1e-6 and 1, not at {quoted(tolerance)}.")
     try:
@@ -103,9 +145,10 @@ def make_request(
         choice("method", method, METHODS),
         float(tolerance or DEFAULT_TOLERANCE),
         whole("seed", seed, 0),
-        _own_noise(noise, parsed, family),
+        _own_noise(noise, parsed, likelihood),
         _effects_df(effects, parsed, family),
         choice("parameterization", parameterization, PARAMETERIZATIONS),
         float(tolerance or DEFAULT_LIMIT),
         Reading(sheet, encoding),
+        likelihood,
     )

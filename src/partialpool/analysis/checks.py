@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from partialpool.analysis.advice import FAMILY, advice
 from partialpool.analysis.faults import Check
 from partialpool.analysis.findings import Diagnosis
 from partialpool.analysis.group_checks import group_checks
@@ -13,6 +14,7 @@ from partialpool.analysis.row_checks import (
     draw_residuals,
     extra_variation,
     row_checks,
+    zeros,
 )
 from partialpool.data.reduced import Observed
 from partialpool.inference.result import Result
@@ -31,16 +33,25 @@ class CheckDetail:
 
 def run_checks(result: Result, seconds: float) -> tuple[list[Check], CheckDetail | None]:
     """Those that fit within so many rough seconds."""
-    model, checks, detail = result.model, list(extra_variation(result)), None
-    scores: dict[str, Floats] = {}
-    if (RESIDUAL_DRAWS + 16 * len(model.terms)) * model.cost < seconds:
-        for f in range(len(model.data.factors)):
-            checks += group_checks(result, f, seconds, scores)
-        rows = model.data.observed.sample(_ROWS, model.data.factors)
+    model, data, detail = result.model, result.model.data, None
+    of_rows, of_groups, scores = list(extra_variation(result)), list[Check](), dict[str, Floats]()
+    if affordable := (RESIDUAL_DRAWS + 16 * len(model.terms)) * model.cost < seconds:
+        for f in range(len(data.factors)):
+            of_groups += group_checks(result, f, seconds, scores)
+        rows = data.observed.sample(_ROWS if data.merging else _ROWS // 4)
         fitted, residuals, weights = draw_residuals(result, rows)
-        checks += row_checks(result, rows, residuals, weights)
+        of_rows += row_checks(result, rows, residuals, weights)
         detail = CheckDetail(rows, fitted[0], residuals[0], scores)
-    return checks, detail
+        if data.likelihood.offset_in_size and data.censored is None:
+            of_rows.append(zeros(result, data.singles.sample(_ROWS // 4) if data.singles else rows))
+    misfit = any(check.failed for check in of_rows) or (False if affordable else None)
+    return [*advice(model.request, data, misfit), *of_groups, *of_rows], detail
+
+
+def sentences(checks: list[Check]) -> list[str]:
+    """A wrong family explains the other failures, so it is then the only thing said."""
+    failed = [check for check in checks if check.failed]
+    return [check.sentence for check in failed if check.name == FAMILY or failed[0].name != FAMILY]
 
 
 def check(result: Result) -> Diagnosis:
@@ -54,7 +65,5 @@ def check(result: Result) -> Diagnosis:
         if checks
         else "These data are too few to check."
     )
-    failed = [c for c in checks if c.failed]
-    return Diagnosis(
-        table, [c.sentence for c in failed] or [passed], [c.name for c in failed], detail
-    )
+    failed = [c.name for c in checks if c.failed]
+    return Diagnosis(table.fill_nan(None), sentences(checks) or [passed], failed, detail)

@@ -22,21 +22,28 @@ def _fingerprint(result: Result, factor: str | None) -> Floats:
         if factor in names
         else np.zeros(len(data.y), dtype=np.int64)
     )
-    return np.array(
-        [
-            np.bincount(codes, values)
-            for values in (data.count, data.y * data.one, data.response_squares)
-        ]
+    return np.array([np.bincount(codes, values) for values in (data.count, *data.response_sums)])
+
+
+def _censoring(result: Result) -> float:
+    data = result.model.data
+    return (
+        0.0
+        if data.censored is None
+        else float(data.count @ (data.censored * (1 + 3 * data.censored)))
     )
 
 
 def _same_data(a: Result, b: Result, factor: str | None) -> bool:
     both = factor if all(factor in [f.name for f in r.model.data.factors] for r in (a, b)) else None
     first, second = _fingerprint(a, both), _fingerprint(b, both)
-    ours, theirs = a.model.request.likelihood, b.model.request.likelihood
+    ours, theirs = a.model.likelihood, b.model.likelihood
     alike = ours.counts == theirs.counts
     if ours.bounded and theirs.bounded:
-        alike = a.model.data.size.sum() == b.model.data.size.sum()
+        alike = math.isclose(
+            *(r.model.data.outcomes.weighted(r.model.data.size).sum() for r in (a, b))
+        )
+    alike = alike and math.isclose(_censoring(a), _censoring(b))
     scale = np.abs(first).max(axis=1, keepdims=True)
     return (
         alike
@@ -64,7 +71,8 @@ def compare(results: Mapping[str, Result], factor: str | None) -> Diagnosis:
         if not _same_data(first, other, factor):
             raise InputError(
                 f"{quoted(first_name)} and {quoted(name)} were fitted to different data, so their scores can't be "
-                "compared. They need the same rows and the same response, untransformed or transformed alike."
+                "compared. They need the same rows and the same response, untransformed or transformed alike. "
+                "A family of counts can't be compared with one of measurements."
             )
     scores = {
         name: loo_table(result, [f.name for f in result.model.data.factors].index(factor))["elpd"]

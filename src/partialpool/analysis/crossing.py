@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 
 import numpy as np
@@ -10,12 +10,12 @@ import polars as pl
 
 from partialpool.analysis.asking import all_draws, enough_draws, shared_points
 from partialpool.analysis.curves import Curves
-from partialpool.analysis.response import Transform, transform_for
+from partialpool.analysis.response import Mean, Transform, transform_for
 from partialpool.errors import InputError, quoted
 from partialpool.inference.result import Result
 from partialpool.model.base import Family
 from partialpool.numerics.arrays import Floats, Ints
-from partialpool.numerics.distributions import Link
+from partialpool.numerics.links import Link
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.spec.options import choice, probabilities
 
@@ -36,7 +36,19 @@ class Threshold:
         if not isinstance(value, Real) or not math.isfinite(value):
             raise InputError("The threshold must be a finite number.")
         transform = transform_for(model, scale, "data" if relative else None)
-        return cls(float(value), relative, transform or model.request.likelihood.link)
+        if transform and model.likelihood.scale:
+            raise InputError(
+                "In this family, give the threshold for the response as modelled: scale='model'."
+            )
+        return cls(float(value), relative, transform or model.likelihood.link)
+
+    def at(self, result: Result, theta: Floats) -> "Threshold":
+        """For curves that were drawn at these nodes."""
+        return (
+            self
+            if isinstance(self.link, Transform)
+            else replace(self, link=Mean.of(result.model, theta))
+        )
 
     def height(self, first: Floats) -> Floats:
         """On the curves' scale, given their values at the start."""
@@ -65,7 +77,7 @@ def _side(
     every = Curves.of(curves.data, curves.factor, curves.x, curves.at)  # a picture shows only some
     numbers = _numbers(result, every, shared_points(result, _ROUGH_DRAWS))
     first, last = np.vstack([np.median(n @ basis, axis=1) for n in numbers])[: every.seen].T
-    above = first >= limit.height(first)
+    above = first >= limit.at(result, result.posterior.centre).height(first)
     down = above.all() if above.all() or not above.any() else np.median(last - first) < 0
     return 1.0 if down else -1.0
 
@@ -128,6 +140,7 @@ def crossing(
     affordable = max(20 * _NUMBERS / count / (steps + 1) ** 0.5, _FEWEST_DRAWS)
     points = shared_points(result, int(min(enough_draws(model, count), affordable, _DRAWS)))
     rows, side = [], _side(result, curves, limit, direction, start)
+    limit = limit.at(result, result.posterior.theta(points))
     for numbers in _numbers(result, curves, points):
 
         def summary(some: slice, numbers: Floats = numbers) -> Floats:

@@ -150,8 +150,8 @@ class Curves:
             if variable in data.factors[self.factor].constant:
                 return data.variables[variable][self.example]
             sums = sum_by(codes, data.range_of(variable)[1] * data.count)
-            own = sums / data.factors[self.factor].rows
-            return np.where(new, sums.sum() / data.rows, own[codes[self.example]])
+            own = sums / data.factors[self.factor].weight
+            return np.where(new, sums.sum() / data.weight, own[codes[self.example]])
 
         return data.held_at(mean)
 

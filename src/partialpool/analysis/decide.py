@@ -22,6 +22,7 @@ from partialpool.inference.draws import joint_draws
 from partialpool.inference.result import Result
 from partialpool.inference.tables import over_asks, term_askers, term_means, with_places
 from partialpool.model.base import Answer, Ask, Term
+from partialpool.model.count_data import totals
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.spec.options import choice, probabilities, whole
 
@@ -83,8 +84,10 @@ def rank(result: Result, term: Term, best: str, top: int, level: float) -> pl.Da
         highest.add(-ranks)
     expected, first, last, leading = sums / len(points)
     raw = pl.Series(model.raw(term, result.posterior.centre), nan_to_null=True)
-    size = np.bincount(model.data.linear.codes[term.factor], model.data.size)
-    sized = {model.request.likelihood.size_name: size} if model.request.likelihood.counts else {}
+    likelihood = model.likelihood
+    sized = {}
+    if likelihood.counts and likelihood.size_terms:
+        sized = {likelihood.size_name: totals(model.data, term.factor)[1]}
     table = {
         "group": factor.labels,
         "rank": expected,

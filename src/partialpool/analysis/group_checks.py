@@ -23,6 +23,7 @@ from partialpool.analysis.loo import (
 from partialpool.analysis.scores import group_scores
 from partialpool.errors import plain, quoted
 from partialpool.inference.result import Result
+from partialpool.likelihoods.counts import Counts
 from partialpool.model.base import Family
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats, sum_by
@@ -34,11 +35,12 @@ _FEWEST_GROUPS, _FEWEST_EVENTS = 15, 5  # to judge the tails; a group's expected
 def _nearly_normal(model: Family, f: int) -> Bools:
     """The groups whose scores can be: those of few counts come in lumps."""
     data = model.data
-    if not model.request.likelihood.counts:
+    if not isinstance(likelihood := data.likelihood, Counts):
         return np.ones(len(data.factors[f]), dtype=bool)
-    share = data.y.sum() / data.size.sum()
-    rarer = min(share, 1 - share) if model.request.likelihood.bounded else share
-    return np.asarray(sum_by(data.linear.codes[f], data.size) * rarer >= _FEWEST_EVENTS)
+    y, size = data.outcomes.weighted(np.array(likelihood.tally(data.y, data.size)))
+    share = y.sum() / size.sum()
+    rarer = min(share, 1 - share) if likelihood.bounded else share
+    return np.asarray(sum_by(data.linear.codes[f], size) * rarer >= _FEWEST_EVENTS)
 
 
 def group_checks(

@@ -1,11 +1,11 @@
-"""The distribution of a new count: the likelihood, averaged over the posterior of the row's mean."""
+"""A new count, in a family without parameters: the likelihood, averaged over the posterior of the row's mean."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from partialpool.likelihoods.base import LARGEST_COUNT, Likelihood
+from partialpool.likelihoods.counts import LARGEST_COUNT, Counts
 from partialpool.numerics.arrays import Floats
 
 SCORES = np.arange(-5, 6) * 0.62  # of the quantiles through which the mean's posterior is known
@@ -21,16 +21,19 @@ def _below(knots: Floats, eta: Floats) -> Floats:
     return np.asarray(ndtr(scores))
 
 
-def _cdf(likelihood: Likelihood, count: Floats, size: Floats, knots: Floats) -> Floats:
+def _cdf(likelihood: Counts, count: Floats, size: Floats, knots: Floats) -> Floats:
     """A Stieltjes sum, whose steps lie where the posterior and the likelihood's CDF both change."""
     mean = (count + 1 - likelihood.bounded / 2) / size
-    turn, noise = likelihood.link.working(mean), 1 / (size * likelihood.variance(mean))
+    turn = likelihood.link.working(mean)
+    noise = likelihood.unit_variance(mean) / (size * likelihood.link.slope(turn) ** 2)
     spread = ((knots[_MIDDLE + 2] - knots[_MIDDLE - 2]) / (2 * SCORES[_MIDDLE + 2])) ** 2 + 1e-20
     share = spread / (spread + noise)
     eta = (
         knots[_MIDDLE] + share * (turn - knots[_MIDDLE]) + _STEPS[:, None] * np.sqrt(share * noise)
     )
-    above = np.pad(likelihood.cdf(count, size, eta), [(1, 1), (0, 0)], constant_values=(1, 0))
+    above = np.pad(
+        likelihood.tail(count, size, eta, above=False), [(1, 1), (0, 0)], constant_values=(1, 0)
+    )
     below = np.pad(_below(knots, eta), [(1, 1), (0, 0)], constant_values=(0, 1))
 
     def total(every: int) -> Floats:
@@ -42,13 +45,13 @@ def _cdf(likelihood: Likelihood, count: Floats, size: Floats, knots: Floats) -> 
     return (4 * total(1) - total(2)) / 3
 
 
-def _quantile(likelihood: Likelihood, size: Floats, knots: Floats, probability: float) -> Floats:
+def _quantile(likelihood: Counts, size: Floats, knots: Floats, probability: float) -> Floats:
     """The least count with that CDF, by Newton's steps on its normal score, within a bracket."""
     z, most = ndtri(probability), size if likelihood.bounded else LARGEST_COUNT * (size > 0)
     near = int(np.abs(SCORES[1:-1] - z).argmin()) + 1
     means = likelihood.link.value(knots[[near - 1, near, near + 1, _MIDDLE]])
     slope = size * (means[2] - means[0]) / (2 * (SCORES[1] - SCORES[0]))
-    stride = np.sqrt(slope**2 + size * likelihood.variance(means[1])) + 1e-100
+    stride = np.sqrt(slope**2 + size * likelihood.unit_variance(means[1])) + 1e-100
     guess = size * means[1] + (z - SCORES[near]) * slope + z * (stride - slope)
     low, high, active = np.full(len(size), -1.0), most.astype(float), np.flatnonzero(most > 0)
     for turn in range(120):
@@ -67,12 +70,12 @@ def _quantile(likelihood: Likelihood, size: Floats, knots: Floats, probability: 
 
 
 def summarise_counts(
-    likelihood: Likelihood, size: Floats, mean: Floats, probabilities: Sequence[float]
+    likelihood: Counts, size: Floats, mean: Floats, probabilities: Sequence[float]
 ) -> Floats:
     """(2 + P, M), from the mean's own mean, SD and quantiles at SCORES."""
     with np.errstate(all="ignore"):
         knots = np.maximum.accumulate(likelihood.link.working(mean[2:]).clip(-700, 60))
         between = size * (size - likelihood.bounded) * mean[1] ** 2
-        moments = size * mean[0], np.sqrt(size * likelihood.variance(mean[0]) + between)
+        moments = size * mean[0], np.sqrt(size * likelihood.unit_variance(mean[0]) + between)
         quantiles = [_quantile(likelihood, size, knots, p) for p in probabilities]
     return np.vstack([np.where(size > 0, moments, 0), *quantiles])

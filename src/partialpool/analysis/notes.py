@@ -1,6 +1,6 @@
 """A fit's notes: its own, and those of the checks that cost little."""
 
-from partialpool.analysis.checks import run_checks
+from partialpool.analysis.checks import run_checks, sentences
 from partialpool.analysis.sensitivity import prior_notes
 from partialpool.inference.result import Result
 from partialpool.numerics import costs
@@ -10,7 +10,7 @@ def all_notes(result: Result) -> list[str]:
     model, notes = result.model, list(result.notes)
     # A plug-in SD of zero would make every group look wild, so such fits get only the cheapest check.
     seconds = 0.0 if result.posterior.plugin else costs.NOTES
-    notes += [check.sentence for check in run_checks(result, seconds)[0] if check.failed]
+    notes += sentences(run_checks(result, seconds)[0])
     if 20 * len(result.posterior.integral.nodes) * model.cost < seconds:
         notes += prior_notes(result)
     return notes

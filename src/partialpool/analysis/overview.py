@@ -7,7 +7,6 @@ import polars as pl
 
 from partialpool.analysis.asking import all_draws, shared_points
 from partialpool.analysis.predict import summarise_rows
-from partialpool.data.reduced import Linear
 from partialpool.inference.result import Result
 from partialpool.model.base import Ask, Term
 from partialpool.numerics.arrays import Floats
@@ -29,19 +28,20 @@ def population_and_new(result: Result, term: Term, level: float) -> tuple[Floats
     model, posterior, wanted = result.model, result.posterior, probabilities(level)
     own = model.ask(term, slice(None, None, model.groups(term) // 10_000 + 1)).linear
     z = tuple(z.mean(axis=1, keepdims=True) for z in own.z)
-    linear = Linear(own.x.mean(axis=1, keepdims=True), z, tuple(np.full(1, -1) for _ in z))
+    columns = None if own.own is None else own.own.mean(axis=1, keepdims=True)
+    codes = tuple(np.full(1, -1) for _ in z)
+    linear = replace(own, x=own.x.mean(axis=1, keepdims=True), z=z, codes=codes, own=columns)
     new = summarise_rows(result, Ask(linear, term.quantity), wanted)[:, 0]
-    if model.integrated:
-        return summarise_rows(
-            result, Ask(replace(linear, z=tuple(0 * part for part in z))), wanted
-        )[:, 0], new
+    if model.integrated or not model.likelihood.plain_mean:
+        typical = Ask(replace(linear, z=tuple(0 * part for part in z)), term.quantity)
+        return summarise_rows(result, typical, wanted)[:, 0], new
 
     def centre(points: Floats) -> Floats:
         theta = posterior.theta(points)
         if term.quantity == "sigma":
             return model.value_of("sigma", theta)[None]
         mean = linear.x.T @ model.report(theta)[: len(linear.x)]
-        return model.request.likelihood.link.value(mean) if term.quantity == "response" else mean
+        return model.likelihood.link.value(mean) if term.quantity == "response" else mean
 
     return posterior.integral.density.summarise(centre, wanted)[0], new
 
@@ -67,10 +67,9 @@ def clearly_apart(result: Result, term: Term, level: float) -> int:
 def amount_of_data(result: Result, term: Term) -> tuple[Floats, str]:
     """For each group, and its name."""
     model, data = result.model, result.model.data
-    if not model.request.likelihood.counts and model.request.formula.size is None:
-        return data.factors[term.factor].rows.astype(float), "rows"
-    amounts = np.bincount(
-        data.linear.codes[term.factor],
-        data.size * (data.count if not model.request.likelihood.counts else 1),
-    )
-    return amounts.astype(float), model.request.likelihood.size_name
+    counted = data.likelihood.counts and data.likelihood.size_terms
+    if not counted and model.request.formula.size is None:
+        return data.factors[term.factor].weight, "rows"
+    weights = 1 if data.merging == "sums" else data.count
+    amounts = np.bincount(data.linear.codes[term.factor], data.size * weights)
+    return amounts.astype(float), model.likelihood.size_name

@@ -19,14 +19,16 @@ from partialpool.inference.probes import Probes, pick, unpicked
 from partialpool.inference.result import Result
 from partialpool.inference.tables import asker_for, summarise_asks
 from partialpool.model.base import Ask
+from partialpool.model.count_data import counts_of
 from partialpool.numerics.arrays import Floats
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.spec.options import choice, probabilities
 
 
 def _rows(result: Result, new: Any, target: str) -> tuple[Linear, bool]:
-    observed = choice("target", target, ("mean", "observation")) == "observation"
     model, data = result.model, result.model.data
+    targets = ["mean", "observation", *["probability"] * data.likelihood.ordered]
+    observed = choice("target", target, targets) == "observation"
     rows = new_rows(data, new, model.request, observed)
     if not model.has_curves:
         codes, factor = rows.codes[0], data.factors[0]
@@ -39,19 +41,27 @@ def _rows(result: Result, new: Any, target: str) -> tuple[Linear, bool]:
     return rows, observed
 
 
-def draw_rows(
-    result: Result, rows: Linear, observed: bool, points: Floats, rng: np.random.Generator
-) -> Floats:
-    """(points, M)"""
-    likelihood = result.model.request.likelihood
-    asks = [
-        Ask(rows, "response"),
-        *[Ask(rows, "sigma")] * (observed and not likelihood.counts),
-    ]
-    mean, *sigma = all_draws(result, points, asks)
-    if observed:
-        return likelihood.sample(mean, np.asarray(rows.size / (sigma[0] ** 2 if sigma else 1)), rng)
-    return mean * rows.size if likelihood.offset_in_size else mean
+def _ask_mean(result: Result, rows: Linear, observed: bool = False) -> tuple[Ask, Floats | float]:
+    """And its factor. That is the offset of a count of events; its exposure is the usual one."""
+    data = result.model.data
+    factor = rows.size if data.likelihood.offset_in_size else 1.0
+    if data.design.formula.size and not observed:
+        rows = replace(rows, size=rows.size * data.usual_size)
+    return Ask(rows, "response"), factor
+
+
+def draw_arguments(result: Result, rows: Linear, points: Floats) -> tuple[Floats, list[Floats]]:
+    """Each row's eta (points, M), and the family's own parameters."""
+    model = result.model
+    if not model.has_curves:
+        return model.likelihood.link.working(
+            *all_draws(result, points, [Ask(rows, "response")])
+        ), []
+    if model.request.own_noise:
+        eta, sigma = all_draws(result, points, [Ask(rows), Ask(rows, "sigma")])
+        return eta, [sigma]
+    (eta,) = all_draws(result, points, [Ask(rows)])
+    return eta, model.own_at(result.posterior.theta(points), rows)
 
 
 def summarise_rows(result: Result, ask: Ask, wanted: tuple[float, ...]) -> Floats:
@@ -71,41 +81,62 @@ def summarise_rows(result: Result, ask: Ask, wanted: tuple[float, ...]) -> Float
     return summarise_asks(posterior, nodes, [asker_for(ask)], wanted)[0][:-1]
 
 
+def _new_counts(result: Result, rows: Linear, wanted: tuple[float, ...]) -> Floats:
+    mean = summarise_rows(result, Ask(rows, "response"), tuple(ndtr(SCORES)))
+    likelihood, size = counts_of(result.model.data), rows.size + np.zeros(len(rows))
+    parts = chunks(len(rows), CHUNK / 32)
+    return np.hstack(
+        each(lambda i: summarise_counts(likelihood, size[i], mean[:, i], wanted), parts)
+    )
+
+
+def _summary(result: Result, rows: Linear, observed: bool, wanted: tuple[float, ...]) -> Floats:
+    (ask, factor), likelihood = _ask_mean(result, rows, observed), result.model.likelihood
+    if not observed:
+        return summarise_rows(result, ask, wanted) * factor
+    if result.model.data.merging == "squares":
+        return summarise_rows(result, Ask(rows, "observation"), wanted)
+    if likelihood.counts and not likelihood.own:
+        return _new_counts(result, rows, wanted)
+    from partialpool.analysis.new_values import new_values  # compiled, so only when needed
+
+    return new_values(result, rows, summarise_rows(result, ask, (0.5,))[:2], wanted)
+
+
 def predict(result: Result, new: Any, level: float, target: str, scale: str) -> pl.DataFrame:
     wanted, (rows, observed) = probabilities(level), _rows(result, new, target)
-    request = result.model.request
-    transform = transform_for(result.model, scale, "model")
-    if not request.likelihood.counts:
-        ask = Ask(rows, "observation" if observed else "response")
-        if transform:
-            summary = transform.summarise(lambda p: summarise_rows(result, ask, p)[2:], wanted)
-        else:
-            summary = summarise_rows(result, ask, wanted)
-    elif observed:
-        mean = summarise_rows(result, Ask(rows, "response"), tuple(ndtr(SCORES)))
-        size = rows.size + np.zeros(len(rows))
-        summary = np.hstack(
-            each(
-                lambda part: summarise_counts(
-                    request.likelihood, size[part], mean[:, part], wanted
-                ),
-                chunks(len(rows), CHUNK / 32),
-            )
-        )
-    else:
-        summary = summarise_rows(result, Ask(rows, "response"), wanted)
-        if request.likelihood.offset_in_size:
-            summary *= rows.size  # an offset
     unseen = np.any([np.zeros(len(rows), dtype=bool), *(codes < 0 for codes in rows.codes)], axis=0)
+    transform = transform_for(result.model, scale, "model")
+    if target == "probability":
+        from partialpool.analysis.new_values import level_chances
+
+        levels = result.model.data.design.coding.levels
+        row, number = np.divmod(np.arange(len(rows) * len(levels)), len(levels))
+        names = {"row": row + 1, "level": pl.Series(levels).gather(number)}
+        chances = summary_columns(level_chances(result, rows, wanted))
+        return pl.DataFrame({**names, **chances, "new_group": unseen[row]})
+    if transform:
+        summary = transform.summarise(lambda p: _summary(result, rows, observed, p)[2:], wanted)
+    else:
+        summary = _summary(result, rows, observed, wanted)
     return pl.DataFrame({**summary_columns(summary), "new_group": unseen})
 
 
 def predictive_draws(result: Result, new: Any, count: int, target: str, scale: str) -> pl.DataFrame:
     (rows, observed), seed = _rows(result, new, target), result.model.request.seed
+    if target == "probability":
+        raise InputError(
+            "Draws are of target='mean' or 'observation'. Count the levels among the second."
+        )
     check_size(count, len(rows))
-    values = draw_rows(
-        result, rows, observed, draw_points(result, count, seed), np.random.default_rng(seed)
-    )
+    points, likelihood = draw_points(result, count, seed), result.model.likelihood
+    if observed:
+        eta, own = draw_arguments(result, rows, points)
+        drawn = likelihood.sample(np.random.default_rng(seed), np.asarray(rows.size), eta, *own)
+        values = likelihood.scores(drawn)
+    else:
+        ask, factor = _ask_mean(result, rows)
+        values = all_draws(result, points, [ask])[0] * factor
     if transform := transform_for(result.model, scale, "model"):
         values = transform.value(values)
     return pl.DataFrame(values, schema=[f"row {i + 1}" for i in range(len(rows))], orient="row")

@@ -11,9 +11,11 @@ from scipy.special import ndtr
 
 from partialpool.data.expressions import evaluate
 from partialpool.data.table import Coding
-from partialpool.errors import InputError, quoted
+from partialpool.errors import InputError, listing, quoted
+from partialpool.likelihoods.base import Likelihood
 from partialpool.model.base import Model
 from partialpool.numerics.arrays import Floats
+from partialpool.numerics.links import Link
 from partialpool.spec.options import choice
 from partialpool.spec.syntax import Call, Chain, Name, Negative, Node, children, columns_of, show
 
@@ -142,11 +144,46 @@ class Transform:
         return np.vstack([np.where(settled, moments[1], np.inf), asked])
 
 
+@dataclass(frozen=True)
+class Mean(Link):
+    """From eta (..., draws) to the mean, at draws of the family's `own` parameters."""
+
+    likelihood: Likelihood
+    size: Floats
+    own: Sequence[Floats]
+
+    @classmethod
+    def of(cls, model: Model, theta: Floats) -> Link:
+        data = model.data
+        if data.likelihood.plain_mean:
+            return data.likelihood.link
+        if data.design.own:
+            raise InputError(
+                f"With a formula for {listing(data.design.own)}, the mean has no simple curve. Use predict()."
+            )
+        own = [values[:, 0] for values in model.own_at(theta, data.linear)]
+        return cls(data.likelihood, np.array(data.usual_size), own)
+
+    def value(self, x: Floats) -> Floats:
+        return self.likelihood.mean(self.size, x, *self.own)
+
+    @np.errstate(all="ignore")
+    def working(self, value: Floats) -> Floats:
+        """By halving, since the mean rises with eta."""
+        wanted, step = self.likelihood.mean_link.working(value), 512.0
+        eta: Floats = np.zeros(np.broadcast_shapes(np.shape(value), self.own[0].shape))
+        while (step := step / 2) > 1e-9:
+            eta += np.where(
+                self.likelihood.working_mean(self.size, eta, *self.own) < wanted, step, -step
+            )
+        return np.where(np.abs(eta) > 500, np.copysign(np.inf, eta), eta)
+
+
 def transform_for(model: Model, scale: str | None, default: str | None = None) -> Transform | None:
     """None where numbers are on the model's scale. Without a `default`, a user must choose."""
     response = model.request.formula.response
     scale = default if scale is None else choice("scale", scale, ("data", "model"))
-    if scale == "model" or model.request.likelihood.counts:
+    if scale == "model" or model.likelihood.counts:
         return None
     steps = _steps(response, model.data.design.coding)
     if steps == []:

@@ -1,4 +1,5 @@
-"""Checks of the rows given their groups: curvature, heavy tails, unequal noise, extra variation.
+"""Checks of the rows given their groups: curvature, skew, heavy tails, unequal noise, extra
+variation and zeros.
 
 Under the model, the standardised residuals of one posterior draw are independent standard
 normals. Each check averages a statistic's tail chance over draws.
@@ -7,9 +8,9 @@ normals. Each check averages a statistic's tail chance over draws.
 from collections.abc import Iterator
 
 import numpy as np
-from scipy.special import chdtrc
+from scipy.special import chdtrc, ndtr, ndtri
 
-from partialpool.analysis.asking import all_draws, shared_points
+from partialpool.analysis.asking import shared_points
 from partialpool.analysis.curves import numeric_columns
 from partialpool.analysis.faults import (
     ALARM,
@@ -19,30 +20,92 @@ from partialpool.analysis.faults import (
     heaviness,
     standard_powers,
 )
+from partialpool.analysis.predict import draw_arguments
 from partialpool.data.reduced import Observed
-from partialpool.errors import plain
 from partialpool.inference.result import Result
-from partialpool.model.base import Ask
+from partialpool.likelihoods.outcomes import RIGHT, Outcomes
 from partialpool.numerics.arrays import Floats
 from partialpool.solvers.projection import project
 from partialpool.spec.syntax import Name
 
 RESIDUAL_DRAWS = 40
+_FEW_DRAWS = 12  # where each takes a CDF of every row
+_SKEWED = 0.5
+_WIDER = "so the intervals are too narrow. Add the covariates or groups that explain it."
 
 
+def _quantile_residuals(outcomes: Outcomes, eta: Floats, own: list[Floats]) -> Floats:
+    """Each row's normal score; at random within a count's step or a limit's tail (Dunn and Smyth, 1996)."""
+    likelihood, y, size = outcomes.likelihood, outcomes.y, outcomes.size
+    high = low = likelihood.tail(y, size, eta, *own, above=False)
+    if likelihood.counts:
+        low = high - np.exp(
+            likelihood.log_density(y, size, eta, *own) + likelihood.constant(y, size)
+        )
+    if (marks := outcomes.censored) is not None:
+        low, high = (
+            np.where(marks == RIGHT, high, low * (marks == 0)),
+            np.where(marks == RIGHT, 1, high),
+        )
+    shares = low + (high - low) * np.random.default_rng(0).random(eta.shape)
+    return ndtri(np.clip(shares, 1e-15, 1 - 1e-15))
+
+
+@np.errstate(all="ignore")
 def draw_residuals(result: Result, rows: Observed) -> tuple[Floats, Floats, Floats]:
     """Fitted values and standardised residuals (draws, rows), and each row's weight in the fit."""
-    likelihood, size = result.model.request.likelihood, rows.linear.size
-    asks = [
-        Ask(rows.linear, "response"),
-        *[Ask(rows.linear, "sigma")] * (not likelihood.counts),
-    ]
-    mean, *sigma = all_draws(result, shared_points(result, RESIDUAL_DRAWS), asks)
-    if sigma:
-        precision = np.sqrt(size) / sigma[0]
-        return mean, (rows.y - mean) * precision, precision.mean(axis=0)
-    spread = np.sqrt(size * likelihood.variance(mean))
+    likelihood, merging = result.model.likelihood, result.model.data.merging
+    points = shared_points(result, RESIDUAL_DRAWS if merging else _FEW_DRAWS)
+    (eta, own), size = draw_arguments(result, rows.linear, points), rows.linear.size + 0 * rows.y
+    mean = likelihood.mean(size, eta, *own)
+    if not merging:
+        outcomes = Outcomes(likelihood, rows.y, size, rows.censored)
+        return mean, _quantile_residuals(outcomes, eta, own), np.sqrt(size)
+    if merging == "squares":
+        precision = np.sqrt(size) / (own[0] if own else 1) + 0 * eta
+        return mean, (likelihood.link.working(rows.y) - eta) * precision, precision.mean(axis=0)
+    spread = np.sqrt(likelihood.variance(size, eta))
     return mean, (rows.y - size * mean) / np.maximum(spread, 1e-150), spread.mean(axis=0)
+
+
+def _skew(residuals: Floats) -> Check:
+    away = residuals - residuals.mean(axis=1, keepdims=True)
+    # The mean less the median, since one wild row would decide a third moment.
+    gap = -np.median(away, axis=1) / (np.abs(away).mean(axis=1) * (np.pi / 2) ** 0.5 + 1e-300)
+    chance = float((2 * ndtr(-np.abs(gap) * (residuals.shape[1] / 0.571) ** 0.5)).mean())
+    sentence = (
+        f"The rows lie further {'above' if gap.mean() > 0 else 'below'} their group than on the other side, "
+        "more than this family allows, so the intervals of new rows are off. Try another family, or a transformed response."
+    )
+    return Check(
+        "skew in the rows", chance, chance < ALARM / 2 and 6 * abs(gap.mean()) > _SKEWED, sentence
+    )
+
+
+def _spread(residuals: Floats) -> Check:
+    squares, rows = (residuals**2).sum(axis=1), residuals.shape[1]
+    chance = float(chdtrc(rows, squares).mean())
+    sentence = f"Rows of one group vary more than this family allows, {_WIDER}"
+    return Check(
+        "extra variation", chance, chance < ALARM and squares.mean() > 1.2 * rows, sentence
+    )
+
+
+@np.errstate(all="ignore")
+def zeros(result: Result, rows: Observed) -> Check:
+    """`rows` are counts of events, as the user gave them."""
+    eta, own = draw_arguments(result, rows.linear, shared_points(result, _FEW_DRAWS))
+    none = Outcomes(result.model.likelihood, 0 * rows.y, rows.linear.size + 0 * rows.y)
+    chances, seen = np.exp(none.log_density(eta, own)), int((rows.y == 0).sum())
+    excess = seen - chances.sum(axis=1)
+    spread = np.sqrt((chances * (1 - chances)).sum(axis=1) + 0.25)
+    chance = float((2 * ndtr(-np.abs(excess) / spread)).mean())
+    failed = chance < ALARM and abs(excess.mean()) > max(4, SMALL_DEPARTURE * len(rows.y))
+    sentence = (
+        f"{seen / len(rows.y):.0%} of the rows are zero, where the model expects {chances.mean():.0%}, so the "
+        "intervals are off. Add the covariates that explain the zeros."
+    )
+    return Check("zeros", chance, bool(failed), sentence)
 
 
 def row_checks(
@@ -66,13 +129,25 @@ def row_checks(
                 part = project(linear.z[finest] * weights, columns, codes, len(counts))
                 kept = residuals[:, np.isin(codes, part.residual_codes)]
                 yield from curvature(name.text, kept, columns, part.residual)
-    if request.likelihood.counts or counts.max() < 2:
+    likelihood, normal = (
+        model.likelihood,
+        model.data.merging == "squares" and not model.likelihood.scale,
+    )
+    if likelihood.counts and not model.data.merging and not likelihood.ordered:
+        yield _spread(residuals)
+    if likelihood.counts or counts.max() < 2:
         return
     if len(rows.y) >= 20:
+        yield _skew(residuals)
         excess, chances = heaviness(residuals)
         sentence = (
-            "Some rows lie much further from their group than normal noise allows. Check them for errors; "
-            "if they belong to a few noisy groups, try noise='per-group'."
+            f"Some rows lie much further from their group than {'normal noise' if normal else 'this family'} allows. "
+            "Check them for errors"
+            + (
+                "; if they belong to a few noisy groups, try noise='per-group', and else family='student-t'."
+                if normal
+                else "."
+            )
         )
         failed = chances.mean() < ALARM and excess.mean() > SMALL_DEPARTURE
         yield Check("heavy tails in the rows", float(chances.mean()), bool(failed), sentence)
@@ -86,22 +161,21 @@ def row_checks(
         bartlett = (variances - 1 - np.log(variances)) @ (n / (1 + 1 / (3 * n)))
         chance = float(chdtrc(len(n) - (request.formula.size is None), bartlett).mean())
         failed = chance < ALARM and (bartlett.mean() - len(n)) / n.sum() > SMALL_DEPARTURE / 2
-        remedy = (
-            "Check the errors that you gave." if request.formula.size else "Use noise='per-group'."
-        )
+        remedy = "Use noise='per-group'."
+        if request.formula.size:
+            remedy = "Check the errors that you gave."
+        elif not normal:
+            remedy = f"Give the noise a formula, as in '...; {likelihood.own[0].name} ~ x'."
         sentence = f"Some groups are noisier than the model says, so their intervals are too narrow, and others' too wide. {remedy}"
         yield Check("unequal noise", chance, bool(failed), sentence)
 
 
 def extra_variation(result: Result) -> Iterator[Check]:
     """The excess must be both certain and large enough to matter."""
-    statistic, freedom, remedy = result.model.extra_variation(result.posterior.centre)
+    statistic, freedom = result.model.extra_variation(result.posterior.centre)
     if freedom >= 1:
         chance = float(chdtrc(freedom, statistic))
-        sentence = (
-            f"Rows of one group vary {statistic / freedom:.2g} times as much as counts alone would, so "
-            f"the intervals are too narrow. {plain(remedy, 400)}"
-        )
+        sentence = f"Rows of one group vary {statistic / freedom:.2g} times as much as counts alone would, {_WIDER}"
         yield Check(
             "extra variation", chance, chance < ALARM / 4 and statistic > 1.25 * freedom, sentence
         )

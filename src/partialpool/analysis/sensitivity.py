@@ -32,6 +32,7 @@ from partialpool.numerics.arrays import Floats
 from partialpool.spec.options import probabilities
 from partialpool.spec.priors import Prior, Priors, default
 from partialpool.terms.defaults import WIDTH, response_spread
+from partialpool.terms.level import Level
 
 Alternatives: TypeAlias = Mapping[str, Mapping[str, object]] | Sequence[Mapping[str, object]]
 
@@ -77,7 +78,21 @@ def _times(prior: Prior, factor: float) -> Prior:
 
 
 def usual_alternatives(result: Result) -> dict[str, Priors]:
-    return _scale_alternatives(result.model) | _coefficient_alternatives(result)
+    model = result.model
+    return _scale_alternatives(model) | _coefficient_alternatives(result) | _own_alternatives(model)
+
+
+def _own_alternatives(model: Family) -> dict[str, Priors]:
+    """For a family's shape, or its chance of a zero."""
+    free = {p.name for p in model.parameters if p.free}
+    wider = {
+        own.name: default("beta", 0.5, 0.5)
+        if own.kind == "probability"
+        else default("log_normal", 1, WIDTH)
+        for own in model.likelihood.own
+        if own.kind in ("shape", "probability") and own.name in free
+    }
+    return {f"wider {' and '.join(wider)}": model.request.priors.replacing(wider)} if wider else {}
 
 
 def _coefficient_alternatives(result: Result) -> dict[str, Priors]:
@@ -87,12 +102,13 @@ def _coefficient_alternatives(result: Result) -> dict[str, Priors]:
     """
     model, data, given = result.model, result.model.data, result.model.request.priors
     medians = population_summary(result.posterior, (0.5,))[2]
-    unit = response_spread(data) if not model.request.likelihood.counts else 1.0
+    unit = response_spread(data) if data.merging == "squares" else Level.of(data).unit
     found: dict[str, dict[str, Prior | None]] = {"default": {}, "narrower": {}, "wider": {}}
     usual, narrower, wider = found.values()
-    for parameter, x, median in zip(model.parameters, data.linear.x, medians, strict=False):
+    columns = {column.name: x for column, x in zip(data.design.fixed, data.linear.x, strict=True)}
+    for parameter, median in zip(model.parameters, medians, strict=True):
         name, prior = parameter.name, parameter.prior
-        if prior is None or not parameter.free:
+        if prior is None or not parameter.free or parameter.group not in ("coef", "threshold"):
             continue
         if not prior.default:
             usual[name] = None
@@ -100,7 +116,7 @@ def _coefficient_alternatives(result: Result) -> dict[str, Priors]:
             wider[name] = _times(prior, 3)
             if name != INTERCEPT or not prior.default:
                 narrower[name] = _times(prior, 0.4)
-        elif name != INTERCEPT or len(data.linear.x) == 1:
+        elif (x := columns.get(name)) is not None and (name != INTERCEPT or len(columns) == 1):
             centred = x - (name != INTERCEPT) * data.one * ((x * data.one) @ data.row_weights)
             spread = float(centred**2 @ data.row_weights) ** 0.5 or 1.0
             narrower[name] = Prior("normal", (0, WIDTH * max(unit / spread, abs(median))))
@@ -109,10 +125,9 @@ def _coefficient_alternatives(result: Result) -> dict[str, Priors]:
 
 def _scale_alternatives(model: Family) -> dict[str, Priors]:
     """For the groups' scales, in units of their default priors. Like those, they apply centred."""
+    own = [p.name for p in model.likelihood.own if p.kind != "excess"]
     names = [
-        p.name
-        for p in model.parameters
-        if p.free and p.group not in ("coef", "cor") and p.name != "sigma"
+        p.name for p in model.parameters if p.free and p.group in ("sd", None) and p.name not in own
     ]
     given = model.request.priors
     bare = given.replacing(dict.fromkeys(names))
@@ -201,7 +216,7 @@ def prior_notes(result: Result) -> list[str]:
     if not judged.any() or min(map(len, model.data.factors), default=1000) > 100:
         return []
     base, worst = population_summary(result.posterior, wanted), (0.0, "", "")
-    scales = np.array([p.group != "coef" for p in model.parameters])
+    scales = np.array([p.group not in ("coef", "threshold") for p in model.parameters])
     for label, priors in _scale_alternatives(model).items():
         if found := _reweighted(result, build(replace(model.request, priors=priors), model.data)):
             summary = population_summary(found[0], wanted)
@@ -246,7 +261,7 @@ def sensitivity(
         raise InputError("This fit has nothing unknown whose prior could be changed.")
     names = draw_names(model, model.terms)
     kinds = [
-        "coefficient" if p.group == "coef" else "scale" if p.prior else "derived"
+        "coefficient" if p.group in ("coef", "threshold") else "scale" if p.prior else "derived"
         for p in model.parameters
     ]
     kinds += ["group"] * (len(names) - len(kinds))

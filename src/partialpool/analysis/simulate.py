@@ -14,16 +14,59 @@ from partialpool.data.new_rows import coded
 from partialpool.data.read.source import collect, open_source, whole_table
 from partialpool.data.reduce import assemble
 from partialpool.data.reduced import Linear, Reduced
+from partialpool.data.responses import censoring
 from partialpool.data.table import Coding, Table, prepare, wanted_columns
 from partialpool.engines.choose import build, joint_parts
 from partialpool.errors import InputError, listing, quoted
+from partialpool.likelihoods.base import Likelihood
+from partialpool.likelihoods.ordinal import levels_named
+from partialpool.likelihoods.outcomes import RIGHT
 from partialpool.model.base import Ask
 from partialpool.model.joint_parts import JointParts
 from partialpool.numerics.arrays import Floats
 from partialpool.request import Request
+from partialpool.spec.formula import Formula
+from partialpool.spec.functions import Category
 from partialpool.spec.options import Reading
 from partialpool.spec.priors import Priors, known
 from partialpool.spec.syntax import Name, columns_of, show
+
+
+def _filler(likelihood: Likelihood, units: Coding | None, count: int) -> pl.Series:
+    """Any response will do to lay out the design. Counts of zero are possible in any row."""
+    if likelihood.ordered and units:
+        return pl.Series(units.levels).gather(np.arange(count) % len(units.levels))
+    return pl.Series(
+        likelihood.link.value(np.sin(np.arange(count) ** 2.0)) * (not likelihood.counts)
+    )
+
+
+def _limits(design: pl.DataFrame, formula: Formula) -> tuple[Floats, Floats] | None:
+    """A row that the design marks as censored has its response there as its limit."""
+    if formula.censored is None:
+        return None
+    name, marks = show(formula.response), show(formula.censored)
+    if not isinstance(formula.censored, Name) or formula.ordered:
+        raise InputError(
+            f"To simulate, cens() must hold a plain column of marks; not {quoted(marks)}."
+        )
+    if marks not in design.columns:
+        return None
+    sides = (
+        nw.from_native(design)
+        .select(censoring(nw.col(marks).cast(nw.String)).alias("s"))["s"]
+        .to_numpy()
+    )
+    limits = design.get_column(name, default=pl.Series([None] * len(design))).cast(
+        pl.Float64, strict=False
+    )
+    for row in np.flatnonzero((np.abs(sides) > 1) | ((sides != 0) & limits.is_null().to_numpy()))[
+        :1
+    ]:
+        raise InputError(
+            f"In row {row + 1:,} of the design, {quoted(marks)} must be 0, or else 1 or -1 with a limit in {quoted(name)}."
+        )
+    return limits.fill_null(0).to_numpy(), sides
 
 
 @dataclass(frozen=True)
@@ -35,6 +78,7 @@ class Simulator:
     linear: Linear
     parts: JointParts
     pandas: bool
+    limits: tuple[Floats, Floats] | None  # where rows may be censored, and on which side
 
     @classmethod
     def of(
@@ -51,18 +95,25 @@ class Simulator:
         frame, origin = whole_table(
             design, wanted_columns(formula, response=False), request.reading
         )
-        # Any response will do to lay out the design. Counts of zero are possible in any row.
-        filler = np.arange(len(frame)) ** 0.5 * (not request.likelihood.counts)
-        source = open_source(
-            frame.with_columns(pl.Series(name, filler)), wanted_columns(formula), Reading()
-        )
+        limits, plain = _limits(frame, formula), replace(formula, censored=None)
+        if request.likelihood.ordered and not (units and units.levels):
+            levels = levels_named(truth) or formula.categories.get(name, Category(name)).first
+            if len(levels) < 2:
+                raise InputError(
+                    "The truth needs a number for each threshold, such as 'threshold[1|2]'."
+                )
+            units = replace(units or Coding({}), levels=levels)
+        filler = _filler(request.likelihood, units, len(frame)).alias(name)
+        source = open_source(frame.with_columns(filler), wanted_columns(plain), Reading())
         text = frozenset(source.columns if origin.text else ())
         source = replace(source, origin=replace(origin, pandas=False, text=text))
-        table = prepare(source, formula, request.likelihood, units=units)
+        table = prepare(source, plain, request.likelihood, units=units)
         if table.left_out:
             raise InputError(
                 f"The design has missing values in {listing(table.missing)}. Fill them in."
             )
+        if table.rows < len(frame):
+            raise InputError("The design has weights of zero. Leave those rows out.")
         rows = as_rows(collect(table.frame), table, monomials(formula, table.coding))
         data = assemble(request, table, rows)
         given = Priors.parse(truth)
@@ -88,6 +139,7 @@ class Simulator:
             linear,
             joint_parts(model),
             origin.pandas,
+            limits,
         )
 
     def draw(self, rng: np.random.Generator) -> tuple[Floats, list[Floats]]:
@@ -105,17 +157,37 @@ class Simulator:
             ]
             return np.asarray(parts.value(theta, ask, own, rng)[0])
 
-        mean, sigma = value(Ask(self.linear, "response")), value(Ask(self.linear, "sigma"))
-        y = self.request.likelihood.sample(mean, self.linear.size / sigma**2, rng)
-        return y, [value(model.ask(term)) for term in model.terms]
+        return value(Ask(self.linear, "observation")), [
+            value(model.ask(term)) for term in model.terms
+        ]
+
+    def _censored(self, y: Floats) -> tuple[Floats, Floats]:
+        """The response as it would be recorded, and its marks."""
+        if self.limits is None:
+            return y, np.zeros(len(y))
+        limit, side = self.limits
+        marks = side * np.where(side == RIGHT, y > limit, y <= limit)
+        return np.where(marks, limit, y), marks
 
     def reduced(self, y: Floats) -> Reduced:
-        return assemble(self.request, self.table, replace(self.rows, y=y))
+        y, marks = self._censored(y)
+        rows = replace(self.rows, y=y, censored=marks if marks.any() else None)
+        return assemble(self.request, replace(self.table, censored=bool(marks.any())), rows)
 
     def data_set(self, seed: int) -> pl.DataFrame:
-        y = pl.Series(
-            show(self.request.formula.response), self.draw(np.random.default_rng(seed))[0]
+        formula, likelihood, levels = (
+            self.request.formula,
+            self.table.likelihood,
+            self.table.coding.levels,
         )
-        return self.design.with_columns(
-            y if not self.request.likelihood.counts else y.cast(pl.Int64)
+        y, marks = self._censored(self.draw(np.random.default_rng(seed))[0])
+        column = pl.Series(y).cast(pl.Int64 if likelihood.counts else pl.Float64)
+        if levels:
+            whole = pl.Series(levels).cast(pl.Int64, strict=False)
+            column = (
+                pl.Series(levels, dtype=pl.Enum(levels)) if whole.has_nulls() else whole
+            ).gather(column)
+        added = (
+            [pl.Series(show(formula.censored), marks).cast(pl.Int64)] if formula.censored else []
         )
+        return self.design.with_columns(column.alias(show(formula.response)), *added)

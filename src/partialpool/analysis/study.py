@@ -45,7 +45,9 @@ def _replicate(plan: _Plan, number: int) -> tuple[Floats, float, str]:
         plugin = fit_reduced(replace(request, method="ml"), data)
         posteriors[2] = [plugin.posterior]
         scales = [
-            p.free and p.group != "coef" and p.group != "cor" and p.name != "sigma"
+            p.free
+            and p.group in ("sd", None)
+            and p.name not in (own.name for own in data.likelihood.own)
             for p in plugin.model.reported
         ]
         collapsed = float(

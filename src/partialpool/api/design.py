@@ -29,6 +29,8 @@ def _simulator(
             "noise": "per-group" if request.own_noise else "shared",
         }
         inherited |= {"effects": f"student_t({request.effects_df})"} if request.effects_df else {}
+        if options.get("family", request.family) == request.family:
+            inherited["link"] = request.likelihood.link.name
         options = inherited | options
         named = {p.name for p in truth._result.model.parameters if p.prior}
         truth = {

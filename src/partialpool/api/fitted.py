@@ -88,7 +88,8 @@ class Fit:
 
         Args:
             target: "mean" is the row's expected value, proportion or rate. "observation" is a new
-                measurement or count, and needs the row's error, trials or exposure.
+                measurement or count, and needs the row's error, trials or exposure. For an ordinal
+                response, "probability" gives a row for each level's chance.
             draws: give so many joint draws instead, with a column for each row.
             scale: with a response such as log(y), "data" turns the values back into y.
         """
@@ -98,7 +99,8 @@ class Fit:
                     predictive_draws(self._result, new, whole("draws", draws, 1), target, scale)
                 )
             table = predict(self._result, new, level, target, scale)
-            return as_table(table, self._result.model.data.origin.pandas, index_of(new))
+            index = None if target == "probability" else index_of(new)
+            return as_table(table, self._result.model.data.origin.pandas, index)
 
     def rank(
         self,
@@ -179,7 +181,7 @@ class Fit:
             )
 
     def check(self) -> Findings:
-        """Look for wild groups, heavy tails, unequal noise, extra variation and curvature."""
+        """Look for a better family, wild groups, heavy tails, unequal noise and curvature."""
         with working("Checking"):
             return self._findings(check(self._result), "checks")
 
@@ -270,6 +272,7 @@ def fit(
     data: Any,
     *,
     family: str | None = None,
+    link: str | None = None,
     priors: Mapping[str, object] | None = None,
     method: str = "bayes",
     noise: str = "shared",
@@ -284,11 +287,14 @@ def fit(
 
     Args:
         formula: lme4's notation, with `| se(s)`, `| var(v)`, `| trials(n)` or `| exposure(t)`
-            after the response.
+            after the response, and `+ cens(c)` or `+ weights(w)`. After a semicolon, one of the
+            family's own parameters may get a formula: `; sigma ~ diet`.
         data: a path (CSV, TSV, Excel, Parquet or a pattern of them, JSON Lines), a dict of
             columns, or a frame of Polars, pandas, PyArrow, DuckDB, Dask or Spark.
-        family: "normal", "binomial", "poisson", "beta-binomial" or "gamma-poisson". By default
-            `trials` and `cbind` mean binomial, `exposure` Poisson, and all else normal.
+        family: such as "binomial", "negative-binomial", "lognormal" or "ordinal"; docs/models.md
+            has all. By default `trials` and `cbind` mean binomial, `exposure` Poisson, and all else normal.
+        link: "logit", "probit" or "cloglog" for proportions and ratings; "identity" or "log" for
+            normal and Student-t rows.
         priors: by parameter, or by the class "coef", "sd" or "cor". A number is a known value.
         method: "bayes"; a plug-in method, "ml", "reml" or "james-stein"; or "nuts".
         noise: "shared", or "per-group" for a partially pooled sigma in each group.
@@ -305,6 +311,7 @@ def fit(
     request = make_request(
         formula,
         family=family,
+        link=link,
         priors=priors,
         method=method,
         noise=noise,

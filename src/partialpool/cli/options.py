@@ -83,7 +83,9 @@ def save_picture(figure: Any, path: Path) -> None:
 @dataclass(frozen=True, kw_only=True)
 class Model:
     family: str | None = None
-    """normal, binomial, poisson, beta-binomial or gamma-poisson."""
+    """Such as normal, lognormal, weibull, binomial, poisson, negative-binomial or ordinal. A wrong name lists all."""
+    link: str | None = None
+    """logit, probit or cloglog for proportions and ratings; identity or log for normal rows."""
     prior: list[str] | None = None
     """NAME=PRIOR, such as "sd=half_normal(1)" or "sigma=0.6". May be repeated."""
     method: str = "bayes"

@@ -5,7 +5,7 @@ A cell is the rows that share all their labels.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations_with_replacement
 
 import narwhals as nw
@@ -17,45 +17,81 @@ from partialpool.data.memory import bytes_needed, check_memory, usable_bytes
 from partialpool.data.read.source import Frame, collect
 from partialpool.data.reduced import Factor
 from partialpool.data.table import Table
-from partialpool.numerics.arrays import Floats
+from partialpool.likelihoods.base import Likelihood
+from partialpool.numerics.arrays import Floats, Ints
 from partialpool.spec.syntax import Node
 
 SAMPLE_ROWS = 20_000
+_OF_RESPONSE = "raw", "square", "logs"  # columns that are summed where y itself is not
 _MIXER = 1e5 * math.pi
 _SAFE_SHARE = 1e-7  # of a sum of squares left after centring, for nine good digits
 
 
 @dataclass(frozen=True)
 class Rows:
-    """R rows, each standing for `count` of the user's. A variable is NaN where those differ."""
+    """R rows, each standing for some of the user's. A variable is NaN where those differ."""
 
     labels: pl.DataFrame
     y: Floats
     size: Floats
     offset: Floats
-    count: Floats
+    number: Floats  # of the user's rows
+    count: Floats  # the same, with each counted by its weight
     variables: dict[Node, Floats]
     monomials: dict[Monomial, Floats]
+    censored: Floats | None = None
     ranges: dict[Node, Floats] = field(default_factory=dict)  # (3, R): least, mean and greatest
+    sums: Floats | None = (
+        None  # (3, R) of y, its square and its constant, where y is not the user's
+    )
+
+    def take(self, kept: Ints) -> "Rows":
+        """Of rows as the user gave them."""
+        return Rows(
+            self.labels[kept] if self.labels.width else self.labels,
+            self.y[kept],
+            self.size[kept],
+            self.offset[kept],
+            self.number[kept],
+            self.count[kept],
+            {v: values[kept] for v, values in self.variables.items()},
+            {m: values[kept] for m, values in self.monomials.items()},
+            None if self.censored is None else self.censored[kept],
+        )
 
 
 def as_rows(frame: pl.DataFrame, table: Table, monomials: list[Monomial]) -> Rows:
     def copied(name: str) -> Floats:  # a view could be of the user's own array
-        return frame[name].to_numpy(writable=True)
+        return frame[name].cast(pl.Float64).to_numpy(writable=True)
 
     ones = np.ones(len(frame))
     variables = {v: copied(alias) for v, alias in table.values.items()}
+    number = copied("number") if "number" in frame.columns else ones
     return Rows(
         frame.select(*table.labels.values()),
         copied("y"),
         copied("size"),
         copied("offset"),
-        frame["count"].cast(pl.Float64).to_numpy() if "count" in frame.columns else ones,
+        number,
+        copied("weight") if "weight" in frame.columns else number,
         variables,
         {
             m: math.prod((variables[v] for v in table.values if v in m), start=ones) if m else ones
             for m in monomials
         },
+        copied("censored") if table.censored else None,
+    )
+
+
+def as_normal(rows: Rows, likelihood: Likelihood, weighted: bool) -> Rows:
+    """In the form that `compress_measurements` gives: on the link's scale, times the weight's root."""
+    root = np.sqrt(rows.count) if weighted else 1.0
+    return replace(
+        rows,
+        y=likelihood.link.working(rows.y) * root,
+        offset=rows.offset * root,
+        monomials={m: values * root for m, values in rows.monomials.items()},
+        sums=rows.count * np.array([rows.y, rows.y**2, likelihood.constant(rows.y, rows.size)]),
     )
 
 
@@ -73,9 +109,13 @@ def _check_cells(table: Table, keys: list[str], rows_each: int, width: int) -> N
 
 def distinct_rows(table: Table, width: int) -> pl.DataFrame:
     """Equal rows merged and counted, in an order that does not depend on the engine."""
-    columns = table.frame.collect_schema().names()
-    _check_cells(table, columns, 1, width)
-    return collect(table.frame.group_by(*columns).agg(count=nw.len())).sort(columns)
+    names = table.frame.collect_schema().names()
+    keys, weight = (
+        [n for n in names if n != "weight"],
+        [nw.col("weight").sum()] * ("weight" in names),
+    )
+    _check_cells(table, keys, 1, width)
+    return collect(table.frame.group_by(*keys).agg(*weight, number=nw.len())).sort(keys)
 
 
 def _scattered(first: pl.DataFrame, names: list[str], share: float) -> nw.Expr:
@@ -99,7 +139,7 @@ def sample_rows(table: Table, cells: Rows, factors: Sequence[Factor]) -> pl.Data
         # Neighbours, because sorted files then let the engine skip most of their parts.
         last = labels.head(max(30, len(labels) * SAMPLE_ROWS // table.rows))[-1]
         frame = frame.filter(nw.col(key) <= last)
-        rows = float(cells.count[(cells.labels[key] <= last).to_numpy()].sum())
+        rows = float(cells.number[(cells.labels[key] <= last).to_numpy()].sum())
     sample, names = collect(frame.head(most)), ["y", *table.values.values()]
     # The first rows may be the earliest. But where few rows are distinct, digits are no lottery.
     if rows > most and sample.n_unique(names) > most / 10:
@@ -108,15 +148,22 @@ def sample_rows(table: Table, cells: Rows, factors: Sequence[Factor]) -> pl.Data
 
 
 def _cell_sums(frame: Frame, keys: list[str], width: int, extremes: list[str]) -> pl.DataFrame:
-    u = [nw.col(f"u{a}") for a in range(width)]
-    pairs = list(combinations_with_replacement(range(width), 2))
+    u, weighted = [nw.col(f"u{a}") for a in range(width)], "weight" in frame.collect_schema()
+    added = {f"u{a}": u[a] for a in range(width)} | {f"mean{v}": nw.col(v) for v in extremes}
+    added |= {f"p{a}_{b}": u[a] * u[b] for a, b in combinations_with_replacement(range(width), 2)}
+    added |= {name: nw.col(name) for name in _OF_RESPONSE if name in frame.collect_schema()}
     # Products become columns first, since Dask refuses them inside an aggregation.
-    frame = frame.with_columns(**{f"p{a}_{b}": u[a] * u[b] for a, b in pairs})
-    sums = [column.sum() for column in u] + [nw.col(f"p{a}_{b}").sum() for a, b in pairs]
+    frame = frame.with_columns(
+        **{n: e * nw.col("weight") if weighted else e for n, e in added.items()}
+    )
+    sums = [nw.col(name).sum() for name in (*added, *["weight"] * weighted)]
     sums += [nw.col(v).min().alias(f"low{v}") for v in extremes]
-    sums += [nw.col(v).mean().alias(f"mean{v}") for v in extremes]
     sums += [nw.col(v).max().alias(f"high{v}") for v in extremes]
-    return collect(frame.group_by(*keys).agg(*sums, count=nw.len())).sort(keys)
+    cells = collect(frame.group_by(*keys).agg(*sums, number=nw.len())).sort(keys)
+    count = pl.col("weight" if weighted else "number").cast(pl.Float64)
+    return cells.with_columns(pl.col(f"mean{v}") / count for v in extremes).with_columns(
+        count=count
+    )
 
 
 def _roots(cells: pl.DataFrame, width: int) -> tuple[Floats, Floats, Floats]:
@@ -135,22 +182,29 @@ def _roots(cells: pl.DataFrame, width: int) -> tuple[Floats, Floats, Floats]:
     return means, root, raw
 
 
-def compress_measurements(table: Table, monomials: list[Monomial], weighted: bool) -> Rows:
+def compress_measurements(
+    table: Table, monomials: list[Monomial], sized: bool, shifted: bool
+) -> Rows:
     """For each cell, its mean and the root of its centred cross-products, as rows.
 
-    Sums of squares and products over these rows equal those over the user's.
+    Sums of squares and products over these rows equal those over the user's. The formula is
+    `sized` if it has known errors, and `shifted` if it has an offset.
     """
     # Engines group by one key much faster than by two, so a constant size is left out.
-    keys = [*table.labels.values(), *["size"] * (weighted or not table.labels)]
+    keys = [*table.labels.values(), *["size"] * (sized or not table.labels)]
     columns = [
         math.prod((nw.col(a) for v, a in table.values.items() if v in m), start=nw.lit(1.0))
         for m in monomials[1:]
     ]
-    columns.append(nw.col("y") - nw.col("offset"))
+    y, likelihood = nw.col("y"), table.likelihood
+    logs = likelihood.link.name == "log"
+    columns.append((y.log() if logs else y) - nw.col("offset"))
     names = [f"u{a}" for a in range(len(columns))]
     width, extremes = len(names), list(table.values.values())
     _check_cells(table, keys, width + 1, width + len(keys))
     frame: Frame = table.frame.with_columns(**dict(zip(names, columns, strict=True)))
+    if altered := logs or shifted:
+        frame = frame.with_columns(raw=y, square=y * y, logs=y.log() if logs else y * 0.0)
     origin = collect(frame.select(*names).head(1)).row(0)
     frame = frame.with_columns(nw.col(u) - at for u, at in zip(names, origin, strict=True))
     cells = _cell_sums(frame, keys, width, extremes)
@@ -163,28 +217,35 @@ def compress_measurements(table: Table, monomials: list[Monomial], weighted: boo
     if (open_columns & (left < _SAFE_SHARE * raw.sum(axis=1))).any():
         root = _recentred_root(frame, keys, names, root)
 
-    count = cells["count"].cast(pl.Float64).to_numpy()
+    count = cells["count"].to_numpy()
     means += np.array(origin)[:, None]
     for a, monomial in enumerate(monomials[1:]):
         root[:, a] *= np.any([varies[v] for v in monomial], axis=0)
     stacked = np.concatenate([(np.sqrt(count) * means)[None], root])
     which, cell = np.nonzero(stacked.any(axis=1) | (np.arange(width + 1) == 0)[:, None])
     values, stands_for = stacked[which, :, cell].T, np.where(which == 0, count[cell], 0)
+    size, sums = cells["size"].to_numpy()[cell] if sized else np.ones(len(cell)), None
+    if altered:  # the density of y is that of its log, over y
+        sums = cells.select(_OF_RESPONSE).to_numpy()[cell].T * (which == 0)
+        sums[2] = stands_for * likelihood.constant(np.ones(len(cell)), size) - sums[2]
     return Rows(
         cells.select(*table.labels.values())[cell] if table.labels else pl.DataFrame(),
         values[-1],
-        cells["size"].to_numpy()[cell] if weighted else np.ones(len(cell)),
+        size,
         np.zeros(len(cell)),
+        np.where(which == 0, cells["number"].to_numpy()[cell], 0.0),
         stands_for,
         {
             v: np.where(varies[v], np.nan, cells[f"low{a}"].to_numpy())[cell]
             for v, a in table.values.items()
         },
         dict(zip(monomials, [np.sqrt(stands_for), *values[:-1]], strict=True)),
+        None,
         {
             v: cells[f"low{a}", f"mean{a}", f"high{a}"].to_numpy()[cell].T
             for v, a in table.values.items()
         },
+        sums,
     )
 
 

@@ -59,6 +59,11 @@ class Design:
     effects: tuple[Effects, ...]
     dropped: tuple[str, ...] = ()  # columns that an interaction's empty cells leave without meaning
     cells: dict[tuple[Node, ...], Ints] = field(default_factory=dict)  # such a one's observed cells
+    own: dict[str, tuple[Column, ...]] = field(default_factory=dict)  # of the family's parameters
+
+    @property
+    def own_columns(self) -> tuple[Column, ...]:
+        return tuple(column for columns in self.own.values() for column in columns)
 
     def setting(self, variable: Node, value: float) -> str:
         """Such as "temp = hot" or "year = 2017.2"."""
@@ -71,7 +76,7 @@ class Design:
 
 
 def monomials(formula: Formula, coding: Coding) -> list[Monomial]:
-    terms = [(), *formula.fixed, *(term for varying in formula.varying for term in varying.terms)]
+    terms = [(), *formula.terms]
     numeric = (frozenset(v for v in term if v not in coding.categorical) for term in terms)
     return list(dict.fromkeys(numeric))
 
@@ -158,7 +163,7 @@ def _distinct(columns: Sequence[Column], where: str) -> tuple[Column, ...]:
 def _observed_cells(formula: Formula, codes: Mapping[Node, Ints]) -> dict[tuple[Node, ...], Ints]:
     """For each product of categories that has an empty cell, the levels (variables, cells) of the rest."""
     found = {}
-    for term in [*formula.fixed, *(term for varying in formula.varying for term in varying.terms)]:
+    for term in formula.terms:
         if len(own := tuple(v for v in term if v in codes)) > 1 and own not in found:
             example = distinct([codes[v] for v in own])[0]
             if len(example) < math.prod(int(codes[v].max()) + 1 for v in own):
@@ -213,7 +218,11 @@ def make_design(
     fixed = _distinct(expander.columns(formula.fixed), "among its terms")
     kept = tuple(_estimable(fixed, cells))
     dropped = tuple(column.name for column in fixed if column not in kept)
-    return Design(formula, coding, levels, kept, tuple(effects), dropped, cells)
+    own = {
+        name: tuple(_estimable(_distinct(expander.columns(terms), f"for {quoted(name)}"), cells))
+        for name, terms in formula.own.items()
+    }
+    return Design(formula, coding, levels, kept, tuple(effects), dropped, cells, own)
 
 
 def design_notes(design: Design) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from partialpool.data.compress import Rows, as_rows
-from partialpool.data.design import matrix, monomials
+from partialpool.data.design import Design, matrix, monomials
 from partialpool.data.labels import distinct, find_labels, joined, look_up
 from partialpool.data.read.source import collect, open_source
 from partialpool.data.reduced import Linear, Observed, Reduced
@@ -15,6 +15,7 @@ from partialpool.data.table import Table, prepare, wanted_columns
 from partialpool.errors import InputError, listing, quoted
 from partialpool.numerics.arrays import Ints
 from partialpool.request import Request
+from partialpool.spec.syntax import Node
 
 
 def _group_codes(labels: pl.Series, known: pl.Series) -> Ints:
@@ -76,10 +77,18 @@ def coded(data: Reduced, table: Table, rows: Rows) -> Observed:
                     f"In row {row + 1:,}, {quoted(factor.name)} {quoted(names[int(row)])} is not in the "
                     f"{quoted(data.factors[outer].name)} that it was fitted in. Correct it, or give it a new label."
                 )
-    z = tuple(matrix(factor.effects.columns, rows.monomials, categories) for factor in data.factors)
-    linear = Linear(
-        matrix(design.fixed, rows.monomials, categories), z, tuple(codes), rows.offset, rows.size
+    return observed(design, rows, codes, categories)
+
+
+def observed(
+    design: Design, rows: Rows, codes: list[Ints], categories: dict[Node, Ints]
+) -> Observed:
+    x, own, *z = (
+        matrix(columns, rows.monomials, categories)
+        for columns in (design.fixed, design.own_columns, *(e.columns for e in design.effects))
     )
-    return Observed(
-        linear, rows.y, rows.variables | {v: c.astype(float) for v, c in categories.items()}
-    )
+    linear = Linear(x, tuple(z), tuple(codes), rows.offset, rows.size, own if len(own) else None)
+    variables = rows.variables | {v: code.astype(float) for v, code in categories.items()}
+    # A whole weight is so many rows. Any other is taken for a survey's, which is not.
+    whole = not design.formula.weights or (rows.count % 1 == 0).all()
+    return Observed(linear, rows.y, variables, rows.censored, rows.count if whole else rows.number)

@@ -9,27 +9,43 @@ import polars as pl
 
 from partialpool.data.cells import refuse_amounts
 from partialpool.data.compress import (
+    SAMPLE_ROWS,
     Rows,
+    as_normal,
     as_rows,
     compress_measurements,
     distinct_rows,
     sample_rows,
 )
-from partialpool.data.design import Design, make_design, matrix, monomials
+from partialpool.data.design import Design, make_design, monomials
 from partialpool.data.labels import as_text, encode, encode_keys, find_labels, joined
 from partialpool.data.memory import bytes_needed, check_memory, usable_bytes
-from partialpool.data.new_rows import coded
+from partialpool.data.new_rows import coded, observed
 from partialpool.data.read.source import collect, open_source
-from partialpool.data.reduced import Factor, Linear, Reduced
+from partialpool.data.reduced import Factor, Observed, Reduced, some_rows
 from partialpool.data.table import Table, prepare, wanted_columns
 from partialpool.errors import InputError, counted, listing, quoted
-from partialpool.numerics.arrays import Floats, Ints
+from partialpool.likelihoods.base import Merging
+from partialpool.likelihoods.outcomes import Outcomes
+from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.request import Request
 from partialpool.spec.formula import Formula
 from partialpool.spec.functions import Category
 from partialpool.spec.syntax import Name, Node
 
-_PARAMETERS = {False: ("sigma", "sigma_spread"), True: ("dispersion", "alpha", "beta")}  # by counts
+_RESERVED = {
+    "squares": ("sigma", "sigma_spread"),
+    "sums": ("dispersion", "alpha", "beta"),
+    None: (),
+}
+
+
+def _merging(request: Request, table: Table) -> Merging:
+    merging = None if table.censored or request.formula.own else table.likelihood.merges
+    # Student-t effects on a link's scale are sampled, from the rows themselves.
+    return (
+        None if merging == "squares" and request.effects_df and table.likelihood.scale else merging
+    )
 
 
 def reduce(request: Request, data: Any) -> Reduced:
@@ -37,67 +53,98 @@ def reduce(request: Request, data: Any) -> Reduced:
     table = prepare(
         open_source(data, wanted_columns(formula), request.reading), formula, request.likelihood
     )
-    products, measured = monomials(formula, table.coding), not request.likelihood.counts
+    products, merging = monomials(formula, table.coding), _merging(request, table)
     width = len(products) + len(table.labels)
     # Known errors seldom repeat, so there is little to merge.
     whole = isinstance(table.frame, nw.DataFrame) or (
-        measured and formula.size and table.frame.implementation.is_polars()
+        merging == "squares" and formula.size and table.frame.implementation.is_polars()
     )
-    if whole and bytes_needed(table.rows, width) < usable_bytes():
+    if merging and whole and bytes_needed(table.rows, width) < usable_bytes():
         return assemble(request, table, as_rows(collect(table.frame), table, products))
-    if not measured:
+    if merging != "squares":
         return assemble(request, table, as_rows(distinct_rows(table, width), table, products))
-    rows = compress_measurements(table, products, weighted=formula.size is not None)
-    reduced = assemble(request, table, rows)
+    rows = compress_measurements(table, products, bool(formula.size), bool(formula.offset))
+    reduced = assemble(request, table, rows, compressed=True)
     some = as_rows(sample_rows(table, rows, reduced.factors), table, products)
     return replace(reduced, sampled=coded(reduced, table, some), ranges=rows.ranges)
 
 
-def assemble(request: Request, table: Table, rows: Rows) -> Reduced:
-    encoded = {name: _encode(request.formula, table, name, rows) for name in table.labels}
+def assemble(request: Request, table: Table, given: Rows, compressed: bool = False) -> Reduced:
+    formula, likelihood, merging, rows = (
+        request.formula,
+        table.likelihood,
+        _merging(request, table),
+        given,
+    )
+    if objection := likelihood.objection(rows.y, rows.size):
+        raise InputError(objection)
+    encoded = {name: _encode(formula, table, name, rows) for name in table.labels}
     levels = {name: own for name, (own, _) in encoded.items()}
     categories = {v: encoded[name][1] for v, name in table.coding.categorical.items()}
-    design = make_design(
-        request.formula, table.coding, levels, categories, _PARAMETERS[request.likelihood.counts]
-    )
+    reserved = *_RESERVED[merging], *(own.name for own in likelihood.own)
+    design = make_design(formula, table.coding, levels, categories, reserved)
     _refuse_saturated(request, design, table.rows)
-    check_memory(len(rows.y), len(design.fixed) + sum(len(e.columns) for e in design.effects))
+    width = (
+        len(design.fixed) + len(design.own_columns) + sum(len(e.columns) for e in design.effects)
+    )
+    check_memory(len(rows.y), width)
     groups = [encode_keys([encoded[key] for key in effects.keys]) for effects in design.effects]
     codes = [code for _, code in groups]
-    constants: Floats = rows.count * request.likelihood.constant(rows.y, rows.size)
+    sampled = singles = None
+    if merging == "squares" and not compressed and (likelihood.scale or formula.weights):
+        sampled = observed(design, rows, codes, categories)
+        rows = as_normal(rows, likelihood, bool(formula.weights))
+    constants = (
+        rows.sums[2]
+        if rows.sums is not None
+        else Outcomes(likelihood, rows.y, rows.size, rows.censored, rows.count).constants
+    )
     squares: Floats = np.zeros(0)
-    if request.likelihood.counts:
+    if merging == "sums":
+        if not likelihood.bounded or rows.size.max() > 1:
+            singles = _some(design, rows, codes, categories)
         rows, squares, constants, kept = _merge_counts(
             rows, constants, [*codes, *categories.values()]
         )
         codes = [code[kept] for code in codes]
         categories = {v: code[kept] for v, code in categories.items()}
-    variables = rows.variables | {v: code.astype(float) for v, code in categories.items()}
-    factors = _factors(design, [labels for labels, _ in groups], codes, rows.count, variables)
+    own = observed(design, rows, codes, categories)
+    factors = _factors(design, [labels for labels, _ in groups], codes, rows, own.variables)
     return Reduced(
         design=design,
         origin=table.origin,
-        linear=Linear(
-            matrix(design.fixed, rows.monomials, categories),
-            tuple(matrix(e.columns, rows.monomials, categories) for e in design.effects),
-            tuple(codes),
-        ),
+        likelihood=likelihood,
+        merging=merging,
+        linear=replace(own.linear, offset=0.0, size=1.0),
         y=rows.y,
         size=rows.size,
         offset=rows.offset,
         count=rows.count,
+        rows=table.rows,
         one=rows.monomials[frozenset()],
-        variables=variables,
+        variables=own.variables,
         factors=factors,
         constants=constants,
         squares=squares,
         text_levels={
             name: encoded[name][0]
             for name, alias in table.labels.items()
-            if rows.labels[alias].dtype == pl.String
+            if given.labels[alias].dtype == pl.String
         },
         warnings=_left_out(table, factors),
+        censored=rows.censored,
+        repeats=own.repeats if merging is None else None,
+        sums=None if rows.sums is None else rows.sums[:2],
+        sampled=sampled,
+        singles=singles,
     )
+
+
+def _some(design: Design, rows: Rows, codes: list[Ints], categories: dict[Node, Ints]) -> Observed:
+    """Whole groups of the finest factor, where those are small."""
+    kept = some_rows(len(rows.y), SAMPLE_ROWS, max(codes, key=np.max, default=None))
+    some = {v: code[kept] for v, code in categories.items()}
+    return observed(design, rows.take(kept), [code[kept] for code in codes], some)
 
 
 def _encode(formula: Formula, table: Table, name: str, rows: Rows) -> tuple[pl.Series, Ints]:
@@ -150,6 +197,7 @@ def _merge_counts(
     sums = {
         "y": rows.y,
         "size": rows.size,
+        "number": rows.number,
         "count": count,
         "squares": squares,
         "constants": constants,
@@ -162,13 +210,11 @@ def _merge_counts(
     )
     kept = merged["kept"].to_numpy()
     rows = replace(
-        rows,
+        rows.take(kept),
         y=merged["y"].to_numpy(),
         size=merged["size"].to_numpy(),
-        offset=rows.offset[kept],
+        number=merged["number"].to_numpy(),
         count=merged["count"].to_numpy(),
-        variables={v: values[kept] for v, values in rows.variables.items()},
-        monomials={m: values[kept] for m, values in rows.monomials.items()},
     )
     return rows, merged["squares"].to_numpy(), merged["constants"].to_numpy(), kept
 
@@ -177,7 +223,7 @@ def _factors(
     design: Design,
     labels: list[pl.Series],
     codes: list[Ints],
-    count: Floats,
+    rows: Rows,
     variables: dict[Node, Floats],
 ) -> tuple[Factor, ...]:
     factors = []
@@ -191,8 +237,11 @@ def _factors(
             if (len(labels[other]), other) < (len(labels[f]), f) and (outer[peer] == outer).all()
         )
         constant = frozenset(v for v, values in variables.items() if (values[peer] == values).all())
-        rows = np.bincount(own, count).astype(np.int64)
-        factors.append(Factor(effects, labels[f], rows, example, enclosing, constant))
+        number = weight = sum_by(own, rows.number)
+        if design.formula.weights:
+            weight = sum_by(own, rows.count)
+        sizes = number.astype(np.int64), weight
+        factors.append(Factor(effects, labels[f], *sizes, example, enclosing, constant))
     return tuple(factors)
 
 

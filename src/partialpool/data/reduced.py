@@ -13,6 +13,8 @@ from partialpool.data.design import Column, Design, Effects
 from partialpool.data.expressions import evaluate
 from partialpool.data.labels import distinct, rank_integers
 from partialpool.data.read.source import Origin
+from partialpool.likelihoods.base import Likelihood, Merging
+from partialpool.likelihoods.outcomes import Outcomes
 from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.spec.syntax import Name, Node, columns_of
 
@@ -28,7 +30,8 @@ class Linear:
     z: tuple[Floats, ...]
     codes: tuple[Ints, ...]
     offset: Floats | float = 0.0
-    size: Floats | float = 1.0  # of new observations: their weight, trials or exposure
+    size: Floats | float = 1.0  # of new observations: their precision, trials or exposure
+    own: Floats | None = None  # (m, M): the columns of the family's own parameters
 
     def __len__(self) -> int:
         return int(self.x.shape[1])
@@ -41,7 +44,9 @@ class Linear:
             np.hstack([np.broadcast_to(getattr(part, name), len(part)) for part in parts])
             for name in ("offset", "size")
         )
-        return cls(np.hstack([part.x for part in parts]), z, codes, offset, size)
+        own = [part.own for part in parts if part.own is not None]
+        x = np.hstack([part.x for part in parts])
+        return cls(x, z, codes, offset, size, np.hstack(own) if own else None)
 
     def as_new(self, factor: int, new: bool = True) -> "Linear":
         """With a group never seen in the place of each of a factor's."""
@@ -51,7 +56,8 @@ class Linear:
     def take(self, index: Index) -> "Linear":
         z, codes = tuple(z[:, index] for z in self.z), tuple(c[index] for c in self.codes)
         offset, size = (a if isinstance(a, float) else a[index] for a in (self.offset, self.size))
-        return Linear(self.x[:, index], z, codes, offset, size)
+        own = None if self.own is None else self.own[:, index]
+        return Linear(self.x[:, index], z, codes, offset, size, own)
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,7 @@ class Factor:
     effects: Effects
     labels: pl.Series  # (J,) text, sorted
     rows: Ints  # (J,) how many of the user's rows each group has
+    weight: Floats  # (J,) the same, with each counted by its weight
     example: Ints  # (J,) a reduced row of each group
     enclosing: tuple[int, ...]  # the factors in whose groups this one's lie
     constant: frozenset[Node]  # the variables that are constant in every group
@@ -76,44 +83,56 @@ class Factor:
         return parts <= column.parts and all(v in self.constant for v, _ in column.parts - parts)
 
 
+def some_rows(count: int, most: int, codes: Ints | None) -> Ints:
+    """About `most` of so many rows: whole groups, as far as that leaves a few."""
+    kept = np.arange(count)
+    if count > most and codes is not None:
+        groups = rank_integers(codes)[1]
+        kept = kept[groups % max(1, min(-(-count // most), groups.max() // 30)) == 0]
+    if len(kept) > 1.2 * most:
+        kept = np.sort(np.random.default_rng(0).choice(kept, most, replace=False))
+    return kept
+
+
 @dataclass(frozen=True)
 class Observed:
-    """Rows as the user gave them, for checks and pictures. Equal rows of counts are merged."""
+    """Rows as the user gave them, for checks and pictures."""
 
     linear: Linear
     y: Floats
     variables: dict[Node, Floats]
+    censored: Floats | None = None
+    repeats: Floats | None = None  # how often each occurs
 
-    def sample(self, most: int, factors: Sequence[Factor]) -> "Observed":
-        """Whole groups of the finest factor, as far as that leaves a few."""
-        if len(self.y) <= most:
-            return self
-        kept = np.arange(len(self.y))
-        if factors:
-            finest = max(range(len(factors)), key=lambda f: len(factors[f]))
-            groups = rank_integers(self.linear.codes[finest])[1]
-            kept = kept[groups % max(1, min(-(-len(kept) // most), groups.max() // 30)) == 0]
-        if len(kept) > 1.2 * most:
-            kept = np.sort(np.random.default_rng(0).choice(kept, most, replace=False))
-        return Observed(
-            self.linear.take(kept), self.y[kept], {v: a[kept] for v, a in self.variables.items()}
-        )
+    def sample(self, most: int) -> "Observed":
+        """Each of its rows occurs once."""
+        kept = some_rows(len(self.y), most, max(self.linear.codes, key=np.max, default=None))
+        if self.repeats is not None:
+            ends = np.cumsum(self.repeats[kept])
+            ends = np.floor(ends * min(1, 1.2 * most / ends[-1]) + 0.5)
+            kept = np.repeat(kept, np.diff(ends, prepend=0).astype(np.int64))
+        variables = {v: values[kept] for v, values in self.variables.items()}
+        censored = None if self.censored is None else self.censored[kept]
+        return Observed(self.linear.take(kept), self.y[kept], variables, censored)
 
 
 @dataclass(frozen=True)
 class Reduced:
     """R rows with the likelihood of the user's.
 
-    For measurements, `size` is a row's weight; for counts, its trials or exposure.
+    For measurements, `size` is a row's precision; for counts, its trials or exposure.
     """
 
     design: Design
     origin: Origin
+    likelihood: Likelihood
+    merging: Merging  # how the rows came from the user's
     linear: Linear
     y: Floats
     size: Floats
     offset: Floats
-    count: Floats  # how many of the user's rows each stands for
+    count: Floats  # how many of the user's rows each stands for, each counted by its weight
+    rows: int  # how many the user gave
     one: Floats  # the intercept's column, whether or not the model has one
     variables: dict[Node, Floats]  # each variable's value or level
     factors: tuple[Factor, ...]
@@ -121,6 +140,12 @@ class Reduced:
     squares: Floats  # for counts, the sum of y^2 / size over the rows merged into each
     text_levels: dict[str, pl.Series]  # of each column whose labels were typed as text
     warnings: tuple[str, ...]
+    censored: Floats | None = None  # as `Outcomes` takes it
+    repeats: Floats | None = None  # as `Observed` takes them
+    sums: Floats | None = (
+        None  # (2, R) of the user's y and its square, where `y` does not give them
+    )
+    singles: Observed | None = None  # some of the user's counts, before they were added up
     sampled: Observed | None = None  # some of the user's rows, where the rows above are not they
     ranges: dict[Node, Floats] = field(default_factory=dict)  # as `range_of` gives them
 
@@ -153,14 +178,14 @@ class Reduced:
     def reference(self) -> dict[Node, float]:
         """Where proportions and rates are taken: at zero if that is within the data, else the mean.
 
-        Empty for measurements, whose groups' values are coefficients, as in lme4.
+        Empty under an identity link, where groups' values are coefficients, as in lme4.
         """
 
         def centre(variable: Node) -> Floats:
             low, _, high = self.range_of(variable)
             return np.zeros(1) if low.min() <= 0 <= high.max() else self.mean_of(variable)
 
-        held = self.held_at(centre) if len(self.squares) else {}
+        held = self.held_at(centre) if self.likelihood.scale else {}
         return {variable: float(value[0]) for variable, value in held.items()}
 
     def at_reference(self, columns: Sequence[Column]) -> Floats:
@@ -176,25 +201,45 @@ class Reduced:
     @property
     def observed(self) -> Observed:
         linear = replace(self.linear, offset=self.offset, size=self.size)
-        return self.sampled or Observed(linear, self.y, self.variables)
+        return self.sampled or Observed(linear, self.y, self.variables, self.censored, self.repeats)
+
+    @cached_property
+    def outcomes(self) -> Outcomes:
+        """Unless the rows are squares."""
+        weights = None if self.merging or (self.count == 1).all() else self.count
+        return Outcomes(self.likelihood, self.y, self.size, self.censored, weights)
+
+    @property
+    def two_sided(self) -> bool:
+        """Whether every row bounds its eta on both sides."""
+        return self.likelihood.pins and self.censored is None
+
+    @cached_property
+    def usual_size(self) -> float:
+        """At which a group's mean is taken."""
+        return float(self.size @ self.row_weights) if self.likelihood.size_matters else 1.0
 
     @cached_property
     def log_constant(self) -> float:
         return float(self.constants.sum())
 
     @property
-    def response_squares(self) -> Floats:
-        """Their sum is that of the user's measurements. Counts have lost theirs, and give zeros."""
-        return self.y**2 * (not len(self.squares))
+    def response_sums(self) -> Floats:
+        """(2, R): they add up to the user's y, and its squares. Counts give zeros for those."""
+        if self.sums is not None:
+            return self.sums
+        weights, y = 1.0 if self.merging else self.count, self.likelihood.scores(self.y)
+        return weights * np.array([y * self.one, y**2 * (not self.likelihood.counts)])
 
     @cached_property
-    def rows(self) -> int:
-        return int(self.count.sum())
+    def weight(self) -> float:
+        """Of all the user's rows."""
+        return float(self.count.sum())
 
     @cached_property
     def row_weights(self) -> Floats:
         """Sums of products of columns under these weights are means over the user's rows."""
-        return self.count / self.rows if len(self.squares) else np.full(len(self.y), 1 / self.rows)
+        return (np.ones(len(self.y)) if self.merging == "squares" else self.count) / self.weight
 
     @property
     def columns(self) -> list[Column]:
@@ -217,7 +262,10 @@ class Reduced:
         """Those that a varying term's value depends on, and that differ within the groups."""
         own = self.factors[factor]
         parts = own.effects.columns[term].parts
-        others = {v for c in self.columns if parts < c.parts for v, _ in c.parts - parts}
+        own_columns = () if parts or self.likelihood.plain_mean else self.design.own_columns
+        others = {
+            v for c in (*self.columns, *own_columns) if parts < c.parts for v, _ in c.parts - parts
+        }
         return [v for v in self.design.formula.variables if v in others - own.constant]
 
     def own_values(self, factor: int, term: int, groups: Index, at: Mapping[Node, float]) -> Linear:
@@ -246,4 +294,7 @@ class Reduced:
         ]
         z[factor][term] = 1
         codes = tuple(codes[example] for codes in self.linear.codes)
-        return Linear(loadings(self.design.fixed, True), tuple(z), codes)
+        columns = loadings(self.design.own_columns, True) if self.design.own else None
+        return Linear(
+            loadings(self.design.fixed, True), tuple(z), codes, 0.0, self.usual_size, columns
+        )

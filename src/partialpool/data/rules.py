@@ -1,54 +1,85 @@
 """What each value must satisfy, and the message that names the first row that does not."""
 
+from typing import NamedTuple
+
 import narwhals as nw
 
 from partialpool.data.cells import first_row, totals
 from partialpool.data.expressions import LARGEST
 from partialpool.data.read.source import Frame, place_of
 from partialpool.errors import InputError, quoted
-from partialpool.likelihoods.base import Likelihood
+from partialpool.likelihoods.base import Likelihood, Rule
 from partialpool.spec.formula import Formula
 from partialpool.spec.syntax import Node, columns_of, show
 
-Rule = tuple[nw.Expr, list[Node | None], str]  # what is wrong, the nodes to quote, and why
+
+class Check(NamedTuple):
+    rule: Rule
+    nodes: list[Node | None]  # whose columns the message quotes
+
+
+def _response_term_rules(formula: Formula, likelihood: Likelihood) -> list[Rule]:
+    y, marks, rules = nw.col("y"), nw.col("censored"), []
+    if formula.weights:
+        why = "a weight can't be negative"
+        rules.append(
+            Rule(nw.col("weight") < 0, ("weight",), why, "A weight of 0 leaves a row out.")
+        )
+    if formula.censored:
+        why = "cens() takes 0 or 'none' for an observed value, 1 or 'right' for one above y, and -1 or 'left' for one of at most y"
+        rules.append(Rule(~marks.is_in([-1.0, 0.0, 1.0]), ("censored",), why))
+    if formula.censored and likelihood.bounded:
+        top = len(likelihood.own) if likelihood.ordered else nw.col("size")
+        rules.append(Rule((marks > 0) & (y >= top), ("y", "censored"), "no value lies above that"))
+    return rules
 
 
 def rules_for(
     formula: Formula, likelihood: Likelihood, values: dict[Node, str], response: bool
-) -> list[Rule]:
-    said = [formula.size, formula.offset] if likelihood.offset_in_size else [formula.size]
-    checked: list[tuple[str, list[Node | None]]] = [("y", [formula.response])] * response
-    checked += [("size", said), ("offset", [formula.offset])]
-    checked += [(alias, [variable]) for variable, alias in values.items()]
+) -> list[Check]:
+    nodes: dict[str, list[Node | None]] = {
+        "size": [formula.size, formula.offset] if likelihood.offset_in_size else [formula.size],
+        "offset": [formula.offset],
+        **{alias: [variable] for variable, alias in values.items()},
+    }
+    if response:
+        nodes = {"y": [formula.response], **nodes, "weight": [formula.weights]}
     rules = [
-        (
+        Rule(
             (~(nw.col(alias).abs() <= LARGEST)).fill_null(True),
-            nodes,
+            (alias,),
             f"{quoted(show(node))} is infinite, undefined or beyond {LARGEST:g} there",
         )
-        for alias, nodes in checked
-        if (node := next(filter(None, nodes), None))
+        for alias, own in nodes.items()
+        if (node := next(filter(None, own), None))
     ]
-
-    quoted_for: dict[str, list[Node | None]] = {"y": [formula.response], "size": said}
-    own = [
-        (wrong, [node for part in about for node in quoted_for[part]], why)
-        for wrong, about, why in likelihood.support(nw.col("y"), nw.col("size"))
-        if response or "y" not in about
+    rules += [
+        r for r in likelihood.support(nw.col("y"), nw.col("size")) if set(r.about) <= set(nodes)
     ]
-    return [*rules, *own]
+    rules += _response_term_rules(formula, likelihood) if response else []
+    nodes["censored"] = [formula.censored]
+    return [Check(rule, [node for part in rule.about for node in nodes[part]]) for rule in rules]
 
 
-def enforce(frame: Frame, rules: list[Rule], numbers: dict[str, str]) -> None:
-    for (wrong, nodes, why), found in zip(rules, totals(frame, [r[0] for r in rules]), strict=True):
-        if found:
-            row = first_row(frame, wrong)
+def enforce(frame: Frame, checks: list[Check], aliases: dict[str, str]) -> None:
+    """`aliases` name the frame's copies of the user's columns."""
+    for (rule, nodes), found in zip(
+        checks, totals(frame, [c.rule.wrong for c in checks]), strict=True
+    ):
+        if found and (rule.unless is None or not totals(frame, [rule.unless])[0]):
+            row = first_row(frame, rule.wrong)
             names = dict.fromkeys(name for n in nodes if n is not None for name in columns_of(n))
-            cells = " and ".join(f"{quoted(n)} is {row[numbers[n]]:.15g}" for n in names)
+            cells = " and ".join(
+                f"{quoted(name)} is {_shown(row[aliases[name]])}" for name in names
+            )
             others = f" and {found - 1:,} more like it" if found > 1 else ""
             raise InputError(
-                f"In {place_of(row)}, {cells}: {why}. Correct or remove that row{others}."
+                f"In {place_of(row)}, {cells}: {rule.why}. Correct or remove that row{others}. {rule.remedy}".strip()
             )
+
+
+def _shown(cell: float | str) -> str:
+    return quoted(cell) if isinstance(cell, str) else f"{cell:.15g}"
 
 
 def as_count(x: nw.Expr) -> nw.Expr:

@@ -11,12 +11,14 @@ from partialpool.data.cells import Column, columns_in, find_numeric, first_row, 
 from partialpool.data.expressions import Constants, compile_node, learn_constants
 from partialpool.data.labels import encode, find_labels
 from partialpool.data.read.source import Frame, Origin, Source, collect, place_of
+from partialpool.data.responses import censoring, ordered, two_valued
 from partialpool.data.rules import as_count, enforce, rules_for
 from partialpool.data.times import Dates
 from partialpool.data.totals import refuse_totals
 from partialpool.errors import InputError, listing, quoted
 from partialpool.likelihoods.base import Likelihood
 from partialpool.spec.formula import Formula, factor_column
+from partialpool.spec.functions import Category
 from partialpool.spec.syntax import Name, Node, columns_of, show
 
 _MOST_COMPARED = 1_000_000  # distinct values of a column that is compared with a label
@@ -33,11 +35,15 @@ class Coding:
     )  # day 0, since 1970; None for a duration
     orders: dict[str, str] = field(default_factory=dict)  # of dates that came as text
     success: str | None = None  # of a two-valued response
+    levels: tuple[str, ...] = ()  # of an ordered one
 
 
 @dataclass(frozen=True)
 class Table:
-    """`frame` has the columns y, size and offset, and those that `labels` and `values` name."""
+    """`frame` has the columns y, size and offset, and those that `labels` and `values` name.
+
+    It has `weight` if the formula does, and `censored` if any row is.
+    """
 
     frame: Frame
     labels: dict[str, str]  # user's column -> ours
@@ -50,10 +56,13 @@ class Table:
     incomplete: Frame | None  # the labels of the rows that were left out
     missing: dict[str, int]  # empty cells by user's column
     left_out: int
+    likelihood: Likelihood  # with the response's levels
+    censored: bool = False
 
 
 def wanted_columns(formula: Formula, response: bool = True) -> list[str]:
-    nodes = [formula.response] * response + [formula.size, formula.offset, *formula.variables]
+    nodes = [formula.response, formula.censored, formula.weights] * response
+    nodes += [formula.size, formula.offset, *formula.variables]
     names = [name for node in nodes if node is not None for name in columns_of(node)]
     names = [formula.matches[name][0] if name in formula.matches else name for name in names]
     return list(dict.fromkeys([*names, *(key for keys in formula.factors for key in keys)]))
@@ -100,25 +109,26 @@ def _with_matches(source: Source, formula: Formula, fitting: bool) -> Source:
 
 def _classify(
     source: Source, columns: dict[str, Column], formula: Formula, likelihood: Likelihood
-) -> tuple[dict[Node, str], bool]:
-    """The categorical variables, and whether the response is words. `columns` get their readers."""
+) -> tuple[dict[Node, str], list[Node]]:
+    """The categorical variables; and the response and its censoring, where they are words.
+
+    `columns` get their readers.
+    """
     explicit = {v: name for v in formula.variables if (name := factor_column(v))}
     bare: dict[Node, str] = {v: v.text for v in formula.variables if isinstance(v, Name)}
-    nodes = _arithmetic_nodes(formula, {**explicit, **bare})
-    optional = list(bare.values())
-    worded = likelihood.bounded and formula.size is None and isinstance(formula.response, Name)
-    worded = worded and columns[show(formula.response)].is_text
-    if worded:
-        optional.append(show(formula.response))
-    else:
-        nodes.insert(0, formula.response)
-    needed = [columns[name] for node in nodes for name in columns_of(node)]
-    numeric = find_numeric(
-        source, needed, [columns[name] for name in optional], _counted(formula, likelihood)
-    )
+    wordy = [
+        formula.censored,
+        formula.response if likelihood.bounded and not formula.size else None,
+    ]
+    words: list[Node] = [n for n in wordy if isinstance(n, Name) and columns[n.text].is_text]
+    nodes = [formula.response, formula.censored, formula.weights]
+    nodes += _arithmetic_nodes(formula, {**explicit, **bare})
+    needed = [columns[name] for n in nodes if n and n not in words for name in columns_of(n)]
+    optional = [columns[name] for name in (*bare.values(), *map(show, words))]
+    numeric = find_numeric(source, needed, optional, _counted(formula, likelihood))
     columns |= numeric
     categorical = {v: name for v, name in bare.items() if name not in numeric}
-    return {**explicit, **categorical}, worded and show(formula.response) not in numeric
+    return {**explicit, **categorical}, [node for node in words if show(node) not in numeric]
 
 
 def _day_zero(frame: Frame, columns: list[Column]) -> dict[str, float | None]:
@@ -139,21 +149,6 @@ def _from_day_zero(column: Column, days: dict[str, float | None]) -> nw.Expr:
     return column.numbers() - first if column.is_date else column.numbers()
 
 
-def _two_valued(
-    frame: Frame, response: nw.Expr, name: str, declared: Sequence[str]
-) -> tuple[nw.Expr, str]:
-    distinct = collect(frame.select(y=response).unique().head(9))["y"]
-    levels, codes = encode(distinct, declared)
-    if distinct.dtype.is_numeric() and distinct.is_in([0.0, 1.0]).all():
-        return response, "1"
-    if len(levels) != 2:
-        raise InputError(
-            f"Without trials, {quoted(name)} must have two values, but it has {listing(levels, 5)}. "
-            f"For counts of successes write '{name} | trials(n) ~ ...'."
-        )
-    return response.is_in(distinct.filter(codes == 1).to_list()).cast(nw.Float64), levels[1]
-
-
 def _gaps(
     source: Source, frame: Frame, aliases: dict[str, str], sums: list[Column], labels: list[Column]
 ) -> tuple[int, dict[str, int]]:
@@ -164,6 +159,20 @@ def _gaps(
     rows, *found = collect(frame.select(nw.len(), *nulls, *added)).row(0)
     refuse_totals(source, sums, labels, rows, found[len(nulls) :])
     return rows, {name: int(n) for name, n in zip(aliases, found, strict=False) if n}
+
+
+def _counting_rows(frame: Frame, weighted: bool, marked: bool) -> tuple[Frame, int, int]:
+    """The rows with a weight above zero, their number, and how many of them are censored."""
+    frame = frame.filter(nw.col("weight") > 0) if weighted else frame
+    rows, *censored = totals(frame, [~nw.col("y").is_null(), *[nw.col("censored") != 0] * marked])
+    if not rows:
+        raise InputError("Every row has a weight of zero, so there is nothing to work on.")
+    if censored == [rows]:
+        raise InputError(
+            "Every row is censored, so the data hold only limits and no value. Check the marks: in cens(), "
+            "0 or 'none' is observed and 1 or 'right' is still running. If 1 means a failure, write cens(1 - failed)."
+        )
+    return frame, rows, sum(censored)
 
 
 def prepare(
@@ -183,9 +192,10 @@ def prepare(
     source = _with_matches(source, formula, fitting)
     columns = columns_in(source)
     categorical, worded = (
-        (coding.categorical, False) if coding else _classify(source, columns, formula, likelihood)
+        (coding.categorical, []) if coding else _classify(source, columns, formula, likelihood)
     )
-    nodes = _arithmetic_nodes(formula, categorical) + [formula.response] * (fitting and not worded)
+    left = [formula.response, formula.censored, formula.weights] * fitting
+    nodes = _arithmetic_nodes(formula, categorical) + [n for n in left if n and n not in worded]
     numbers = {name: f"n{columns[name].alias}" for node in nodes for name in columns_of(node)}
     if coding:
         needed = [columns[name] for name in numbers]
@@ -199,15 +209,13 @@ def prepare(
     typed = {alias: _from_day_zero(columns[name], days) for name, alias in numbers.items()}
     typed |= {alias: columns[name].labels() for name, alias in labels.items()}
     aliases = {**labels, **numbers}
-    if worded:
-        column = columns[show(formula.response)]
-        typed["word"] = nw.when(column.filled()).then(column.labels())
-        aliases[column.name] = "word"
+    words = {show(node): f"w{columns[show(node)].alias}" for node in worded}
+    for name, alias in words.items():
+        typed[alias] = nw.when(columns[name].filled()).then(columns[name].labels())
+    aliases |= words
     frame = source.frame.with_columns(**typed)
-    additive = [formula.response] + [formula.size] * (likelihood.counts)
-    summed = dict.fromkeys(
-        n for node in additive if node and fitting and not worded for n in columns_of(node)
-    )
+    additive = [formula.response, formula.size if likelihood.counts else None] * fitting
+    summed = dict.fromkeys(n for node in additive if node and not worded for n in columns_of(node))
     rows, missing = _gaps(
         source, frame, aliases, [columns[n] for n in summed], [columns[n] for n in labels]
     )
@@ -244,12 +252,23 @@ def prepare(
             else as_count(compiled(node))
         )
 
-    response = formula.response if fitting else None
-    y = nw.col("word") if worded else (compiled if not likelihood.counts else count)(response, 0.0)
+    response, name = formula.response if fitting else None, show(formula.response)
+    whole = likelihood.counts and not likelihood.ordered
+    y = nw.col(words[name]) if name in words else (count if whole else compiled)(response, 0.0)
     if fitting and likelihood.bounded and formula.size is None:
-        name = show(formula.response)
-        y, success = _two_valued(frame, y, name, declared.get(name, ()))
-        coding = replace(coding, success=success)
+        order = formula.categories.get(name, Category(name)), declared.get(name, ())
+        if likelihood.ordered:
+            y, levels = ordered(frame, y, order[0], units.levels if units else order[1])
+            coding = replace(coding, levels=levels)
+        else:
+            y, success = two_valued(frame, y, *order)
+            coding = replace(coding, success=success)
+    likelihood = likelihood.with_levels(coding.levels) if likelihood.ordered else likelihood
+    extra = {"weight": compiled(formula.weights)} if fitting and formula.weights else {}
+    if fitting and (marks := formula.censored):
+        extra["censored"] = (
+            censoring(nw.col(words[show(marks)])) if marks in worded else compiled(marks)
+        )
     size = (count if likelihood.bounded else compiled)(formula.size, 1.0)
     offset = compiled(formula.offset)
     if likelihood.offset_in_size and formula.offset is not None:
@@ -259,14 +278,21 @@ def prepare(
     variables += [Name(name) for v in variables for name in columns_of(v)]
     values = {v: f"v{i}" for i, v in enumerate(dict.fromkeys(variables))}
     frame = frame.with_columns(
-        y=y, size=size, offset=offset, **{alias: compiled(v) for v, alias in values.items()}
+        y=y,
+        size=size,
+        offset=offset,
+        **extra,
+        **{alias: compiled(v) for v, alias in values.items()},
     )
-    enforce(frame, rules_for(formula, likelihood, values, fitting), numbers)
+    enforce(frame, rules_for(formula, likelihood, values, fitting), numbers | words)
+    kept, censored = rows - left_out, 0
+    if extra:
+        frame, kept, censored = _counting_rows(frame, "weight" in extra, "censored" in extra)
     size = nw.col("size")
-    if not likelihood.counts:  # from here on, size is a row's weight
+    if not likelihood.counts:  # from here on, size is a row's precision
         size = 1 / (size * size if formula.size_kind == "se" else size)
-    frame = frame.select("y", "offset", *labels.values(), *values.values(), size=size)
-    kept = rows - left_out
+    others = [name for name in extra if name == "weight" or censored]
+    frame = frame.select(*labels.values(), "y", "offset", *values.values(), *others, size=size)
     text = frozenset(name for name, column in columns.items() if column.dtype == nw.String)
     return Table(
         frame,
@@ -280,4 +306,6 @@ def prepare(
         incomplete,
         missing,
         left_out,
+        likelihood,
+        censored > 0,
     )

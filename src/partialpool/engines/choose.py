@@ -3,11 +3,12 @@
 from partialpool.data.reduced import Reduced
 from partialpool.engines.conjugate.beta_binomial import BetaBinomial
 from partialpool.engines.conjugate.gamma_poisson import GammaPoisson
-from partialpool.engines.count_engine import CountEngine
 from partialpool.engines.gaussian.engine import NormalModel
+from partialpool.engines.glmm_engine import GlmmEngine
 from partialpool.engines.scale_mixture.engine import ScaledNormal
+from partialpool.engines.uncollapsed import Uncollapsed
 from partialpool.model.base import Family
-from partialpool.model.count_model import CountModel
+from partialpool.model.glmm import Glmm
 from partialpool.model.joint_parts import HasJoint, JointParts
 from partialpool.numerics import costs
 from partialpool.request import Request
@@ -19,13 +20,13 @@ _CONJUGATE = {"beta-binomial": BetaBinomial, "gamma-poisson": GammaPoisson}
 def build(request: Request, data: Reduced) -> Family:
     if request.family in _CONJUGATE:
         return _CONJUGATE[request.family](request, data)
-    if request.likelihood.counts:
-        return for_counts(CountModel.of(request, data))
+    if data.merging != "squares":
+        return for_glmm(Glmm.of(request, data))
     own_scales = request.own_noise or request.effects_df
     return (ScaledNormal if own_scales else NormalModel)(request, data)
 
 
-def for_counts(model: CountModel) -> Family:
+def for_glmm(model: Glmm) -> Family:
     """The exact rule has the coefficients as hyperparameters, so it pays only where they are few.
 
     Many groups make their posterior nearly normal, and then it is the faster of the two.
@@ -38,17 +39,15 @@ def for_counts(model: CountModel) -> Family:
     fine = request.limit < DEFAULT_LIMIT / 2 or request.method == "ml"
     few = coefficients <= costs.MOST_EXACT_COEFFICIENTS
     exact = coefficients + scales <= 2 or (few and (fine or model.many_groups_differ))
-    return (OneEffect if request.effects_df or (model.has_one_effect and exact) else Latent)(
-        model, for_counts
-    )
+    if model.canonical and model.has_one_effect and (exact or request.effects_df):
+        return OneEffect(model, for_glmm)
+    return (Uncollapsed if request.effects_df else Latent)(model, for_glmm)
 
 
 def joint_parts(model: Family) -> JointParts:
     """From an engine that has the coefficients among its hyperparameters."""
     if isinstance(model, HasJoint):
         return model.joint_parts()
-    if isinstance(model, CountEngine):
-        from partialpool.engines.one_effect.engine import OneEffect
-
-        return OneEffect(model.model, for_counts).joint_parts()
+    if isinstance(model, GlmmEngine):
+        return Uncollapsed(model.model, for_glmm).joint_parts()
     return ScaledNormal(model.request, model.data).joint_parts()

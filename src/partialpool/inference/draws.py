@@ -32,6 +32,13 @@ def _stand_ins(points: Floats, count: int, rng: np.random.Generator) -> tuple[In
     )
 
 
+def few_points(result: Result, count: int) -> Floats:
+    """Up to so many that, equally weighted, stand for the posterior better than as many draws."""
+    seed = result.model.request.seed
+    points = draw_points(result, 16 * count, seed)
+    return points[np.unique(_stand_ins(points, count, np.random.default_rng(seed))[1])]
+
+
 def joint_draws(
     result: Result,
     points: Floats,

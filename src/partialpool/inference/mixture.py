@@ -26,9 +26,12 @@ def mean_and_sd(conditional: Conditional, weights: Floats) -> tuple[Floats, Floa
 
 
 def _expansion(
-    conditional: Conditional, weights: Floats, z: Floats
+    conditional: Conditional, weights: Floats, z: Floats, mixed: bool = True
 ) -> tuple[Floats, Floats, Floats, Floats]:
-    """Cornish-Fisher quantiles (P, M), a bound on their error in SDs, and the mean and SD."""
+    """Cornish-Fisher quantiles (P, M), a bound on their error in SDs, and the mean and SD.
+
+    Unless it is `mixed` over scales, the cumulants alone give the bound.
+    """
     means, variances, *higher = conditional.cumulants()
     mean = mix(weights, means)
     if len(means) == 1 and not higher:
@@ -53,12 +56,19 @@ def _expansion(
     # The first terms left out. Mixing adds to them even where the skew and the excess cancel.
     skew, excess = np.abs(skew), np.abs(excess)
     bound = 0.05 * skew * (skew * skew + excess) + 0.03 * excess * np.sqrt(excess)
+    if not mixed:
+        return mean + sd * scores, bound, mean, sd
     if len(means) > 1:
         apart = (square + np.abs(variances + (between - variance))) / variance
         bound += 0.2 * mix(np.abs(weights), apart * apart * np.sqrt(apart))
     if not conditional.smooth:
         bound += 0.02
     return mean + sd * scores, bound * max(1, np.abs(z).max() / 2) ** 5, mean, sd
+
+
+def by_cumulants(conditional: Conditional, weights: Floats, z: Floats) -> tuple[Floats, Floats]:
+    """Quantiles (P, M), and their error in SDs at a score of 2."""
+    return _expansion(conditional, weights, z, mixed=False)[:2]
 
 
 def _solve(

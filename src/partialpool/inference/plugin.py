@@ -38,10 +38,10 @@ def estimate(model: Family) -> Estimate:
     if model.request.method == "james-stein":
         return Estimate(theta := model.james_stein(), unknown, theta)
     if model.request.method == "reml" and (
-        model.request.likelihood.counts or any(p.group == "coef" for p in model.reported)
+        model.data.merging != "squares" or any(p.group == "coef" for p in model.reported)
     ):
         raise InputError(
-            "reml is for normal data, whose coefficients integrate out. Use method='ml'."
+            "reml is for normal or lognormal data without censoring, whose coefficients integrate out. Use method='ml'."
         )
     if not len(space.axes):
         return Estimate(theta := space.decode_plugin(np.zeros((1, 0))), unknown, theta)
@@ -92,7 +92,8 @@ def plugin_notes(model: Model, theta: Floats) -> list[str]:
         model.reported, model.report(theta)[:, 0], free, strict=True
     ):
         name = plain(parameter.name)
-        if estimated and parameter.group not in ("coef", "cor") and value == 0:
+        own = parameter.name in (p.name for p in model.likelihood.own)
+        if estimated and parameter.group not in ("coef", "cor") and not own and value == 0:
             notes.append(
                 f"{name} has collapsed to zero, so this fit treats the groups as identical, "
                 "although the data allow them to differ."

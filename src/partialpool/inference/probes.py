@@ -124,6 +124,16 @@ class _Reference:
         return np.where(np.isfinite(rows) & (self.unit > 0), rows, 0)
 
 
+def _blunting(first: list[Answer], weights: Floats) -> Callable[[list[Answer]], list[Answer]]:
+    """Sharp conditionals are not mixed over the nodes, so their steps are no error."""
+    if not any(answer.moved for answer in first):
+        return list
+    from partialpool.inference.sharp import widened, widening  # compiled, so only when needed
+
+    factors = {i: widening(answer, weights) for i, answer in enumerate(first) if answer.moved}
+    return lambda answers: [widened(a, factors[i]) if a.moved else a for i, a in enumerate(answers)]
+
+
 def misses(found: Floats, expected: Floats, moments: Floats | int = 2) -> Floats:
     """In SDs, between two sets (7, M) of means, SDs and CHECKED quantiles."""
     with np.errstate(all="ignore"):
@@ -205,7 +215,7 @@ class Probes:
         weights = nodes.weights if whole else np.full(_ROUGH_NODES, 1 / _ROUGH_NODES)
 
         def batch(part: slice) -> Floats:
-            answers = first if whole else model.given(theta[part])(asks)
+            answers = first if whole else blunt(model.given(theta[part])(asks))
             sharp[part] = np.any(
                 [r.is_sharp(a) for r, a in zip(references, answers, strict=True)], axis=0
             )
@@ -221,6 +231,7 @@ class Probes:
 
         with np.errstate(all="ignore"):
             first = model.given(theta if whole else theta[rough])(asks)
+            first = (blunt := _blunting(first, weights))(first)
             references = [_Reference.of(answer, weights) for answer in first]
             parts = chunks(len(nodes), model.batch if model.costly_asks else min(model.batch, 2048))
             rows = np.hstack(

@@ -40,9 +40,18 @@ def over_asks(
     """`finish` on every value, as (rows, M) for each asker."""
     model = posterior.model
     given = model.given(posterior.theta(nodes.points))
+
+    def answers(asks: Sequence[Ask]) -> list[Answer]:
+        found = given(asks)
+        for i in (i for i, answer in enumerate(found) if answer.moved and len(nodes) > 1):
+            from partialpool.inference.sharp import smoothed  # compiled, so only when needed
+
+            found[i] = smoothed(model, posterior.integral, nodes, asks[i], found[i])
+        return found
+
     if model.costly_asks:
         asks = [ask(slice(0, total)) for total, ask in askers]
-        return each(lambda pair: finish(*pair), list(zip(asks, given(asks), strict=True)))
+        return each(lambda pair: finish(*pair), list(zip(asks, answers(asks), strict=True)))
     # Askers of one length are a factor's terms, which share work if they are asked together.
     teams: dict[int, list[int]] = {}
     for i, (total, _) in enumerate(askers):
@@ -56,7 +65,7 @@ def over_asks(
     def run(task: tuple[list[int], slice]) -> None:
         team, part = task
         asks = [askers[i][1](part) for i in team]
-        for i, ask, answer in zip(team, asks, given(asks), strict=True):
+        for i, ask, answer in zip(team, asks, answers(asks), strict=True):
             rows = finish(ask, answer)
             results.setdefault(i, np.empty((len(rows), askers[i][0])))[:, part] = rows
 
@@ -135,7 +144,8 @@ def term_means(posterior: Posterior, terms: Sequence[Term]) -> list[Floats]:
     nodes = posterior.table_nodes
 
     def finish(ask: Ask, answer: Answer) -> Floats:
-        return mixture.mix(nodes.weights, answer.conditional.moments()[0])[None]
+        means = mixture.mix(nodes.weights, answer.conditional.moments()[0])
+        return np.where(existing(np.asarray(answer.bounds)) > 0, means, np.inf)[None]
 
     return [
         m[0][place]
@@ -200,7 +210,7 @@ def population_summary(posterior: Posterior, probabilities: Sequence[float]) -> 
             np.array([0, 0, *probabilities])[1:, None] == 0.5, summary[0], wald[1:]
         )
     elif len(model.space.axes):
-        coefficient = np.array([p.group == "coef" for p in model.reported])
+        coefficient = np.array([p.group in ("coef", "threshold") for p in model.reported], bool)
         bounds = model.moment_bounds()
         mark_missing_moments(summary, np.where(coefficient, np.inf, bounds), positive=True)
         mark_missing_moments(summary, np.where(coefficient, bounds, np.inf), positive=False)

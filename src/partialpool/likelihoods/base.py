@@ -2,16 +2,18 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 import narwhals as nw
 import numpy as np
 
 from partialpool.numerics.arrays import Floats
-from partialpool.numerics.distributions import Conditional, Link
+from partialpool.numerics.links import Link
 
-LARGEST_COUNT = 1e15  # float64 holds whole numbers exactly up to here
-WHOLE = f"must be a whole number from 0 to {LARGEST_COUNT:g}"
+# Rows with one eta may be added up, y to y and size to size; or kept as sums of squares of link(y).
+Merging: TypeAlias = Literal["sums", "squares"] | None
+
+_SCALES = {"logit": "log odds", "probit": "probits", "cloglog": "complementary log-logs"}
 
 
 class Rule(NamedTuple):
@@ -20,68 +22,143 @@ class Rule(NamedTuple):
     wrong: nw.Expr
     about: tuple[str, ...]  # "y", "size" or both
     why: str
+    remedy: str = ""  # besides correcting the row
+    unless: nw.Expr | None = None  # any row that meets this sets the rule aside
 
 
-def not_count(x: nw.Expr) -> nw.Expr:
-    return (x < 0) | (x > LARGEST_COUNT) | (x != x.floor())
+class Own(NamedTuple):
+    """One of a family's own parameters. Its kind decides its range and its default prior.
+
+    A spread is that of the noise. An excess is one beyond a count's own, so it may be zero.
+    """
+
+    name: str
+    kind: Literal["spread", "excess", "shape", "probability", "threshold"]
+    meaning: str = ""
+    levels_off: bool = False  # whether the likelihood does, as this grows
 
 
 @dataclass(frozen=True)
 class Likelihood(ABC):
-    """Of y given a row's linear predictor eta, and its size: its weight, trials or exposure.
-
-    Arguments broadcast together.
+    """Of y given a row's size (its precision, trials or exposure), its linear predictor eta, and
+    the family's `own` parameters. Arguments broadcast together, with the rows on the last axis.
     """
 
-    link: ClassVar[Link]
-    value: ClassVar[str]  # what a row's mean is called
-    scale: ClassVar[str] = ""  # what eta is called, if it is not that mean
-    size_terms: ClassVar[tuple[str, ...]]  # the response terms that give the size
-    size_name: ClassVar[str]
-    # Whether y counts: rows with one eta may then be added up, y to y and size to size.
-    counts: ClassVar[bool] = True
+    link: Link
+    sized: bool = False  # whether the formula gives a size
+
+    links: ClassVar[tuple[Link, ...]]  # the first is the default
+    suits: ClassVar[str]  # the data that it is for, as in "y is ..."
+    value: ClassVar[str] = "mean"  # what a row's mean is called
+    size_terms: ClassVar[tuple[str, ...]] = ()  # the response terms that give the size
+    size_name: ClassVar[str] = "rows"
+    counts: ClassVar[bool] = False  # whether y is a whole number
     bounded: ClassVar[bool] = False  # whether y lies within a whole size, which is 1 by default
+    ordered: ClassVar[bool] = False  # whether y is the number of a level
     offset_in_size: ClassVar[bool] = False  # whether exp(offset) multiplies the size
-    prior_row: ClassVar[tuple[float, float]]  # y and size that make a lone group's prior
+    size_matters: ClassVar[bool] = False  # whether the mean for each unit of size depends on it
+
+    @property
+    def own(self) -> tuple[Own, ...]:
+        return ()
+
+    @property
+    def merges(self) -> Merging:
+        """Which rows the reduce step may merge, besides equal ones."""
+        return None
 
     @abstractmethod
     def support(self, y: nw.Expr, size: nw.Expr) -> list[Rule]: ...
 
-    @abstractmethod
     def constant(self, y: Floats, size: Floats) -> Floats:
         """The part of the log density that has no parameter in it."""
+        return np.zeros(len(y))
 
     @abstractmethod
-    def log_density(self, y: Floats, size: Floats, eta: Floats) -> Floats:
+    def log_density(self, y: Floats, size: Floats, eta: Floats, *own: Floats) -> Floats:
         """Without its constant."""
 
     @abstractmethod
-    def derivatives(self, y: Floats, size: Floats, eta: Floats) -> tuple[Floats, Floats]:
-        """The score in eta, and the information."""
+    def tail(self, y: Floats, size: Floats, eta: Floats, *own: Floats, above: bool) -> Floats:
+        """The chance of a value `above` y, or else of one that is at most y."""
 
     @abstractmethod
-    def cdf(self, y: Floats, size: Floats, eta: Floats) -> Floats: ...
+    def sample(self, rng: np.random.Generator, size: Floats, eta: Floats, *own: Floats) -> Floats:
+        """In the shape of eta."""
 
     @abstractmethod
-    def variance(self, mean: Floats) -> Floats:
-        """Of y, at size 1."""
+    def variance(self, size: Floats, eta: Floats, *own: Floats) -> Floats: ...
 
     @abstractmethod
-    def sample(self, mean: Floats, size: Floats, rng: np.random.Generator) -> Floats: ...
-
-    @abstractmethod
-    def describe(self, y: str, size: str, mean: str) -> tuple[str, str]:
+    def describe(self, y: str, size: str, centre: str) -> tuple[str, str]:
         """In words, and in symbols."""
 
-    def alone(self, y: Floats, size: Floats) -> Conditional:
-        """The posterior of a total's own mean, under `prior_row`."""
-        raise NotImplementedError
+    @abstractmethod
+    def rough(self, y: Floats, size: Floats) -> Floats:
+        """A finite eta that suits each row."""
+
+    def guess(self, y: Floats, weights: Floats, level: float, unit: float) -> list[float]:
+        """The own parameters, were eta at this `level` and a spread of one `unit` about it noise."""
+        return []
+
+    def working_mean(self, size: Floats, eta: Floats, *own: Floats) -> Floats:
+        """The mean of y for each unit of its size, on the scale of `mean_link`."""
+        return eta
+
+    def width(self, size: Floats, *own: Floats) -> Floats | float:
+        """The span of eta over which the log density departs from a parabola."""
+        return float(getattr(self.link, "width", 1))
+
+    def derivatives(
+        self, y: Floats, size: Floats, eta: Floats, *own: Floats
+    ) -> tuple[Floats, Floats] | None:
+        """The score in eta, and the information. Without them, differences serve."""
+        return None
 
     def side(self, y: Floats, size: Floats) -> Floats:
-        """-1 or 1 where the density rises without end as eta falls or grows; else 0."""
-        return np.where(y == 0, -1.0, 1.0 * (self.bounded & (y == size)))
+        """-1 or 1 where the density rises without end as eta falls or grows; else 0.
 
-    def deviance(self, y: Floats, size: Floats, mean: Floats) -> Floats:
-        best = np.clip(self.link.working(y / np.maximum(size, 1e-300)), -50, None)
-        at_best = self.log_density(y, size, np.minimum(best, 50))
-        return np.maximum(2 * (at_best - self.log_density(y, size, self.link.working(mean))), 0)
+        NaN where it does not depend on eta.
+        """
+        return np.zeros(len(y))
+
+    def objection(self, y: Floats, size: Floats) -> str:
+        """Why these rows as a whole can't be fitted, if they can't."""
+        return ""
+
+    def with_levels(self, labels: tuple[str, ...]) -> Self:
+        """If it is `ordered`."""
+        raise NotImplementedError
+
+    def scores(self, y: Floats) -> Floats:
+        """As users know the values."""
+        return y
+
+    @property
+    def mean_link(self) -> Link:
+        return self.link
+
+    @property
+    def pins(self) -> bool:
+        """Whether every row rules out an eta far to either side, so that flat priors are safe."""
+        return not self.counts
+
+    @property
+    def plain_mean(self) -> bool:
+        """Whether eta alone gives the mean."""
+        return type(self).working_mean is Likelihood.working_mean
+
+    @property
+    def centre(self) -> str:
+        """What the link's value at eta is called."""
+        return self.value
+
+    @property
+    def scale(self) -> str:
+        """What eta is called, if it is not the mean."""
+        logs = f"the log of the {self.centre}" * (self.link.name == "log")
+        return _SCALES.get(self.link.name, logs)
+
+    def mean(self, size: Floats, eta: Floats, *own: Floats) -> Floats:
+        """Of y, for each unit of its size."""
+        return self.mean_link.value(self.working_mean(size, eta, *own))

@@ -1,39 +1,34 @@
-"""y ~ Normal(eta, size^(-1/2)). Where sigma is unknown, the size is over its square."""
+"""y ~ Normal(mean, sigma), or with each row's known error."""
 
-import narwhals as nw
 import numpy as np
 from scipy.special import ndtr
 
-from partialpool.likelihoods.base import Likelihood, Rule
+from partialpool.likelihoods.base import Merging
+from partialpool.likelihoods.measurements import Located
 from partialpool.numerics.arrays import Floats
-from partialpool.numerics.distributions import IDENTITY
+from partialpool.numerics.links import IDENTITY
 
 
-class Normal(Likelihood):
-    link, value, counts = IDENTITY, "mean", False
-    size_terms, size_name = ("se", "var"), "precision, 1 / error²"
+class Normal(Located):
+    suits = "a measurement with symmetric noise"
 
-    def support(self, y: nw.Expr, size: nw.Expr) -> list[Rule]:
-        return [Rule(size < 1e-100, ("size",), "an error must be above zero")]
+    @property
+    def merges(self) -> Merging:
+        return "squares" if self.link == IDENTITY else None
 
-    def constant(self, y: Floats, size: Floats) -> Floats:
-        return np.asarray(0.5 * np.log(size / (2 * np.pi)))
+    def log_density(self, y: Floats, size: Floats, eta: Floats, *own: Floats) -> Floats:
+        error = self.error(size, own)
+        return -0.5 * ((y - self.link.value(eta)) / error) ** 2 - np.log(error * size**0.5)
 
-    def log_density(self, y: Floats, size: Floats, eta: Floats) -> Floats:
-        return -0.5 * size * (y - eta) ** 2
+    def tail(self, y: Floats, size: Floats, eta: Floats, *own: Floats, above: bool) -> Floats:
+        return ndtr((y - self.link.value(eta)) / self.error(size, own) * (-1 if above else 1))
 
-    def derivatives(self, y: Floats, size: Floats, eta: Floats) -> tuple[Floats, Floats]:
-        return size * (y - eta), size
+    def variance(self, size: Floats, eta: Floats, *own: Floats) -> Floats:
+        return self.error(size, own) ** 2
 
-    def cdf(self, y: Floats, size: Floats, eta: Floats) -> Floats:
-        return ndtr((y - eta) * np.sqrt(size))
+    def sample(self, rng: np.random.Generator, size: Floats, eta: Floats, *own: Floats) -> Floats:
+        return self.link.value(eta) + rng.standard_normal(eta.shape) * self.error(size, own)
 
-    def variance(self, mean: Floats) -> Floats:
-        return np.ones_like(mean)
-
-    def sample(self, mean: Floats, size: Floats, rng: np.random.Generator) -> Floats:
-        return np.asarray(mean + rng.standard_normal(mean.shape) / np.sqrt(size))
-
-    def describe(self, y: str, size: str, mean: str) -> tuple[str, str]:
+    def describe(self, y: str, size: str, centre: str) -> tuple[str, str]:
         noise = "its own known error" if size else "the same noise, sigma, in every row"
-        return f"Each {y} is measured with {noise}.", f"{y} ~ Normal({mean}, {size or 'sigma'})"
+        return f"Each {y} is measured with {noise}.", f"{y} ~ Normal({centre}, {size or 'sigma'})"

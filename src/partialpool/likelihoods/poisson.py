@@ -1,51 +1,44 @@
 """y ~ Poisson(exposure * rate), with a log link."""
 
-import narwhals as nw
 import numpy as np
-from scipy.special import gammaincc, gammaln, xlogy
+from scipy.special import gammainc, gammaincc, gammaln, xlogy
 
-from partialpool.likelihoods.base import WHOLE, Likelihood, Rule, not_count
+from partialpool.likelihoods.base import Merging
+from partialpool.likelihoods.counts import Events
 from partialpool.numerics.arrays import Floats
-from partialpool.numerics.distributions import LOG, Gamma
 
 _LARGEST_MEAN = 1e18  # NumPy's limit
 
 
-class Poisson(Likelihood):
-    link, value, scale, offset_in_size = LOG, "rate", "the log of the rate", True
-    size_terms, size_name = ("exposure",), "exposure"
-    prior_row = 0.5, 0.0  # Gamma(1/2, 0)
+def draw_counts(rng: np.random.Generator, means: Floats) -> Floats:
+    return np.asarray(rng.poisson(np.minimum(means, _LARGEST_MEAN)), np.float64)
 
-    def support(self, y: nw.Expr, size: nw.Expr) -> list[Rule]:
-        return [
-            Rule(not_count(y), ("y",), f"a count {WHOLE}"),
-            Rule(size < 0, ("size",), "an exposure can't be negative"),
-            Rule((y > 0) & (size == 0), ("y", "size"), "there can't be events in zero exposure"),
-        ]
+
+class Poisson(Events):
+    suits = "a count of events"
+    merges: Merging = "sums"
 
     def constant(self, y: Floats, size: Floats) -> Floats:
         return xlogy(y, size) - gammaln(y + 1)
 
-    def log_density(self, y: Floats, size: Floats, eta: Floats) -> Floats:
-        return np.asarray(y * eta - size * np.exp(np.minimum(eta, 300)))
+    def log_density(self, y: Floats, size: Floats, eta: Floats, *own: Floats) -> Floats:
+        return y * eta - self.expected(size, eta)
 
-    def derivatives(self, y: Floats, size: Floats, eta: Floats) -> tuple[Floats, Floats]:
-        expected = size * np.exp(np.minimum(eta, 300))
+    def derivatives(
+        self, y: Floats, size: Floats, eta: Floats, *own: Floats
+    ) -> tuple[Floats, Floats]:
+        expected = self.expected(size, eta)
         return y - expected, expected
 
-    def cdf(self, y: Floats, size: Floats, eta: Floats) -> Floats:
-        return gammaincc(y + 1, size * np.exp(np.minimum(eta, 300)))
+    def tail(self, y: Floats, size: Floats, eta: Floats, *own: Floats, above: bool) -> Floats:
+        return (gammainc if above else gammaincc)(y + 1, self.expected(size, eta))
 
-    def variance(self, mean: Floats) -> Floats:
-        return mean
+    def variance(self, size: Floats, eta: Floats, *own: Floats) -> Floats:
+        return self.expected(size, eta)
 
-    def sample(self, mean: Floats, size: Floats, rng: np.random.Generator) -> Floats:
-        return np.asarray(
-            rng.poisson(np.minimum(np.minimum(mean, 1e200) * size, _LARGEST_MEAN)), np.float64
-        )
+    def sample(self, rng: np.random.Generator, size: Floats, eta: Floats, *own: Floats) -> Floats:
+        return draw_counts(rng, self.expected(size, eta))
 
-    def describe(self, y: str, size: str, mean: str) -> tuple[str, str]:
-        return f"In each row, {y} counts events.", f"{y} ~ Poisson({size}{'·' * bool(size)}{mean})"
-
-    def alone(self, y: Floats, size: Floats) -> Gamma:
-        return Gamma(y + 0.5, np.where(size > 0, size, np.nan))
+    def describe(self, y: str, size: str, centre: str) -> tuple[str, str]:
+        mean = f"{size}{'·' * bool(size)}{centre}"
+        return f"In each row, {y} counts events.", f"{y} ~ Poisson({mean})"

@@ -8,6 +8,8 @@ from itertools import pairwise
 import numpy as np
 
 from partialpool.mcmc import joint_kernel as kernel
+from partialpool.mcmc.rows import OwnDifferences, plain_rows
+from partialpool.model.count_data import counts_of
 from partialpool.model.joint_parts import EffectBlock, JointParts, group_grams
 from partialpool.numerics.arrays import Floats, sum_by
 from partialpool.terms.groups import Covariance
@@ -61,21 +63,21 @@ class Joint:
     @cached_property
     def information(self) -> list[Floats]:
         """(q, q, J) for each block: what a group's rows say of its effects, at unit noise."""
-        data, likelihood = self.model.data, self.model.request.likelihood
+        data, likelihood = self.model.data, self.model.likelihood
         found: list[Floats] = []
         for block, (groups, _) in zip(self.parts.blocks, self.shapes, strict=True):
             codes = data.linear.codes[block.factor]
             if block.columns is None:
-                found.append(data.factors[block.factor].rows[None, None] / 2)
+                found.append(data.factors[block.factor].weight[None, None] / 2)
                 continue
-            weights = data.size
-            if likelihood.counts and block.population != "beta":
+            weights = data.size if self.parts.information is None else self.parts.information
+            if data.merging == "sums" and block.population != "beta":
                 mean = (data.y.sum() + 0.5) / (data.size.sum() + likelihood.bounded)
                 if block.population != "gamma":  # half an event keeps a group's mean off the edges
-                    more = 0.5 / likelihood.variance(mean)
+                    more = 0.5 / counts_of(data).unit_variance(mean)
                     mean = (sum_by(codes, data.y) + more * mean) / (sum_by(codes, data.size) + more)
                     mean = mean[codes]
-                weights = likelihood.derivatives(data.y, weights, likelihood.link.working(mean))[1]
+                weights = data.outcomes.derivatives(likelihood.link.working(mean + 0 * weights))[1]
             found.append(group_grams(self._z(block), weights, codes, groups))
         return found
 
@@ -131,6 +133,10 @@ class Joint:
         for unit in np.eye(d)[coefficients.width :]:
             tables.append(_tabulate(partial(self._along, unit)) - [at_start, 0])
         own = float(coefficients.decode(self.start[None, : coefficients.width])[1][0])
+        if self.parts.own and not self.prior_only:  # their priors are added with the rows
+            first = d - len(self.parts.own.space.axes)
+            tables[first:] = [np.zeros(table.shape) for table in tables[first:]]
+            own += float(self.parts.own.space.log_prior(self.start[None, first:])[0])
         return (
             np.reshape(tables, (d, -1 if d else 0, 2)),
             rows,
@@ -237,18 +243,25 @@ class Joint:
         """The log density and its gradient, for one thread."""
         (layout, constant), data = self.layout, self.model.data
         state = kernel.State.of(layout, np.empty(len(self.centering)))
-        likelihood, eta = self.model.request.likelihood, state.rows[0]
-        if self.prior_only or not likelihood.counts:
+        eta, own = state.rows[0], self.parts.own
+        if self.prior_only or data.merging == "squares":
             rows = np.array([data.y, data.size, data.count]) * (not self.prior_only)
             return partial(kernel.with_normal_rows, layout, state, rows, constant)
+        axes = slice(
+            self.hyperparameters - len(own.space.axes if own else ()), self.hyperparameters
+        )
+        rows_at = (
+            OwnDifferences(data, own) if own and own.blocks else partial(plain_rows, data.outcomes)
+        )
 
         @np.errstate(all="ignore")
         def at(point: Floats) -> tuple[float, Floats]:
             total = constant + kernel.forward(layout, state, point)
-            scores = likelihood.derivatives(data.y, data.size, eta)[0]
+            value, scores, by_own = rows_at(eta, point[axes])
             prior, gradient = kernel.backward(layout, state, point, scores, scores[:0])
-            total += prior + likelihood.log_density(data.y, data.size, eta).sum()
-            return total if math.isfinite(total) else -math.inf, gradient
+            gradient[axes] += by_own
+            total += prior + value
+            return total if math.isfinite(total + by_own.sum()) else -math.inf, gradient
 
         return at
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from partialpool.data.reduced import Linear
 from partialpool.mcmc.joint import Joint
 from partialpool.model.base import Answer, Ask, Given, Model, Term
 from partialpool.model.joint_parts import HasJoint, JointParts
@@ -114,10 +115,13 @@ class Sampled(HasJoint):
     def ask(self, term: Term, groups: Index = slice(None)) -> Ask:
         return self.base.ask(term, groups)
 
+    def own_at(self, theta: Floats, linear: Linear) -> list[Floats]:
+        return self.base.own_at(theta, linear)
+
     def ask_effect(self, term: Term, groups: Ints, new: bool = False) -> Ask:
         return self.base.ask_effect(term, groups, new)
 
-    def extra_variation(self, theta: Floats) -> tuple[float, float, str]:
+    def extra_variation(self, theta: Floats) -> tuple[float, float]:
         return self.base.extra_variation(theta)
 
     def notes(self, theta: Floats) -> list[str]:

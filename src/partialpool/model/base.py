@@ -8,8 +8,10 @@ from typing import Literal, Self, TypeAlias
 
 import numpy as np
 
+from partialpool.data.design import INTERCEPT
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.errors import InputError, listing, quoted
+from partialpool.likelihoods.base import Likelihood
 from partialpool.numerics.arrays import Bools, Floats, Index, Ints, sum_by
 from partialpool.numerics.distributions import Conditional
 from partialpool.request import Request
@@ -17,7 +19,8 @@ from partialpool.spec.options import PLUG_INS
 from partialpool.terms.groups import Centring
 from partialpool.terms.space import Parameter, Space
 
-Quantity: TypeAlias = Literal["linear", "response", "observation", "sigma"]
+# "printed" is a coefficient or a threshold.
+Quantity: TypeAlias = Literal["linear", "response", "observation", "sigma", "printed"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,9 @@ class Answer:
     conditional: Conditional
     shrinkage: Floats | None = None  # (K, M)
     bounds: Floats | float = math.inf  # (M,): moments exist only below these orders
+    moved: bool = (
+        False  # whether hyperparameters shift it directly, so that it may be sharp at each
+    )
 
 
 Given: TypeAlias = Callable[[Sequence[Ask]], list[Answer]]
@@ -47,6 +53,18 @@ class Term:
     column: int
     name: str
     quantity: Quantity = "linear"
+
+
+def terms_of(data: Reduced) -> list[Term]:
+    """Under a link, a group's intercept is given as its mean."""
+    value = data.likelihood.value
+    return [
+        Term(f, t, value, "response")
+        if column.name == INTERCEPT and data.likelihood.scale
+        else Term(f, t, column.name)
+        for f, factor in enumerate(data.factors)
+        for t, column in enumerate(factor.effects.columns)
+    ]
 
 
 @dataclass(frozen=True)
@@ -85,6 +103,10 @@ class Model(ABC):
     @abstractmethod
     def given(self, theta: Floats) -> Given:
         """Answers asks with their conditional distributions."""
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return self.data.likelihood
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -145,15 +167,30 @@ class Model(ABC):
         linear = self.data.own_values(term.factor, term.column, groups, self.data.reference)
         return Ask(linear, term.quantity, term.factor)
 
+    def own_at(self, theta: Floats, linear: Linear) -> list[Floats]:
+        """(K, M or 1): each of the family's own parameters, in these rows."""
+        return [self.value_of(own.name, theta)[:, None] for own in self.likelihood.own]
+
     def taken_at(self, term: Term) -> str:
         """Such as "year = 2017, arm = a": where predictors that differ within groups are held."""
         data = self.data
         held = [] if term.quantity == "sigma" else data.held_variables(term.factor, term.column)
-        return ", ".join(data.design.setting(v, data.reference.get(v, 0)) for v in held)
+        settings = [data.design.setting(v, data.reference.get(v, 0)) for v in held]
+        return ", ".join([*settings, *self._also_held(term)])
+
+    def _also_held(self, term: Term) -> list[str]:
+        """With another factor's effect at zero, a value on the response's scale is a median over it."""
+        data, own = self.data, self.data.factors[term.factor]
+        if term.quantity != "response":
+            return []
+        others = [f for i, f in enumerate(data.factors) if i not in (term.factor, *own.enclosing)]
+        size = [f"{self.likelihood.size_name} = {data.usual_size:.6g}"]
+        return [f"a median {f.name}" for f in others] + size * (abs(data.usual_size - 1) > 1e-9)
 
     def off_zero(self, term: Term) -> bool:
-        """Whether any of those is held at its mean."""
-        return any(map(self.data.reference.get, self.data.held_variables(term.factor, term.column)))
+        """Whether anything is held at its mean, or its median."""
+        held = self.data.held_variables(term.factor, term.column)
+        return any(map(self.data.reference.get, held)) or bool(self._also_held(term))
 
     def ask_coefficients(self) -> Ask:
         """For the `integrated` coefficients."""
@@ -231,7 +268,8 @@ class Family(Model):
 
     def needs_group(self, factor: int, groups: Index | int) -> Bools:
         """Whether a group alone informs some coefficient that has a flat prior."""
-        x = self.data.linear.x[[p.flat for p in self.parameters if p.group == "coef"]]
+        flat = {p.name for p in self.parameters if p.flat}
+        x = self.data.linear.x[[column.name in flat for column in self.data.design.fixed]]
         codes = self.data.linear.codes[factor]
         basis = np.linalg.qr(x.T)[0]
         needed = sum_by(codes, (basis**2).sum(axis=1)) > 1 - 1e-9
@@ -250,9 +288,9 @@ class Family(Model):
         """(K, M): how many SDs out these groups' data would be if groups did not differ."""
         return math.inf
 
-    def extra_variation(self, theta: Floats) -> tuple[float, float, str]:
-        """For counts: Pearson's statistic, its degrees of freedom, and a remedy."""
-        return 0.0, 0.0, ""
+    def extra_variation(self, theta: Floats) -> tuple[float, float]:
+        """For counts that add up: Pearson's statistic, and its degrees of freedom."""
+        return 0.0, 0.0
 
     @property
     def classes(self) -> dict[str, str | None]:

@@ -11,9 +11,9 @@ from scipy.special import expit
 from partialpool.data.reduced import Linear
 from partialpool.model.base import Ask, Family
 from partialpool.numerics.arrays import Floats, Ints, sum_by
-from partialpool.numerics.distributions import Link
 from partialpool.terms.fixed import Coefficients
 from partialpool.terms.groups import Covariance
+from partialpool.terms.own import OwnParameters
 from partialpool.terms.space import Block, Scale
 
 
@@ -69,8 +69,9 @@ class JointParts:
     model: Family
     coefficients: Coefficients
     blocks: list[EffectBlock]
-    link: Link
-    noise: Scale | None = None
+    noise: Scale | None = None  # of normal rows
+    own: OwnParameters | None = None  # of other rows
+    information: Floats | None = None  # in each of those, where they do not add up
 
     def _values(self, block: Block, theta: Floats) -> Floats:
         return self.model.space.split(theta)[self.model.space.blocks.index(block)]
@@ -94,18 +95,24 @@ class JointParts:
         linear = ask.linear
         value = self.fixed(theta, linear)
         sigma = self.sigma(theta)[:, None] + 0 * value
-        for block, own in zip(self.blocks, effects, strict=True):
+        for block, drawn in zip(self.blocks, effects, strict=True):
             if block.columns is None:
-                sigma *= np.exp(-own[..., 0] / 2)
+                sigma *= np.exp(-drawn[..., 0] / 2)
             else:
                 value += np.einsum(
-                    "kmq,qm->km", own, block.turn.T @ linear.z[block.factor][block.columns]
+                    "kmq,qm->km", drawn, block.turn.T @ linear.z[block.factor][block.columns]
                 )
+        likelihood, own = (
+            self.model.likelihood,
+            self.model.own_at(theta, linear) if self.own else [sigma],
+        )
         if ask.quantity == "observation":
-            return self.model.request.likelihood.sample(value, linear.size / sigma**2, rng)
+            return likelihood.sample(rng, np.asarray(linear.size), value, *own)
         if ask.quantity == "sigma":
             return sigma
-        return self.link.value(value) if ask.quantity == "response" else value
+        if ask.quantity == "response":
+            return likelihood.mean(np.asarray(linear.size), value, *own)
+        return value
 
 
 class HasJoint(Family):

@@ -18,7 +18,7 @@ from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats
 from partialpool.terms.fixed import Coefficients
 from partialpool.terms.groups import Centring, Covariance, factor_root
-from partialpool.terms.space import Scale, Space
+from partialpool.terms.space import Block, Scale, Space
 
 _FINEST = 4.0
 
@@ -30,7 +30,7 @@ class MixedModel(Model):
     pinned: bool
     fineness = 1.0  # of the inner rule
 
-    def assemble(self, others: Sequence[Scale], tails: Sequence[Tail] = ()) -> None:
+    def assemble(self, others: Sequence[Block], tails: Sequence[Tail] = ()) -> None:
         """Completes a model that has the three attributes above. `others` come last in theta."""
         self.space = Space(
             [self.coefficients, *(b for blocks in self.blocks for b in blocks), *others]

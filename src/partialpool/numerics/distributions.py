@@ -11,37 +11,10 @@ import numpy as np
 from scipy.special import betainc, betaln, expit, gammainc, gammaln, log_expit, ndtr
 
 from partialpool.numerics.arrays import Bools, Floats, Index
+from partialpool.numerics.links import IDENTITY, LOG, LOGIT, Link
 
 _ROOT_TWO_PI = float(np.sqrt(2 * np.pi))
 _AS_NORMAL = 1e7  # shape above which the special functions are slow, and the skew negligible
-
-
-@dataclass(frozen=True)
-class Link:
-    """From a working scale to a value's own."""
-
-    name: str
-
-    def value(self, x: Floats) -> Floats:
-        if self.name == "identity":
-            return x
-        with np.errstate(over="ignore"):
-            return np.exp(x) if self.name == "log" else expit(x)
-
-    def working(self, value: Floats) -> Floats:
-        if self.name == "identity":
-            return value
-        with np.errstate(divide="ignore"):
-            log_value = np.log(np.maximum(value, 0))
-            return log_value if self.name == "log" else log_value - np.log1p(-np.minimum(value, 1))
-
-    def slope(self, x: Floats) -> Floats:
-        if self.name == "identity":
-            return np.ones_like(x)
-        return self.value(x) * (1 if self.name == "log" else expit(-x))
-
-
-IDENTITY, LOG, LOGIT = Link("identity"), Link("log"), Link("logit")
 
 
 class Conditional(Protocol):
@@ -76,7 +49,10 @@ class Normal:
     smooth: bool = True
 
     def moments(self) -> tuple[Floats, Floats]:
-        return self.mean, self.variance
+        if self.link == IDENTITY:
+            return self.mean, self.variance
+        mean = np.exp(np.minimum(self.mean + self.variance / 2, 150))  # of a lognormal
+        return mean, mean * mean * np.expm1(np.minimum(self.variance, 150))
 
     def cumulants(self) -> tuple[Floats, ...]:
         return self.mean, self.variance

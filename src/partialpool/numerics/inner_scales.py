@@ -8,7 +8,8 @@ import numpy as np
 from scipy.special import sici
 
 from partialpool.numerics.arrays import Floats, Index, Ints
-from partialpool.numerics.distributions import LOG, Conditional, Link
+from partialpool.numerics.distributions import Conditional
+from partialpool.numerics.links import LOG, Link
 
 INNER_DROP = 12.0  # of an inner integrand's log, at the ends of its nodes
 

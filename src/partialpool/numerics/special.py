@@ -26,3 +26,25 @@ def log_multichoose(a: Floats, k: Floats) -> Floats:
     """log of Gamma(a + k) / (Gamma(a) k!). Rising from the larger of a and k + 1 cancels least."""
     lesser = np.where(k > 0, np.minimum(a, k + 1), 1)
     return np.asarray(log_rising(np.maximum(a, k + 1), lesser - 1) - gammaln(lesser))
+
+
+def log_gamma_constant(a: Floats) -> Floats:
+    """a log a - a - log Gamma(a)"""
+    series = 0.5 * np.log(a / (2 * np.pi)) - stirling_remainder(np.maximum(a, _STIRLING_FROM))
+    return np.where(a < _STIRLING_FROM, a * np.log(a) - a - gammaln(a), series)
+
+
+def log1p(x: Floats) -> Floats:
+    """For x >= 0. NumPy vectorises its log on more processors than its own log1p."""
+    rounded = 1 + x
+    return np.log(rounded) + (x - (rounded - 1)) / rounded
+
+
+def softplus(x: Floats) -> Floats:
+    """log(1 + exp(x))"""
+    return np.maximum(log1p(np.exp(np.minimum(x, 40))), x)
+
+
+def log1m_exp(x: Floats) -> Floats:
+    """log(1 - exp(x)), to an absolute error of one rounding."""
+    return np.log(np.maximum(-np.expm1(x), 1e-308))

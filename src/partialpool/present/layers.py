@@ -7,9 +7,11 @@ from itertools import chain
 from partialpool.data.design import INTERCEPT, Column
 from partialpool.data.reduced import Reduced
 from partialpool.errors import plain
+from partialpool.likelihoods.outcomes import LEFT, RIGHT
 from partialpool.request import Request
 from partialpool.spec.syntax import show
 from partialpool.terms.groups import block_names
+from partialpool.terms.own import link_of
 
 _POPULATIONS = {
     "beta-binomial": "Beta(alpha, beta), alpha + beta = 1 / dispersion²",
@@ -39,6 +41,7 @@ def _sum_of(columns: Sequence[Column], symbol: str) -> list[str]:
 def _predictor(data: Reduced, effects: bool = True) -> str:
     """Such as: Intercept + b·cycle + u[cell] + u[cell]·cycle"""
     parts = [INTERCEPT if part == "b" else part for part in _sum_of(data.design.fixed, "b")]
+    parts = parts[data.likelihood.ordered :]  # thresholds take the intercept's place
     for factor in data.factors if effects else ():
         parts += _sum_of(factor.effects.columns, f"u[{plain(factor.name, 40)}]")
     if data.design.formula.offset is not None and data.offset.any():
@@ -71,17 +74,34 @@ def _own_value_remarks(data: Reduced) -> list[str]:
     return remarks
 
 
-def _observations(request: Request, mean: str) -> tuple[str, str]:
-    formula, likelihood = request.formula, request.likelihood
+def _observations(data: Reduced, mean: str) -> tuple[str, str]:
+    formula, likelihood = data.design.formula, data.likelihood
     size = plain(show(formula.size)) if formula.size else ""
     size = f"sqrt({size})" if formula.size_kind == "var" else size
     if likelihood.offset_in_size and formula.offset:
         size = "·".join(filter(None, [size, f"exp({plain(show(formula.offset))})"]))
-    return likelihood.describe(plain(show(formula.response)), size, mean)
+    words, symbols = likelihood.describe(plain(show(formula.response)), size, mean)
+    if formula.own:
+        words = words.replace("the same noise, sigma, in every row", "the noise sigma")
+    if data.censored is not None:
+        above, below = (
+            data.count @ (data.censored == side) / data.weight for side in (RIGHT, LEFT)
+        )
+        parts = [
+            f"{share:.0%} lie {side}"
+            for share, side in ((above, "above"), (below, "at or below"))
+            if share
+        ]
+        words += f" Some are censored: {' and '.join(parts)} the value given."
+    if formula.weights:
+        words += (
+            f" Each row counts {plain(show(formula.weights))} times, {data.weight:,.6g} in all."
+        )
+    return words, symbols
 
 
 def _conjugate(request: Request, data: Reduced) -> Layers:
-    likelihood, remarks = request.likelihood, _own_value_remarks(data)
+    likelihood, remarks = data.likelihood, _own_value_remarks(data)
     value = f"{likelihood.value}[{plain(data.factors[0].name)}]"
     mean = f"{likelihood.link.name}(mean) = {_predictor(data, effects=False)}"
     if settings := [data.design.setting(*pair) for pair in data.reference.items()]:
@@ -90,13 +110,13 @@ def _conjugate(request: Request, data: Reduced) -> Layers:
         "A dispersion of zero would mean that all groups are alike. alpha and beta are infinite there, so read their medians."
     )
     groups = [(_exchangeable(data, 0), f"{value} ~ {_POPULATIONS[request.family]}, {mean}")]
-    return Layers(_observations(request, value), groups, remarks)
+    return Layers(_observations(data, value), groups, remarks)
 
 
 def layers(request: Request, data: Reduced) -> Layers:
     if request.family in _POPULATIONS:
         return _conjugate(request, data)
-    likelihood, remarks, groups = request.likelihood, _own_value_remarks(data), []
+    likelihood, remarks, groups = data.likelihood, _own_value_remarks(data), []
     shape = f"StudentT({request.effects_df:g}, 0, {{}})" if request.effects_df else "Normal(0, {})"
     for f, factor in enumerate(data.factors):
         names = (list(chain(*block_names(factor, block))) for block in factor.effects.blocks)
@@ -109,19 +129,31 @@ def layers(request: Request, data: Reduced) -> Layers:
             "The effects are Student-t, so sd(...) is their scale, which is below their SD."
         )
     words, symbols = _observations(
-        request, likelihood.value if likelihood.scale else _predictor(data)
+        data, likelihood.centre if likelihood.scale else _predictor(data)
     )
     if likelihood.scale:
-        symbols += f", {likelihood.link.name}({likelihood.value}) = {_predictor(data)}"
+        left = (
+            likelihood.centre
+            if likelihood.ordered
+            else f"{likelihood.link.name}({likelihood.centre})"
+        )
+        symbols += f", {left} = {_predictor(data)}"
         remarks.append(f"Coefficients and SDs are on the {likelihood.link.name} scale.")
+    for own in likelihood.own:
+        if columns := data.design.own.get(own.name):
+            parts = (
+                f"{own.name}.{INTERCEPT}" if part == "b" else part for part in _sum_of(columns, "b")
+            )
+            symbols += f", {link_of(own).name}({own.name}) = {' + '.join(parts)}"
+    remarks += filter(None, dict.fromkeys(own.meaning for own in likelihood.own))
     if request.own_noise:
-        own = f"sigma[{plain(max(reversed(data.factors), key=len).name)}]"
+        each = f"sigma[{plain(max(reversed(data.factors), key=len).name)}]"
         words = words.replace("the same noise, sigma, in every row", "its own group's noise")
-        symbols = symbols.removesuffix("sigma)") + f"{own})"
+        symbols = symbols.removesuffix("sigma)") + f"{each})"
         groups.append(
             (
                 "Their noises are pooled too.",
-                f"1 / {own}² ~ Gamma(k, k·sigma²), k = 1 / sigma_spread²",
+                f"1 / {each}² ~ Gamma(k, k·sigma²), k = 1 / sigma_spread²",
             )
         )
     return Layers((words, symbols), groups, remarks)

@@ -72,7 +72,7 @@ def _of_coefficients(result: Result, level: float) -> list[str]:
     varying = {column.name for f in model.data.factors for column in f.effects.columns}
     names = [column.name for column in model.data.design.fixed if column.name not in varying]
     rows = result.population(level, "partial").filter(pl.col("parameter").is_in(names[:_MOST]))
-    scale = f", in {model.request.likelihood.scale}" * bool(model.request.likelihood.scale)
+    scale = f", in {model.likelihood.scale}" * bool(model.likelihood.scale)
     return [
         f"The coefficient of {plain(row['parameter'])} is {_estimate(row)}{scale}."
         for row in rows.to_dicts()
@@ -94,6 +94,8 @@ def call(result: Result) -> str:
     """Only the file's name is given: its folder is the author's own business."""
     request, origin = result.request, result.model.data.origin
     options: dict[str, object] = {"family": request.family}
+    if request.likelihood.link != request.likelihood.links[0]:
+        options["link"] = request.likelihood.link.name
     usual = {"method": "bayes", "seed": 0, "parameterization": "auto"}
     options |= {
         name: getattr(request, name)

@@ -1,11 +1,19 @@
 """A syntax tree to a response, fixed terms and varying terms, by the rules of R and lme4."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from partialpool.errors import InputError, plain, quoted
-from partialpool.spec.functions import RESPONSE_TERMS, Arithmetic, Category, category, polynomial
+from partialpool.spec.functions import (
+    RESPONSE_TERMS,
+    SIZE_TERMS,
+    Arithmetic,
+    Category,
+    category,
+    polynomial,
+)
 from partialpool.spec.syntax import (
     Call,
     Chain,
@@ -13,6 +21,7 @@ from partialpool.spec.syntax import (
     Negative,
     Node,
     Number,
+    children,
     has_bare_bar,
     parse,
     show,
@@ -37,22 +46,30 @@ class Varying:
 class Formula:
     text: str
     response: Node
-    size_kind: str | None  # one of RESPONSE_TERMS
+    size_kind: str | None  # one of SIZE_TERMS
     size: Node | None
     offset: Node | None
     fixed: tuple[Term, ...]
     varying: tuple[Varying, ...]
     categories: dict[str, Category]  # by column, those that are in factor()
     matches: dict[str, tuple[str, str]]  # a name such as arm == "b", with its column and label
+    censored: Node | None = None
+    weights: Node | None = None
+    ordered: bool = False  # whether the response is in ordered()
+    own: dict[str, tuple[Term, ...]] = field(default_factory=dict)  # of the family's parameters
+
+    @property
+    def terms(self) -> list[Term]:
+        parts = [self.fixed, *(varying.terms for varying in self.varying), *self.own.values()]
+        return [term for part in parts for term in part]
 
     @property
     def variables(self) -> list[Node]:
-        terms = [*self.fixed, *(term for varying in self.varying for term in varying.terms)]
-        return list(dict.fromkeys(variable for term in terms for variable in term))
+        return list(dict.fromkeys(variable for term in self.terms for variable in term))
 
     @property
     def uses_pi(self) -> bool:
-        nodes = [self.response, self.size, self.offset, *self.variables]
+        nodes = [self.response, self.size, self.offset, self.weights, *self.variables]
         return any(Number(math.pi) in walk(node) for node in nodes if node)
 
     @property
@@ -194,29 +211,73 @@ def _varying(bar: Chain, outer: _Expansion) -> list[Varying]:
     return [Varying(block, tuple(map(str, keys))) for keys in names for block in blocks]
 
 
-def _response(node: Node, arithmetic: Arithmetic) -> tuple[Node, str | None, Node | None]:
+def _response_terms(node: Node) -> tuple[Node, dict[str, Node]]:
+    """The response, and the arguments of the terms after its bar."""
+    found: list[tuple[str, Node]] = []
+    if isinstance(node, Chain) and node.operator in ("|", "||"):
+        (bar, after), *more = node.rest
+        node = node.first
+        added = isinstance(after, Chain) and all(sign == "+" for sign, _ in after.rest)
+        for term in [*(children(after) if added else [after]), *(extra for _, extra in more)]:
+            match term:
+                case Call(kind, (argument,), ()) if (
+                    kind in RESPONSE_TERMS and bar == "|" and not more
+                ):
+                    found.append(("exposure" if kind == "rate" else kind, argument))
+                case _:
+                    raise InputError(
+                        "After its bar the response takes se(column), var(column), trials(column) or "
+                        f"exposure(column), cens(column) and weights(column), joined by +; not {quoted(show(term))}."
+                    )
     match node:
-        case Call("cbind", (successes, failures)):
-            trials = Chain(successes, (("+", failures),))
-            return arithmetic(successes), "trials", arithmetic(trials)
-        case Chain(response, (("|", Call(kind, (size,))),)) if kind in RESPONSE_TERMS:
-            return arithmetic(response), "exposure" if kind == "rate" else kind, arithmetic(size)
-        case Chain() if node.operator in ("|", "||"):
+        case Call("cbind", (node, failures)):
+            found.append(("trials", Chain(node, (("+", failures),))))
+    slots = ["size" if kind in SIZE_TERMS else kind for kind, _ in found]
+    if twice := [
+        kind for (kind, _), slot in zip(found, slots, strict=True) if slots.count(slot) > 1
+    ]:
+        raise InputError(
+            f"The response takes only one of {' and '.join(f'{kind}()' for kind in twice)}."
+        )
+    return node, dict(found)
+
+
+def _own_formulas(parts: Sequence[Node], right: _Expansion) -> dict[str, tuple[Term, ...]]:
+    own: dict[str, tuple[Term, ...]] = {}
+    for part in parts:
+        expansion = _Expansion(right.arithmetic, right.categories)
+        match part:
+            case Chain(Name(name), (("~", terms),)) if name not in own:
+                own[name] = expansion.terms(terms)
+            case _:
+                raise InputError(
+                    "After a semicolon, give each of the family's own parameters at most one "
+                    f"formula, as in '; sigma ~ diet'; not {quoted(show(part))}."
+                )
+        if expansion.bars or expansion.offsets or not own[name]:
             raise InputError(
-                "The response takes one of se(column), var(column), trials(column) and "
-                f"exposure(column) after its bar, not {quoted(show(node.rest[-1][1]))}."
+                f"The formula of {quoted(name)} takes one or more fixed terms, and no group term or offset."
+                + " For each group's own noise, use noise='per-group'." * (name == "sigma")
             )
-    return arithmetic(node), None, None
+    return own
 
 
 def parse_formula(text: str) -> Formula:
     if not isinstance(text, str):
         raise InputError(f"The formula comes first, as text such as {EXAMPLE}; then the data.")
-    tree = parse(text) if "~" in text else None
+    tree, *others = parse(text) if "~" in text else [Name(text)]
     if not isinstance(tree, Chain) or tree.operator != "~" or len(tree.rest) != 1:
         raise InputError(f"A formula has one ~, as in {EXAMPLE}; got {quoted(text)}.")
     right = _Expansion(Arithmetic(), {})
-    response, size_kind, size = _response(tree.first, right.arithmetic)
+    response, given = _response_terms(tree.first)
+    ordered = isinstance(response, Call) and response.function == "ordered"
+    if isinstance(response, Call) and ordered:
+        response = replace(response, function="factor")
+    if isinstance(response, Call) and (levels := category(response)):
+        response, right.categories[levels.column] = Name(levels.column), levels
+    response = right.arithmetic(response)
+    given = {kind: right.arithmetic(argument) for kind, argument in given.items()}
+    size_kind = next((kind for kind in given if kind in SIZE_TERMS), None)
     if isinstance(response, Number):
         raise InputError(f"The response must be a column, as in {EXAMPLE}.")
     if has_bare_bar(text):
@@ -236,12 +297,16 @@ def parse_formula(text: str) -> Formula:
         text.strip(),
         response,
         size_kind,
-        size,
+        given.get(size_kind or ""),
         offset,
         fixed,
         varying,
         right.categories,
         right.arithmetic.matches,
+        given.get("cens"),
+        given.get("weights"),
+        ordered,
+        _own_formulas(others, right),
     )
     if response in formula.variables:
         raise InputError(f"The response {quoted(show(response))} is also a predictor. Remove one.")

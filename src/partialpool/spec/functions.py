@@ -17,7 +17,8 @@ from partialpool.spec.syntax import (
     show,
 )
 
-RESPONSE_TERMS = ("se", "var", "trials", "exposure", "rate")
+SIZE_TERMS = ("se", "var", "trials", "exposure", "rate")
+RESPONSE_TERMS = (*SIZE_TERMS, "cens", "weights")
 MAX_DEGREE = 10
 _OF_ONE = (
     "I",

@@ -31,7 +31,7 @@ def choice(option: str, value: object, allowed: Collection[str]) -> str:
     if not isinstance(value, str) or value not in allowed:
         raise InputError(
             f"{option} can't be {quoted(value)}.{suggestion(str(value), allowed)} "
-            f"Choose from {listing(allowed)}."
+            f"Choose from {listing(allowed, 20)}."
         )
     return value
 

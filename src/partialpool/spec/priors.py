@@ -12,7 +12,9 @@ import numpy as np
 from partialpool.errors import InputError, listing, quoted, suggestion
 from partialpool.numerics.arrays import Floats
 
-Role: TypeAlias = Literal["normal coefficient", "coefficient", "scale", "correlation"]
+Role: TypeAlias = Literal[
+    "normal coefficient", "coefficient", "scale", "probability", "correlation"
+]
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _LOG_TWO = math.log(2)
@@ -36,6 +38,15 @@ def _student_t(x: Floats, df: float, mean: float, scale: float) -> Floats:
 
 def _inv_gamma_variance(x: Floats, a: float, b: float) -> Floats:
     return _LOG_TWO + a * math.log(b) - math.lgamma(a) - (2 * a + 1) * np.log(x) - b / x**2
+
+
+def _gamma(x: Floats, shape: float, rate: float) -> Floats:
+    return shape * math.log(rate) - math.lgamma(shape) + (shape - 1) * np.log(x) - rate * x
+
+
+def _beta(x: Floats, a: float, b: float) -> Floats:
+    constant = math.lgamma(a + b) - math.lgamma(a) - math.lgamma(b)
+    return constant + (a - 1) * np.log(x) + (b - 1) * np.log1p(-x)
 
 
 @dataclass(frozen=True)
@@ -75,12 +86,15 @@ _KINDS = {
     "inv_gamma_variance": _Kind(
         ("a", "b"), _inv_gamma_variance, lambda a, b: math.sqrt(b / a), lambda a, b: 2 * a
     ),
+    "gamma": _Kind(("shape", "rate"), _gamma, lambda shape, rate: shape / rate),
+    "beta": _Kind(("a", "b"), _beta, lambda a, b: a / (a + b)),
 }
 _ARGUMENTS = {name: kind.arguments for name, kind in _KINDS.items()} | {"lkj": ("eta",)}
 _ALLOWED: dict[Role, tuple[str, ...]] = {
     "normal coefficient": ("flat", "normal"),
     "coefficient": ("flat", "normal", "logistic", "student_t"),
-    "scale": ("flat", *list(_KINDS)[4:]),
+    "scale": ("flat", *list(_KINDS)[4:-1]),
+    "probability": ("uniform", "beta"),
     "correlation": ("lkj",),
 }
 
@@ -104,7 +118,9 @@ class Prior:
         if self.kind == "scipy":
             low, high = self.frozen.support()
             return max(float(low), 0.0), float(high)
-        return (self.arguments[0], self.arguments[1]) if self.kind == "uniform" else (0.0, math.inf)
+        if self.kind == "uniform":
+            return self.arguments[0], self.arguments[1]
+        return 0.0, 1.0 if self.kind == "beta" else math.inf
 
     @property
     def typical(self) -> float:
@@ -126,7 +142,7 @@ class Prior:
         """E x^-r is finite for r below this."""
         if self.kind in ("known", "log_normal", "inv_gamma_variance") or self.support[0] > 0:
             return math.inf
-        return self._power(1e-12) + 1 if self.kind == "scipy" else 1.0
+        return self._power(1e-12) + 1 if self.kind in ("scipy", "gamma") else 1.0
 
     def _power(self, ratio: float) -> float:
         """The density's power law, measured far from its bulk."""
@@ -227,7 +243,13 @@ class Priors:
                 raise InputError(f"{quoted(name)} is a scale, so it can't be {prior}.")
             if role == "correlation" and not abs(prior.known) < 1:
                 raise InputError(f"{quoted(name)} must lie between -1 and 1, not at {prior}.")
-        elif prior.kind not in _ALLOWED[role] and (prior.kind, role) != ("scipy", "scale"):
+            if role == "probability" and not 0 <= prior.known < 1:
+                raise InputError(f"{quoted(name)} must be at least 0 and below 1, not {prior}.")
+        elif role == "probability" and prior.kind in ("uniform", "scipy") and prior.support[1] > 1:
+            raise InputError(
+                f"{quoted(name)} is a probability, but the prior {prior} goes above 1."
+            )
+        elif prior.kind not in (*_ALLOWED[role], *["scipy"] * (role in ("scale", "probability"))):
             raise InputError(
                 f"The prior {prior} can't go on {quoted(name)}. Give a number or one of "
                 f"{', '.join(map(_signature, _ALLOWED[role]))}."

@@ -61,7 +61,7 @@ _WORD = r"""[^\s~|+\-*/:^(),`'"=<>!&%$@#;?\[\]{}\\]"""
 _TOKEN = re.compile(
     rf"""\s*(?:(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?(?!{_WORD}))
     |(?P<name>{_WORD}+|`[^`]+`)|(?P<text>"[^"]*"|'[^']*')
-    |(?P<symbol>\|\||\*\*|[=!<>]=|[~|+\-*/:^(),=<>&])|(?P<other>\S))""",
+    |(?P<symbol>\|\||\*\*|[=!<>]=|[~|+\-*/:^(),=<>&;])|(?P<other>\S))""",
     re.VERBOSE,
 )
 
@@ -82,7 +82,7 @@ class _Parser:
         before = self.tokens[self.position - 1][0] if self.position else ""
         broken = before in ("name", "number") and kind in ("name", "number", "other")
         hint = " Put a name with spaces or symbols in backticks: `my column`." * (
-            broken and text not in ";!"
+            broken and text != "!"
         )
         raise InputError(f"The formula has {found} where {expected} should be.{hint}")
 
@@ -145,14 +145,17 @@ class _Parser:
         return node
 
 
-def parse(text: str) -> Node:
+def parse(text: str) -> list[Node]:
+    """The parts between semicolons."""
     if len(text) > MAX_LENGTH:
         raise InputError(f"The formula is longer than the limit of {MAX_LENGTH:,} characters.")
     parser = _Parser(text)
-    node = parser.chain()
+    nodes = [parser.chain()]
+    while parser.accept(";") and parser.tokens[parser.position][0] != "end":
+        nodes.append(parser.chain())
     if parser.tokens[parser.position][0] != "end":
         parser.fail("an operator")
-    return node
+    return nodes
 
 
 def has_bare_bar(text: str) -> bool:

@@ -1,17 +1,13 @@
 """Coefficients as hyperparameters, for models that can't integrate them out."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from partialpool.data.design import INTERCEPT
-from partialpool.data.reduced import Reduced
 from partialpool.numerics.arrays import Floats
-from partialpool.spec.priors import Prior, Priors
-from partialpool.terms.basis import Basis, whiten
-from partialpool.terms.defaults import CountDefaults, Level
-from partialpool.terms.groups import CENTRED
+from partialpool.spec.priors import Prior
+from partialpool.terms.basis import Basis
 from partialpool.terms.space import Parameter, Space
 
 
@@ -79,28 +75,3 @@ class Coefficients:
             for p in self.parameters
             if p.prior and not p.prior.default and (p.free or p.name != INTERCEPT)
         }
-
-
-class CountCoefficients(Coefficients):
-    """With orthonormal columns `x` (free, R), and the `offset` that the known ones add."""
-
-    def __init__(
-        self, data: Reduced, given: Priors, level: Level, defaults: CountDefaults | None = None
-    ) -> None:
-        priors = [given.find(column.name, "coef", "coefficient") for column in data.design.fixed]
-        basis, self.x = whiten(data, priors, data.row_weights)
-        self.offset = data.offset + np.einsum("p,pr->r", basis.origin, data.linear.x)
-        self.defaults = defaults or CountDefaults.of(data, level, basis, self.x, self.offset)
-        centring = np.eye(len(self.x))
-        parameters = [
-            Parameter(column.name, prior, "coef")
-            for column, prior in zip(data.design.fixed, priors, strict=True)
-        ]
-        for i, place in enumerate(np.flatnonzero(basis.free)):
-            prior = priors[place] or self.defaults.priors[i]
-            if prior.default:
-                centring[i] = self.defaults.centring[i]
-            remark = CENTRED * bool(centring[i, i + 1 :].any())
-            parameters[place] = replace(parameters[place], prior=prior, remark=remark)
-        guess = np.linalg.solve(basis.transform[basis.free], self.defaults.guess)
-        super().__init__(parameters, basis, guess, centring)

@@ -171,6 +171,11 @@ class Space:
     def split(self, theta: Floats) -> list[Floats]:
         return [theta[:, place] for place in self.places]
 
+    def last(self, theta: Floats, width: int) -> Floats:
+        """The values of the last blocks, which have this width together."""
+        end = self.places[-1].stop if self.places else 0
+        return theta[:, end - width : end]
+
     def report(self, theta: Floats) -> Floats:
         blocks = zip(self.blocks, self.split(theta), strict=True)
         return np.vstack([theta.T[:0], *(block.report(values) for block, values in blocks)])

@@ -9,7 +9,7 @@ from partialpool.engines.conjugate.engine import Conjugate, Tally
 from partialpool.numerics.arrays import Floats
 from partialpool.numerics.distributions import Beta
 from partialpool.numerics.special import log_multichoose
-from partialpool.terms.defaults import Level
+from partialpool.terms.level import Level
 
 
 class BetaBinomial(Conjugate):

@@ -16,6 +16,7 @@ from partialpool.model.base import Answer, Ask, Given, Model, Term
 from partialpool.model.count_data import (
     CountsUnpooled,
     count_notes,
+    counts_of,
     rate_tails,
     ratio,
     repeat_statistic,
@@ -34,8 +35,9 @@ from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.request import Request
 from partialpool.spec.priors import Priors, known
 from partialpool.spec.syntax import show
-from partialpool.terms.defaults import Level, scale_prior
-from partialpool.terms.fixed import CountCoefficients
+from partialpool.terms.defaults import scale_prior
+from partialpool.terms.glmm_coefficients import GlmmCoefficients
+from partialpool.terms.level import Level
 from partialpool.terms.space import Parameter, Scale, Space
 
 _LEAST_DISPERSION = 1e-14  # stands for zero
@@ -104,11 +106,11 @@ class Conjugate(HasJoint):
 
     def __init__(self, request: Request, data: Reduced) -> None:
         self.request, self.data = request, data
-        self.likelihood, self.general = request.likelihood, CONJUGATE[request.family]
+        self.general = CONJUGATE[request.family]
         self._check_shape()
         self.heavier_family = f" with family='{self.general}'"
-        level = Level.of(data, self.likelihood)
-        self.coefficients = CountCoefficients(data, request.priors, level)
+        level = Level.of(data)
+        self.coefficients = GlmmCoefficients(data, request.priors, level)
         self.y, self.size = totals(data, 0)
         prior = request.priors.find("dispersion", None, "scale") or scale_prior(
             self.unit(level), on_link=True
@@ -123,10 +125,10 @@ class Conjugate(HasJoint):
         self.base = data.at_reference(data.design.fixed)[:, None]
         self.cost = 2e-7 + 3e-8 * self.tally()
         self.constant = 0.0
-        if len(self.y) < data.rows:
+        if len(self.y) < data.rows or request.formula.weights:
             self.constant = data.log_constant - self.likelihood.constant(self.y, self.size).sum()
         self.tails = [
-            *separation_tails(request, data, self.likelihood, self.coefficients),
+            *separation_tails(request, data, self.coefficients),
             *scale_tails(self.space, self.decay),
             *rate_tails(self.likelihood, self.coefficients, self.pinned),
         ]
@@ -155,7 +157,7 @@ class Conjugate(HasJoint):
         )
         deviations = self.y - self.size * mean
         pearson = np.einsum("j,j->", deviations, deviations / np.maximum(self.size, 1e-300))
-        pearson /= self.likelihood.variance(np.array(mean))
+        pearson /= counts_of(self.data).unit_variance(np.array(mean))
         information = self.size.sum() * (1 if self.likelihood.bounded else mean)
         guess = min(max(pearson - groups, groups**0.5) / information, 4)
         return guess**0.5, (groups / information) ** 0.5
@@ -265,12 +267,11 @@ class Conjugate(HasJoint):
         block = EffectBlock(
             0, slice(0, 1), self.dispersion, "beta" if self.likelihood.bounded else "gamma"
         )
-        return JointParts(self, self.coefficients, [block], self.likelihood.link)
+        return JointParts(self, self.coefficients, [block])
 
     def notes(self, theta: Floats) -> list[str]:
         few = few_groups_notes(self.data, [[self.dispersion]], self.request.method)
-        return [*few, *count_notes(self.data, self.likelihood, self.coefficients)]
+        return [*few, *count_notes(self.data, self.coefficients)]
 
-    def extra_variation(self, theta: Floats) -> tuple[float, float, str]:
-        remedy = f"Give each row an id and its own effect: (1 | {self.data.factors[0].name}/id){self.heavier_family}."
-        return *repeat_statistic(self.data, self.likelihood), remedy
+    def extra_variation(self, theta: Floats) -> tuple[float, float]:
+        return repeat_statistic(self.data)

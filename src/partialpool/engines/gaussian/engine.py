@@ -15,9 +15,10 @@ from partialpool.engines.gaussian.james_stein import james_stein
 from partialpool.engines.gaussian.left_out import Leaving
 from partialpool.engines.gaussian.prepared import NormalData
 from partialpool.engines.gaussian.refusals import error_notes, refuse_without_noise
+from partialpool.engines.gaussian.response import on_response
 from partialpool.engines.gaussian.unpooled import NormalUnpooled
 from partialpool.errors import InputError
-from partialpool.model.base import Answer, Ask, Family, Given, Model, Term
+from partialpool.model.base import Answer, Ask, Family, Given, Model, Term, terms_of
 from partialpool.model.effects import (
     effect_rank,
     few_groups_notes,
@@ -26,7 +27,7 @@ from partialpool.model.effects import (
 )
 from partialpool.numerics import costs, lanes
 from partialpool.numerics.arrays import Floats, Index, Ints, run_starts
-from partialpool.numerics.distributions import Exact, Normal
+from partialpool.numerics.distributions import Exact
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.request import Request
 from partialpool.solvers.base import Solution, as_lanes
@@ -85,11 +86,7 @@ class NormalModel(Family):
         self.scales = [
             [scale for block in blocks for scale in block.scales] for blocks in self.blocks
         ]
-        self.terms = [
-            Term(f, t, column.name)
-            for f, factor in enumerate(data.factors)
-            for t, column in enumerate(factor.effects.columns)
-        ]
+        self.terms = terms_of(data)
         self.tails = scale_tails(self.space, self.decay)
         self.check([[scale.parameters[0] for scale in scales] for scales in self.scales])
         self.leaving = Leaving(self)
@@ -161,7 +158,7 @@ class NormalModel(Family):
         """Each dimension that growing scales spread over costs a power, unless a flat prior has it."""
         flat = [i for i, p in enumerate(self.integrated) if p.flat]
         if any(scale is self.noise for scale in grown):
-            return self.data.rows - len(flat)
+            return self.data.weight - len(flat)
         columns = [
             (t.factor, t.column) for t in self.terms if self.scales[t.factor][t.column] in grown
         ]
@@ -187,7 +184,7 @@ class NormalModel(Family):
         return _State(sigma, roots, solution, lanes.cholesky(gram))
 
     def value(
-        self, root: Floats, log_determinant: Floats, rows: Ints | int, sigma: Floats
+        self, root: Floats, log_determinant: Floats, rows: Floats | float, sigma: Floats
     ) -> Floats:
         value = -rows * np.log(sigma) - log_determinant / 2 - root[-1, -1] ** 2 / 2
         if self.request.method != "ml":
@@ -203,7 +200,7 @@ class NormalModel(Family):
         def batch(part: slice) -> Floats:
             state = self.state(theta[part])
             return self.value(
-                state.root, state.solution.log_determinant, self.data.rows, state.sigma
+                state.root, state.solution.log_determinant, self.data.weight, state.sigma
             )
 
         return np.concatenate(each(batch, chunks(len(theta), self.batch), threads=False))
@@ -242,7 +239,8 @@ class NormalModel(Family):
                     as_lanes(state.roots[ask.factor]), query.z[ask.factor][:, None]
                 )
                 shrinkage = np.minimum(reply.local[ask.factor] / lanes.dot(prior, prior), 1)
-            answers.append(Answer(Normal(mean, np.broadcast_to(variance, mean.shape)), shrinkage))
+            answer = on_response(self, ask, mean, variance, state.sigma[:, None], self.noise)
+            answers.append(replace(answer, shrinkage=shrinkage))
         return answers
 
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
@@ -275,10 +273,12 @@ class NormalModel(Family):
         values = [
             gamma.T @ q.x + c + b for q, c, b in zip(queries, constants, effects, strict=True)
         ]
-        return [
-            0 * v + state.sigma[:, None] if a.quantity == "sigma" else v
-            for a, v in zip(asks, values, strict=True)
-        ]
+        for value, ask in zip(values, asks, strict=True):
+            if ask.quantity == "sigma":
+                value[:] = sigma[:, None]
+            elif ask.quantity == "response" and self.likelihood.scale:
+                value[:] = self.likelihood.mean(np.ones(1), value, sigma[:, None])
+        return values
 
     def traits(self, term: Term) -> list[Floats]:
         part, t = self.prepared.projections[term.factor], term.column
@@ -287,9 +287,12 @@ class NormalModel(Family):
     def raw(self, term: Term, theta: Floats) -> Floats:
         unpooled = NormalUnpooled(self.request, self.prepared, term.factor, self.noise, self.terms)
         parts = chunks(len(self.data.factors[term.factor]), CHUNK)
-        return np.concatenate(
+        found = np.concatenate(
             each(lambda part: unpooled.estimate(self.ask(term, part).linear)[0], parts)
         )
+        if term.quantity == "response":
+            return self.likelihood.mean(np.ones(1), found, self.value_of("sigma", theta))
+        return found
 
     def unpooled(self, factor: int) -> Model:
         return NormalUnpooled(self.request, self.prepared, factor, self.noise, self.terms)

@@ -53,10 +53,10 @@ class Leaving:
     def log_likelihood(self, theta: Floats, factor: int, groups: Ints) -> Floats:
         """(K, M)"""
         model, data = self.model, self.model.data
-        rows = data.factors[factor].rows[groups]
+        rows = data.factors[factor].weight[groups]
         constants = sum_by(data.linear.codes[factor], data.constants)[groups]
         if len(data.factors) == 1:
-            return np.asarray(self._less_shares(theta, groups, data.rows - rows) - constants)
+            return np.asarray(self._less_shares(theta, groups, data.weight - rows) - constants)
         if len(groups) > 1 and (together := self.together(factor)):
             parts = [theta[part] for part in chunks(len(theta), together.at_once)]
             own = np.vstack(each(partial(self._given_others, together, factor, groups), parts))
@@ -65,7 +65,7 @@ class Leaving:
             found = np.transpose([self._without(factor, j).log_likelihood(theta) for j in groups])
         return np.asarray(found + rows * np.log(model.roots(theta)[0])[:, None] - constants)
 
-    def _less_shares(self, theta: Floats, groups: Ints, rows: Ints) -> Floats:
+    def _less_shares(self, theta: Floats, groups: Ints, rows: Floats) -> Floats:
         state, prepared = self.model.state(theta), self.model.prepared
         shares, logs = _group_shares(prepared.projections[0], state.roots[0], groups)
         sigma, priors = state.sigma[:, None], prepared.prior_rows.T @ prepared.prior_rows

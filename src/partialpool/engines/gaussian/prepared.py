@@ -33,7 +33,7 @@ class Within:
     root: Floats  # (rank, p): the slopes' covariance is root.T @ root
     blind: Floats  # (p - rank, p): directions about which it says nothing
     squares: float
-    freedom: int
+    freedom: float
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ class NormalData:
             seen = int((values > 1e-9).sum())
             inverse = right[:seen] / values[:seen, None] / lengths
             along = left.T @ root[:, p]
-            squares, freedom = float(along[seen:] @ along[seen:]), self.data.rows - rank - seen
+            squares, freedom = float(along[seen:] @ along[seen:]), self.data.weight - rank - seen
             found.append(
                 Within(along[:seen] @ inverse, inverse, right[seen:] / lengths, squares, freedom)
             )

@@ -42,7 +42,7 @@ def refuse_without_noise(
                 "or 'k | exposure(t) ~ ...'."
             )
     rounding = (1e-11 * prepared.spread + 1e-15 * np.abs(data.y).max() / data.one.max()) ** 2
-    exact = any(w.freedom > 0 and w.squares <= rounding * data.rows for w in prepared.withins)
+    exact = any(w.freedom > 0 and w.squares <= rounding * data.weight for w in prepared.withins)
     if exact or not prepared.spread or _fits_together(prepared, solver):
         raise InputError(
             f"The model fits {quoted(name)} exactly: no noise is left from which to learn sigma. "
@@ -55,11 +55,11 @@ def _fits_together(prepared: NormalData, solver: Solver) -> bool:
     effects = sum(projection.rank for projection in prepared.projections)
     if len(prepared.projections) < 2 or effects + len(prepared.columns) > prepared.data.rows + 2:
         return False
-    looseness = np.array([1e4, 1e5])[:, None, None] / np.sqrt(prepared.data.rows)
+    looseness = np.array([1e4, 1e5])[:, None, None] / np.sqrt(prepared.data.weight)
     gram = solver.solve([looseness * np.diag(1 / c.spreads) for c in prepared.centrings]).gram
     tight, loose = lanes.cholesky(gram)[-1, -1] ** 2
     return bool(
-        loose < 0.0101 * tight + 1e-14 * prepared.spread**2 * prepared.data.rows
+        loose < 0.0101 * tight + 1e-14 * prepared.spread**2 * prepared.data.weight
         and loose < 0.1 * tight
     )
 

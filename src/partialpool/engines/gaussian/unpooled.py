@@ -1,6 +1,7 @@
 """No pooling for normal data: one factor's effects have flat priors, and sigma is shared."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -8,12 +9,13 @@ from scipy.special import chdtri, gammaln, stdtrit
 
 from partialpool.data.reduced import Linear
 from partialpool.engines.gaussian.prepared import NormalData
+from partialpool.engines.gaussian.response import on_response
 from partialpool.errors import InputError
 from partialpool.model.base import Answer, Ask, Given, Model, Term
 from partialpool.model.effects import scale_tails
 from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Floats, sum_by
-from partialpool.numerics.distributions import Closed, Normal
+from partialpool.numerics.distributions import Closed
 from partialpool.request import Request
 from partialpool.spec.priors import default
 from partialpool.terms.space import Parameter, Scale, Space
@@ -38,7 +40,7 @@ class NormalUnpooled(Model):
             prepared,
             factor,
         )
-        self.within = prepared.withins[factor]
+        self.within, self.noise = prepared.withins[factor], noise
         self.space = Space([noise] if noise else [])
         self.terms = [term for term in terms if term.factor == factor]
         self.tails = scale_tails(self.space, lambda _: self.within.freedom)
@@ -86,9 +88,10 @@ class NormalUnpooled(Model):
         answers = []
         for ask in asks:
             mean, variance = self.estimate(ask.linear)
-            variance = sigma**2 * variance
-            normal = Normal(np.broadcast_to(mean, variance.shape), variance)
-            answers.append(Answer(normal, np.zeros(variance.shape)))
+            answer = on_response(
+                self, ask, mean, variance := sigma**2 * variance, sigma, self.noise
+            )
+            answers.append(replace(answer, shrinkage=np.zeros(variance.shape)))
         return answers
 
 
@@ -104,7 +107,7 @@ class OwnNoiseUnpooled(NormalUnpooled):
     @cached_property
     def residuals(self) -> tuple[Floats, Floats]:
         """Each group's sum of squares and degrees of freedom; NaN where it has none."""
-        part, rows = self.prepared.projections[self.factor], self.data.factors[self.factor].rows
+        part, rows = self.prepared.projections[self.factor], self.data.factors[self.factor].weight
         weights = np.append(-self.within.slopes, 1)
         squares = sum_by(
             part.residual_codes, (weights @ part.residual[-len(weights) :]) ** 2, len(rows)

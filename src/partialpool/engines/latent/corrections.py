@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from partialpool.engines.latent.rows import Rows
 from partialpool.engines.latent.shapes import (
     GRID,
     SERIES,
@@ -20,7 +21,7 @@ from partialpool.engines.latent.shapes import (
     log_series,
     tilted,
 )
-from partialpool.engines.latent.sites import Approximation, Rows
+from partialpool.engines.latent.sites import Approximation
 from partialpool.numerics.arrays import Bools, Floats, Ints, sum_by
 from partialpool.numerics.compiled import kernel
 from partialpool.solvers.layout import Sums, WeightedSolver
@@ -37,7 +38,13 @@ class Level:
 
 @kernel
 def _along(
-    sums: Sums, sds: Floats, codes: Ints, cliques: Floats, row_sds: Floats, hermites: Floats
+    sums: Sums,
+    sds: Floats,
+    codes: Ints,
+    cliques: Floats,
+    row_sds: Floats,
+    reaches: Floats,
+    hermites: Floats,
 ) -> tuple[Floats, Floats, Bools]:
     """Each row's correlation with its group's direction (K, R); its series, unless it is close."""
     rho, close = np.empty(row_sds.shape), np.empty(row_sds.shape, np.bool_)
@@ -49,8 +56,8 @@ def _along(
         for i in range(sums.x.shape[1]):
             covariance += cliques[k, r, slots + i] * sums.x[g, i]
         rho[k, r] = covariance / np.maximum(sds[k, g] * row_sds[k, r], abs(covariance))
-        own = log_series(hermites[k, 2, r], hermites[k, 3, r], rho[k, r])
-        close[k, r] = is_close(own, abs(rho[k, r]) * row_sds[k, r], 1.0)
+        own = log_series(hermites, k, r, rho[k, r])
+        close[k, r] = is_close(own, abs(rho[k, r]) * reaches[k, r], 1.0)
         for n in range(3):
             series[n, k, r] = 0.0 if close[k, r] else own[n]
     return rho, series, close
@@ -74,7 +81,7 @@ def _integrate(
     masses = np.exp(tilted(tilts))
     totals = masses.sum(axis=1)
     # The series lacks its constant, which gives each row's excess a mean of 1.
-    squares = np.einsum("nkr,nkr,n->kr", series[1:], series[1:], [1 / 12, 1 / 48])
+    squares = np.einsum("nkr,nkr,n->kr", series, series, [1 / 4, 1 / 12, 1 / 48])
     value = (np.log(totals) - sum_by(owners, squares.ravel(), count)).reshape(len(rho), -1)
     if derivatives is None:
         return value, None
@@ -103,19 +110,22 @@ def correct(
 
     The covariance times those derivatives is the change in the means, by Stein's lemma.
     """
-    sds, hermites = np.sqrt(at.variances), at.hermites * (at.precision > 0)[:, None]
+    sds, hermites = np.sqrt(at.variances), at.hermites
+    reaches = data.reaches(at.own, sds)
     change, scores = np.zeros(len(sds)), at.hermites[:, 0] / sds * (at.variances > 1e-100)
     by_level = []
     for level, sums in levels:
         own = np.sqrt(solver.spreads(at, sums)[0])
         own[:, np.bincount(level.codes) == 1] = np.inf  # a lone row's site is exact already
-        rho, series, is_near = _along(sums, own, level.codes, at.cliques, sds, hermites)
+        rho, series, is_near = _along(sums, own, level.codes, at.cliques, sds, reaches, hermites)
         close = np.flatnonzero(is_near)
         logs: Floats = np.zeros((len(GRID), 0))
         derivatives = logs
         if len(close):
             nodes, rows = np.divmod(close, sds.shape[1])
-            logs, derivatives = log_excess(data, at, nodes, rows, rho.ravel()[close], with_scores)
+            logs, derivatives = log_excess(
+                data, at, reaches, nodes, rows, rho.ravel()[close], with_scores
+            )
         for sign, part in [(1, level), *((-1, inner) for inner in level.inner)]:
             value, own_scores = _integrate(
                 at, part, rho, series, close, logs, derivatives if with_scores else None

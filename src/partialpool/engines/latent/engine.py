@@ -12,7 +12,7 @@ from scipy import sparse
 
 from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear
-from partialpool.engines.count_engine import CountEngine, Maker
+from partialpool.engines.glmm_engine import GlmmEngine, Maker
 from partialpool.engines.latent.corrections import pair_error
 from partialpool.engines.latent.nodes import Node, Nodes
 from partialpool.engines.latent.shapes import tilts_of
@@ -20,8 +20,8 @@ from partialpool.engines.latent.skewed import SCORES, Skewed, mapped, standard_k
 from partialpool.engines.latent.system import System
 from partialpool.engines.one_effect.engine import OneEffect
 from partialpool.model.base import Answer, Approximate, Ask, Family, Given
-from partialpool.model.count_model import CountModel
 from partialpool.model.effects import scale_tails, sum_effects
+from partialpool.model.glmm import Glmm
 from partialpool.numerics import costs, lanes
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.solvers.base import as_lanes, conditional_effect
@@ -31,13 +31,13 @@ from partialpool.terms.space import Parameter, Space
 _UNSETTLED = 0.007  # what the last sweep leaves, in SDs
 
 
-class Latent(CountEngine, Approximate):
+class Latent(GlmmEngine, Approximate):
     iterative, batch = True, 1024
 
-    def __init__(self, model: CountModel, make: Maker, may_iterate: bool = True) -> None:
+    def __init__(self, model: Glmm, make: Maker, may_iterate: bool = True) -> None:
         super().__init__(model, make)
-        self.space = Space([b for blocks in model.blocks for b in blocks])
-        self.integrated = model.coefficients.parameters
+        self.space = Space([*(b for blocks in model.blocks for b in blocks), *model.own.blocks])
+        self.integrated = model.printed[0]
         self.tails = [*model.separation_tails(), *scale_tails(self.space, model.decay)]
         self.check_priors()
         self.crossed = crossed_effects({f: self.data.factors[f] for f in model.varying})
@@ -56,6 +56,10 @@ class Latent(CountEngine, Approximate):
         if not self.simulates or self.crossed > costs.MOST_DENSE:
             return None if self.simulates else self
         return type(self)(self.model, self.make, may_iterate=False)
+
+    def ask_coefficients(self) -> Ask:
+        linear, (_, loadings, shifts) = super().ask_coefficients().linear, self.model.printed
+        return Ask(replace(linear, x=loadings, own=shifts), "printed" if shifts.any() else "linear")
 
     def anchor(self, theta: Floats, aim: float) -> float:
         return self.nodes.anchor(theta, aim)
@@ -93,6 +97,12 @@ class Latent(CountEngine, Approximate):
             knots = standard_knots(tilts).reshape(*sds.shape, -1)
         means = self.system.total(at.means + at.moves, sums)
         return means[..., None] + sds[..., None] * knots, sds
+
+    @staticmethod
+    def _prior_sds(sums: Sums) -> Floats:
+        """(K, M), of the sums' effects; infinite where they have none."""
+        sds = np.linalg.norm(sums.z, axis=2)
+        return np.where(sds > 0, sds, np.inf)
 
     def _shrinkage(self, at: Node, roots: list[Floats], ask: Ask) -> Floats:
         """From the group's own sites, given all else."""
@@ -139,7 +149,11 @@ class Latent(CountEngine, Approximate):
             found: list[tuple[Floats, Floats]] = []
             for ask in asks:
                 sums, constant = self.system.sums(roots, len(at.means), ask.linear)
-                knots = self._knots(at, sums)[0] + constant[:, None]
+                knots, sds = self._knots(at, sums)
+                knots = self.from_eta(ask, theta[part], knots.transpose(2, 0, 1) + constant)
+                knots = np.ascontiguousarray(knots.transpose(1, 2, 0))
+                if self.model.source and not self.data.merging:  # only the wide prior bounds these
+                    knots[:, (sds > 0.1 * self._prior_sds(sums)).any(axis=0)] = np.nan
                 found.append((knots, self._shrinkage(at, roots, ask)))
             return found
 
@@ -150,9 +164,8 @@ class Latent(CountEngine, Approximate):
             unseen = np.zeros(len(ask.linear), dtype=bool)
             for f in self.system.active:
                 unseen |= (ask.linear.codes[f] < 0) & ask.linear.z[f].any(axis=0)
-            answers.append(
-                Answer(Skewed(knots, self.link(ask)), shrinkage, self.unseen_bounds(ask, unseen))
-            )
+            conditional, bounds = Skewed(knots, self.link(ask)), self.unseen_bounds(ask, unseen)
+            answers.append(Answer(conditional, shrinkage, bounds, self.moved(ask)))
         return answers
 
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
@@ -183,7 +196,10 @@ class Latent(CountEngine, Approximate):
                     out[places] = mapped(knots[k], away / sds[k]) + constant
 
         self.nodes.in_batches(batch, len(example))
-        return [self.link(ask).value(value) for ask, value in zip(asks, values, strict=True)]
+        return [
+            self.link(ask).value(self.from_eta(ask, theta, eta))
+            for ask, eta in zip(asks, values, strict=True)
+        ]
 
     def _effects(
         self, drawn: Floats, roots: list[Floats], queries: list[Linear], rng: np.random.Generator
@@ -227,16 +243,17 @@ class Latent(CountEngine, Approximate):
     def alternative(self) -> Family | None:
         if self.nodes.noisy and self.factored:
             return self.factored
+        exact = self.model.canonical and self.model.has_one_effect
         few = self.model.coefficients.width <= costs.MOST_HYPERPARAMETERS
-        return OneEffect(self.model, self.make) if self.model.has_one_effect and few else None
+        return OneEffect(self.model, self.make) if exact and few else None
 
     @property
     def reported(self) -> list[Parameter]:
-        """Without pooling, the SDs are no part of the model."""
-        return [] if self.model.source else self.space.parameters
+        return self.population
 
     def report(self, theta: Floats) -> Floats:
-        return self.space.report(theta)[: len(self.reported)]
+        values = self.space.report(theta)
+        return values[len(values) - len(self.reported) :]
 
     def _node(self, theta: Floats) -> Node:
         node: Node = self.nodes.in_batches(lambda _: self._nodes(theta), 1)[0]

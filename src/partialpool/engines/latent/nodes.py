@@ -50,11 +50,13 @@ class Nodes:
     def _first(self) -> Approximation:
         """At the guessed scales, from Laplace's approximation."""
         theta = self.system.space.values(self.system.space.start()[None])
-        z = self.system.rows_at(theta)
-        sites = self.propagation.laplace(z, self.system.model.coefficients.guess)
+        z, own = self.system.rows_at(theta)
+        sites = self.propagation.laplace(
+            z, own, self.system.model.coefficients.guess, self.system.near
+        )
         if isinstance(self.solver, IterativeSolver):  # roughly, for the search of the mode
             self.solver.anchor(self.solver.precision(z[0], sites[0][0]), z[0], sites[0][0], np.inf)
-        at = self.propagation.settle(z, *sites)
+        at = self.propagation.settle(z, own, *sites)
         self.store.add(theta, self.system.places(theta), replace(at, log_evidence=np.zeros(1)))
         self.store.whole.clear()
         return at
@@ -116,10 +118,10 @@ class Nodes:
         keys = [row.tobytes() for row in theta]
         if all(key in self.store.whole for key in keys):
             return Approximation.joined([self.store.whole[key] for key in keys])
-        z, starts = self.system.rows_at(theta), self.store.starts(self.system.places(theta))
+        rows, starts = self.system.rows_at(theta), self.store.starts(self.system.places(theta))
         if all(key in self.store.sites for key in keys):
-            return self.propagation.at(z, *starts, None)
-        return self.propagation.settle(z, *starts)
+            return self.propagation.at(*rows, *starts, None)
+        return self.propagation.settle(*rows, *starts)
 
     def in_batches(self, task: Callable[[slice], object], count: int) -> list[Any]:
         size = min(self.at_once, -(-count // 2) if count * self.cost > costs.BATCH else count)
@@ -160,10 +162,10 @@ class Nodes:
         weights = self.store.starts(self.system.places(theta))[0]
 
         def node(k: int) -> Precision:
-            return solver.precision(self.system.rows_at(theta[k : k + 1])[0], weights[k])
+            return solver.precision(self.system.rows_at(theta[k : k + 1])[0][0], weights[k])
 
         moved = solver.probe_error(lambda: each(node, range(len(theta))), 0.9 * aim)
-        z = self.system.rows_at(theta[:1])[0]
+        z = self.system.rows_at(theta[:1])[0][0]
         error = max(moved, solver.anchor(node(0), z, weights[0], aim))
         self.noisy = error > aim
         self.store.unsettle()
@@ -221,7 +223,8 @@ class Nodes:
             present = np.ones((len(nodes), len(self.solver.pattern.x)))
             present[:, :count] = codes != groups[which, None]
             sites = precision[nodes] * present, shift[nodes] * present
-            at = self.propagation.settle(self.system.rows_at(theta[nodes]), *sites, present)
+            at = self.propagation.settle(*self.system.rows_at(theta[nodes]), *sites, present)
+            at = replace(at, hermites=at.hermites * present[:, None])
             return at.log_evidence + self._correct(theta[nodes], at, False)[0]
 
         if left_out := self.left_out(factor):
@@ -241,7 +244,7 @@ class Nodes:
     def corrected(self, theta: Floats) -> Node:
         if (node := self.kept.get(theta.tobytes())) is None:
             starts = self.store.starts(self.system.places(theta))
-            at = self.propagation.settle(self.system.rows_at(theta), *starts, still=FOR_ANSWERS)
+            at = self.propagation.settle(*self.system.rows_at(theta), *starts, still=FOR_ANSWERS)
             scores = self._correct(theta, at, True)[1]
             moves = self.solver.mean(at, scores, 0 * self.propagation.prior.shift)[0]
             node = Node(**vars(at), moves=moves)

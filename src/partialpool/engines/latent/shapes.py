@@ -14,7 +14,8 @@ import numpy as np
 from numpy.polynomial.hermite_e import hermevander
 from scipy import sparse
 
-from partialpool.engines.latent.sites import Approximation, Rows, rules
+from partialpool.engines.latent.rows import Rows
+from partialpool.engines.latent.sites import Approximation, rules
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.compiled import helper, kernel
 from partialpool.numerics.work import CHUNK, chunks
@@ -33,16 +34,18 @@ _FAINT = 1e-3
 
 
 @helper
-def log_series(third: Any, fourth: Any, rho: Any) -> tuple[float, float, float]:
+def log_series(hermites: Floats, k: Any, r: Any, rho: Any) -> tuple[float, float, float]:
     """The SERIES of the log of a row's mean excess given z, from the excess's own Hermite means."""
-    skew = third * rho * rho * rho
-    return -skew * skew / 2, skew, fourth * (rho * rho) ** 2 - 3 * skew * skew
+    square = rho * rho
+    spread, skew = hermites[k, 1, r] * square, hermites[k, 2, r] * square * rho
+    fourth = hermites[k, 3, r] * square * square - 3 * (skew * skew + spread * spread)
+    return spread - spread * spread - skew * skew / 2, skew - 3 * spread * skew, fourth
 
 
 @helper
 def is_close(series: tuple[float, float, float], reach: Any, weight: float) -> bool:
-    """Whether the series ends too soon. `reach` is how far the row's eta moves with z."""
-    strength = weight * (abs(series[1]) + abs(series[2]))
+    """Whether the series ends too soon. `reach` is how far the row's eta moves with z, in widths."""
+    strength = weight * (abs(series[0]) + abs(series[1]) + abs(series[2]))
     return strength > (_FAINT if reach > 1 else 0.15 if reach > 0.55 else math.inf)
 
 
@@ -62,8 +65,8 @@ class Witnesses(NamedTuple):
     @classmethod
     def of(cls, solver: WeightedSolver, codes: Sequence[Ints], at: Approximation) -> "Witnesses":
         """By systematic sampling, in proportion to the skew that a row can lend."""
-        third, fourth = at.hermites[0, 2:]
-        strength = np.abs(third) + np.abs(fourth) + 1e-300
+        second, third, fourth = at.hermites[0, 1:]
+        strength = np.abs(second) * (at.precision[0] == 0) + np.abs(third) + np.abs(fourth) + 1e-300
         shared = at.cliques[0, :, solver.pattern.columns.shape[1] :]
         explained = (
             np.einsum("rp,pr->r", shared, np.linalg.solve(at.shared[0], shared.T)) / at.variances[0]
@@ -103,6 +106,7 @@ def _correlate(
     factors: Floats,
     cliques: Floats,
     row_sds: Floats,
+    reaches: Floats,
     hermites: Floats,
     sums: Sums,
     sds: Floats,
@@ -145,8 +149,8 @@ def _correlate(
                 for j in range(p):
                     covariance += loadings[j] * cliques[k, r, slots + j]
                 rho = fresh * min(max(covariance / (sds[k, m] * row_sds[k, r]), -1.0), 1.0)
-                own = log_series(hermites[k, 2, r], hermites[k, 3, r], rho)
-                if is_close(own, abs(rho) * row_sds[k, r], witnesses.weights[i]):
+                own = log_series(hermites, k, r, rho)
+                if is_close(own, abs(rho) * reaches[k, r], witnesses.weights[i]):
                     if found < close.shape[1]:
                         close[0, found], close[1, found] = k * sds.shape[1] + m, r
                         close[2, found], close[3, found] = rho, witnesses.weights[i]
@@ -162,26 +166,32 @@ def _correlate(
 
 
 def log_excess(
-    data: Rows, at: Approximation, nodes: Ints, rows: Ints, rho: Floats, with_scores: bool = False
+    data: Rows,
+    at: Approximation,
+    reaches: Floats,
+    nodes: Ints,
+    rows: Ints,
+    rho: Floats,
+    with_scores: bool = False,
 ) -> tuple[Floats, Floats]:
     """(GRID, n): the log of these rows' mean excess given z; and its score in their eta."""
     logs, derivatives = np.empty((2, len(GRID), len(rows)))
     sds = np.sqrt(at.variances[nodes, rows])
     rest = sds * np.sqrt(1 - rho**2)
-    for places, points, weights in rules(rest, light=True):
+    for places, points, weights in rules(reaches[nodes, rows] * np.sqrt(1 - rho**2), light=True):
         for part in chunks(len(places), CHUNK / (len(GRID) * len(points))):
             i = places[part]
-            own = nodes[i], rows[i]
+            own, given = (nodes[i], rows[i]), data.at(at.own[nodes[i]], rows[i], paired=True)
             precision, eta = at.precision[own], at.etas[own]
             away = GRID[:, None] * (rho[i] * sds[i]) + points[:, None, None] * rest[i]
             score, fallen = at.shift[own] - precision * eta, precision * away
-            ratios = data.log_density(eta + away, rows[i]) - (score - fallen / 2) * away
+            ratios = data.log_density(eta + away, rows[i], given) - (score - fallen / 2) * away
             top = ratios.max(axis=0)
             shares = np.exp(ratios - top) * weights[:, None, None]
             total = shares.sum(axis=0)
             logs[:, i] = top + np.log(total) - at.log_scales[own]
             if with_scores:
-                scores = data.derivatives(eta + away, rows[i])[0] + fallen
+                scores = data.derivatives(eta + away, rows[i], given)[0] + fallen
                 derivatives[:, i] = np.einsum("ngr,ngr->gr", shares, scores) / total - score
     return logs, derivatives
 
@@ -228,10 +238,11 @@ def tilts_of(
         np.einsum("krp,krp->kr", fixed @ np.linalg.inv(at.shared), fixed) / at.variances[:, own]
     )
     most = (
-        np.abs(at.hermites[:, 2:, own]).sum(axis=1) * np.abs(theirs) ** 1.5
+        np.abs(at.hermites[:, 1:, own]).sum(axis=1) * np.abs(theirs) ** 1.5
     ) @ witnesses.weights[rows]
     regressions *= (np.abs(explained) ** 1.5 * most[:, None] > 3 * _FAINT)[..., None]
-    close, count = np.empty((4, 0)), 4 * sds.size
+    close, count, row_sds = np.empty((4, 0)), 4 * sds.size, np.sqrt(at.variances)
+    reaches = data.reaches(at.own, row_sds)
     while count > close.shape[1]:
         close = np.empty((4, count))
         series, count = _correlate(
@@ -239,7 +250,8 @@ def tilts_of(
             witnesses,
             at.factors if solver.pattern.sparse else np.zeros((len(sds), 0)),
             at.cliques,
-            np.sqrt(at.variances),
+            row_sds,
+            reaches,
             at.hermites,
             sums,
             sds,
@@ -252,6 +264,8 @@ def tilts_of(
     strong = np.flatnonzero(needed)
     tilts = series[strong] @ SERIES
     if count:
-        logs = log_excess(data, at, owners // sds.shape[1], rows_close, close[2, :count])[0]
+        logs = log_excess(data, at, reaches, owners // sds.shape[1], rows_close, close[2, :count])[
+            0
+        ]
         tilts += added_by((np.cumsum(needed) - 1)[owners], len(strong), logs, close[3, :count])
     return Tilts(series, strong, tilted(tilts))

@@ -9,17 +9,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
 from itertools import count
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.polynomial.hermite_e import hermegauss, hermevander
 
-from partialpool.likelihoods.base import Likelihood
+from partialpool.engines.latent.rows import Rows
 from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.numerics.compiled import kernel
 from partialpool.numerics.work import CHUNK, chunks
 from partialpool.solvers.layout import Gaussian, WeightedSolver
-from partialpool.spec.priors import Prior
 
 _SWEEPS = 60
 # Moves, in SDs, that are not worth another sweep. The evidence is stationary in the sites.
@@ -93,37 +92,6 @@ def _normalise(sums: Floats, rows: Ints, hermites: Floats) -> None:
 
 
 @dataclass(frozen=True)
-class Rows:
-    """The data's rows, and then one for each prior on a coefficient that is not normal."""
-
-    likelihood: Likelihood
-    y: Floats
-    size: Floats
-    offset: Floats
-    priors: Sequence[Prior]
-
-    def log_density(self, eta: Floats, rows: Any, present: Floats | None = None) -> Floats:
-        """eta is (..., rows), without the offset. `present` (R, ...) is zero for a row left out."""
-        eta = eta + self.offset[rows]
-        found = self.likelihood.log_density(self.y[rows], self.size[rows], eta)
-        for i, prior in enumerate(self.priors, len(self.y) - len(self.priors)):
-            own = np.arange(len(self.y))[rows] == i
-            found[..., own] = prior.log_density(eta[..., own])
-        return found if present is None else found * present
-
-    def derivatives(self, eta: Floats, rows: Any = slice(None)) -> tuple[Floats, Floats]:
-        """A prior's score comes from a difference; it has the information of its own scale."""
-        eta = eta + self.offset[rows]
-        score, information = self.likelihood.derivatives(self.y[rows], self.size[rows], eta)
-        for i, prior in enumerate(self.priors, len(self.y) - len(self.priors)):
-            own, scale = np.arange(len(self.y))[rows] == i, prior.arguments[-1]
-            up, down = (prior.log_density(eta[..., own] + h * scale) for h in (1e-5, -1e-5))
-            score[..., own] = (up - down) / (2e-5 * scale)
-            information[..., own] = 1 / (scale**2 + (eta[..., own] - prior.typical) ** 2)
-        return score, information
-
-
-@dataclass(frozen=True)
 class NormalPrior:
     """On the coefficients: its log density is constant + shift' gamma - gamma' precision gamma / 2."""
 
@@ -136,6 +104,7 @@ class NormalPrior:
 class Approximation(Gaussian):
     """The normal posterior that some sites imply, and how each row departs from it."""
 
+    own: Floats  # (K, W): the values of the family's own parameters
     precision: Floats  # (K, R), of the sites
     shift: Floats
     means: Floats  # (K, unknowns)
@@ -169,49 +138,51 @@ class Propagation:
         own = np.einsum("kp,kp->k", gamma, self.prior.shift - gamma @ self.prior.precision / 2)
         return np.asarray(own - np.einsum("ke,ke->k", effects, effects) / 2 + self.prior.constant)
 
-    def laplace(self, z: Floats, gamma: Floats) -> tuple[Floats, Floats]:
-        """Sites (1, R) at the mode, by Newton's method from these coefficients."""
-        means = np.append(np.zeros(self.solver.effects), gamma)[None]
-        etas, value = (self.solver.pattern.x @ gamma)[None], -math.inf
+    def laplace(
+        self, z: Floats, own: Floats, gamma: Floats, near: Floats | None
+    ) -> tuple[Floats, Floats]:
+        """Sites (1, R) at the mode, by Newton's method from these coefficients, or from etas `near` it."""
+        means, every = np.append(np.zeros(self.solver.effects), gamma)[None], slice(None)
+        etas = (self.solver.pattern.x @ gamma if near is None else near)[None]
+        given, value = self.rows.at(own, every), -math.inf
         for _ in range(_SWEEPS):
-            score, precision = self.rows.derivatives(etas)
+            score, precision = self.rows.derivatives(etas, every, given)
             shift, before = score + precision * etas, value
             gaussian = self.solver.solve(z, precision, self.prior.precision, self.plugged)
             target, ahead = self.solver.mean(gaussian, shift, self.prior.shift)
-            first = min(1, 4 / (np.abs(ahead - etas).max() + 1e-300)) if math.isinf(before) else 1
+            bold = near is not None or math.isfinite(before)
+            first = 1 if bold else min(1, 4 / (np.abs(ahead - etas).max() + 1e-300))
             for step in first * 0.5 ** np.arange(30):
                 trial = means + step * (target - means), etas + step * (ahead - etas)
                 value = (
                     self._log_prior(trial[0])[0]
-                    + self.rows.log_density(trial[1], slice(None)).sum()
+                    + self.rows.log_density(trial[1], every, given).sum()
                 )
                 if value >= before - 1e-9 * abs(before):
                     break
             means, etas = trial
             if step == 1 and value - before < 0.5:
                 break
-        score, precision = self.rows.derivatives(etas)
+        score, precision = self.rows.derivatives(etas, every, given)
         return precision, score + precision * etas
 
     def at(
-        self, z: Floats, precision: Floats, shift: Floats, present: Floats | None
+        self, z: Floats, own: Floats, precision: Floats, shift: Floats, present: Floats | None
     ) -> Approximation:
         gaussian = self.solver.solve(z, precision, self.prior.precision, self.plugged)
         means, etas = self.solver.mean(gaussian, shift, self.prior.shift)
         sds = np.sqrt(gaussian.variances)
         log_scales, hermites = np.empty(etas.shape), np.empty((len(etas), 4, etas.shape[1]))
         linear, square = (shift - precision * etas) * sds, precision * gaussian.variances / 2
-        for places, nodes, weights in rules(
-            np.nan_to_num((sds if present is None else sds * present).max(axis=0))
-        ):
+        reaches = self.rows.reaches(own, sds if present is None else sds * present)
+        for places, nodes, weights in rules(np.nan_to_num(reaches.max(axis=0))):
             sums = _hermite_sums(tuple(nodes), tuple(weights))
             for part in chunks(len(places), CHUNK / (len(nodes) * len(etas))):
                 rows = places[part]
                 logs = self.rows.log_density(
-                    _around(etas, sds, rows, nodes),
-                    rows,
-                    None if present is None else present[:, rows],
+                    _around(etas, sds, rows, nodes), rows, self.rows.at(own, rows)
                 )
+                logs = np.ascontiguousarray(logs if present is None else logs * present[:, rows])
                 _over_sites(logs, nodes, linear, square, rows, log_scales)
                 found = sums @ np.exp(logs, out=logs).reshape(len(nodes), -1)
                 log_scales[:, rows] += np.log(found[0]).reshape(len(etas), -1)
@@ -221,6 +192,7 @@ class Propagation:
         log_evidence += (integrated * math.log(2 * math.pi) - gaussian.log_determinant) / 2
         return Approximation(
             **vars(gaussian),
+            own=own,
             precision=precision,
             shift=shift,
             means=means,
@@ -248,6 +220,7 @@ class Propagation:
     def settle(
         self,
         z: Floats,
+        own: Floats,
         precision: Floats,
         shift: Floats,
         present: Floats | None = None,
@@ -257,7 +230,8 @@ class Propagation:
         done: list[tuple[Ints, Approximation]] = []
         active, damping, last = np.arange(len(z)), np.ones((len(z), 1)), np.full(len(z), np.inf)
         for sweep in count(1):
-            now = self.at(z[active], precision, shift, None if present is None else present[active])
+            some = None if present is None else present[active]
+            now = self.at(z[active], own[active], precision, shift, some)
             change, move, far = self._update(now)
             going = far > still
             if not going.any() or sweep == _SWEEPS:

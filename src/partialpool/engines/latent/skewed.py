@@ -11,7 +11,7 @@ from scipy.special import ndtr
 from partialpool.engines.latent.shapes import GRID, STEP, STRETCH, Tilts
 from partialpool.numerics.arrays import Floats, Index
 from partialpool.numerics.compiled import helper, kernel
-from partialpool.numerics.distributions import Link
+from partialpool.numerics.links import Link
 
 SCORES = np.arange(-4.0, 5)
 _BELOW = ndtr(SCORES)
@@ -165,6 +165,11 @@ class Skewed:
         values = self.link.value(np.minimum(values, 300))
         mean = values @ weights
         return mean, (values - mean[..., None]) ** 2 @ weights
+
+    def at_scores(self, columns: slice, scores: Floats) -> Floats:
+        """(n, K, m): on the working scale, the values with these normal scores, in the same shape."""
+        knots = np.ascontiguousarray(self.knots[:, columns]).reshape(-1, len(SCORES))
+        return mapped(knots, scores.reshape(len(scores), -1)).reshape(scores.shape)
 
     def moments(self) -> tuple[Floats, Floats]:
         return self._moments

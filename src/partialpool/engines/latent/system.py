@@ -1,17 +1,18 @@
 """A model as one linear system: eta = A x, with x the standard effects and the coefficients."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear
+from partialpool.engines.latent.rows import Rows
 from partialpool.engines.latent.sites import (
     NormalPrior,
     Propagation,
-    Rows,
 )
-from partialpool.model.count_model import CountModel
+from partialpool.model.glmm import Glmm
 from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.solvers.iterative import IterativeSolver
 from partialpool.solvers.layout import Sums, WeightedSolver
@@ -23,20 +24,18 @@ _TINY = 1e-100  # stands for an SD of zero, so that shrinkage has its limit ther
 
 
 class System:
-    def __init__(self, model: CountModel, space: Space, iterate: bool) -> None:
+    def __init__(self, model: Glmm, space: Space, iterate: bool) -> None:
         data, block = model.data, model.coefficients
         self.model, self.space, self.plugged = model, space, model.request.method == "ml"
         self.active = {f: data.factors[f] for f in model.varying}
-        x, offset, y, size = block.x, block.offset, data.y, data.size
+        x, offset, outcomes = block.x, block.offset, data.outcomes
         kept: Ints | slice = slice(None)
-        if model.derived and not self.active:  # rows then differ only in their covariates
+        if (
+            model.derived and not self.active and data.merging
+        ):  # rows then differ only in their covariates
             kept, kind = distinct([*x, offset])
-            x, offset, y, size = (
-                x[:, kept],
-                offset[kept],
-                sum_by(kind, y),
-                sum_by(kind, size),
-            )
+            x, offset = x[:, kept], offset[kept]
+            outcomes = replace(outcomes, y=sum_by(kind, data.y), size=sum_by(kind, data.size))
         prior, others = self._normal_prior()
 
         def padded(values: Floats | Ints) -> Floats:
@@ -49,12 +48,15 @@ class System:
             IterativeSolver(*given, model.request.seed) if iterate else SparseSolver(*given)
         )
         rows = Rows(
-            model.likelihood,
-            padded(y),
-            padded(size),
+            outcomes.take(np.pad(np.arange(len(offset)), (0, len(others)))) if others else outcomes,
             np.append(offset, block.origins[others]),
             [block.priors[i] for i in others],
+            model.own,
+            None if data.linear.own is None else padded(data.linear.own),
         )
+        self.near = None  # the mode's etas
+        if model.rough:
+            self.near = np.append(model.rough.eta - offset, block.rows[others] @ block.guess)
         self.propagation = Propagation(rows, prior, self.solver, self.plugged)
 
     def _normal_prior(self) -> tuple[NormalPrior, list[int]]:
@@ -81,8 +83,10 @@ class System:
         parts = [z[f].T @ roots[f] for f in self.solver.order]
         return np.concatenate([np.zeros((nodes, count, 0)), *parts], axis=2)
 
-    def rows_at(self, theta: Floats) -> Floats:
-        return self.slots(self.roots(theta), self.z, len(theta), len(self.solver.pattern.x))
+    def rows_at(self, theta: Floats) -> tuple[Floats, Floats]:
+        """The rows' slots, and the values of the family's own parameters."""
+        z = self.slots(self.roots(theta), self.z, len(theta), len(self.solver.pattern.x))
+        return z, self.space.last(theta, self.model.own.width)
 
     def places(self, theta: Floats) -> Floats:
         """(K, n): coordinates in which the sites change evenly."""

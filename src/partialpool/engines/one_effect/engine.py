@@ -6,58 +6,31 @@ from functools import cached_property, partial
 import numpy as np
 
 from partialpool.data.labels import distinct, rank_integers
-from partialpool.engines.count_engine import CountEngine, Maker
+from partialpool.engines.glmm_engine import Maker
 from partialpool.engines.one_effect import inner
 from partialpool.engines.one_effect.grouped import Effect, Grouped
+from partialpool.engines.uncollapsed import Uncollapsed
 from partialpool.model.base import Answer, Ask, Given, Term
-from partialpool.model.count_model import CountModel
-from partialpool.model.joint_parts import HasJoint, JointParts
-from partialpool.model.mixed_model import MixedModel
+from partialpool.model.glmm import Glmm
 from partialpool.numerics.arrays import Floats, Ints, run_starts, sum_by
 from partialpool.numerics.distributions import Exact
 from partialpool.numerics.inner_scales import Mixed, choose, inner_weights, student_scales
 from partialpool.numerics.work import CHUNK, chunks, each
-from partialpool.terms.fixed import CountCoefficients
-from partialpool.terms.space import Parameter, Scale
 
 _LEAST_SD = 1e-12
 
 
-class OneEffect(MixedModel, CountEngine, HasJoint):
-    coefficients: CountCoefficients
+class OneEffect(Uncollapsed):
+    obstacle = ""
 
-    def __init__(self, model: CountModel, make: Maker) -> None:
-        CountEngine.__init__(self, model, make)
-        self.likelihood, self.coefficients, self.blocks = (
-            model.likelihood,
-            model.coefficients,
-            model.blocks,
-        )
-        self.assemble([], model.separation_tails())
-        self.check_priors()
-        if not model.has_one_effect:
-            self.cost = 1e-8 * len(self.data.y)
-            self.obstacle = "a count model has Student-t effects in several terms"
-        elif self.pinned:
+    def __init__(self, model: Glmm, make: Maker) -> None:
+        super().__init__(model, make)
+        if self.pinned:
             self.cost = 2e-7 + 8e-9 * len(self.patterns[1])
         else:
             groups, df = self.distinct_groups[0], self.request.effects_df
             self.cost = (2e-7 * len(groups) + 1e-8 * len(groups.size)) * (20 if df else 1)
             self.batch, self.inner_nodes = (64, 16) if df else (1024, 1)
-
-    def decay(self, grown: tuple[Scale, ...]) -> float:
-        return self.model.decay(grown)
-
-    @property
-    def reported(self) -> list[Parameter]:
-        """Without pooling, the SDs are no part of the model."""
-        return self.coefficients.parameters if self.model.source else self.space.parameters
-
-    def report(self, theta: Floats) -> Floats:
-        return self.space.report(theta)[: len(self.reported)]
-
-    def coefficients_at(self, theta: Floats) -> Floats:
-        return np.asarray(self.coefficients.report(self.unpack(theta)[0])[:, 0])
 
     def fitted(self, theta: Floats, without: int | None = None) -> tuple[Floats, float]:
         (gamma, roots, _), block = self.unpack(theta), self.coefficients
@@ -163,11 +136,6 @@ class OneEffect(MixedModel, CountEngine, HasJoint):
         return np.asarray(
             inner_weights(self._marginals(theta, self.grouped.take(groups)))[1] + linear
         )
-
-    def joint_parts(self) -> JointParts:
-        fresh = CountModel.of(self.request, self.data, self.coefficients.defaults)
-        twin = OneEffect(self.model if self.model.source else fresh, self.make)
-        return JointParts(twin, twin.coefficients, twin.effect_blocks(), self.likelihood.link)
 
     def shift(self, gamma: Floats, ask: Ask) -> Floats:
         return self.coefficients.predict(gamma, ask.linear.x) + ask.linear.offset

@@ -7,7 +7,7 @@ import numpy as np
 from partialpool.data.labels import distinct
 from partialpool.engines.one_effect import inner
 from partialpool.numerics.arrays import Bools, Floats, Index, Ints, sum_by
-from partialpool.numerics.distributions import Link
+from partialpool.numerics.links import Link
 
 
 @dataclass(frozen=True)

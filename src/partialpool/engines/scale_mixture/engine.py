@@ -26,7 +26,7 @@ from partialpool.model.joint_parts import EffectBlock, HasJoint, JointParts
 from partialpool.model.mixed_model import MixedModel
 from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Floats, Ints, sum_by
-from partialpool.numerics.distributions import IDENTITY, Normal
+from partialpool.numerics.distributions import Normal
 from partialpool.numerics.inner_scales import Mixed, Tabulated, inner_weights
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.request import Request
@@ -64,7 +64,7 @@ class ScaledNormal(MixedModel, HasJoint):
             self.noise_factor = plain.prepared.order[0]
             refuse_silent_groups(self._own_noise_unpooled([]), plain.prepared.spread)
             prior = request.priors.find(SPREAD, None, "scale") or default("half_normal", 1)
-            blur = math.sqrt(2 * len(data.factors[self.noise_factor]) / data.rows)
+            blur = math.sqrt(2 * len(data.factors[self.noise_factor]) / data.weight)
             others.append(Scale(Parameter(SPREAD, prior), 0.4, blur))
             self.terms.append(Term(self.noise_factor, 0, "sigma", "sigma"))
             self.terms.sort(key=lambda term: term.factor)
@@ -86,10 +86,10 @@ class ScaledNormal(MixedModel, HasJoint):
     @cached_property
     def statistics(self) -> tuple[Floats, Floats, Floats, Floats]:
         """Each group's R, C, residual Gram matrix and rows; the last group is one without data."""
-        part, rows = self.plain.prepared.projections[0], self.data.factors[0].rows
+        part, rows = self.plain.prepared.projections[0], self.data.factors[0].weight
         r, c, within, n = (
             np.concatenate([a, 0 * a[..., :1]], axis=-1)
-            for a in (part.r, part.c, part.within, rows * 1.0)
+            for a in (part.r, part.c, part.within, rows)
         )
         return r, c, within, n
 
@@ -225,7 +225,7 @@ class ScaledNormal(MixedModel, HasJoint):
         if self.request.own_noise:
             assert isinstance(spread, Scale)
             blocks.append(EffectBlock(self.noise_factor, None, spread, "gamma"))
-        return JointParts(twin, twin.coefficients, blocks, IDENTITY, twin.plain.noise)
+        return JointParts(twin, twin.coefficients, blocks, twin.plain.noise)
 
     def notes(self, theta: Floats) -> list[str]:
         return self.plain.notes(theta)

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from partialpool.analysis.asking import all_draws, find_group, shared_points
 from partialpool.analysis.crossing import Threshold, crossing
 from partialpool.analysis.curves import Curves
+from partialpool.analysis.response import Mean
 from partialpool.inference.result import Result
 from partialpool.present.plots.style import (
     ACCENT,
@@ -56,21 +57,18 @@ def curves(
         finite = times[:, 1][np.isfinite(times[:, 1])]
         end = max(end, start + 1.15 * (finite.max(initial=start) - start))
     x = np.linspace(start, end, 60)
-    numbers = np.stack(
-        all_draws(result, shared_points(result, _DRAWS), family.asks(slice(None))), axis=-1
+    points, likelihood = shared_points(result, _DRAWS), model.likelihood
+    numbers = np.stack(all_draws(result, points, family.asks(slice(None))), axis=-1)
+    means = Mean.of(model, result.posterior.theta(points)).value(
+        np.moveaxis(numbers @ family.basis(x), 0, -1)
     )
-    bands = model.request.likelihood.link.value(
-        np.quantile(numbers @ family.basis(x), wanted, axis=0)
-    )
-    counts = model.request.likelihood.counts
-    size = np.asarray(observed.linear.size)
-    y = (
-        observed.y / np.where(size > 0, size, np.nan)
-        if counts
-        else observed.y
-        - observed.linear.offset
-        + family.offset_at(observed.variables[Name(family.x)])
-    )
+    bands, counts = np.quantile(means, wanted, axis=-1), likelihood.counts
+    size, y = np.asarray(observed.linear.size), likelihood.scores(observed.y)
+    if counts:
+        y = y / np.where(size > 0, size, np.nan)
+    elif family.offset:
+        moved = family.offset_at(observed.variables[Name(family.x)]) - observed.linear.offset
+        y = likelihood.link.value(likelihood.link.working(y) + moved)
     columns = min(4, len(chosen)) if len(chosen) > 6 or len(chosen) == 4 else min(3, len(chosen))
     rows = -(-len(chosen) // columns)
     with canvas(
@@ -93,8 +91,10 @@ def curves(
                 label="data",
             )
             if times is not None and threshold is not None:
-                link = model.request.likelihood.link
-                height = float(link.value(threshold.height(link.working(middle[0]))))
+                link = Mean.of(model, result.posterior.centre)
+                height = link.value(
+                    threshold.at(result, result.posterior.centre).height(link.working(middle[:1]))
+                ).item()
                 panel.axhline(height, color=ACCENT, lw=0.7, ls="--", label="threshold")
                 panel.plot(
                     np.minimum(times[i, [0, 2]], 2 * end - start),

@@ -1,0 +1,139 @@
+"""Which family suits the rows. Each one that could hold them gets a rough fit to a sample."""
+
+import math
+from dataclasses import replace
+
+import narwhals as nw
+import numpy as np
+import polars as pl
+
+from partialpool.analysis.faults import Check
+from partialpool.data.labels import rank_integers
+from partialpool.data.reduced import Linear, Observed, Reduced
+from partialpool.errors import InputError, quoted
+from partialpool.likelihoods import CONJUGATE, FAMILIES
+from partialpool.likelihoods.base import Likelihood
+from partialpool.numerics.arrays import Floats
+from partialpool.request import Request
+from partialpool.spec.priors import Priors
+from partialpool.spec.syntax import Name, show
+from partialpool.terms.level import Level
+from partialpool.terms.own import Estimates, OwnParameters
+from partialpool.terms.rough_fit import RoughModel
+
+FAMILY = "family"
+_ROWS = 3_000
+_FEW_VALUES, _SOME_VALUES = 7, 11  # with the first, no family of measurements is in the running
+_PRICE, _LEAD = 3.0, 2.0  # in log likelihood: of a parameter, and over a simpler family
+
+
+def _holds(likelihood: Likelihood, y: Floats, size: Floats) -> bool:
+    frame = nw.from_native(pl.DataFrame({"y": y, "size": size}))
+    rules = likelihood.support(nw.col("y"), nw.col("size"))
+    return not likelihood.objection(y, size) and not any(len(frame.filter(r.wrong)) for r in rules)
+
+
+@np.errstate(all="ignore")
+def _score(data: Reduced, rows: Observed, likelihood: Likelihood, y: Floats) -> float:
+    ones, codes = np.ones(len(y)), max(rows.linear.codes, key=np.max, default=None)
+    codes = None if codes is None else rank_integers(codes)[1]
+    x = np.vstack([ones, rows.linear.x - rows.linear.x.mean(axis=1, keepdims=True)])
+    _, sizes, x = np.linalg.svd(x / (np.linalg.norm(x, axis=1, keepdims=True) + 1e-300), False)
+    linear = Linear(x := x[sizes > 1e-6] * len(y) ** 0.5, (), () if codes is None else (codes,))
+    data = replace(
+        data, likelihood=likelihood, merging=None, linear=linear, y=y, censored=rows.censored
+    )
+    data = replace(data, size=rows.linear.size * ones, offset=rows.linear.offset * ones, count=ones)
+    try:
+        level = Level.of(data)
+    except InputError:
+        return -math.inf
+    guess = likelihood.guess(y, ones, level.value, level.unit)
+    space = OwnParameters(data, Priors(), Estimates(guess, guess, level=level.value)).space
+    start, loose = x @ (level.value - data.offset) / len(y), np.eye(len(x)) / (25 * level.unit)
+    rough = RoughModel(data.outcomes, x, data.offset, codes, loose, start, level.unit).fit(space)
+    score = rough.evidence + data.outcomes.constants.sum() - _PRICE * len(space.axes)
+    return float(np.nan_to_num(score, nan=-np.inf))
+
+
+def _scores(request: Request, data: Reduced, rows: Observed, values: Floats) -> dict[str, float]:
+    """`values` are the distinct ones, if they are few and evenly spaced."""
+    y, size, formula, scores = rows.y, rows.linear.size + 0 * rows.y, request.formula, {}
+    for name, likelihood in FAMILIES.items():
+        likelihood, own = replace(likelihood, sized=formula.size is not None), y
+        if name == CONJUGATE.get(request.family, request.family):
+            likelihood = data.likelihood
+        if likelihood.ordered or (likelihood.bounded and len(values) == 2 and not formula.size):
+            likelihood = (
+                likelihood.with_levels(tuple(map(str, values)))
+                if likelihood.ordered
+                else likelihood
+            )
+            own = np.searchsorted(values, y).astype(float)
+        suited = formula.size_kind in (None, *likelihood.size_terms) and name not in CONJUGATE
+        suited &= not formula.offset or likelihood.link == data.likelihood.link
+        suited &= (
+            len(values) > 2
+            if likelihood.ordered
+            else likelihood.counts or not data.likelihood.counts
+        )
+        suited &= likelihood.counts or not 0 < len(values) <= _FEW_VALUES
+        if suited and _holds(likelihood, own, size):
+            step = np.diff(values).min() if len(values) and not likelihood.counts else 1
+            scores[name] = _score(data, rows, likelihood, own) + len(y) * math.log(step)
+    return scores
+
+
+def _few_values(y: Floats) -> Floats:
+    """The distinct values, if they are few and lie on a grid; else none."""
+    values = np.unique(y)
+    if not 2 <= len(values) <= min(_SOME_VALUES, len(y) / 6):
+        return y[:0]
+    steps = np.diff(values) / np.diff(values).min()
+    return (
+        values if np.allclose(steps, steps.round()) and steps.sum() <= 2 * _SOME_VALUES else y[:0]
+    )
+
+
+def advice(request: Request, data: Reduced, misfit: bool | None) -> list[Check]:
+    """`misfit` says whether a check of the rows failed; None, that they were too costly to run."""
+    likelihood, response = data.likelihood, request.formula.response
+    single = likelihood.bounded and not data.singles and data.merging
+    if not isinstance(response, Name) or likelihood.ordered or single:
+        return []
+    rows, name = (data.singles or data.observed).sample(_ROWS), quoted(show(response))
+    y, plain = rows.y, not request.formula.size and rows.censored is None
+    values = _few_values(y) if plain and len(y) >= 30 else y[:0]
+    skewed = y.min() >= 0 and np.mean(y) - np.median(y) > 0.15 * np.abs(y - np.median(y)).mean()
+    if not misfit and (likelihood.counts or not (len(values) or (misfit is None and skewed))):
+        return []
+    scores, current = (
+        _scores(request, data, rows, values),
+        CONJUGATE.get(request.family, request.family),
+    )
+    best = next(iter(scores), current)
+    for other, score in scores.items():
+        best = other if score > scores[best] + _LEAD else best
+    if (
+        plain
+        and skewed
+        and not likelihood.counts
+        and (y == 0).mean() > 0.05
+        and (y % 1).any()
+        and not len(values)
+    ):
+        sentence = (
+            f"{name} is often zero and otherwise positive and skewed, which this family can't describe, so the intervals are off. "
+            "Fit the chance of a value above zero with family='binomial', and those values with family='lognormal' or 'gamma'."
+        )
+        return [Check(FAMILY, math.nan, True, sentence)]
+    if best == current or scores[best] < scores.get(current, -math.inf) + max(4, 0.01 * len(y)):
+        return []
+    # Wild rows may be errors, or belong to a few noisy groups: their own checks say so.
+    if any(own.levels_off for own in FAMILIES[best].own):
+        return []
+    sentence = (
+        f"{name} is {FAMILIES[best].suits}. The family {quoted(request.family)} can't describe that, so "
+        f"its intervals are off. Use family='{best}'."
+    )
+    return [Check(FAMILY, math.nan, True, sentence)]

@@ -1,0 +1,79 @@
+"""Responses that are categories, and the marks of censoring, as numbers."""
+
+from collections.abc import Sequence
+
+import narwhals as nw
+import numpy as np
+import polars as pl
+
+from partialpool.data.labels import encode, find_labels
+from partialpool.data.read.source import Frame, collect
+from partialpool.errors import InputError, listing, plain, quoted
+from partialpool.likelihoods.outcomes import LEFT, OBSERVED, RIGHT
+from partialpool.spec.functions import Category
+
+MAX_LEVELS = 21
+_MARKS = {RIGHT: ["right", "true", "1"], LEFT: ["left", "-1"], OBSERVED: ["none", "false", "0"]}
+
+
+def _distinct(
+    frame: Frame, response: nw.Expr, stated: Category, declared: Sequence[str]
+) -> tuple[pl.Series, pl.Series, pl.Series]:
+    """Some more values than there may be, their levels in order, and each value's level."""
+    values = collect(frame.select(y=response).unique().head(MAX_LEVELS + 1))["y"]
+    levels, codes = encode(values, [*stated.first, *declared])
+    if stated.complete:
+        found = find_labels(stated.column, pl.Series(stated.first), levels)[1]
+        if len(others := levels[int(found.max()) + 1 :]):
+            raise InputError(
+                f"{quoted(stated.column)} also has {listing(others)}. Add that to its levels."
+            )
+    return values, levels, levels.gather(codes)
+
+
+def two_valued(
+    frame: Frame, response: nw.Expr, stated: Category, declared: Sequence[str]
+) -> tuple[nw.Expr, str]:
+    """1 for the second level, and that level."""
+    (values, levels, own), name = _distinct(frame, response, stated, declared), stated.column
+    if values.dtype.is_numeric() and values.is_in([0.0, 1.0]).all() and not stated.first:
+        return response, "1"
+    if len(levels) != 2:
+        raise InputError(
+            f"Without trials, {quoted(name)} must have two values, but it has {listing(levels, 5)}. "
+            f"For counts of successes write '{plain(name)} | trials(n) ~ ...'; for ordered levels, use family='ordinal'."
+        )
+    return response.is_in(values.filter(own == levels[1]).to_list()).cast(nw.Float64), levels[1]
+
+
+def ordered(
+    frame: Frame, response: nw.Expr, stated: Category, declared: Sequence[str]
+) -> tuple[nw.Expr, tuple[str, ...]]:
+    """Each row's level, from 0, and the levels. Those that were declared count even if no row has them."""
+    (values, levels, own), name = _distinct(frame, response, stated, declared), stated.column
+    if named := stated.first if stated.complete else declared:
+        levels = find_labels(name, pl.Series(list(named)), levels)[0].unique(maintain_order=True)
+    if not 2 <= len(levels) <= MAX_LEVELS:
+        raise InputError(
+            f"An ordinal response has 2 to {MAX_LEVELS} levels, but {quoted(name)} has {listing(levels, 5)}."
+            + " Merge some, or use another family." * (len(levels) > 2)
+        )
+    numbers = levels.cast(pl.Float64, strict=False)
+    if not named and numbers.has_nulls() and set(levels) != {"False", "True"}:
+        example = ", ".join(f'"{plain(level, 30)}"' for level in levels)
+        raise InputError(
+            f"{quoted(name)} is text, so its order is not known. List its levels from low to high, as in "
+            f"'ordered({plain(name)}, levels = c({example})) ~ ...'."
+        )
+    number: nw.Expr = nw.lit(0.0)
+    for k in np.flatnonzero(levels.is_in(own.implode()).to_numpy()).tolist():
+        number += response.is_in(values.filter(own == levels[k]).to_list()).cast(nw.Float64) * k
+    return number, tuple(levels)
+
+
+def censoring(words: nw.Expr) -> nw.Expr:
+    """From marks such as "right". Any other gives a number that the rules refuse."""
+    lower, kind = words.str.to_lowercase().str.replace(r"\.0$", ""), nw.lit(9.0)
+    for number, marks in _MARKS.items():
+        kind = nw.when(lower.is_in(marks)).then(float(number)).otherwise(kind)
+    return kind

@@ -1,0 +1,27 @@
+"""From a normal eta to the response's own scale, for rows that are normal in their logs."""
+
+import numpy as np
+
+from partialpool.model.base import Answer, Ask, Model
+from partialpool.numerics.arrays import Floats
+from partialpool.numerics.distributions import Normal
+from partialpool.terms.own import mean_bound
+from partialpool.terms.space import Scale
+
+
+def on_response(
+    model: Model, ask: Ask, mean: Floats, variance: Floats, sigma: Floats, noise: Scale | None
+) -> Answer:
+    likelihood, (mean, variance) = model.likelihood, np.broadcast_arrays(mean, variance)
+    if not likelihood.scale or ask.quantity == "linear":
+        return Answer(Normal(mean, variance))
+    assert noise is not None
+    if ask.quantity == "response":
+        mean = likelihood.working_mean(np.ones(1), mean, sigma)
+    # A new group's mean holds exp(sd^2 / 2), which outgrows the tail of any usual prior.
+    unseen = np.zeros(len(ask.linear), dtype=bool)
+    if any(p.free and p.group == "sd" for p in model.parameters):
+        for codes, z in zip(ask.linear.codes, ask.linear.z, strict=True):
+            unseen |= (codes < 0) & z.any(axis=0)
+    bound = mean_bound(model.data, [noise.guess], [not noise.axes])
+    return Answer(Normal(mean, variance, likelihood.link), None, np.where(unseen, 0, bound))

@@ -1,0 +1,163 @@
+"""What the engines of a `Glmm` share."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import TypeAlias
+
+import numpy as np
+
+from partialpool.data.design import INTERCEPT
+from partialpool.data.labels import rank_integers
+from partialpool.data.reduced import Linear
+from partialpool.likelihoods.outcomes import of_rows
+from partialpool.model.base import Ask, Family, Model, Term
+from partialpool.model.count_data import (
+    CountsUnpooled,
+    count_notes,
+    counts_of,
+    ratio,
+    repeat_statistic,
+    totals,
+)
+from partialpool.model.effects import few_groups_notes
+from partialpool.model.glmm import Glmm
+from partialpool.numerics.arrays import Bools, Floats, Index, Ints, sum_by
+from partialpool.numerics.links import IDENTITY, LOG, Link
+from partialpool.terms.rough_fit import own_estimates
+from partialpool.terms.space import Parameter
+
+Maker: TypeAlias = Callable[[Glmm], Family]  # chooses the engine for another pooling
+
+
+class GlmmEngine(Family):
+    def __init__(self, model: Glmm, make: Maker) -> None:
+        self.model, self.make, self.request, self.data = model, make, model.request, model.data
+        self.terms, self.centrings, self.pinned = model.terms, model.centrings, not model.varying
+
+    @abstractmethod
+    def coefficients_at(self, theta: Floats) -> Floats:
+        """(p,), as printed, at one node."""
+
+    @abstractmethod
+    def fitted(self, theta: Floats, without: int | None = None) -> tuple[Floats, float]:
+        """At one node, each row's eta, perhaps `without` a factor; and the parameters in effect."""
+
+    def check_priors(self) -> None:
+        if not self.model.derived:
+            self.check([[scale.parameters[0] for scale in own] for own in self.model.scales])
+
+    def ask(self, term: Term, groups: Index = slice(None)) -> Ask:
+        return Ask(self.model.own_values(term, groups), term.quantity, term.factor)
+
+    @property
+    def population(self) -> list[Parameter]:
+        """The SDs and the family's own parameters. Without pooling, the first are no part of the model."""
+        blocks = [] if self.model.source else [b for own in self.model.blocks for b in own]
+        return [p for block in (*blocks, *self.model.own.blocks) for p in block.parameters]
+
+    def own_values(self, theta: Floats) -> Floats:
+        return self.space.last(theta, self.model.own.width)
+
+    def own_at(self, theta: Floats, linear: Linear) -> list[Floats]:
+        return self.model.own.at(self.own_values(theta), linear.own)
+
+    def link(self, ask: Ask) -> Link:
+        return self.likelihood.mean_link if ask.quantity == "response" else IDENTITY
+
+    def moved(self, ask: Ask) -> bool:
+        """Whether the family's own parameters have a part in what is asked for."""
+        return ask.quantity == "printed" or (
+            ask.quantity == "response" and not self.likelihood.plain_mean
+        )
+
+    def from_eta(self, ask: Ask, theta: Floats, eta: Floats) -> Floats:
+        """What is asked for, on its link's scale, from the sums eta (..., K, M)."""
+        linear = ask.linear
+        if ask.quantity == "printed" and linear.own is not None:
+            return eta + self.own_values(theta) @ linear.own
+        if self.moved(ask):
+            return self.likelihood.working_mean(
+                np.asarray(linear.size), eta, *self.own_at(theta, linear)
+            )
+        return eta
+
+    @cached_property
+    def _mean_bound(self) -> float:
+        return self.model.own.mean_bound(self.data)
+
+    def unseen_bounds(self, ask: Ask, unseen: Bools) -> Floats:
+        """A new group's rate has the mean exp(sd^2 / 2), which few priors on the SD can tame."""
+        df, bound = self.request.effects_df, math.inf
+        if self.link(ask) != LOG:
+            return np.where(unseen & (self.link(ask) == IDENTITY), df or bound, bound)
+        for prior in (scale.prior for scales in self.model.scales for scale in scales):
+            if prior.known is None and math.isinf(prior.support[1]):
+                # More groups only add a power to the SD's tail, and the exponential outruns any.
+                bound = min(bound, 1 / prior.arguments[0] if prior.kind == "half_normal" else 0)
+        return np.minimum(np.where(unseen, 0 if df else bound, np.inf), self._mean_bound)
+
+    def alike(self, term: Term) -> tuple[Ints, Ints] | None:
+        return self.data.same_covariates(term.factor) if self.pinned else None
+
+    def traits(self, term: Term) -> list[Floats]:
+        if self.pinned:
+            return []
+        events, size = totals(self.data, term.factor)
+        if not self.likelihood.counts:
+            return [size, events / size]
+        return [events, size, (events + 0.5) / (size + size.mean() / 100)]
+
+    def raw(self, term: Term, theta: Floats) -> Floats:
+        if self.model.by_totals(term.factor):
+            return ratio(*totals(self.data, term.factor))
+        return self.model.raw(term, self.coefficients_at(theta), self.own_values(theta))
+
+    def unpooled(self, factor: int) -> Model:
+        if not self.model.by_totals(factor):
+            return self.make(self.model.unpooled(factor))
+        (term,) = (term for term in self.terms if term.factor == factor)
+        return CountsUnpooled(self.request, self.data, term)
+
+    def complete(self) -> Model:
+        return self.make(self.model.complete())
+
+    def notes(self, theta: Floats) -> list[str]:
+        few = few_groups_notes(self.data, self.model.scales, self.request.method)
+        return [*few, *count_notes(self.data, self.model.coefficients)]
+
+    def score_limit(self, theta: Floats, term: Term, groups: Ints) -> Floats | float:
+        """The root of each group's likelihood ratio, which allows for the skew of a few rows."""
+        if self.data.factors[term.factor].effects.columns[term.column].name != INTERCEPT:
+            return math.inf
+        middle, data, unit = theta[len(theta) // 2][None], self.data, self.model.level.unit
+        rows = np.flatnonzero(np.isin(data.linear.codes[term.factor], groups))
+        codes, outcomes = (
+            rank_integers(data.linear.codes[term.factor][rows])[1],
+            data.outcomes.take(rows),
+        )
+        own = [of_rows(each[0], rows) for each in self.own_at(middle, data.linear)]
+        eta, ones = self.fitted(middle, term.factor)[0][rows], np.ones((1, len(rows)))
+        with np.errstate(all="ignore"):
+            shifts = own_estimates(
+                unit * ones, eta, outcomes, own, codes, ones[:, : codes.max() + 1]
+            )
+            sides = np.nan_to_num(outcomes.sides_by(codes))
+            best = eta + unit * np.where(np.isfinite(shifts), shifts, 30 * sides)[codes]
+            gains = sum_by(codes, outcomes.log_density(best, own) - outcomes.log_density(eta, own))
+        return np.asarray(np.sqrt(2 * np.maximum(gains, 0))[rank_integers(groups)[1]])
+
+    def extra_variation(self, theta: Floats) -> tuple[float, float]:
+        """About the fitted means; for a sampled model, only among rows that were merged."""
+        data = self.data
+        if not data.merging or self.obstacle:
+            return repeat_statistic(data) if data.merging else (0.0, 0.0)
+        (eta, fitted), likelihood = self.fitted(theta), counts_of(data)
+        mean = likelihood.link.value(eta)
+        unit = likelihood.unit_variance(mean)
+        # Rows that expect almost nothing, and single trials, make the statistic unreliable.
+        used = (data.size * unit > 0.5 * data.count) & (data.size > likelihood.bounded * data.count)
+        excess = data.squares - 2 * mean * data.y + mean**2 * data.size
+        rows = float(data.count[used].sum())
+        return float((excess[used] / unit[used]).sum()), rows - fitted * rows / data.weight

@@ -1,0 +1,60 @@
+"""The rows that get a site: the data's, and then one for each prior on a coefficient that is not normal."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from partialpool.likelihoods.outcomes import Outcomes
+from partialpool.numerics.arrays import Floats
+from partialpool.spec.priors import Prior
+from partialpool.terms.own import OwnParameters
+
+
+@dataclass(frozen=True)
+class Rows:
+    """eta is (..., rows), without the offset. `own` is as `at` gives it, for the same rows."""
+
+    outcomes: Outcomes
+    offset: Floats
+    priors: Sequence[Prior]
+    own: OwnParameters
+    columns: Floats | None  # of the own parameters' formulas
+
+    def at(self, values: Floats, rows: Any, paired: bool = False) -> list[Floats]:
+        """The family's own parameters, from their `values` (K, W)."""
+        return self.own.at(values, None if self.columns is None else self.columns[:, rows], paired)
+
+    def reaches(self, values: Floats, sds: Floats) -> Floats:
+        """SDs of eta (K, R), each in widths of its row's density."""
+        width = self.outcomes.likelihood.width(self.outcomes.size, *self.at(values, slice(None)))
+        if not self.priors and np.isscalar(width) and width == 1:
+            return sds
+        reaches: Floats = sds / width
+        for i, prior in enumerate(self.priors, -len(self.priors)):
+            reaches[:, i] = 2 * sds[:, i] / prior.arguments[-1]
+        return reaches
+
+    def _prior_rows(self, rows: Any) -> list[tuple[Any, Prior]]:
+        numbers = np.arange(len(self.offset))[rows] if self.priors else np.zeros(0)
+        first = len(self.offset) - len(self.priors)
+        return [(numbers == i, prior) for i, prior in enumerate(self.priors, first)]
+
+    def log_density(self, eta: Floats, rows: Any, own: Sequence[Floats]) -> Floats:
+        eta = eta + self.offset[rows]
+        found = self.outcomes.take(rows).log_density(eta, own)
+        for its, prior in self._prior_rows(rows):
+            found[..., its] = prior.log_density(eta[..., its])
+        return found
+
+    def derivatives(self, eta: Floats, rows: Any, own: Sequence[Floats]) -> tuple[Floats, Floats]:
+        """A prior's score comes from a difference; it has the information of its own scale."""
+        eta = eta + self.offset[rows]
+        score, information = self.outcomes.take(rows).derivatives(eta, own)
+        for its, prior in self._prior_rows(rows):
+            scale = prior.arguments[-1]
+            up, down = (prior.log_density(eta[..., its] + h * scale) for h in (1e-5, -1e-5))
+            score[..., its] = (up - down) / (2e-5 * scale)
+            information[..., its] = 1 / (scale**2 + (eta[..., its] - prior.typical) ** 2)
+        return score, information

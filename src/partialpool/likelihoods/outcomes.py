@@ -1,0 +1,99 @@
+"""Rows of data under any likelihood. Censoring and weights are applied here, and only here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from partialpool.likelihoods.base import Likelihood
+from partialpool.numerics.arrays import Floats, Ints, sum_by
+
+LEFT, OBSERVED, RIGHT = -1, 0, 1  # a row's y is an upper limit, the value, or a lower limit
+_FAINTEST = 1e-280  # of a tail; beyond it, the density says how it goes on
+_STEP = 1e-4  # of differences, in widths
+
+
+def of_rows(values: Any, rows: Any) -> Any:
+    """Unless all rows share them."""
+    return values if np.shape(values)[-1:] in ((), (1,)) else values[..., rows]
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """eta is (..., R), and each of `own` broadcasts with it."""
+
+    likelihood: Likelihood
+    y: Floats
+    size: Floats
+    censored: Floats | None = None
+    weights: Floats | None = None
+
+    def take(self, rows: Any) -> Self:
+        censored, weights = (None if a is None else a[rows] for a in (self.censored, self.weights))
+        return replace(
+            self, y=self.y[rows], size=self.size[rows], censored=censored, weights=weights
+        )
+
+    def weighted(self, values: Floats) -> Floats:
+        return values if self.weights is None else values * self.weights
+
+    @property
+    def constants(self) -> Floats:
+        found = self.likelihood.constant(self.y, self.size)
+        return self.weighted(
+            found if self.censored is None else found * (self.censored == OBSERVED)
+        )
+
+    def _of_kind(self, kind: int, y: Floats, size: Floats, eta: Floats, *own: Floats) -> Floats:
+        likelihood = self.likelihood
+        if kind == OBSERVED:
+            return likelihood.log_density(y, size, eta, *own)
+        tail = likelihood.tail(y, size, eta, *own, above=kind == RIGHT)
+        found: Floats = np.log(np.maximum(tail, _FAINTEST))
+        if (tail < _FAINTEST).any():
+            beyond = likelihood.log_density(y, size, eta, *own)
+            return np.where(tail < _FAINTEST, np.minimum(beyond, found), found)
+        return found
+
+    def log_density(self, eta: Floats, own: Sequence[Floats] = ()) -> Floats:
+        """Without the `constants`."""
+        if self.censored is None:
+            return self.weighted(self.likelihood.log_density(self.y, self.size, eta, *own))
+        found = np.empty(np.broadcast_shapes(eta.shape, self.y.shape, *map(np.shape, own)))
+        for kind, rows in self._kinds:
+            given = (of_rows(values, rows) for values in (eta, *own))
+            found[..., rows] = self._of_kind(kind, self.y[rows], self.size[rows], *given)
+        return self.weighted(found)
+
+    @cached_property
+    def _kinds(self) -> list[tuple[int, Ints]]:
+        every = ((kind, np.flatnonzero(self.censored == kind)) for kind in (LEFT, OBSERVED, RIGHT))
+        return [(kind, rows) for kind, rows in every if len(rows)]
+
+    def derivatives(self, eta: Floats, own: Sequence[Floats] = ()) -> tuple[Floats, Floats]:
+        """The score, and the information. Where the density is convex, that is made positive."""
+        if self.censored is None and (
+            exact := self.likelihood.derivatives(self.y, self.size, eta, *own)
+        ):
+            return self.weighted(exact[0]), self.weighted(exact[1])
+        width = self.likelihood.width(self.size, *own)
+        step, single = _STEP * width, replace(self, weights=None)
+        down, at, up = (single.log_density(eta + way * step, own) for way in (-1, 0, 1))
+        score, least = (up - down) / (2 * step), np.minimum(np.abs(up - down) / 2, _STEP) ** 2 / 4
+        information = np.maximum(2 * at - up - down, least) / step**2
+        return self.weighted(score), self.weighted(information)
+
+    @cached_property
+    def sides(self) -> Floats:
+        """As the likelihood's `side`."""
+        sides = self.likelihood.side(self.y, self.size)
+        if self.censored is not None:
+            sides = np.where(self.censored == OBSERVED, sides, self.censored)
+        return sides if self.weights is None else np.where(self.weights > 0, sides, np.nan)
+
+    def sides_by(self, codes: Ints, groups: int = 0) -> Floats:
+        """The same, of each group's rows together."""
+        below, above = (sum_by(codes, 1.0 * (way * self.sides >= 0), groups) > 0 for way in (1, -1))
+        return np.where(below | above, 1.0 * below - above, np.nan)

@@ -1,0 +1,66 @@
+"""Binomial counts, each at a proportion of its own from a Beta distribution."""
+
+import numpy as np
+from scipy.special import betainc, betaln, expit, gammaln
+
+from partialpool.likelihoods.base import Own
+from partialpool.likelihoods.beta import MEANING, shapes
+from partialpool.likelihoods.counts import LEAST_DISPERSION, Successes
+from partialpool.numerics.arrays import Floats
+from partialpool.numerics.special import log_multichoose, softplus
+
+_EVEN = np.linspace(-3.3, 3.3, 45)  # steps of an integral, whose sinh is in SDs
+
+
+class OverdispersedBinomial(Successes):
+    suits = "a count of successes that varies more than a binomial one"
+    own = (Own("dispersion", "excess", MEANING),)
+
+    def objection(self, y: Floats, size: Floats) -> str:
+        return "Single trials can't be overdispersed. Use family='binomial'." * bool(
+            size.max() <= 1
+        )
+
+    def guess(self, y: Floats, weights: Floats, level: float, unit: float) -> list[float]:
+        return [unit * float(self.unit_variance(self.link.value(np.array(level)))) ** 0.5]
+
+    def log_density(self, y: Floats, size: Floats, eta: Floats, *own: Floats) -> Floats:
+        dispersion = np.maximum(own[0], LEAST_DISPERSION)
+        (a, b), total = shapes(self.link, eta, dispersion), dispersion**-2
+        if max(total.max(), size.max(initial=0)) > 1e5:  # the quick form below would cancel
+            return (
+                log_multichoose(a, y) + log_multichoose(b, size - y) - log_multichoose(total, size)
+            )
+        rest = gammaln(y + 1) + gammaln(size - y + 1) + log_multichoose(total, size)
+        return gammaln(a + y) - gammaln(a) + gammaln(b + (size - y)) - gammaln(b) - rest
+
+    def tail(self, y: Floats, size: Floats, eta: Floats, *own: Floats, above: bool) -> Floats:
+        """y is exceeded if the row's proportion exceeds a Beta(y + 1, size - y) variable.
+
+        The smaller tail is an integral over the narrower of the two, where both have their mass.
+        """
+        a, b = shapes(self.link, eta, np.maximum(own[0], 1e-5))
+        a, b, c, d = np.broadcast_arrays(a, b, y + 1, np.maximum(size - y, 1))
+        high = a * d < c * b  # whether y is, so that the smaller tail is the upper one
+        swapped = 1 / a + 1 / b > 1 / c + 1 / d
+        a, b, c, d = np.where(swapped, (c, d, a, b), (a, b, c, d))
+        a, b, c, d = np.where(high == swapped, (b, a, d, c), (a, b, c, d))
+        centre, sd = np.log((a + c) / (b + d)), 2 * np.sqrt(1 / (a + c) + 1 / (b + d))
+        small, top = np.zeros(a.shape), betaln(a, b)
+        for step in _EVEN:
+            x = centre + sd * np.sinh(step)
+            density = np.exp(-a * softplus(-x) - b * softplus(x) - top)
+            small += density * betainc(c, d, expit(x)) * sd * np.cosh(step) * (_EVEN[1] - _EVEN[0])
+        return np.where(y < size, np.where(high == above, small, 1 - small), 1.0 - above)
+
+    def variance(self, size: Floats, eta: Floats, *own: Floats) -> Floats:
+        inflation = (1 + size * own[0] ** 2) / (1 + own[0] ** 2)
+        return size * self.link.value(eta) * self.link.rest(eta) * inflation
+
+    def sample(self, rng: np.random.Generator, size: Floats, eta: Floats, *own: Floats) -> Floats:
+        proportions = rng.beta(*shapes(self.link, eta, np.maximum(own[0], LEAST_DISPERSION)))
+        return rng.binomial(np.asarray(size).astype(np.int64), proportions).astype(np.float64)
+
+    def describe(self, y: str, size: str, centre: str) -> tuple[str, str]:
+        words = f"In each row, {y} counts successes, at a chance of that row's own."
+        return words, f"{y} ~ Binomial({size}, Beta({centre}, dispersion))"

@@ -1,0 +1,34 @@
+"""The rows' part of the joint density: its value, its scores in eta, and its gradient in the
+coordinates of the family's own parameters."""
+
+import numpy as np
+
+from partialpool.data.reduced import Reduced
+from partialpool.likelihoods.outcomes import Outcomes
+from partialpool.numerics.arrays import Floats
+from partialpool.terms.own import OwnParameters
+
+_STEP = 1e-6
+
+
+def plain_rows(outcomes: Outcomes, eta: Floats, none: Floats) -> tuple[float, Floats, Floats]:
+    """Of a family without parameters."""
+    return float(outcomes.log_density(eta).sum()), outcomes.derivatives(eta)[0], none
+
+
+class OwnDifferences:
+    """With those parameters' prior. Differences serve, so a family needs no derivatives: a sampler
+    judges each move by the density itself, and stays exact."""
+
+    def __init__(self, data: Reduced, own: OwnParameters) -> None:
+        self.data, self.own, count = data, own, len(own.space.axes)
+        self.nudges, self.in_eta = _STEP * np.eye(count + 2, count, -2), np.eye(count + 2, 1, -1)
+
+    def __call__(self, eta: Floats, point: Floats) -> tuple[float, Floats, Floats]:
+        values, log_priors = self.own.space.decode(point + self.nudges)
+        given = self.own.at(values, self.data.linear.own)
+        step = _STEP * self.data.likelihood.width(self.data.size, *(each[0] for each in given))
+        logs = self.data.outcomes.log_density(eta + self.in_eta * step, given)
+        changes = logs[1:] - logs[0]
+        by_own = (changes[1:].sum(axis=1) + log_priors[2:] - log_priors[0]) / _STEP
+        return float(logs[0].sum() + log_priors[0]), changes[0] / step, by_own

@@ -1,0 +1,286 @@
+"""A regression with normal group effects whose rows are not normal: link(mean) = x.beta + z.u"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import compress
+
+import numpy as np
+
+from partialpool.data.design import INTERCEPT
+from partialpool.data.reduced import Linear, Reduced
+from partialpool.likelihoods.base import Likelihood
+from partialpool.model.base import Tail, Term, terms_of
+from partialpool.model.count_data import counts_of, separation_tails, totals
+from partialpool.numerics import costs
+from partialpool.numerics.arrays import Bools, Floats, Index, sum_by
+from partialpool.numerics.links import LOG, LOGIT
+from partialpool.request import Request
+from partialpool.spec.priors import Prior, Priors, default, known
+from partialpool.terms.defaults import column_steps, scale_prior
+from partialpool.terms.glmm_coefficients import GlmmCoefficients, GlmmDefaults
+from partialpool.terms.groups import Centring, Covariance, covariances, with_inner_blur
+from partialpool.terms.level import Level
+from partialpool.terms.own import OwnParameters
+from partialpool.terms.rough_fit import Rough, own_estimates
+from partialpool.terms.space import Parameter, Scale
+
+FLAT = 100.0  # an SD that stands for a flat prior, in units over the term's spread
+
+
+@dataclass(frozen=True)
+class _Source:
+    """From the sums of a full model to those of one factor's groups, each on its own."""
+
+    full: "Glmm"
+    factor: int
+    shared: Bools  # the fixed columns that are no part of the groups' own terms
+    share: Floats  # of the other columns in each of those, which the own terms take over
+    centres: Floats  # (q,) of the own terms' wide priors
+
+    def __call__(self, linear: Linear) -> Linear:
+        x, z = linear.x[self.shared] - self.share @ linear.x[~self.shared], linear.z[self.factor]
+        codes = (linear.codes[self.factor],)
+        return replace(linear, x=x, z=(z,), codes=codes, offset=linear.offset + self.centres @ z)
+
+
+@dataclass(frozen=True)
+class Glmm:
+    request: Request
+    data: Reduced
+    coefficients: GlmmCoefficients
+    centrings: list[Centring]
+    blocks: list[list[Covariance]]  # by factor
+    terms: list[Term]
+    level: Level
+    derived: bool = False  # whether it is another pooling of the user's model
+    source: _Source | None = None  # if that is no pooling
+
+    @classmethod
+    def of(cls, request: Request, data: Reduced, defaults: GlmmDefaults | None = None) -> "Glmm":
+        level = Level.of(data)
+        coefficients = GlmmCoefficients(data, request.priors, level, defaults)
+        usual = scale_prior(coefficients.defaults.unit, on_link=not data.two_sided)
+        centrings, guesses, blocks = (
+            [Centring.of(data, f) for f in range(len(data.factors))],
+            [],
+            [],
+        )
+        for f, centring in enumerate(centrings):
+            guess, blur = _guess_sd(data, f, level, coefficients.defaults.rough)
+            guesses.append([(guess / spread, blur / spread) for spread in centring.spreads])
+        for f, own in enumerate(with_inner_blur(data, guesses)):
+            steps = column_steps(data, data.factors[f].effects.columns)
+            blocks.append(covariances(data, f, centrings[f], request.priors, usual, steps, own))
+        return cls(request, data, coefficients, centrings, blocks, terms_of(data), level)
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return self.data.likelihood
+
+    @property
+    def own(self) -> OwnParameters:
+        return self.coefficients.own
+
+    @property
+    def rough(self) -> Rough | None:
+        """Unless the rows add up, for then Newton's method needs no such start."""
+        return None if self.data.merging else self.coefficients.defaults.rough
+
+    @property
+    def canonical(self) -> bool:
+        """Whether a group's counts enter through their sum, as the exact rule for one effect needs."""
+        return self.data.merging == "sums" and self.likelihood.link in (LOG, LOGIT)
+
+    @cached_property
+    def printed(self) -> tuple[list[Parameter], Floats, Floats]:
+        """The coefficients, or with thresholds those in the intercept's place; and each one's
+        loadings (., printed) on the coefficients, and on the values of the own parameters."""
+        parameters, thresholds = self.coefficients.parameters, self.own.thresholds
+        p, n = len(parameters), self.own.width
+        if not thresholds or INTERCEPT not in (parameter.name for parameter in parameters[:1]):
+            return parameters, np.eye(p), np.zeros((n, p))
+        loadings = np.hstack([np.eye(p)[:, 1:], np.repeat(-np.eye(p, 1), n, axis=1)])
+        return [*parameters[1:], *thresholds.printed], loadings, np.eye(n, p - 1 + n, p - 1)
+
+    @property
+    def scales(self) -> list[list[Scale]]:
+        return [[scale for block in blocks for scale in block.scales] for blocks in self.blocks]
+
+    @property
+    def varying(self) -> list[int]:
+        """The factors whose groups may differ."""
+        return [f for f, own in enumerate(self.scales) if any(s.prior.known != 0 for s in own)]
+
+    @property
+    def has_one_effect(self) -> bool:
+        return len(self.terms) == 1 or not self.varying
+
+    @property
+    def many_groups_differ(self) -> bool:
+        """Whether the first factor's do, and by clearly more than noise."""
+        if not self.varying or (groups := len(self.data.factors[0])) < costs.MANY_GROUPS:
+            return False
+        scale = self.scales[0][0]
+        return scale.guess**2 * math.sqrt(groups) > 4 * scale.blur**2
+
+    def own_values(self, term: Term, groups: Index) -> Linear:
+        if self.source:
+            return self.source(
+                self.source.full.own_values(replace(term, factor=self.source.factor), groups)
+            )
+        return self.data.own_values(term.factor, term.column, groups, self.data.reference)
+
+    def separation_tails(self) -> list[Tail]:
+        return separation_tails(self.request, self.data, self.coefficients)
+
+    def decay(self, grown: tuple[Scale, ...]) -> float:
+        """A group costs one power if its rows bound its effect on both sides; for the noise, a row does."""
+        outcomes = self.data.outcomes
+        bounded = [
+            float((outcomes.sides_by(self.data.linear.codes[f]) == 0).sum())
+            for f, scales in enumerate(self.scales)
+            if any(scale in grown for scale in scales)
+        ]
+        for own, block in zip(self.likelihood.own, self.own.blocks, strict=False):
+            if block in grown and not own.levels_off:
+                bounded.append(float(self.data.count @ (outcomes.sides == 0)))
+        flat = sum(p.kind == "flat" for p in self.coefficients.priors)
+        return max(bounded) - flat if bounded else 0.0
+
+    def _shared(self, f: int) -> Bools:
+        factor = self.data.factors[f]
+        terms = range(len(factor.effects.columns))
+        return np.array(
+            [not any(factor.includes(t, c) for t in terms) for c in self.data.design.fixed], bool
+        )
+
+    def by_totals(self, f: int) -> bool:
+        """Whether a group's own rows say no more than their sums do."""
+        own = [term.quantity for term in self.terms if term.factor == f]
+        plain = self.data.merging and not self._shared(f).any() and not self.data.offset.any()
+        return own == ["response"] and bool(plain)
+
+    def _alone(self, f: int) -> Reduced:
+        """With one factor, whose terms form one block, so that all its slopes are centred."""
+        data, factor = self.data, self.data.factors[f]
+        effects = replace(factor.effects, blocks=(slice(0, len(factor.effects.columns)),))
+        return replace(
+            data,
+            linear=replace(data.linear, z=(data.linear.z[f],), codes=(data.linear.codes[f],)),
+            factors=(replace(factor, effects=effects, enclosing=()),),
+        )
+
+    def raw(self, term: Term, beta: Floats, values: Floats) -> Floats:
+        """From the maximum likelihood of all the group's own terms.
+
+        The shared slopes are `beta`, and the family's own parameters have these `values` (1, W).
+        """
+        data, f, unit = self.data, term.factor, self.level.unit
+        centring, ask = Centring.of(self._alone(f), 0), self.own_values(term, slice(None))
+        z, wanted = (
+            centring.apply(z) / centring.spreads[:, None] for z in (data.linear.z[f], ask.z[f])
+        )
+        offset, codes = data.offset + beta @ data.linear.x, data.linear.codes[f]
+        own = [each[0] for each in self.own.at(values, data.linear.own)]
+        found = own_estimates(unit * z, offset, data.outcomes, own, codes, wanted)
+        value = beta @ ask.x + unit * found
+        if term.quantity == "response":
+            sides = data.outcomes.sides_by(codes)
+            value = np.where(sides == 0, value, 1e3 * sides)
+            own = [each[0] for each in self.own.at(values, ask.own)]
+            value = self.likelihood.mean(np.asarray(ask.size), value, *own)
+        return np.where(np.isfinite(value), value, np.nan)
+
+    def _derived(
+        self, data: Reduced, priors: dict[str, Prior], defaults: GlmmDefaults | None
+    ) -> "Glmm":
+        given = Priors().replacing(priors | self.own.given_priors())
+        request = replace(self.request, priors=given, method="bayes", effects_df=None)
+        return replace(Glmm.of(request, data, defaults), derived=True)
+
+    def complete(self) -> "Glmm":
+        """In which groups do not differ."""
+        priors, defaults = self.coefficients.given_priors(), self.coefficients.defaults
+        priors |= {p.name: known(0) for blocks in self.blocks for b in blocks for p in b.parameters}
+        free = self.coefficients.basis.free.all()
+        return self._derived(self.data, priors, defaults if free else None)
+
+    def unpooled(self, f: int) -> "Glmm":
+        """In which a factor's own terms have independent, all but flat priors, beside the shared slopes."""
+        data, block, shared = self._alone(f), self.coefficients, self._shared(f)
+        x, columns = data.linear.x, data.factors[0].effects.columns
+        centres = np.array([column.name == INTERCEPT for column in columns]) * self.level.value
+        share = np.linalg.lstsq(x[~shared].T, x[shared].T)[0].T
+        source = _Source(self, f, shared, share, centres * (not data.merging))
+        data = (
+            self._with_prior_rows(data, source)
+            if data.merging
+            else _bounded_groups(data, source(self.data.linear))
+        )
+        design = replace(data.design, fixed=tuple(compress(data.design.fixed, shared)))
+        names = {column.name for column in design.fixed}
+        priors = {name: prior for name, prior in block.given_priors().items() if name in names}
+        for scale, spread in zip(
+            self.scales[f], Centring.of(self._alone(f), 0).spreads, strict=True
+        ):
+            priors[scale.parameters[0].name] = default("known", FLAT * self.level.unit / spread)
+        priors["cor"] = default("known", 0)
+        defaults = block.defaults.take(shared[block.basis.free])
+        model = self._derived(replace(data, design=design), priors, defaults)
+        return replace(model, source=source, level=self.level)
+
+    def _with_prior_rows(self, data: Reduced, source: _Source) -> Reduced:
+        """For counts that add up, one more row in each group carries the intercept's prior."""
+        intercepts = [
+            t for t in self.terms if t.factor == source.factor and t.quantity == "response"
+        ]
+        parts = [self.data.linear, *(self.own_values(t, slice(None)) for t in intercepts)]
+        linear, (events, size) = source(Linear.concatenate(parts)), counts_of(data).prior_row
+
+        def padded(values: Floats, value: float) -> Floats:
+            return np.append(values, np.full(len(linear) - len(values), value))
+
+        return replace(
+            data,
+            linear=linear,
+            y=padded(data.y, events),
+            size=padded(data.size, size or 1e-12 * data.size.mean()),
+            variables={v: padded(values, values[0]) for v, values in data.variables.items()},
+            offset=padded(data.offset, 0),
+            count=padded(data.count, 0),
+            one=padded(data.one, 1),
+        )
+
+
+def _bounded_groups(data: Reduced, linear: Linear) -> Reduced:
+    """A group whose rows bound it on one side only has no estimate of its own, so they count for nothing."""
+    codes, outcomes = linear.codes[0], data.outcomes
+    kept = (outcomes.sides_by(codes) == 0)[codes] | np.isnan(outcomes.sides)
+    count = data.count * np.where(kept, 1, 1e-30)
+    return replace(
+        data, linear=replace(linear, offset=0.0), offset=data.offset + linear.offset, count=count
+    )
+
+
+def _guess_sd(data: Reduced, f: int, level: Level, rough: Rough | None) -> tuple[float, float]:
+    """And its blur, from the spread of the groups' own estimates."""
+    likelihood, codes, unit = data.likelihood, data.linear.codes[f], level.unit
+    if rough and not data.merging:
+        information = sum_by(codes, rough.information) + 1e-9 / unit**2
+        scores = rough.score + rough.information * rough.row_effects
+        estimates, variances = sum_by(codes, scores) / information, 1 / information
+    else:
+        events, size = totals(data, f)
+        sample = np.flatnonzero(size > 0)[:: len(size) // 20_000 + 1]
+        events, size = events[sample], size[sample]
+        estimates = likelihood.rough(events, size) - level.value
+        variances = 1 / (events + 0.5) + likelihood.bounded / (
+            size * likelihood.bounded - events + 0.5
+        )
+        variances *= likelihood.width(size) ** 2
+    blur = float(np.mean(1 / variances) ** -0.5)
+    excess = np.average(
+        estimates**2 - variances, weights=1 / (variances + unit**2) ** (2 - bool(data.merging))
+    )
+    return math.sqrt(max(excess, min(blur, unit) ** 2 / math.sqrt(len(data.factors[f]) + 4))), blur

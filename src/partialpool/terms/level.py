@@ -1,0 +1,91 @@
+"""Where the response lies on the link's scale, and how widely, before any model is fitted."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from partialpool.data.reduced import Reduced
+from partialpool.errors import InputError, quoted
+from partialpool.likelihoods.counts import Counts
+from partialpool.numerics.arrays import Floats, sum_by
+from partialpool.numerics.links import LOG, LOGIT
+from partialpool.spec.syntax import show
+from partialpool.terms.defaults import ROUNDS, response_spread
+
+_MORE = 15  # chosen by tests/default_coverage.py
+_WILD = 12  # median absolute deviations, beyond which a measurement has no more say
+
+
+@dataclass(frozen=True)
+class Level:
+    """The overall eta, and the SD of the groups' own about it.
+
+    `centre` is that of the intercept's prior. For counts it is the level with _MORE events. Where
+    events are few the prior then adds about half of one, as Jeffreys's does, and keeps upper limits honest.
+    """
+
+    value: float
+    centre: float
+    spread: float
+    unit: float = 1.0  # of the default priors
+
+    @classmethod
+    def of(cls, data: Reduced) -> "Level":
+        """By the factor whose groups differ most."""
+        likelihood = data.likelihood
+        if not isinstance(likelihood, Counts):
+            return cls._of_measurements(data)
+        if not data.size.any():
+            raise InputError(f"No row has any {likelihood.size_name}. Check the data.")
+        y, size = data.outcomes.weighted(np.array(likelihood.tally(data.y, data.size)))
+        levels = [
+            cls._of_groups(sum_by(codes, y), sum_by(codes, size), likelihood.bounded)
+            for codes in data.linear.codes or [np.zeros(len(data.y), dtype=np.int64)]
+        ]
+        found, link = max(levels, key=lambda level: level.spread), likelihood.link
+        if link in (LOG, LOGIT):
+            return found
+        value, centre = link.working(LOGIT.value(np.array([found.value, found.centre]))).tolist()
+        return cls(value, centre, found.spread)
+
+    @classmethod
+    def _of_measurements(cls, data: Reduced) -> "Level":
+        values = data.likelihood.rough(data.y, data.size) - data.offset
+        middle = _median(values, data.count)
+        if reach := _WILD * _median(np.abs(values - middle), data.count):
+            values = np.clip(values, middle - reach, middle + reach)
+        root, value = np.sqrt(data.count), float(values @ data.row_weights)
+        size = data.size * data.likelihood.link.slope(np.array(value)) ** 2
+        unit = response_spread(replace(data, y=values * root, one=root, size=size, offset=0 * root))
+        if not unit > 1e-13 * abs(value):
+            name = quoted(show(data.design.formula.response))
+            raise InputError(
+                f"{name} is the same in every row, so there is no noise to learn from. Check the data."
+            )
+        value += float(data.offset @ data.row_weights)
+        return cls(value, value, 0.0, unit)
+
+    @classmethod
+    def _of_groups(cls, y: Floats, size: Floats, bounded: bool) -> "Level":
+        """No group weighs more than the median one, unless it takes more to expect one event."""
+        y, size = y[size > 0], size[size > 0]
+        median, most = np.partition(size, (len(size) - 1) // 2)[(len(size) - 1) // 2], math.inf
+        for _ in range(ROUNDS):
+            weights, last = np.minimum(most / size, 1), most
+            events = np.einsum("j,j->", weights, y) + 0.5
+            total = np.einsum("j,j->", weights, size) + bounded
+            mean, rest = events / total, (total - events) / total if bounded else 1.0
+            most = max(median, 1 / (mean * rest))
+            if most > 0.95 * min(last, size.max()):
+                break
+        own = (y + 0.5) / (size * mean + 0.5)
+        if bounded:
+            own *= (size * rest + 0.5) / (size - y + 0.5)
+        spread = float(np.log(own).std(ddof=1)) if len(own) > 1 else 0.0
+        centre = math.log((events + _MORE) / (total * rest + _MORE * bounded))
+        return cls(math.log(mean / rest), centre, spread)
+
+
+def _median(values: Floats, weights: Floats) -> float:
+    return float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))

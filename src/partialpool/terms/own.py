@@ -1,0 +1,173 @@
+"""A family's own parameters, such as sigma or a chance of zero, as hyperparameters."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import logit
+
+from partialpool.data.design import INTERCEPT
+from partialpool.data.reduced import Linear, Reduced
+from partialpool.likelihoods.base import Own
+from partialpool.numerics.arrays import Floats
+from partialpool.numerics.links import LOG, LOGIT, Link
+from partialpool.spec.priors import Prior, Priors, default
+from partialpool.terms.basis import whiten
+from partialpool.terms.defaults import WIDTH, centred, column_steps, scale_prior
+from partialpool.terms.fixed import Coefficients
+from partialpool.terms.groups import CENTRED
+from partialpool.terms.space import Block, Parameter, Scale, Space
+from partialpool.terms.thresholds import Thresholds
+
+THRESHOLD = "threshold"
+_VALLEY = 8.0  # of the log posterior, beyond which a tail is left out of a mean
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """Rough values, from which the default priors and the search start."""
+
+    alone: Sequence[float]  # were all the response's spread noise
+    fitted: Sequence[float]
+    information: float = 1.0  # in a typical row, were there no excess
+    level: float = 0.0  # the centre of the intercept's prior
+    spread: float = 0.0  # of the groups' own levels
+
+
+class Probability(Scale):
+    def decode_plugin(self, u: Floats) -> Floats:
+        return np.sin(u) ** 2 * (1 - 1e-12) if self.axes else super().decode_plugin(u)
+
+    def start(self, stretch: float, plugin: bool) -> Floats:
+        if plugin and self.axes:
+            return np.array([math.asin(self.guess**0.5)])
+        return super().start(1, plugin)
+
+    def smooth(self, values: Floats) -> Floats:
+        return np.asarray(np.log((values.T + self.blur) / (1 - values.T)))
+
+
+def _scale(
+    data: Reduced, own: Own, given: Priors, alone: float, fitted: float, noise: float
+) -> Scale:
+    """`noise` is the excess that would double a typical row's variance, in units of `alone`."""
+    if own.kind == "probability":
+        prior = given.find(own.name, None, "probability") or default("uniform", 0, 1)
+        return Probability(Parameter(own.name, prior), fitted, 1 / (data.weight + 1) ** 0.5)
+    if own.kind == "shape":
+        usual = default("log_normal", round(math.log(alone if own.levels_off else fitted), 2), 1)
+    elif data.two_sided:
+        usual = scale_prior(alone)
+    else:
+        usual = scale_prior(max(alone, fitted), on_link=True)
+    prior = given.find(own.name, None, "scale") or usual
+    return Scale(Parameter(own.name, prior), fitted, alone * noise * (own.kind == "excess"))
+
+
+def _coefficients(data: Reduced, own: Own, x: Floats, given: Priors, fitted: float) -> Coefficients:
+    """Of the parameter's log or logit."""
+    columns = data.design.own[own.name]
+    names = [f"{own.name}.{column.name}" for column in columns]
+    priors = [given.find(name, "coef", "coefficient") for name in names]
+    alone = replace(data, design=replace(data.design, fixed=columns), linear=Linear(x, (), ()))
+    basis, x = whiten(alone, priors, data.row_weights)
+    free = [column for column, kept in zip(columns, basis.free, strict=True) if kept]
+    to_beta, others = basis.transform[basis.free], [data.one, basis.origin @ alone.linear.x]
+    centring, (one, known) = centred(free, to_beta, x, others, data.row_weights)
+    chance, steps = own.kind == "probability", column_steps(data, free)
+    level = float(logit(np.clip(fitted, 0.05, 0.95))) if chance else math.log(fitted)
+    centres = np.round(centring @ to_beta @ (level * (not chance) * one - known) * steps, 6) / steps
+    parameters = [Parameter(name, prior, "coef") for name, prior in zip(names, priors, strict=True)]
+    for i, place in enumerate(np.flatnonzero(basis.free)):
+        prior = priors[place] or default("normal", centres[i] + 0.0, WIDTH / steps[i])
+        centring[i] = centring[i] if prior.default else np.arange(len(free)) == i
+        remark = CENTRED * bool(centring[i, i + 1 :].any())
+        parameters[place] = Parameter(names[place], prior, "coef", remark)
+    return Coefficients(parameters, basis, level * one - known, centring)
+
+
+def _thresholds(data: Reduced, given: Priors, rough: Estimates) -> Thresholds:
+    guess = np.array(rough.fitted) - np.mean(rough.fitted)
+    usual = default("normal", 0 - round(rough.level, 6), WIDTH * max(1, rough.spread, *abs(guess)))
+    printed = []
+    for own in data.likelihood.own:
+        prior = given.find(own.name, THRESHOLD, "normal coefficient") or usual
+        remark = CENTRED * (prior.default and len(data.design.fixed) > 1)
+        printed.append(Parameter(own.name, prior, THRESHOLD, remark))
+    return Thresholds(printed, guess)
+
+
+class OwnParameters:
+    """Its values (K, W) are those of its blocks, which come last in theta."""
+
+    def __init__(self, data: Reduced, given: Priors, rough: Estimates) -> None:
+        self.specs, self.fitted, design = data.likelihood.own, rough.fitted, data.design
+        self.thresholds = _thresholds(data, given, rough) if data.likelihood.ordered else None
+        self.blocks: list[Block] = [self.thresholds] if self.thresholds else []
+        ends = np.cumsum([0, *map(len, design.own.values())]).tolist()
+        self.columns = dict(zip(design.own, map(slice, ends, ends[1:]), strict=True))
+        noise = max(rough.information, 1e-12) ** -0.5
+        for own, alone, fitted in zip(self.specs, rough.alone, rough.fitted, strict=True):
+            if data.linear.own is not None and own.name in self.columns:
+                x = data.linear.own[self.columns[own.name]]
+                start = max(fitted, alone * min(noise, 1) / 3 * (own.kind == "excess"))
+                self.blocks.append(_coefficients(data, own, x, given, start))
+            elif not self.thresholds:
+                self.blocks.append(_scale(data, own, given, alone, fitted, noise))
+        self.space = Space(self.blocks)
+        self.width = sum(block.width for block in self.blocks)
+
+    def at(self, values: Floats, columns: Floats | None, paired: bool = False) -> list[Floats]:
+        """Each parameter (K, M or 1), in rows with these columns; or (K,), if node k goes with row k."""
+        if self.thresholds:
+            return list(values.T if paired else values.T[..., None])
+        found = []
+        for own, block, part in zip(self.specs, self.blocks, self.space.split(values), strict=True):
+            if isinstance(block, Coefficients):
+                assert columns is not None
+                x, beta = columns[self.columns[own.name]], block.report(part)
+                linear = np.einsum("pk,pk->k", beta, x) if paired else beta.T @ x
+                found.append(
+                    link_of(own).value(np.clip(linear, -300, 300 if link_of(own) == LOG else 30))
+                )
+            else:
+                found.append(part[:, 0] if paired else part)
+        return found
+
+    def mean_bound(self, data: Reduced) -> float:
+        """The order below which a mean has moments."""
+        known = [isinstance(block, Scale) and not block.axes for block in self.blocks]
+        return mean_bound(data, self.fitted, known) if not self.thresholds else math.inf
+
+    def given_priors(self) -> dict[str, Prior]:
+        """The user's, for another pooling. That estimates the thresholds afresh."""
+        return {p.name: p.prior for p in self.space.parameters if p.prior and not p.prior.default}
+
+    def with_intercept(self, given: Priors) -> Priors:
+        """Beside thresholds, its prior follows from theirs."""
+        return given.replacing({INTERCEPT: self.thresholds.intercept}) if self.thresholds else given
+
+
+def link_of(own: Own) -> Link:
+    return LOGIT if own.kind == "probability" else LOG
+
+
+def mean_bound(data: Reduced, values: Sequence[float], known: Sequence[bool]) -> float:
+    """The order below which a mean such as exp(eta + sigma^2 / 2) has moments, in practice.
+
+    Strictly it has none, since it outgrows the tail of any usual prior on sigma. But with enough
+    rows a deep valley parts the bulk from that tail, and the bulk's moments are then reported.
+    """
+    likelihood, bound, stretch = data.likelihood, math.inf, np.geomspace(1, 1e3, 80)
+    observed = data.weight if data.censored is None else data.count @ (data.censored == 0)
+    freedom = observed - 1 - max(map(len, data.factors), default=0) / 2
+    valley = freedom * (np.log(stretch) + (stretch**-2 - 1) / 2) - _VALLEY
+    for i, own in enumerate(likelihood.own):
+        if own.kind in ("spread", "shape") and not known[i]:
+            moved = np.outer(values, np.ones(len(stretch)))
+            moved[i] *= stretch if own.kind == "spread" else 1 / stretch
+            growth = likelihood.working_mean(np.ones(1), 0 * stretch, *moved)
+            if growth[-1] > growth[0]:
+                bound = min(bound, (valley[1:] / np.maximum(growth[1:] - growth[0], 1e-9)).max())
+    return bound
