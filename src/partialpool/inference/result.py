@@ -49,10 +49,11 @@ class Result:
     def _pooled(self) -> list[Floats]:
         """Only means are needed, and their errors are a fraction of the quantiles'."""
         model = self.model.complete()
+        request, slack = model.request, 16 if model.iterative and len(model.space.axes) > 2 else 4
         model.request = replace(
-            model.request,
-            tolerance=min(4 * model.request.tolerance, 1),
-            limit=min(4 * model.request.limit, 1),
+            request,
+            tolerance=min(slack * request.tolerance, 1),
+            limit=min(slack * request.limit, 1),
         )
         return term_means(integrate_model(model), model.terms)
 

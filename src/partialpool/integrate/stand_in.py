@@ -14,7 +14,7 @@ from scipy.special import ndtr
 
 from partialpool.integrate.grid import integrate_on_grid
 from partialpool.integrate.importance.base_points import even_normals
-from partialpool.integrate.importance.proposal import Proposal, adapt
+from partialpool.integrate.importance.proposal import Proposal, adapt, effective_size
 from partialpool.integrate.importance.sampling import Sampler
 from partialpool.integrate.modes import Mode
 from partialpool.integrate.regression import Basis, Regression
@@ -25,6 +25,7 @@ from partialpool.integrate.target import (
     Integral,
     Nodes,
     Target,
+    finite,
     mean_and_sd,
     normalised,
     weighted_quantiles,
@@ -59,6 +60,7 @@ class _Design:
 
     def __init__(self, target: Target) -> None:
         self.target, self.d, self.count, self.drawn = target, len(target.logarithmic), 0, 0
+        self.uneven = False  # whether the weights have ever been
         self.points, (self.costly, self.depth, self.weights) = (
             np.empty((0, self.d)),
             np.empty((3, 0)),
@@ -76,8 +78,22 @@ class _Design:
         if len(also):  # they have next to no weight of their own
             log_weights = np.append(log_weights, np.full(len(also), log_weights.min()))
             points = np.vstack([points, also])
-        values = self.target.evaluate(points)
-        self.count, self.drawn = self.count + len(points), self.drawn + count
+        self.drawn += count
+        self._add(points, log_weights)
+
+    def resample(self, proposal: Proposal, stand_in: Function, count: int) -> None:
+        """By points chosen from many, so that they follow the stand-in, and a little wider."""
+        z = even_normals(self.d, self.drawn, self.drawn + 12 * count)
+        base = (1 + 0.6 / math.sqrt(self.d)) * z, -(z * z).sum(axis=0) / 2
+        _, points, log_weights, _ = proposal.weigh(lambda points: np.zeros(len(points)), base)
+        wanted = normalised(log_weights + 0.8 * finite(stand_in, points))[0]
+        chances = np.minimum(count * wanted, 1)
+        chosen = np.diff(np.floor(np.cumsum(chances) + 0.5), prepend=0) > 0
+        self.drawn += len(points)
+        self._add(points[chosen], log_weights[chosen] - np.log(chances[chosen]))
+
+    def _add(self, points: Floats, log_weights: Floats) -> None:
+        values, self.count = self.target.evaluate(points), self.count + len(points)
         if (alive := np.isfinite(log_weights + values)).any():
             weights, points = normalised((log_weights + values)[alive])[0], points[alive]
             self.points = np.vstack([self.points, points])
@@ -99,7 +115,11 @@ class _Design:
                 guides=self.target.guides,
             )
             regression.adapt(values)
-            if 0.6 < len(points) / terms < 1.6:  # where a close fit swings most
+            # A close fit swings most with about a point for each term, or values that it can't follow.
+            if (
+                0.6 < len(points) / terms < 1.6
+                or np.square(regression.residuals(values)) @ weights > 0.01 * weights.sum()
+            ):
                 regression = min(
                     (regression, regression.rougher(adapted=True)),
                     key=lambda fit: float(np.square(fit.residuals(values)) @ weights),
@@ -156,7 +176,11 @@ class _Rule:
             cost=costs.TERM * self.stand_in.basis.count,
             slack=1,
         )
-        self.proposal = adapt(self.cheap, proposal, seed, rounds)[0] if rounds else proposal
+        # Where the weights are uneven, a flow that is fitted to few points misses a tail.
+        design.uneven |= design.d > 4 and effective_size(design.weights) < 0.4 * len(design.weights)
+        self.uneven = design.uneven
+        more = (2, 8192) if self.uneven else (rounds, 0)
+        self.proposal = adapt(self.cheap, proposal, seed, *more)[0] if rounds else proposal
         self.error = 2 * _jackknife(
             (self.regression.weights * self.residuals)[None]
         )  # a first guess
@@ -170,7 +194,9 @@ class _Rule:
         self.sampler = Sampler(self.cheap, self.proposal, self.seed)
         small = self.points.shape[1] <= 2
         self.grid = integrate_on_grid(self.cheap, modes, tolerance / 3) if small else None
-        self.cloud = cloud = self.grid.nodes if self.grid else self.sampler.cloud()
+        self.cloud = cloud = (
+            self.grid.nodes if self.grid else self.sampler.cloud(512 << 2 * self.uneven)
+        )
         basis, smooth = self.stand_in.basis, self.target.smooth(cloud.points)
         z = basis.scaled(smooth)
         beyond = basis.beyond(z)
@@ -232,9 +258,9 @@ def integrate_by_stand_in(
 ) -> tuple[Integral | None, Proposal]:
     """No integral if sampling would do better. The proposal is adapted in any case."""
     design, d = _Design(target), len(target.logarithmic)
-    most = min(
-        _MOST_POINTS * (1 + (target.cost > costs.COSTLY and d > 8)), costs.GRID / target.cost
-    )
+    # A density with noise can't be sampled instead, so it gets more points.
+    doublings = (target.cost > costs.COSTLY and d > 8) + 2 * (target.approximate and d > 4)
+    most = min(_MOST_POINTS << doublings, costs.GRID / target.cost)
     can_sample = target.cost < costs.UNSAMPLED and not target.approximate
     if (d > 2 or target.approximate) and target.slack > 1:
         tolerance, spare = 0.95 * target.slack * tolerance, 0.7 * target.slack * spare
@@ -271,5 +297,8 @@ def integrate_by_stand_in(
         if rule.outliers and rule.unchecked > 0.6 * rule.error:
             growth = 0.12
         more = int(growth * design.count) + 1 if turn else 5 * d
-        design.extend(proposal, more, turn % 2 == (d <= 2) and not rule.outliers, rule.outliers)
+        if rule.uneven and turn > 1:
+            design.resample(proposal, rule.stand_in, more)
+        else:
+            design.extend(proposal, more, turn % 2 == (d <= 2) and not rule.outliers, rule.outliers)
     return None, proposal

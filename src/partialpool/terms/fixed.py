@@ -30,7 +30,7 @@ class Coefficients:
         # Each prior is on origins + rows @ gamma.
         self.rows = centring @ basis.transform[basis.free]
         self.origins = centring @ basis.origin[basis.free]
-        self.log_jacobian = float(np.log(np.abs(np.diag(self.rows))).sum())
+        self.log_jacobian = float(np.linalg.slogdet(self.rows)[1])
 
     def decode(self, u: Floats) -> tuple[Floats, Floats]:
         log_prior = np.full(len(u), self.log_jacobian)

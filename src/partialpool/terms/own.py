@@ -8,12 +8,13 @@ import numpy as np
 from scipy.special import logit
 
 from partialpool.data.design import INTERCEPT
+from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.likelihoods.base import Own
-from partialpool.numerics.arrays import Floats
+from partialpool.numerics.arrays import Bools, Floats, Ints, sum_by
 from partialpool.numerics.links import LOG, LOGIT, Link
 from partialpool.spec.priors import Prior, Priors, default
-from partialpool.terms.basis import whiten
+from partialpool.terms.basis import Basis, whiten
 from partialpool.terms.defaults import WIDTH, centred, column_steps, scale_prior
 from partialpool.terms.fixed import Coefficients
 from partialpool.terms.groups import CENTRED
@@ -48,6 +49,43 @@ class Probability(Scale):
         return np.asarray(np.log((values.T + self.blur) / (1 - values.T)))
 
 
+class Chances(Coefficients):
+    """Of the logit of a chance. The likelihood levels off as that falls, which no polynomial in the
+    coefficients follows. In the chances of some rows themselves it is close to one."""
+
+    def __init__(
+        self,
+        parameters: list[Parameter],
+        basis: Basis,
+        guess: Floats,
+        centring: Floats,
+        rows: Floats,
+    ) -> None:
+        super().__init__(parameters, basis, guess, centring)
+        self.some_rows = rows
+
+    def smooth(self, values: Floats) -> Floats:
+        chances = LOGIT.value(self.predict(values, self.some_rows)).T
+        return np.asarray(np.log((chances + 0.3) / (1.03 - chances)))
+
+
+def _spread_rows(x: Floats, zero: Bools, weights: Floats) -> Ints:
+    """Distinct rows of x (p, R), at most 2 p. The first p span all, and favour those with many zeros;
+    each later one is the farthest from those before it."""
+    rows, kinds = distinct(list(x.round(9)))
+    shares = (sum_by(kinds, weights * zero) + 1) / (sum_by(kinds, weights) + 2)
+    x, chosen = x[:, rows], list[int]()
+    left, gaps = x.copy(), np.full(len(rows), np.inf)
+    for turn in range(min(len(rows), 2 * len(x))):
+        lengths = (left * left).sum(axis=0)
+        apart = np.minimum(lengths / lengths.max(), 0.1) * shares if turn < len(x) else gaps
+        chosen.append(int(np.argmax(apart)))
+        gaps = np.minimum(gaps, ((x - x[:, chosen[-1:]]) ** 2).sum(axis=0))
+        unit = left[:, chosen[-1]] / (lengths[chosen[-1]] ** 0.5 + 1e-300)
+        left -= np.outer(unit, unit @ left) * (turn < len(x))
+    return rows[chosen]
+
+
 def _scale(
     data: Reduced, own: Own, given: Priors, alone: float, fitted: float, noise: float
 ) -> Scale:
@@ -73,9 +111,14 @@ def _coefficients(data: Reduced, own: Own, x: Floats, given: Priors, fitted: flo
     alone = replace(data, design=replace(data.design, fixed=columns), linear=Linear(x, (), ()))
     basis, x = whiten(alone, priors, data.row_weights)
     free = [column for column, kept in zip(columns, basis.free, strict=True) if kept]
+    if (chance := own.kind == "probability") and len(x):
+        # The axes are the logits of those rows, whose one-sided posteriors the integrators then follow.
+        some = _spread_rows(x, data.y == 0, data.count)
+        turn = np.linalg.inv(x[:, some[: len(x)]].T)
+        basis, x = replace(basis, transform=basis.transform @ turn), turn.T @ x
     to_beta, others = basis.transform[basis.free], [data.one, basis.origin @ alone.linear.x]
     centring, (one, known) = centred(free, to_beta, x, others, data.row_weights)
-    chance, steps = own.kind == "probability", column_steps(data, free)
+    steps = column_steps(data, free)
     level = float(logit(np.clip(fitted, 0.05, 0.95))) if chance else math.log(fitted)
     centres = np.round(centring @ to_beta @ (level * (not chance) * one - known) * steps, 6) / steps
     parameters = [Parameter(name, prior, "coef") for name, prior in zip(names, priors, strict=True)]
@@ -84,7 +127,8 @@ def _coefficients(data: Reduced, own: Own, x: Floats, given: Priors, fitted: flo
         centring[i] = centring[i] if prior.default else np.arange(len(free)) == i
         remark = CENTRED * bool(centring[i, i + 1 :].any())
         parameters[place] = Parameter(names[place], prior, "coef", remark)
-    return Coefficients(parameters, basis, level * one - known, centring)
+    block = parameters, basis, level * one - known, centring
+    return Chances(*block, alone.linear.x[:, some]) if chance and len(x) else Coefficients(*block)
 
 
 def _thresholds(data: Reduced, given: Priors, rough: Estimates) -> Thresholds:

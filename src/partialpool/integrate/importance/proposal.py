@@ -15,6 +15,7 @@ from partialpool.integrate.target import (
 from partialpool.numerics.arrays import Floats
 
 _REACH = 14.0  # from the modes, on a logarithmic axis
+_HEAVY = 20  # times the mean weight
 
 
 @dataclass(frozen=True)
@@ -82,3 +83,15 @@ def adapt(
             break
         previous = quality
     return replace(proposal, flows=tuple(flows)), (turn + 1) * size * len(flows)
+
+
+def with_shoulder(target: Target, proposal: Proposal, seed: int) -> Proposal:
+    """With one more flow where the weights are highest, if they are far above the rest."""
+    d = len(target.logarithmic)
+    v, _, log_weights, _ = proposal.weigh(target.evaluate, sobol_base(d, seed, 20, 0, 1 << 15))
+    weights = normalised(log_weights)[0] * len(log_weights)
+    excess = (weights > 3) * np.minimum(weights, _HEAVY) ** 2
+    if weights.max() < _HEAVY or np.count_nonzero(excess) < 12 * d:
+        return proposal
+    flow = Flow.fit(v[:, excess > 0], excess[excess > 0] / excess.sum(), target.logarithmic)
+    return replace(proposal, flows=(*proposal.flows, flow))

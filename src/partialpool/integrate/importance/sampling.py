@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from partialpool.integrate.importance.base_points import NORMAL_PER_WIDE, random_base, sobol_base
-from partialpool.integrate.importance.proposal import Proposal, adapt, effective_size
+from partialpool.integrate.importance.proposal import Proposal, adapt, effective_size, with_shoulder
 from partialpool.integrate.importance.smoothing import WIDTHS, smooth_summaries
 from partialpool.integrate.regression import Regression
 from partialpool.integrate.target import (
@@ -114,11 +114,11 @@ class Sampler:
 
     def __init__(self, target: Target, proposal: Proposal, seed: int) -> None:
         self.target, self.seed = target, seed
-        self.d, self.flows = len(target.logarithmic), len(proposal.flows)
+        self.d = len(target.logarithmic)
         self.restart(proposal)
 
     def restart(self, proposal: Proposal) -> None:
-        self.proposal = proposal
+        self.proposal, self.flows = proposal, len(proposal.flows)
         self.points = np.empty((REPLICATES, 0, self.d))
         self.log_weights = np.empty((REPLICATES, 0))
         self.length = 0
@@ -181,7 +181,8 @@ class Sampler:
                 return Sample(log_density, self.proposal, points, log_weights, width), error
             short = error / (tolerance * self.slack(4 * length, self.target.cost + costs.POINT))
             if short > 2.5 and not refitted:  # a better proposal saves more than it costs
-                self.restart(adapt(self.target, self.proposal, self.seed + 1, 1, 8 * _BLOCK)[0])
+                better = adapt(self.target, self.proposal, self.seed + 1, 1, 8 * _BLOCK)[0]
+                self.restart(with_shoulder(self.target, better, self.seed))
                 values, refitted, length = values[..., :0], True, 2 * length
                 continue
             longer = length * 2 ** math.ceil(math.log2(np.clip(short, 2, 4)))
