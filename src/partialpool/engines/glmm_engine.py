@@ -23,10 +23,11 @@ from partialpool.model.count_data import (
 )
 from partialpool.model.effects import few_groups_notes
 from partialpool.model.glmm import Glmm
+from partialpool.model.moments import group_bounds, mean_bound
 from partialpool.numerics.arrays import Bools, Floats, Index, Ints, sum_by
 from partialpool.numerics.links import IDENTITY, LOG, Link
 from partialpool.terms.rough_fit import own_estimates
-from partialpool.terms.space import Parameter
+from partialpool.terms.space import Parameter, Scale
 
 Maker: TypeAlias = Callable[[Glmm], Family]  # chooses the engine for another pooling
 
@@ -68,7 +69,7 @@ class GlmmEngine(Family):
 
     def moved(self, ask: Ask) -> bool:
         """Whether the family's own parameters have a part in what is asked for."""
-        return ask.quantity == "printed" or (
+        return (ask.quantity == "printed" and ask.linear.own is not None) or (
             ask.quantity == "response" and not self.likelihood.plain_mean
         )
 
@@ -84,8 +85,18 @@ class GlmmEngine(Family):
         return eta
 
     @cached_property
-    def _mean_bound(self) -> float:
-        return self.model.own.mean_bound(self.data)
+    def _mean_bounds(self) -> tuple[float, dict[int, Floats]]:
+        """Of all means on a log link, and by factor those of each group's."""
+        model, data = self.model, self.data
+        if not model.rough:
+            return math.inf, {}
+        own = model.coefficients.defaults.own.fitted
+        known = [isinstance(block, Scale) and not block.axes for block in model.own.blocks]
+        free = {f: scales[0] for f, scales in enumerate(model.scales) if scales[0].axes}
+        by_group = {
+            f: group_bounds(data, f, model.rough.eta, own, s.guess) for f, s in free.items()
+        }
+        return mean_bound(data, own, known), by_group
 
     def unseen_bounds(self, ask: Ask, unseen: Bools) -> Floats:
         """A new group's rate has the mean exp(sd^2 / 2), which few priors on the SD can tame."""
@@ -96,7 +107,12 @@ class GlmmEngine(Family):
             if prior.known is None and math.isinf(prior.support[1]):
                 # More groups only add a power to the SD's tail, and the exponential outruns any.
                 bound = min(bound, 1 / prior.arguments[0] if prior.kind == "half_normal" else 0)
-        return np.minimum(np.where(unseen, 0 if df else bound, np.inf), self._mean_bound)
+        shared, by_group = self._mean_bounds
+        bounds = np.minimum(np.where(unseen, 0 if df else bound, np.inf), shared)
+        for f, own in by_group.items():
+            codes, named = ask.linear.codes[f], ask.linear.z[f].any(axis=0)
+            bounds = np.where(named & (codes >= 0), np.minimum(bounds, own[codes.clip(0)]), bounds)
+        return bounds
 
     def alike(self, term: Term) -> tuple[Ints, Ints] | None:
         return self.data.same_covariates(term.factor) if self.pinned else None

@@ -152,6 +152,11 @@ def integrate_model(model: Model) -> Posterior:
     return _posterior(model, integral, nodes, math.hypot(error + inner_error, noise))
 
 
+def _spread(values: Floats) -> float:
+    """Their SD along one line of three points, or the larger of two that cross in the middle."""
+    return float(max(values[::2].std(), values[1:-1].std()) if len(values) == 5 else values.std())
+
+
 def _approximately(model: Approximate) -> Posterior:
     """The approximation's error is found first, at the mode. The integral gets what that leaves."""
     theta, plain, limit = model.space.values, model.uncorrected(), model.request.limit
@@ -162,11 +167,14 @@ def _approximately(model: Approximate) -> Posterior:
     points: Floats = np.zeros((1, 0))
     if modes:
         points = modes[0].point + np.outer(
-            [-1, 0, 1], np.linalg.norm(modes[0].root, axis=1).clip(0, 1)
+            [-1, 0, 1], step := np.linalg.norm(modes[0].root, axis=1).clip(0, 1)
         )
+        if model.likelihood.own:  # the corrections follow the groups' SD over the noise
+            step[0] *= -1
+            points = np.vstack([modes[0].point - step, points, modes[0].point + step])
     with np.errstate(all="ignore"):
         change = model.log_likelihood(theta(points)) - plain.log_likelihood(theta(points))
-        moved, shaped = 2 * float(change.std()), probes.differences(model, points)
+        moved, shaped = 2 * _spread(change), probes.differences(model, points)
         own = float(np.nan_to_num(model.error(theta(points), moved, shaped), nan=np.inf))
     own = math.hypot(own, noise)
     slower = model.alternative() if own > 0.9 * limit else None

@@ -16,6 +16,9 @@ class Gamma(Positive):
     def guess(self, y: Floats, weights: Floats, level: float, unit: float) -> list[float]:
         return [min(unit, unit**0.5)]
 
+    def width(self, size: Floats, *own: Floats) -> float:
+        return 0.5  # eta's long tail is the upper one, which the mean stretches further
+
     def constant(self, y: Floats, size: Floats) -> Floats:
         return -np.log(y)
 

@@ -29,7 +29,7 @@ class NegativeBinomial(Events):
             ways = log_multichoose(shape, np.arange(largest + 1))[..., y.astype(np.int64)]
         else:
             ways = log_multichoose(shape, y)
-        odds = self.expected(size / shape, eta)
+        odds = (size / shape) * np.exp(eta := np.minimum(eta, 300))
         if largest > 1e5:  # the form below would cancel
             return ways - y * log1p(1 / (odds + 1e-300)) - shape * log1p(odds)
         return ways + y * np.log((size + 1e-300) / shape) + y * eta - (y + shape) * log1p(odds)

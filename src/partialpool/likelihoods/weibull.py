@@ -23,7 +23,7 @@ class Weibull(Positive):
         return [np.pi / (6**0.5 * unit)]
 
     def width(self, size: Floats, *own: Floats) -> Floats:
-        return 1 / own[0]
+        return 0.5 / own[0]
 
     def constant(self, y: Floats, size: Floats) -> Floats:
         return -np.log(y)

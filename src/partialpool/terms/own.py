@@ -22,7 +22,6 @@ from partialpool.terms.space import Block, Parameter, Scale, Space
 from partialpool.terms.thresholds import Thresholds
 
 THRESHOLD = "threshold"
-_VALLEY = 8.0  # of the log posterior, beyond which a tail is left out of a mean
 
 
 @dataclass(frozen=True)
@@ -146,7 +145,7 @@ class OwnParameters:
     """Its values (K, W) are those of its blocks, which come last in theta."""
 
     def __init__(self, data: Reduced, given: Priors, rough: Estimates) -> None:
-        self.specs, self.fitted, design = data.likelihood.own, rough.fitted, data.design
+        self.specs, design = data.likelihood.own, data.design
         self.thresholds = _thresholds(data, given, rough) if data.likelihood.ordered else None
         self.blocks: list[Block] = [self.thresholds] if self.thresholds else []
         ends = np.cumsum([0, *map(len, design.own.values())]).tolist()
@@ -179,11 +178,6 @@ class OwnParameters:
                 found.append(part[:, 0] if paired else part)
         return found
 
-    def mean_bound(self, data: Reduced) -> float:
-        """The order below which a mean has moments."""
-        known = [isinstance(block, Scale) and not block.axes for block in self.blocks]
-        return mean_bound(data, self.fitted, known) if not self.thresholds else math.inf
-
     def given_priors(self) -> dict[str, Prior]:
         """The user's, for another pooling. That estimates the thresholds afresh."""
         return {p.name: p.prior for p in self.space.parameters if p.prior and not p.prior.default}
@@ -195,23 +189,3 @@ class OwnParameters:
 
 def link_of(own: Own) -> Link:
     return LOGIT if own.kind == "probability" else LOG
-
-
-def mean_bound(data: Reduced, values: Sequence[float], known: Sequence[bool]) -> float:
-    """The order below which a mean such as exp(eta + sigma^2 / 2) has moments, in practice.
-
-    Strictly it has none, since it outgrows the tail of any usual prior on sigma. But with enough
-    rows a deep valley parts the bulk from that tail, and the bulk's moments are then reported.
-    """
-    likelihood, bound, stretch = data.likelihood, math.inf, np.geomspace(1, 1e3, 80)
-    observed = data.weight if data.censored is None else data.count @ (data.censored == 0)
-    freedom = observed - 1 - max(map(len, data.factors), default=0) / 2
-    valley = freedom * (np.log(stretch) + (stretch**-2 - 1) / 2) - _VALLEY
-    for i, own in enumerate(likelihood.own):
-        if own.kind in ("spread", "shape") and not known[i]:
-            moved = np.outer(values, np.ones(len(stretch)))
-            moved[i] *= stretch if own.kind == "spread" else 1 / stretch
-            growth = likelihood.working_mean(np.ones(1), 0 * stretch, *moved)
-            if growth[-1] > growth[0]:
-                bound = min(bound, (valley[1:] / np.maximum(growth[1:] - growth[0], 1e-9)).max())
-    return bound

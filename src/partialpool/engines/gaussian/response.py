@@ -3,9 +3,9 @@
 import numpy as np
 
 from partialpool.model.base import Answer, Ask, Model
+from partialpool.model.moments import mean_bound
 from partialpool.numerics.arrays import Floats
 from partialpool.numerics.distributions import Normal
-from partialpool.terms.own import mean_bound
 from partialpool.terms.space import Scale
 
 

@@ -162,8 +162,8 @@ def skewed_sums(witnesses: Witnesses, at: Approximation, first: Floats, others: 
     return sums[chosen]
 
 
-def pair_error(witnesses: Witnesses, at: Approximation, coefficients: Floats) -> float:
-    """The most that a coefficient's 97.5% point owes to two rows together, in SDs, at one node.
+def pair_series(witnesses: Witnesses, at: Approximation, coefficients: Floats) -> Floats:
+    """(M, 3): what pairs of rows add to the series of these sums of coefficients, at one node.
 
     A shape takes the rows as independent given the sum. They are not if they share another skewed
     coefficient, and this is the first term that is so left out.
@@ -179,5 +179,11 @@ def pair_error(witnesses: Witnesses, at: Approximation, coefficients: Floats) ->
         return np.asarray((left @ (pairs * between**degree) * left).sum(axis=1))
 
     along = form(3, 0)
-    variance, tails = form(1, 2) - 2 * form(2, 1) + along, form(2, 1) - along
-    return float(np.max(np.abs(variance) / 2 + 1.25 * np.abs(tails), initial=0))
+    tails = form(2, 1) - along
+    variance = form(1, 2) - 2 * tails - along
+    return np.column_stack([tails + variance / 2, 0 * tails, 3 * tails])
+
+
+def pair_shift(series: Floats) -> float:
+    """The most that such a series moves a 97.5% point, in SDs."""
+    return float(np.max(np.abs(series) @ [1, 0, 1 / 12], initial=0))

@@ -13,7 +13,7 @@ from scipy import sparse
 from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear
 from partialpool.engines.glmm_engine import GlmmEngine, Maker
-from partialpool.engines.latent.corrections import pair_error
+from partialpool.engines.latent.corrections import pair_series, pair_shift
 from partialpool.engines.latent.nodes import Node, Nodes
 from partialpool.engines.latent.shapes import tilts_of
 from partialpool.engines.latent.skewed import SCORES, Skewed, mapped, standard_knots
@@ -59,7 +59,7 @@ class Latent(GlmmEngine, Approximate):
 
     def ask_coefficients(self) -> Ask:
         linear, (_, loadings, shifts) = super().ask_coefficients().linear, self.model.printed
-        return Ask(replace(linear, x=loadings, own=shifts), "printed" if shifts.any() else "linear")
+        return Ask(replace(linear, x=loadings, own=shifts if shifts.any() else None), "printed")
 
     def anchor(self, theta: Floats, aim: float) -> float:
         return self.nodes.anchor(theta, aim)
@@ -77,7 +77,7 @@ class Latent(GlmmEngine, Approximate):
     def _nodes(self, theta: Floats) -> Node:
         return self.nodes.corrected(theta) if self.corrected else self.nodes.plain(theta)
 
-    def _knots(self, at: Node, sums: Sums) -> tuple[Floats, Floats]:
+    def _knots(self, at: Node, sums: Sums, ask: Ask) -> tuple[Floats, Floats]:
         """(K, M, SCORES), and the normal approximation's SDs (K, M)."""
         variances, shared = self.solver.spreads(at, sums)
         if self.system.plugged:  # the coefficients' own rows still get a standard error
@@ -85,6 +85,12 @@ class Latent(GlmmEngine, Approximate):
             variances += alone * np.einsum("mp,kpq,mq->km", sums.x, at.shared, sums.x)
         sds, knots = np.sqrt(variances), SCORES
         if self.corrected:
+            pairs: Floats | float = 0.0
+            if ask.quantity == "printed" and self.nodes.paired:
+                each = (at.take(slice(k, k + 1)) for k in range(len(sds)))
+                pairs = np.array(
+                    [pair_series(self.nodes.witnesses, own, sums.x) for own in each]
+                ).clip(-0.2, 0.2)
             tilts = tilts_of(
                 self.system.propagation.rows,
                 self.solver,
@@ -93,6 +99,7 @@ class Latent(GlmmEngine, Approximate):
                 sums,
                 sds,
                 shared,
+                pairs,
             )
             knots = standard_knots(tilts).reshape(*sds.shape, -1)
         means = self.system.total(at.means + at.moves, sums)
@@ -149,7 +156,7 @@ class Latent(GlmmEngine, Approximate):
             found: list[tuple[Floats, Floats]] = []
             for ask in asks:
                 sums, constant = self.system.sums(roots, len(at.means), ask.linear)
-                knots, sds = self._knots(at, sums)
+                knots, sds = self._knots(at, sums, ask)
                 knots = self.from_eta(ask, theta[part], knots.transpose(2, 0, 1) + constant)
                 knots = np.ascontiguousarray(knots.transpose(1, 2, 0))
                 if self.model.source and not self.data.merging:  # only the wide prior bounds these
@@ -184,7 +191,7 @@ class Latent(GlmmEngine, Approximate):
         def batch(part: slice) -> None:
             at, roots = self._nodes(theta[example[part]]), self.system.roots(theta[example[part]])
             sums = [self.system.sums(roots, len(at.means), ask.linear) for ask in asks]
-            shapes = [self._knots(at, own) for own, _ in sums]
+            shapes = [self._knots(at, own, ask) for (own, _), ask in zip(sums, asks, strict=True)]
             for k, stream in enumerate(streams[part]):
                 places = np.flatnonzero(kind == part.start + k)
                 drawn = self.solver.deviations(at, k, len(places), stream)
@@ -234,8 +241,10 @@ class Latent(GlmmEngine, Approximate):
         # A very skewed coefficient's rows are integrated, and the pairs say what that leaves.
         shares = 0.04 * moved, 0.06 * max(groups, default=0), np.clip(0.025, 0.02 * own, 0.14 * own)
         at = self.uncorrected()._node(theta[len(theta) // 2][None])
-        pairs = pair_error(self.nodes.witnesses, at, self.model.coefficients.basis.transform)
-        return math.hypot(*shares, 2.5 * pairs, _UNSETTLED)
+        pairs = pair_shift(
+            pair_series(self.nodes.witnesses, at, self.model.coefficients.basis.transform)
+        )
+        return math.hypot(*shares, (1.2 if self.nodes.paired else 2.5) * pairs, _UNSETTLED)
 
     def close(self) -> None:
         self.nodes.close()

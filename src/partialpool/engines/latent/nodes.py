@@ -9,7 +9,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from partialpool.engines.latent.corrections import Level, correct, skewed_sums
+from partialpool.engines.latent.corrections import (
+    Level,
+    correct,
+    pair_series,
+    pair_shift,
+    skewed_sums,
+)
 from partialpool.engines.latent.shapes import Witnesses
 from partialpool.engines.latent.sites import (
     FOR_ANSWERS,
@@ -64,6 +70,15 @@ class Nodes:
     @cached_property
     def witnesses(self) -> Witnesses:
         return Witnesses.of(self.solver, self.system.codes, self._first)
+
+    @cached_property
+    def paired(self) -> bool:
+        """Whether pairs of rows are worth adding to the coefficients' shapes."""
+        transform = self.system.model.coefficients.basis.transform
+        return (
+            not self.system.plugged
+            and pair_shift(pair_series(self.witnesses, self._first, transform)) > 0.006
+        )
 
     @cached_property
     def _levels(self) -> list[tuple[Level, Ints, dict[int, Floats], Floats]]:
@@ -127,7 +142,7 @@ class Nodes:
         size = min(self.at_once, -(-count // 2) if count * self.cost > costs.BATCH else count)
         threads = self.solver.threads
         with np.errstate(all="ignore"), one_blas_thread(threads):
-            _ = self._levels, self.witnesses  # before any thread asks
+            _ = self._levels, self.paired, self.witnesses  # before any thread asks
             vars(self).pop("_first", None)  # which has now served
             return each(task, chunks(count, size), threads)
 

@@ -1,0 +1,52 @@
+"""Which moments a mean such as exp(eta + sigma^2 / 2) has, in practice.
+
+Strictly it has none, since it outgrows the tail of any usual prior on a scale. But with enough data
+a deep valley parts the bulk from that tail, and the bulk's moments are then reported.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from partialpool.data.reduced import Reduced
+from partialpool.numerics.arrays import Floats, sum_by
+
+STRETCHES = np.geomspace(1, 1e3, 80)  # of a scale
+_VALLEY = 8.0  # of the log posterior
+
+
+def order_in_bulk(logs: Floats, freedom: float) -> float:
+    """For a value with these `logs` at the STRETCHES of a scale that has so many degrees of freedom."""
+    valley = freedom * (np.log(STRETCHES) + (STRETCHES**-2 - 1) / 2) - _VALLEY
+    return max(0.0, float((valley[1:] / np.maximum(logs[1:] - logs[0], 1e-9)).max()))
+
+
+def mean_bound(data: Reduced, values: Sequence[float], known: Sequence[bool]) -> float:
+    """The order below which any mean has moments, at these values of the family's own parameters."""
+    likelihood, bound = data.likelihood, math.inf
+    observed = data.weight if data.censored is None else data.count @ (data.censored == 0)
+    freedom = observed - 1 - max(map(len, data.factors), default=0) / 2
+    for i, own in enumerate(likelihood.own):
+        if own.kind in ("spread", "shape") and not known[i]:
+            moved = np.outer(values, np.ones(len(STRETCHES)))
+            moved[i] *= STRETCHES if own.kind == "spread" else 1 / STRETCHES
+            logs = likelihood.working_mean(np.ones(1), 0 * STRETCHES, *moved)
+            bound = min(bound, order_in_bulk(logs, freedom) if logs[-1] > logs[0] else math.inf)
+    return bound
+
+
+@np.errstate(all="ignore")
+def group_bounds(
+    data: Reduced, factor: int, eta: Floats, own: Sequence[float], sd: float
+) -> Floats:
+    """(J,): the same for each group's mean, whose rows may hardly bound it from above.
+
+    All of them may be zeros that say nothing of the rate, or lives that have not ended.
+    """
+    codes, given = data.linear.codes[factor], list(np.reshape(own, (-1, 1)))
+    near, far = (sum_by(codes, data.outcomes.log_density(eta + up, given)) for up in (15, 30))
+    orders = np.where(far < -600, np.inf, (near - far) / 15)
+    return np.asarray(np.maximum(
+        orders, order_in_bulk((sd * STRETCHES) ** 2 / 2, (orders > 1).sum() - 1) ** 0.5
+    ))
