@@ -193,7 +193,7 @@ def test_an_offset_is_taken_from_the_response():
         ("y ~ (1 | log(g))", "not a group term"),
         ("y ~ (0 | g)", "not a group term"),
         ("y ~ (1 | g) + (x | g)", "twice"),
-        ("y | weights(x) ~ 1", "se"),
+        ("y | trunc(x) ~ 1", "se"),
         ("y ~ se(x)", "before the ~"),
         ("y ~ y", "also a predictor"),
         ("y ~ " + "(" * 500 + "x" + ")" * 500, "levels deep"),

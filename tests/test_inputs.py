@@ -216,7 +216,7 @@ def test_collinear_columns():
 @pytest.mark.parametrize("family", [f for f in COUNTS if "poisson" in f])
 def test_extra_variation_in_counts(family):
     wild = grouped(a=[0, 40, 1, 35], b=[2, 50, 0, 44], c=[1, 0, 60, 3])
-    assert noted(pp.fit(RAW, wild, family=family), "too narrow", "own effect")
+    assert noted(pp.fit(RAW, wild, family=family), "too narrow", "negative-binomial")
     rng = np.random.default_rng(0)
     calm = grouped(
         **{name: rng.poisson(rate, 8) for name, rate in zip("abc", [5, 20, 40], strict=True)}

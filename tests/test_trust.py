@@ -210,7 +210,7 @@ def test_sensitivity_reweights_the_draws_of_nuts(monkeypatch):
 
 def test_extra_variation_is_in_the_notes():
     data = grouped(a=[0, 40, 1, 35], b=[2, 50, 0, 44], c=[1, 0, 60, 3])
-    assert noted(pp.fit("y ~ (1 | g)", data, family="poisson"), "too narrow", "own effect")
+    assert noted(pp.fit("y ~ (1 | g)", data, family="poisson"), "too narrow", "negative-binomial")
 
 
 @pytest.mark.parametrize("name", check_power.FAULTS)

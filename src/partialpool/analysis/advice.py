@@ -133,7 +133,7 @@ def advice(request: Request, data: Reduced, misfit: bool | None) -> list[Check]:
     if any(own.levels_off for own in FAMILIES[best].own):
         return []
     sentence = (
-        f"{name} is {FAMILIES[best].suits}. The family {quoted(request.family)} can't describe that, so "
-        f"its intervals are off. Use family='{best}'."
+        f"{name} is {FAMILIES[best].suits}, which the family {quoted(request.family)} can't "
+        f"describe. Use family='{best}'."
     )
     return [Check(FAMILY, math.nan, True, sentence)]

@@ -51,7 +51,10 @@ def run_checks(result: Result, seconds: float) -> tuple[list[Check], CheckDetail
 def sentences(checks: list[Check]) -> list[str]:
     """A wrong family explains the other failures, so it is then the only thing said."""
     failed = [check for check in checks if check.failed]
-    return [check.sentence for check in failed if check.name == FAMILY or failed[0].name != FAMILY]
+    if failed and failed[0].name == FAMILY:
+        seen = [check.finding for check in failed if check.finding][:1]
+        return [" ".join([*seen, failed[0].sentence])]
+    return [check.sentence for check in failed]
 
 
 def check(result: Result) -> Diagnosis:

@@ -21,6 +21,7 @@ class Check:
     p_value: float
     failed: bool
     sentence: str  # what a failure means, and the remedy
+    finding: str = ""  # what was seen, should another check give the remedy
 
 
 def heaviness(values: Floats) -> tuple[Floats, Floats]:

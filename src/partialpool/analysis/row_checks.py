@@ -31,7 +31,7 @@ from partialpool.spec.syntax import Name
 RESIDUAL_DRAWS = 40
 _FEW_DRAWS = 12  # where each takes a CDF of every row
 _SKEWED = 0.5
-_WIDER = "so the intervals are too narrow. Add the covariates or groups that explain it."
+_WIDER = "Add the covariates or groups that explain it."
 
 
 def _quantile_residuals(outcomes: Outcomes, eta: Floats, own: list[Floats]) -> Floats:
@@ -85,7 +85,7 @@ def _skew(residuals: Floats) -> Check:
 def _spread(residuals: Floats) -> Check:
     squares, rows = (residuals**2).sum(axis=1), residuals.shape[1]
     chance = float(chdtrc(rows, squares).mean())
-    sentence = f"Rows of one group vary more than this family allows, {_WIDER}"
+    sentence = f"Rows of one group vary more than this family allows, so the intervals are too narrow. {_WIDER}"
     return Check(
         "extra variation", chance, chance < ALARM and squares.mean() > 1.2 * rows, sentence
     )
@@ -101,11 +101,14 @@ def zeros(result: Result, rows: Observed) -> Check:
     spread = np.sqrt((chances * (1 - chances)).sum(axis=1) + 0.25)
     chance = float((2 * ndtr(-np.abs(excess) / spread)).mean())
     failed = chance < ALARM and abs(excess.mean()) > max(4, SMALL_DEPARTURE * len(rows.y))
-    sentence = (
-        f"{seen / len(rows.y):.0%} of the rows are zero, where the model expects {chances.mean():.0%}, so the "
-        "intervals are off. Add the covariates that explain the zeros."
+    finding = f"{seen / len(rows.y):.0%} of the rows are zero, where the model expects {chances.mean():.0%}, so the intervals are off."
+    return Check(
+        "zeros",
+        chance,
+        bool(failed),
+        f"{finding} Add the covariates that explain the zeros.",
+        finding,
     )
-    return Check("zeros", chance, bool(failed), sentence)
 
 
 def row_checks(
@@ -175,7 +178,9 @@ def extra_variation(result: Result) -> Iterator[Check]:
     statistic, freedom = result.model.extra_variation(result.posterior.centre)
     if freedom >= 1:
         chance = float(chdtrc(freedom, statistic))
-        sentence = f"Rows of one group vary {statistic / freedom:.2g} times as much as counts alone would, {_WIDER}"
-        yield Check(
-            "extra variation", chance, chance < ALARM / 4 and statistic > 1.25 * freedom, sentence
+        finding = (
+            f"Rows of one group vary {statistic / freedom:.2g} times as much as counts alone would, "
+            "so the intervals are too narrow."
         )
+        failed = chance < ALARM / 4 and statistic > 1.25 * freedom
+        yield Check("extra variation", chance, failed, f"{finding} {_WIDER}", finding)

@@ -18,9 +18,7 @@ from partialpool.terms.space import Parameter, Scale
 
 class Uncollapsed(MixedModel, GlmmEngine, HasJoint):
     coefficients: GlmmCoefficients
-    obstacle = (
-        "Student-t effects come in several terms, or in a family other than binomial and poisson"
-    )
+    obstacle = "there are Student-t effects in several terms, or in rows that are not plain logistic or Poisson counts"
 
     def __init__(self, model: Glmm, make: Maker) -> None:
         GlmmEngine.__init__(self, model, make)

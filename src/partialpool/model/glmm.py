@@ -275,9 +275,7 @@ def _guess_sd(data: Reduced, f: int, level: Level, rough: Rough | None) -> tuple
         sample = np.flatnonzero(size > 0)[:: len(size) // 20_000 + 1]
         events, size = events[sample], size[sample]
         estimates = likelihood.rough(events, size) - level.value
-        variances = 1 / (events + 0.5) + likelihood.bounded / (
-            size * likelihood.bounded - events + 0.5
-        )
+        variances = 1 / (events + 0.5) + (1 / (size - events + 0.5) if likelihood.bounded else 0)
         variances *= likelihood.width(size) ** 2
     blur = float(np.mean(1 / variances) ** -0.5)
     excess = np.average(

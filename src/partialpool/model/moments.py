@@ -47,6 +47,6 @@ def group_bounds(
     codes, given = data.linear.codes[factor], list(np.reshape(own, (-1, 1)))
     near, far = (sum_by(codes, data.outcomes.log_density(eta + up, given)) for up in (15, 30))
     orders = np.where(far < -600, np.inf, (near - far) / 15)
-    return np.asarray(np.maximum(
-        orders, order_in_bulk((sd * STRETCHES) ** 2 / 2, (orders > 1).sum() - 1) ** 0.5
-    ))
+    return np.asarray(
+        np.maximum(orders, order_in_bulk((sd * STRETCHES) ** 2 / 2, (orders > 1).sum() - 1) ** 0.5)
+    )
