@@ -41,9 +41,7 @@ class Rows:
     monomials: dict[Monomial, Floats]
     censored: Floats | None = None
     ranges: dict[Node, Floats] = field(default_factory=dict)  # (3, R): least, mean and greatest
-    sums: Floats | None = (
-        None  # (3, R) of y, its square and its constant, where y is not the user's
-    )
+    sums: Floats | None = None  # (3, R) of the user's y, y² and constant, where `y` is not it
 
     def take(self, kept: Ints) -> "Rows":
         """Of rows as the user gave them."""

@@ -142,9 +142,7 @@ class Reduced:
     warnings: tuple[str, ...]
     censored: Floats | None = None  # as `Outcomes` takes it
     repeats: Floats | None = None  # as `Observed` takes them
-    sums: Floats | None = (
-        None  # (2, R) of the user's y and its square, where `y` does not give them
-    )
+    sums: Floats | None = None  # (2, R) of the user's y and y², where `y` does not give them
     singles: Observed | None = None  # some of the user's counts, before they were added up
     sampled: Observed | None = None  # some of the user's rows, where the rows above are not they
     ranges: dict[Node, Floats] = field(default_factory=dict)  # as `range_of` gives them

@@ -67,18 +67,12 @@ class GlmmEngine(Family):
     def link(self, ask: Ask) -> Link:
         return self.likelihood.mean_link if ask.quantity == "response" else IDENTITY
 
-    def moved(self, ask: Ask) -> bool:
-        """Whether the family's own parameters have a part in what is asked for."""
-        return (ask.quantity == "printed" and ask.linear.own is not None) or (
-            ask.quantity == "response" and not self.likelihood.plain_mean
-        )
-
     def from_eta(self, ask: Ask, theta: Floats, eta: Floats) -> Floats:
         """What is asked for, on its link's scale, from the sums eta (..., K, M)."""
         linear = ask.linear
         if ask.quantity == "printed" and linear.own is not None:
             return eta + self.own_values(theta) @ linear.own
-        if self.moved(ask):
+        if ask.quantity == "response" and not self.likelihood.plain_mean:
             return self.likelihood.working_mean(
                 np.asarray(linear.size), eta, *self.own_at(theta, linear)
             )

@@ -25,6 +25,18 @@ def mean_and_sd(conditional: Conditional, weights: Floats) -> tuple[Floats, Floa
     return mean, np.sqrt(np.maximum(mix(weights, variances), 0))
 
 
+@np.errstate(all="ignore")
+def tail_bounds(conditional: Conditional, weights: Floats) -> Floats:
+    """(M,), for values on a log scale: 1 or 2 where the far tail decides the mean or the SD, as
+    their excess over a lognormal's shows; else infinite."""
+    logs, variances = conditional.cumulants()[:2]
+    centre, (mean, sd) = mix(weights, logs), mean_and_sd(conditional, weights)
+    spread = mix(weights, variances + (logs - centre) ** 2)
+    first = np.log(mean) - centre - spread / 2
+    second = np.log(mean**2 + sd**2) - 2 * (centre + spread)
+    return np.where(first < 0.1, np.where(second < 0.4, np.inf, 2), 1)
+
+
 def _expansion(
     conditional: Conditional, weights: Floats, z: Floats, mixed: bool = True
 ) -> tuple[Floats, Floats, Floats, Floats]:

@@ -64,6 +64,12 @@ def existing(bounds: Floats) -> Floats:
     return np.asarray((bounds >= 1 + MARGIN).astype(float) + (bounds >= 2 + MARGIN))
 
 
+def bounds_of(answer: Answer, weights: Floats) -> Floats:
+    """The orders below which its moments exist."""
+    seen = mixture.tail_bounds(answer.conditional, weights) if answer.wild else np.inf
+    return np.asarray(np.minimum(answer.bounds, seen))
+
+
 def unit_of(width: Floats, stretch: Floats, size: Floats) -> tuple[Floats, Bools]:
     """The unit of errors; and whether the mean and SD are more than the work of a far tail.
 
@@ -99,6 +105,7 @@ class _Reference:
         stretch = (values[outer] - values[inner]) / (scores[outer] - scores[inner])
         width = (values[3] - values[1]) / (scores[3] - scores[1])
         unit, tame = unit_of(width, stretch.max(axis=0), mean)
+        tame &= bounds_of(answer, weights) > (2 if answer.wild else -1)
         per_probability = stretch * np.sqrt(2 * np.pi) * np.exp(scores**2 / 2) / unit
         return cls(x, per_probability, mean, sd, unit, tame)
 
@@ -250,7 +257,8 @@ class Probes:
         worst, theta, weights = [], self.theta(points), np.full(len(points), 1 / len(points))
         for pair in zip(*(m.given(theta)(self.asks) for m in (self.model, other)), strict=True):
             a, b = (mixture.summarise(x.conditional, weights, list(CHECKED), 1e-4) for x in pair)
-            worst.append(float(misses(a, b, existing(pair[0].bounds + np.zeros(a.shape[1]))).max()))
+            bounds = np.minimum(*(bounds_of(answer, weights) for answer in pair))
+            worst.append(float(misses(a, b, existing(bounds + np.zeros(a.shape[1]))).max()))
         return worst
 
     def thinned(self, nodes: Nodes, values: int, tolerance: float) -> tuple[Nodes, float]:

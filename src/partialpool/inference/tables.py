@@ -8,7 +8,7 @@ import polars as pl
 
 from partialpool.inference import mixture
 from partialpool.inference.posterior import QUANTILE_SHARE, Posterior
-from partialpool.inference.probes import existing, moment_bounds
+from partialpool.inference.probes import bounds_of, existing, moment_bounds
 from partialpool.integrate.target import Nodes
 from partialpool.model.base import Answer, Ask, Family, Term
 from partialpool.numerics.arrays import Floats, Index, Ints
@@ -88,7 +88,7 @@ def summarise_asks(
             summary = _pinned_summary(posterior, ask, probabilities)
         else:
             summary = mixture.summarise(answer.conditional, weights, probabilities, tolerance)
-        bounds = answer.bounds + np.zeros(len(ask.linear))
+        bounds = bounds_of(answer, weights) + np.zeros(len(ask.linear))
         if len(posterior.integral.nodes) > 1:
             heaviest = nodes.points[weights.argmax()]
             bounds = np.minimum(bounds, moment_bounds(model, posterior.theta, heaviest, [ask])[0])
@@ -145,7 +145,7 @@ def term_means(posterior: Posterior, terms: Sequence[Term]) -> list[Floats]:
 
     def finish(ask: Ask, answer: Answer) -> Floats:
         means = mixture.mix(nodes.weights, answer.conditional.moments()[0])
-        return np.where(existing(np.asarray(answer.bounds)) > 0, means, np.inf)[None]
+        return np.where(existing(bounds_of(answer, nodes.weights)) > 0, means, np.inf)[None]
 
     return [
         m[0][place]

@@ -37,9 +37,8 @@ class Answer:
     conditional: Conditional
     shrinkage: Floats | None = None  # (K, M)
     bounds: Floats | float = math.inf  # (M,): moments exist only below these orders
-    moved: bool = (
-        False  # whether hyperparameters shift it directly, so that it may be sharp at each
-    )
+    moved: bool = False  # whether own parameters shift it, so that it may be sharp at each node
+    wild: bool = False  # whether a tail that `bounds` can't foresee may decide its moments
 
 
 Given: TypeAlias = Callable[[Sequence[Ask]], list[Answer]]

@@ -7,6 +7,7 @@ from itertools import compress
 
 import numpy as np
 
+from partialpool.model.effects import effect_rank
 from partialpool.data.design import INTERCEPT
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.likelihoods.base import Likelihood
@@ -136,17 +137,15 @@ class Glmm:
 
     def decay(self, grown: tuple[Scale, ...]) -> float:
         """A group costs one power if its rows bound its effect on both sides; for the noise, a row does."""
-        outcomes = self.data.outcomes
-        bounded = [
-            float((outcomes.sides_by(self.data.linear.codes[f]) == 0).sum())
-            for f, scales in enumerate(self.scales)
-            if any(scale in grown for scale in scales)
-        ]
-        for own, block in zip(self.likelihood.own, self.own.blocks, strict=False):
-            if block in grown and not own.levels_off:
-                bounded.append(float(self.data.count @ (outcomes.sides == 0)))
-        flat = sum(p.kind == "flat" for p in self.coefficients.priors)
-        return max(bounded) - flat if bounded else 0.0
+        outcomes, flat = self.data.outcomes, [p.flat for p in self.coefficients.parameters]
+        own = [spec for spec, block in zip(self.likelihood.own, self.own.blocks, strict=False) if block in grown]
+        if any(not spec.levels_off for spec in own):
+            return float(self.data.count @ (outcomes.sides == 0)) - sum(flat)
+        columns = [(t.factor, t.column) for t in self.terms if self.scales[t.factor][t.column] in grown]
+        if self.data.two_sided or not columns:
+            return effect_rank(self.data, columns, self.data.linear.x[flat])
+        bounded = ((outcomes.sides_by(self.data.linear.codes[f]) == 0).sum() for f, _ in columns)
+        return float(max(bounded) - sum(flat))
 
     def _shared(self, f: int) -> Bools:
         factor = self.data.factors[f]

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
+from partialpool.numerics.links import LOG
 from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear
 from partialpool.engines.glmm_engine import GlmmEngine, Maker
@@ -172,7 +173,8 @@ class Latent(GlmmEngine, Approximate):
             for f in self.system.active:
                 unseen |= (ask.linear.codes[f] < 0) & ask.linear.z[f].any(axis=0)
             conditional, bounds = Skewed(knots, self.link(ask)), self.unseen_bounds(ask, unseen)
-            answers.append(Answer(conditional, shrinkage, bounds, self.moved(ask)))
+            wild = conditional.link == LOG and not self.data.merging
+            answers.append(Answer(conditional, shrinkage, bounds, bool(self.likelihood.own), wild))
         return answers
 
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:

@@ -21,6 +21,7 @@ from partialpool.numerics.work import CHUNK, chunks
 from partialpool.solvers.layout import Gaussian, WeightedSolver
 
 _SWEEPS = 60
+_STRIDE = 2.0  # the most that a sweep moves any eta, in widths of its density
 # Moves, in SDs, that are not worth another sweep. The evidence is stationary in the sites.
 FOR_EVIDENCE, FOR_ANSWERS = 0.03, 0.003
 # Gauss-Hermite rules, by the largest SD of eta that each serves; beyond them, equal steps.
@@ -215,6 +216,9 @@ class Propagation:
         drift = np.einsum("kr,kr->k", np.abs(change), now.variances) / self.solver.unknowns
         missed = np.abs(np.einsum("kr,kr->k", score, moves)) + (spread * spread).sum(axis=1)
         far = np.maximum(np.abs(moves) / sds, spread).max(axis=1)
+        if self.rows.own.blocks:  # such a density may level off, and a whole step would overshoot
+            share = _STRIDE / self.rows.reaches(now.own, np.abs(moves)).max(axis=1).clip(_STRIDE)
+            change, score = share[:, None] * change, share[:, None] * score
         return change, score + change * now.etas, np.max([far, drift, np.sqrt(missed) / 2], axis=0)
 
     def settle(
@@ -235,6 +239,7 @@ class Propagation:
             change, move, far = self._update(now)
             going = far > still
             if not going.any() or sweep == _SWEEPS:
+                now.log_evidence[far > 1] = np.nan  # so lost that it counts as impossible
                 done.append((active, now))
                 break
             damping = np.maximum(damping * np.where(far > 0.85 * last, 0.6, 1)[:, None], 0.1)
