@@ -36,6 +36,7 @@ def over_asks(
     nodes: Nodes,
     askers: Sequence[Asker],
     finish: Callable[[Ask, Answer], Floats],
+    only_moments: bool = False,
 ) -> list[Floats]:
     """`finish` on every value, as (rows, M) for each asker."""
     model = posterior.model
@@ -43,7 +44,11 @@ def over_asks(
 
     def answers(asks: Sequence[Ask]) -> list[Answer]:
         found = given(asks)
-        for i in (i for i, answer in enumerate(found) if answer.moved and len(nodes) > 1):
+        for i in (
+            i
+            for i, answer in enumerate(found)
+            if answer.moved and len(nodes) > 1 and not only_moments
+        ):
             from partialpool.inference.sharp import smoothed  # compiled, so only when needed
 
             found[i] = smoothed(model, posterior.integral, nodes, asks[i], found[i])
@@ -149,7 +154,7 @@ def term_means(posterior: Posterior, terms: Sequence[Term]) -> list[Floats]:
 
     return [
         m[0][place]
-        for m, place in zip(over_asks(posterior, nodes, askers, finish), places, strict=True)
+        for m, place in zip(over_asks(posterior, nodes, askers, finish, True), places, strict=True)
     ]
 
 

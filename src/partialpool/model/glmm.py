@@ -7,12 +7,12 @@ from itertools import compress
 
 import numpy as np
 
-from partialpool.model.effects import effect_rank
 from partialpool.data.design import INTERCEPT
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.likelihoods.base import Likelihood
 from partialpool.model.base import Tail, Term, terms_of
 from partialpool.model.count_data import counts_of, separation_tails, totals
+from partialpool.model.effects import effect_rank
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats, Index, sum_by
 from partialpool.numerics.links import LOG, LOGIT
@@ -138,10 +138,16 @@ class Glmm:
     def decay(self, grown: tuple[Scale, ...]) -> float:
         """A group costs one power if its rows bound its effect on both sides; for the noise, a row does."""
         outcomes, flat = self.data.outcomes, [p.flat for p in self.coefficients.parameters]
-        own = [spec for spec, block in zip(self.likelihood.own, self.own.blocks, strict=False) if block in grown]
+        own = [
+            spec
+            for spec, block in zip(self.likelihood.own, self.own.blocks, strict=False)
+            if block in grown
+        ]
         if any(not spec.levels_off for spec in own):
             return float(self.data.count @ (outcomes.sides == 0)) - sum(flat)
-        columns = [(t.factor, t.column) for t in self.terms if self.scales[t.factor][t.column] in grown]
+        columns = [
+            (t.factor, t.column) for t in self.terms if self.scales[t.factor][t.column] in grown
+        ]
         if self.data.two_sided or not columns:
             return effect_rank(self.data, columns, self.data.linear.x[flat])
         bounded = ((outcomes.sides_by(self.data.linear.codes[f]) == 0).sum() for f, _ in columns)

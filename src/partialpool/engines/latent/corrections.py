@@ -22,6 +22,7 @@ from partialpool.engines.latent.shapes import (
     tilted,
 )
 from partialpool.engines.latent.sites import Approximation
+from partialpool.engines.latent.skewed import SCORES
 from partialpool.numerics.arrays import Bools, Floats, Ints, sum_by
 from partialpool.numerics.compiled import kernel
 from partialpool.solvers.layout import Sums, WeightedSolver
@@ -162,8 +163,11 @@ def skewed_sums(witnesses: Witnesses, at: Approximation, first: Floats, others: 
     return sums[chosen]
 
 
-def pair_series(witnesses: Witnesses, at: Approximation, coefficients: Floats) -> Floats:
-    """(M, 3): what pairs of rows add to the series of these sums of coefficients, at one node.
+def pair_shifts(
+    witnesses: Witnesses, at: Approximation, coefficients: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """What pairs of rows add to the knots (M, SCORES) of these sums of coefficients, at one node;
+    how far they could move a 97.5% point, in SDs; and the share of that which the knots get.
 
     A shape takes the rows as independent given the sum. They are not if they share another skewed
     coefficient, and this is the first term that is so left out.
@@ -181,9 +185,9 @@ def pair_series(witnesses: Witnesses, at: Approximation, coefficients: Floats) -
     along = form(3, 0)
     tails = form(2, 1) - along
     variance = form(1, 2) - 2 * tails - along
-    return np.column_stack([tails + variance / 2, 0 * tails, 3 * tails])
-
-
-def pair_shift(series: Floats) -> float:
-    """The most that such a series moves a 97.5% point, in SDs."""
-    return float(np.max(np.abs(series) @ [1, 0, 1 / 12], initial=0))
+    # The series holds only beside a mild skew.
+    share, z = np.clip(2 - np.abs(rho**3 @ skews) / 0.35, 0, 1), SCORES.clip(-3, 3)
+    shifts = np.outer(tails + variance / 2, SCORES / 2) + np.outer(tails, z * (z * z - 3) / 8)
+    sizes = np.abs(variance) / 2 + 1.25 * np.abs(tails)
+    share *= sizes < 0.15
+    return shifts * share[:, None], sizes, share

@@ -10,11 +10,10 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from partialpool.numerics.links import LOG
 from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear
 from partialpool.engines.glmm_engine import GlmmEngine, Maker
-from partialpool.engines.latent.corrections import pair_series, pair_shift
+from partialpool.engines.latent.corrections import pair_shifts
 from partialpool.engines.latent.nodes import Node, Nodes
 from partialpool.engines.latent.shapes import tilts_of
 from partialpool.engines.latent.skewed import SCORES, Skewed, mapped, standard_knots
@@ -25,6 +24,7 @@ from partialpool.model.effects import scale_tails, sum_effects
 from partialpool.model.glmm import Glmm
 from partialpool.numerics import costs, lanes
 from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.links import LOG
 from partialpool.solvers.base import as_lanes, conditional_effect
 from partialpool.solvers.layout import Sums, crossed_effects
 from partialpool.terms.space import Parameter, Space
@@ -86,12 +86,6 @@ class Latent(GlmmEngine, Approximate):
             variances += alone * np.einsum("mp,kpq,mq->km", sums.x, at.shared, sums.x)
         sds, knots = np.sqrt(variances), SCORES
         if self.corrected:
-            pairs: Floats | float = 0.0
-            if ask.quantity == "printed" and self.nodes.paired:
-                each = (at.take(slice(k, k + 1)) for k in range(len(sds)))
-                pairs = np.array(
-                    [pair_series(self.nodes.witnesses, own, sums.x) for own in each]
-                ).clip(-0.2, 0.2)
             tilts = tilts_of(
                 self.system.propagation.rows,
                 self.solver,
@@ -100,9 +94,10 @@ class Latent(GlmmEngine, Approximate):
                 sums,
                 sds,
                 shared,
-                pairs,
             )
             knots = standard_knots(tilts).reshape(*sds.shape, -1)
+            for k in range(len(sds) if ask.quantity == "printed" and self.nodes.paired else 0):
+                knots[k] += pair_shifts(self.nodes.witnesses, at.take(slice(k, k + 1)), sums.x)[0]
         means = self.system.total(at.means + at.moves, sums)
         return means[..., None] + sds[..., None] * knots, sds
 
@@ -243,10 +238,14 @@ class Latent(GlmmEngine, Approximate):
         # A very skewed coefficient's rows are integrated, and the pairs say what that leaves.
         shares = 0.04 * moved, 0.06 * max(groups, default=0), np.clip(0.025, 0.02 * own, 0.14 * own)
         at = self.uncorrected()._node(theta[len(theta) // 2][None])
-        pairs = pair_shift(
-            pair_series(self.nodes.witnesses, at, self.model.coefficients.basis.transform)
+        _, sizes, applied = pair_shifts(
+            self.nodes.witnesses, at, self.model.coefficients.basis.transform
         )
-        return math.hypot(*shares, (1.2 if self.nodes.paired else 2.5) * pairs, _UNSETTLED)
+        trusted = applied * (
+            self.nodes.paired and moved < 0.1
+        )  # beside the groups' own corrections
+        pairs = np.max(sizes * (2.5 - 1.7 * trusted), initial=0)
+        return math.hypot(*shares, pairs, _UNSETTLED)
 
     def close(self) -> None:
         self.nodes.close()

@@ -12,8 +12,7 @@ from scipy import sparse
 from partialpool.engines.latent.corrections import (
     Level,
     correct,
-    pair_series,
-    pair_shift,
+    pair_shifts,
     skewed_sums,
 )
 from partialpool.engines.latent.shapes import Witnesses
@@ -75,10 +74,8 @@ class Nodes:
     def paired(self) -> bool:
         """Whether pairs of rows are worth adding to the coefficients' shapes."""
         transform = self.system.model.coefficients.basis.transform
-        return (
-            not self.system.plugged
-            and pair_shift(pair_series(self.witnesses, self._first, transform)) > 0.006
-        )
+        sizes = pair_shifts(self.witnesses, self._first, transform)[1]
+        return not self.system.plugged and bool((sizes > 0.006).any())
 
     @cached_property
     def _levels(self) -> list[tuple[Level, Ints, dict[int, Floats], Floats]]:

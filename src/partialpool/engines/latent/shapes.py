@@ -227,9 +227,7 @@ def tilts_of(
     sums: Sums,
     sds: Floats,
     shared: Floats,
-    more: Floats | float,
 ) -> Tilts:
-    """`more` is added to the series."""
     regressions = shared @ np.linalg.inv(at.shared)
     # Most sums owe next to nothing to the rows outside their groups.
     explained = np.einsum("kmp,kmp->km", regressions, shared) / sds**2
@@ -261,7 +259,7 @@ def tilts_of(
             close,
         )
     series, (owners, rows_close) = (
-        (series + more).reshape(-1, 3),
+        series.reshape(-1, 3),
         close[:2, :count].astype(np.int64),
     )
     needed = np.abs(series).sum(axis=1) > 0.25
