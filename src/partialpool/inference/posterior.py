@@ -172,9 +172,13 @@ def _approximately(model: Approximate) -> Posterior:
         if model.likelihood.own:  # the corrections follow the groups' SD over the noise
             step[0] *= -1
             points = np.vstack([modes[0].point - step, points, modes[0].point + step])
+    sharp = np.ptp(points, axis=0).max(initial=0) < 0.1  # then the shapes are the same at all
     with np.errstate(all="ignore"):
         change = model.log_likelihood(theta(points)) - plain.log_likelihood(theta(points))
-        moved, shaped = 2 * _spread(change), probes.differences(model, points)
+        moved, shaped = (
+            2 * _spread(change),
+            probes.differences(model, points[len(points) // 2][None] if sharp else points),
+        )
         own = float(np.nan_to_num(model.error(theta(points), moved, shaped), nan=np.inf))
     own = math.hypot(own, noise)
     slower = model.alternative() if own > 0.9 * limit else None
@@ -200,3 +204,11 @@ def _approximately(model: Approximate) -> Posterior:
         if exact and exact.accuracy.error < error
         else _posterior(model, integral, nodes, error)
     )
+
+
+def at_mode(model: Model) -> Posterior:
+    """Without an error: for means, where the hyperparameters are as good as known."""
+    plain = model.uncorrected() if isinstance(model, Approximate) else model
+    modes = _modes(target_of(plain, Probes(plain, model.space.values, [], [], [])))
+    integral = at_point("mode", Point(modes[0].point if modes else np.zeros(0)), math.nan)
+    return _posterior(plain, integral, integral.nodes, math.inf)

@@ -10,11 +10,12 @@ from partialpool.data.labels import label_notes
 from partialpool.engines.choose import build
 from partialpool.errors import counted
 from partialpool.inference.plugin import plugin_notes
-from partialpool.inference.posterior import MAX_RHAT, Posterior, integrate_model
+from partialpool.inference.posterior import MAX_RHAT, Posterior, at_mode, integrate_model
 from partialpool.inference.route import posterior_of
 from partialpool.inference.tables import group_table, population_table, term_means, term_summaries
 from partialpool.model.base import Family
 from partialpool.model.count_data import success_notes
+from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats
 from partialpool.request import Request
 from partialpool.spec.options import POOLINGS, choice, probabilities
@@ -49,6 +50,8 @@ class Result:
     def _pooled(self) -> list[Floats]:
         """Only means are needed, and their errors are a fraction of the quantiles'."""
         model = self.model.complete()
+        if model.iterative and model.data.rows > costs.MANY_ROWS:
+            return term_means(at_mode(model), model.terms)
         request, slack = model.request, 16 if model.iterative and len(model.space.axes) > 2 else 4
         model.request = replace(
             request,

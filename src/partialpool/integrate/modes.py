@@ -72,7 +72,12 @@ def climb(
         saddle = curvatures < -least
         moves[saddle] += np.copysign(0.5, gradients[saddle]) / np.sqrt(size[saddle])
         step = basis @ moves
-        if gradients @ moves < 2 * gain and not saddle.any() and (np.abs(np.log(size)) < 4).all():
+        # A rough search also trusts a step over which a sharp density can hardly leave its parabola.
+        short = gain > 0.1 and (step * step < 0.1 * np.linalg.norm(root, axis=1)).all()
+        near = gradients @ moves < 2 * gain or (
+            short and np.abs(step).max() < 0.03 and cautious.all()
+        )
+        if near and not saddle.any() and (np.abs(np.log(size)) < 4).all():
             return Mode(at + step, value, root)
         step /= max(1, np.abs(step[cautious]).max(initial=0) / 2)
         after = _derivatives(f, at + step, spacing * root)

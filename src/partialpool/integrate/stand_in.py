@@ -124,6 +124,20 @@ class _Design:
                     (regression, regression.rougher(adapted=True)),
                     key=lambda fit: float(np.square(fit.residuals(values)) @ weights),
                 )
+            if self.target.regular and len(points) > 1.5 * (
+                few := (self.d + 1) * (self.d + 4) // 2 - 1
+            ):
+                # Nearly normal, it may need no more than the squares, their products and the cubes.
+                plain = Regression(
+                    self.target.smooth(points),
+                    weights / weights.sum(),
+                    few,
+                    guides=self.target.guides,
+                )
+                regression = min(
+                    (regression, plain),
+                    key=lambda fit: float(np.square(fit.residuals(values)).sum()),
+                )
             coefficients = np.array([regression.coefficients(values), regression.ceiling(values)])
             found = _StandIn(
                 self.target.cheap_part, self.target.smooth, regression.basis, coefficients

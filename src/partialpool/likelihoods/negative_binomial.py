@@ -32,7 +32,9 @@ class NegativeBinomial(Events):
         odds = (size / shape) * np.exp(eta := np.minimum(eta, 300))
         if largest > 1e5:  # the form below would cancel
             return ways - y * log1p(1 / (odds + 1e-300)) - shape * log1p(odds)
-        return ways + y * np.log((size + 1e-300) / shape) + y * eta - (y + shape) * log1p(odds)
+        quick = largest > 0 and shape.max() < 1e5  # else the small digits of this log count
+        logs = np.log(1 + odds) if quick else log1p(odds)
+        return np.asarray(ways + y * np.log((size + 1e-300) / shape) + y * eta - (y + shape) * logs)
 
     def derivatives(
         self, y: Floats, size: Floats, eta: Floats, *own: Floats

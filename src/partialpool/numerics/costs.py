@@ -34,3 +34,4 @@ MOST_EXACT_COEFFICIENTS = 5  # with which the exact rule may be tried first
 MOST_HYPERPARAMETERS = 25  # with which it may be tried at all
 FEW_GROUPS = 12  # in some factor, below which a polynomial needs many points for the tail
 MANY_GROUPS = 200  # in every factor, from which the hyperparameters may be nearly normal
+MANY_ROWS = 20_000  # from which, without groups, they are as good as known

@@ -237,7 +237,7 @@ class Latent(GlmmEngine, Approximate):
         groups, own = shaped[: len(self.terms)], max(shaped[len(self.terms) :], default=0)
         # A very skewed coefficient's rows are integrated, and the pairs say what that leaves.
         shares = 0.04 * moved, 0.06 * max(groups, default=0), np.clip(0.025, 0.02 * own, 0.14 * own)
-        at = self.uncorrected()._node(theta[len(theta) // 2][None])
+        at = self._node(theta[len(theta) // 2][None])
         _, sizes, applied = pair_shifts(
             self.nodes.witnesses, at, self.model.coefficients.basis.transform
         )

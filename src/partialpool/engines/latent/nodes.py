@@ -250,8 +250,14 @@ class Nodes:
         return np.asarray(np.concatenate(found).reshape(len(theta), -1) - constants)
 
     def plain(self, theta: Floats) -> Node:
-        at = self._settled(theta)
-        return Node(**vars(at), moves=0 * at.means)
+        """Where the sites are known, it lacks the rows' departures, which only corrections need."""
+        keys, store = [row.tobytes() for row in theta], self.store
+        if all(key in store.sites for key in keys) and not all(key in store.whole for key in keys):
+            starts = store.starts(self.system.places(theta))
+            at = self.propagation.solved(*self.system.rows_at(theta), *starts)
+        else:
+            at = self._settled(theta)
+        return Node(**vars(at), moves=np.zeros(at.means.shape))
 
     def corrected(self, theta: Floats) -> Node:
         if (node := self.kept.get(theta.tobytes())) is None:

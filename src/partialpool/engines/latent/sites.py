@@ -17,7 +17,7 @@ from numpy.polynomial.hermite_e import hermegauss, hermevander
 from partialpool.engines.latent.rows import Rows
 from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.numerics.compiled import kernel
-from partialpool.numerics.work import CHUNK, chunks
+from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.solvers.layout import Gaussian, WeightedSolver
 
 _SWEEPS = 60
@@ -42,10 +42,19 @@ def _rule(kind: int, light: bool) -> tuple[Floats, Floats]:
     return nodes, weights / weights.sum()
 
 
+@kernel
+def _kinds(limits: Floats, sds: Floats) -> Ints:
+    kinds = np.zeros(len(sds), np.int64)
+    for limit in limits:
+        for i in range(len(sds)):
+            kinds[i] += sds[i] > limit
+    return kinds
+
+
 def rules(sds: Floats, light: bool = False) -> Iterator[tuple[Ints, Floats, Floats]]:
     """The places among `sds` that share a rule for a standard normal, its nodes and its weights."""
     limits = [*(_LIGHT_ORDERS if light else _ORDERS), *2 ** np.arange(1, 5.5, 0.5)]
-    kinds = np.searchsorted(limits, sds)
+    kinds = _kinds(np.array(limits), sds)
     for kind in np.flatnonzero(np.bincount(kinds)):
         yield np.flatnonzero(kinds == kind), *_rule(int(kind), light)
 
@@ -84,12 +93,48 @@ def _over_sites(
 
 
 @kernel
-def _normalise(sums: Floats, rows: Ints, hermites: Floats) -> None:
+def _normalise(
+    sums: Floats, logs: Floats, rows: Ints, hermites: Floats, log_scales: Floats
+) -> None:
     for k in range(len(hermites)):
         for i in range(len(rows)):
             scale = 1 / sums[0, k * len(rows) + i]
+            log_scales[k, rows[i]] += logs[k * len(rows) + i]
             for n in range(4):
                 hermites[k, n, rows[i]] = sums[n + 1, k * len(rows) + i] * scale
+
+
+@kernel
+def _changes(hermites: Floats, variances: Floats, precision: Floats) -> tuple[Floats, Floats]:
+    """To each site's precision, and to its score at eta, that match the row's mean and variance."""
+    change, score = np.zeros(variances.shape), np.zeros(variances.shape)
+    for k, r in np.ndindex(variances.shape):
+        if variances[k, r] > 1e-100:
+            first, sd = hermites[k, 0, r], math.sqrt(variances[k, r])
+            ratio = min(max(1 + hermites[k, 1, r] - first * first, 0.1), 10.0)
+            # A negative precision would break the solver, so there only the mean is matched.
+            change[k, r] = max((1 / ratio - 1) / variances[k, r], -precision[k, r])
+            score[k, r] = first * (1 / sd + change[k, r] * sd)
+    return change, score
+
+
+@kernel
+def _distances(
+    change: Floats, score: Floats, moves: Floats, variances: Floats, unknowns: int
+) -> Floats:
+    """(K,), in SDs: the most that any row would move or narrow, or all of them together."""
+    far = np.empty(len(change))
+    for k in range(len(change)):
+        square = widest = drift = along = squares = 0.0
+        for r in range(change.shape[1]):
+            spread = abs(change[k, r]) * variances[k, r]
+            square = max(square, moves[k, r] ** 2 / (variances[k, r] + 1e-300))
+            widest, drift = max(widest, spread), drift + spread
+            along, squares = along + score[k, r] * moves[k, r], squares + spread * spread
+        together = math.sqrt(abs(along) + squares) / 2
+        far[k] = max(math.sqrt(square), widest, drift / max(unknowns, 1))
+        far[k] = together if not together <= far[k] else far[k]
+    return far
 
 
 @dataclass(frozen=True)
@@ -167,30 +212,10 @@ class Propagation:
         score, precision = self.rows.derivatives(etas, every, given)
         return precision, score + precision * etas
 
-    def at(
-        self, z: Floats, own: Floats, precision: Floats, shift: Floats, present: Floats | None
-    ) -> Approximation:
+    def solved(self, z: Floats, own: Floats, precision: Floats, shift: Floats) -> Approximation:
+        """With the rows' departures and the evidence still to be filled in."""
         gaussian = self.solver.solve(z, precision, self.prior.precision, self.plugged)
         means, etas = self.solver.mean(gaussian, shift, self.prior.shift)
-        sds = np.sqrt(gaussian.variances)
-        log_scales, hermites = np.empty(etas.shape), np.empty((len(etas), 4, etas.shape[1]))
-        linear, square = (shift - precision * etas) * sds, precision * gaussian.variances / 2
-        reaches = self.rows.reaches(own, sds if present is None else sds * present)
-        for places, nodes, weights in rules(np.nan_to_num(reaches.max(axis=0))):
-            sums = _hermite_sums(tuple(nodes), tuple(weights))
-            for part in chunks(len(places), CHUNK / (len(nodes) * len(etas))):
-                rows = places[part]
-                logs = self.rows.log_density(
-                    _around(etas, sds, rows, nodes), rows, self.rows.at(own, rows)
-                )
-                logs = np.ascontiguousarray(logs if present is None else logs * present[:, rows])
-                _over_sites(logs, nodes, linear, square, rows, log_scales)
-                found = sums @ np.exp(logs, out=logs).reshape(len(nodes), -1)
-                log_scales[:, rows] += np.log(found[0]).reshape(len(etas), -1)
-                _normalise(found, rows, hermites)
-        integrated = 0 if self.plugged else len(self.prior.shift)
-        log_evidence = self._log_prior(means) + log_scales.sum(axis=1)
-        log_evidence += (integrated * math.log(2 * math.pi) - gaussian.log_determinant) / 2
         return Approximation(
             **vars(gaussian),
             own=own,
@@ -198,28 +223,51 @@ class Propagation:
             shift=shift,
             means=means,
             etas=etas,
-            log_scales=log_scales,
-            hermites=hermites,
-            log_evidence=log_evidence,
+            log_scales=np.empty(etas.shape),
+            hermites=np.empty((len(etas), 4, etas.shape[1])),
+            log_evidence=np.empty(len(etas)),
         )
 
+    def at(
+        self, z: Floats, own: Floats, precision: Floats, shift: Floats, present: Floats | None
+    ) -> Approximation:
+        found = self.solved(z, own, precision, shift)
+        etas, sds, log_scales = found.etas, np.sqrt(found.variances), found.log_scales
+        linear, square = (shift - precision * etas) * sds, precision * found.variances / 2
+        reaches = self.rows.reaches(own, sds if present is None else sds * present)
+
+        def integrate(task: tuple[Ints, Floats, Floats]) -> None:
+            rows, nodes, sums = task
+            logs = self.rows.log_density(
+                _around(etas, sds, rows, nodes), rows, self.rows.at(own, rows)
+            )
+            logs = np.ascontiguousarray(logs if present is None else logs * present[:, rows])
+            _over_sites(logs, nodes, linear, square, rows, log_scales)
+            totals = sums @ np.exp(logs, out=logs).reshape(len(nodes), -1)
+            _normalise(totals, np.log(totals[0]), rows, found.hermites, log_scales)
+
+        tasks = [
+            (places[part], nodes, _hermite_sums(tuple(nodes), tuple(weights)))
+            for places, nodes, weights in rules(reaches.max(axis=0))
+            for part in chunks(len(places), CHUNK / (len(nodes) * len(etas)))
+        ]
+        each(integrate, tasks, threads=len(tasks) > 40)
+        integrated = 0 if self.plugged else len(self.prior.shift)
+        found.log_evidence[:] = self._log_prior(found.means) + log_scales.sum(axis=1)
+        found.log_evidence[:] += (integrated * math.log(2 * math.pi) - found.log_determinant) / 2
+        return found
+
     def _update(self, now: Approximation) -> tuple[Floats, Floats, Floats]:
-        """The changes to the sites' precisions and shifts, and how far they would move, in SDs."""
-        first, second, sds = now.hermites[:, 0], now.hermites[:, 1], np.sqrt(now.variances)
-        ratios, known = np.clip(1 + second - first**2, 0.1, 10), now.variances > 1e-100
-        # A negative precision would break the solver, so there only the mean is matched.
-        change: Floats = np.maximum((1 / ratios - 1) * known / now.variances, -now.precision)
-        score = known * first * (1 / sds + change * sds)
+        """The changes to the sites' precisions and scores, and how far they would move, in SDs."""
+        change, score = _changes(now.hermites, now.variances, now.precision)
         # Many small changes can add up in a shared effect, which takes a solve to see.
         moves = self.solver.mean(now, score, 0 * self.prior.shift)[1]
-        spread = np.abs(change) * now.variances
-        drift = np.einsum("kr,kr->k", np.abs(change), now.variances) / self.solver.unknowns
-        missed = np.abs(np.einsum("kr,kr->k", score, moves)) + (spread * spread).sum(axis=1)
-        far = np.maximum(np.abs(moves) / sds, spread).max(axis=1)
+        far = _distances(change, score, moves, now.variances, self.solver.unknowns)
         if self.rows.own.blocks:  # such a density may level off, and a whole step would overshoot
-            share = _STRIDE / self.rows.reaches(now.own, np.abs(moves)).max(axis=1).clip(_STRIDE)
-            change, score = share[:, None] * change, share[:, None] * score
-        return change, score + change * now.etas, np.max([far, drift, np.sqrt(missed) / 2], axis=0)
+            leaps = self.rows.reaches(now.own, np.abs(moves, out=moves)).max(axis=1, keepdims=True)
+            if (leaps > _STRIDE).any():
+                change, score = (a * (_STRIDE / leaps.clip(_STRIDE)) for a in (change, score))
+        return change, score, far
 
     def settle(
         self,
@@ -236,7 +284,7 @@ class Propagation:
         for sweep in count(1):
             some = None if present is None else present[active]
             now = self.at(z[active], own[active], precision, shift, some)
-            change, move, far = self._update(now)
+            change, score, far = self._update(now)
             going = far > still
             if not going.any() or sweep == _SWEEPS:
                 now.log_evidence[far > 1] = np.nan  # so lost that it counts as impossible
@@ -245,12 +293,12 @@ class Propagation:
             damping = np.maximum(damping * np.where(far > 0.85 * last, 0.6, 1)[:, None], 0.1)
             precision, shift = (
                 (precision + damping * change)[going],
-                (shift + damping * move)[going],
+                (shift + damping * (score + change * now.etas))[going],
             )
             if not going.all():
                 done.append((active[~going], now.take(np.flatnonzero(~going))))
             active, damping, last = active[going], damping[going], far[going]
-            del now, change, move  # a sweep over a million rows holds 200 MB
+            del now, change, score  # a sweep over a million rows holds 200 MB
         order, parts = zip(*done, strict=True)
         whole = Approximation.joined(parts)
         return whole.take(np.argsort(np.concatenate(order))) if len(parts) > 1 else whole
