@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from partialpool.analysis.faults import Check
+from partialpool.data.design import INTERCEPT
 from partialpool.data.labels import rank_integers
 from partialpool.data.reduced import Linear, Observed, Reduced
 from partialpool.errors import InputError, quoted
@@ -78,6 +79,7 @@ def _scores(request: Request, data: Reduced, rows: Observed, values: Floats) -> 
             else likelihood.counts or not data.likelihood.counts
         )
         suited &= likelihood.counts or not 0 < len(values) <= _FEW_VALUES
+        suited &= set(formula.own) <= {p.name for p in likelihood.own}
         if suited and _holds(likelihood, own, size):
             step = np.diff(values).min() if len(values) and not likelihood.counts else 1
             scores[name] = _score(data, rows, likelihood, own) + len(y) * math.log(step)
@@ -95,8 +97,12 @@ def _few_values(y: Floats) -> Floats:
     )
 
 
-def advice(request: Request, data: Reduced, misfit: bool | None) -> list[Check]:
-    """`misfit` says whether a check of the rows failed; None, that they were too costly to run."""
+def advice(request: Request, data: Reduced, misfit: bool | None, thorough: bool) -> list[Check]:
+    """`misfit` says whether a check of the rows failed; None, that they were too costly to run.
+
+    Otherwise families are compared only where the rough fit has the model's own terms: for skewed
+    measurements, or if the look is to be `thorough`.
+    """
     likelihood, response = data.likelihood, request.formula.response
     single = likelihood.bounded and not data.singles and data.merging
     if not isinstance(response, Name) or likelihood.ordered or single:
@@ -105,7 +111,12 @@ def advice(request: Request, data: Reduced, misfit: bool | None) -> list[Check]:
     y, plain = rows.y, not request.formula.size and rows.censored is None
     values = _few_values(y) if plain and len(y) >= 30 else y[:0]
     skewed = y.min() >= 0 and np.mean(y) - np.median(y) > 0.15 * np.abs(y - np.median(y)).mean()
-    if not misfit and (likelihood.counts or not (len(values) or (misfit is None and skewed))):
+    faithful = [c.name for f in data.factors for c in f.effects.columns] in ([], [INTERCEPT])
+    faithful &= not (request.formula.own or request.own_noise or request.effects_df)
+    doubtful = len(values) or (skewed and not likelihood.scale and (faithful or misfit is None))
+    if not (
+        misfit or (doubtful and not likelihood.counts) or (thorough and faithful and len(y) >= 30)
+    ):
         return []
     scores, current = (
         _scores(request, data, rows, values),

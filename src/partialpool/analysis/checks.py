@@ -45,7 +45,7 @@ def run_checks(result: Result, seconds: float) -> tuple[list[Check], CheckDetail
         if data.likelihood.offset_in_size and data.censored is None:
             of_rows.append(zeros(result, data.singles.sample(_ROWS // 4) if data.singles else rows))
     misfit = any(check.failed for check in of_rows) or (False if affordable else None)
-    return [*advice(model.request, data, misfit), *of_groups, *of_rows], detail
+    return [*advice(model.request, data, misfit, math.isinf(seconds)), *of_groups, *of_rows], detail
 
 
 def sentences(checks: list[Check]) -> list[str]:

@@ -25,7 +25,8 @@ FALSE_ALARM = 0.05  # of flagging any group, where all are exchangeable
 class _LeftOut(Model):
     """The hyperparameters given all groups but one, under the very same priors."""
 
-    def __init__(self, full: Family, factor: int, group: int) -> None:
+    def __init__(self, full: Family, factor: int, group: int, centre: Floats) -> None:
+        self.centre = centre
         self.full, self.factor, self.group = full, factor, np.array([group])
         self.request, self.data, self.space, self.terms = full.request, full.data, full.space, []
         self.cost, self.iterative = 2 * full.cost, full.iterative
@@ -37,7 +38,12 @@ class _LeftOut(Model):
         return self.full.given(theta)
 
     def starts(self) -> Floats:
-        return np.vstack([self.full.starts(), self.space.start(0.05)])
+        """An iteration is too costly to search for a second mode with."""
+        return (
+            self.centre
+            if self.iterative
+            else np.vstack([self.full.starts(), self.space.start(0.05)])
+        )
 
     @property
     def reported(self) -> list[Parameter]:
@@ -86,7 +92,8 @@ def _refitted(model: Family, posterior: Posterior, factor: int, group: int) -> t
     """NaN where the other groups alone leave the posterior improper."""
     if any(tail.bound <= 1 for tail in model.tails) or model.needs_group(factor, group):
         return math.nan, math.nan
-    rest = integrate_model(_LeftOut(model, factor, group))
+    centre = posterior.integral.nodes.weights @ posterior.integral.nodes.points
+    rest = integrate_model(_LeftOut(model, factor, group, centre[None]))
     nodes: Nodes = rest.integral.nodes
     count = 16 if model.iterative else 200
     if model.iterative or rest.accuracy.ess:

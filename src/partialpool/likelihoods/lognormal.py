@@ -11,7 +11,7 @@ from partialpool.numerics.arrays import Floats
 
 
 class Lognormal(Positive):
-    suits, centre = "positive and skewed, with noise that is normal in its logs", "median"
+    suits, centre = "positive and skewed, so that it is best modelled in logs", "median"
     own = (Own("sigma", "spread", "sigma is the SD of the noise in the logs."),)
     merges: Merging = "squares"
 

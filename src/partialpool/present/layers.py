@@ -67,10 +67,13 @@ def _own_value_remarks(data: Reduced) -> list[str]:
             inside = [c for c in data.design.fixed if factor.includes(t, c)]
             added = [c.name for c in inside if c.parts != term.parts]
             added += [f"the effect of its {data.factors[outer].name}" for outer in factor.enclosing]
+            name = (
+                data.likelihood.value
+                if term.name == INTERCEPT and data.likelihood.scale
+                else term.name
+            )
             if added:
-                remarks.append(
-                    f"Each {plain(factor.name)}'s {plain(term.name)} includes {_few(added)}."
-                )
+                remarks.append(f"Each {plain(factor.name)}'s {plain(name)} includes {_few(added)}.")
     return remarks
 
 

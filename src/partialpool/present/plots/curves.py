@@ -11,10 +11,12 @@ from partialpool.analysis.crossing import Threshold, crossing
 from partialpool.analysis.curves import Curves
 from partialpool.analysis.response import Mean
 from partialpool.inference.result import Result
+from partialpool.likelihoods.outcomes import LEFT, OBSERVED, RIGHT
 from partialpool.present.plots.style import (
     ACCENT,
     INK,
     POOLED,
+    RAW,
     canvas,
     few_ticks,
     figure_of,
@@ -27,6 +29,7 @@ from partialpool.spec.options import probabilities
 from partialpool.spec.syntax import Name, show
 
 _PANELS, _DRAWS, _POINTS = 16, 1500, 300
+_MARKS = {OBSERVED: ("o", "data"), RIGHT: ("^", "above this"), LEFT: ("v", "at most this")}
 
 
 def curves(
@@ -82,14 +85,18 @@ def curves(
             panel.plot(x, middle, color=POOLED, lw=1.2)
             own = np.flatnonzero(codes == group)
             own = own[spaced(len(own), _POINTS)]
-            panel.plot(
-                observed.variables[Name(family.x)][own],
-                y[own],
-                "o",
-                color=INK,
-                ms=2.2,
-                label="data",
-            )
+            sides = np.zeros(len(own)) if observed.censored is None else observed.censored[own]
+            for side in np.unique(sides):
+                some, (marker, name) = own[sides == side], _MARKS[int(side)]
+                at = observed.variables[Name(family.x)][some]
+                panel.plot(
+                    at,
+                    y[some],
+                    marker,
+                    color=RAW if side else INK,
+                    ms=2.2 + 1.3 * abs(side),
+                    label=name,
+                )
             if times is not None and threshold is not None:
                 link = Mean.of(model, result.posterior.centre)
                 height = link.value(
@@ -125,5 +132,5 @@ def curves(
                 ha="left",
                 fontsize=10.5,
             )
-        legend(axes, ax is None)
+        legend(axes, ax is None, int(np.argmax([len(panel.lines) for panel in axes])))
     return figure_of(axes)
