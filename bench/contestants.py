@@ -172,7 +172,8 @@ def gpboost(formula, data, options):
 def glmm(formula, data, options):
     import glmm
 
-    return lambda: glmm.fit(data, formula, family=options.get("family", "gaussian"))
+    family = options.get("family", "gaussian").replace("nbinom2", "negativebinomial")
+    return lambda: glmm.fit(data, formula, family=family)
 
 
 def _in_r(package, warm_up, call, data):

@@ -188,6 +188,11 @@ ROWS = {
         growth("nested_counts(100)", "nested_counts(1000)", "seconds"),
         growth("nested_counts(100)", "nested_counts(1000)", "bytes"),
     ],
+    "negative binomial, 100,000 x 10": [
+        faster("overdispersed(10**5)", "glmm", 1),
+        faster("overdispersed(10**5)", "glmmtmb", 1),
+        growth("overdispersed(10**4)", "overdispersed(10**5)", "seconds"),
+    ],
     "1,000,000 binomial groups": [
         faster(
             "proportions(10**6, 'binomial')",

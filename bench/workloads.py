@@ -148,6 +148,13 @@ def wide_logistic(rows=10_000, groups=500, covariates=30):
     return formula, data | {"y": rng.binomial(1, 1 / (1 + np.exp(-eta))), "g": g}, BINOMIAL
 
 
+def overdispersed(groups):
+    rng = np.random.default_rng(0)
+    g, x = np.repeat(np.arange(groups), 10), rng.normal(size=10 * groups)
+    means = np.exp(1 + 0.3 * x + rng.normal(0, 0.6, groups)[g]) * rng.gamma(2, 0.5, len(g))
+    return "y ~ x + (1 | g)", {"y": rng.poisson(means), "x": x, "g": g}, {"family": "nbinom2"}
+
+
 def nested_counts(batches):
     rng = np.random.default_rng(0)
     cell = np.repeat(np.arange(20 * batches), 5)
