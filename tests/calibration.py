@@ -185,6 +185,44 @@ def count_slopes(rng):
 
 
 @scenario(
+    "censored-lives",
+    "y | cens(c) ~ (1 | g)",
+    family="weibull",
+    priors={"coef": "normal(0, 0.5)", "sd": "half_normal(0.5)", "shape": "log_normal(0.7, 0.3)"},
+)
+def censored_lives(rng):
+    g, shape = np.repeat(np.arange(8), [3, 1, 2, 4, 5, 6, 8, 10]), rng.lognormal(0.7, 0.3)
+    intercept, sd = rng.normal(0, 0.5), half_normal(rng, 0.5)
+    scale = rng.lognormal(intercept, sd, 8)
+    life, end = scale[g] * rng.weibull(shape, len(g)), np.where(g == 7, np.inf, 1.3)
+    truth = {"Intercept": intercept, "sd(Intercept|g)": sd, "shape": shape}
+    truth["g/0/mean"] = scale[0] * special.gamma(1 + 1 / shape)
+    return {"y": np.minimum(life, end), "c": life > end, "g": g}, truth
+
+
+@scenario(
+    "extra-zeros",
+    "k ~ (1 | g)",
+    family="zero-inflated-negative-binomial",
+    priors={
+        "coef": "normal(1.5, 0.5)",
+        "sd": "half_normal(0.5)",
+        "dispersion": "half_normal(0.5)",
+        "zero_inflation": "beta(2, 5)",
+    },
+)
+def extra_zeros(rng):
+    g, zero = np.repeat(np.arange(8), [3, 1, 2, 4, 5, 6, 8, 10]), rng.beta(2, 5)
+    intercept, sd, dispersion = rng.normal(1.5, 0.5), half_normal(rng, 0.5), half_normal(rng, 0.5)
+    rate = rng.lognormal(intercept, sd, 8)
+    k = rng.poisson(rng.gamma(dispersion**-2, rate[g] * dispersion**2)) * (
+        rng.random(len(g)) > zero
+    )
+    truth = {"Intercept": intercept, "sd(Intercept|g)": sd, "dispersion": dispersion}
+    return {"k": k, "g": g}, truth | {"zero_inflation": zero, "g/0/rate": rate[0] * (1 - zero)}
+
+
+@scenario(
     "student-t",
     "y | se(s) ~ (1 | g)",
     effects="student_t(4)",

@@ -9,6 +9,7 @@ import sys
 import zlib
 
 import numpy as np
+from references import NEWER, formula_of, planted
 from scipy.special import expit
 
 import partialpool as pp
@@ -81,6 +82,10 @@ def wave(rng, groups, each):
     return "y ~ x + I(x^2) + (x | g)", data | {"y": data["y"] + 3 * data["x"] ** 3}, None
 
 
+def drawn(rng, name, fitted=None, groups=20, each=10, **keywords):
+    return formula_of(name), planted(name, groups, each, seed=rng, **keywords), fitted or name
+
+
 def case(make, *arguments, **keywords):
     return lambda rng: make(rng, *arguments, **keywords)
 
@@ -103,6 +108,9 @@ FAULTS = {  # the start of the check's name, and the data
         )
         for family in FAMILIES
     },
+    "family: lognormal rows as normal, 20 x 10": ("family", case(drawn, "lognormal", "normal")),
+    "family: four levels as normal, 20 x 10": ("family", case(drawn, "ordinal", "normal")),
+    "family: 30% extra zeros, 20 x 10": ("family", case(drawn, "zero-inflated-poisson", "poisson")),
     "curvature: 1.5 sigma, 10 x 8": ("curvature", case(slopes, 10, 8, bend=1.5)),
     "curvature: a cube beside a square, 10 x 8": ("curvature", case(wave, 10, 8)),
     "curvature: 3 tau in a covariate, 40 groups": ("curvature", case(covariate, 40, bend=3)),
@@ -114,6 +122,7 @@ SOUND = {
     "covariate, 40 groups": case(covariate, 40),
     **{f"{family}, {j} x 3": case(counts, family, j, 3) for family in FAMILIES for j in (6, 60)},
     **{f"{family}, 1,000 with rare events": case(rare, family, 1000) for family in FAMILIES},
+    **{f"{name}, 20 x 10": case(drawn, name) for name in NEWER},
 }
 
 

@@ -11,6 +11,8 @@ from functools import cache, partial
 
 import numpy as np
 from calibration import LEVEL, TOLERANCE, command_line, workers
+from helpers import by
+from references import NEWER, formula_of, planted, truth_of
 from scipy.special import expit, logit, ndtri
 
 import partialpool as pp
@@ -121,6 +123,24 @@ def coefficient(rng, predictor, family):
     return covers(result.population(LEVEL)[1], slope)
 
 
+def family(rng, name, groups, rows, sd):
+    """Its own parameters have the ordinary values of the references."""
+    data, truth = planted(name, groups, rows, sd, seed=rng), truth_of(name)
+    result = pp.fit(formula_of(name), data, family=name, tolerance=TOLERANCE)
+    population = by(result.population(LEVEL), "parameter")
+    held = {
+        k: row["lower"] <= truth[k] <= row["upper"] for k, row in population.items() if k in truth
+    }
+    level = [held.pop(key) for key in list(held) if key.startswith(("Intercept", "threshold"))]
+    slope, own = held.pop("x"), np.mean(list(held.values()) or level)
+    return (
+        covers(result.groups(LEVEL), data["mean"][::rows].to_numpy()).mean(),
+        np.mean(level),
+        slope,
+        own,
+    )
+
+
 GROUPS, MEAN = ("groups", 0.85, 1), ("mean", 0.85, 1)  # name, low, high
 STUDIES = {  # the simulator, its arguments, their values, and the target for each of its results
     "normal": (
@@ -139,6 +159,12 @@ STUDIES = {  # the simulator, its arguments, their values, and the target for ea
         [(name, family) for name in PREDICTORS for family in ("binomial", "poisson")],
         [("slope", 0.85, 1)],
     ),
+    "families": (
+        family,
+        "family, groups, rows, sd",
+        [(name, *design) for name in NEWER for design in ((5, 6, 0.3), (12, 5, 0.8))],
+        [GROUPS, MEAN, ("slope", 0.85, 1), ("own", 0.85, 1)],
+    ),
     "cells": (cells, "", [()], [(kind, 0.86, 0.94) for kind in ("short", "medium", "long")]),
 }
 
@@ -155,10 +181,10 @@ def main():
         for name in arguments.names:
             _, heading, cases, targets = STUDIES[name]
             print(f"\n{name}: % covered, with its standard error, over {n} data sets a row")
-            print(f"{heading:36}" + "".join(f"{target[0]:>13} " for target in targets))
+            print(f"{heading:46}" + "".join(f"{target[0]:>13} " for target in targets))
             for case in cases:
                 shares = np.array(list(run(partial(replicate, name, case), range(n))), dtype=float)
-                line = f"{', '.join(v if isinstance(v, str) else f'{v:.3g}' for v in case):36}"
+                line = f"{', '.join(v if isinstance(v, str) else f'{v:.3g}' for v in case):46}"
                 for share, (_, low, high) in zip(shares.T, targets, strict=True):
                     value, error = share.mean(), share.std(ddof=1) / np.sqrt(n)
                     miss = not low - 3 * error <= value <= high + 3 * error

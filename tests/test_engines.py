@@ -43,6 +43,8 @@ DATA = DATA.with_columns(
     zoned=MOMENT.dt.replace_time_zone("UTC").dt.convert_time_zone("Asia/Seoul"),
     elapsed=pl.format("{} days 0{}:30:00", "h", "n"),
     german=pl.format("{},5", "x"),
+    mark=pl.when(pl.col("n") > 6).then(pl.lit("Right")).otherwise(pl.lit("none")),
+    grade=pl.col("k").clip(0, 2).replace_strict({0: "poor", 1: "fair", 2: "good"}),
 )
 MODELS = [
     ("y ~ t + (t | cell.id)", {"method": "reml"}),
@@ -53,6 +55,11 @@ MODELS = [
     ("y ~ poly(x, 2) + I(kind == 'hot' & n > 2) + pmax(sin(pi * x / 9), 0) + (1 | g)", {}),
     ("k | trials(n) ~ (1 | g)", {"family": "beta-binomial"}),
     ("kind ~ log1p(x) + (1 | g)", {"family": "binomial", "method": "ml"}),
+    ("I(x + 1) | weights(h / 2) ~ log(n) + (1 | g)", {"family": "lognormal"}),
+    ("I(x + 1) | cens(mark) + weights(h) ~ (1 | g)", {"family": "weibull"}),
+    ("k | exposure(n) ~ (1 | g); dispersion ~ kind", {"family": "negative-binomial"}),
+    ("k | trials(n) + weights(h) ~ kind + (1 | g)", {}),
+    ('ordered(grade, levels = c("poor", "fair", "good")) ~ kind + (1 | g)', {}),
 ]
 cluster = pytest.mark.cluster
 

@@ -29,7 +29,7 @@ def predict(
     new: Annotated[str, Parameter(help="A file of the rows to predict.")],
     /,
     *,
-    target: Literal["mean", "observation"] = "mean",
+    target: Literal["mean", "observation", "probability"] = "mean",
     draws: int | None = None,
     scale: Scale = "model",
     model: Model = Model(),
@@ -42,7 +42,7 @@ def predict(
     ```
 
     Args:
-        target: A row's mean, or a new observation with its noise.
+        target: A row's mean, a new observation with its noise, or each ordinal level's chance.
         draws: Give so many joint draws in place of a summary.
     """
     output.check(data, new)
@@ -53,6 +53,8 @@ def predict(
         wanted = wanted_columns(replace(request.formula, size=None), response=False)
         rows = whole_table(new, wanted, request.reading.for_rows(new))[0]
         rows = pl.DataFrame([column for column in rows if column.name not in table.columns])
+        if target == "probability" and rows.width:
+            rows = rows[table["row"] - 1]
         table = rows.hstack(table)
     output.table(table, fitted.notes)
 

@@ -7,6 +7,7 @@ import polars as pl
 
 from partialpool.data.design import design_notes
 from partialpool.data.labels import label_notes
+from partialpool.data.reduced import Reduced
 from partialpool.engines.choose import build
 from partialpool.errors import counted
 from partialpool.inference.plugin import plugin_notes
@@ -147,4 +148,14 @@ class Result:
             ),
             *self.model.notes(self.posterior.centre),
             *success_notes(data),
+            *_weight_notes(data),
         )
+
+
+def _weight_notes(data: Reduced) -> list[str]:
+    if data.weight < 5 * data.rows:
+        return []
+    return [
+        f"By their weights, these {data.rows:,} rows count as {data.weight:,.0f}. That is right for "
+        "tallies. Survey weights must first be divided by their mean, or every interval is far too narrow."
+    ]

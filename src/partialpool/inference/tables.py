@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import polars as pl
+from scipy.special import ndtri
 
 from partialpool.inference import mixture
 from partialpool.inference.posterior import QUANTILE_SHARE, Posterior
@@ -12,7 +13,7 @@ from partialpool.inference.probes import bounds_of, existing, moment_bounds
 from partialpool.integrate.target import Nodes
 from partialpool.model.base import Answer, Ask, Family, Term
 from partialpool.numerics.arrays import Floats, Index, Ints
-from partialpool.numerics.distributions import Exact, Normal
+from partialpool.numerics.distributions import Exact
 from partialpool.numerics.work import CHUNK, chunks, each
 
 SUMMARY = ("mean", "sd", "lower", "median", "upper")
@@ -197,6 +198,11 @@ def with_places(table: pl.DataFrame, model: Family, terms: Sequence[Term]) -> pl
     return table.with_columns(at=places[np.repeat(np.arange(len(terms)), counts)])
 
 
+def _wald(estimates: Floats, errors: Floats, probabilities: Sequence[float]) -> Floats:
+    ends = [estimates + ndtri(p) * errors if p != 0.5 else estimates for p in probabilities]
+    return np.array([estimates, errors, *ends])
+
+
 def population_summary(posterior: Posterior, probabilities: Sequence[float]) -> Floats:
     """(2 + P, parameters)"""
     model, integral = posterior.model, posterior.integral
@@ -207,13 +213,7 @@ def population_summary(posterior: Posterior, probabilities: Sequence[float]) -> 
         centre = model.report(posterior.theta(integral.nodes.points[:1]))[:, 0]
     summary[:, np.isinf(centre)] = np.inf  # such as alpha at a dispersion of zero
     if posterior.plugin:
-        errors = posterior.plugin.errors
-        wald = mixture.summarise(
-            Normal(summary[:1], errors[None] ** 2), np.ones(1), probabilities, 1
-        )
-        summary[1:] = np.where(
-            np.array([0, 0, *probabilities])[1:, None] == 0.5, summary[0], wald[1:]
-        )
+        summary = _wald(summary[0], posterior.plugin.errors, probabilities)
     elif len(model.space.axes):
         coefficient = np.array([p.group in ("coef", "threshold") for p in model.reported], bool)
         bounds = model.moment_bounds()
@@ -225,9 +225,14 @@ def population_summary(posterior: Posterior, probabilities: Sequence[float]) -> 
     if model.integrated:
         asker = asker_for(model.ask_coefficients())
         nodes = posterior.table_nodes if model.costly_asks or model.node_values else integral.nodes
-        summary = np.hstack(
-            [summarise_asks(posterior, nodes, [asker], probabilities)[0][:-1], summary]
-        )
+        coefficients = summarise_asks(posterior, nodes, [asker], probabilities)[0][:-1]
+        if posterior.plugin and not model.data.merging:
+            # They move with the family's own parameters, and glmmTMB and clmm count that too.
+            around = model.given(posterior.plugin.around)([model.ask_coefficients()])
+            moved = around[0].conditional.moments()[0]
+            errors = np.hypot(coefficients[1], np.linalg.norm(moved[1:] - moved[0], axis=0))
+            coefficients = _wald(coefficients[0], errors, probabilities)
+        summary = np.hstack([coefficients, summary])
     return summary
 
 

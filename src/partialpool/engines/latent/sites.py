@@ -22,6 +22,7 @@ from partialpool.solvers.layout import Gaussian, WeightedSolver
 
 _SWEEPS = 60
 _STRIDE = 2.0  # the most that a sweep moves any eta, in widths of its density
+_SPECK = 1e-3  # an SD in those widths that changes no result
 # Moves, in SDs, that are not worth another sweep. The evidence is stationary in the sites.
 FOR_EVIDENCE, FOR_ANSWERS = 0.03, 0.003
 # Gauss-Hermite rules, by the largest SD of eta that each serves; beyond them, equal steps.
@@ -216,6 +217,8 @@ class Propagation:
         """With the rows' departures and the evidence still to be filled in."""
         gaussian = self.solver.solve(z, precision, self.prior.precision, self.plugged)
         means, etas = self.solver.mean(gaussian, shift, self.prior.shift)
+        if self.plugged:  # an eta without effects is certain, yet its site must follow it
+            gaussian.variances[:] += (_SPECK / self.rows.reaches(own, np.ones(etas.shape))) ** 2
         return Approximation(
             **vars(gaussian),
             own=own,
