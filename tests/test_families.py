@@ -147,6 +147,8 @@ POSITIVE = [1.5, 2, 3, 4, 2.5, 6, 7, 3, 9]
         ("y | weights(w)", None, POSITIVE, 0, "Every row has a weight of zero"),
         ("y | cens(w)", "weibull", POSITIVE, 1, r"Every row is censored.*1 - failed"),
         ("y | cens(w)", "weibull", POSITIVE, ["right", "none", "up"] * 3, "row 3, 'w' is 'up'"),
+        ("y | cens(1 - w)", "weibull", POSITIVE, [1, 2, 2] * 3, r"row 2.*cens\(2 - status\)"),
+        ("Surv(y, w)", "weibull", POSITIVE, 1, r"cens\(1 - failed\)"),
         ("y", "overdispersed-binomial", [0, 1, 1] * 3, 1, "Single trials"),
     ],
 )
@@ -171,3 +173,48 @@ def test_one_note_advises_the_family_and_following_it_clears_the_note(name, trie
     (note,) = pp.fit(formula_of(name), data, family=tried).notes
     assert re.findall("family='(.*?)'", note) == [name]
     assert not noted(fitted(name, data), "family")
+
+
+@pytest.mark.parametrize("name", ["gamma", "negative-binomial", "ordinal", "hurdle-poisson"])
+def test_maximum_likelihood_with_identical_groups(name):
+    data = {"g": np.repeat(np.arange(6), 4), "y": [1, 2, 3, 5] * 6}
+    means = pp.fit("y ~ (1 | g)", data, family=name, method="ml").groups()["mean"]
+    assert means.to_list() == pytest.approx([2.75] * 6, abs=1e-3)
+
+
+def test_without_pooling_groups_of_ones_still_count_towards_the_hurdle():
+    data = {"g": np.repeat(np.arange(20), 4), "y": [0, 1, 2, 3] * 5 + [0, 1, 1, 1] * 15}
+    fit = pp.fit("y ~ (1 | g)", data, family="hurdle-poisson", tolerance=0.3)
+    assert fit.population(pooling="none")["mean"][0] == pytest.approx(21 / 82, abs=0.003)
+
+
+def test_without_pooling_a_group_with_no_failure_is_as_if_absent():
+    data = planted("weibull").with_columns(c=pl.col("g") < 3)
+    found, expected = (
+        fitted("weibull", rows, "cens(c)", priors={"shape": 2, "x": 0.4}).groups(pooling="none")
+        for rows in (data, data.filter(~pl.col("c")))
+    )
+    assert found["median"][:3].is_null().all()
+    assert_same(found[3:], expected)
+
+
+def test_a_hurdle_takes_each_rows_exposure_and_offset_once():
+    data = planted("hurdle-poisson", intercept=0.5).with_columns(a=10, e=1 + pl.col("g") % 3)
+    idle = data.with_columns(y=0 * pl.col("y"), e=0 * pl.col("e"))
+    fit, padded = (
+        pp.fit("y | exposure(e) ~ offset(log(a)) + (1 | g)", rows, family="hurdle-poisson")
+        for rows in (data, pl.concat([data, idle]))
+    )
+    assert_same(padded.groups(), fit.groups(), 0.05)
+    new = {"g": [0, 0], "a": [10, 2], "e": [1, 5]}
+    counts = fit.predict(new, target="observation", draws=20_000).mean().row(0)
+    assert (fit.predict(new)["mean"] * pl.Series([1, 5])).to_list() == pytest.approx(counts, 0.03)
+
+
+def test_what_can_not_be_compared_or_studied():
+    data = planted("weibull").with_columns(a=pl.col("x") > 0, w=3)
+    data = data.with_columns(b=pl.col("a").reverse())
+    with pytest.raises(pp.InputError, match="different data"):
+        pp.compare(*(fitted("weibull", data, f"cens({c})") for c in "ab"))
+    with pytest.raises(pp.InputError, match="Repeat each row"):
+        pp.study(formula_of("normal", "weights(w)"), data.drop("y"), truth_of("normal"))

@@ -237,7 +237,7 @@ def test_integers_of_32_bits_do_not_wrap():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"priors": {"tau": "flat"}}, r"takes priors on 'Intercept', 'sd\(Intercept\|g\)'"),
+        ({"priors": {"tau": "flat"}}, r"model has 'Intercept', 'sd\(Intercept\|g\)'"),
         ({"priors": {"sigma": 1}}, "No parameter is called 'sigma'"),
         ({"priors": {"sd": "normal(0, 1)"}}, "half_normal"),
         ({"priors": {"sd": "halfnormal(1)"}}, "Did you mean 'half_normal'"),

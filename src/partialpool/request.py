@@ -66,6 +66,10 @@ def _likelihood(family: str, link: str | None, formula: Formula) -> Likelihood:
     likelihood = replace(usual, link=links[chosen], sized=formula.size is not None)
     if family in CONJUGATE and formula.censored:
         raise InputError(f"For cens(), use family='{CONJUGATE[family]}'.")
+    if likelihood.ordered and formula.own:
+        raise InputError(
+            "An ordinal model takes no second formula: its thresholds are the same in every row."
+        )
     named = [own.name for own in likelihood.own]
     for name in (name for name in formula.own if name not in named):
         having = [other for other, own in FAMILIES.items() if name in (p.name for p in own.own)]

@@ -24,6 +24,7 @@ from partialpool.terms.rough_fit import RoughModel
 
 FAMILY = "family"
 _ROWS = 3_000
+_SMALL = 20  # a median up to which whole numbers look like counts
 _FEW_VALUES, _SOME_VALUES = 7, 11  # with the first, no family of measurements is in the running
 _PRICE, _LEAD = 3.0, 2.0  # in log likelihood: of a parameter, and over a simpler family
 
@@ -79,6 +80,10 @@ def _scores(request: Request, data: Reduced, rows: Observed, values: Floats) -> 
             else likelihood.counts or not data.likelihood.counts
         )
         suited &= likelihood.counts or not 0 < len(values) <= _FEW_VALUES
+        if likelihood.counts and not data.likelihood.counts:  # lives in whole days are no counts
+            suited &= rows.censored is None and bool(
+                len(values) > 0 or y.min() == 0 or np.median(y) <= _SMALL
+            )
         suited &= set(formula.own) <= {p.name for p in likelihood.own}
         if suited and _holds(likelihood, own, size):
             step = np.diff(values).min() if len(values) and not likelihood.counts else 1
@@ -144,7 +149,7 @@ def advice(request: Request, data: Reduced, misfit: bool | None, thorough: bool)
     if any(own.levels_off for own in FAMILIES[best].own):
         return []
     sentence = (
-        f"{name} is {FAMILIES[best].suits}, which the family {quoted(request.family)} can't "
-        f"describe. Use family='{best}'."
+        f"{name} seems to be {FAMILIES[best].suits}. Use family='{best}', which fits these rows "
+        f"clearly better than {quoted(request.family)}."
     )
     return [Check(FAMILY, math.nan, True, sentence)]

@@ -22,16 +22,9 @@ def _fingerprint(result: Result, factor: str | None) -> Floats:
         if factor in names
         else np.zeros(len(data.y), dtype=np.int64)
     )
-    return np.array([np.bincount(codes, values) for values in (data.count, *data.response_sums)])
-
-
-def _censoring(result: Result) -> float:
-    data = result.model.data
-    return (
-        0.0
-        if data.censored is None
-        else float(data.count @ (data.censored * (1 + 3 * data.censored)))
-    )
+    marks = np.zeros(len(data.y)) if data.censored is None else data.censored
+    censored = data.count * marks, data.count * marks**2, data.response_sums[0] * marks
+    return np.array([np.bincount(codes, v) for v in (data.count, *data.response_sums, *censored)])
 
 
 def _same_data(a: Result, b: Result, factor: str | None) -> bool:
@@ -43,7 +36,6 @@ def _same_data(a: Result, b: Result, factor: str | None) -> bool:
         alike = math.isclose(
             *(r.model.data.outcomes.weighted(r.model.data.size).sum() for r in (a, b))
         )
-    alike = alike and math.isclose(_censoring(a), _censoring(b))
     scale = np.abs(first).max(axis=1, keepdims=True)
     return (
         alike
@@ -71,8 +63,8 @@ def compare(results: Mapping[str, Result], factor: str | None) -> Diagnosis:
         if not _same_data(first, other, factor):
             raise InputError(
                 f"{quoted(first_name)} and {quoted(name)} were fitted to different data, so their scores can't be "
-                "compared. They need the same rows and the same response, untransformed or transformed alike. "
-                "A family of counts can't be compared with one of measurements."
+                "compared. They need the same rows, weights and censoring, and the same response, transformed alike. "
+                "A family of counts or ordered levels can't be compared with one of measurements."
             )
     scores = {
         name: loo_table(result, [f.name for f in result.model.data.factors].index(factor))["elpd"]
@@ -111,7 +103,8 @@ def compare(results: Mapping[str, Result], factor: str | None) -> Diagnosis:
         close = [name for name in scores if name != best and name not in behind_best]
         notes.append(
             f"{quoted(best)} best predicts a new group of {plain(factor)}."
-            + f" But {listing(close)} is within two standard errors of it." * bool(close)
+            + f" But {listing(close)} {'are' if len(close) > 1 else 'is'} within two standard errors of it."
+            * bool(close)
         )
     if None in evidence.values():
         notes.append(

@@ -27,6 +27,10 @@ from partialpool.spec.options import choice, probabilities
 
 def _rows(result: Result, new: Any, target: str) -> tuple[Linear, bool]:
     model, data = result.model, result.model.data
+    if target == "probability" and not data.likelihood.ordered:
+        raise InputError(
+            "target='probability' is for the levels of an ordinal response. Use 'mean' or 'observation'."
+        )
     targets = ["mean", "observation", *["probability"] * data.likelihood.ordered]
     observed = choice("target", target, targets) == "observation"
     rows = new_rows(data, new, model.request, observed)
@@ -41,12 +45,12 @@ def _rows(result: Result, new: Any, target: str) -> tuple[Linear, bool]:
     return rows, observed
 
 
-def _ask_mean(result: Result, rows: Linear, observed: bool = False) -> tuple[Ask, Floats | float]:
-    """And its factor. That is the offset of a count of events; its exposure is the usual one."""
+def _ask_mean(result: Result, new: Any, rows: Linear) -> tuple[Ask, Floats | float]:
+    """And its factor, which is the offset of a count of events."""
     data = result.model.data
     factor = rows.size if data.likelihood.offset_in_size else 1.0
-    if data.design.formula.size and not observed:
-        rows = replace(rows, size=rows.size * data.usual_size)
+    if data.design.formula.size and data.likelihood.size_matters:
+        rows = new_rows(data, new, result.model.request, sized=True)
     return Ask(rows, "response"), factor
 
 
@@ -90,10 +94,8 @@ def _new_counts(result: Result, rows: Linear, wanted: tuple[float, ...]) -> Floa
     )
 
 
-def _summary(result: Result, rows: Linear, observed: bool, wanted: tuple[float, ...]) -> Floats:
-    (ask, factor), likelihood = _ask_mean(result, rows, observed), result.model.likelihood
-    if not observed:
-        return summarise_rows(result, ask, wanted) * factor
+def _new_observations(result: Result, rows: Linear, wanted: tuple[float, ...]) -> Floats:
+    ask, likelihood = Ask(rows, "response"), result.model.likelihood
     if result.model.data.merging == "squares":
         return summarise_rows(result, Ask(rows, "observation"), wanted)
     if likelihood.counts and not likelihood.own:
@@ -115,10 +117,16 @@ def predict(result: Result, new: Any, level: float, target: str, scale: str) -> 
         names = {"row": row + 1, "level": pl.Series(levels).gather(number)}
         chances = summary_columns(level_chances(result, rows, wanted))
         return pl.DataFrame({**names, **chances, "new_group": unseen[row]})
-    if transform:
-        summary = transform.summarise(lambda p: _summary(result, rows, observed, p)[2:], wanted)
-    else:
-        summary = _summary(result, rows, observed, wanted)
+    ask, factor = _ask_mean(result, new, rows)
+
+    def summarise(shares: tuple[float, ...]) -> Floats:
+        if observed:
+            return _new_observations(result, rows, shares)
+        return summarise_rows(result, ask, shares) * factor
+
+    summary = (
+        transform.summarise(lambda p: summarise(p)[2:], wanted) if transform else summarise(wanted)
+    )
     return pl.DataFrame({**summary_columns(summary), "new_group": unseen})
 
 
@@ -135,7 +143,7 @@ def predictive_draws(result: Result, new: Any, count: int, target: str, scale: s
         drawn = likelihood.sample(np.random.default_rng(seed), np.asarray(rows.size), eta, *own)
         values = likelihood.scores(drawn)
     else:
-        ask, factor = _ask_mean(result, rows)
+        ask, factor = _ask_mean(result, new, rows)
         values = all_draws(result, points, [ask])[0] * factor
     if transform := transform_for(result.model, scale, "model"):
         values = transform.value(values)

@@ -20,6 +20,7 @@ from partialpool.spec.options import probabilities
 
 METHODS = ("no pooling", "complete pooling", "empirical Bayes", "full Bayes")
 _MEASURES = ("rmse", "coverage", "width")
+_LIMIT = 0.15  # an error to settle for, which keeps sparse data sets from a sampler's minutes
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,12 @@ class _Plan:
 def _replicate(plan: _Plan, number: int) -> tuple[Floats, float, str]:
     """Mean squared error, coverage and width (methods, 3, cells); whether an SD collapsed; a refusal."""
     request = plan.simulator.request
+    settles = request.tolerance < request.limit  # unless the user set a tolerance
     y, truths = plan.simulator.draw(np.random.default_rng([request.seed, number]))
     data, collapsed, refusal = plan.simulator.reduced(y), np.nan, ""
     found = np.full((len(METHODS), len(_MEASURES), sum(map(len, plan.members))), np.nan)
     try:
-        result = fit_reduced(request, data)
+        result = fit_reduced(replace(request, limit=_LIMIT if settles else request.limit), data)
     except InputError as error:
         return found, collapsed, str(error)
     posteriors = {0: result.unpooled, 1: [result.complete], 3: [result.posterior]}
@@ -93,6 +95,11 @@ def study(
     model = simulator.parts.model
     if not model.terms:
         raise InputError("A study needs groups. Add a term such as (1 | group) to the formula.")
+    if simulator.rows.count.max() > 1 and not (simulator.rows.count % 1).any():
+        raise InputError(
+            "A simulated row is one observation, whatever its weight. Repeat each row of the design "
+            "that many times, and leave out weights()."
+        )
     levels, members = zip(*(_cells(simulator, term, by) for term in model.terms), strict=True)
     if by is not None and all(own == [None] for own in levels):
         raise InputError(f"{quoted(by)} varies within groups, so the groups can't be sorted by it.")

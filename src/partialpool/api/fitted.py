@@ -59,15 +59,20 @@ class Fit:
     def _term(self, term: str | None, factor: str | None) -> Term:
         return find_term(self._result.model, term, factor)
 
+    def _pooled_as(self, pooling: str, table: pl.DataFrame) -> Table:
+        for message in self._result.pooling_notes(pooling):
+            warnings.warn(message, AccuracyWarning, stacklevel=3)
+        return self._table(table)
+
     def population(self, level: float = 0.95, pooling: str = "partial") -> Table:
         """Coefficients and scales: parameter, mean, sd, lower, median, upper."""
         with working("Summarising"):
-            return self._table(self._result.population(level, pooling))
+            return self._pooled_as(pooling, self._result.population(level, pooling))
 
     def groups(self, level: float = 0.95, pooling: str = "partial") -> Table:
         """Each group's own value with its interval. `pooling` may also be "none" or "complete"."""
         with working("Summarising groups"):
-            return self._table(self._result.groups(level, pooling))
+            return self._pooled_as(pooling, self._result.groups(level, pooling))
 
     def draws(self, n: int = 4000, *, groups: bool = True, seed: int | None = None) -> Table:
         """Independent joint draws, with a column for each parameter and each factor/group/term."""

@@ -215,7 +215,9 @@ class Reduced:
     @cached_property
     def usual_size(self) -> float:
         """At which a group's mean is taken."""
-        return float(self.size @ self.row_weights) if self.likelihood.size_matters else 1.0
+        if not self.likelihood.size_matters:
+            return 1.0
+        return float(self.size @ self.count / (self.count[self.size > 0].sum() + 1e-300))
 
     @cached_property
     def log_constant(self) -> float:

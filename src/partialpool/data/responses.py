@@ -13,7 +13,11 @@ from partialpool.likelihoods.outcomes import LEFT, OBSERVED, RIGHT
 from partialpool.spec.functions import Category
 
 MAX_LEVELS = 21
-_MARKS = {RIGHT: ["right", "true", "1"], LEFT: ["left", "-1"], OBSERVED: ["none", "false", "0"]}
+_MARKS = {
+    RIGHT: ["right", "true", "1", "1.0"],
+    LEFT: ["left", "-1", "-1.0"],
+    OBSERVED: ["none", "false", "0", "0.0"],
+}
 
 
 def _distinct(
@@ -54,16 +58,16 @@ def ordered(
     if named := stated.first if stated.complete else declared:
         levels = find_labels(name, pl.Series(list(named)), levels)[0].unique(maintain_order=True)
     if not 2 <= len(levels) <= MAX_LEVELS:
+        found = "more" if len(levels) > 2 else f"only {listing(levels)}"
         raise InputError(
-            f"An ordinal response has 2 to {MAX_LEVELS} levels, but {quoted(name)} has {listing(levels, 5)}."
+            f"An ordinal response has 2 to {MAX_LEVELS} levels, but {quoted(name)} has {found}."
             + " Merge some, or use another family." * (len(levels) > 2)
         )
     numbers = levels.cast(pl.Float64, strict=False)
     if not named and numbers.has_nulls() and set(levels) != {"False", "True"}:
-        example = ", ".join(f'"{plain(level, 30)}"' for level in levels)
         raise InputError(
-            f"{quoted(name)} is text, so its order is not known. List its levels from low to high, as in "
-            f"'ordered({plain(name)}, levels = c({example})) ~ ...'."
+            f"{quoted(name)} is text, so its order is not known. List {listing(levels, MAX_LEVELS)} from low to "
+            f'high, as in: ordered({plain(name)}, levels = c("lowest", ..., "highest")) ~ ...'
         )
     number: nw.Expr = nw.lit(0.0)
     for k in np.flatnonzero(levels.is_in(own.implode()).to_numpy()).tolist():
@@ -73,7 +77,7 @@ def ordered(
 
 def censoring(words: nw.Expr) -> nw.Expr:
     """From marks such as "right". Any other gives a number that the rules refuse."""
-    lower, kind = words.str.to_lowercase().str.replace(r"\.0$", ""), nw.lit(9.0)
+    lower, kind = words.str.to_lowercase(), nw.lit(9.0)
     for number, marks in _MARKS.items():
         kind = nw.when(lower.is_in(marks)).then(float(number)).otherwise(kind)
     return kind

@@ -28,6 +28,11 @@ def _response_term_rules(formula: Formula, likelihood: Likelihood) -> list[Rule]
     if formula.censored:
         why = "cens() takes 0 or 'none' for an observed value, 1 or 'right' for one above y, and -1 or 'left' for one of at most y"
         rules.append(Rule(~marks.is_in([-1.0, 0.0, 1.0]), ("censored",), why))
+    if formula.censored and show(formula.censored).startswith("1 -"):
+        remedy = "If 1 means still running and 2 a failure, as in R, write cens(2 - status)."
+        rules.append(
+            Rule(marks < 0, ("censored",), "1 less a failure's flag must be 0 or 1", remedy)
+        )
     if formula.censored and likelihood.bounded:
         top = len(likelihood.own) if likelihood.ordered else nw.col("size")
         rules.append(Rule((marks > 0) & (y >= top), ("y", "censored"), "no value lies above that"))

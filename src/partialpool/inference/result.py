@@ -14,7 +14,7 @@ from partialpool.inference.plugin import plugin_notes
 from partialpool.inference.posterior import MAX_RHAT, Posterior, at_mode, integrate_model
 from partialpool.inference.route import posterior_of
 from partialpool.inference.tables import group_table, population_table, term_means, term_summaries
-from partialpool.model.base import Family
+from partialpool.model.base import Approximate, Family
 from partialpool.model.count_data import success_notes
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats
@@ -64,7 +64,11 @@ class Result:
     @cached_property
     def unpooled(self) -> list[Posterior]:
         factors = range(len(self.model.data.factors))
-        return [posterior_of(self.model.unpooled(f)) for f in factors]
+        models = (self.model.unpooled(f) for f in factors)
+        # As a yardstick, it is not worth a sampler's minutes.
+        return [
+            (integrate_model if isinstance(m, Approximate) else posterior_of)(m) for m in models
+        ]
 
     def _posteriors(self, pooling: str) -> list[Posterior]:
         if choice("pooling", pooling, POOLINGS) == "partial" or not self.model.terms:
@@ -90,6 +94,14 @@ class Result:
                 del self._last_groups[next(iter(self._last_groups))]
             self._last_groups[level, pooling] = table
         return self._last_groups[level, pooling].clone()
+
+    def pooling_notes(self, pooling: str) -> list[str]:
+        others = (p.accuracy for p in self._posteriors(pooling) if p is not self.posterior)
+        return [
+            f"With pooling={pooling!r}, the numerical error may be {accuracy.error:.2g} posterior SDs."
+            for accuracy in others
+            if not accuracy.met
+        ]
 
     @property
     def accuracy_notes(self) -> list[str]:

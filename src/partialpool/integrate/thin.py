@@ -15,7 +15,7 @@ def _refit(gram: Floats) -> tuple[Ints, Floats]:
     """Least squares for weights that make the rows vanish, dropping nodes that would go negative."""
     kept = np.arange(len(gram))
     while True:
-        own = gram[kept[:, None], kept] + _SUM**2 + 1e-11 * np.eye(len(kept))
+        own = gram[kept[:, None], kept] + _SUM**2 + np.diag(1e-11 + 1e-14 * gram[kept, kept])
         weights = np.linalg.solve(own, np.full(len(kept), _SUM**2))
         if weights.min() > 0:
             return kept, weights

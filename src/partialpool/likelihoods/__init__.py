@@ -36,7 +36,7 @@ FAMILIES: dict[str, Likelihood] = {
 }
 # In these the groups' own values have the conjugate population. Each names its general sibling.
 CONJUGATE = {"beta-binomial": "binomial", "gamma-poisson": "poisson"}
-# As brms and glmmTMB spell them, in lower case and with hyphens.
+# As brms, glmmTMB and others spell them, in lower case and with hyphens.
 SPELLINGS = {
     "gaussian": "normal",
     "student": "student-t",
@@ -44,6 +44,9 @@ SPELLINGS = {
     "beta-family": "beta",
     "bernoulli": "binomial",
     "negbinomial": "negative-binomial",
+    "negbin": "negative-binomial",
+    "zip": "zero-inflated-poisson",
+    "zinb": "zero-inflated-negative-binomial",
     "nbinom2": "negative-binomial",
     "zero-inflated-negbinomial": "zero-inflated-negative-binomial",
     "hurdle-negbinomial": "hurdle-negative-binomial",

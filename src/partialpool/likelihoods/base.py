@@ -48,7 +48,6 @@ class Likelihood(ABC):
     sized: bool = False  # whether the formula gives a size
 
     links: ClassVar[tuple[Link, ...]]  # the first is the default
-    suits: ClassVar[str]  # the data that it is for, as in "y is ..."
     value: ClassVar[str] = "mean"  # what a row's mean is called
     size_terms: ClassVar[tuple[str, ...]] = ()  # the response terms that give the size
     size_name: ClassVar[str] = "rows"
@@ -57,6 +56,11 @@ class Likelihood(ABC):
     ordered: ClassVar[bool] = False  # whether y is the number of a level
     offset_in_size: ClassVar[bool] = False  # whether exp(offset) multiplies the size
     size_matters: ClassVar[bool] = False  # whether the mean for each unit of size depends on it
+
+    @property
+    @abstractmethod
+    def suits(self) -> str:
+        """The data that it is for, as in "y is ..."."""
 
     @property
     def own(self) -> tuple[Own, ...]:

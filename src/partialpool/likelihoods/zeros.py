@@ -18,11 +18,16 @@ _ZERO = np.zeros(1)
 class _Zeros(Events):
     base: Events = field(kw_only=True)
     chance: ClassVar[Own]
+    zeros: ClassVar[str]
     centre = "rate of the count part"
 
     @abstractmethod
     def log_factor(self, size: Floats, eta: Floats, *own: Floats) -> Floats:
         """On the chances that `base` gives to counts above zero."""
+
+    @property
+    def suits(self) -> str:
+        return f"{self.base.suits}, {self.zeros}"
 
     @property
     def own(self) -> tuple[Own, ...]:
@@ -54,7 +59,7 @@ class _Zeros(Events):
 class ZeroInflated(_Zeros):
     """A row is zero with some chance, and otherwise a count, which may be zero too."""
 
-    suits = "a count with more zeros than its other values lead one to expect"
+    zeros = "with extra zeros"
     chance = Own("zero_inflation", "probability", "zero_inflation is the chance of an extra zero.")
 
     def log_factor(self, size: Floats, eta: Floats, *own: Floats) -> Floats:
@@ -80,7 +85,7 @@ class ZeroInflated(_Zeros):
 class Hurdle(_Zeros):
     """A row is zero with some chance, and otherwise a count above zero."""
 
-    suits = "a count whose zeros have a cause of their own"
+    zeros = "with zeros that have a cause of their own"
     chance = Own("hurdle", "probability", "hurdle is the chance of a zero.")
     size_matters = True
 
@@ -90,7 +95,7 @@ class Hurdle(_Zeros):
     def log_density(self, y: Floats, size: Floats, eta: Floats, *own: Floats) -> Floats:
         eta = np.maximum(eta, -200)
         counted = self.base.log_density(y, size, eta, *own[1:]) + self.log_factor(size, eta, *own)
-        return np.where(y == 0, np.log(own[0] + 1e-300), counted)
+        return np.where(y == 0, np.log(own[0] + 1e-300) * (size > 0), counted)
 
     def side(self, y: Floats, size: Floats) -> Floats:
         return np.where(y == 0, np.nan, -1.0 * (y == 1))

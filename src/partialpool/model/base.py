@@ -184,7 +184,10 @@ class Model(ABC):
             return []
         others = [f for i, f in enumerate(data.factors) if i not in (term.factor, *own.enclosing)]
         size = [f"{self.likelihood.size_name} = {data.usual_size:.6g}"]
-        return [f"a median {f.name}" for f in others] + size * (abs(data.usual_size - 1) > 1e-9)
+        held = [f"a median {f.name}" for f in others] + size * (abs(data.usual_size - 1) > 1e-9)
+        return held + ["offset = 0"] * bool(
+            data.design.formula.offset and not self.likelihood.offset_in_size
+        )
 
     def off_zero(self, term: Term) -> bool:
         """Whether anything is held at its mean, or its median."""

@@ -58,8 +58,14 @@ class Glmm:
     source: _Source | None = None  # if that is no pooling
 
     @classmethod
-    def of(cls, request: Request, data: Reduced, defaults: GlmmDefaults | None = None) -> "Glmm":
-        level = Level.of(data)
+    def of(
+        cls,
+        request: Request,
+        data: Reduced,
+        defaults: GlmmDefaults | None = None,
+        level: Level | None = None,
+    ) -> "Glmm":
+        level = level or Level.of(data)
         coefficients = GlmmCoefficients(data, request.priors, level, defaults)
         usual = scale_prior(coefficients.defaults.unit, on_link=not data.two_sided)
         centrings, guesses, blocks = (
@@ -202,12 +208,14 @@ class Glmm:
     ) -> "Glmm":
         given = Priors().replacing(priors | self.own.given_priors())
         request = replace(self.request, priors=given, method="bayes", effects_df=None)
-        return replace(Glmm.of(request, data, defaults), derived=True)
+        return replace(Glmm.of(request, data, defaults, self.level), derived=True)
 
     def complete(self) -> "Glmm":
         """In which groups do not differ."""
         priors, defaults = self.coefficients.given_priors(), self.coefficients.defaults
         priors |= {p.name: known(0) for blocks in self.blocks for b in blocks for p in b.parameters}
+        thresholds = self.own.thresholds.printed if self.own.thresholds else []
+        priors |= {p.name: p.prior for p in thresholds if p.prior and not p.prior.default}
         free = self.coefficients.basis.free.all()
         return self._derived(self.data, priors, defaults if free else None)
 
@@ -221,7 +229,7 @@ class Glmm:
         data = (
             self._with_prior_rows(data, source)
             if data.merging
-            else _bounded_groups(data, source(self.data.linear))
+            else _bounded_groups(data, source(self.data.linear), self.level.unit)
         )
         design = replace(data.design, fixed=tuple(compress(data.design.fixed, shared)))
         names = {column.name for column in design.fixed}
@@ -233,7 +241,7 @@ class Glmm:
         priors["cor"] = default("known", 0)
         defaults = block.defaults.take(shared[block.basis.free])
         model = self._derived(replace(data, design=design), priors, defaults)
-        return replace(model, source=source, level=self.level)
+        return replace(model, source=source)
 
     def _with_prior_rows(self, data: Reduced, source: _Source) -> Reduced:
         """For counts that add up, one more row in each group carries the intercept's prior."""
@@ -258,13 +266,20 @@ class Glmm:
         )
 
 
-def _bounded_groups(data: Reduced, linear: Linear) -> Reduced:
-    """A group whose rows bound it on one side only has no estimate of its own, so they count for nothing."""
-    codes, outcomes = linear.codes[0], data.outcomes
-    kept = (outcomes.sides_by(codes) == 0)[codes] | np.isnan(outcomes.sides)
-    count = data.count * np.where(kept, 1, 1e-30)
+def _bounded_groups(data: Reduced, linear: Linear, unit: float) -> Reduced:
+    """A group whose rows bound it on one side only has no estimate of its own.
+
+    Its rows are held far to the other side, where they speak only of the family's own parameters.
+    """
+    (codes,), (z,) = linear.codes, linear.z
+    sides = np.nan_to_num(data.outcomes.sides_by(codes))[codes]
+    far = data.likelihood.rough(data.y, data.size) + 30 * unit * sides
     return replace(
-        data, linear=replace(linear, offset=0.0), offset=data.offset + linear.offset, count=count
+        data,
+        linear=replace(
+            linear, x=linear.x * (sides == 0), z=(z * np.where(sides, 1e-4, 1),), offset=0.0
+        ),
+        offset=np.where(sides, far, data.offset + linear.offset),
     )
 
 

@@ -148,6 +148,7 @@ def layers(request: Request, data: Reduced) -> Layers:
                 f"{own.name}.{INTERCEPT}" if part == "b" else part for part in _sum_of(columns, "b")
             )
             symbols += f", {link_of(own).name}({own.name}) = {' + '.join(parts)}"
+            remarks.append(f"The coefficients of {own.name} are on its {link_of(own).name} scale.")
     remarks += filter(None, dict.fromkeys(own.meaning for own in likelihood.own))
     if request.own_noise:
         each = f"sigma[{plain(max(reversed(data.factors), key=len).name)}]"

@@ -34,7 +34,8 @@ def value_name(result: Result, term: Term) -> str:
     if term.quantity == "sigma":
         return f"noise in {response}"
     if term.quantity == "linear" and term.name != INTERCEPT:
-        return f"effect of {plain(term.name)} on {response}"
+        scale = result.model.likelihood.scale
+        return f"effect of {plain(term.name)} on {response}" + f" (in {scale})" * bool(scale)
     name = f"{term.name} of {response}" if term.quantity == "response" else response
     return f"baseline {name}" if _is_baseline(result, term) else name
 

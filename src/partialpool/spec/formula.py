@@ -217,12 +217,14 @@ def _response_terms(node: Node) -> tuple[Node, dict[str, Node]]:
     if isinstance(node, Chain) and node.operator in ("|", "||"):
         (bar, after), *more = node.rest
         node = node.first
+        if more:
+            raise InputError(
+                "The response has one bar, and + joins its terms: 'y | cens(c) + weights(w) ~ ...'."
+            )
         added = isinstance(after, Chain) and all(sign == "+" for sign, _ in after.rest)
-        for term in [*(children(after) if added else [after]), *(extra for _, extra in more)]:
+        for term in children(after) if added else [after]:
             match term:
-                case Call(kind, (argument,), ()) if (
-                    kind in RESPONSE_TERMS and bar == "|" and not more
-                ):
+                case Call(kind, (argument,), ()) if kind in RESPONSE_TERMS and bar == "|":
                     found.append(("exposure" if kind == "rate" else kind, argument))
                 case _:
                     raise InputError(
@@ -232,6 +234,8 @@ def _response_terms(node: Node) -> tuple[Node, dict[str, Node]]:
     match node:
         case Call("cbind", (node, failures)):
             found.append(("trials", Chain(node, (("+", failures),))))
+        case Call("Surv"):
+            raise InputError("For Surv(time, failed), write 'time | cens(1 - failed) ~ ...'.")
     slots = ["size" if kind in SIZE_TERMS else kind for kind, _ in found]
     if twice := [
         kind for (kind, _), slot in zip(found, slots, strict=True) if slots.count(slot) > 1

@@ -271,5 +271,5 @@ class Priors:
             if key not in map(_compact, names):
                 raise InputError(
                     f"No parameter is called {quoted(key)}.{suggestion(key, names)} "
-                    f"This model takes priors on {listing(names, 40)}."
+                    f"This model has {listing(names, 40)}."
                 )

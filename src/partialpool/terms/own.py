@@ -181,7 +181,7 @@ class OwnParameters:
         return found
 
     def given_priors(self) -> dict[str, Prior]:
-        """The user's, for another pooling. That estimates the thresholds afresh."""
+        """The user's, for another pooling, but for those on thresholds."""
         return {p.name: p.prior for p in self.space.parameters if p.prior and not p.prior.default}
 
     def with_intercept(self, given: Priors) -> Priors:

@@ -1,5 +1,6 @@
 """Pictures of the groups' own values."""
 
+import textwrap
 from collections.abc import Callable
 
 import numpy as np
@@ -177,7 +178,7 @@ def intervals(result: Result, term: Term, level: float, ax: Axes | None) -> Figu
             )
             if len(x):
                 panel.axline((x[0], x[0]), slope=1, color=ACCENT, lw=0.9, ls="--")
-            panel.set(title=name, xlabel=f"observed {value}")
+            panel.set(title=name, xlabel=textwrap.fill(f"observed {value}", 40))
         axes[0].set_ylabel(f"{100 * level:g}% interval{showing(len(x), len(raw))}")
     return figure_of(axes)
 
