@@ -49,7 +49,7 @@ def problem(seed):
 def result(engine, formula, data, **options):
     request = make_request(formula, **options)
     model = engine(Glmm.of(request, reduce(request, data)), for_glmm)
-    model.alternative = lambda: None
+    model.alternative = lambda missed: None
     posterior = integrate_model(model)
     return Result(posterior.model, posterior, request)
 

@@ -19,6 +19,7 @@ from scipy import stats
 from scipy.interpolate import CubicSpline
 
 import partialpool as pp
+from partialpool.engines.latent.engine import Latent
 
 SHARES = [0.025, 0.5, 0.975]
 THRESHOLDS = -0.8, 0.6
@@ -107,7 +108,7 @@ CASES = [(name, None, "") for name in NEWER] + [
 
 
 @pytest.mark.parametrize(("name", "link", "terms"), CASES)
-def test_the_posterior_is_the_dense_one(name, link, terms):
+def test_the_posterior_is_the_dense_one(name, link, terms, monkeypatch):
     ordered, rng = name == "ordinal", np.random.default_rng(1)
     data = planted(name, 10, 4, own=THRESHOLDS if ordered else None, intercept=0.8 * (not ordered))
     data = data.with_columns(
@@ -118,17 +119,38 @@ def test_the_posterior_is_the_dense_one(name, link, terms):
     priors = {axis[0]: axis[1] for axis in axes} | {"sd": "half_normal(0.6)"}
     priors |= {} if ordered else {"Intercept": "normal(0, 1)"}
     formula = formula_of(name, *filter(None, [terms]), right="(1 | g)")
-    fit = pp.fit(formula, data, family=name, link=link, priors=priors)
-    assert fit.accuracy.met and fit.accuracy.method != "nuts"
     expected, first, log_evidence = dense(name, data, link)
-    population = by(fit.population(), "parameter")
-    pairs = [(population[key], value) for key, value in expected.items()]
-    for row, value in [*pairs, (fit.groups().row(0, named=True), first)]:
-        allowed = (
-            fit.accuracy.tolerance * (value[2] - value[0]) / 3.92 + 0.02 * np.diff(value).max()
+    for on_grid in False, True:
+        if on_grid:
+            monkeypatch.setattr(Latent, "error", lambda *_: np.inf)
+        fit = pp.fit(formula, data, family=name, link=link, priors=priors)
+        assert fit.accuracy.met and fit.accuracy.method != "nuts"
+        population = by(fit.population(), "parameter")
+        pairs = [(population[key], value) for key, value in expected.items()]
+        for row, value in [*pairs, (fit.groups().row(0, named=True), first)]:
+            allowed = 0.05 * (value[2] - value[0]) / 3.92 + 0.02 * np.diff(value).max()
+            assert [row["lower"], row["median"], row["upper"]] == pytest.approx(value, abs=allowed)
+        assert fit.log_evidence == pytest.approx(log_evidence, abs=0.05)
+
+
+@pytest.mark.parametrize("right", ["x + (1 | g); hurdle ~ x", "x + (0 + x | g)", "x"])
+def test_the_grid_gives_the_answers_of_the_latent_engine(right, monkeypatch):
+    data, new = planted("hurdle-poisson", 10, 12), {"g": [0, 1, 99], "x": [0.5, -1.0, 1.0]}
+    latent = pp.fit(f"y ~ {right}", data, family="hurdle-poisson")
+    monkeypatch.setattr(Latent, "error", lambda *_: np.inf)
+    grid = pp.fit(f"y ~ {right}", data, family="hurdle-poisson")
+    assert latent.accuracy.method.startswith("expectation")
+    assert not grid.accuracy.method.startswith(("expectation", "nuts"))
+    assert_same(grid.population(), latent.population(), 0.1)
+    assert_same(grid.groups(), latent.groups(), 0.1)
+    assert_same(grid.predict(new, 0.8)[:2], latent.predict(new, 0.8)[:2], 0.1)
+    drawn = grid.predict(new, draws=2000).median().row(0)
+    assert drawn == pytest.approx(latent.predict(new)["median"].to_list(), rel=0.05)
+    assert grid.check().flagged == latent.check().flagged
+    if "|" in right:
+        assert grid.loo().table["elpd"].to_numpy() == pytest.approx(
+            latent.loo().table["elpd"].to_numpy(), abs=0.1
         )
-        assert [row["lower"], row["median"], row["upper"]] == pytest.approx(value, abs=allowed), row
-    assert fit.log_evidence == pytest.approx(log_evidence, abs=0.05)
 
 
 @pytest.mark.parametrize(

@@ -66,8 +66,19 @@ def surprise(model: Family, factor: int, theta: Floats, weights: Floats, groups:
 
 
 def _nodes(posterior: Posterior) -> Nodes:
-    """Few, where each group at each node takes an iteration over all the data."""
-    return posterior.table_nodes if posterior.model.iterative else posterior.integral.nodes
+    """Few, where each group at each node takes an iteration over all the data.
+
+    The table's own would not do: they may ignore a hyperparameter that no group's value depends on.
+    These are weighted to keep every hyperparameter's mean and variance.
+    """
+    model, nodes = posterior.model, posterior.integral.nodes
+    if not model.iterative or len(nodes) <= (count := 12 + 6 * len(model.space.axes)):
+        return nodes
+    away = model.space.smooth(nodes.points)
+    away = away - (away @ nodes.weights)[:, None]
+    moments, chosen = np.vstack([np.ones(len(nodes)), away, away**2]), nodes.spaced(count)
+    missing = moments @ nodes.weights - moments[:, chosen].mean(axis=1)
+    return Nodes(nodes.points[chosen], 1 / count + np.linalg.lstsq(moments[:, chosen], missing)[0])
 
 
 def _reweighted(

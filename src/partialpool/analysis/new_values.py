@@ -34,7 +34,7 @@ def _over_rows(result: Result, rows: Linear, finish: Finish) -> Floats:
     points = (
         draw_points(result, min(total, sampled), 0)
         if sampled
-        else few_points(result, model.draw_nodes)
+        else few_points(result, model.draw_nodes or 2048)
     )
     theta, repeats = result.posterior.theta(points), -(-total // len(points))
     shares = np.arange(repeats)[:, None] + (rng.permutation(len(theta)) + 0.5) / len(theta)

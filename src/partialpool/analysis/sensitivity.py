@@ -153,7 +153,7 @@ def _reweighted(result: Result, other: Family) -> tuple[Posterior, float] | None
     posterior, model, sampled = result.posterior, result.model, result.posterior.accuracy.draws
     other, nodes = joint_parts(other).model if sampled else other, posterior.integral.nodes
     if isinstance(other, Approximate) and not isinstance(model, Approximate):
-        other = other.alternative() or other
+        other = other.alternative(True) or other
     same = [p.prior for p in other.integrated] == [p.prior for p in model.integrated]
     if not same or list(other.space.axes) != list(model.space.axes):
         return None

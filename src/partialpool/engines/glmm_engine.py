@@ -90,7 +90,7 @@ class GlmmEngine(Family):
         by_group = {
             f: group_bounds(data, f, model.rough.eta, own, s.guess) for f, s in free.items()
         }
-        return mean_bound(data, own, known), by_group
+        return mean_bound(data, own, known, model.varying), by_group
 
     def unseen_bounds(self, ask: Ask, unseen: Bools) -> Floats:
         """A new group's rate has the mean exp(sd^2 / 2), which few priors on the SD can tame."""

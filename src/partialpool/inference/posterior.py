@@ -181,7 +181,7 @@ def _approximately(model: Approximate) -> Posterior:
         )
         own = float(np.nan_to_num(model.error(theta(points), moved, shaped), nan=np.inf))
     own = math.hypot(own, noise)
-    slower = model.alternative() if own > 0.9 * limit else None
+    slower = model.alternative(own > limit) if own > 0.9 * limit else None
     exact = integrate_model(slower) if slower else None
     if exact and exact.accuracy.error <= max(limit, own):
         return exact
@@ -197,7 +197,11 @@ def _approximately(model: Approximate) -> Posterior:
     )
     nodes, error = _table_nodes(model, probes, integral, 0.97 * left)
     model.close()
-    if (error := math.hypot(error, own)) > limit and not exact and (slower := model.alternative()):
+    if (
+        (error := math.hypot(error, own)) > limit
+        and not exact
+        and (slower := model.alternative(True))
+    ):
         exact = integrate_model(slower)
     return (
         exact

@@ -314,8 +314,8 @@ class Approximate(Family):
         """From how far the corrections move the hyperparameters and each probed ask, in SDs."""
 
     @abstractmethod
-    def alternative(self) -> Family | None:
-        """A slower engine for the same model, should this one miss the tolerance."""
+    def alternative(self, missed: bool) -> Family | None:
+        """A slower engine for the same model, should this one have `missed` the tolerance, or nearly."""
 
     @abstractmethod
     def close(self) -> None:

@@ -22,11 +22,14 @@ def order_in_bulk(logs: Floats, freedom: float) -> float:
     return max(0.0, float((valley[1:] / np.maximum(logs[1:] - logs[0], 1e-9)).max()))
 
 
-def mean_bound(data: Reduced, values: Sequence[float], known: Sequence[bool]) -> float:
+def mean_bound(
+    data: Reduced, values: Sequence[float], known: Sequence[bool], varying: Sequence[int]
+) -> float:
     """The order below which any mean has moments, at these values of the family's own parameters."""
     likelihood, bound = data.likelihood, math.inf
-    observed = data.weight if data.censored is None else data.count @ (data.censored == 0)
-    freedom = observed - 1 - max(map(len, data.factors), default=0) / 2
+    observed = data.count if data.censored is None else data.count * (data.censored == 0)
+    groups = (np.count_nonzero(sum_by(data.linear.codes[f], observed)) for f in varying)
+    freedom = float(observed.sum() - 1 - max(groups, default=0) / 2)
     for i, own in enumerate(likelihood.own):
         if own.kind in ("spread", "shape") and not known[i]:
             moved = np.outer(values, np.ones(len(STRETCHES)))

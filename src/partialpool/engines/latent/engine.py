@@ -15,6 +15,7 @@ from partialpool.data.reduced import Linear
 from partialpool.engines.glmm_engine import GlmmEngine, Maker
 from partialpool.engines.latent.corrections import pair_shifts
 from partialpool.engines.latent.nodes import Node, Nodes
+from partialpool.engines.latent.on_grid import OnGrid
 from partialpool.engines.latent.shapes import tilts_of
 from partialpool.engines.latent.skewed import SCORES, Skewed, mapped, standard_knots
 from partialpool.engines.latent.system import System
@@ -250,12 +251,16 @@ class Latent(GlmmEngine, Approximate):
     def close(self) -> None:
         self.nodes.close()
 
-    def alternative(self) -> Family | None:
+    def alternative(self, missed: bool) -> Family | None:
+        model = self.model
         if self.nodes.noisy and self.factored:
             return self.factored
-        exact = self.model.canonical and self.model.has_one_effect
-        few = self.model.coefficients.width <= costs.MOST_HYPERPARAMETERS
-        return OneEffect(self.model, self.make) if exact and few else None
+        if not model.has_one_effect or model.coefficients.width > costs.MOST_HYPERPARAMETERS:
+            return None
+        if model.canonical:
+            return OneEffect(model, self.make)
+        small = len(self.data.y) <= costs.MOST_GRID_ROWS
+        return OnGrid(model, self.make) if missed and small and not model.derived else None
 
     @property
     def reported(self) -> list[Parameter]:

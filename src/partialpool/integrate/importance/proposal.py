@@ -67,6 +67,8 @@ def adapt(
             target.evaluate, sobol_base(d, seed, turn + 1, 0, size)
         )
         alive = np.isfinite(log_weights)
+        if not alive.any():  # a stand-in has failed, which its own error will show
+            break
         quality = 1.0
         for m, history in enumerate(seen):
             weights = normalised(log_weights[alive] + np.log(shares[m, alive] + 1e-300))[0]
