@@ -92,8 +92,8 @@ def _scale(
     if own.kind == "probability":
         prior = given.find(own.name, None, "probability") or default("uniform", 0, 1)
         return Probability(Parameter(own.name, prior), fitted, 1 / (data.weight + 1) ** 0.5)
-    if own.levels_off:  # degrees of freedom, as in Juárez and Steel (2010)
-        usual = default("gamma", 2, 0.1)
+    if own.levels_off:  # degrees of freedom, nine times in ten from 2 to 50
+        usual = default("log_normal", 2.3, 1)
     elif own.kind == "shape":
         usual = default("log_normal", round(math.log(fitted), 2), 1)
     elif data.two_sided:

@@ -23,5 +23,5 @@ def on_response(
     if any(p.free and p.group == "sd" for p in model.parameters):
         for codes, z in zip(ask.linear.codes, ask.linear.z, strict=True):
             unseen |= (codes < 0) & z.any(axis=0)
-    bound = mean_bound(model.data, [noise.guess], [not noise.axes])
+    bound = mean_bound(model.data, [noise.guess], [not noise.axes], range(len(model.data.factors)))
     return Answer(Normal(mean, variance, likelihood.link), None, np.where(unseen, 0, bound))
