@@ -149,6 +149,7 @@ POSITIVE = [1.5, 2, 3, 4, 2.5, 6, 7, 3, 9]
         ("y | cens(w)", "weibull", POSITIVE, ["right", "none", "up"] * 3, "row 3, 'w' is 'up'"),
         ("y | cens(1 - w)", "weibull", POSITIVE, [1, 2, 2] * 3, r"row 2.*cens\(2 - status\)"),
         ("Surv(y, w)", "weibull", POSITIVE, 1, r"cens\(1 - failed\)"),
+        ("y", None, [*"lmh"] * 3, 1, "'l' in row 1.*'ordinal'"),
         ("y", "overdispersed-binomial", [0, 1, 1] * 3, 1, "Single trials"),
     ],
 )

@@ -192,6 +192,11 @@ def find_numeric(
             numeric[column.name] = replace(column, reader=Durations())
             if spans < filled:
                 raise _refusal(source, numeric[column.name], loose)
+        elif not numbers and not loose:
+            raise InputError(
+                f"{_refusal(source, column, loose)} If it is a response of categories, use "
+                "family='binomial' for two, or 'ordinal' for ordered ones."
+            )
         elif 2 * numbers > filled or not loose:
             written.append(column)
     if any(c in unclear or any(quick[c][1:]) for c in written):
