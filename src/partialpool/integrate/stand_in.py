@@ -273,7 +273,7 @@ def integrate_by_stand_in(
     """No integral if sampling would do better. The proposal is adapted in any case."""
     design, d = _Design(target), len(target.logarithmic)
     # A density with noise can't be sampled instead, so it gets more points.
-    doublings = (target.cost > costs.COSTLY and d > 8) + 2 * (target.approximate and d > 4)
+    doublings = (target.cost > costs.COSTLY and d > 8) + 2 * (target.approximate and d > 2)
     most = min(_MOST_POINTS << doublings, costs.GRID / target.cost)
     can_sample = target.cost < costs.UNSAMPLED and not target.approximate
     if (d > 2 or target.approximate) and target.slack > 1:
