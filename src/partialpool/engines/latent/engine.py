@@ -236,8 +236,13 @@ class Latent(GlmmEngine, Approximate):
     def error(self, theta: Floats, moved: float, shaped: Sequence[float]) -> float:
         """What the corrections leave is a share of their size: tests/latent_error.py measures it."""
         groups, own = shaped[: len(self.terms)], max(shaped[len(self.terms) :], default=0)
+        shape = max(groups, default=0)
+        if (
+            self.model.canonical
+        ):  # a group's own rows are integrated, so a large skew alone leaves less
+            shape = max(min(shape, 0.6), shape * min(2 / 3 + moved / 0.3, 1))
         # A very skewed coefficient's rows are integrated, and the pairs say what that leaves.
-        shares = 0.04 * moved, 0.06 * max(groups, default=0), np.clip(0.025, 0.02 * own, 0.14 * own)
+        shares = 0.04 * moved, 0.06 * shape, np.clip(0.025, 0.02 * own, 0.14 * own)
         at = self._node(theta[len(theta) // 2][None])
         _, sizes, applied = pair_shifts(
             self.nodes.witnesses, at, self.model.coefficients.basis.transform
