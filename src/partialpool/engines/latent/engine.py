@@ -237,9 +237,8 @@ class Latent(GlmmEngine, Approximate):
         """What the corrections leave is a share of their size: tests/latent_error.py measures it."""
         groups, own = shaped[: len(self.terms)], max(shaped[len(self.terms) :], default=0)
         shape = max(groups, default=0)
-        if (
-            self.model.canonical
-        ):  # a group's own rows are integrated, so a large skew alone leaves less
+        # A large skew alone leaves less. Only where the SDs are free can `moved` show that it is alone.
+        if self.model.canonical and all(s.axes for own in self.model.scales for s in own):
             shape = max(min(shape, 0.6), shape * min(2 / 3 + moved / 0.3, 1))
         # A very skewed coefficient's rows are integrated, and the pairs say what that leaves.
         shares = 0.04 * moved, 0.06 * shape, np.clip(0.025, 0.02 * own, 0.14 * own)
