@@ -65,12 +65,9 @@ def _scores(request: Request, data: Reduced, rows: Observed, values: Floats) -> 
         likelihood, own = replace(likelihood, sized=formula.size is not None), y
         if name == CONJUGATE.get(request.family, request.family):
             likelihood = data.likelihood
+        if likelihood.ordered:
+            likelihood = likelihood.with_levels(tuple(map(str, values)))
         if likelihood.ordered or (likelihood.bounded and len(values) == 2 and not formula.size):
-            likelihood = (
-                likelihood.with_levels(tuple(map(str, values)))
-                if likelihood.ordered
-                else likelihood
-            )
             own = np.searchsorted(values, y).astype(float)
         suited = formula.size_kind in (None, *likelihood.size_terms) and name not in CONJUGATE
         suited &= not formula.offset or likelihood.link == data.likelihood.link

@@ -117,11 +117,11 @@ def predict(result: Result, new: Any, level: float, target: str, scale: str) -> 
         names = {"row": row + 1, "level": pl.Series(levels).gather(number)}
         chances = summary_columns(level_chances(result, rows, wanted))
         return pl.DataFrame({**names, **chances, "new_group": unseen[row]})
-    ask, factor = _ask_mean(result, new, rows)
 
     def summarise(shares: tuple[float, ...]) -> Floats:
         if observed:
             return _new_observations(result, rows, shares)
+        ask, factor = _ask_mean(result, new, rows)
         return summarise_rows(result, ask, shares) * factor
 
     summary = (

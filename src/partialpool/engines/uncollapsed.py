@@ -47,6 +47,10 @@ class Uncollapsed(MixedModel, GlmmEngine, HasJoint):
     def coefficients_at(self, theta: Floats) -> Floats:
         return np.asarray(self.coefficients.report(self.unpack(theta)[0])[:, 0])
 
+    def shift(self, gamma: Floats, ask: Ask) -> Floats:
+        """The asked sums, without their effects."""
+        return self.coefficients.predict(gamma, ask.linear.x) + ask.linear.offset
+
     def joint_parts(self) -> JointParts:
         fresh = Glmm.of(self.request, self.data, self.coefficients.defaults)
         twin = type(self)(self.model if self.model.source else fresh, self.make)

@@ -144,15 +144,12 @@ class OnGrid(Uncollapsed):
         found = np.concatenate(each(_Groups.knots, self._parts(theta, named)), axis=1)
         return found.transpose(1, 2, 0)[:, kind]
 
-    def _shift(self, theta: Floats, ask: Ask) -> Floats:
-        return self.coefficients.predict(self.unpack(theta)[0], ask.linear.x) + ask.linear.offset
-
     def given(self, theta: Floats) -> Given:
         return lambda asks: list(map(partial(self._answer, theta), asks))
 
     @np.errstate(all="ignore")
     def _answer(self, theta: Floats, ask: Ask) -> Answer:
-        shift, link = self._shift(theta, ask), self.link(ask)
+        shift, link = self.shift(self.unpack(theta)[0], ask), self.link(ask)
         if self.pinned:
             bounds = self.unseen_bounds(ask, np.zeros(len(ask.linear), bool))
             return Answer(Exact(self.from_eta(ask, theta, shift), link), None, bounds)
@@ -165,7 +162,7 @@ class OnGrid(Uncollapsed):
         return Answer(Skewed(knots, link), shrinkage, bounds, wild=link == LOG)
 
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
-        etas = [self._shift(theta, ask) for ask in asks]
+        etas = [self.shift(self.unpack(theta)[0], ask) for ask in asks]
         if not self.pinned:
             named = rank_integers(np.concatenate([ask.linear.codes[0] for ask in asks]))[0]
             example, kind = distinct(list(theta.T) or [np.zeros(len(theta))])

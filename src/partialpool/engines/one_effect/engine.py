@@ -137,9 +137,6 @@ class OneEffect(Uncollapsed):
             inner_weights(self._marginals(theta, self.grouped.take(groups)))[1] + linear
         )
 
-    def shift(self, gamma: Floats, ask: Ask) -> Floats:
-        return self.coefficients.predict(gamma, ask.linear.x) + ask.linear.offset
-
     def given(self, theta: Floats) -> Given:
         return partial(self._answer, theta)
 
