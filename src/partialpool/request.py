@@ -87,6 +87,34 @@ def _likelihood(family: str, link: str | None, formula: Formula) -> Likelihood:
     return likelihood
 
 
+def _refuse_curves(request: Request) -> None:
+    formula, likelihood = request.formula, request.likelihood
+    if formula.smooths and request.family in CONJUGATE:
+        raise InputError(f"For s(), use family='{CONJUGATE[request.family]}'.")
+    if formula.curve and (request.family != "normal" or likelihood.scale or formula.censored):
+        raise InputError(
+            "A nonlinear mean, such as knee(), is for normal rows without censoring. For noise that "
+            "grows with the mean, fit log(y)."
+        )
+    if formula.process and (likelihood.merges != "squares" or formula.censored or formula.own):
+        raise InputError(
+            f"{formula.process.kind}() is for normal or lognormal rows, uncensored and with no formula "
+            "for sigma. In other families, try s(t) or (t | group)."
+        )
+    if formula.curve and len(formula.factors) > 1:
+        names = listing(map(":".join, formula.factors))
+        raise InputError(
+            f"The parameters of a nonlinear mean may vary by one factor, not by {names}. Keep one, "
+            "and give the others coefficients."
+        )
+    sampled = request.method == "nuts" or request.own_noise or request.effects_df
+    if (formula.curve or formula.process) and sampled:
+        raise InputError(
+            "rw(), ar1(), knee() and nonlinear means are integrated, with normal effects and one sigma. "
+            "Leave out method='nuts', effects= and noise=."
+        )
+
+
 def _own_noise(noise: str, formula: Formula, likelihood: Likelihood) -> bool:
     own = choice("noise", noise, ("shared", "per-group")) == "per-group"
     plain = likelihood.merges == "squares" and not likelihood.scale
@@ -142,7 +170,7 @@ def make_request(
         raise InputError(
             f"No encoding is called {quoted(encoding)}. Try 'cp1250' or 'shift_jis'."
         ) from None
-    return Request(
+    request = Request(
         parsed,
         family,
         Priors.parse(priors),
@@ -156,3 +184,5 @@ def make_request(
         Reading(sheet, encoding),
         likelihood,
     )
+    _refuse_curves(request)
+    return request

@@ -7,6 +7,7 @@ import polars as pl
 
 from partialpool.analysis.asking import all_draws, shared_points
 from partialpool.analysis.predict import summarise_rows
+from partialpool.data.reduced import Linear
 from partialpool.inference.result import Result
 from partialpool.model.base import Ask, Term
 from partialpool.numerics.arrays import Floats
@@ -28,11 +29,11 @@ def population_and_new(result: Result, term: Term, level: float) -> tuple[Floats
     model, posterior, wanted = result.model, result.posterior, probabilities(level)
     own = model.ask(term, slice(None, None, model.groups(term) // 10_000 + 1)).linear
     z = tuple(z.mean(axis=1, keepdims=True) for z in own.z)
-    columns = None if own.own is None else own.own.mean(axis=1, keepdims=True)
+    extras = {name: values.mean(axis=1, keepdims=True) for name, values in own.extras().items()}
     codes = tuple(np.full(1, -1) for _ in z)
-    linear = replace(own, x=own.x.mean(axis=1, keepdims=True), z=z, codes=codes, own=columns)
+    linear = Linear(own.x.mean(axis=1, keepdims=True), z, codes, 0.0, own.size, **extras)
     new = summarise_rows(result, Ask(linear, term.quantity), wanted)[:, 0]
-    if model.integrated or not model.likelihood.plain_mean:
+    if model.integrated or extras or not model.likelihood.plain_mean:
         typical = Ask(replace(linear, z=tuple(0 * part for part in z)), term.quantity)
         return summarise_rows(result, typical, wanted)[:, 0], new
 

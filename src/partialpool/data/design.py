@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date, timedelta
-from itertools import product
+from itertools import compress, product
 from typing import TypeAlias
 
 import numpy as np
@@ -15,8 +15,10 @@ from partialpool.data.labels import distinct
 from partialpool.data.table import Coding
 from partialpool.errors import InputError, listing, plain, quoted
 from partialpool.numerics.arrays import Floats, Ints
-from partialpool.spec.formula import Formula, Term
-from partialpool.spec.syntax import Name, Node, show
+from partialpool.spec.expansion import Term
+from partialpool.spec.formula import Formula
+from partialpool.spec.functions import is_bend
+from partialpool.spec.syntax import Call, Name, Node, show
 
 MAX_COLUMNS = 1_000
 MAX_EFFECTS = 30  # varying coefficients in one factor
@@ -31,6 +33,11 @@ class Column:
 
     name: str
     parts: frozenset[tuple[Node, int | None]]
+    owner: str = ""  # in a nonlinear mean, the parameter that it adds to
+
+    def holds(self, other: "Column") -> bool:
+        """Whether it is the other times something."""
+        return self.owner == other.owner and other.parts <= self.parts
 
     @property
     def monomial(self) -> Monomial:
@@ -60,10 +67,26 @@ class Design:
     dropped: tuple[str, ...] = ()  # columns that an interaction's empty cells leave without meaning
     cells: dict[tuple[Node, ...], Ints] = field(default_factory=dict)  # such a one's observed cells
     own: dict[str, tuple[Column, ...]] = field(default_factory=dict)  # of the family's parameters
+    smooths: dict[str, tuple[Column, ...]] = field(default_factory=dict)  # each spline's bends
+
+    @property
+    def bends(self) -> tuple[Column, ...]:
+        return tuple(column for columns in self.smooths.values() for column in columns)
 
     @property
     def own_columns(self) -> tuple[Column, ...]:
         return tuple(column for columns in self.own.values() for column in columns)
+
+    def settings(self, held: Mapping[Node, float]) -> list[str]:
+        """A spline has one, for its column."""
+        found = []
+        for variable, value in held.items():
+            match variable:
+                case Call("center", (x,)) if any(x == s.x for s in self.formula.smooths):
+                    found.append(self.setting(x, value + self.coding.constants[variable][0]))
+                case _ if not is_bend(variable):
+                    found.append(self.setting(variable, value))
+        return found
 
     def setting(self, variable: Node, value: float) -> str:
         """Such as "temp = hot" or "year = 2017.2"."""
@@ -127,6 +150,16 @@ class _Expander:
             columns += found
         return columns
 
+    def owned(self, terms: Sequence[Term], owners: Sequence[str]) -> list[Column]:
+        """With `owners`, each term adds to that parameter of a nonlinear mean."""
+        if not owners:
+            return self.columns(terms)
+        return [
+            Column(f"{owner}.{column.name}", column.parts, owner)
+            for owner in dict.fromkeys(owners)
+            for column in self.columns(list(compress(terms, map(owner.__eq__, owners))))
+        ]
+
     def choices(self, variable: Node, first: int | None) -> list[tuple[Node, int | None]]:
         if first is None:
             return [(variable, None)]
@@ -175,17 +208,19 @@ def _estimable(columns: Sequence[Column], cells: Mapping[tuple[Node, ...], Ints]
     """Without those that the observed cells can't tell from earlier ones, as in lme4."""
     kept = list(columns)
     for variables, levels in sorted(cells.items(), key=lambda pair: len(pair[0])):
-        bases: dict[Monomial, Floats] = {}
+        bases: dict[tuple[str, Monomial], Floats] = {}
         for column in list(kept):
             own = {v: level for v, level in column.parts if level is not None}
             if own.keys() <= set(variables):
                 pattern = np.ones(levels.shape[1])
                 for v, level in own.items():
                     pattern *= levels[variables.index(v)] == level
-                basis = bases.get(column.monomial, np.zeros((0, len(pattern))))
+                basis = bases.get(
+                    key := (column.owner, column.monomial), np.zeros((0, len(pattern)))
+                )
                 left = pattern - (basis @ pattern) @ basis
                 if (length := np.linalg.norm(left)) > 1e-7:
-                    bases[column.monomial] = np.vstack([basis, left / length])
+                    bases[key] = np.vstack([basis, left / length])
                 elif len(own) == len(variables):
                     kept.remove(column)
     return kept
@@ -206,7 +241,7 @@ def make_design(
         blocks = []
         for varying in dict.fromkeys(v for v in formula.varying if v.keys == keys):
             start = len(columns)
-            columns += _estimable(expander.columns(varying.terms), cells)
+            columns += _estimable(expander.owned(varying.terms, varying.owners), cells)
             blocks.append(slice(start, len(columns)))
         where = f"among the effects of {quoted(':'.join(keys))}"
         if len(columns) > MAX_EFFECTS:
@@ -215,14 +250,21 @@ def make_design(
                 "Let a category vary as a group instead: (1 | group:category)."
             )
         effects.append(Effects(keys, _distinct(columns, where), tuple(blocks)))
-    fixed = _distinct(expander.columns(formula.fixed), "among its terms")
+    columns = expander.columns(formula.fixed)
+    for name, terms in formula.curve.parameters.items() if formula.curve else ():
+        columns += expander.owned(terms, [name] * len(terms))
+    fixed = _distinct(columns, "among its terms")
     kept = tuple(_estimable(fixed, cells))
     dropped = tuple(column.name for column in fixed if column not in kept)
     own = {
         name: tuple(_estimable(_distinct(expander.columns(terms), f"for {quoted(name)}"), cells))
         for name, terms in formula.own.items()
     }
-    return Design(formula, coding, levels, kept, tuple(effects), dropped, cells, own)
+    smooths = {
+        smooth.name: tuple(expander.columns([t for t in smooth.terms if coding.constants[t[0]]]))
+        for smooth in formula.smooths
+    }
+    return Design(formula, coding, levels, kept, tuple(effects), dropped, cells, own, smooths)
 
 
 def design_notes(design: Design) -> list[str]:

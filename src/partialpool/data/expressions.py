@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from partialpool.data.read.source import Frame, collect
+from partialpool.data.splines import bend, learn_spline
 from partialpool.errors import InputError, quoted
 from partialpool.numerics.arrays import Floats
 from partialpool.spec.syntax import Call, Chain, Name, Negative, Node, Number, show, walk
@@ -54,6 +55,8 @@ _FUNCTIONS: dict[str, Callable[[nw.Expr], nw.Expr]] = {
     "abs": lambda x: x.abs(),
     "sin": lambda x: x.sin(),
     "cos": lambda x: x.cos(),
+    "inv_logit": lambda x: 1 / ((x * -1.0).exp() + 1),
+    "softplus": lambda x: x.clip(0.0) + _log1p((x.abs() * -1.0).exp()),
 }
 
 
@@ -79,6 +82,8 @@ def compile_node(node: Node, columns: Mapping[str, str], constants: Constants) -
                 return inner[0].log() / inner[1].log()
             if function in _FUNCTIONS:
                 return _FUNCTIONS[function](inner[0])
+            if function == "s":
+                return bend(inner[0], constants[node])
             if node.keywords:  # a raw polynomial
                 return inner[0] ** float(node.part)
             origin, unit, *coefficients = constants[node]
@@ -115,13 +120,19 @@ def learn_constants(
     for part in dict.fromkeys(part for node in nodes for part in walk(node)):
         if (
             not isinstance(part, Call)
-            or part.function not in ("center", "scale", "poly")
-            or part.keywords
+            or part.function not in ("center", "scale", "poly", "s", "share")
+            or (part.function == "poly" and part.keywords)
             or part in constants
         ):
             continue
         inner = frame.select(x=compile_node(part.arguments[0], columns, constants))
         inner = inner.filter(nw.col("x").abs() <= LARGEST)  # the rules refuse the others
+        if part.function == "s":
+            constants |= learn_spline(inner, part)
+            continue
+        if part.function == "share":  # of the largest value
+            constants[part] = (0.0, collect(inner.select(nw.col("x").max())).item() or 1.0)
+            continue
         mean = collect(inner.select(nw.col("x").mean())).item() or 0.0
         constants[part] = (mean, 1.0)
         if part.function == "center":

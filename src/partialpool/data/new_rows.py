@@ -83,11 +83,16 @@ def coded(data: Reduced, table: Table, rows: Rows) -> Observed:
 def observed(
     design: Design, rows: Rows, codes: list[Ints], categories: dict[Node, Ints]
 ) -> Observed:
-    x, own, *z = (
+    fixed = design.fixed, design.own_columns, design.bends
+    x, own, bends, *z = (
         matrix(columns, rows.monomials, categories)
-        for columns in (design.fixed, design.own_columns, *(e.columns for e in design.effects))
+        for columns in (*fixed, *(e.columns for e in design.effects))
     )
-    linear = Linear(x, tuple(z), tuple(codes), rows.offset, rows.size, own if len(own) else None)
+    inputs = np.reshape([rows.variables[v] for v in design.formula.inputs], (-1, x.shape[1]))
+    extras = (values if len(values) else None for values in (own, bends))
+    linear = Linear(x, tuple(z), tuple(codes), rows.offset, rows.size, *extras)
+    if design.formula.process or design.formula.curve:
+        linear = replace(linear, inputs=inputs)
     variables = rows.variables | {v: code.astype(float) for v, code in categories.items()}
     # A whole weight is so many rows. Any other is taken for a survey's, which is not.
     whole = not design.formula.weights or (rows.count % 1 == 0).all()

@@ -41,7 +41,8 @@ _RESERVED = {
 
 
 def _merging(request: Request, table: Table) -> Merging:
-    merging = None if table.censored or request.formula.own else table.likelihood.merges
+    formula = request.formula
+    merging = None if table.censored or formula.own or formula.curve else table.likelihood.merges
     # Student-t effects on a link's scale are sampled, from the rows themselves.
     return (
         None if merging == "squares" and request.effects_df and table.likelihood.scale else merging
@@ -59,7 +60,9 @@ def reduce(request: Request, data: Any) -> Reduced:
     whole = isinstance(table.frame, nw.DataFrame) or (
         merging == "squares" and formula.size and table.frame.implementation.is_polars()
     )
-    if merging and whole and bytes_needed(table.rows, width) < usable_bytes():
+    if formula.process:  # it needs every row's time
+        check_memory(table.rows, width)
+    if formula.process or (merging and whole and bytes_needed(table.rows, width) < usable_bytes()):
         return assemble(request, table, as_rows(collect(table.frame), table, products))
     if merging != "squares":
         return assemble(request, table, as_rows(distinct_rows(table, width), table, products))
@@ -84,10 +87,8 @@ def assemble(request: Request, table: Table, given: Rows, compressed: bool = Fal
     reserved = *_RESERVED[merging], *(own.name for own in likelihood.own)
     design = make_design(formula, table.coding, levels, categories, reserved)
     _refuse_saturated(request, design, table.rows)
-    width = (
-        len(design.fixed) + len(design.own_columns) + sum(len(e.columns) for e in design.effects)
-    )
-    check_memory(len(rows.y), width)
+    columns = design.fixed, design.own_columns, design.bends, *(e.columns for e in design.effects)
+    check_memory(len(rows.y), sum(map(len, columns)))
     groups = [encode_keys([encoded[key] for key in effects.keys]) for effects in design.effects]
     codes = [code for _, code in groups]
     sampled = singles = None

@@ -32,9 +32,24 @@ class Linear:
     offset: Floats | float = 0.0
     size: Floats | float = 1.0  # of new observations: their precision, trials or exposure
     own: Floats | None = None  # (m, M): the columns of the family's own parameters
+    bends: Floats | None = None  # (b, M): the splines' penalised columns
+    # (c, M): a process's time, or the columns of a nonlinear mean. Without them it is a plain sum.
+    inputs: Floats | None = None
 
     def __len__(self) -> int:
         return int(self.x.shape[1])
+
+    def extras(self) -> dict[str, Floats]:
+        found = {name: getattr(self, name) for name in ("own", "bends", "inputs")}
+        return {name: values for name, values in found.items() if values is not None}
+
+    def with_bends(self, count: int) -> Floats:
+        """(count + p, M): the bends and then x."""
+        if not count:
+            return self.x
+        return np.vstack(
+            [np.zeros((count, len(self))) if self.bends is None else self.bends, self.x]
+        )
 
     @classmethod
     def concatenate(cls, parts: Sequence["Linear"]) -> "Linear":
@@ -44,9 +59,8 @@ class Linear:
             np.hstack([np.broadcast_to(getattr(part, name), len(part)) for part in parts])
             for name in ("offset", "size")
         )
-        own = [part.own for part in parts if part.own is not None]
-        x = np.hstack([part.x for part in parts])
-        return cls(x, z, codes, offset, size, np.hstack(own) if own else None)
+        extras = {name: np.hstack([p.extras()[name] for p in parts]) for name in parts[0].extras()}
+        return cls(np.hstack([part.x for part in parts]), z, codes, offset, size, **extras)
 
     def as_new(self, factor: int, new: bool = True) -> "Linear":
         """With a group never seen in the place of each of a factor's."""
@@ -56,8 +70,8 @@ class Linear:
     def take(self, index: Index) -> "Linear":
         z, codes = tuple(z[:, index] for z in self.z), tuple(c[index] for c in self.codes)
         offset, size = (a if isinstance(a, float) else a[index] for a in (self.offset, self.size))
-        own = None if self.own is None else self.own[:, index]
-        return Linear(self.x[:, index], z, codes, offset, size, own)
+        extras = {name: values[:, index] for name, values in self.extras().items()}
+        return Linear(self.x[:, index], z, codes, offset, size, **extras)
 
 
 @dataclass(frozen=True)
@@ -79,8 +93,8 @@ class Factor:
 
     def includes(self, term: int, column: Column) -> bool:
         """Whether a column is this varying term times variables constant in every group."""
-        parts = self.effects.columns[term].parts
-        return parts <= column.parts and all(v in self.constant for v, _ in column.parts - parts)
+        own = self.effects.columns[term]
+        return column.holds(own) and all(v in self.constant for v, _ in column.parts - own.parts)
 
 
 def some_rows(count: int, most: int, codes: Ints | None) -> Ints:
@@ -243,7 +257,8 @@ class Reduced:
 
     @property
     def columns(self) -> list[Column]:
-        return [*self.design.fixed, *(c for f in self.factors for c in f.effects.columns)]
+        effects = (c for f in self.factors for c in f.effects.columns)
+        return [*self.design.fixed, *self.design.bends, *effects]
 
     def same_covariates(self, factor: int) -> tuple[Ints, Ints]:
         """By the variables constant in its groups: one group of each kind, and each one's kind."""
@@ -256,16 +271,15 @@ class Reduced:
         )
 
     def without_groups(self) -> "Reduced":
-        return replace(self, linear=Linear(self.linear.x, (), ()), factors=())
+        return replace(self, linear=replace(self.linear, z=(), codes=(), inputs=None), factors=())
 
     def held_variables(self, factor: int, term: int) -> list[Node]:
         """Those that a varying term's value depends on, and that differ within the groups."""
         own = self.factors[factor]
-        parts = own.effects.columns[term].parts
-        own_columns = () if parts or self.likelihood.plain_mean else self.design.own_columns
-        others = {
-            v for c in (*self.columns, *own_columns) if parts < c.parts for v, _ in c.parts - parts
-        }
+        column = own.effects.columns[term]
+        own_columns = () if column.parts or self.likelihood.plain_mean else self.design.own_columns
+        wider = (c for c in (*self.columns, *own_columns) if c.holds(column))
+        others = {v for c in wider for v, _ in c.parts - column.parts}
         return [v for v in self.design.formula.variables if v in others - own.constant]
 
     def own_values(self, factor: int, term: int, groups: Index, at: Mapping[Node, float]) -> Linear:
@@ -273,15 +287,14 @@ class Reduced:
 
         Variables that differ within groups are as `at` says; a column with any other is left out.
         """
-        own = self.factors[factor]
-        parts = own.effects.columns[term].parts
-        example = own.example[groups]
+        own, design = self.factors[factor], self.design
+        varying, example = own.effects.columns[term], own.example[groups]
 
         def loadings(columns: tuple[Column, ...], included: bool) -> Floats:
             result = np.zeros((len(columns), len(example)))
             for row, column in zip(result, columns if included else (), strict=False):
-                rest = sorted(column.parts - parts, key=repr)
-                if parts <= column.parts and all(v in own.constant or v in at for v, _ in rest):
+                rest = sorted(column.parts - varying.parts, key=repr)
+                if column.holds(varying) and all(v in own.constant or v in at for v, _ in rest):
                     row[:] = 1
                     for v, level in rest:
                         values = self.variables[v][example] if v in own.constant else at[v]
@@ -294,7 +307,5 @@ class Reduced:
         ]
         z[factor][term] = 1
         codes = tuple(codes[example] for codes in self.linear.codes)
-        columns = loadings(self.design.own_columns, True) if self.design.own else None
-        return Linear(
-            loadings(self.design.fixed, True), tuple(z), codes, 0.0, self.usual_size, columns
-        )
+        extras = (loadings(c, True) if c else None for c in (design.own_columns, design.bends))
+        return Linear(loadings(design.fixed, True), tuple(z), codes, 0.0, self.usual_size, *extras)

@@ -17,7 +17,8 @@ from partialpool.data.times import Dates
 from partialpool.data.totals import refuse_totals
 from partialpool.errors import InputError, listing, quoted
 from partialpool.likelihoods.base import Likelihood
-from partialpool.spec.formula import Formula, factor_column
+from partialpool.spec.expansion import factor_column
+from partialpool.spec.formula import Formula
 from partialpool.spec.functions import Category
 from partialpool.spec.syntax import Name, Node, columns_of, show
 
@@ -115,7 +116,9 @@ def _classify(
     `columns` get their readers.
     """
     explicit = {v: name for v in formula.variables if (name := factor_column(v))}
-    bare: dict[Node, str] = {v: v.text for v in formula.variables if isinstance(v, Name)}
+    bare: dict[Node, str] = {
+        v: v.text for v in formula.variables if isinstance(v, Name) and v not in formula.inputs
+    }
     wordy = [
         formula.censored,
         formula.response if likelihood.bounded and not formula.size else None,

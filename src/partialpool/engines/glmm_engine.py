@@ -36,10 +36,11 @@ class GlmmEngine(Family):
     def __init__(self, model: Glmm, make: Maker) -> None:
         self.model, self.make, self.request, self.data = model, make, model.request, model.data
         self.terms, self.centrings, self.pinned = model.terms, model.centrings, not model.varying
+        self.smooths = model.smooths
 
     @abstractmethod
     def coefficients_at(self, theta: Floats) -> Floats:
-        """(p,), as printed, at one node."""
+        """The bends' and then the printed ones, at one node."""
 
     @abstractmethod
     def fitted(self, theta: Floats, without: int | None = None) -> tuple[Floats, float]:
@@ -56,7 +57,8 @@ class GlmmEngine(Family):
     def population(self) -> list[Parameter]:
         """The SDs and the family's own parameters. Without pooling, the first are no part of the model."""
         blocks = [] if self.model.source else [b for own in self.model.blocks for b in own]
-        return [p for block in (*blocks, *self.model.own.blocks) for p in block.parameters]
+        others = *self.smooths.scales, *self.model.own.blocks
+        return [p for block in (*blocks, *others) for p in block.parameters]
 
     def own_values(self, theta: Floats) -> Floats:
         return self.space.last(theta, self.model.own.width)

@@ -27,6 +27,7 @@ class Uncollapsed(MixedModel, GlmmEngine, HasJoint):
             model.blocks,
             1e-8 * len(self.data.y),
         )
+        self.sampled_bends = np.zeros(self.smooths.count)  # a sampler fills in their means
         self.assemble(model.own.blocks, model.separation_tails())
         self.check_priors()
 
@@ -45,7 +46,8 @@ class Uncollapsed(MixedModel, GlmmEngine, HasJoint):
         return np.vstack([printed, values[len(values) - len(self.population) :]])
 
     def coefficients_at(self, theta: Floats) -> Floats:
-        return np.asarray(self.coefficients.report(self.unpack(theta)[0])[:, 0])
+        beta = self.coefficients.report(self.unpack(theta)[0])[:, 0]
+        return np.append(self.sampled_bends, beta)
 
     def shift(self, gamma: Floats, ask: Ask) -> Floats:
         """The asked sums, without their effects."""

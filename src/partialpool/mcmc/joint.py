@@ -10,7 +10,7 @@ import numpy as np
 from partialpool.mcmc import joint_kernel as kernel
 from partialpool.mcmc.rows import OwnDifferences, plain_rows
 from partialpool.model.count_data import counts_of
-from partialpool.model.joint_parts import EffectBlock, JointParts, group_grams
+from partialpool.model.joint_parts import NO_FACTOR, EffectBlock, JointParts, group_grams
 from partialpool.numerics.arrays import Floats, sum_by
 from partialpool.terms.groups import Covariance
 from partialpool.terms.space import Block, Scale
@@ -47,9 +47,7 @@ class Joint:
         self.parts, self.model, self.prior_only = parts, parts.model, prior_only
         self.space, data = parts.model.space, parts.model.data
         self.hyperparameters = len(self.space.axes)
-        self.shapes = [
-            (len(data.factors[block.factor]), len(block.scales)) for block in parts.blocks
-        ]
+        self.shapes = [(block.groups(data), len(block.scales)) for block in parts.blocks]
         ends = np.cumsum([0, *(groups * q for groups, q in self.shapes)])
         self.spans = [slice(a, b) for a, b in pairwise(ends)]
         self.dimension = self.hyperparameters + int(ends[-1])
@@ -57,16 +55,14 @@ class Joint:
         self.start = self.space.start()
         self.typical = [np.array([scale.guess for scale in block.scales]) for block in parts.blocks]
 
-    def _z(self, block: EffectBlock) -> Floats:
-        return np.asarray(block.turn.T @ self.model.data.linear.z[block.factor][block.columns])
-
     @cached_property
     def information(self) -> list[Floats]:
         """(q, q, J) for each block: what a group's rows say of its effects, at unit noise."""
         data, likelihood = self.model.data, self.model.likelihood
         found: list[Floats] = []
         for block, (groups, _) in zip(self.parts.blocks, self.shapes, strict=True):
-            codes = data.linear.codes[block.factor]
+            bends = block.factor == NO_FACTOR
+            codes = np.zeros(len(data.y), np.int64) if bends else data.linear.codes[block.factor]
             if block.columns is None:
                 found.append(data.factors[block.factor].weight[None, None] / 2)
                 continue
@@ -78,7 +74,10 @@ class Joint:
                     mean = (sum_by(codes, data.y) + more * mean) / (sum_by(codes, data.size) + more)
                     mean = mean[codes]
                 weights = data.outcomes.derivatives(likelihood.link.working(mean + 0 * weights))[1]
-            found.append(group_grams(self._z(block), weights, codes, groups))
+            z = block.z(data.linear)
+            found.append(
+                (z**2 @ weights)[None, None] if bends else group_grams(z, weights, codes, groups)
+            )
         return found
 
     def tune(self, points: Floats, parameterization: str, neck: float = 0.1) -> None:
@@ -175,9 +174,11 @@ class Joint:
             for b, t, shape in zip(
                 self.parts.blocks[::-1], self.typical[::-1], self.shapes[::-1], strict=True
             )
-            if b.columns
+            if b.columns and b.factor != NO_FACTOR
         }
-        if block.columns is None or block.factor != max(spreads, key=spreads.__getitem__):
+        if block.columns is None or block.factor != max(
+            spreads, key=spreads.__getitem__, default=None
+        ):
             return np.zeros((groups * q, basis.transform.shape[1])), np.zeros(groups * q)
         # At their means, other predictors leave the groups' values independent of their slopes.
         varying = {v for c in data.factors[block.factor].effects.columns for v, _ in c.parts}
@@ -212,8 +213,9 @@ class Joint:
             loading, constant = self._means(block, groups, q)
             loadings.append(loading)
             constants.append(constant)
-            z += [self._z(block)] if block.columns else []
-            places.append(span.start + q * data.linear.codes[block.factor] + np.arange(q)[:, None])
+            z += [block.z(data.linear)] if block.columns else []
+            own = block.in_rows(np.arange(span.start, span.stop).reshape(1, groups, q), data.linear)
+            places.append(own[0].T + np.zeros(len(data.y)))
         noise = len(hyper) if parts.noise else -1
         hyper += self._hyper(parts.noise, np.ones(1)) if parts.noise else []
         priors, prior_rows, constant_term = self._priors()

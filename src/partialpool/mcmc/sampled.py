@@ -6,9 +6,10 @@ from functools import partial
 import numpy as np
 
 from partialpool.data.reduced import Linear
+from partialpool.engines.uncollapsed import Uncollapsed
 from partialpool.mcmc.joint import Joint
 from partialpool.model.base import Answer, Ask, Given, Model, Term
-from partialpool.model.joint_parts import HasJoint, JointParts
+from partialpool.model.joint_parts import NO_FACTOR, HasJoint, JointParts
 from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.numerics.distributions import Exact
@@ -34,6 +35,11 @@ class Sampled(HasJoint):
         self.coordinates = points[:, : joint.hyperparameters].copy()
         self.thetas = np.column_stack([self.space.values(self.coordinates), np.arange(len(points))])
         self.effects = joint.effects(points)
+        bends = [
+            s for b, s in zip(joint.parts.blocks, joint.spans, strict=True) if b.factor == NO_FACTOR
+        ]
+        if bends and isinstance(self.base, Uncollapsed):
+            self.base.sampled_bends = self.effects[:, bends[0].start : bends[-1].stop].mean(axis=0)
 
     def coordinates_of(self, numbers: Floats) -> Floats:
         return self.coordinates[numbers[:, 0].astype(np.int64)]
@@ -47,6 +53,8 @@ class Sampled(HasJoint):
         """(K, M, q) for each ask, of one block. A new group is drawn once for all the asks."""
         joint, parts = self.joint, self.joint.parts
         block, q, draws = parts.blocks[b], joint.shapes[b][1], theta[:, -1].astype(np.int64)
+        if block.factor == NO_FACTOR:
+            return [self.effects[draws, None, joint.spans[b]]] * len(asks)
         codes = np.concatenate([ask.linear.codes[block.factor] for ask in asks])
         places = joint.spans[b].start + q * np.maximum(codes, 0)[:, None] + np.arange(q)
         effects = self.effects[draws[:, None, None], places]
@@ -72,11 +80,7 @@ class Sampled(HasJoint):
             joint.parts.blocks, joint.parts.roots(theta), joint.information, strict=True
         ):
             if block.factor == ask.factor and (block.columns is None) == (ask.quantity == "sigma"):
-                z = (
-                    np.ones((1, 1, 1))
-                    if block.columns is None
-                    else (block.turn.T @ ask.linear.z[block.factor][block.columns])[:, None]
-                )
+                z = np.ones((1, 1, 1)) if block.columns is None else block.z(ask.linear)[:, None]
                 noise = 1 if block.columns is None else joint.parts.sigma(theta)[:, None, None]
                 lifted = as_lanes(root / noise + 1e-100 * np.eye(len(z)))
                 spread = lanes.conditional_root(

@@ -174,7 +174,10 @@ class Model(ABC):
         """Such as "year = 2017, arm = a": where predictors that differ within groups are held."""
         data = self.data
         held = [] if term.quantity == "sigma" else data.held_variables(term.factor, term.column)
-        settings = [data.design.setting(v, data.reference.get(v, 0)) for v in held]
+        settings = data.design.settings({v: data.reference.get(v, 0) for v in held})
+        if not data.reference:  # a coefficient leaves the bends out
+            bent = data.design.smooths.items()
+            settings += [f"the trend of {s}" for s, (c, *_) in bent if c.monomial & set(held)]
         return ", ".join([*settings, *self._also_held(term)])
 
     def _also_held(self, term: Term) -> list[str]:

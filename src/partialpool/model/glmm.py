@@ -24,6 +24,7 @@ from partialpool.terms.groups import Centring, Covariance, covariances, with_inn
 from partialpool.terms.level import Level
 from partialpool.terms.own import OwnParameters
 from partialpool.terms.rough_fit import Rough, own_estimates
+from partialpool.terms.smooth import Smooths
 from partialpool.terms.space import Parameter, Scale
 
 FLAT = 100.0  # an SD that stands for a flat prior, in units over the term's spread
@@ -54,6 +55,7 @@ class Glmm:
     blocks: list[list[Covariance]]  # by factor
     terms: list[Term]
     level: Level
+    smooths: Smooths
     derived: bool = False  # whether it is another pooling of the user's model
     source: _Source | None = None  # if that is no pooling
 
@@ -79,7 +81,10 @@ class Glmm:
         for f, own in enumerate(with_inner_blur(data, guesses)):
             steps = column_steps(data, data.factors[f].effects.columns)
             blocks.append(covariances(data, f, centrings[f], request.priors, usual, steps, own))
-        return cls(request, data, coefficients, centrings, blocks, terms_of(data), level)
+        rough = coefficients.defaults.rough
+        error = (rough.information.sum() + level.unit**-2) ** -0.5 if rough else level.unit
+        smooths = Smooths(data, request.priors, usual, error)
+        return cls(request, data, coefficients, centrings, blocks, terms_of(data), level, smooths)
 
     @property
     def likelihood(self) -> Likelihood:
@@ -121,7 +126,7 @@ class Glmm:
 
     @property
     def has_one_effect(self) -> bool:
-        return len(self.terms) == 1 or not self.varying
+        return (len(self.terms) == 1 or not self.varying) and not self.smooths.count
 
     @property
     def many_groups_differ(self) -> bool:
@@ -155,7 +160,9 @@ class Glmm:
             (t.factor, t.column) for t in self.terms if self.scales[t.factor][t.column] in grown
         ]
         if self.data.two_sided or not columns:
-            return effect_rank(self.data, columns, self.data.linear.x[flat])
+            return effect_rank(self.data, columns, self.data.linear.x[flat]) + self.smooths.decay(
+                grown
+            )
         bounded = ((outcomes.sides_by(self.data.linear.codes[f]) == 0).sum() for f, _ in columns)
         return float(max(bounded) - sum(flat))
 
@@ -169,7 +176,8 @@ class Glmm:
     def by_totals(self, f: int) -> bool:
         """Whether a group's own rows say no more than their sums do."""
         own = [term.quantity for term in self.terms if term.factor == f]
-        plain = self.data.merging and not self._shared(f).any() and not self.data.offset.any()
+        shared = self._shared(f).any() or self.smooths.count
+        plain = self.data.merging and not shared and not self.data.offset.any()
         return own == ["response"] and bool(plain)
 
     def _alone(self, f: int) -> Reduced:
@@ -185,17 +193,17 @@ class Glmm:
     def raw(self, term: Term, beta: Floats, values: Floats) -> Floats:
         """From the maximum likelihood of all the group's own terms.
 
-        The shared slopes are `beta`, and the family's own parameters have these `values` (1, W).
+        The bends and the shared slopes are `beta`, and the family's own parameters have these `values` (1, W).
         """
-        data, f, unit = self.data, term.factor, self.level.unit
+        data, f, unit, bends = self.data, term.factor, self.level.unit, self.smooths.count
         centring, ask = Centring.of(self._alone(f), 0), self.own_values(term, slice(None))
         z, wanted = (
             centring.apply(z) / centring.spreads[:, None] for z in (data.linear.z[f], ask.z[f])
         )
-        offset, codes = data.offset + beta @ data.linear.x, data.linear.codes[f]
+        offset, codes = data.offset + beta @ data.linear.with_bends(bends), data.linear.codes[f]
         own = [each[0] for each in self.own.at(values, data.linear.own)]
         found = own_estimates(unit * z, offset, data.outcomes, own, codes, wanted)
-        value = beta @ ask.x + unit * found
+        value = beta @ ask.with_bends(bends) + unit * found
         if term.quantity == "response":
             sides = data.outcomes.sides_by(codes)
             value = np.where(sides == 0, value, 1e3 * sides)
@@ -206,7 +214,7 @@ class Glmm:
     def _derived(
         self, data: Reduced, priors: dict[str, Prior], defaults: GlmmDefaults | None
     ) -> "Glmm":
-        given = Priors().replacing(priors | self.own.given_priors())
+        given = Priors().replacing(priors | self.own.given_priors() | self.smooths.given_priors())
         request = replace(self.request, priors=given, method="bayes", effects_df=None)
         return replace(Glmm.of(request, data, defaults, self.level), derived=True)
 
@@ -274,11 +282,11 @@ def _bounded_groups(data: Reduced, linear: Linear, unit: float) -> Reduced:
     (codes,), (z,) = linear.codes, linear.z
     sides = np.nan_to_num(data.outcomes.sides_by(codes))[codes]
     far = data.likelihood.rough(data.y, data.size) + 30 * unit * sides
+    bends = None if linear.bends is None else linear.bends * (sides == 0)
+    z = z * np.where(sides, 1e-4, 1)
     return replace(
         data,
-        linear=replace(
-            linear, x=linear.x * (sides == 0), z=(z * np.where(sides, 1e-4, 1),), offset=0.0
-        ),
+        linear=replace(linear, x=linear.x * (sides == 0), z=(z,), offset=0.0, bends=bends),
         offset=np.where(sides, far, data.offset + linear.offset),
     )
 

@@ -8,21 +8,23 @@ from typing import Literal
 import numpy as np
 from scipy.special import expit
 
-from partialpool.data.reduced import Linear
+from partialpool.data.reduced import Linear, Reduced
 from partialpool.model.base import Ask, Family
 from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.terms.fixed import Coefficients
 from partialpool.terms.groups import Covariance
 from partialpool.terms.own import OwnParameters
-from partialpool.terms.space import Block, Scale
+from partialpool.terms.space import Scale
+
+NO_FACTOR = -1
 
 
 @dataclass(frozen=True)
 class EffectBlock:
-    """Some correlated effects of a factor's groups, or each group's log precision."""
+    """Some correlated effects of a factor's groups, each group's log precision, or a spline's bends."""
 
-    factor: int
-    columns: slice | None  # among the factor's; None for the log precision
+    factor: int  # NO_FACTOR for bends
+    columns: slice | None  # among the factor's or the bends; None for the log precision
     scale: Covariance | Scale
     population: Literal["normal", "student", "beta", "gamma"]
 
@@ -36,6 +38,27 @@ class EffectBlock:
         if isinstance(self.scale, Covariance) and not self.scale.axes_at_zero:
             return self.scale.uncentre
         return np.eye(len(self.scales))
+
+    def z(self, linear: Linear) -> Floats:
+        """The rows' loadings: on their own group's effects (q, M), or on all the bends."""
+        assert self.columns is not None
+        if self.factor != NO_FACTOR:
+            return np.asarray(self.turn.T @ linear.z[self.factor][self.columns])
+        if linear.bends is None:
+            return np.zeros((self.columns.stop - self.columns.start, len(linear)))
+        return linear.bends[self.columns]
+
+    def groups(self, data: Reduced) -> int:
+        """Each bend counts as one."""
+        if self.factor != NO_FACTOR:
+            return len(data.factors[self.factor])
+        return len(self.z(data.linear))
+
+    def in_rows(self, effects: Floats, linear: Linear) -> Floats:
+        """From (K, groups, q), what `z` multiplies: (K, M or 1, .)."""
+        if self.factor == NO_FACTOR:
+            return effects.swapaxes(1, 2)
+        return effects[:, linear.codes[self.factor]]
 
     def root(self, values: Floats) -> Floats:
         """(K, q, q), lower triangular, on the block's own axes."""
@@ -73,18 +96,15 @@ class JointParts:
     own: OwnParameters | None = None  # of other rows
     information: Floats | None = None  # in each of those, where they do not add up
 
-    def _values(self, block: Block, theta: Floats) -> Floats:
-        return self.model.space.split(theta)[self.model.space.blocks.index(block)]
-
     def roots(self, theta: Floats) -> list[Floats]:
-        return [block.root(self._values(block.scale, theta)) for block in self.blocks]
+        return [block.root(self.model.space.of(block.scale, theta)) for block in self.blocks]
 
     def sigma(self, theta: Floats) -> Floats:
-        return self._values(self.noise, theta)[:, 0] if self.noise else np.ones(len(theta))
+        return self.model.space.of(self.noise, theta)[:, 0] if self.noise else np.ones(len(theta))
 
     def fixed(self, theta: Floats, linear: Linear) -> Floats:
         return (
-            self.coefficients.predict(self._values(self.coefficients, theta), linear.x)
+            self.coefficients.predict(self.model.space.of(self.coefficients, theta), linear.x)
             + linear.offset
         )
 
@@ -99,9 +119,7 @@ class JointParts:
             if block.columns is None:
                 sigma *= np.exp(-drawn[..., 0] / 2)
             else:
-                value += np.einsum(
-                    "kmq,qm->km", drawn, block.turn.T @ linear.z[block.factor][block.columns]
-                )
+                value += np.einsum("kmq,qm->km", drawn, block.z(linear))
         likelihood, own = (
             self.model.likelihood,
             self.model.own_at(theta, linear) if self.own else [sigma],

@@ -13,11 +13,12 @@ from partialpool.model.base import Model, Tail
 from partialpool.model.effects import (
     scale_tails,
 )
-from partialpool.model.joint_parts import EffectBlock
+from partialpool.model.joint_parts import NO_FACTOR, EffectBlock
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats
 from partialpool.terms.fixed import Coefficients
 from partialpool.terms.groups import Centring, Covariance, factor_root
+from partialpool.terms.smooth import Smooths
 from partialpool.terms.space import Block, Scale, Space
 
 _FINEST = 4.0
@@ -27,14 +28,14 @@ class MixedModel(Model):
     coefficients: Coefficients
     centrings: list[Centring]
     blocks: list[list[Covariance]]
+    smooths: Smooths
     pinned: bool
     fineness = 1.0  # of the inner rule
 
     def assemble(self, others: Sequence[Block], tails: Sequence[Tail] = ()) -> None:
-        """Completes a model that has the three attributes above. `others` come last in theta."""
-        self.space = Space(
-            [self.coefficients, *(b for blocks in self.blocks for b in blocks), *others]
-        )
+        """Completes a model that has the attributes above. `others` come last in theta."""
+        groups = (block for blocks in self.blocks for block in blocks)
+        self.space = Space([self.coefficients, *groups, *self.smooths.scales, *others])
         self.scales = [
             [scale for block in blocks for scale in block.scales] for blocks in self.blocks
         ]
@@ -81,7 +82,8 @@ class MixedModel(Model):
             for block, columns in zip(blocks, self.data.factors[f].effects.blocks, strict=True):
                 block.axes_at_zero = block.priors_at_zero
                 found.append(EffectBlock(f, columns, block, population))
-        return found
+        bends = zip(self.smooths.spans, self.smooths.scales, strict=True)
+        return [*found, *(EffectBlock(NO_FACTOR, *pair, "normal") for pair in bends)]
 
     def tail_bounds(self, unseen: Bools) -> Floats:
         """For values with an effect that no data inform."""

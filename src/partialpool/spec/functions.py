@@ -20,6 +20,7 @@ from partialpool.spec.syntax import (
 SIZE_TERMS = ("se", "var", "trials", "exposure", "rate")
 RESPONSE_TERMS = (*SIZE_TERMS, "cens", "weights")
 MAX_DEGREE = 10
+USUAL_KNOTS, MAX_KNOTS = 10, 50
 _OF_ONE = (
     "I",
     "log",
@@ -31,6 +32,8 @@ _OF_ONE = (
     "abs",
     "sin",
     "cos",
+    "inv_logit",
+    "softplus",
     "center",
     "scale",
 )
@@ -164,9 +167,18 @@ class Arithmetic:
 
 def _plain_call(call: Call) -> Call:
     """Without keywords."""
-    name = {"as.numeric": "I"}.get(call.function, call.function)
+    name = {"as.numeric": "I", "plogis": "inv_logit", "log1p_exp": "softplus"}.get(
+        call.function, call.function
+    )
     if name in RESPONSE_TERMS:
         raise InputError(f"{name}() belongs before the ~: 'y | {show(call)} ~ ...'.")
+    if name in ("s", "rw", "ar1", "knee"):
+        raise InputError(
+            f"{quoted(show(call))} must be a term of its own in the main formula, added with +."
+            + " For a curve in each level of f, write s(x, by = f)." * (name == "s")
+        )
+    if name in ("te", "ti", "t2"):
+        raise InputError(f"Tensor smooths, such as {name}(), are not supported. Add s(x) + s(z).")
     if name in ("pmin", "pmax") and not call.keywords and len(call.arguments) <= 4:
         return call
     if name in ("pmin", "pmax"):
@@ -191,7 +203,7 @@ def _plain_call(call: Call) -> Call:
         advice = f" If it is a column's name, put it in backticks: `{plain(name)} ({plain(show(call.arguments[0]))})`."
     raise InputError(
         f"The function {quoted(name)} can't be used there.{advice} A term may use "
-        f"{listing(FUNCTIONS, 20)}; factor(), poly() and offset() stand on their own."
+        f"{listing(FUNCTIONS, 20)}; factor(), poly(), s() and offset() stand on their own."
     )
 
 
@@ -205,3 +217,30 @@ def polynomial(call: Call, arithmetic: Arithmetic) -> list[Node]:
         )
     raw = (("raw", Name("TRUE")),) * _flag(given, "raw", False)
     return [Call("poly", (x, degree), raw, part) for part in range(1, int(degree.value) + 1)]
+
+
+def spline(call: Call, arithmetic: Arithmetic) -> tuple[Node, Node | None, list[Node]]:
+    """Of s(x, k = 10, by = f): x, f, and the columns that bend the curve."""
+    if len(call.arguments) > 1:
+        raise InputError(
+            f"Smooths of several columns, such as {quoted(show(call))}, are not supported. Add "
+            "s(x) + s(z), or write s(x, by = f) or s(x, k = 20)."
+        )
+    given = _bound(call, "x", "k", "by", "bs")
+    if show(given.get("bs", Text("cr"))) not in ('"cr"', '"tp"'):
+        raise InputError(
+            f"s() is always a cubic regression spline, so leave bs= out of {quoted(show(call))}. "
+            "For group effects, write (1 | group)."
+        )
+    x, k, by = arithmetic(given["x"]), given.get("k", Number(USUAL_KNOTS)), given.get("by")
+    if not columns_of(x) or not isinstance(k, Number) or k.value not in range(3, MAX_KNOTS + 1):
+        raise InputError(
+            f"{quoted(show(call))} needs a column, and k must be a whole number from 3 to {MAX_KNOTS}."
+        )
+    keywords = (("by", by),) if by else ()
+    return x, by, [Call("s", (x, k), keywords, part) for part in range(1, int(k.value) - 1)]
+
+
+def is_bend(variable: Node) -> bool:
+    """Whether it is one of a spline's columns."""
+    return isinstance(variable, Call) and variable.function == "s"

@@ -21,6 +21,14 @@ class Basis:
     transform: Floats  # (p, free)
     free: Bools
 
+    def after(self, count: int) -> "Basis":
+        """With so many more coefficients in front, each its own gamma."""
+        transform = np.pad(self.transform, (count, 0))
+        transform[:count, :count] = np.eye(count)
+        return Basis(
+            np.pad(self.origin, (count, 0)), transform, np.append(np.ones(count, bool), self.free)
+        )
+
 
 def whiten(data: Reduced, priors: list[Prior | None], weights: Floats) -> tuple[Basis, Floats]:
     """The basis, with the known coefficients as its origin, and its columns (free, R).

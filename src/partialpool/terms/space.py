@@ -171,6 +171,9 @@ class Space:
     def split(self, theta: Floats) -> list[Floats]:
         return [theta[:, place] for place in self.places]
 
+    def of(self, block: Block, theta: Floats) -> Floats:
+        return theta[:, self.places[self.blocks.index(block)]]
+
     def last(self, theta: Floats, width: int) -> Floats:
         """The values of the last blocks, which have this width together."""
         end = self.places[-1].stop if self.places else 0

@@ -3,19 +3,20 @@
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 
 from partialpool.data.design import INTERCEPT
-from partialpool.data.reduced import Reduced
+from partialpool.data.reduced import Linear, Reduced
 from partialpool.engines.gaussian.james_stein import james_stein
 from partialpool.engines.gaussian.left_out import Leaving
 from partialpool.engines.gaussian.prepared import NormalData
 from partialpool.engines.gaussian.refusals import error_notes, refuse_without_noise
 from partialpool.engines.gaussian.response import on_response
+from partialpool.engines.gaussian.state import State, spread
 from partialpool.engines.gaussian.unpooled import NormalUnpooled
 from partialpool.errors import InputError
 from partialpool.model.base import Answer, Ask, Family, Given, Model, Term, terms_of
@@ -30,28 +31,14 @@ from partialpool.numerics.arrays import Floats, Index, Ints, run_starts
 from partialpool.numerics.distributions import Exact
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.request import Request
-from partialpool.solvers.base import Solution, as_lanes
+from partialpool.solvers.base import as_lanes
 from partialpool.spec.priors import Prior, Priors, default
 from partialpool.terms.defaults import scale_prior
 from partialpool.terms.groups import covariances, factor_root, with_inner_blur
-from partialpool.terms.space import Parameter, Scale, Space
+from partialpool.terms.smooth import Smooths
+from partialpool.terms.space import Block, Parameter, Scale, Space
 
 _TINY = 1e-100  # stands for an SD of zero, so that shrinkage has its limit there
-
-
-@dataclass(frozen=True)
-class _State:
-    """At K nodes. `root` is the Cholesky root of the Gram matrix of [x, y], priors included."""
-
-    sigma: Floats
-    roots: list[Floats]
-    solution: Solution
-    root: Floats
-
-    def coefficients(self) -> tuple[Floats, Floats]:
-        """gamma's mean (p, K), and W (p, p, K) with covariance W' W."""
-        inverse = lanes.inverse_triangular(self.root[:-1, :-1])
-        return lanes.transposed_times(inverse, self.root[-1, :-1]), inverse
 
 
 class NormalModel(Family):
@@ -80,9 +67,13 @@ class NormalModel(Family):
             covariances(data, f, centring, given, usual, centring.spreads, guesses[f])
             for f, centring in enumerate(prepared.centrings)
         ]
-        self.space = Space(
-            [*(b for blocks in self.blocks for b in blocks), *filter(None, [self.noise])]
-        )
+        error = sigma / math.sqrt(data.size @ data.one**2)
+        fitted = prepared.withins[0].slopes if prepared.bends else None
+        self.smooths = Smooths(data, given, usual, error, fitted)
+        groups = [block for blocks in self.blocks for block in blocks]
+        self.space = Space([*groups, *self.smooths.scales, *self.last_blocks(usual)])
+        # ml plugs the coefficients in, but not the bends.
+        self.uncertain = prepared.bends if request.method == "ml" else len(prepared.columns) - 1
         self.scales = [
             [scale for block in blocks for scale in block.scales] for blocks in self.blocks
         ]
@@ -102,6 +93,9 @@ class NormalModel(Family):
             self.prepared = prepared.shifted(self.coefficient_guess()[0])
             self.choose_solver()
         self.stretches = self._stretches()
+
+    def last_blocks(self, usual: Prior) -> list[Block]:
+        return [self.noise] if self.noise else []
 
     def choose_solver(self) -> None:
         self.solver = self.prepared.solver(self.request.seed if self.simulates else None)
@@ -164,7 +158,8 @@ class NormalModel(Family):
         ]
         x = self.prepared.columns[:-1] / np.sqrt(self.data.size)
         whitened = len(flat) == len(x)
-        return effect_rank(self.data, columns, x if whitened else self.data.linear.x[flat])
+        rank = effect_rank(self.data, columns, x if whitened else self.data.linear.x[flat])
+        return rank + self.smooths.decay(grown)
 
     def roots(self, theta: Floats, floor: float = 0.0) -> tuple[Floats, list[Floats]]:
         """sigma, and the root of each factor's covariance over it."""
@@ -176,19 +171,30 @@ class NormalModel(Family):
             roots.append(root + floor * np.eye(root.shape[1]) if floor else root)
         return sigma, roots
 
-    def state(self, theta: Floats, floor: float = 0.0) -> _State:
+    def state(self, theta: Floats, floor: float = 0.0) -> State:
         sigma, roots = self.roots(theta, floor)
         solution = self.solver.solve(roots)
         rows = self.prepared.prior_rows
-        gram = solution.gram / sigma**2 + (rows.T @ rows)[:, :, None]
-        return _State(sigma, roots, solution, lanes.cholesky(gram))
+        prior = (rows.T @ rows)[:, :, None]
+        if bends := range(self.smooths.count):
+            prior = prior + np.zeros(len(theta))
+            prior[bends, bends] += self.smooths.sds(self.space, theta).T ** -2
+        return State(
+            sigma, roots, solution, prior, lanes.cholesky(solution.gram / sigma**2 + prior)
+        )
 
     def value(
-        self, root: Floats, log_determinant: Floats, rows: Floats | float, sigma: Floats
+        self,
+        root: Floats,
+        prior: Floats,
+        log_determinant: Floats,
+        rows: Floats | float,
+        sigma: Floats,
     ) -> Floats:
+        """The arguments are as in a `State`, perhaps with a last axis for the group left out."""
         value = -rows * np.log(sigma) - log_determinant / 2 - root[-1, -1] ** 2 / 2
-        if self.request.method != "ml":
-            value -= np.log(np.einsum("aa...->a...", root[:-1, :-1])).sum(axis=0)
+        value -= np.log(np.einsum("aa...->a...", root)[: self.uncertain]).sum(axis=0)
+        value += np.log(np.einsum("aa...->a...", prior)[: self.smooths.count]).sum(axis=0) / 2
         basis = self.prepared.basis
         sds = [
             p.prior.arguments[1] for p in self.integrated if p.prior and p.prior.kind == "normal"
@@ -199,9 +205,8 @@ class NormalModel(Family):
     def log_likelihood(self, theta: Floats) -> Floats:
         def batch(part: slice) -> Floats:
             state = self.state(theta[part])
-            return self.value(
-                state.root, state.solution.log_determinant, self.data.weight, state.sigma
-            )
+            logs = state.solution.log_determinant
+            return self.value(state.root, state.prior, logs, self.data.weight, state.sigma)
 
         return np.concatenate(each(batch, chunks(len(theta), self.batch), threads=False))
 
@@ -215,7 +220,7 @@ class NormalModel(Family):
     def given(self, theta: Floats) -> Given:
         return partial(self._answer, self.state(theta, _TINY))
 
-    def _answer(self, state: _State, asks: Sequence[Ask]) -> list[Answer]:
+    def _answer(self, state: State, asks: Sequence[Ask]) -> list[Answer]:
         queries, constants = zip(*(self.prepared.internal(ask.linear) for ask in asks), strict=True)
         gamma, root = state.coefficients()
         weights = np.vstack([gamma, -np.ones(len(state.sigma))])[:, :, None]
@@ -229,10 +234,11 @@ class NormalModel(Family):
             variance = state.sigma[:, None] ** 2 * (
                 reply.variance + (ask.quantity == "observation") / ask.linear.size
             )
-            # ml plugs the coefficients in; their own rows still get a standard error.
-            if self.request.method != "ml" or not any(z.any() for z in query.z):
-                spread = _spread(root, reply.loadings[:-1])
-                variance = variance + lanes.dot(spread, spread)
+            # Plugged-in coefficients still get a standard error in their own rows.
+            alone = not any(z.any() for z in query.z)
+            variance = variance + spread(
+                root[: None if alone else self.uncertain], reply.loadings[:-1]
+            )
             shrinkage = None
             if ask.factor is not None:
                 prior = lanes.transposed_times(
@@ -257,19 +263,10 @@ class NormalModel(Family):
     ) -> list[Floats]:
         """One at each node, or all at one."""
         state = self.state(theta)
-        gamma, root = state.coefficients()
-        noise = rng.standard_normal((len(gamma), count)) * (self.request.method != "ml")
-        gamma = gamma + (
-            lanes.transposed_times(root, noise) if len(theta) > 1 else root[..., 0].T @ noise
-        )
+        gamma = state.draw(count, self.uncertain, rng)
         weights, sigma = np.vstack([gamma, -np.ones(count)]), state.sigma + np.zeros(count)
         queries, constants = zip(*(self.prepared.internal(ask.linear) for ask in asks), strict=True)
-        effects = sum_effects(
-            queries,
-            [root * sigma[:, None, None] for root in state.roots],
-            lambda wanted: state.solution.draw(weights, sigma, wanted, rng),
-            rng.standard_normal,
-        )
+        effects = self.draw_effects(state, queries, weights, sigma, rng)
         values = [
             gamma.T @ q.x + c + b for q, c, b in zip(queries, constants, effects, strict=True)
         ]
@@ -279,6 +276,21 @@ class NormalModel(Family):
             elif ask.quantity == "response" and self.likelihood.scale:
                 value[:] = self.likelihood.mean(np.ones(1), value, sigma[:, None])
         return values
+
+    def draw_effects(
+        self,
+        state: State,
+        queries: Sequence[Linear],
+        weights: Floats,
+        sigma: Floats,
+        rng: np.random.Generator,
+    ) -> list[Floats]:
+        return sum_effects(
+            queries,
+            [root * sigma[:, None, None] for root in state.roots],
+            lambda wanted: state.solution.draw(weights, sigma, wanted, rng),
+            rng.standard_normal,
+        )
 
     def traits(self, term: Term) -> list[Floats]:
         part, t = self.prepared.projections[term.factor], term.column
@@ -299,6 +311,7 @@ class NormalModel(Family):
 
     def complete(self) -> Model:
         priors = {p.name: p.prior for p in self.integrated if p.prior}
+        priors |= self.smooths.given_priors()
         prepared = None
         if INTERCEPT in priors and priors[INTERCEPT].known is not None:
             del priors[INTERCEPT]
@@ -318,13 +331,6 @@ class NormalModel(Family):
             *few_groups_notes(self.data, self.scales, self.request.method),
             *error_notes(self.data),
         ]
-
-
-def _spread(root: Floats, loadings: Floats) -> Floats:
-    """W (p, p, K) times loadings (p, K, M)."""
-    if len(root) < 4:
-        return lanes.times(root[..., None], loadings)
-    return (root.transpose(2, 0, 1) @ loadings.swapaxes(0, 1)).swapaxes(0, 1)
 
 
 class _Complete(NormalModel):

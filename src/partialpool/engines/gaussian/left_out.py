@@ -44,7 +44,7 @@ class Leaving:
             from partialpool.solvers.left_out import LeftOut  # compiled, so only when needed
 
             found, each_alone = None, (model.cost + 1e-7 * len(data.y)) * len(factors[factor])
-            if crossed_effects(factors, factor) <= costs.MOST_LEFT_DENSE:
+            if crossed_effects(factors, factor) <= costs.MOST_LEFT_DENSE and not data.design.bends:
                 x = model.prepared.columns[:-1]
                 found = LeftOut(factors, data.linear.codes, x, factor, len(data.y))
             self.by_factor[factor] = found if found and found.cost < each_alone else None
@@ -68,10 +68,10 @@ class Leaving:
     def _less_shares(self, theta: Floats, groups: Ints, rows: Floats) -> Floats:
         state, prepared = self.model.state(theta), self.model.prepared
         shares, logs = _group_shares(prepared.projections[0], state.roots[0], groups)
-        sigma, priors = state.sigma[:, None], prepared.prior_rows.T @ prepared.prior_rows
-        gram = (state.solution.gram[..., None] - shares) / sigma**2 + priors[..., None, None]
+        sigma, prior = state.sigma[:, None], state.prior[..., None]
+        gram = (state.solution.gram[..., None] - shares) / sigma**2 + prior
         logs = state.solution.log_determinant[:, None] - logs
-        return np.asarray(self.model.value(lanes.cholesky(gram), logs, rows, sigma))
+        return np.asarray(self.model.value(lanes.cholesky(gram), prior, logs, rows, sigma))
 
     def _given_others(
         self, together: "LeftOut", factor: int, groups: Ints, theta: Floats

@@ -38,7 +38,10 @@ class Within:
 
 @dataclass(frozen=True)
 class NormalData:
-    """`columns` (free + 1, R) is [x, y] with y net of basis.origin; it and `z` carry sqrt(weight)."""
+    """`columns` (free + 1, R) is [x, y] with y net of basis.origin; it and `z` carry sqrt(weight).
+
+    Here x starts with the splines' bends, which differ from coefficients only in their prior.
+    """
 
     data: Reduced
     basis: Basis
@@ -72,12 +75,20 @@ class NormalData:
         fitted = np.einsum("pr,r,r->p", x, y, weights) + prior_rows[:, -1] @ prior_rows[:, :-1]
         centrings = [Centring.of(data, f) for f in range(len(data.factors))]
         z = [centring.apply(z) for centring, z in zip(centrings, data.linear.z, strict=True)]
+        if bends := len(data.design.bends):
+            x = replace(data.linear, x=x).with_bends(bends)
+            basis, fitted = basis.after(bends), np.pad(fitted, (bends, 0))
+            prior_rows = np.pad(prior_rows, [(0, 0), (bends, 0)])
         columns = np.vstack([x, y])
         if known_errors:
             root = np.sqrt(data.size)
             columns *= root
             z = [part * root for part in z]
         return cls(data, basis, centrings, columns, z, prior_rows, spread).shifted(fitted)
+
+    @property
+    def bends(self) -> int:
+        return len(self.data.design.bends)
 
     def without_groups(self) -> "NormalData":
         """The plain regression, in as many rows as it has columns."""
@@ -87,6 +98,7 @@ class NormalData:
     def shifted(self, gamma: Floats) -> "NormalData":
         """With x.gamma taken out of y, so that sums of squares don't cancel. Uses up this one."""
         columns, prior_rows = self.columns, self.prior_rows
+        gamma = gamma * (np.arange(len(gamma)) >= self.bends)  # whose prior must stay centred
         columns[-1] -= np.einsum("p,pr->r", gamma, columns[:-1])
         prior_rows[:, -1] -= prior_rows[:, :-1] @ gamma
         basis = replace(self.basis, origin=self.basis.origin + self.basis.transform @ gamma)
@@ -95,15 +107,10 @@ class NormalData:
     def internal(self, query: Linear) -> tuple[Linear, Floats]:
         """A query in the solver's terms, and the constant (M,) to add to its answer."""
         z = tuple(centring.apply(z) for centring, z in zip(self.centrings, query.z, strict=False))
-        transform = self.basis.transform
-        x = (
-            transform.T @ query.x
-            if len(transform) > 6
-            else np.einsum("pf,pm->fm", transform, query.x)
-        )
-        return Linear(x, z, query.codes), np.einsum(
-            "p,pm->m", self.basis.origin, query.x
-        ) + query.offset
+        transform, given = self.basis.transform, query.with_bends(self.bends)
+        x = transform.T @ given if len(transform) > 6 else np.einsum("pf,pm->fm", transform, given)
+        constant = np.einsum("p,pm->m", self.basis.origin, given) + query.offset
+        return Linear(x, z, query.codes, inputs=query.inputs), constant
 
     @cached_property
     def order(self) -> list[int]:

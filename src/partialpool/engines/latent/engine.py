@@ -20,6 +20,7 @@ from partialpool.engines.latent.shapes import tilts_of
 from partialpool.engines.latent.skewed import SCORES, Skewed, mapped, standard_knots
 from partialpool.engines.latent.system import System
 from partialpool.engines.one_effect.engine import OneEffect
+from partialpool.errors import InputError
 from partialpool.model.base import Answer, Approximate, Ask, Family, Given
 from partialpool.model.effects import scale_tails, sum_effects
 from partialpool.model.glmm import Glmm
@@ -38,7 +39,10 @@ class Latent(GlmmEngine, Approximate):
 
     def __init__(self, model: Glmm, make: Maker, may_iterate: bool = True) -> None:
         super().__init__(model, make)
-        self.space = Space([*(b for blocks in model.blocks for b in blocks), *model.own.blocks])
+        if model.smooths.count and model.request.method == "ml":
+            raise InputError("In this family s() needs the default method. Leave out method='ml'.")
+        groups = (block for blocks in model.blocks for block in blocks)
+        self.space = Space([*groups, *model.smooths.scales, *model.own.blocks])
         self.integrated = model.printed[0]
         self.tails = [*model.separation_tails(), *scale_tails(self.space, model.decay)]
         self.check_priors()
@@ -243,9 +247,7 @@ class Latent(GlmmEngine, Approximate):
         # A very skewed coefficient's rows are integrated, and the pairs say what that leaves.
         shares = 0.04 * moved, 0.06 * shape, np.clip(0.025, 0.02 * own, 0.14 * own)
         at = self._node(theta[len(theta) // 2][None])
-        _, sizes, applied = pair_shifts(
-            self.nodes.witnesses, at, self.model.coefficients.basis.transform
-        )
+        _, sizes, applied = pair_shifts(self.nodes.witnesses, at, self.system.printed)
         trusted = applied * (
             self.nodes.paired and moved < 0.1
         )  # beside the groups' own corrections
@@ -280,8 +282,8 @@ class Latent(GlmmEngine, Approximate):
 
     def coefficients_at(self, theta: Floats) -> Floats:
         at = self._node(theta)
-        gamma = (at.means + at.moves)[:, self.solver.effects :]
-        return np.asarray(self.model.coefficients.report(gamma)[:, 0])
+        gamma, basis = (at.means + at.moves)[0, self.solver.effects :], self.system.basis
+        return np.asarray(basis.origin + basis.transform @ gamma)
 
     def fitted(self, theta: Floats, without: int | None = None) -> tuple[Floats, float]:
         at, pattern = self._node(theta), self.solver.pattern
@@ -294,4 +296,5 @@ class Latent(GlmmEngine, Approximate):
             - (at.means[0, pattern.columns] * at.z[0]) @ slots
             + self.system.propagation.rows.offset
         )
-        return eta[: len(self.data.y)], float(at.precision[0] @ at.variances[0])
+        rows = slice(len(self.data.y))
+        return eta[rows], float(at.precision[0, rows] @ at.variances[0, rows])

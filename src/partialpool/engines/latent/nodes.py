@@ -56,9 +56,7 @@ class Nodes:
         """At the guessed scales, from Laplace's approximation."""
         theta = self.system.space.values(self.system.space.start()[None])
         z, own = self.system.rows_at(theta)
-        sites = self.propagation.laplace(
-            z, own, self.system.model.coefficients.guess, self.system.near
-        )
+        sites = self.propagation.laplace(z, own, self.system.guess, self.system.near)
         if isinstance(self.solver, IterativeSolver):  # roughly, for the search of the mode
             self.solver.anchor(self.solver.precision(z[0], sites[0][0]), z[0], sites[0][0], np.inf)
         at = self.propagation.settle(z, own, *sites)
@@ -73,14 +71,14 @@ class Nodes:
     @cached_property
     def paired(self) -> bool:
         """Whether pairs of rows are worth adding to the coefficients' shapes."""
-        transform = self.system.model.coefficients.basis.transform
-        sizes = pair_shifts(self.witnesses, self._first, transform)[1]
+        sizes = pair_shifts(self.witnesses, self._first, self.system.printed)[1]
         return not self.system.plugged and bool((sizes > 0.006).any())
 
     @cached_property
     def _levels(self) -> list[tuple[Level, Ints, dict[int, Floats], Floats]]:
         """Each with its groups' mean rows: effects, their loadings, and the fixed columns."""
         pattern, weights = self.solver.pattern, self._first.precision[0] + 1e-200
+        weights[len(weights) - self.system.bends :] = 1e-200
         several = [
             f
             for f in self.solver.order
@@ -109,7 +107,7 @@ class Nodes:
             example = np.zeros(1, dtype=np.int64) if f is None else self.system.active[f].example
             directions = [members @ pattern.x]
             if f is None and not self.system.plugged:
-                transform = self.system.model.coefficients.basis.transform
+                transform = self.system.basis.transform
                 directions = list(
                     skewed_sums(self.witnesses, self._first, directions[0], transform)[:, None]
                 )

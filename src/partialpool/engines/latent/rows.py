@@ -1,4 +1,4 @@
-"""The rows that get a site: the data's, and then one for each prior on a coefficient that is not normal."""
+"""The rows that get a site: the data's, one for each coefficient whose prior is not normal, and one for each bend."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +24,13 @@ class Rows:
 
     def at(self, values: Floats, rows: Any, paired: bool = False) -> list[Floats]:
         """The family's own parameters, from their `values` (K, W)."""
-        return self.own.at(values, None if self.columns is None else self.columns[:, rows], paired)
+        columns = None if self.columns is None else self.columns[:, rows]
+        return self.own.at(values[:, : self.own.width], columns, paired)
+
+    def penalties(self, values: Floats) -> tuple[slice, Floats]:
+        """The bends' rows, whose sites are exact; and their precisions, from the last `values`."""
+        sds = values[:, self.own.width :]
+        return slice(len(self.offset) - sds.shape[1], None), sds**-2
 
     def reaches(self, values: Floats, sds: Floats) -> Floats:
         """SDs of eta (K, R), each in widths of its row's density."""
@@ -37,9 +43,10 @@ class Rows:
         return reaches
 
     def _prior_rows(self, rows: Any) -> list[tuple[Any, Prior]]:
-        numbers = np.arange(len(self.offset))[rows] if self.priors else np.zeros(0)
-        first = len(self.offset) - len(self.priors)
-        return [(numbers == i, prior) for i, prior in enumerate(self.priors, first)]
+        if not self.priors:
+            return []
+        numbers = np.arange(len(self.offset))[rows] - (len(self.offset) - len(self.priors))
+        return [(numbers == i, self.priors[i]) for i in np.unique(numbers[numbers >= 0])]
 
     def log_density(self, eta: Floats, rows: Any, own: Sequence[Floats]) -> Floats:
         eta = eta + self.offset[rows]

@@ -215,6 +215,8 @@ class Propagation:
 
     def solved(self, z: Floats, own: Floats, precision: Floats, shift: Floats) -> Approximation:
         """With the rows' departures and the evidence still to be filled in."""
+        bends, penalties = self.rows.penalties(own)
+        precision[:, bends], shift[:, bends] = penalties, 0
         gaussian = self.solver.solve(z, precision, self.prior.precision, self.plugged)
         means, etas = self.solver.mean(gaussian, shift, self.prior.shift)
         if self.plugged:  # an eta without effects is certain, yet its site must follow it
@@ -238,6 +240,7 @@ class Propagation:
         etas, sds, log_scales = found.etas, np.sqrt(found.variances), found.log_scales
         linear, square = (shift - precision * etas) * sds, precision * found.variances / 2
         reaches = self.rows.reaches(own, sds if present is None else sds * present)
+        bends, penalties = self.rows.penalties(own)
 
         def integrate(task: tuple[Ints, Floats, Floats]) -> None:
             rows, nodes, sums = task
@@ -251,10 +254,14 @@ class Propagation:
 
         tasks = [
             (places[part], nodes, _hermite_sums(tuple(nodes), tuple(weights)))
-            for places, nodes, weights in rules(reaches.max(axis=0))
+            for places, nodes, weights in rules(reaches[:, : bends.start].max(axis=0))
             for part in chunks(len(places), CHUNK / (len(nodes) * len(etas)))
         ]
         each(integrate, tasks, threads=len(tasks) > 40)
+        found.hermites[:, :, bends] = 0
+        log_scales[:, bends] = (
+            np.log(penalties / (2 * math.pi)) - penalties * etas[:, bends] ** 2
+        ) / 2
         integrated = 0 if self.plugged else len(self.prior.shift)
         found.log_evidence[:] = self._log_prior(found.means) + log_scales.sum(axis=1)
         found.log_evidence[:] += (integrated * math.log(2 * math.pi) - found.log_determinant) / 2

@@ -54,11 +54,13 @@ class ScaledNormal(MixedModel, HasJoint):
             list(plain.terms),
         )
         self.centre, self.spread = plain.coefficient_guess()
-        basis = plain.prepared.basis
-        basis = Basis(
-            basis.origin + basis.transform @ self.centre, basis.transform @ self.spread, basis.free
+        basis, bends, self.smooths = plain.prepared.basis, plain.prepared.bends, plain.smooths
+        origin, transform = (
+            basis.origin + basis.transform @ self.centre,
+            basis.transform @ self.spread,
         )
-        self.coefficients = Coefficients(plain.integrated, basis, np.zeros(len(self.centre)))
+        basis = Basis(origin[bends:], transform[bends:, bends:], basis.free[bends:])
+        self.coefficients = Coefficients(plain.integrated, basis, np.zeros(basis.free.sum()))
         others = [plain.noise] if plain.noise else []
         if request.own_noise:
             self.noise_factor = plain.prepared.order[0]
@@ -72,6 +74,8 @@ class ScaledNormal(MixedModel, HasJoint):
         self.check([[scale.parameters[0] for scale in scales] for scales in self.scales])
         if len(data.factors) > 1:
             self.obstacle = "several factors come with Student-t effects or per-group noise"
+        elif bends:
+            self.obstacle = "s() comes with Student-t effects or per-group noise"
         elif request.effects_df and (request.own_noise or len(self.blocks[0]) > 1):
             self.obstacle = "each group has more than one scale of its own"
         self.cost = 1e-6 + 6e-7 * sum(len(f) * len(f.effects.columns) for f in data.factors)

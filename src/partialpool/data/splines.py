@@ -1,0 +1,63 @@
+"""The columns of s(x): a natural cubic spline with knots at the quantiles of x, as mgcv's "cr".
+
+The penalty, the integral of the squared second derivative, is the sum of the squared coefficients.
+In the data the columns are orthogonal to each other and to a straight line (Demmler and Reinsch,
+1975), and their variances add up to 1.
+"""
+
+from dataclasses import replace
+
+import narwhals as nw
+import numpy as np
+
+from partialpool.data.read.source import Frame, collect
+from partialpool.errors import InputError, quoted
+from partialpool.numerics.arrays import Floats
+from partialpool.spec.syntax import Call, Node, show
+
+_BINS = 1e6  # across the range of x; closer values count as one
+
+
+def _cubes(knots: Floats) -> Floats:
+    """(knots, knots - 2): each column's weights on the cubes (s - knot)^3 beyond the knots."""
+    gaps = np.diff(knots)
+    differences = np.diff(np.diff(np.eye(len(knots)), axis=0) / gaps[:, None], axis=0)
+    beside = np.diag(gaps[1:-1] / 6, 1)
+    penalty = np.diag((gaps[:-1] + gaps[1:]) / 3) + beside + beside.T  # of the second derivatives
+    return np.asarray(np.linalg.solve(np.linalg.cholesky(penalty), differences).T / 6)
+
+
+def learn_spline(frame: Frame, part: Call) -> dict[Node, tuple[float, ...]]:
+    """From the column x. With few distinct values there are fewer knots, and spare parts get ()."""
+    most = int(float(show(part.arguments[1])))
+    low, high = collect(frame.select(low=nw.col("x").min(), high=nw.col("x").max())).row(0)
+    unit = (high - low or 1.0) if low is not None else 1.0
+    frame = frame.select(s=(nw.col("x") - (low or 0.0)) / unit)
+    bins = frame.with_columns(bin=(nw.col("s") * _BINS + 0.5).floor()).group_by("bin")
+    s, rows = collect(bins.agg(nw.col("s").mean(), n=nw.len())).sort("s")["s", "n"].to_numpy().T
+    if len(s) < 3:
+        name = quoted(show(part.arguments[0]))
+        raise InputError(
+            f"s() needs three or more distinct values of {name}. Use it as a plain term."
+        )
+    knots = np.quantile(s, np.linspace(0, 1, min(most, len(s))))
+    cubes, line = _cubes(knots), np.column_stack([np.ones(len(s)), s])
+    root = np.sqrt(rows / rows.sum())[:, None]
+    values = np.maximum(s[:, None] - knots, 0) ** 3 @ cubes
+    along = np.linalg.lstsq(line * root, values * root)[0]
+    _, sizes, turn = np.linalg.svd((values - line @ along) * root, full_matrices=False)
+    last_slope = 3 * (1 - knots) ** 2 @ cubes
+    weights = turn @ np.vstack([-along, last_slope, cubes]).T / np.linalg.norm(sizes)
+    found = [(low, unit, *own.tolist(), *knots.tolist()) for own in weights] + [()] * most
+    return {replace(part, part=n + 1): found[n] for n in range(most - 2)}
+
+
+def bend(x: nw.Expr, constants: tuple[float, ...]) -> nw.Expr:
+    """One column, which is straight beyond the outer knots."""
+    if not constants:
+        return x * 0.0
+    low, unit, intercept, slope, last_slope, *rest = constants
+    s, count = (x - low) / unit, len(rest) // 2
+    pairs = zip(rest[: count - 1], rest[count:], strict=False)
+    cubes = (((s - knot).clip(0.0, 1 - knot) ** 3) * weight for weight, knot in pairs)
+    return sum(cubes, start=s * slope + intercept + (s - 1).clip(0.0) * last_slope)
