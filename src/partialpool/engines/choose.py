@@ -7,7 +7,9 @@ from partialpool.engines.gaussian.engine import NormalModel
 from partialpool.engines.glmm_engine import GlmmEngine
 from partialpool.engines.scale_mixture.engine import ScaledNormal
 from partialpool.engines.uncollapsed import Uncollapsed
+from partialpool.errors import InputError
 from partialpool.model.base import Family
+from partialpool.model.curve import CurveModel
 from partialpool.model.glmm import Glmm
 from partialpool.model.joint_parts import HasJoint, JointParts
 from partialpool.numerics import costs
@@ -20,6 +22,14 @@ _CONJUGATE = {"beta-binomial": BetaBinomial, "gamma-poisson": GammaPoisson}
 def build(request: Request, data: Reduced) -> Family:
     if request.family in _CONJUGATE:
         return _CONJUGATE[request.family](request, data)
+    if request.formula.curve:
+        from partialpool.engines.nonlinear.engine import Nonlinear  # compiled, so only when needed
+
+        return Nonlinear(CurveModel.of(request, data))
+    if request.formula.process:
+        from partialpool.engines.gaussian.process import WithPaths  # compiled, so only when needed
+
+        return WithPaths(request, data)
     if data.merging != "squares":
         return for_glmm(Glmm.of(request, data))
     own_scales = request.own_noise or request.effects_df
@@ -46,6 +56,10 @@ def for_glmm(model: Glmm) -> Family:
 
 def joint_parts(model: Family) -> JointParts:
     """From an engine that has the coefficients among its hyperparameters."""
+    if not model.has_joint:
+        raise InputError(
+            "rw(), ar1(), knee() and nonlinear means have no sampler: they are only integrated."
+        )
     if isinstance(model, HasJoint):
         return model.joint_parts()
     if isinstance(model, GlmmEngine):

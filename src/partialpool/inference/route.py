@@ -30,7 +30,7 @@ def posterior_of(model: Model) -> Posterior:
             return found
         return _sample(model, "expectation propagation did not reach the tolerance", found)
     poor = accuracy.ess is not None and (accuracy.ess < _POOR_ESS or accuracy.error > DEFAULT_LIMIT)
-    if not accuracy.met and poor:
+    if not accuracy.met and poor and model.has_joint:
         return _sample(model, "importance sampling did not reach the tolerance", found)
     return found
 

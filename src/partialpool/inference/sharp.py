@@ -23,7 +23,7 @@ _POINTS = 4096
 
 
 def _skewed(answer: Answer) -> Skewed:
-    assert isinstance(answer.conditional, Skewed)  # only the latent engine's answers are moved
+    assert isinstance(answer.conditional, Skewed)  # only such answers are moved
     return answer.conditional
 
 

@@ -56,5 +56,6 @@ def target_of(model: Model, probes: Probes) -> Target:
         heavy=groups < costs.FEW_GROUPS,
         cost=model.cost,
         approximate=model.iterative,
+        noisy=model.noisy,
         slack=model.request.limit / model.request.tolerance,
     )

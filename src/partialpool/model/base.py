@@ -91,7 +91,8 @@ class Model(ABC):
     draw_nodes = 0  # where each node is costly: how many may stand for all draws of theta
     node_values = 0  # how many values could be found in the time that each node takes first
     iterative = False  # whether the likelihood has a little noise, from where an iteration stops
-    simulates = False  # whether its solver does, which leaves noise in the level of the likelihood
+    noisy = False  # whether it has less, from a rule that adapts: too much only for differences
+    simulates = False  # whether its solver's error is found and mended at the mode, by `anchor`
     inner_nodes = 1  # rough numbers held for each node and value
     obstacle = ""  # why the groups can't be integrated out, if they can't
 
@@ -237,6 +238,7 @@ class Family(Model):
     centrings: list[Centring]
     has_curves = True  # whether covariates may vary within a group
     heavier_family = ""  # what else Student-t effects would need
+    has_joint = True  # whether a sampler can take it
     pinned = False  # whether no group has an effect
 
     @abstractmethod
@@ -292,6 +294,10 @@ class Family(Model):
     def score_limit(self, theta: Floats, term: Term, groups: Ints) -> Floats | float:
         """(K, M): how many SDs out these groups' data would be if groups did not differ."""
         return math.inf
+
+    def wander(self, theta: Floats, steps: Floats) -> Floats:
+        """(K, ...): the SD of a group's path's change over these steps of time."""
+        return np.zeros((len(theta), *steps.shape))
 
     def extra_variation(self, theta: Floats) -> tuple[float, float]:
         """For counts that add up: Pearson's statistic, and its degrees of freedom."""

@@ -35,6 +35,8 @@ def sum_effects(
     seen = draw_seen([codes[codes >= 0] for codes in named])
     sums: list[Floats] = [np.zeros((1, len(query))) for query in queries]
     for f, (codes, root, effects) in enumerate(zip(named, roots, seen, strict=True)):
+        if not root.shape[1]:  # a factor that has only paths
+            continue
         if new := int((codes < 0).sum()):
             standard = draw_standard((root.shape[1], len(root), new))
             effects = np.concatenate(

@@ -50,3 +50,9 @@ def helper(function: Function) -> Function:
         "no_cfunc_wrapper": True,
     }
     return cast(Function, numba.njit(error_model="numpy", **options)(function))
+
+
+def routine(function: Function) -> Function:
+    """As `helper`, but called and not inlined: for long ones that several kernels use."""
+    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(error_model="numpy", **options)(function))

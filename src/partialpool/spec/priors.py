@@ -13,7 +13,7 @@ from partialpool.errors import InputError, listing, quoted, suggestion
 from partialpool.numerics.arrays import Floats
 
 Role: TypeAlias = Literal[
-    "normal coefficient", "coefficient", "scale", "probability", "correlation"
+    "normal coefficient", "coefficient", "scale", "probability", "correlation", "parameter"
 ]
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -96,6 +96,7 @@ _ALLOWED: dict[Role, tuple[str, ...]] = {
     "scale": ("flat", *list(_KINDS)[4:-1]),
     "probability": ("uniform", "beta"),
     "correlation": ("lkj",),
+    "parameter": tuple(_KINDS)[1:],  # of a nonlinear mean
 }
 
 

@@ -209,7 +209,7 @@ class Centring:
         centred = cls(uncentre, np.ones(len(z)), uncentre).apply(z)
         gram = np.einsum("ar,br,r->ab", centred, centred, weights)
         spreads = np.sqrt(gram.diagonal())
-        flat = spreads <= 1e-14 * np.abs(uncentre - np.eye(len(z))).max(axis=0)
+        flat = spreads <= 1e-14 * np.abs(uncentre - np.eye(len(z))).max(axis=0, initial=0)
         if flat.any():
             names = listing(c.name for c, bad in zip(effects.columns, flat, strict=True) if bad)
             raise InputError(f"{names} never varies, so it can't have a slope in each group.")

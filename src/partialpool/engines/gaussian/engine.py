@@ -44,6 +44,7 @@ _TINY = 1e-100  # stands for an SD of zero, so that shrinkage has its limit ther
 class NormalModel(Family):
     def __init__(self, request: Request, data: Reduced, prepared: NormalData | None = None) -> None:
         self.request, self.data = request, data
+        self.weight, self.log_constant = data.weight, data.log_constant
         self.known_errors = request.formula.size is not None
         given = request.priors
         priors = [given.find(c.name, "coef", "normal coefficient") for c in data.design.fixed]
@@ -167,7 +168,8 @@ class NormalModel(Family):
         sigma = values.pop()[:, 0] if self.noise else np.ones(len(theta))
         roots: list[Floats] = []
         for blocks in self.blocks:
-            root = factor_root(blocks, [values.pop(0) for _ in blocks]) / sigma[:, None, None]
+            own = [values.pop(0) for _ in blocks]
+            root = (factor_root(blocks, own) if own else np.zeros((1, 0, 0))) / sigma[:, None, None]
             roots.append(root + floor * np.eye(root.shape[1]) if floor else root)
         return sigma, roots
 
@@ -200,13 +202,13 @@ class NormalModel(Family):
             p.prior.arguments[1] for p in self.integrated if p.prior and p.prior.kind == "normal"
         ]
         units = np.log(np.abs(np.diag(basis.transform[basis.free]))).sum() - np.log(sds).sum()
-        return np.asarray(value + self.data.log_constant + units)
+        return np.asarray(value + self.log_constant + units)
 
     def log_likelihood(self, theta: Floats) -> Floats:
         def batch(part: slice) -> Floats:
             state = self.state(theta[part])
             logs = state.solution.log_determinant
-            return self.value(state.root, state.prior, logs, self.data.weight, state.sigma)
+            return self.value(state.root, state.prior, logs, self.weight, state.sigma)
 
         return np.concatenate(each(batch, chunks(len(theta), self.batch), threads=False))
 
@@ -287,7 +289,7 @@ class NormalModel(Family):
     ) -> list[Floats]:
         return sum_effects(
             queries,
-            [root * sigma[:, None, None] for root in state.roots],
+            [root * sigma[:, None, None] for root in state.roots[: len(self.blocks)]],
             lambda wanted: state.solution.draw(weights, sigma, wanted, rng),
             rng.standard_normal,
         )

@@ -53,6 +53,8 @@ def refuse_without_noise(
 def _fits_together(prepared: NormalData, solver: Solver) -> bool:
     """Whether several factors leave no residual: then it vanishes as their effects are set free."""
     effects = sum(projection.rank for projection in prepared.projections)
+    if prepared.data.design.formula.process:
+        return False
     if len(prepared.projections) < 2 or effects + len(prepared.columns) > prepared.data.rows + 2:
         return False
     looseness = np.array([1e4, 1e5])[:, None, None] / np.sqrt(prepared.data.weight)

@@ -1,0 +1,1 @@
+"""Nonlinear means: a rule for each group's effects, with the coefficients as hyperparameters."""

@@ -1,0 +1,208 @@
+"""Effects beside a path in time for each group of one factor, at a cost linear in the rows.
+
+Effects that lie within those groups are eliminated group by group, and the n others densely.
+The last of `roots` (K, 1, 2) holds the path's SD over sigma, and the rate at which it forgets.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from partialpool.data.labels import rank_integers
+from partialpool.data.reduced import Factor, Linear
+from partialpool.numerics import costs, lanes
+from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.work import chunks, each
+from partialpool.solvers import kalman
+from partialpool.solvers.base import Memory, Reply
+from partialpool.solvers.layout import width_of
+from partialpool.solvers.leaves import membership
+
+
+def inner_factors(factors: Sequence[Factor], codes: Sequence[Ints], factor: int) -> list[int]:
+    """Those whose every group lies within one of this factor's."""
+    own = codes[factor]
+    return [f for f, other in enumerate(factors) if (own[other.example][codes[f]] == own).all()]
+
+
+class Chains:
+    threads = True
+
+    def __init__(
+        self,
+        factors: Sequence[Factor],
+        factor: int,
+        rows: Linear,
+        loads: Floats,
+        start: float | None,
+    ) -> None:
+        """`rows.x` is [x, y], and a walk has a `start`. A row of zeros counts for nothing."""
+        self.factor, self.rows, self.loads, self.start = factor, rows, loads, start
+        self.inner, self.members = (
+            inner_factors(factors, rows.codes, factor),
+            membership(rows.codes[factor]),
+        )
+        order = sorted(range(len(factors)), key=lambda f: f not in self.inner)
+        *firsts, self.effects = np.cumsum([0, *(width_of(factors[f]) for f in order)]).tolist()
+        self.firsts = dict(zip(order, firsts, strict=True))
+        self.own = sum(width_of(factors[f]) for f in self.inner)
+        self.n, self.m = self.effects - self.own, len(rows.x)
+        self.steps = self._steps(rows, loads, np.full(len(rows), -1))
+        widths = self.steps.own + np.diff(self.steps.firsts)
+        self.cost = (
+            1e-6
+            + float(np.diff(self.steps.starts) @ (1e-8 + 4e-10 * widths**2))
+            + 1e-10 * self.n**3
+        )
+        self.batch = max(1, int(min(2e6 / (self.n + self.m) ** 2, 10 * costs.MOMENT / self.cost)))
+        self.memory = Memory(self.cost > costs.COSTLY)
+
+    def _steps(self, rows: Linear, loads: Floats, asked: Ints) -> kalman.Steps:
+        """A new group's effects are left out."""
+        assert rows.inputs is not None
+        groups, times = rank_integers(rows.codes[self.factor])[1], rows.inputs[0]
+        order, count = np.lexsort((times, groups)), int(groups.max()) + 1
+        rows, groups, times = rows.take(order), groups[order], times[order]
+        starts = np.searchsorted(groups, np.arange(count + 1))
+        times = times if self.start is None else np.maximum(times - self.start, 0)
+        gaps = np.diff(times, prepend=0)
+        gaps[starts[:-1]] = np.inf if self.start is None else times[starts[:-1]]
+        seen = [
+            (z * (codes >= 0), codes.clip(0)) for z, codes in zip(rows.z, rows.codes, strict=True)
+        ]
+        effects = np.vstack(
+            [
+                self.firsts[f] + len(z) * codes + np.arange(len(z))[:, None]
+                for f, (z, codes) in enumerate(seen)
+            ]
+        )
+        size = self.effects + self.m
+        dense = np.arange(count)[:, None] * size + np.arange(self.effects, size)
+        keys, places = rank_integers(np.append(groups * size + effects, dense))
+        owners, unknowns = np.divmod(keys, size)
+        places = places[: effects.size].reshape(effects.shape) - np.searchsorted(owners, groups)
+        own = unknowns < self.own
+        return kalman.Steps(
+            starts,
+            gaps,
+            loads[order],
+            asked[order],
+            np.ascontiguousarray(rows.x.T),
+            np.ascontiguousarray(np.vstack([z for z, _ in seen]).T),
+            np.ascontiguousarray(places.T, dtype=np.int64),
+            np.bincount(owners[own], minlength=count),
+            np.searchsorted(owners[~own], np.arange(count + 1)),
+            unknowns[~own] - self.own,
+        )
+
+    def with_sums(self, queries: Sequence[Linear]) -> tuple[kalman.Steps, Linear]:
+        """The sums as more steps of their groups, in which nothing is observed; and all of them."""
+        loads = np.concatenate([np.full(len(q), q.inputs is not None, float) for q in queries])
+        query = Linear.concatenate(
+            [
+                Linear(
+                    np.pad(q.x, [(0, 1), (0, 0)]),
+                    q.z,
+                    q.codes,
+                    inputs=np.zeros((1, len(q))) if q.inputs is None else q.inputs,
+                )
+                for q in queries
+            ]
+        )
+        named = rank_integers(query.codes[self.factor])[0]
+        rows = self.members[named[named >= 0]].indices
+        asked = np.append(np.full(len(rows), -1), np.arange(len(query)))
+        both = Linear.concatenate([self.rows.take(rows), query])
+        return self._steps(both, np.append(self.loads[rows], loads), asked), query
+
+    @staticmethod
+    def arguments(roots: list[Floats]) -> tuple[Floats, Floats, Floats]:
+        """For the loops: all factors' roots as one, the SDs and the rates."""
+        *own, path = roots
+        joined, at = np.zeros((len(path), *[sum(root.shape[1] for root in own)] * 2)), 0
+        for root in own:
+            joined[:, at : at + root.shape[1], at : at + root.shape[1]] = root
+            at += root.shape[1]
+        return joined, path[:, 0, 0].copy(), path[:, 0, 1].copy()
+
+    def collapse(self, roots: list[Floats]) -> tuple[Floats, Floats, Floats, Floats]:
+        """The Gram matrix, the log determinant, and the shared effects' precision and shifts."""
+        n, dense = self.n, np.zeros((len(roots[0]), *[self.n + self.m] * 2))
+        logs = kalman.collapse(self.steps, *self.arguments(roots), dense)
+        dense += np.tril(dense, -1).swapaxes(1, 2)
+        precision, across = dense[:, :n, :n] * (1 + 1e-14 * np.eye(n)) + np.eye(n), dense[:, :n, n:]
+        if not n:
+            return dense, logs, precision, across
+        shifts = np.linalg.solve(precision, across)
+        logs += np.linalg.slogdet(precision)[1]
+        return dense[:, n:, n:] - across.swapaxes(1, 2) @ shifts, logs, precision, shifts
+
+    def parts(self, roots: list[Floats]) -> list[list[Floats]]:
+        count = len(roots[0])
+        size = min(self.batch, -(-count // 2) if count * self.cost > costs.BATCH else count)
+        return [[root[part] for root in roots] for part in chunks(count, size)]
+
+    def solve(self, roots: list[Floats]) -> "ChainSolution":
+        def compute(own: list[Floats]) -> tuple[Floats, ...]:
+            found = each(lambda part: self.collapse(part)[:2], self.parts(own))
+            return tuple(map(np.concatenate, zip(*found, strict=True)))
+
+        nodes = np.hstack([root.reshape(len(root), root[0].size) for root in roots])
+        gram, logs = self.memory.recall(nodes, lambda k: compute([root[k] for root in roots]))
+        return ChainSolution(self, roots, gram.transpose(1, 2, 0), logs)
+
+
+@dataclass
+class ChainSolution:
+    solver: Chains
+    roots: list[Floats]
+    gram: Floats
+    log_determinant: Floats
+
+    def _shared(self, roots: list[Floats]) -> tuple[Floats, Floats]:
+        """The shared effects' precision and shifts."""
+        if self.solver.n:
+            return self.solver.collapse(roots)[2:]
+        return np.zeros((len(roots[0]), 0, 0)), np.zeros((len(roots[0]), 0, self.solver.m))
+
+    def reply(self, queries: Sequence[Linear]) -> list[Reply]:
+        solver, (steps, query) = self.solver, self.solver.with_sums(queries)
+
+        def batch(roots: list[Floats]) -> tuple[Floats, Floats]:
+            precision, shifts = self._shared(roots)
+            given = np.linalg.inv(precision), np.ascontiguousarray(shifts)
+            return kalman.reply(steps, *solver.arguments(roots), *given, len(query))
+
+        loadings, variances = zip(*each(batch, solver.parts(self.roots)), strict=True)
+        path, own, shared = np.concatenate(variances, axis=1)
+        variance, local = path + own + shared, {}
+        for f, (root, z, codes) in enumerate(zip(self.roots, query.z, query.codes, strict=False)):
+            unseen = np.square(z.T * (codes < 0)[:, None] @ root).sum(axis=2)
+            variance, local[f] = variance + unseen, unseen + (own if f in solver.inner else shared)
+        return Reply(np.concatenate(loadings).transpose(2, 0, 1), variance, local).split(queries)
+
+    def draw(
+        self, weights: Floats, sigma: Floats, wanted: list[Ints], rng: np.random.Generator
+    ) -> list[Floats]:
+        """Known groups' effects come with their paths, from `draw_sums`."""
+        return [
+            np.zeros((root.shape[1], len(sigma), len(groups)))
+            for root, groups in zip(self.roots, wanted, strict=False)
+        ]
+
+    def draw_sums(
+        self, weights: Floats, sigma: Floats, queries: Sequence[Linear], rng: np.random.Generator
+    ) -> list[Floats]:
+        """(K, M) for each query: the paths, and the known groups' effects."""
+        solver, (steps, query) = self.solver, self.solver.with_sums(queries)
+        precision, shifts = self._shared(self.roots)
+        given = (weights / sigma).T.reshape(len(shifts), -1, solver.m)
+        effects = -given @ shifts.swapaxes(1, 2)
+        if solver.n:
+            root = lanes.inverse_triangular(lanes.cholesky(precision.transpose(1, 2, 0)))
+            effects += rng.standard_normal(effects.shape) @ root.transpose(2, 0, 1)
+        unknowns = np.concatenate([effects, given], axis=2)
+        found = kalman.draw(steps, *solver.arguments(self.roots), unknowns, len(query), rng)
+        ends = np.cumsum([len(own) for own in queries])[:-1]
+        return np.split(found.reshape(len(sigma), -1) * sigma[:, None], ends, axis=1)
