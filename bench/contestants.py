@@ -111,6 +111,39 @@ def nutpie_logistic(formula, data, options):
     return _sampling_alone(model)
 
 
+def our_lives(formula, data, options):
+    import partialpool as pp
+
+    return lambda: pp.fit(formula, data, **options).crossing("t", 0.8, relative=True)
+
+
+def nutpie_knee(formula, data, options):
+    """Our priors, on responses in their SDs and times in their largest."""
+    import pymc as pm
+
+    y, t, g = data["y"] / data["y"].std(), data["t"] / data["t"].max(), data["g"]
+    slope = np.polyfit(t, y, 1)[0]
+    with pm.Model() as model:
+        sds = pm.HalfNormal.dist([2.5, 5, 0.3])
+        root, _, _ = pm.LKJCholeskyCov("root", n=3, eta=2, sd_dist=sds)
+        own = (pm.Normal("standard", shape=(int(g.max()) + 1, 3)) @ root.T)[g]
+        level = pm.Normal("level", y[t == 0].mean(), 5) + own[:, 0]
+        fade = pm.Normal("fade", 0, 2.5 * max(2, -slope)) + own[:, 1]
+        knee = pm.LogNormal("knee", 0, 1) + own[:, 2]
+        power, width = (
+            pm.LogNormal("power", np.log(0.8), 0.4),
+            pm.LogNormal("width", np.log(0.06), 0.75),
+        )
+        drop = pm.LogNormal("drop", np.log(-4 * slope), 1)
+        mean = (
+            level
+            + fade * (t + 1e-12) ** power
+            - drop * width * pm.math.log1pexp((t - knee) / width)
+        )
+        pm.Normal("y", mean, pm.HalfStudentT("sigma", 3, 2.5), observed=y)
+    return _sampling_alone(model)
+
+
 def bambi_nutpie(formula, data, options):
     import bambi
 

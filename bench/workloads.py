@@ -200,3 +200,14 @@ def ticks():
     data = {name: table[column].to_numpy() for name, column in names.items()}
     data["x"] = data["x"] / 100
     return "y ~ x + (1 | a) + (1 | b) + (1 | c)", data, {"family": "poisson"}
+
+
+def cells(count):
+    """Half are cycled past their knee, and the others to cycle 1,000."""
+    rng = np.random.default_rng(0)
+    g, t = np.repeat(np.arange(count), 12), np.tile(160.0 * np.arange(12), count)
+    level, fade, knee = rng.normal([1.84, -0.41, 1190], [0.003, 0.02, 115], (count, 3))[g].T
+    y = level + fade * (t / t.max()) ** 0.8 - 0.145 * np.logaddexp(0, (t - knee) / 110)
+    kept = (g % 2 == 0) | (t <= 1000)
+    data = {"y": y + rng.normal(0, 0.0075, len(y)), "t": t, "g": g}
+    return "y ~ knee(t | g)", {name: column[kept] for name, column in data.items()}, {}

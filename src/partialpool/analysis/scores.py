@@ -35,7 +35,7 @@ def _as_score(value: Conditional, population: Conditional) -> tuple[Floats, Floa
 def effect_scores(model: Family, theta: Floats, terms: Sequence[Term], groups: Ints) -> Floats:
     """(terms, K, M), at each node."""
     asks = [model.ask_effect(term, groups, new) for term in terms for new in (False, True)]
-    answers = model.given(theta)(asks)
+    answers = model.roughly_given(theta)(asks)
     limits = [model.score_limit(theta, term, groups) for term in terms]
     return np.array(list(map(_scores, answers[::2], answers[1::2], limits)))
 

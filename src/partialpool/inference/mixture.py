@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from partialpool.numerics.arrays import Bools, Floats, Ints
-from partialpool.numerics.distributions import Closed, Conditional
+from partialpool.numerics.distributions import Closed, Conditional, Pooled
 
 _MAX_STEPS = 200
 _FARTHEST = 700.0  # on a log or logit scale, beyond which a value is 0 or 1 in float64
@@ -168,5 +168,8 @@ def summarise(
         return np.vstack(
             [*mean_and_sd(conditional, weights), *map(conditional.quantile, probabilities)]
         )
+    if isinstance(conditional, Pooled):
+        found = conditional.quantiles(weights, probabilities)
+        return np.vstack([*mean_and_sd(conditional, weights), found])
     working = quantiles(conditional, weights, ndtri(probabilities), tolerance)
     return np.vstack([*mean_and_sd(conditional, weights), conditional.link.value(working)])

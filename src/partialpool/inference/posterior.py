@@ -13,7 +13,7 @@ from partialpool.inference.target import log_posterior, target_of
 from partialpool.integrate.choose import at_point, integrate
 from partialpool.integrate.modes import Mode, find_modes
 from partialpool.integrate.target import Function, Integral, Nodes, Point, Target
-from partialpool.model.base import Approximate, Family, Model
+from partialpool.model.base import POINT_ERROR, Approximate, Family, Model
 from partialpool.numerics.arrays import Floats
 
 THINNING_SHARE = 0.25  # of the tolerance
@@ -114,6 +114,7 @@ def _table_nodes(
 ) -> tuple[Nodes, float]:
     """Few nodes, and the error of the integral with them."""
     own = integral.node_error + QUANTILE_SHARE * model.request.tolerance
+    own = math.hypot(own, POINT_ERROR / (model.points or math.inf) ** 0.5)
     allowed = np.sqrt(np.clip(0.99 - (own / tolerance) ** 2, THINNING_SHARE**2, 0.16)) * tolerance
     values = sum(map(model.groups, model.terms)) + model.node_values
     nodes, thinning_error = probes.thinned(integral.nodes, values, float(allowed))

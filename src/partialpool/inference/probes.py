@@ -50,7 +50,7 @@ def moment_bounds(
             continue
         far = np.tile(point, (2, 1))
         far[:, list(tail.axes)] += np.array([[7], [8]])
-        for bound, answer in zip(bounds, model.given(theta(far))(asks), strict=True):
+        for bound, answer in zip(bounds, model.roughly_given(theta(far))(asks), strict=True):
             near, farther = np.broadcast_to(answer.conditional.moments()[1], (2, len(bound)))
             bound[farther > 3 * near] = np.minimum(bound[farther > 3 * near], tail.bound)
     return bounds
@@ -190,7 +190,7 @@ class Probes:
         some = [i for i, ask in enumerate(self.candidates) if len(ask.linear)]
         asks, self.candidates = [self.candidates[i] for i in some], []
         points = nodes.points[nodes.spaced(6 if self.model.node_values else 16)]
-        given = self.model.given(self.theta(points)) if asks else None
+        given = self.model.roughly_given(self.theta(points)) if asks else None
         for i, ask, answer in zip(some, asks, given(asks) if given else (), strict=True):
             mean, variance = np.broadcast_arrays(*answer.conditional.cumulants()[:2])
             moved = mean.var(axis=0) + 4 * np.sqrt(variance).var(axis=0)
@@ -222,7 +222,7 @@ class Probes:
         weights = nodes.weights if whole else np.full(_ROUGH_NODES, 1 / _ROUGH_NODES)
 
         def batch(part: slice) -> Floats:
-            answers = first if whole else blunt(model.given(theta[part])(asks))
+            answers = first if whole else blunt(model.roughly_given(theta[part])(asks))
             sharp[part] = np.any(
                 [r.is_sharp(a) for r, a in zip(references, answers, strict=True)], axis=0
             )
@@ -237,7 +237,7 @@ class Probes:
             return np.vstack([row.swapaxes(1, 2).reshape(-1, count) for row in rows])
 
         with np.errstate(all="ignore"):
-            first = model.given(theta if whole else theta[rough])(asks)
+            first = model.roughly_given(theta if whole else theta[rough])(asks)
             first = (blunt := _blunting(first, weights))(first)
             references = [_Reference.of(answer, weights) for answer in first]
             parts = chunks(len(nodes), model.batch if model.costly_asks else min(model.batch, 2048))

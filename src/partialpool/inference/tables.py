@@ -63,6 +63,7 @@ def over_asks(
     for i, (total, _) in enumerate(askers):
         teams.setdefault(total, []).append(i)
     size = 2 * CHUNK / (len(nodes) * model.ask_size)
+    size = min(size, 8 * CHUNK / max(model.points, 1))
     tasks = [
         (team, part) for total, team in teams.items() for part in chunks(total, size / len(team))
     ]

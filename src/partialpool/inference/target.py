@@ -39,9 +39,13 @@ def target_of(model: Model, probes: Probes) -> Target:
         powers = model.report(values)[heavy] ** (moments[heavy, None] / 2)
         return np.vstack([model.watch(values), powers])
 
+    def cheap_part(points: Floats) -> Floats:
+        values, log_prior = space.decode(points)
+        return log_prior + model.rough_log_likelihood(values)
+
     return Target(
         log_density=partial(log_posterior, model),
-        cheap_part=space.log_prior,
+        cheap_part=cheap_part,
         smooth=space.smooth,
         guides=space.guides,
         starts=model.starts(),
@@ -56,6 +60,6 @@ def target_of(model: Model, probes: Probes) -> Target:
         heavy=groups < costs.FEW_GROUPS,
         cost=model.cost,
         approximate=model.iterative,
-        noisy=model.noisy,
+        sketched=bool(model.points),
         slack=model.request.limit / model.request.tolerance,
     )

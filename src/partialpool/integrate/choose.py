@@ -31,7 +31,7 @@ def integrate(
         least = max(least, costs.CHEAP)
     if d <= 2:  # a grid needs no more than some hundreds of nodes
         least = math.inf if len(modes) > 1 else costs.CHEAP if target.regular else costs.STAND_IN
-    worthwhile = target.approximate or target.cost > least
+    worthwhile = target.approximate or target.sketched or target.cost > least
     proposal = first_proposal(target, modes)
     if worthwhile:
         found, proposal = integrate_by_stand_in(target, modes, proposal, tolerance, spare, seed)

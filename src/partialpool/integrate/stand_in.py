@@ -108,6 +108,7 @@ class _Design:
         while True:
             points, values, weights = self.points[kept], raised[kept], self.weights[kept]
             terms = min(2 * len(points), 80 * self.d)
+            terms = min(terms, len(points) // 2) if self.target.sketched else terms
             regression = Regression(
                 self.target.smooth(points),
                 weights / weights.sum(),
@@ -281,8 +282,15 @@ def integrate_by_stand_in(
         target = replace(target, slack=1)
     # The polynomial is sampled with what it leaves of the tolerance, which beside costly points is quick.
     share = 0.9 if d <= 2 or target.cost > costs.UNSAMPLED else 0.7
-    design.extend(proposal, 5 * d + d * d // 2, with_tails=True)
-    for turn in count():
+    first = 5 * d + d * d // 2
+    # Where the cheap part is nearly all, points cost less than the rounds that would spare them.
+    if lean := target.sketched and d > 2 and can_sample:
+        proposal, first = (
+            adapt(replace(target, log_density=target.cheap_part), proposal, seed, 2)[0],
+            40 * d,
+        )
+    design.extend(proposal, first, with_tails=True)
+    for turn in count(int(lean)):
         rounds = 1 + (d > 2 and not target.regular) if turn == 0 else int(turn == 1 or d > 2)
         last = 1.5 * design.count > most
         if (design.depth < _RELEVANT).sum() < d + 2:
@@ -295,6 +303,8 @@ def integrate_by_stand_in(
         reach = 1 if last else (most / design.count) ** 1.2  # how far the error may yet fall
         if can_sample and shortfall > reach and (turn > 1 or last):
             break
+        if judged and shortfall < 1 and lean and not target.regular:
+            return rule.integral(tolerance, 0, 0.85 * tolerance), proposal
         if judged and (shortfall < 1 or last):
             influence, enough = target.influence(rule.nodes), 0.92 * (tolerance - spare)
             with one_blas_thread(True):

@@ -52,7 +52,8 @@ class Target:
     heavy: bool = False  # whether so few groups inform a scale that its tail is long
     guides: int = 0  # how many last rows of `smooth` are not coordinates, but parts of the density
     approximate: bool = False  # whether the density has a little noise, from an iteration
-    noisy: bool = False  # whether it has less, which only differences must allow for
+    # Whether `cheap_part` is nearly all of it. The rest then has too much noise for close differences.
+    sketched: bool = False
 
     def evaluate(self, points: Floats) -> Floats:
         return finite(self.log_density, points)

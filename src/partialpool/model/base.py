@@ -19,6 +19,8 @@ from partialpool.spec.options import PLUG_INS
 from partialpool.terms.groups import Centring
 from partialpool.terms.space import Parameter, Space
 
+POINT_ERROR = 3.5  # in SDs, of an interval's end from one of a model's `points`
+
 # "printed" is a coefficient or a threshold.
 Quantity: TypeAlias = Literal["linear", "response", "observation", "sigma", "printed"]
 
@@ -91,9 +93,9 @@ class Model(ABC):
     draw_nodes = 0  # where each node is costly: how many may stand for all draws of theta
     node_values = 0  # how many values could be found in the time that each node takes first
     iterative = False  # whether the likelihood has a little noise, from where an iteration stops
-    noisy = False  # whether it has less, from a rule that adapts: too much only for differences
     simulates = False  # whether its solver's error is found and mended at the mode, by `anchor`
     inner_nodes = 1  # rough numbers held for each node and value
+    points = 0  # if answers are weighted points: how many each value has, over all nodes
     obstacle = ""  # why the groups can't be integrated out, if they can't
 
     @abstractmethod
@@ -103,6 +105,14 @@ class Model(ABC):
     @abstractmethod
     def given(self, theta: Floats) -> Given:
         """Answers asks with their conditional distributions."""
+
+    def roughly_given(self, theta: Floats) -> Given:
+        """Good enough to judge nodes and groups by, where `given` is slow."""
+        return self.given(theta)
+
+    def rough_log_likelihood(self, theta: Floats) -> Floats | float:
+        """A cheap part of the log likelihood, which a polynomial then need not follow."""
+        return 0.0
 
     @property
     def likelihood(self) -> Likelihood:

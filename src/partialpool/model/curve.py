@@ -149,9 +149,8 @@ class _Pooled:
 
     def log_density(self, points: Floats) -> Floats:
         def value(points: Floats) -> Floats:
-            return self.space.log_prior(points) - len(self.y) / 2 * np.log(
-                self._squares(points) + 1e-300
-            )
+            logs = np.log(self._squares(points) + 1e-300)
+            return np.asarray(self.space.log_prior(points) - len(self.y) / 2 * logs)
 
         return finite(value, points)
 

@@ -3,7 +3,8 @@
 Each works on a scale where it is close to normal: the value itself, its log or its logit.
 """
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -33,6 +34,14 @@ class Conditional(Protocol):
 
     def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
         """CDF and density on the working scale, at one x for each of `columns`, or (K, M)."""
+
+
+class Pooled(ABC):
+    """A `Conditional` that finds the quantiles of its own mixture."""
+
+    @abstractmethod
+    def quantiles(self, shares: Floats, probabilities: Sequence[float]) -> Floats:
+        """(P, M), where the nodes have these `shares`."""
 
 
 def normal_distribution(x: Floats, mean: Floats, variance: Floats) -> tuple[Floats, Floats]:

@@ -29,9 +29,41 @@ class Persistence(Probability):
 
 
 @dataclass(frozen=True)
+class Jitter:
+    """The data tell well how much neighbouring rows differ, but not whether the path or the noise
+    does it. So the last axes are the log of that total, perhaps rho's, and the log of their ratio."""
+
+    paths: "Paths"
+
+    def _log_step(self, points: Floats) -> Floats | float:
+        """Of what the path adds to that, for an SD of 1."""
+        rho, gap = self.paths.rho, self.paths.gap
+        if rho is None:
+            return math.log(gap / 2) / 2
+        left = rho.transform(points[:, -2:-1])[0].clip(1e-300, 1 - 1e-15) ** (gap / rho.gap)
+        return np.asarray(np.log1p(-left) / 2)
+
+    def to_blocks(self, points: Floats) -> Floats:
+        found, sd = points.copy(order="K"), -2 - len(self.paths.rho.axes if self.paths.rho else ())
+        noise = points[:, sd] - np.logaddexp(0, -2 * points[:, -1]) / 2
+        found[:, sd], found[:, -1] = noise - points[:, -1] - self._log_step(points), noise
+        return found
+
+    def from_blocks(self, points: Floats) -> Floats:
+        found, sd = points.copy(), -2 - len(self.paths.rho.axes if self.paths.rho else ())
+        step = points[:, sd] + self._log_step(points)
+        found[:, sd], found[:, -1] = (
+            np.logaddexp(2 * step, 2 * points[:, -1]) / 2,
+            points[:, -1] - step,
+        )
+        return found
+
+
+@dataclass(frozen=True)
 class Paths:
     factor: int
     start: float  # the first time in the data, at which a walk is zero
+    gap: float  # the typical time from one row to the next
     sd: Scale
     rho: Persistence | None  # None for a walk
 
@@ -62,7 +94,7 @@ class Paths:
             )
         prior = given.find(f"sd({label})", "sd", "scale") or usual
         sd = Scale(Parameter(f"sd({label})", prior, "sd"), noise, 0.5 * noise)
-        return cls(factor, float(times.min()), sd, rho)
+        return cls(factor, float(times.min()), gap, sd, rho)
 
     @property
     def blocks(self) -> list[Block]:

@@ -126,9 +126,17 @@ class Scale:
         return np.asarray(np.log(values.T**2 + self.blur**2))
 
 
+class Warp(Protocol):
+    """Straightens a ridge that runs through several blocks. It keeps volumes."""
+
+    def to_blocks(self, points: Floats) -> Floats: ...
+
+    def from_blocks(self, points: Floats) -> Floats: ...
+
+
 class Space:
-    def __init__(self, blocks: Sequence[Block]) -> None:
-        self.blocks = list(blocks)
+    def __init__(self, blocks: Sequence[Block], warp: Warp | None = None) -> None:
+        self.blocks, self.warp = list(blocks), warp
         self.parameters = [parameter for block in blocks for parameter in block.parameters]
         self.axes = np.array([axis for block in blocks for axis in block.axes], dtype=str)
         self.coordinates = _consecutive([len(block.axes) for block in blocks])
@@ -136,6 +144,7 @@ class Space:
         self.places = _consecutive([block.width for block in blocks])
 
     def decode(self, points: Floats) -> tuple[Floats, Floats]:
+        points = self.warp.to_blocks(points) if self.warp else points
         parts = [b.decode(points[:, u]) for b, u in zip(self.blocks, self.coordinates, strict=True)]
         log_prior = sum((part[1] for part in parts), start=np.zeros(len(points)))
         return np.vstack([points.T[:0], *(part[0].T for part in parts)]).T, log_prior
@@ -147,9 +156,8 @@ class Space:
         )
 
     def start(self, stretch: float = 1.0, plugin: bool = False) -> Floats:
-        return np.concatenate(
-            [np.zeros(0), *(block.start(stretch, plugin) for block in self.blocks)]
-        )
+        point = np.concatenate([np.zeros(0), *(b.start(stretch, plugin) for b in self.blocks)])
+        return self.warp.from_blocks(point[None])[0] if self.warp and not plugin else point
 
     def values(self, points: Floats) -> Floats:
         return self.decode(points)[0]

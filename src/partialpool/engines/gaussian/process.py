@@ -16,7 +16,7 @@ from partialpool.solvers.chains import Chains, ChainSolution, inner_factors
 from partialpool.solvers.layout import width_of
 from partialpool.spec.priors import Prior
 from partialpool.spec.syntax import show
-from partialpool.terms.process import Paths, baseline_rows, process_factor
+from partialpool.terms.process import Jitter, Paths, baseline_rows, process_factor
 from partialpool.terms.space import Block, Scale
 
 MOST_SHARED = 2_000
@@ -36,6 +36,8 @@ class WithPaths(NormalModel):
             )
         super().__init__(request, data)
         self.costly_asks = shared > 0
+        if self.noise and self.noise.axes == self.paths.sd.axes == ["log"] and not self.tails:
+            self.space.warp = Jitter(self.paths)
 
     def last_blocks(self, usual: Prior) -> list[Block]:
         """The paths may take all the noise, so sigma can vanish."""

@@ -1,32 +1,30 @@
 """The nonlinear engine: each group's effects by its own rule, at each value of all else."""
 
 import math
-import zlib
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
 from partialpool.data.labels import distinct, rank_integers
 from partialpool.data.reduced import Linear
-from partialpool.engines.latent.skewed import Skewed
 from partialpool.engines.nonlinear.alone import Alone
-from partialpool.engines.nonlinear.groups import GroupRule, Values
-from partialpool.engines.nonlinear.points import knots_of, resampled
+from partialpool.engines.nonlinear.groups import MOST_POINTS, GroupRule, Values
+from partialpool.engines.nonlinear.points import Points, resampled
+from partialpool.engines.nonlinear.sketch import Sketch
 from partialpool.errors import InputError, quoted
-from partialpool.model.base import Answer, Ask, Family, Given, Model, Term, terms_of
+from partialpool.model.base import POINT_ERROR, Answer, Ask, Family, Given, Model, Term, terms_of
 from partialpool.model.curve import CurveModel
 from partialpool.model.effects import few_groups_notes, scale_tails
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats, Ints, sum_by
-from partialpool.numerics.distributions import Exact
-from partialpool.numerics.links import IDENTITY
+from partialpool.numerics.distributions import Conditional, Exact, Normal
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.spec.syntax import show
 from partialpool.terms.groups import Centring, factor_root
 from partialpool.terms.space import Space
 
-_POINTS = 24_000  # for each group, over all the nodes of a table
+_POINT_SHARE = 0.45  # of the limit
 _WIDEN = 1.25  # those points, so that they reach the tails
 
 
@@ -51,11 +49,14 @@ class Nonlinear(Family):
             1e-6 + 1e-8 * len(self.data.y),
             self.space.values(self.starts()[:1]),
         )
-        self.simulates = self.noisy = not self.pinned
+        self.simulates = not self.pinned
         self._alone: Alone | None = None
         if not self.pinned:
             self.rule = GroupRule.of(model, self.values(self.centre))
-            self.cost, self.inner_nodes, self.batch = self.rule.cost, 2, 4096
+            self.cost, self.batch, self.node_values = self.rule.cost, 4096, 10_000
+            self.points = min(
+                int((POINT_ERROR / (_POINT_SHARE * self.request.limit)) ** 2), 1 << 20
+            )
             self.draw_nodes = int(np.clip(2 * costs.MOMENT / self.cost, 128, 4096))
 
     def starts(self) -> Floats:
@@ -83,9 +84,34 @@ class Nonlinear(Family):
             raise InputError(
                 f"The groups' curves fit {name} exactly: no noise is left to learn from."
             )
-        self.rule, error = GroupRule.of(self.model, values.take(slice(1))).settled(values, aim)
+        self.rule, error = GroupRule.of(self.model, values.take(slice(1))).settled(values, aim / 2)
         self.cost = self.rule.cost
+        vars(self).pop("_sketch", None)
         return error
+
+    @cached_property
+    def _sketch(self) -> Sketch:
+        values, groups = self.values(self.centre), np.arange(len(self.data.factors[0]))
+        points = self.rule.points(values, groups, 32, 1.0, np.random.default_rng(0))
+        return Sketch(self.model, values.beta, *points)
+
+    def rough_log_likelihood(self, theta: Floats) -> Floats | float:
+        return 0.0 if self.pinned else self._sketch.log_likelihood(self.values(theta))
+
+    def roughly_given(self, theta: Floats) -> Given:
+        values = self.values(theta)
+
+        def answer(ask: Ask) -> Answer:
+            mean, variance = self._sketch.moments(values, ask.linear)
+            noise = (ask.quantity == "observation") * values.sigma[:, None] ** 2 / ask.linear.size
+            return self._shrunk(values, ask, Normal(mean, variance + noise))
+
+        return self.given(theta) if self.pinned else lambda asks: list(map(answer, asks))
+
+    @staticmethod
+    def _shrunk(values: Values, ask: Ask, conditional: Conditional) -> Answer:
+        prior = np.square(ask.linear.z[0].T @ values.root).sum(axis=2)
+        return Answer(conditional, np.minimum(conditional.moments()[1] / (prior + 1e-300), 1))
 
     def group_marginals(self, theta: Floats, groups: Ints) -> Floats:
         data, values = self.data, self.values(theta)
@@ -111,41 +137,32 @@ class Nonlinear(Family):
         return partial(self._answer, theta)
 
     def _answer(self, theta: Floats, asks: Sequence[Ask]) -> list[Answer]:
-        values, mean = self.values(theta), self.model.mean
+        values = self.values(theta)
         if self.pinned or not any(ask.linear.z[0].any() for ask in asks):
-            return [Answer(Exact(mean.at(ask.linear, values.beta)[0][..., 0])) for ask in asks]
-        rows = [ask.linear for ask in asks]
-        named = rank_integers(np.concatenate([own.codes[0] for own in rows]).clip(-1))[0]
-        places = [np.searchsorted(named, own.codes[0].clip(-1)) for own in rows]
-        count = 16 * int(np.clip(_POINTS / len(theta) / 16, 8, 1024))
-        seed = zlib.crc32(theta.tobytes(), zlib.crc32(named.tobytes()))
-
-        def batch(part: slice) -> list[Floats]:
-            own, rng = values.take(part), np.random.default_rng([seed, part.start])
-            effects, weights = self.rule.points(own, named, count, _WIDEN, rng)
-            found = []
-            for linear, place in zip(rows, places, strict=True):
-                pieces = [
-                    knots_of(
-                        self._at(linear.take(some), own.beta, effects, place[some]),
-                        weights,
-                        place[some],
-                    )
-                    for some in chunks(len(place), 8 * CHUNK / (count * len(own.beta)))
-                ]
-                found.append(np.concatenate(pieces, axis=1))
-            return found
-
-        with np.errstate(all="ignore"):
-            batches = each(batch, chunks(len(theta), 2 * CHUNK / (count * len(named))))
+            return [self._certain(values, ask) for ask in asks]
+        named = rank_integers(np.concatenate([ask.linear.codes[0] for ask in asks]).clip(-1))[0]
+        count = 16 * int(np.clip(self.points / len(theta) / 16, 2, MOST_POINTS / 16))
+        rng = np.random.default_rng([self.request.seed, int(named[0]) + 1])
+        effects, weights = self.rule.points(values, named, count, _WIDEN, rng)
         answers = []
-        for ask, parts in zip(asks, zip(*batches, strict=True), strict=True):
-            conditional, shrinkage = Skewed(np.concatenate(parts), IDENTITY), None
-            if ask.factor is not None:
-                prior = np.square(ask.linear.z[0].T @ values.root).sum(axis=2)
-                shrinkage = np.minimum(conditional.cumulants()[1] / (prior + 1e-300), 1)
-            answers.append(Answer(conditional, shrinkage, moved=True))
+        for ask in asks:
+            places = np.searchsorted(named, ask.linear.codes[0].clip(-1))
+            found = self._at(ask.linear, values.beta, effects, places)
+            if ask.quantity == "observation":
+                errors = values.sigma[:, None] / np.sqrt(ask.linear.size)
+                found = found + errors[..., None] * rng.standard_normal((len(theta), 1, count))
+            if not np.isfinite(
+                found
+            ).all():  # where the mean is undefined, a known group has no weight
+                found = np.where(weights[:, places] > 1e-100, found, 0.0)
+            answers.append(self._shrunk(values, ask, Points(found, weights, places)))
         return answers
+
+    def _certain(self, values: Values, ask: Ask) -> Answer:
+        mean = self.model.mean.at(ask.linear, values.beta)[0][..., 0]
+        if ask.quantity == "observation":
+            return Answer(Normal(mean, values.sigma[:, None] ** 2 / ask.linear.size + 0 * mean))
+        return Answer(Exact(mean))
 
     def _at(self, rows: Linear, beta: Floats, effects: Floats, places: Ints) -> Floats:
         """(K, M, n), from the named groups' effects (q, K, J, n)."""
@@ -196,19 +213,13 @@ class Nonlinear(Family):
     def alike(self, term: Term) -> tuple[Ints, Ints] | None:
         return self.data.same_covariates(0) if self.pinned else None
 
-    def _centre_effects(self) -> Floats:
-        """(q, J): their means at the central node."""
-        groups, rng = np.arange(len(self.data.factors[0])), np.random.default_rng(0)
-        effects, weights = self.rule.points(self.values(self.centre), groups, 64, 1.0, rng)
-        return np.asarray(((effects * weights).sum(axis=3) / weights.sum(axis=2))[:, 0])
-
     def unpooled(self, factor: int) -> Alone:
         if self._alone is None:
             beta, _, (sigma,) = self.values(self.centre)
             sds = np.array([scale.guess for scale in self.scales])
             start: Floats = np.zeros((len(sds), len(self.data.factors[0])))
             if not self.pinned:
-                start = self._centre_effects()
+                start = self._sketch.effects
                 sds = np.maximum(np.linalg.norm(self.values(self.centre).root[0], axis=1), sds / 10)
             self._alone = Alone(self.model, self.terms, beta, sigma, sds, start)
         return self._alone

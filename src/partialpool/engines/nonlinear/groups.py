@@ -15,7 +15,7 @@ from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.numerics.simd import WIDTH
 from partialpool.numerics.work import chunks, each
 
-_SHIFTS, _MOST_POINTS = 4096, 16_384
+_SHIFTS, MOST_POINTS = 4096, 1 << 16
 _FINEST = 3
 
 
@@ -32,7 +32,7 @@ class Values(NamedTuple):
 
 @cache
 def _sequence(dimensions: int) -> Floats:
-    return np.ascontiguousarray(even_normals(dimensions, 0, _SHIFTS + _MOST_POINTS))
+    return np.ascontiguousarray(even_normals(dimensions, 0, _SHIFTS + MOST_POINTS))
 
 
 @cache

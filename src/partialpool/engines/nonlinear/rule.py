@@ -339,25 +339,34 @@ def weighted_points(
     count: int,
     widen: float,
 ) -> tuple[Floats, Floats]:
-    """Effects (q, K, J, count) and their weights (K, J, count), evenly spread over each grid.
+    """Effects (q, K, J, count) and their weights (K, J, count), which add up to 1.
 
     `scores` (q - 1, n) are an even sequence, and `shifts` (K, J) say where in it each group starts.
     """
-    work, q = _work(machine, groups), roots.shape[1]
+    work, q, masses = _work(machine, groups), roots.shape[1], np.empty(MOST)
     effects, weights = np.empty((q, *shifts.shape, count)), np.empty((*shifts.shape, count))
     for k in range(len(betas)):
         work.beta[:], work.root[:], work.state[0] = betas[k], roots[k], precisions[k]
         for n, j in enumerate(named):
             top, first = _search(machine, groups, work, j), int(shifts[k, n])
+            cells, cell, passed, total = int(work.state[3]) - 1, 0, 0.0, 0.0
+            for i in range(cells):  # the root of the density, so that the tails get points too
+                masses[i] = math.exp(max(max(work.logs[i], work.logs[i + 1]) - top, -100.0) / 2)
+                total += masses[i]
             for at in range(0, count, WIDTH):
                 for lane in range(WIDTH):
-                    work.trial[lane] = (
-                        (at + lane + shifts[k, n] - first) * (work.state[3] - 1) / count
-                    )
+                    wanted = (at + lane + shifts[k, n] - first) * total / count
+                    while passed + masses[cell] < wanted and cell + 1 < cells:
+                        passed, cell = passed + masses[cell], cell + 1
+                    work.trial[lane] = cell + min((wanted - passed) / masses[cell], 1.0)
+                    weights[k, n, at + lane] = 1 / masses[cell]
                 for a in range(1, q):
                     store(work.trial, a * WIDTH, load(scores[a - 1], first + at))
                 _weigh(machine, groups, work, j, widen)
-                store(weights[k, n], at, simd.exp(load(work.trial, 0) - top))
+                store(
+                    weights[k, n], at, load(weights[k, n], at) * simd.exp(load(work.trial, 0) - top)
+                )
                 for t in range(q):
                     store(effects[t, k, n], at, load(work.u, t * WIDTH))
+            weights[k, n] /= weights[k, n].sum()
     return effects, weights
