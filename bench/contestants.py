@@ -129,12 +129,12 @@ def nutpie_knee(formula, data, options):
         own = (pm.Normal("standard", shape=(int(g.max()) + 1, 3)) @ root.T)[g]
         level = pm.Normal("level", y[t == 0].mean(), 5) + own[:, 0]
         fade = pm.Normal("fade", 0, 2.5 * max(2, -slope)) + own[:, 1]
-        knee = pm.LogNormal("knee", 0, 1) + own[:, 2]
+        knee = pm.LogNormal("knee", 0, 0.9) + own[:, 2]
         power, width = (
             pm.LogNormal("power", np.log(0.8), 0.4),
-            pm.LogNormal("width", np.log(0.06), 0.75),
+            pm.Gamma("width", 2, 2 / 0.07),
         )
-        drop = pm.LogNormal("drop", np.log(-4 * slope), 1)
+        drop = pm.LogNormal("drop", np.log(-3.5 * slope), 0.9) - 0.5 * slope
         mean = (
             level
             + fade * (t + 1e-12) ** power

@@ -266,6 +266,11 @@ class Probes:
         work = len(nodes) * values * self.model.inner_nodes
         # An inner rule's tails are the hardest to thin, and a small table costs no more than probes.
         small = self.model.inner_nodes > 1 and values <= 2 * sum(len(a.linear) for a in self.asks)
+        # Few groups with a nonlinear mean hang so much on the nodes that few nodes won't do.
+        small |= (
+            self.model.points > 0
+            and work * self.model.cost / len(self.model.data.factors[0]) < 3 * costs.DRAWS
+        )
         if len(nodes) == 1 or work < _WORTH_THINNING / (10 if self.model.iterative else 1) or small:
             return nodes, 0.0
         rows = self.influence(nodes)

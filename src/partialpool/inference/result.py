@@ -51,7 +51,7 @@ class Result:
     def _pooled(self) -> list[Floats]:
         """Only means are needed, and their errors are a fraction of the quantiles'."""
         model = self.model.complete()
-        if model.iterative and model.data.rows > costs.MANY_ROWS:
+        if self.model.points or (model.iterative and model.data.rows > costs.MANY_ROWS):
             return term_means(at_mode(model), model.terms)
         request, slack = model.request, 16 if model.iterative and len(model.space.axes) > 2 else 4
         model.request = replace(

@@ -19,8 +19,8 @@ def log_posterior(model: Model, points: Floats) -> Floats:
 def target_of(model: Model, probes: Probes) -> Target:
     space, theta = model.space, model.space.values
     # A known value has no error, and a derived one, being a power of a scale, is judged by its log.
-    free = np.array([p.free for p in model.reported], bool)
-    derived = np.array([p.prior is None for p in model.reported], bool)
+    free = np.array([p.free and not p.by_log for p in model.reported], bool)
+    derived = np.array([p.prior is None or p.by_log for p in model.reported], bool)
     floors = np.array([p.least_unit for p in model.reported])
     moments = existing(model.moment_bounds())
     groups = min(map(len, model.data.factors), default=model.data.rows)
@@ -30,13 +30,13 @@ def target_of(model: Model, probes: Probes) -> Target:
         if not derived.any():
             return np.asarray(values[free])
         with np.errstate(divide="ignore"):
-            return np.vstack([values[free], np.log(values[derived])])
+            return np.vstack([values[free], np.log(np.abs(values[derived]))])
 
     def watch(points: Floats) -> Floats:
         values, heavy = theta(points), derived & (moments > 0)
         if not heavy.any():
             return model.watch(values)
-        powers = model.report(values)[heavy] ** (moments[heavy, None] / 2)
+        powers = np.abs(model.report(values)[heavy]) ** (moments[heavy, None] / 2)
         return np.vstack([model.watch(values), powers])
 
     def cheap_part(points: Floats) -> Floats:

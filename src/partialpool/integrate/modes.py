@@ -122,10 +122,12 @@ def find_modes(target: Target) -> list[Mode]:
     """The modes that matter, the heaviest first."""
     modes: list[Mode] = []
     starts = list(target.starts) if len(target.logarithmic) else []
-    costly = target.approximate or target.sketched or target.cost > costs.UNSAMPLED
+    costly = target.approximate or target.cost > costs.UNSAMPLED
     rough = (
         (max(0.2, len(target.logarithmic) / 2 - 1), 0.6) if costly else (0.01, 0.1)
     )  # the gain and the spacing
+    if target.sketched and not costly:
+        rough, costly = (0.1, 0.3), True
     while starts:
         start = starts.pop(0)
         if any(mode.holds(start) for mode in modes):

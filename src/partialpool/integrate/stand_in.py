@@ -108,7 +108,7 @@ class _Design:
         while True:
             points, values, weights = self.points[kept], raised[kept], self.weights[kept]
             terms = min(2 * len(points), 80 * self.d)
-            terms = min(terms, len(points) // 2) if self.target.sketched else terms
+            terms = min(terms, 30 * self.d) if self.target.sketched else terms
             regression = Regression(
                 self.target.smooth(points),
                 weights / weights.sum(),
@@ -285,13 +285,16 @@ def integrate_by_stand_in(
     first = 5 * d + d * d // 2
     # Where the cheap part is nearly all, points cost less than the rounds that would spare them.
     if lean := target.sketched and d > 2 and can_sample:
-        proposal, first = (
-            adapt(replace(target, log_density=target.cheap_part), proposal, seed, 2)[0],
-            40 * d,
-        )
+        proposal = adapt(replace(target, log_density=target.cheap_part), proposal, seed)[0]
+        first, most = 10 * d * d, 40 * d * d
+    unspoilt = proposal
     design.extend(proposal, first, with_tails=True)
     for turn in count(int(lean)):
-        rounds = 1 + (d > 2 and not target.regular) if turn == 0 else int(turn == 1 or d > 2)
+        rounds = (
+            1 + (d > 2 and not target.regular)
+            if turn == 0
+            else int(turn == 1 or (d > 2 and not lean))
+        )
         last = 1.5 * design.count > most
         if (design.depth < _RELEVANT).sum() < d + 2:
             break
@@ -304,7 +307,7 @@ def integrate_by_stand_in(
         if can_sample and shortfall > reach and (turn > 1 or last):
             break
         if judged and shortfall < 1 and lean and not target.regular:
-            return rule.integral(tolerance, 0, 0.85 * tolerance), proposal
+            return rule.integral(tolerance, 0, 0.88 * tolerance), proposal
         if judged and (shortfall < 1 or last):
             influence, enough = target.influence(rule.nodes), 0.92 * (tolerance - spare)
             with one_blas_thread(True):
@@ -325,4 +328,4 @@ def integrate_by_stand_in(
             design.resample(proposal, rule.stand_in, more)
         else:
             design.extend(proposal, more, turn % 2 == (d <= 2) and not rule.outliers, rule.outliers)
-    return None, proposal
+    return None, unspoilt if lean else proposal

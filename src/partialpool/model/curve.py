@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from partialpool.integrate.importance.base_points import even_normals
 from partialpool.integrate.modes import climb
 from partialpool.integrate.target import finite
 from partialpool.numerics import lanes
-from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.request import Request
 from partialpool.spec.options import PLUG_INS
 from partialpool.spec.priors import default
@@ -25,6 +26,17 @@ from partialpool.terms.space import Parameter, Scale
 from partialpool.terms.tape import Program, Tape
 
 _ROUGH_ROWS, _TRIED = 2_000, 200
+
+
+class Values(NamedTuple):
+    """At K nodes."""
+
+    beta: Floats  # (K, p)
+    root: Floats  # (K, q, q), of the effects' covariance
+    sigma: Floats
+
+    def take(self, nodes: Index) -> "Values":
+        return Values(*(values[nodes] for values in self))
 
 
 @dataclass(frozen=True)

@@ -122,6 +122,15 @@ def total(typing: Any, vector: Any) -> Any:
     return types.float64(_VECTOR), emit
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def sqrt(typing: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind, name = ir.FunctionType(_FLOATS, [_FLOATS]), f"llvm.sqrt.v{WIDTH}f64"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+    return _VECTOR(_VECTOR), emit
+
+
 def _constant(bits: int) -> Any:
     return _INTEGERS([bits] * WIDTH)
 

@@ -13,6 +13,7 @@ from partialpool.data.labels import rank_integers
 from partialpool.data.reduced import Factor, Linear
 from partialpool.numerics import costs, lanes
 from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.simd import WIDTH
 from partialpool.numerics.work import chunks, each
 from partialpool.solvers import kalman
 from partialpool.solvers.base import Memory, Reply
@@ -24,6 +25,19 @@ def inner_factors(factors: Sequence[Factor], codes: Sequence[Ints], factor: int)
     """Those whose every group lies within one of this factor's."""
     own = codes[factor]
     return [f for f, other in enumerate(factors) if (own[other.example][codes[f]] == own).all()]
+
+
+def _in_lanes(values: Floats) -> Floats:
+    """From (K, ...) to (B, ..., WIDTH). The last node fills the spare lanes."""
+    batches = -(-len(values) // WIDTH)
+    padded = values[np.minimum(np.arange(batches * WIDTH), len(values) - 1)]
+    return np.ascontiguousarray(
+        np.moveaxis(padded.reshape(batches, WIDTH, *values.shape[1:]), 1, -1)
+    )
+
+
+def _by_node(values: Floats, count: int) -> Floats:
+    return np.moveaxis(values, -1, 1).reshape(len(values) * WIDTH, *values.shape[1:-1])[:count]
 
 
 class Chains:
@@ -52,10 +66,12 @@ class Chains:
         widths = self.steps.own + np.diff(self.steps.firsts)
         self.cost = (
             1e-6
-            + float(np.diff(self.steps.starts) @ (1e-8 + 4e-10 * widths**2))
+            + float(np.diff(self.steps.starts) @ (2e-9 + 7e-11 * widths**2))
             + 1e-10 * self.n**3
         )
-        self.batch = max(1, int(min(2e6 / (self.n + self.m) ** 2, 10 * costs.MOMENT / self.cost)))
+        self.batch = WIDTH * max(
+            1, int(min(2e6 / (self.n + self.m) ** 2, costs.MOMENT / self.cost) / WIDTH)
+        )
         self.memory = Memory(self.cost > costs.COSTLY)
 
     def _steps(self, rows: Linear, loads: Floats, asked: Ints) -> kalman.Steps:
@@ -117,19 +133,19 @@ class Chains:
         return self._steps(both, np.append(self.loads[rows], loads), asked), query
 
     @staticmethod
-    def arguments(roots: list[Floats]) -> tuple[Floats, Floats, Floats]:
-        """For the loops: all factors' roots as one, the SDs and the rates."""
+    def arguments(roots: list[Floats]) -> tuple[Floats, Floats]:
+        """For the loops: all factors' roots as one, and the paths' two numbers."""
         *own, path = roots
         joined, at = np.zeros((len(path), *[sum(root.shape[1] for root in own)] * 2)), 0
         for root in own:
             joined[:, at : at + root.shape[1], at : at + root.shape[1]] = root
             at += root.shape[1]
-        return joined, path[:, 0, 0].copy(), path[:, 0, 1].copy()
+        return _in_lanes(joined), _in_lanes(path[:, 0])
 
     def collapse(self, roots: list[Floats]) -> tuple[Floats, Floats, Floats, Floats]:
         """The Gram matrix, the log determinant, and the shared effects' precision and shifts."""
-        n, dense = self.n, np.zeros((len(roots[0]), *[self.n + self.m] * 2))
-        logs = kalman.collapse(self.steps, *self.arguments(roots), dense)
+        n, found = self.n, kalman.collapse(self.steps, *self.arguments(roots), self.n + self.m)
+        dense, logs = (_by_node(values, len(roots[0])) for values in found)
         dense += np.tril(dense, -1).swapaxes(1, 2)
         precision, across = dense[:, :n, :n] * (1 + 1e-14 * np.eye(n)) + np.eye(n), dense[:, :n, n:]
         if not n:
@@ -140,7 +156,10 @@ class Chains:
 
     def parts(self, roots: list[Floats]) -> list[list[Floats]]:
         count = len(roots[0])
-        size = min(self.batch, -(-count // 2) if count * self.cost > costs.BATCH else count)
+        size = min(
+            self.batch,
+            -(-count // 2) if count > WIDTH and count * self.cost > costs.BATCH else count,
+        )
         return [[root[part] for root in roots] for part in chunks(count, size)]
 
     def solve(self, roots: list[Floats]) -> "ChainSolution":
@@ -171,11 +190,12 @@ class ChainSolution:
 
         def batch(roots: list[Floats]) -> tuple[Floats, Floats]:
             precision, shifts = self._shared(roots)
-            given = np.linalg.inv(precision), np.ascontiguousarray(shifts)
-            return kalman.reply(steps, *solver.arguments(roots), *given, len(query))
+            given = _in_lanes(np.linalg.inv(precision)), _in_lanes(shifts)
+            loadings, variances = kalman.reply(steps, *solver.arguments(roots), *given, len(query))
+            return _by_node(loadings, len(shifts)), _by_node(variances, len(shifts))
 
         loadings, variances = zip(*each(batch, solver.parts(self.roots)), strict=True)
-        path, own, shared = np.concatenate(variances, axis=1)
+        path, own, shared = np.concatenate(variances).transpose(2, 0, 1)
         variance, local = path + own + shared, {}
         for f, (root, z, codes) in enumerate(zip(self.roots, query.z, query.codes, strict=False)):
             unseen = np.square(z.T * (codes < 0)[:, None] @ root).sum(axis=2)
@@ -202,7 +222,10 @@ class ChainSolution:
         if solver.n:
             root = lanes.inverse_triangular(lanes.cholesky(precision.transpose(1, 2, 0)))
             effects += rng.standard_normal(effects.shape) @ root.transpose(2, 0, 1)
-        unknowns = np.concatenate([effects, given], axis=2)
-        found = kalman.draw(steps, *solver.arguments(self.roots), unknowns, len(query), rng)
+        unknowns = _in_lanes(np.concatenate([effects, given], axis=2).reshape(len(sigma), -1))
+        roots = [np.repeat(root, len(sigma) // len(shifts), axis=0) for root in self.roots]
+        found = _by_node(
+            kalman.draw(steps, *solver.arguments(roots), unknowns, len(query), rng), len(sigma)
+        )
         ends = np.cumsum([len(own) for own in queries])[:-1]
-        return np.split(found.reshape(len(sigma), -1) * sigma[:, None], ends, axis=1)
+        return np.split(found * sigma[:, None], ends, axis=1)

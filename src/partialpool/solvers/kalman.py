@@ -2,15 +2,18 @@
 
 The noise has unit variance. The filter turns the columns into innovations, whose products are their
 Gram matrix under the inverse covariance of the path plus the noise (de Jong, 1991).
+
+Nodes come in B batches of WIDTH, which are an array's last axis.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from partialpool.numerics import simd
 from partialpool.numerics.arrays import Floats, Ints
-from partialpool.numerics.compiled import helper, kernel
+from partialpool.numerics.compiled import helper, kernel, routine
+from partialpool.numerics.simd import WIDTH, Vector, full, load, store
 
 
 class Steps(NamedTuple):
@@ -37,191 +40,217 @@ class Work(NamedTuple):
     values: Floats
 
 
+@helper
+def _get(array: Floats, a: Any, b: Any) -> Vector:
+    return load(array, (a * array.shape[1] + b) * WIDTH)
+
+
+@helper
+def _set(array: Floats, a: Any, b: Any, value: Vector) -> None:
+    store(array, (a * array.shape[1] + b) * WIDTH, value)
+
+
+@helper
+def _add(array: Floats, a: Any, b: Any, value: Vector) -> None:
+    _set(array, a, b, _get(array, a, b) + value)
+
+
 @kernel
-def work_for(steps: Steps, keep: bool) -> Work:
-    length = np.diff(steps.starts).max() if keep else 1
-    width = (steps.own + np.diff(steps.firsts)).max()
-    gram, rows = np.empty((width, width)), np.empty((2, width))
-    return Work(np.empty((length, width)), np.empty((length, 3)), gram, rows[0], rows[1])
+def _work(steps: Steps, keep: bool) -> Work:
+    length, width = np.diff(steps.starts).max() * keep, (steps.own + np.diff(steps.firsts)).max()
+    means, moments, rows = (
+        np.empty((length, width, WIDTH)),
+        np.empty((length, 3, WIDTH)),
+        np.empty((2, 1, width, WIDTH)),
+    )
+    return Work(means, moments, np.empty((width, width, WIDTH)), rows[0], rows[1])
 
 
 @helper
 def _load(steps: Steps, i: Any, root: Floats, row: Floats, width: Any) -> None:
     """A step's columns, on standard effects."""
-    m = steps.dense.shape[1]
-    for c in range(width - m):
-        row[c] = 0.0
-    for c in range(m):
-        row[width - m + c] = steps.dense[i, c]
+    effects = width - steps.dense.shape[1]
+    for c in range(width):
+        _set(row, 0, c, full(0.0 if c < effects else steps.dense[i, c - effects]))
     for s in range(len(root)):
         for t in range(s, len(root)):
-            row[steps.places[i, s]] += steps.z[i, t] * root[t, s]
+            _add(row, 0, steps.places[i, s], _get(root, t, s) * steps.z[i, t])
 
 
-@helper
-def _filter(steps: Steps, j: Any, root: Floats, sd: Any, rate: Any, work: Work) -> float:
-    """Also eliminates the group's own effects. Gives the log determinant."""
+@routine
+def _filter(steps: Steps, j: Any, root: Floats, path: Floats, work: Work, logs: Floats) -> None:
+    """Also eliminates the group's own effects, and adds the log determinant to `logs`.
+
+    `path` has the SD, and the rate at which the path forgets: zero for a walk.
+    """
     own, gram, row, mean = steps.own[j], work.gram, work.row, work.values
-    width = own + steps.firsts[j + 1] - steps.firsts[j]
+    width, square, rate = (
+        own + steps.firsts[j + 1] - steps.firsts[j],
+        load(path, 0) * load(path, 0),
+        load(path, WIDTH),
+    )
     for a in range(width):
-        mean[a] = 0.0
+        _set(mean, 0, a, full(0.0))
         for b in range(a + 1):
-            gram[a, b] = a == b and a < own
-    variance, gap, kept, added, product, logs = 0.0, -1.0, 1.0, 0.0, 1.0, 0.0
+            _set(gram, a, b, full(1.0 if a == b and a < own else 0.0))
+    variance, kept, added, product, gap = full(0.0), full(1.0), full(0.0), full(1.0), -1.0
     for i in range(steps.starts[j], steps.starts[j + 1]):
         if steps.gaps[i] != gap:
             gap = steps.gaps[i]
-            fall = math.expm1(-rate * gap) if rate else 0.0
-            kept, added = 1 + fall, sd * sd * (-fall * (2 + fall) if rate else gap)
-        variance, load = kept * kept * variance + added, steps.loads[i]
+            kept = simd.exp(rate * -gap) if path[1, 0] else full(1.0)
+            added = square * (1.0 - kept * kept) if path[1, 0] else square * gap
+        variance, size = kept * kept * variance + added, steps.loads[i]
+        for a in range(width):
+            _set(mean, 0, a, _get(mean, 0, a) * kept)
         if steps.asked[i] < 0:
             _load(steps, i, root, row, width)
-            total = 1 + load * load * variance
-            weight, product = 1 / total, product * total
-            variance *= weight
+            total = variance * (size * size) + 1.0
+            weight, product = 1.0 / total, product * total
+            variance = variance * weight
             for a in range(width):
-                row[a] -= load * kept * mean[a]
-                mean[a] = kept * mean[a] + variance * load * row[a]
+                innovation = _get(row, 0, a) - _get(mean, 0, a) * size
+                _set(row, 0, a, innovation)
+                _add(mean, 0, a, innovation * variance * size)
                 for b in range(a + 1):
-                    gram[a, b] += weight * row[a] * row[b]
-            if product > 1e100:
-                logs, product = logs + math.log(product), 1.0
-        else:
+                    _add(gram, a, b, innovation * weight * _get(row, 0, b))
+        if i % 8 == 0 or i + 1 == steps.starts[j + 1]:
+            store(logs, 0, load(logs, 0) + simd.log(product) + product * 0.0)
+            product = full(1.0)
+        if len(work.means):
+            for n, moment in enumerate((variance, kept, added)):
+                _set(work.moments, i - steps.starts[j], n, moment)
             for a in range(width):
-                mean[a] *= kept
-        if len(work.means) > 1 or steps.starts[j + 1] - steps.starts[j] == 1:
-            at = i - steps.starts[j]
-            work.moments[at, 0], work.moments[at, 1], work.moments[at, 2] = variance, kept, added
-            for a in range(width):
-                work.means[at, a] = mean[a]
+                _set(work.means, i - steps.starts[j], a, _get(mean, 0, a))
     for c in range(own):
-        pivot = gram[c, c] = math.sqrt(max(gram[c, c], 1.0))  # as it is without rounding
-        logs += 2 * math.log(pivot)
+        pivot = simd.maximum(_get(gram, c, c), 1.0)  # as it is without rounding
+        store(logs, 0, load(logs, 0) + simd.log(pivot))
+        _set(gram, c, c, simd.sqrt(pivot))
         for a in range(c + 1, width):
-            gram[a, c] /= pivot
+            _set(gram, a, c, _get(gram, a, c) / _get(gram, c, c))
             for b in range(c + 1, a + 1):
-                gram[a, b] -= gram[a, c] * gram[b, c]
-    return logs + math.log(product)
+                _add(gram, a, b, 0.0 - _get(gram, a, c) * _get(gram, b, c))
 
 
 @kernel
-def collapse(steps: Steps, roots: Floats, sds: Floats, rates: Floats, dense: Floats) -> Floats:
-    """Adds what is left of each group to the lower triangles `dense`. Gives log determinants."""
-    work, logs = work_for(steps, False), np.zeros(len(dense))
-    for k, j in np.ndindex(len(dense), len(steps.own)):
-        logs[k] += _filter(steps, j, roots[k], sds[k], rates[k], work)
-        own, first = steps.own[j], steps.firsts[j]
-        for a in range(steps.firsts[j + 1] - first):
+def collapse(steps: Steps, roots: Floats, paths: Floats, size: int) -> tuple[Floats, Floats]:
+    """The lower triangles of what the groups leave of the dense unknowns; and the log determinants."""
+    work, logs = _work(steps, False), np.zeros((len(roots), WIDTH))
+    dense = np.zeros((len(roots), size, size, WIDTH))
+    for k, j in np.ndindex(len(roots), len(steps.own)):
+        _filter(steps, j, roots[k], paths[k], work, logs[k])
+        own, shared, found = (
+            steps.own[j],
+            steps.shared[steps.firsts[j] : steps.firsts[j + 1]],
+            dense[k],
+        )
+        for a in range(len(shared)):
             for b in range(a + 1):
-                dense[k, steps.shared[first + a], steps.shared[first + b]] += work.gram[
-                    own + a, own + b
-                ]
-    return logs
+                _add(found, shared[a], shared[b], _get(work.gram, own + a, own + b))
+    return dense, logs
 
 
 @helper
-def _backward(work: Work, at: Any, last: bool) -> tuple[float, float, float]:
+def _backward(work: Work, at: Any, last: bool) -> tuple[Vector, Vector, Vector]:
     """Given the next step's value v, this one's has the mean pull v + stay (filtered mean), and this variance."""
-    variance = work.moments[at, 0]
+    variance = _get(work.moments, at, 0)
     if last:
-        return 0.0, 1.0, variance
-    kept, added = work.moments[at + 1, 1], work.moments[at + 1, 2]
-    ahead = kept * kept * variance + added
-    if not ahead > 0:
-        return 0.0, 1.0, variance
-    return variance * kept / ahead, added / ahead, variance * added / ahead
-
-
-@helper
-def _remove_own(gram: Floats, own: Any, width: Any, row: Floats) -> float:
-    """Replaces a group's own effects by their means given the rest. Gives the variance so removed."""
-    variance = 0.0
-    for c in range(own):
-        row[c] /= gram[c, c]
-        variance += row[c] * row[c]
-        for a in range(c + 1, width):
-            row[a] -= gram[a, c] * row[c]
-    return variance
+        return full(0.0), full(1.0), variance
+    kept, added = _get(work.moments, at + 1, 1), _get(work.moments, at + 1, 2) + 1e-300
+    ahead = 1.0 / (kept * kept * variance + added)
+    return variance * kept * ahead, added * ahead, variance * (added * ahead)
 
 
 @kernel
 def reply(
-    steps: Steps,
-    roots: Floats,
-    sds: Floats,
-    rates: Floats,
-    covariance: Floats,
-    shifts: Floats,
-    count: int,
+    steps: Steps, roots: Floats, paths: Floats, covariances: Floats, shifts: Floats, count: int
 ) -> tuple[Floats, Floats]:
-    """Loadings on [x, y] (K, M, m); and variances (3, K, M): of the path, own and shared effects.
+    """Loadings on [x, y] (B, M, m); and variances (B, M, 3): of the path, own and shared effects.
 
     Given beta, the n shared effects have the mean -shifts [beta, -1]. The paths are smoothed as by
     Rauch, Tung and Striebel (1965).
     """
-    (nodes, _, m), work = shifts.shape, work_for(steps, True)
-    loadings, variances = np.zeros((nodes, count, m)), np.zeros((3, nodes, count))
-    row, mean = work.row, work.values
-    for k, j in np.ndindex(nodes, len(steps.own)):
-        _filter(steps, j, roots[k], sds[k], rates[k], work)
-        own, first, start, variance = steps.own[j], steps.firsts[j], steps.starts[j], 0.0
-        width = own + steps.firsts[j + 1] - first
+    work, m, logs = _work(steps, True), steps.dense.shape[1], np.zeros(WIDTH)
+    loadings, variances = (
+        np.zeros((len(roots), count, m, WIDTH)),
+        np.zeros((len(roots), count, 3, WIDTH)),
+    )
+    row, mean, gram = work.row, work.values, work.gram
+    for k, j in np.ndindex(len(roots), len(steps.own)):
+        root, found, spread, shift, covariance = (
+            roots[k],
+            loadings[k],
+            variances[k],
+            shifts[k],
+            covariances[k],
+        )
+        _filter(steps, j, root, paths[k], work, logs)
+        own, start, shared = (
+            steps.own[j],
+            steps.starts[j],
+            steps.shared[steps.firsts[j] : steps.firsts[j + 1]],
+        )
+        width, variance = own + len(shared), full(0.0)
         for i in range(steps.starts[j + 1] - 1, start - 1, -1):
             pull, stay, left = _backward(work, i - start, i == steps.starts[j + 1] - 1)
-            variance, load, out = left + pull * pull * variance, steps.loads[i], steps.asked[i]
+            variance, size, out = left + pull * pull * variance, steps.loads[i], steps.asked[i]
             for a in range(width):
-                mean[a] = stay * work.means[i - start, a] + pull * mean[a]
+                _set(mean, 0, a, stay * _get(work.means, i - start, a) + pull * _get(mean, 0, a))
             if out < 0:
                 continue
-            _load(steps, i, roots[k], row, width)
+            _load(steps, i, root, row, width)
             for a in range(width):
-                row[a] -= load * mean[a]
-            variances[0, k, out] = load * load * variance
-            variances[1, k, out] = _remove_own(work.gram, own, width, row)
+                _add(row, 0, a, _get(mean, 0, a) * -size)
+            _set(spread, out, 0, variance * (size * size))
+            for c in range(own):  # each gives way to its mean given the rest
+                part = _get(row, 0, c) / _get(gram, c, c)
+                _add(spread, out, 1, part * part)
+                for a in range(c + 1, width):
+                    _add(row, 0, a, 0.0 - _get(gram, a, c) * part)
             for c in range(m):
-                loadings[k, out, c] = row[width - m + c]
-            for a in range(own, width - m):
-                e = steps.shared[first + a - own]
+                _set(found, out, c, _get(row, 0, width - m + c))
+            for a in range(len(shared) - m):
+                part = _get(row, 0, own + a)
                 for c in range(m):
-                    loadings[k, out, c] -= row[a] * shifts[k, e, c]
-                for b in range(own, width - m):
-                    variances[2, k, out] += (
-                        row[a] * row[b] * covariance[k, e, steps.shared[first + b - own]]
+                    _add(found, out, c, 0.0 - part * _get(shift, shared[a], c))
+                for b in range(len(shared) - m):
+                    _add(
+                        spread,
+                        out,
+                        2,
+                        part * _get(row, 0, own + b) * _get(covariance, shared[a], shared[b]),
                     )
     return loadings, variances
 
 
 @kernel
 def draw(
-    steps: Steps, roots: Floats, sds: Floats, rates: Floats, unknowns: Floats, count: int, rng: Any
+    steps: Steps, roots: Floats, paths: Floats, unknowns: Floats, count: int, rng: Any
 ) -> Floats:
-    """(K, S, M): the sums' effects and paths, from draws (K, S, n + m) of the shared effects and of
+    """(B, M): the sums' effects and paths, from draws (B, n + m) of the shared effects and of
     [beta, -1], all over sigma. A path is drawn backwards (Carter and Kohn, 1994)."""
-    work, m = work_for(steps, True), steps.dense.shape[1]
-    found = np.zeros((*unknowns.shape[:2], count))
-    row, values = work.row, work.values
-    for k, j in np.ndindex(len(unknowns), len(steps.own)):
-        _filter(steps, j, roots[k], sds[k], rates[k], work)
-        own, first, start = steps.own[j], steps.firsts[j], steps.starts[j]
-        width = own + steps.firsts[j + 1] - first
-        for s in range(unknowns.shape[1]):
-            for a in range(own, width):
-                values[a] = unknowns[k, s, steps.shared[first + a - own]]
-            for c in range(own - 1, -1, -1):
-                total = rng.standard_normal()
-                for a in range(c + 1, width):
-                    total -= work.gram[a, c] * values[a]
-                values[c] = total / work.gram[c, c]
-            path = 0.0
-            for i in range(steps.starts[j + 1] - 1, start - 1, -1):
-                pull, stay, left = _backward(work, i - start, i == steps.starts[j + 1] - 1)
-                path = pull * path + math.sqrt(left) * rng.standard_normal()
-                for a in range(width):
-                    path -= stay * work.means[i - start, a] * values[a]
-                if steps.asked[i] >= 0:
-                    _load(steps, i, roots[k], row, width)
-                    total = steps.loads[i] * path
-                    for a in range(width - m):
-                        total += row[a] * values[a]
-                    found[k, s, steps.asked[i]] = total
+    work, m, logs = _work(steps, True), steps.dense.shape[1], np.zeros(WIDTH)
+    found, row, values = np.zeros((len(roots), count, WIDTH)), work.row, work.values
+    for k, j in np.ndindex(len(roots), len(steps.own)):
+        root, own, start = roots[k], steps.own[j], steps.starts[j]
+        _filter(steps, j, root, paths[k], work, logs)
+        width, path = own + steps.firsts[j + 1] - steps.firsts[j], full(0.0)
+        noise = rng.standard_normal((own + steps.starts[j + 1] - start) * WIDTH)
+        for a in range(own, width):
+            _set(values, 0, a, _get(unknowns, k, steps.shared[steps.firsts[j] + a - own]))
+        for c in range(own - 1, -1, -1):
+            total = load(noise, c * WIDTH)
+            for a in range(c + 1, width):
+                total = total - _get(work.gram, a, c) * _get(values, 0, a)
+            _set(values, 0, c, total / _get(work.gram, c, c))
+        for i in range(steps.starts[j + 1] - 1, start - 1, -1):
+            pull, stay, left = _backward(work, i - start, i == steps.starts[j + 1] - 1)
+            path = pull * path + simd.sqrt(left) * load(noise, (own + i - start) * WIDTH)
+            for a in range(width):
+                path = path - stay * _get(work.means, i - start, a) * _get(values, 0, a)
+            if steps.asked[i] >= 0:
+                _load(steps, i, root, row, width)
+                total = path * steps.loads[i]
+                for a in range(width - m):
+                    total = total + _get(row, 0, a) * _get(values, 0, a)
+                _set(found, k, steps.asked[i], total)
     return found

@@ -104,7 +104,9 @@ def _knee(mean: Node, outer: Expansion, effects: _Effects) -> Curve:
             "parameters, as in 'y ~ knee(cycle | cell); knee ~ temp; fade ~ temp'."
         )
     time, keys = along(mean, outer)
-    for name in KNEE[:3]:
+    for name in KNEE[
+        2::-1
+    ]:  # the least informed comes last, which keeps the correlations' axes apart
         effects.add(name, Varying(((),), keys), KNEE)
     inputs = time, Call("share", (time,))
     return Curve(parse(_KNEE_MEAN)[0], inputs, dict.fromkeys(KNEE, ((),)), show(mean), True)

@@ -12,15 +12,17 @@ from partialpool.spec.priors import Prior, default
 from partialpool.spec.syntax import show
 from partialpool.terms.defaults import WIDTH, response_spread
 
-_POWER, _WIDTH = 0.8, 0.06  # typical; the second is a share of the last time
-_STEEPER = 4.0  # the drop over the mean slope, typically
+_POWER, _WIDTH = 0.8, 0.07  # typical; the second is a share of the last time
+# The drop over the mean slope: typically, and at least. A milder bend would only mend the fade's
+# misfit, and hide that the real knee is yet to come.
+_STEEPER, _LEAST_STEEPER = 3.5, 0.5
 
 
 @dataclass(frozen=True)
 class Knee:
-    priors: dict[str, Prior]  # on each parameter at the mean covariates; for drop, on its size
+    priors: dict[str, Prior]  # on each parameter at the mean covariates; for drop, on its excess
     spread: Prior  # on the SD of the groups' knees
-    direction: float  # the sign of the drop: a knee steepens the way that the curves go
+    least_drop: float  # with its sign: a knee steepens the way that the curves go
     starts: list[dict[str, float]]  # the last has its knee beyond the data
 
     @classmethod
@@ -39,17 +41,17 @@ class Knee:
             )
         last, spread = float(time.max()), response_spread(data)
         slope, late = (_slope(data, (time >= cut) * data.count) for cut in (0, np.median(time)))
-        direction = math.copysign(1, late or slope)
-        typical = _STEEPER * max(abs(slope), 0.1 * spread / last)
+        direction, size = math.copysign(1, late or slope), max(abs(slope), 0.1 * spread / last)
+        typical, least = _STEEPER * size, _LEAST_STEEPER * size
         priors = {
             "level": default(
                 "normal", y[time <= np.quantile(time, 0.1)].mean(), 2 * WIDTH * spread
             ),
             "fade": default("normal", 0, 2 * WIDTH * max(spread, abs(slope) * last / 2)),
-            "knee": default("log_normal", math.log(last), 1),
+            "knee": default("log_normal", math.log(last), 0.9),
             "power": default("log_normal", math.log(_POWER), 0.4),
-            "drop": default("log_normal", math.log(typical), 1),
-            "width": default("log_normal", math.log(_WIDTH * last), 0.75),
+            "drop": default("log_normal", math.log(typical), 0.9),
+            "width": default("gamma", 2, 2 / (_WIDTH * last)),
         }
         starts, some = [], slice(None, None, len(y) // 2000 + 1)
         for knee in [*np.linspace(time.min(), last, 9)[1:-1], 2 * last]:
@@ -57,13 +59,13 @@ class Knee:
             columns = np.column_stack([np.ones(len(y)), share**_POWER, bent / last])[some]
             level, fade, drop = np.linalg.lstsq(columns, y[some])[0]
             drop = (
-                direction * max(direction * drop / last, typical / 10)
+                direction * max(direction * drop / last, 1.5 * least)
                 if knee < last
                 else direction * typical
             )
             values = level, fade, knee, _POWER, drop, _WIDTH * last
             starts.append(dict(zip(priors, map(float, values), strict=True)))
-        return cls(priors, default("half_normal", 0.3 * last), direction, starts)
+        return cls(priors, default("half_normal", 0.3 * last), direction * least, starts)
 
 
 def _slope(data: Reduced, weights: Floats) -> float:

@@ -41,7 +41,7 @@ def _block(parameter: Parameter) -> Block:
 
 
 class CurveCoefficients:
-    """Each has a block. The printed ones are `turn` times the blocks' own values."""
+    """Each has a block. The printed ones are `origin` plus `turn` times the blocks' own values."""
 
     def __init__(self, data: Reduced, given: Priors, knee: Knee | None) -> None:
         self.columns = columns = data.design.fixed
@@ -54,6 +54,7 @@ class CurveCoefficients:
                 f"Each parameter of a nonlinear mean needs a prior, which is also where the search starts. "
                 f"Give one for {listing(missing)}, as in priors={{{quoted(missing[0])}: 'normal(200, 100)'}}."
             )
+        self.origin = np.zeros(len(columns))
         steps, means = column_steps(data, columns), data.linear.x @ data.row_weights
         self.turn, parameters = np.eye(len(columns)), list[Parameter]()
         for i, (column, prior) in enumerate(zip(columns, found, strict=True)):
@@ -62,23 +63,28 @@ class CurveCoefficients:
                 prior = prior or knee.priors[column.owner]
                 own = [c.owner == column.owner and n not in needed for n, c in enumerate(columns)]
                 self.turn[i] -= means * own
-                self.turn[i, i] = knee.direction if column.owner == "drop" else 1
-                remark = ", ".join(
-                    [CENTRED] * any(own) + ["of its negative"] * int(self.turn[i, i] < 0)
-                )
+                remarks = [CENTRED] * any(own)
+                if column.owner == "drop":
+                    self.turn[i, i], self.origin[i] = (
+                        math.copysign(1, knee.least_drop),
+                        knee.least_drop,
+                    )
+                    remarks.append(f"of its size beyond {abs(knee.least_drop):.3g}")
+                remark = ", ".join(remarks)
             if not prior:
                 level = parameters[first].prior
                 assert level is not None
                 prior = default(
                     "normal", 0, WIDTH * (width_of(level) or abs(centre_of(level)) or 1) / steps[i]
                 )
-            parameters.append(Parameter(column.name, prior, "coef", remark))
+            by_log = prior.kind in ("log_normal", "gamma") and not self.turn[i, i + 1 :].any()
+            parameters.append(Parameter(column.name, prior, "coef", remark, by_log))
         self.needed, self.blocks = needed, list(map(_block, parameters))
         self.space = Space(self.blocks)
 
     def beta(self, theta: Floats) -> Floats:
         """(K, p), from values whose first are the blocks'."""
-        return np.asarray(self.space.report(theta).T @ self.turn.T)
+        return np.asarray(self.origin + self.space.report(theta).T @ self.turn.T)
 
     def point(self, values: dict[str, float]) -> Floats:
         """At which these parameters have these values, as far as their priors allow."""
@@ -87,7 +93,7 @@ class CurveCoefficients:
             if i not in self.needed or not block.axes:
                 parts.append(block.start(1, False))
                 continue
-            value = values[column.owner] * self.turn[i, i]
+            value = (values[column.owner] - self.origin[i]) * self.turn[i, i]
             if isinstance(block, Coefficients):
                 parts.append((value - block.basis.origin) / block.basis.transform[0])
             else:

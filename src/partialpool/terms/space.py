@@ -19,6 +19,7 @@ class Parameter:
     prior: Prior | None  # None for one that is derived from others
     group: str | None = None  # its class: coef, sd or cor
     remark: str = ""  # what the prior applies to, where that is not the printed parameter
+    by_log: bool = False  # whether its error is that of its log, as it may span orders of magnitude
 
     @property
     def known(self) -> float | None:

@@ -19,7 +19,7 @@ from partialpool.spec.syntax import show
 from partialpool.terms.process import Jitter, Paths, baseline_rows, process_factor
 from partialpool.terms.space import Block, Scale
 
-MOST_SHARED = 2_000
+MOST_SHARED = 1_000
 
 
 class WithPaths(NormalModel):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -9,12 +10,14 @@ import numpy as np
 from partialpool.data.labels import distinct, rank_integers
 from partialpool.data.reduced import Linear
 from partialpool.engines.nonlinear.alone import Alone
-from partialpool.engines.nonlinear.groups import MOST_POINTS, GroupRule, Values
+from partialpool.engines.nonlinear.groups import MOST_POINTS, GroupRule
 from partialpool.engines.nonlinear.points import Points, resampled
 from partialpool.engines.nonlinear.sketch import Sketch
 from partialpool.errors import InputError, quoted
+from partialpool.integrate.modes import climb
+from partialpool.integrate.target import finite
 from partialpool.model.base import POINT_ERROR, Answer, Ask, Family, Given, Model, Term, terms_of
-from partialpool.model.curve import CurveModel
+from partialpool.model.curve import CurveModel, Values
 from partialpool.model.effects import few_groups_notes, scale_tails
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats, Ints, sum_by
@@ -45,23 +48,53 @@ class Nonlinear(Family):
         )
         if whole:
             self.check([[scale.parameters[0] for scale in self.scales]] * bool(q))
+        rest = self.space.start()[model.points.shape[1] :]
+        self._starts: Floats = np.array([np.append(point, rest) for point in model.points])
         self.cost, self.centre = (
             1e-6 + 1e-8 * len(self.data.y),
-            self.space.values(self.starts()[:1]),
+            self.space.values(self._starts[:1]),
         )
         self.simulates = not self.pinned
         self._alone: Alone | None = None
         if not self.pinned:
             self.rule = GroupRule.of(model, self.values(self.centre))
-            self.cost, self.batch, self.node_values = self.rule.cost, 4096, 10_000
+            self.cost, self.batch = self.rule.cost, 4096
             self.points = min(
                 int((POINT_ERROR / (_POINT_SHARE * self.request.limit)) ** 2), 1 << 20
             )
             self.draw_nodes = int(np.clip(2 * costs.MOMENT / self.cost, 128, 4096))
 
     def starts(self) -> Floats:
-        rest = self.space.start()[self.model.points.shape[1] :]
-        return np.array([np.append(point, rest) for point in self.model.points])
+        return (
+            self._starts
+            if self.pinned or not len(self.space.axes)
+            else np.array(list(map(self._by_sketches, self._starts)))
+        )
+
+    def _by_sketches(self, point: Floats) -> Floats:
+        """Climbs the sketch, and draws it anew there, for as long as that helps (Lindstrom and Bates, 1990)."""
+
+        def height(sketch: Sketch | None, points: Floats) -> Floats:
+            theta, log_prior = self.space.decode(points)
+            found = (
+                sketch.log_likelihood(self.values(theta)) if sketch else self.log_likelihood(theta)
+            )
+            return np.asarray(found + log_prior)
+
+        exact = partial(finite, partial(height, None))
+        best = exact(point[None])[0]
+        for _ in range(6):
+            rough = partial(
+                finite, partial(height, self._sketch_at(self.space.values(point[None])))
+            )
+            if not (mode := climb(rough, point, self.space.axes != "linear", gain=1)):
+                break
+            tried = point + np.outer([1, 0.5], mode.point - point)
+            gain = (found := exact(tried)).max() - best
+            point, best = (tried[found.argmax()], found.max()) if gain > 0 else (point, best)
+            if not gain > len(point):
+                break
+        return point
 
     def values(self, theta: Floats) -> Values:
         noise, q = self.model.noise, len(self.terms)
@@ -73,8 +106,8 @@ class Nonlinear(Family):
         )
 
     def report(self, theta: Floats) -> Floats:
-        found, turn = self.space.report(theta), self.model.coefficients.turn
-        found[: len(turn)] = turn @ found[: len(turn)]
+        found, beta = self.space.report(theta), self.model.coefficients.beta(theta)
+        found[: beta.shape[1]] = beta.T
         return found
 
     def anchor(self, theta: Floats, aim: float) -> float:
@@ -84,16 +117,20 @@ class Nonlinear(Family):
             raise InputError(
                 f"The groups' curves fit {name} exactly: no noise is left to learn from."
             )
-        self.rule, error = GroupRule.of(self.model, values.take(slice(1))).settled(values, aim / 2)
-        self.cost = self.rule.cost
         vars(self).pop("_sketch", None)
+        self.rule = GroupRule.of(self.model, values.take(slice(1)))
+        self.rule, error = replace(self.rule, sketch=self._sketch).settled(values, aim / 2)
+        self.cost = self.rule.cost
         return error
+
+    def _sketch_at(self, theta: Floats) -> Sketch:
+        values, groups = self.values(theta), np.arange(len(self.data.factors[0]))
+        points = self.rule.points(values, groups, 32, 1.0, np.random.default_rng(0))
+        return Sketch(self.model, values.beta, *points)
 
     @cached_property
     def _sketch(self) -> Sketch:
-        values, groups = self.values(self.centre), np.arange(len(self.data.factors[0]))
-        points = self.rule.points(values, groups, 32, 1.0, np.random.default_rng(0))
-        return Sketch(self.model, values.beta, *points)
+        return self._sketch_at(self.centre)
 
     def rough_log_likelihood(self, theta: Floats) -> Floats | float:
         return 0.0 if self.pinned else self._sketch.log_likelihood(self.values(theta))
@@ -141,7 +178,7 @@ class Nonlinear(Family):
         if self.pinned or not any(ask.linear.z[0].any() for ask in asks):
             return [self._certain(values, ask) for ask in asks]
         named = rank_integers(np.concatenate([ask.linear.codes[0] for ask in asks]).clip(-1))[0]
-        count = 16 * int(np.clip(self.points / len(theta) / 16, 2, MOST_POINTS / 16))
+        count = 16 * int(np.clip(self.points / len(theta) / 16, 1, MOST_POINTS / 16))
         rng = np.random.default_rng([self.request.seed, int(named[0]) + 1])
         effects, weights = self.rule.points(values, named, count, _WIDEN, rng)
         answers = []

@@ -2,32 +2,22 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 
 from partialpool.engines.nonlinear import rule
 from partialpool.engines.nonlinear.machine import Machine
+from partialpool.engines.nonlinear.sketch import Sketch
 from partialpool.integrate.importance.base_points import even_normals
-from partialpool.model.curve import CurveModel
+from partialpool.model.curve import CurveModel, Values
 from partialpool.numerics import costs, lanes
-from partialpool.numerics.arrays import Floats, Index, Ints
+from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.simd import WIDTH
-from partialpool.numerics.work import chunks, each
+from partialpool.numerics.work import CHUNK, chunks, each
 
 _SHIFTS, MOST_POINTS = 4096, 1 << 16
 _FINEST = 3
-
-
-class Values(NamedTuple):
-    """At K nodes."""
-
-    beta: Floats  # (K, p)
-    root: Floats  # (K, q, q), of the effects' covariance
-    sigma: Floats
-
-    def take(self, nodes: Index) -> "Values":
-        return Values(*(values[nodes] for values in self))
+_REACH = 6.0  # of a first grid, in SDs
 
 
 @cache
@@ -53,6 +43,9 @@ class GroupRule:
     groups: rule.Groups
     lead: int
     fineness: int = 0
+    sketch: Sketch | None = (
+        None  # from which each search starts; else it starts from the population
+    )
 
     @classmethod
     def of(cls, model: CurveModel, values: Values) -> "GroupRule":
@@ -128,29 +121,33 @@ class GroupRule:
                 return found, error
             found, logs = found.finer(), finer
 
-    def _arguments(self, values: Values) -> tuple[Floats, Floats, Floats]:
+    def _nodes(self, values: Values, groups: Ints) -> rule.Nodes:
         """With a root in which the first standard effect alone moves the lead."""
         q = values.root.shape[1]
         order = np.array([self.lead, *np.delete(np.arange(q), self.lead)])
         root = np.ascontiguousarray(values.root[:, order].transpose(1, 2, 0))
         lower = lanes.cholesky(lanes.product(root, root.swapaxes(0, 1)))[np.argsort(order)]
-        return (
-            np.ascontiguousarray(values.beta),
-            np.ascontiguousarray(lower.transpose(2, 0, 1)),
-            values.sigma**-2,
+        values = values._replace(root=np.ascontiguousarray(lower.transpose(2, 0, 1)))
+        centre, along = (
+            self.sketch.standard_effects(values, groups)
+            if self.sketch
+            else (np.zeros((q, len(values.beta), len(groups))), np.eye(q, 1)[..., None])
         )
+        ends = np.stack([centre - _REACH * along, centre + _REACH * along]).transpose(2, 3, 0, 1)
+        groups = np.where(groups < 0, len(self.groups.starts) - 2, groups)
+        beta = np.ascontiguousarray(values.beta)
+        return rule.Nodes(beta, values.root, values.sigma**-2, groups, np.ascontiguousarray(ends))
 
     def log_marginals(self, values: Values, groups: Ints) -> Floats:
         """(K, J), without sigma's power or the rows' constants."""
-        given, count = self._arguments(values), len(values.beta)
+        count = len(values.beta)
 
         def some(part: slice) -> Floats:
-            own = (each_one[part] for each_one in given)
-            return rule.log_marginals(self.machine, self.groups, groups, *own, self.scores)  # type: ignore[call-arg]
+            nodes = self._nodes(values.take(part), groups)
+            return rule.log_marginals(self.machine, self.groups, nodes, self.scores)
 
         size = min(
-            costs.MOMENT / self.cost,
-            -(-count // 2) if count * self.cost > costs.BATCH / 4 else count,
+            CHUNK / len(groups), -(-count // 2) if count * self.cost > costs.BATCH else count
         )
         return np.concatenate(each(some, chunks(count, size)))
 
@@ -158,12 +155,9 @@ class GroupRule:
         self, values: Values, groups: Ints, count: int, widen: float, rng: np.random.Generator
     ) -> tuple[Floats, Floats]:
         """Effects (q, K, J, count), and their weights. A negative group is a new one."""
-        groups = np.where(groups < 0, len(self.groups.starts) - 2, groups)
         scores, shifts = (
             _sequence(values.root.shape[1] - 1),
             _SHIFTS * rng.random((len(values.beta), len(groups))),
         )
-        given = self._arguments(values)
-        return rule.weighted_points(
-            self.machine, self.groups, groups, *given, scores, shifts, count, widen
-        )
+        nodes = self._nodes(values, groups)
+        return rule.weighted_points(self.machine, self.groups, nodes, scores, shifts, count, widen)

@@ -37,6 +37,16 @@ class Groups(NamedTuple):
     least: int  # points of a grid
 
 
+class Nodes(NamedTuple):
+    """K values of all but the effects, for J groups."""
+
+    betas: Floats
+    roots: Floats
+    precisions: Floats  # 1 / sigma^2
+    groups: Ints
+    ends: Floats  # (K, J, 2, q): guesses of e at both ends of each grid
+
+
 class Work(NamedTuple):
     """Flat arrays hold rows of WIDTH lanes, or of MOST grid points."""
 
@@ -237,12 +247,17 @@ def _regrid(
 
 
 @routine
-def _search(machine: Machine, groups: Groups, work: Work, j: Any) -> float:
-    """Leaves the group's grid in `work`. Gives its highest log density."""
+def _search(machine: Machine, groups: Groups, work: Work, j: Any, ends: Floats) -> float:
+    """Leaves the group's grid in `work`, from a guess of its `ends` (2, q). Gives its highest log density."""
     logs, low, high, count, top = work.logs, 0.0, 1.0, groups.least, _NOTHING
-    work.state[1], work.state[2], work.state[3], work.state[4] = -5.5, 11.0, 2, -1
+    work.state[1], work.state[2], work.state[3], work.state[4] = (
+        ends[0, 0],
+        ends[1, 0] - ends[0, 0],
+        2,
+        -1,
+    )
     for a in range(len(work.root)):
-        work.modes[a * MOST] = work.modes[a * MOST + 1] = 0.0
+        work.modes[a * MOST], work.modes[a * MOST + 1] = ends[0, a], ends[1, a]
     for _ in range(30):
         _regrid(machine, groups, work, j, low, high, count)
         best, first, last = 0, count, 0
@@ -297,21 +312,17 @@ def _weigh(machine: Machine, groups: Groups, work: Work, j: Any, widen: float) -
 
 
 @kernel
-def log_marginals(
-    machine: Machine,
-    groups: Groups,
-    named: Ints,
-    betas: Floats,
-    roots: Floats,
-    precisions: Floats,
-    scores: Floats,
-) -> Floats:
+def log_marginals(machine: Machine, groups: Groups, nodes: Nodes, scores: Floats) -> Floats:
     """(K, J), but for sigma's power. `scores` (n, q - 1) are a rule for standard normals, or none."""
-    work, found = _work(machine, groups), np.empty((len(betas), len(named)))
-    for k in range(len(betas)):
-        work.beta[:], work.root[:], work.state[0] = betas[k], roots[k], precisions[k]
-        for n, j in enumerate(named):
-            top, total = _search(machine, groups, work, j), 0.0
+    work, found = _work(machine, groups), np.empty((len(nodes.betas), len(nodes.groups)))
+    for k in range(len(nodes.betas)):
+        work.beta[:], work.root[:], work.state[0] = (
+            nodes.betas[k],
+            nodes.roots[k],
+            nodes.precisions[k],
+        )
+        for n, j in enumerate(nodes.groups):
+            top, total = _search(machine, groups, work, j, nodes.ends[k, n]), 0.0
             for at in range(0, int(work.state[3]), WIDTH):
                 if not len(scores):
                     total += simd.total(simd.exp(load(work.logs, at) - top))
@@ -330,10 +341,7 @@ def log_marginals(
 def weighted_points(
     machine: Machine,
     groups: Groups,
-    named: Ints,
-    betas: Floats,
-    roots: Floats,
-    precisions: Floats,
+    nodes: Nodes,
     scores: Floats,
     shifts: Floats,
     count: int,
@@ -343,12 +351,16 @@ def weighted_points(
 
     `scores` (q - 1, n) are an even sequence, and `shifts` (K, J) say where in it each group starts.
     """
-    work, q, masses = _work(machine, groups), roots.shape[1], np.empty(MOST)
+    work, q, masses = _work(machine, groups), nodes.roots.shape[1], np.empty(MOST)
     effects, weights = np.empty((q, *shifts.shape, count)), np.empty((*shifts.shape, count))
-    for k in range(len(betas)):
-        work.beta[:], work.root[:], work.state[0] = betas[k], roots[k], precisions[k]
-        for n, j in enumerate(named):
-            top, first = _search(machine, groups, work, j), int(shifts[k, n])
+    for k in range(len(nodes.betas)):
+        work.beta[:], work.root[:], work.state[0] = (
+            nodes.betas[k],
+            nodes.roots[k],
+            nodes.precisions[k],
+        )
+        for n, j in enumerate(nodes.groups):
+            top, first = _search(machine, groups, work, j, nodes.ends[k, n]), int(shifts[k, n])
             cells, cell, passed, total = int(work.state[3]) - 1, 0, 0.0, 0.0
             for i in range(cells):  # the root of the density, so that the tails get points too
                 masses[i] = math.exp(max(max(work.logs[i], work.logs[i + 1]) - top, -100.0) / 2)
