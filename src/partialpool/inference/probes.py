@@ -92,7 +92,8 @@ class _Reference:
     tame: Bools
 
     @classmethod
-    def of(cls, answer: Answer, weights: Floats) -> "_Reference":
+    def of(cls, answer: Answer, weights: Floats, by_tails: bool) -> "_Reference":
+        """`by_tails`, each quantile is judged by the SD that its own tail implies."""
         conditional = answer.conditional
         mean, sd = mixture.mean_and_sd(conditional, weights)
         # Each probe has its own scores, so that between them all levels are checked.
@@ -107,6 +108,9 @@ class _Reference:
         unit, tame = unit_of(width, stretch.max(axis=0), mean)
         tame &= bounds_of(answer, weights) > (2 if answer.wild else -1)
         per_probability = stretch * np.sqrt(2 * np.pi) * np.exp(scores**2 / 2) / unit
+        if by_tails:
+            per_probability /= np.maximum(stretch / unit, 1)
+            tame &= stretch.max(axis=0) < 2 * width
         return cls(x, per_probability, mean, sd, unit, tame)
 
     def is_sharp(self, answer: Answer) -> Bools:
@@ -166,7 +170,7 @@ class Probes:
     ) -> None:
         self.model, self.theta, self.asks = model, theta, asks
         self.held_out, self.candidates = held_out, candidates
-        self.sharp_mass = 0.0
+        self.sharp_mass, self.given = 0.0, model.roughly_given
         self.last: tuple[Nodes, Floats] | None = None
 
     @classmethod
@@ -190,7 +194,7 @@ class Probes:
         some = [i for i, ask in enumerate(self.candidates) if len(ask.linear)]
         asks, self.candidates = [self.candidates[i] for i in some], []
         points = nodes.points[nodes.spaced(6 if self.model.node_values else 16)]
-        given = self.model.roughly_given(self.theta(points)) if asks else None
+        given = self.given(self.theta(points)) if asks else None
         for i, ask, answer in zip(some, asks, given(asks) if given else (), strict=True):
             mean, variance = np.broadcast_arrays(*answer.conditional.cumulants()[:2])
             moved = mean.var(axis=0) + 4 * np.sqrt(variance).var(axis=0)
@@ -208,6 +212,10 @@ class Probes:
             self.last = nodes, self._influence(nodes) if self.asks else np.zeros((0, len(nodes)))
         return self.last[1]
 
+    def exact_influence(self, nodes: Nodes) -> Floats:
+        self.given = self.model.given
+        return self.influence(nodes)
+
     def _influence(self, nodes: Nodes, repeats: int = 1) -> Floats:
         model, theta, asks = self.model, self.theta(nodes.points), self.asks
         if repeats > 1:
@@ -222,7 +230,7 @@ class Probes:
         weights = nodes.weights if whole else np.full(_ROUGH_NODES, 1 / _ROUGH_NODES)
 
         def batch(part: slice) -> Floats:
-            answers = first if whole else blunt(model.roughly_given(theta[part])(asks))
+            answers = first if whole else blunt(self.given(theta[part])(asks))
             sharp[part] = np.any(
                 [r.is_sharp(a) for r, a in zip(references, answers, strict=True)], axis=0
             )
@@ -237,9 +245,9 @@ class Probes:
             return np.vstack([row.swapaxes(1, 2).reshape(-1, count) for row in rows])
 
         with np.errstate(all="ignore"):
-            first = model.roughly_given(theta if whole else theta[rough])(asks)
+            first = self.given(theta if whole else theta[rough])(asks)
             first = (blunt := _blunting(first, weights))(first)
-            references = [_Reference.of(answer, weights) for answer in first]
+            references = [_Reference.of(answer, weights, model.points > 0) for answer in first]
             parts = chunks(len(nodes), model.batch if model.costly_asks else min(model.batch, 2048))
             rows = np.hstack(
                 each(
@@ -269,7 +277,7 @@ class Probes:
         # Few groups with a nonlinear mean hang so much on the nodes that few nodes won't do.
         small |= (
             self.model.points > 0
-            and work * self.model.cost / len(self.model.data.factors[0]) < 3 * costs.DRAWS
+            and work * self.model.cost / len(self.model.data.factors[0]) < 6 * costs.DRAWS
         )
         if len(nodes) == 1 or work < _WORTH_THINNING / (10 if self.model.iterative else 1) or small:
             return nodes, 0.0

@@ -56,10 +56,12 @@ def target_of(model: Model, probes: Probes) -> Target:
         floors=np.append(floors[free], np.zeros(derived.sum())),
         watch=watch,
         influence=probes.influence,
+        exact_influence=probes.exact_influence,
         regular=groups >= costs.MANY_GROUPS,
         heavy=groups < costs.FEW_GROUPS,
         cost=model.cost,
         approximate=model.iterative,
+        shelf=model.shelf,
         sketched=bool(model.points),
         slack=model.request.limit / model.request.tolerance,
     )

@@ -31,7 +31,7 @@ def integrate(
         least = max(least, costs.CHEAP)
     if d <= 2:  # a grid needs no more than some hundreds of nodes
         least = math.inf if len(modes) > 1 else costs.CHEAP if target.regular else costs.STAND_IN
-    worthwhile = target.approximate or target.sketched or target.cost > least
+    worthwhile = len(modes) == 1 if target.sketched else target.approximate or target.cost > least
     proposal = first_proposal(target, modes)
     if worthwhile:
         found, proposal = integrate_by_stand_in(target, modes, proposal, tolerance, spare, seed)
@@ -40,5 +40,7 @@ def integrate(
     if d <= 2:
         return integrate_on_grid(target, modes, 0.95 * (tolerance - spare))
     proposal, evaluations = adapt(target, proposal, seed)
+    if target.sketched:
+        target = replace(target, influence=target.exact_influence)
     found = integrate_by_sampling(target, proposal, tolerance, spare, seed)
     return replace(found, evaluations=found.evaluations + evaluations)

@@ -118,6 +118,27 @@ def _other_peaks(target: Target, mode: Mode) -> list[Floats]:
     return list(lines[:, 1:-1][peaks])
 
 
+def _on_shelf(target: Target, shelf: Floats, mode: Mode) -> list[Mode]:
+    """The axes that it names are left to their priors, which are about 1 wide. The rest climb."""
+    free, point = np.isnan(shelf), np.where(np.isnan(shelf), mode.point, shelf)
+
+    def along(points: Floats) -> Floats:
+        whole = np.tile(point, (len(points), 1))
+        whole[:, free] = points
+        return target.evaluate(whole)
+
+    if not (target.evaluate(point[None])[0] > mode.value - 200 and free.any()):
+        return []
+    if not (
+        found := climb(along, point[free], (target.logarithmic | target.logistic)[free], 0.1, 0.3)
+    ):
+        return []
+    point[free], root = found.point, 0.7 * np.eye(len(point))
+    root[np.ix_(free, free)] = found.root
+    own = Mode(point, found.value, root)
+    return [own] if own.log_mass > mode.log_mass - 10 else []
+
+
 def find_modes(target: Target) -> list[Mode]:
     """The modes that matter, the heaviest first."""
     modes: list[Mode] = []
@@ -138,5 +159,7 @@ def find_modes(target: Target) -> list[Mode]:
             if not modes and not ((costly or target.regular) and len(target.starts) == 1):
                 starts += _other_peaks(target, mode)
             modes.append(mode)
+    if modes and target.shelf is not None:
+        modes += _on_shelf(target, target.shelf, max(modes, key=lambda mode: mode.log_mass))
     modes.sort(key=lambda mode: -mode.log_mass)
     return [mode for mode in modes if mode.log_mass > modes[0].log_mass - _NEGLIGIBLE]

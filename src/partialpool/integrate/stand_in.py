@@ -304,7 +304,11 @@ def integrate_by_stand_in(
                 rule.judge(modes, tolerance)
         proposal, shortfall = rule.proposal, rule.error / (share * tolerance)
         reach = 1 if last else (most / design.count) ** 1.2  # how far the error may yet fall
-        if can_sample and shortfall > reach and (turn > 1 or last):
+        if (
+            can_sample
+            and shortfall > reach
+            and (turn > 1 or last or (lean and shortfall > 2 * reach))
+        ):
             break
         if judged and shortfall < 1 and lean and not target.regular:
             return rule.integral(tolerance, 0, 0.88 * tolerance), proposal

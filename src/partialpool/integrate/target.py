@@ -46,6 +46,9 @@ class Target:
     floors: Floats  # (r,) the least posterior SD by which each one's error is judged
     watch: Function  # -> (w, K): more quantities whose variances the range must hold
     influence: Callable[[Nodes], Floats]  # -> (F, K): integrands, scaled to units of the tolerance
+    exact_influence: Callable[
+        [Nodes], Floats
+    ]  # the same, should the `cheap_part` prove a poor sketch
     regular: bool  # whether so many groups inform every axis that the density may be near normal
     cost: float  # rough seconds for one point, from the problem's size and not from a clock
     slack: float = 1.0  # how far past the tolerance an error may stay, where going on is costly
@@ -54,6 +57,8 @@ class Target:
     approximate: bool = False  # whether the density has a little noise, from an iteration
     # Whether `cheap_part` is nearly all of it. The rest then has too much noise for close differences.
     sketched: bool = False
+    # Where it may level off, with mass but no mode: a point, whose NaNs are as at the mode.
+    shelf: Floats | None = None
 
     def evaluate(self, points: Floats) -> Floats:
         return finite(self.log_density, points)

@@ -22,7 +22,7 @@ from partialpool.terms.defaults import WIDTH, response_spread, scale_prior
 from partialpool.terms.groups import Centring, Covariance, covariances
 from partialpool.terms.knee import Knee
 from partialpool.terms.nonlinear import CurveCoefficients, centre_of, width_of
-from partialpool.terms.space import Parameter, Scale
+from partialpool.terms.space import Parameter, Scale, Space
 from partialpool.terms.tape import Program, Tape
 
 _ROUGH_ROWS, _TRIED = 2_000, 200
@@ -84,7 +84,8 @@ class CurveModel:
     coefficients: CurveCoefficients
     blocks: list[Covariance]
     noise: Scale | None
-    points: Floats  # the coefficients' starts, the likeliest first
+    start: Floats  # of the coefficients' axes
+    knee: Knee | None
 
     @classmethod
     def of(cls, request: Request, data: Reduced) -> "CurveModel":
@@ -102,8 +103,8 @@ class CurveModel:
         )
         mean, coefficients = Mean(tape, *owners), CurveCoefficients(data, request.priors, knee)
         pooled, spread = _Pooled(data, mean, coefficients), response_spread(data)
-        points = pooled.starts(knee)
-        left, slopes = pooled.judged(points[0], spread, refuse=not knee and bool(points.size))
+        start = pooled.start(knee)
+        left, slopes = pooled.judged(start, spread, refuse=not knee and bool(start.size))
         noise = None
         if not request.formula.size:
             prior = request.priors.find("sigma", None, "scale") or scale_prior(spread)
@@ -113,15 +114,13 @@ class CurveModel:
                     "no noise is left to learn from."
                 )
             noise = Scale(Parameter("sigma", prior), left * (0.5 if effects else 1))
-        model = cls(request, data, mean, coefficients, [], noise, points)
+        model = cls(request, data, mean, coefficients, [], noise, start, knee)
         if not effects:
             return model
         z = slopes[mean.z_owners] * pooled.rows.z[0]
-        return replace(model, blocks=model._covariances(z, spread, left, knee))
+        return replace(model, blocks=model._covariances(z, spread, left))
 
-    def _covariances(
-        self, z: Floats, spread: float, left: float, knee: Knee | None
-    ) -> list[Covariance]:
+    def _covariances(self, z: Floats, spread: float, left: float) -> list[Covariance]:
         """An SD's unit moves the curve by the response's spread. z (q, rows) says how far each does."""
         data, gram = self.data, z @ z.T / z.shape[1]
         sizes, units = np.sqrt(gram.diagonal()) + 1e-100, []
@@ -130,8 +129,8 @@ class CurveModel:
             prior = next(same, None)
             most = max(abs(centre_of(prior)), WIDTH * width_of(prior)) if prior else 0
             units.append(min(spread / size, most or math.inf))
-            if knee and column.name == "knee.Intercept":
-                units[-1] = knee.spread.arguments[0] / WIDTH
+            if self.knee and column.name == "knee.Intercept":
+                units[-1] = self.knee.spread.arguments[0] / WIDTH
         rows = data.weight / len(data.factors[0])
         guesses = [
             (min(left / size / len(z) ** 0.5, unit), min(0.5 * left / size / rows**0.5, unit))
@@ -145,6 +144,22 @@ class CurveModel:
         return covariances(
             data, 0, centring, self.request.priors, usual, 1 / np.array(units), guesses
         )
+
+
+def without_knee(model: CurveModel, space: Space) -> Floats | None:
+    """Where no knee is in sight, so that the data say nothing of its axes. The others are NaN."""
+    if not model.knee:
+        return None
+    point = np.full(len(space.axes), np.nan)
+    far = model.coefficients.point(model.knee.starts[-1])
+    for block, axes in zip(space.blocks, space.coordinates, strict=True):
+        free = [p for p in block.parameters if p.free]
+        for axis, parameter in zip(range(axes.start, axes.stop), free, strict=False):
+            if parameter.name.startswith(("knee.", "drop.", "width.")):
+                point[axis] = far[axis]
+            elif parameter.name.startswith(("sd(knee.", "cor(knee.")):
+                point[axis] = 0 if parameter.group == "cor" else space.start()[axis]
+    return point
 
 
 class _Pooled:
@@ -166,7 +181,7 @@ class _Pooled:
 
         return finite(value, points)
 
-    def starts(self, knee: Knee | None) -> Floats:
+    def start(self, knee: Knee | None) -> Floats:
         centre = self.space.start()
         if knee:
             tried = np.array([self.coefficients.point(start) for start in knee.starts])
@@ -179,14 +194,12 @@ class _Pooled:
                 "Look for a log or a root of a negative number, or a division by zero; and check the priors."
             )
         if not len(centre):
-            return tried[:1]
+            return centre
         chosen = sorted({int(values.argmax()), *([] if knee else [0])})
         modes = (
             climb(self.log_density, tried[i], self.space.axes != "linear", gain=0.1) for i in chosen
         )
-        best = max(filter(None, modes), key=lambda mode: mode.value).point
-        # The data may not show a knee at all.
-        return np.array([best, tried[-1]] if knee and values[-1] > values.max() - 10 else [best])
+        return max(filter(None, modes), key=lambda mode: mode.value).point
 
     @np.errstate(all="ignore")
     def judged(self, point: Floats, spread: float, refuse: bool) -> tuple[float, Floats]:

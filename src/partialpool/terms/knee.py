@@ -54,7 +54,7 @@ class Knee:
             "width": default("gamma", 2, 2 / (_WIDTH * last)),
         }
         starts, some = [], slice(None, None, len(y) // 2000 + 1)
-        for knee in [*np.linspace(time.min(), last, 9)[1:-1], 2 * last]:
+        for knee in [*np.linspace(time.min(), last, 9)[1:-1], 3 * last]:
             bent = _WIDTH * last * np.logaddexp(0, (time - knee) / (_WIDTH * last)) * (knee < last)
             columns = np.column_stack([np.ones(len(y)), share**_POWER, bent / last])[some]
             level, fade, drop = np.linalg.lstsq(columns, y[some])[0]

@@ -17,7 +17,7 @@ from partialpool.errors import InputError, quoted
 from partialpool.integrate.modes import climb
 from partialpool.integrate.target import finite
 from partialpool.model.base import POINT_ERROR, Answer, Ask, Family, Given, Model, Term, terms_of
-from partialpool.model.curve import CurveModel, Values
+from partialpool.model.curve import CurveModel, Values, without_knee
 from partialpool.model.effects import few_groups_notes, scale_tails
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats, Ints, sum_by
@@ -48,11 +48,11 @@ class Nonlinear(Family):
         )
         if whole:
             self.check([[scale.parameters[0] for scale in self.scales]] * bool(q))
-        rest = self.space.start()[model.points.shape[1] :]
-        self._starts: Floats = np.array([np.append(point, rest) for point in model.points])
+        self._start = np.append(model.start, self.space.start()[len(model.start) :])
+        self.shelf = without_knee(model, self.space)
         self.cost, self.centre = (
             1e-6 + 1e-8 * len(self.data.y),
-            self.space.values(self._starts[:1]),
+            self.space.values(self._start[None]),
         )
         self.simulates = not self.pinned
         self._alone: Alone | None = None
@@ -65,14 +65,9 @@ class Nonlinear(Family):
             self.draw_nodes = int(np.clip(2 * costs.MOMENT / self.cost, 128, 4096))
 
     def starts(self) -> Floats:
-        return (
-            self._starts
-            if self.pinned or not len(self.space.axes)
-            else np.array(list(map(self._by_sketches, self._starts)))
-        )
-
-    def _by_sketches(self, point: Floats) -> Floats:
-        """Climbs the sketch, and draws it anew there, for as long as that helps (Lindstrom and Bates, 1990)."""
+        """Climbs a sketch, and draws it anew there, for as long as that helps (Lindstrom and Bates, 1990)."""
+        if self.pinned or not len(point := self._start):
+            return self._start[None]
 
         def height(sketch: Sketch | None, points: Floats) -> Floats:
             theta, log_prior = self.space.decode(points)
@@ -94,7 +89,7 @@ class Nonlinear(Family):
             point, best = (tried[found.argmax()], found.max()) if gain > 0 else (point, best)
             if not gain > len(point):
                 break
-        return point
+        return point[None]
 
     def values(self, theta: Floats) -> Values:
         noise, q = self.model.noise, len(self.terms)

@@ -102,7 +102,7 @@ class GroupRule:
         each_pass = 2e-7 * (len(self.groups.starts) - 2) + 3e-9 * len(self.machine.steps) * len(
             self.groups.y
         )
-        return passes * each_pass * self.groups.least / WIDTH / 2
+        return passes * each_pass * self.groups.least / WIDTH
 
     def finer(self) -> "GroupRule":
         fineness = self.fineness + 1

@@ -93,18 +93,27 @@ class _Skew:
         return z, self._log_jacobian(z, shaped)
 
 
-def _regressors(x: Floats) -> Floats:
-    """(2 d, K): each axis and its square, bounded so that far points stay sane."""
-    square = x * x
-    return np.stack([x, square / (1 + square / 16)], axis=1).reshape(2 * len(x), -1)
+def _regressors(x: Floats, i: int, paired: bool) -> Floats:
+    """Those that axis i adds: itself, its square, and if `paired` its products with the earlier
+    axes. They are bounded, so that far points stay sane."""
+    tame = x[i * (not paired) : i + 1]
+    tame = tame / np.sqrt(1 + tame * tame / 16)
+    return np.vstack([x[i], tame[::-1] * tame[-1]])
+
+
+def _all_regressors(x: Floats, paired: bool) -> tuple[Floats, list[int]]:
+    """After a constant; and where each axis's begin."""
+    parts = [np.ones((1, x.shape[1])), *(_regressors(x, i, paired) for i in range(len(x)))]
+    return np.vstack(parts), np.cumsum(list(map(len, parts))).tolist()
 
 
 @dataclass(frozen=True)
 class _Chain:
     """Each axis has a mean and a log scale that depend on the axes before it."""
 
-    means: Floats  # (d, 1 + 2 d)
+    means: Floats  # (d, regressors)
     log_scales: Floats  # (d, 1 + d)
+    paired: bool = False
 
     @classmethod
     def linear(cls, centre: Floats, root: Floats) -> "_Chain":
@@ -116,16 +125,16 @@ class _Chain:
         return cls(means, log_scales)
 
     @classmethod
-    def fit(cls, x: Floats, weights: Floats) -> "_Chain":
-        d = len(x)
-        ones = np.ones((1, x.shape[1]))
-        full, bounded = np.vstack([ones, _regressors(x)]), np.vstack([ones, np.clip(x, -3, 3)])
+    def fit(cls, x: Floats, weights: Floats, paired: bool) -> "_Chain":
+        d, (full, firsts) = len(x), _all_regressors(x, paired)
+        bounded = np.vstack([full[0], np.clip(x, -3, 3)])
         noise = float(weights @ weights)  # one over the effective size: shrinks noisy fits
-        ridge = noise * np.concatenate([[0], np.tile([0.01, 20], d)])
+        ridge = np.full(len(full), 20 * noise)
+        ridge[0], ridge[firsts[:-1]] = 0, 0.01 * noise
         gram = (bounded * weights) @ bounded.T + 30 * noise * np.diag(np.arange(d + 1) > 0)
-        means, log_scales = np.zeros((d, 1 + 2 * d)), np.zeros((d, 1 + d))
+        means, log_scales = np.zeros((d, len(full))), np.zeros((d, 1 + d))
         for i in range(d):
-            a, b = full[: 1 + 2 * i], bounded[: 1 + i]
+            a, b = full[: firsts[i]], bounded[: 1 + i]
             precision = np.ones(len(weights))
             for _ in range(2 if i else 1):
                 weighted = a * (weights * precision / (weights @ precision))
@@ -137,20 +146,21 @@ class _Chain:
                 log_scales[i, 0] += np.log(typical)
                 precision = np.exp(-2 * log_scales[i, : i + 1] @ b)
             means[i, : len(a)] = beta
-        return cls(means, log_scales)
+        return cls(means, log_scales, paired)
 
     def forward(self, e: Floats) -> tuple[Floats, Floats]:
-        x = np.empty_like(e)
+        x, first = np.empty_like(e), 1
         means = np.repeat(self.means[:, :1], e.shape[1], axis=1)
         log_scales = np.repeat(self.log_scales[:, :1], e.shape[1], axis=1)
         for i in range(len(e)):
             x[i] = means[i] + np.exp(log_scales[i]) * e[i]
-            means[i + 1 :] += self.means[i + 1 :, 1 + 2 * i : 3 + 2 * i] @ _regressors(x[i : i + 1])
+            added = _regressors(x, i, self.paired)
+            means[i + 1 :] += self.means[i + 1 :, first : (first := first + len(added))] @ added
             log_scales[i + 1 :] += self.log_scales[i + 1 :, 1 + i, None] * np.clip(x[i], -3, 3)
         return x, log_scales.sum(axis=0)
 
     def inverse(self, x: Floats) -> tuple[Floats, Floats]:
-        means = self.means[:, :1] + self.means[:, 1:] @ _regressors(x)
+        means = self.means @ _all_regressors(x, self.paired)[0]
         log_scales = self.log_scales[:, :1] + self.log_scales[:, 1:] @ np.clip(x, -3, 3)
         return (x - means) * np.exp(-log_scales), log_scales.sum(axis=0)
 
@@ -164,11 +174,14 @@ class Flow:
         return cls((_Chain.linear(centre, root),))
 
     @classmethod
-    def fit(cls, x: Floats, weights: Floats, scales: Bools) -> "Flow":
-        """The upper tails of `scales` get more than their share, for most of the error is there."""
+    def fit(cls, x: Floats, weights: Floats, scales: Bools, paired: bool = False) -> "Flow":
+        """The upper tails of `scales` get more than their share, for most of the error is there.
+
+        A `paired` one follows ridges that bend with two axes, and needs more points.
+        """
         margins = _Skew.fit(x, weights)
         scores = margins.inverse(x)[0]
-        chain = _Chain.fit(scores, weights)
+        chain = _Chain.fit(scores, weights, paired)
         rest = _Skew.fit(chain.inverse(scores)[0], weights).leaning(_LEAN * scales[:, None])
         return cls((rest, chain, margins))
 

@@ -128,7 +128,9 @@ class Sampler:
 
     def affords(self, length: int, cost: float) -> bool:
         return REPLICATES * self.size(length) <= min(
-            _MAX_POINTS, _MAX_NUMBERS / self.d, costs.SAMPLING / cost
+            _MAX_POINTS,
+            _MAX_NUMBERS / self.d,
+            (costs.SAMPLING / (8 if self.target.sketched and self.target.slack > 1 else 1)) / cost,
         )
 
     def slack(self, length: int, cost: float) -> float:
