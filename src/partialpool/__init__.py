@@ -5,7 +5,7 @@ from partialpool.api.examples import example
 from partialpool.api.findings import Findings
 from partialpool.api.fitted import Fit, fit
 from partialpool.api.mcmc import JointDensity, funnel, joint_density
-from partialpool.errors import AccuracyWarning, DataWarning, InputError
+from partialpool.errors import AccuracyWarning, DataWarning, ExtrapolationWarning, InputError
 from partialpool.inference.posterior import Accuracy
 from partialpool.version import __version__
 
@@ -13,6 +13,7 @@ __all__ = [
     "Accuracy",
     "AccuracyWarning",
     "DataWarning",
+    "ExtrapolationWarning",
     "Findings",
     "Fit",
     "InputError",

@@ -17,6 +17,10 @@ class AccuracyWarning(UserWarning):
     """The numerical error is above the tolerance."""
 
 
+class ExtrapolationWarning(UserWarning):
+    """An answer lies beyond anything that the data cover."""
+
+
 def plain(text: object, width: int = 200) -> str:
     """Users' text on one short line, with control characters spelt out."""
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text)[: width + 1])

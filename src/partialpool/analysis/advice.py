@@ -39,7 +39,8 @@ def _holds(likelihood: Likelihood, y: Floats, size: Floats) -> bool:
 def _score(data: Reduced, rows: Observed, likelihood: Likelihood, y: Floats) -> float:
     ones, codes = np.ones(len(y)), max(rows.linear.codes, key=np.max, default=None)
     codes = None if codes is None else rank_integers(codes)[1]
-    x = np.vstack([ones, rows.linear.x - rows.linear.x.mean(axis=1, keepdims=True)])
+    x = rows.linear.with_bends(len(data.design.bends))
+    x = np.vstack([ones, x - x.mean(axis=1, keepdims=True)])
     _, sizes, x = np.linalg.svd(x / (np.linalg.norm(x, axis=1, keepdims=True) + 1e-300), False)
     linear = Linear(x := x[sizes > 1e-6] * len(y) ** 0.5, (), () if codes is None else (codes,))
     data = replace(
@@ -107,7 +108,7 @@ def advice(request: Request, data: Reduced, misfit: bool | None, thorough: bool)
     """
     likelihood, response = data.likelihood, request.formula.response
     single = likelihood.bounded and not data.singles and data.merging
-    if not isinstance(response, Name) or likelihood.ordered or single:
+    if not isinstance(response, Name) or likelihood.ordered or single or request.formula.inputs:
         return []
     rows, name = (data.singles or data.observed).sample(_ROWS), quoted(show(response))
     y, plain = rows.y, not request.formula.size and rows.censored is None

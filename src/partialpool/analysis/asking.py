@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from partialpool.data.design import INTERCEPT
 from partialpool.data.labels import find_labels
 from partialpool.data.read.columns import series_of
 from partialpool.errors import InputError, listing, quoted, suggestion
@@ -32,16 +33,36 @@ def find_term(model: Model, term: str | None, factor: str | None) -> Term:
     having = {t.factor for t in model.terms if t.name == term}
     f = find_factor(model, factor, having.pop() if len(having) == 1 else None)
     terms = {t.name: t for t in model.terms if t.factor == f}
+    if not terms:
+        raise InputError(
+            "These groups have only their paths, and no value of their own. Add (1 | group)."
+        )
+    term = f"{term}.{INTERCEPT}" if f"{term}.{INTERCEPT}" in terms else term
     if term is None and len(terms) > 1:
         raise InputError(f"Say which value is meant: term= is one of {listing(terms)}.")
     return terms[choice("term", term or next(iter(terms)), terms)]
 
 
 def main_term(model: Model, factor: str | None) -> Term:
-    """What a picture shows unless told: the last coefficient of the factor with most groups."""
+    """What a picture shows unless told: of the factor with most groups, the knee or the last coefficient."""
+    terms = [term for term in model.terms if term.quantity != "sigma"]
+    f = find_factor(model, factor, max(terms, key=model.groups).factor if terms else 0)
+    own, curve = [term for term in terms if term.factor == f], model.request.formula.curve
+    return (
+        own[0 if curve and curve.knee else -1]
+        if own
+        else find_term(model, None, model.data.factors[f].name)
+    )
+
+
+def curve_factor(model: Model, factor: str | None) -> int:
+    """Whose curves a picture shows unless told. Without groups there is one curve."""
     sizes = [len(own) for own in model.data.factors]
-    f = find_factor(model, factor, sizes.index(max(sizes)) if sizes else None)
-    return [term for term in model.terms if term.factor == f and term.quantity != "sigma"][-1]
+    return (
+        find_factor(model, factor, sizes.index(max(sizes)) if sizes else None)
+        if sizes or factor
+        else 0
+    )
 
 
 def find_group(model: Model, factor: int, label: object) -> int:
@@ -92,3 +113,9 @@ def summarise_draws(values: Floats, probabilities: Sequence[float]) -> Floats:
 
 def summary_columns(summary: Floats) -> dict[str, Floats]:
     return dict(zip(SUMMARY, summary[: len(SUMMARY)], strict=True))
+
+
+def order_statistics(values: Floats, probabilities: Sequence[float]) -> Floats:
+    """(P, M), from draws (M, n) that may be whole numbers or infinite."""
+    places = np.ceil(np.multiply(probabilities, values.shape[1])).astype(int) - 1
+    return np.sort(values)[:, places].T

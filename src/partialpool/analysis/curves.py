@@ -1,4 +1,5 @@
-"""Groups' curves in one column x: a sum of known functions of x, each times an uncertain number."""
+"""Groups' curves in one column x. Most are a sum of known functions of x, each times an uncertain
+number. Those with paths or a nonlinear mean are asked for point by point."""
 
 import math
 from collections.abc import Mapping
@@ -48,10 +49,15 @@ class Curves:
 
     @classmethod
     def of(cls, data: Reduced, factor: int, x: str, at: Mapping[str, object] | None) -> "Curves":
+        data = data.with_a_factor()
         own, at, variables = data.factors[factor], at or {}, data.design.formula.variables
         if not numeric_columns(data):
             raise InputError("A curve needs a numeric predictor, as in 'y ~ x + (x | group)'.")
         choice("x", x, numeric_columns(data))
+        if x in data.design.coding.categorical.values():
+            raise InputError(
+                f"{quoted(x)} is also a category in this formula, so no curve runs along it."
+            )
         # That of a count of events is part of its exposure, and its curves are rates.
         offset = data.design.formula.offset if data.offset.any() or data.sampled else None
         for name in at:
@@ -68,7 +74,8 @@ class Curves:
         new = own.example[
             distinct([data.variables[v][own.example] for v in kinds] or [np.zeros(len(own))])[0]
         ]
-        if len(new) > _MOST_NEW:  # a new group's covariates could be anything: `at` must give them
+        # With many kinds, a new group's covariates could be anything: `at` must give them.
+        if len(new) > _MOST_NEW or not data.design.effects:
             new = new[:0]
 
         def described(row: int) -> str:
@@ -77,6 +84,7 @@ class Curves:
 
         names = [f"(new{': ' * bool(kinds)}{described(row)})" for row in new]
         functions = list(dict.fromkeys(column.monomial & moving for column in data.columns))
+        functions += [frozenset([v]) for v in data.design.formula.inputs if v in moving]
         labels = pl.concat([own.labels, pl.Series(names, dtype=pl.String)])
         return cls(
             data, factor, x, at, labels, np.append(own.example, new), len(own), functions, offset
@@ -102,18 +110,34 @@ class Curves:
             self, labels=self.labels[groups], example=self.example[groups], seen=len(groups)
         )
 
+    def many_new(self, curve: int, count: int) -> "Curves":
+        """So many new groups, with the covariates of one of the new curves."""
+        kind = np.full(count, curve)
+        return replace(self, labels=self.labels[kind], example=self.example[kind], seen=0)
+
+    @property
+    def pointwise(self) -> bool:
+        return self.data.linear.inputs is not None
+
     @property
     def straight(self) -> bool:
         lines = {"center", "scale"}
-        return not self.offset and all(
-            len(function) <= 1
+        return (
+            not self.offset
+            and not self.pointwise
             and all(
-                v == Name(self.x) or show(v) in {f"{f}({self.x})" for f in lines} for v in function
+                len(function) <= 1
+                and all(
+                    v == Name(self.x) or show(v) in {f"{f}({self.x})" for f in lines}
+                    for v in function
+                )
+                for function in self.functions
             )
-            for function in self.functions
         )
 
     def _evaluate(self, variable: Node, x: Floats) -> Floats:
+        if variable == Name(self.x):
+            return x
         others = [name for name in columns_of(variable) if name != self.x]
         if missing := [name for name in others if not isinstance(self.at.get(name), Real)]:
             raise InputError(
@@ -134,6 +158,9 @@ class Curves:
             ]
             + [self.offset_at(x)] * bool(self.offset)
         )
+        return self._defined(values, x)
+
+    def _defined(self, values: Floats, x: Floats) -> Floats:
         if not np.isfinite(values).all():
             raise InputError(
                 f"The formula is not defined for every {quoted(self.x)} from {x.min():g} to {x.max():g}."
@@ -177,42 +204,57 @@ class Curves:
     def places(self) -> list[str]:
         """For each curve, where the covariates that differ within groups are held; if any do."""
         held = [v for v in self._held if v not in self.data.factors[self.factor].constant]
-        settings = [[self.data.design.setting(v, value) for value in self._value(v)] for v in held]
-        return [", ".join(own) for own in zip(*settings, strict=True)]
+        values = zip(*map(self._value, held), strict=True)
+        return [
+            ", ".join(self.data.design.settings(dict(zip(held, own, strict=True))))
+            for own in values
+        ]
+
+    def _linear(
+        self, curves: Ints, values: Mapping[Node, Floats], function: Monomial | None
+    ) -> Linear:
+        """A row for each of `curves`. With a `function`, only of the columns that it multiplies."""
+        data, rows = self.data, self.example[curves]
+        included = {self.factor, *data.factors[self.factor].enclosing}
+        moving = frozenset().union(*self.functions)
+
+        def loadings(columns: tuple[Column, ...], wanted: bool = True) -> Floats:
+            result = np.zeros((len(columns), len(rows)))
+            for row, column in zip(result, columns, strict=True):
+                row[:] = wanted and function in (None, column.monomial & moving)
+                for variable, level in (part for part in column.parts if part[0] in values):
+                    row *= values[variable] if level is None else values[variable] == level
+            return result
+
+        z = tuple(loadings(f.effects.columns, i in included) for i, f in enumerate(data.factors))
+        codes = tuple(
+            np.where(curves < self.seen, own[rows], -1 - curves) for own in data.linear.codes
+        )
+        bends = loadings(data.design.bends) if data.design.bends else None
+        real = len(data.design.effects)
+        return Linear(loadings(data.design.fixed), z[:real], codes[:real], bends=bends)
 
     def asks(self, curves: Index) -> list[Ask]:
         """For each function of x, the number that it is multiplied by."""
-        data, rows = self.data, self.example[curves]
         numbers = np.arange(len(self.example))[curves]
-        included = {self.factor, *data.factors[self.factor].enclosing}
-        moving = frozenset().union(*self.functions)
-        values = {v: self._value(v)[curves] for v in self._held}
-
-        def loadings(columns: tuple[Column, ...], function: Monomial | None) -> Floats:
-            result = np.zeros((len(columns), len(rows)))
-            for row, column in zip(result, columns, strict=True):
-                row[:] = column.monomial & moving == function
-                for variable, level in column.parts:
-                    row *= (
-                        1
-                        if variable in moving
-                        else values[variable]
-                        if level is None
-                        else values[variable] == level
-                    )
-            return result
-
-        codes = tuple(
-            np.where(numbers < self.seen, codes[rows], -1 - numbers) for codes in data.linear.codes
-        )
-        asks = []
-        for function in self.functions:
-            z = tuple(
-                loadings(f.effects.columns, function if i in included else None)
-                for i, f in enumerate(data.factors)
-            )
-            asks.append(Ask(Linear(loadings(data.design.fixed, function), z, codes)))
+        values = {v: self._value(v)[numbers] for v in self._held}
+        asks = [Ask(self._linear(numbers, values, function)) for function in self.functions]
         if self.offset:
             first = asks[0].linear
-            asks.append(Ask(Linear(0 * first.x, tuple(0 * z for z in first.z), codes, offset=1.0)))
+            asks.append(
+                Ask(Linear(0 * first.x, tuple(0 * z for z in first.z), first.codes, offset=1.0))
+            )
         return asks
+
+    def ask_points(self, curves: Index, x: Floats) -> Ask:
+        """For the curves' values at their own x (curves, n), one curve after another."""
+        numbers, flat = np.repeat(np.arange(len(self.example))[curves], x.shape[1]), x.ravel()
+        values = {v: self._value(v)[numbers] for v in self._held}
+        values |= {
+            v: self._defined(self._evaluate(v, flat), x) for v in frozenset().union(*self.functions)
+        }
+        linear, inputs = self._linear(numbers, values, None), self.data.design.formula.inputs
+        columns = (
+            np.reshape([values[v] for v in inputs], (-1, len(flat))) if self.pointwise else None
+        )
+        return Ask(replace(linear, offset=self.offset_at(flat), inputs=columns))

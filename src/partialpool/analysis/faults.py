@@ -9,6 +9,8 @@ from scipy.special import chdtrc, ndtr
 
 from partialpool.errors import plain, quoted
 from partialpool.numerics.arrays import Floats
+from partialpool.spec.formula import Formula
+from partialpool.spec.syntax import columns_of
 
 ALARM = 0.01
 _POWERS = (2, 3, 4, 5, 6)
@@ -37,7 +39,20 @@ def standard_powers(x: Floats) -> Floats:
     return np.asarray(((x - x.mean()) / (x.std() + 1e-300)) ** np.array(_POWERS)[:, None])
 
 
-def curvature(name: str, residuals: Floats, whole: Floats, left: Floats) -> Iterator[Check]:
+def curve_remedy(formula: Formula, name: str, groups: str | None) -> str:
+    """`groups` are those within which the predictor runs from zero or later, as an age does."""
+    own = plain(name)
+    if formula.curve:
+        return "Fit only a range that this curve suits, or try another."
+    if any(name in columns_of(smooth.x) for smooth in formula.smooths):
+        return f"Give s({own}) more knots, as in s({own}, k = 20)."
+    knee = f" If each {plain(groups)} wears slowly and then fast, forecast with knee({own} | {plain(groups)})."
+    return f"Within the data, s({own}) follows any curve.{knee * bool(groups)}"
+
+
+def curvature(
+    name: str, remedy: str, residuals: Floats, whole: Floats, left: Floats
+) -> Iterator[Check]:
     """Tests the lowest power of a predictor that the model lacks.
 
     `whole` holds the model's columns and then `standard_powers`; `left` is what the groups' own
@@ -46,7 +61,7 @@ def curvature(name: str, residuals: Floats, whole: Floats, left: Floats) -> Iter
     lengths, fixed = np.linalg.norm(whole, axis=1), len(whole) - len(_POWERS)
     norms = np.maximum(np.linalg.norm(left[:fixed], axis=1), 1e-7 * lengths[:fixed] + 1e-300)
     rest = left[:fixed] / norms[:, None]
-    for power, column, length in zip(_POWERS, left[fixed:], lengths[fixed:], strict=True):
+    for column, length in zip(left[fixed:], lengths[fixed:], strict=True):
         curved = column - np.linalg.lstsq(rest.T, column, rcond=1e-6)[0] @ rest
         if np.linalg.norm(curved) > 1e-6 * length:
             along = residuals @ curved / np.linalg.norm(curved)
@@ -54,7 +69,7 @@ def curvature(name: str, residuals: Floats, whole: Floats, left: Floats) -> Iter
             large = np.abs(along).mean() > 2 * SMALL_DEPARTURE * math.sqrt(len(curved))
             sentence = (
                 f"The data curve in {quoted(name)} in a way that the formula misses, so predictions are off, above all "
-                f"beyond the data. Add a term such as I({plain(name)}^{power}), or fit only a range that it suits."
+                f"beyond the data. {remedy}"
             )
             yield Check(
                 f"curvature in {plain(name)}", chance, bool(chance < ALARM and large), sentence

@@ -11,6 +11,7 @@ from partialpool.analysis.faults import (
     SMALL_DEPARTURE,
     Check,
     curvature,
+    curve_remedy,
     heaviness,
     standard_powers,
 )
@@ -76,7 +77,7 @@ def group_checks(
         outlier_note(model, factor.name, labels),
     )
     usable = _nearly_normal(model, f)
-    if usable.sum() >= _FEWEST_GROUPS and not model.request.effects_df:
+    if usable.sum() >= _FEWEST_GROUPS and not model.request.effects_df and model.has_joint:
         excess, tails = heaviness(scores[:, usable])
         sentence = (
             f"The groups of {quoted(factor.name)} have heavier tails than the population assumed, so those that really "
@@ -94,6 +95,10 @@ def group_checks(
     ):
         if any(name in model.data.factors[outer].constant for outer in factor.enclosing):
             continue
-        x, columns = model.data.variables[name][factor.example], model.ask(terms[0]).linear.x
+        x, own = model.data.variables[name][factor.example], model.ask(terms[0]).linear
+        columns, remedy = (
+            own.with_bends(len(model.data.design.bends)),
+            curve_remedy(model.request.formula, name.text, None),
+        )
         columns = np.vstack([columns, standard_powers(x)])
-        yield from curvature(name.text, scores[0][None], columns, columns)
+        yield from curvature(name.text, remedy, scores[0][None], columns, columns)

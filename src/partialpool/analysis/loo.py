@@ -61,6 +61,8 @@ class _LeftOut(Model):
 def surprise(model: Family, factor: int, theta: Floats, weights: Floats, groups: Ints) -> Floats:
     """(M,): the chance of a group as far out on any of its terms, under `weights` (K, M)."""
     terms = [t for t in model.terms if t.factor == factor and t.quantity != "sigma"]
+    if not terms:  # the groups have only paths
+        return np.ones(len(groups))
     below = (weights * ndtr(effect_scores(model, theta, terms, groups))).sum(axis=1)
     return np.asarray(np.clip(2 * len(terms) * np.minimum(below, 1 - below).min(axis=0), 0, 1))
 
@@ -174,7 +176,7 @@ def outlier_note(model: Family, factor: str, labels: list[str]) -> str:
     return (
         f"{listing(labels, 6)} {'does' if len(labels) == 1 else 'do'} not look exchangeable with the other groups of "
         f"{quoted(factor)}. Check the data. If they are right, add a covariate that explains the difference"
-        f"{'' if model.request.effects_df else heavy}."
+        f"{'' if model.request.effects_df or not model.has_joint else heavy}."
     )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.special import ndtri
 
-from partialpool.analysis.asking import enough_draws, summarise_draws
+from partialpool.analysis.asking import enough_draws, order_statistics, summarise_draws
 from partialpool.data.reduced import Linear
 from partialpool.engines.latent.skewed import Skewed
 from partialpool.inference.draws import draw_points, few_points
@@ -69,11 +69,8 @@ def new_values(result: Result, rows: Linear, mean: Floats, wanted: Sequence[floa
 
     def finish(rng: np.random.Generator, size: Floats, eta: Floats, own: list[Floats]) -> Floats:
         drawn = likelihood.scores(likelihood.sample(rng, size, eta, *own))
-        drawn = np.sort(drawn.reshape(-1, eta.shape[-1]).T)
         noise = (likelihood.variance(size, eta, *own) + 0 * eta).mean(axis=(0, 1))
-        return np.vstack(
-            [noise, drawn[:, np.ceil(np.multiply(wanted, drawn.shape[1])).astype(int) - 1].T]
-        )
+        return np.vstack([noise, order_statistics(drawn.reshape(-1, eta.shape[-1]).T, wanted)])
 
     found = _over_rows(result, rows, finish)
     mean = mean * (rows.size if likelihood.counts else 1)

@@ -79,6 +79,8 @@ def summarise_rows(result: Result, ask: Ask, wanted: tuple[float, ...]) -> Float
             replace(ask, linear=rows.take(i)) for i in (chosen, unpicked(len(rows), chosen))
         )
         probes = Probes(posterior.model, posterior.theta, [probed], [held_out], [others])
+        if posterior.accuracy.ess:  # then a model's sketch was too poor to integrate by
+            probes.given = posterior.model.given
         nodes = probes.thinned(
             nodes, len(rows), THINNING_SHARE * posterior.model.request.tolerance
         )[0]
@@ -94,9 +96,9 @@ def _new_counts(result: Result, rows: Linear, wanted: tuple[float, ...]) -> Floa
     )
 
 
-def _new_observations(result: Result, rows: Linear, wanted: tuple[float, ...]) -> Floats:
+def new_observations(result: Result, rows: Linear, wanted: tuple[float, ...]) -> Floats:
     ask, likelihood = Ask(rows, "response"), result.model.likelihood
-    if result.model.data.merging == "squares":
+    if result.model.data.merging == "squares" or result.request.formula.curve:
         return summarise_rows(result, Ask(rows, "observation"), wanted)
     if likelihood.counts and not likelihood.own:
         return _new_counts(result, rows, wanted)
@@ -120,7 +122,7 @@ def predict(result: Result, new: Any, level: float, target: str, scale: str) -> 
 
     def summarise(shares: tuple[float, ...]) -> Floats:
         if observed:
-            return _new_observations(result, rows, shares)
+            return new_observations(result, rows, shares)
         ask, factor = _ask_mean(result, new, rows)
         return summarise_rows(result, ask, shares) * factor
 

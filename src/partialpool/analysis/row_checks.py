@@ -1,4 +1,4 @@
-"""Checks of the rows given their groups: curvature, skew, heavy tails, unequal noise, extra
+"""Checks of the rows given their groups: curvature, serial correlation, skew, heavy tails, unequal noise, extra
 variation and zeros.
 
 Under the model, the standardised residuals of one posterior draw are independent standard
@@ -17,11 +17,13 @@ from partialpool.analysis.faults import (
     SMALL_DEPARTURE,
     Check,
     curvature,
+    curve_remedy,
     heaviness,
     standard_powers,
 )
 from partialpool.analysis.predict import draw_arguments
-from partialpool.data.reduced import Observed
+from partialpool.data.reduced import Observed, Reduced
+from partialpool.errors import plain, quoted
 from partialpool.inference.result import Result
 from partialpool.likelihoods.outcomes import RIGHT, Outcomes
 from partialpool.numerics.arrays import Floats
@@ -30,7 +32,7 @@ from partialpool.spec.syntax import Name
 
 RESIDUAL_DRAWS = 40
 _FEW_DRAWS = 12  # where each takes a CDF of every row
-_SKEWED = 0.5
+_SKEWED, _ALIKE, _FEWEST_PAIRS = 0.5, 0.1, 20
 _WIDER = "Add the covariates or groups that explain it."
 
 
@@ -82,6 +84,38 @@ def _skew(residuals: Floats) -> Check:
     )
 
 
+def _serial_checks(data: Reduced, rows: Observed, residuals: Floats) -> Iterator[Check]:
+    """For each numeric column: do a group's neighbours along it have like residuals?"""
+    for name in numeric_columns(data):
+        x, found = rows.variables[Name(name)], []
+        for factor, codes in zip(data.factors, rows.linear.codes, strict=True):
+            order = np.lexsort((x, codes))
+            pairs = np.flatnonzero((np.diff(codes[order]) == 0) & (np.diff(x[order]) > 0))
+            if len(pairs) >= _FEWEST_PAIRS:
+                products = residuals[:, order[pairs]] * residuals[:, order[pairs + 1]]
+                likeness = products.mean(axis=1) / (residuals**2).mean(axis=1)
+                found.append(
+                    (
+                        float(ndtr(-likeness * len(pairs) ** 0.5).mean()),
+                        likeness.mean(),
+                        factor.name,
+                    )
+                )
+        if found:
+            chance, size, groups = min(found)
+            chance, term = min(1, chance * len(found)), f"({plain(name)} | {plain(groups)})"
+            sentence = (
+                f"Within each {quoted(groups)}, rows that are neighbours in {quoted(name)} miss their curve alike, so intervals "
+                f"are too narrow, above all for forecasts. Add rw{term} if such departures last, or ar1{term} if they fade."
+            )
+            yield Check(
+                f"serial correlation in {plain(name)}",
+                chance,
+                bool(chance < ALARM and size > _ALIKE),
+                sentence,
+            )
+
+
 def _spread(residuals: Floats) -> Check:
     squares, rows = (residuals**2).sum(axis=1), residuals.shape[1]
     chance = float(chdtrc(rows, squares).mean())
@@ -123,15 +157,26 @@ def row_checks(
         else np.unique(linear.codes[finest], return_inverse=True)[1]
     )
     counts = np.bincount(codes)
+    fixed = linear.with_bends(len(model.data.design.bends))
     for name in map(Name, numeric_columns(model.data)):
-        if finest is None or name not in factors[finest].constant:
-            columns = np.vstack([linear.x, standard_powers(rows.variables[name])]) * weights
-            if finest is None:
-                yield from curvature(name.text, residuals, columns, columns)
-            else:  # what the groups' own effects could absorb says little
-                part = project(linear.z[finest] * weights, columns, codes, len(counts))
-                kept = residuals[:, np.isin(codes, part.residual_codes)]
-                yield from curvature(name.text, kept, columns, part.residual)
+        x, own = rows.variables[name], None if finest is None else factors[finest]
+        columns = np.vstack([fixed, standard_powers(x)]) * weights
+        if own is None or finest is None:
+            yield from curvature(
+                name.text,
+                curve_remedy(request.formula, name.text, None),
+                residuals,
+                columns,
+                columns,
+            )
+        elif name not in own.constant:  # what the groups' own effects could absorb says little
+            aging = request.family == "normal" and x.min() >= 0 and len(factors) == 1
+            remedy = curve_remedy(request.formula, name.text, own.name if aging else None)
+            part = project(linear.z[finest] * weights, columns, codes, len(counts))
+            kept = residuals[:, np.isin(codes, part.residual_codes)]
+            yield from curvature(name.text, remedy, kept, columns, part.residual)
+    if model.data.merging == "squares" and not request.formula.process:
+        yield from _serial_checks(model.data, rows, residuals)
     likelihood, normal = (
         model.likelihood,
         model.data.merging == "squares" and not model.likelihood.scale,
@@ -148,7 +193,7 @@ def row_checks(
             "Check them for errors"
             + (
                 "; if they belong to a few noisy groups, try noise='per-group', and else family='student-t'."
-                if normal
+                if normal and model.has_joint
                 else "."
             )
         )
@@ -167,6 +212,8 @@ def row_checks(
         remedy = "Use noise='per-group'."
         if request.formula.size:
             remedy = "Check the errors that you gave."
+        elif not model.has_joint:
+            remedy = "If the noise grows with the mean, fit its log."
         elif not normal:
             remedy = f"Give the noise a formula, as in '...; {likelihood.own[0].name} ~ x'."
         sentence = f"Some groups are noisier than the model says, so their intervals are too narrow, and others' too wide. {remedy}"

@@ -104,13 +104,15 @@ def _coefficient_alternatives(result: Result) -> dict[str, Priors]:
     medians = population_summary(result.posterior, (0.5,))[2]
     unit = response_spread(data) if data.merging == "squares" else Level.of(data).unit
     found: dict[str, dict[str, Prior | None]] = {"default": {}, "narrower": {}, "wider": {}}
-    usual, narrower, wider = found.values()
+    (usual, narrower, wider), curve = found.values(), model.request.formula.curve
     columns = {column.name: x for column, x in zip(data.design.fixed, data.linear.x, strict=True)}
     for parameter, median in zip(model.parameters, medians, strict=True):
         name, prior = parameter.name, parameter.prior
         if prior is None or not parameter.free or parameter.group not in ("coef", "threshold"):
             continue
-        if not prior.default:
+        if curve and prior.kind not in ("normal", "logistic", "student_t", "log_normal"):
+            continue  # its last number is not its width
+        if not prior.default and (not curve or curve.knee):
             usual[name] = None
         if not parameter.flat:
             wider[name] = _times(prior, 3)

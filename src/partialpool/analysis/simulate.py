@@ -8,6 +8,7 @@ import narwhals as nw
 import numpy as np
 import polars as pl
 
+from partialpool.analysis.predict import summarise_rows
 from partialpool.data.compress import Rows, as_rows
 from partialpool.data.design import monomials
 from partialpool.data.new_rows import coded
@@ -18,11 +19,12 @@ from partialpool.data.responses import censoring
 from partialpool.data.table import Coding, Table, prepare, wanted_columns
 from partialpool.engines.choose import build, joint_parts
 from partialpool.errors import InputError, listing, quoted
+from partialpool.inference.result import Result
 from partialpool.likelihoods.base import Likelihood
 from partialpool.likelihoods.ordinal import levels_named
 from partialpool.likelihoods.outcomes import RIGHT
-from partialpool.model.base import Ask
-from partialpool.model.joint_parts import JointParts
+from partialpool.model.base import Ask, Family
+from partialpool.model.joint_parts import NO_FACTOR, JointParts
 from partialpool.numerics.arrays import Floats
 from partialpool.request import Request
 from partialpool.spec.formula import Formula
@@ -69,6 +71,16 @@ def _limits(design: pl.DataFrame, formula: Formula) -> tuple[Floats, Floats] | N
     return limits.fill_null(0).to_numpy(), sides
 
 
+def fitted_bends(result: Result) -> Floats | None:
+    """The posterior means of the splines' coefficients."""
+    linear, count = result.model.data.linear, len(result.model.data.design.bends)
+    if not count:
+        return None
+    rows = linear.take(np.zeros(count, np.int64))
+    rows = Linear(0 * rows.x, tuple(0 * z for z in rows.z), rows.codes, bends=np.eye(count))
+    return np.asarray(summarise_rows(result, Ask(rows), (0.5,))[0])
+
+
 @dataclass(frozen=True)
 class Simulator:
     request: Request
@@ -76,15 +88,22 @@ class Simulator:
     table: Table
     rows: Rows
     linear: Linear
-    parts: JointParts
+    model: Family
+    parts: JointParts | None  # without them, the model draws new groups itself
+    bends: Floats | None  # the splines' coefficients, if they are not to be drawn
     pandas: bool
     limits: tuple[Floats, Floats] | None  # where rows may be censored, and on which side
 
     @classmethod
     def of(
-        cls, request: Request, design: Any, truth: Mapping[str, float], units: Coding | None
+        cls,
+        request: Request,
+        design: Any,
+        truth: Mapping[str, float],
+        units: Coding | None,
+        bends: Floats | None = None,
     ) -> "Simulator":
-        """`units` are those of the fit that the truth came from."""
+        """`units` and `bends` are those of the fit that the truth came from."""
         formula, name = request.formula, show(request.formula.response)
         if not isinstance(formula.response, Name) or (
             formula.size and name in columns_of(formula.size)
@@ -130,36 +149,77 @@ class Simulator:
         model = build(replace(request, priors=given, method="bayes"), data)
         if missing := [p.name for p in model.parameters if p.free]:
             raise InputError(f"The truth needs a number for {listing(missing)}.")
-        linear = coded(data, table, rows).linear
+        if bends is not None and len(bends) != len(data.design.bends):
+            raise InputError(
+                "The design's splines differ from the fit's. Use its formula, and all levels of by=."
+            )
+        linear, parts = (
+            coded(data, table, rows).linear,
+            joint_parts(model) if model.has_joint else None,
+        )
         return cls(
             request,
             frame,
             replace(table, frame=nw.from_native(pl.DataFrame())),
             rows,
             linear,
-            joint_parts(model),
+            parts.model if parts else model,
+            parts,
+            bends,
             origin.pandas,
             limits,
         )
 
     def draw(self, rng: np.random.Generator) -> tuple[Floats, list[Floats]]:
         """A response, and each term's true own values."""
-        parts, model = self.parts, self.parts.model
-        theta, effects = model.space.values(np.zeros((1, 0))), []
+        parts, model, bends = self.parts, self.model, self.bends
+        theta, asks = (
+            model.space.values(np.zeros((1, 0))),
+            [Ask(self.linear), *map(model.ask, model.terms)],
+        )
+        if self.linear.bends is not None:
+            if bends is None:
+                bends = model.smooths.sds(model.space, theta)[0] * rng.standard_normal(
+                    len(self.linear.bends)
+                )
+            asks = [
+                replace(
+                    a,
+                    linear=replace(
+                        a.linear,
+                        bends=None,
+                        offset=a.linear.offset
+                        + bends @ a.linear.with_bends(len(bends))[: len(bends)],
+                    ),
+                )
+                for a in asks
+            ]
+        if not parts:
+            new = [
+                replace(a.linear, codes=tuple(-1 - codes for codes in a.linear.codes)) for a in asks
+            ]
+            eta, *values = model.draw(
+                theta, [replace(a, linear=own) for a, own in zip(asks, new, strict=True)], rng
+            )
+            y = model.likelihood.sample(
+                rng, np.asarray(self.linear.size), eta, *model.own_at(theta, self.linear)
+            )
+            return y[0], [own[0] for own in values]
+        effects = []
         for block, root in zip(parts.blocks, parts.roots(theta), strict=True):
-            means = parts.fixed(theta, model.data.own_values(block.factor, 0, slice(None), {}))
+            means: Floats = np.zeros((1, block.groups(model.data)))
+            if block.factor != NO_FACTOR:
+                means = parts.fixed(theta, model.data.own_values(block.factor, 0, slice(None), {}))
             effects.append(block.draw(root, means, model.request.effects_df, rng))
 
         def value(ask: Ask) -> Floats:
             own = [
-                drawn[:, ask.linear.codes[block.factor]]
+                block.in_rows(drawn, ask.linear)
                 for block, drawn in zip(parts.blocks, effects, strict=True)
             ]
             return np.asarray(parts.value(theta, ask, own, rng)[0])
 
-        return value(Ask(self.linear, "observation")), [
-            value(model.ask(term)) for term in model.terms
-        ]
+        return value(replace(asks[0], quantity="observation")), list(map(value, asks[1:]))
 
     def _censored(self, y: Floats) -> tuple[Floats, Floats]:
         """The response as it would be recorded, and its marks."""

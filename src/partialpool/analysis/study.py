@@ -92,7 +92,7 @@ def _cells(simulator: Simulator, term: Term, by: str | None) -> tuple[list[str |
 def study(
     simulator: Simulator, replicates: int, by: str | None, level: float, collapse: float
 ) -> Diagnosis:
-    model = simulator.parts.model
+    model = simulator.model
     if not model.terms:
         raise InputError("A study needs groups. Add a term such as (1 | group) to the formula.")
     if simulator.rows.count.max() > 1 and not (simulator.rows.count % 1).any():

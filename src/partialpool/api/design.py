@@ -5,7 +5,7 @@ from typing import Any
 
 from partialpool.analysis import compare as comparing
 from partialpool.analysis import study as studying
-from partialpool.analysis.simulate import Simulator
+from partialpool.analysis.simulate import Simulator, fitted_bends
 from partialpool.api.findings import Findings, Table, as_table
 from partialpool.api.fitted import Fit
 from partialpool.data.read.columns import index_of
@@ -20,9 +20,10 @@ _STUDY_TOLERANCE = 0.05  # far below a study's own Monte Carlo error
 def _simulator(
     formula: str, design: Any, truth: Mapping[str, float] | Fit, options: dict[str, Any]
 ) -> Simulator:
-    units = None
+    units = bends = None
     if isinstance(truth, Fit):
         units = truth._result.model.data.design.coding
+        bends = fitted_bends(truth._result)
         request, table = truth._result.model.request, truth._result.population(0.5, "partial")
         inherited = {
             "family": request.family,
@@ -38,7 +39,7 @@ def _simulator(
             for name, value in table.select("parameter", "median").rows()
             if name in named
         }
-    return Simulator.of(make_request(formula, **options), design, truth, units)
+    return Simulator.of(make_request(formula, **options), design, truth, units, bends)
 
 
 def simulate(formula: str, design: Any, truth: Mapping[str, float] | Fit, **options: Any) -> Table:

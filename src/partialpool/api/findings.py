@@ -47,7 +47,7 @@ class Findings:
         return list(self._diagnosis.flagged)
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
-        """A picture of a check, a sensitivity, a study or a funnel."""
+        """A picture of a check, a backtest, a sensitivity, a study or a funnel."""
         if not self._picture:
             raise InputError("These findings have no picture. Print them, or use their table.")
         from partialpool.present.plots.findings import PICTURES  # loads matplotlib

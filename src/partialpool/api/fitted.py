@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,17 +10,15 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from partialpool.analysis import decide
-from partialpool.analysis.asking import find_factor, find_term
+from partialpool.analysis.asking import find_factor
 from partialpool.analysis.audit import audit
 from partialpool.analysis.checks import check
-from partialpool.analysis.crossing import Threshold, crossing
-from partialpool.analysis.curves import Curves
-from partialpool.analysis.findings import Diagnosis
 from partialpool.analysis.loo import loo
 from partialpool.analysis.notes import all_notes
 from partialpool.analysis.predict import predict, predictive_draws
 from partialpool.analysis.sensitivity import Alternatives, sensitivity
 from partialpool.api.findings import Findings, Table, as_table
+from partialpool.api.over_time import OverTime
 from partialpool.data.output import REPORT_ENDINGS, check_destination, write_whole
 from partialpool.data.read.columns import index_of
 from partialpool.data.read.files import input_paths
@@ -29,8 +26,6 @@ from partialpool.errors import AccuracyWarning, DataWarning
 from partialpool.inference.draws import draw_table
 from partialpool.inference.methods import fit_data
 from partialpool.inference.posterior import Accuracy
-from partialpool.inference.result import Result
-from partialpool.model.base import Term
 from partialpool.numerics.work import working
 from partialpool.present.arviz import to_arviz
 from partialpool.present.summary import summary
@@ -41,23 +36,8 @@ if TYPE_CHECKING:
     from partialpool.api.plots import Plots
 
 
-@dataclass(frozen=True, eq=False)
-class Fit:
+class Fit(OverTime):
     """A fitted model. Print it for a summary."""
-
-    _result: Result
-
-    def _table(self, table: pl.DataFrame) -> Table:
-        return as_table(table, self._result.model.data.origin.pandas)
-
-    def _findings(self, diagnosis: Diagnosis, picture: str = "") -> Findings:
-        if self._result.posterior.plugin:
-            note = f"This is of the full Bayesian fit, not of the {self._result.request.method} estimates."
-            diagnosis = replace(diagnosis, notes=[*diagnosis.notes, note])
-        return Findings(diagnosis, self._result.model.data.origin.pandas, picture)
-
-    def _term(self, term: str | None, factor: str | None) -> Term:
-        return find_term(self._result.model, term, factor)
 
     def _pooled_as(self, pooling: str, table: pl.DataFrame) -> Table:
         for message in self._result.pooling_notes(pooling):
@@ -151,42 +131,8 @@ class Fit:
         own = self._term(term, factor)
         return self._table(decide.probability(self._result, own, above, below, scale))
 
-    def crossing(
-        self,
-        x: str,
-        threshold: float,
-        *,
-        relative: bool = False,
-        scale: str | None = None,
-        direction: str | None = None,
-        start: float | None = None,
-        horizon: float | None = None,
-        at: Mapping[str, object] | None = None,
-        factor: str | None = None,
-        level: float = 0.95,
-    ) -> Table:
-        """The `x` at which each group's curve, and a new group's, first reaches `threshold`.
-
-        Args:
-            relative: the threshold is a share of the group's own value at the start, such as 0.8.
-            scale: with a response such as log(y): "data" for y itself, or "model". A relative
-                threshold is a share of y unless told; an absolute one must say.
-            direction: "up" or "down"; by default as the curves go. One that starts past the
-                threshold crosses at the start.
-            start: where the curves start; by default the smallest x observed.
-            horizon: how far to look; by default ten observed spans. Beyond it, a quantile is inf.
-            at: values of other covariates. Else they are at the group's own mean, or base level.
-        """
-        model = self._result.model
-        curves = Curves.of(model.data, find_factor(model, factor), x, at)
-        limit = Threshold.of(model, threshold, relative, scale)
-        with working("Drawing curves"):
-            return self._table(
-                crossing(self._result, curves, limit, direction, start, horizon, level)
-            )
-
     def check(self) -> Findings:
-        """Look for a better family, wild groups, heavy tails, unequal noise and curvature."""
+        """Look for a better family, wild groups, heavy tails, unequal noise, curvature and serial correlation."""
         with working("Checking"):
             return self._findings(check(self._result), "checks")
 
@@ -293,7 +239,8 @@ def fit(
     Args:
         formula: lme4's notation, with `| se(s)`, `| var(v)`, `| trials(n)` or `| exposure(t)`
             after the response, and `+ cens(c)` or `+ weights(w)`. After a semicolon, one of the
-            family's own parameters may get a formula: `; sigma ~ diet`.
+            family's own parameters may get a formula: `; sigma ~ diet`. docs/curves.md has `s(x)`,
+            `rw(t | g)`, `ar1(t | g)`, `knee(t | g)` and nonlinear means.
         data: a path (CSV, TSV, Excel, Parquet or a pattern of them, JSON Lines), a dict of
             columns, or a frame of Polars, pandas, PyArrow, DuckDB, Dask or Spark.
         family: such as "binomial", "negative-binomial", "lognormal" or "ordinal"; docs/models.md

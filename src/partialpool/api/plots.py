@@ -7,10 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from partialpool.analysis import decide
-from partialpool.analysis.asking import find_term, main_term
+from partialpool.analysis.asking import curve_factor, find_term, main_term
 from partialpool.analysis.checks import check
-from partialpool.analysis.crossing import Threshold
 from partialpool.analysis.curves import Curves, numeric_columns
+from partialpool.analysis.passage import Threshold
 from partialpool.analysis.sensitivity import Alternatives, sensitivity
 from partialpool.errors import InputError
 from partialpool.inference.result import Result
@@ -130,7 +130,7 @@ class Plots:
         if not model.has_curves:
             raise InputError("In this family a group has no curve. Use binomial or poisson.")
         x = x or next(iter(numeric_columns(model.data)), "")
-        family = Curves.of(model.data, self._term(None, factor).factor, x, at)
+        family = Curves.of(model.data, curve_factor(model, factor), x, at)
         limit = None if threshold is None else Threshold.of(model, threshold, relative, scale)
         return of_curves.curves(self._result, family, limit, direction, groups, level, ax)
 

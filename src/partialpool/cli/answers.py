@@ -6,17 +6,14 @@ from typing import Annotated, Literal
 import polars as pl
 from cyclopts import Parameter
 
-from partialpool.analysis.crossing import crossing_notes
 from partialpool.cli.options import (
     Data,
-    Direction,
     Factor,
     Formula,
     Model,
     Output,
     Scale,
     Term,
-    parse_pairs,
     places_of,
 )
 from partialpool.data.read.source import whole_table
@@ -138,52 +135,3 @@ def probability(
     fitted = model.fit(data, formula)
     table = fitted.probability(above, below, term=term, factor=factor, scale=scale)
     output.table(table, [*places_of(fitted, term, factor), *fitted.notes])
-
-
-def crossing(
-    data: Data,
-    formula: Formula,
-    x: Annotated[str, Parameter(help="The column that the curves run along.")],
-    threshold: Annotated[float, Parameter(help="The value to reach.")],
-    /,
-    *,
-    relative: bool = False,
-    scale: Scale = None,
-    direction: Direction = None,
-    start: float | None = None,
-    horizon: float | None = None,
-    at: list[str] | None = None,
-    factor: Factor = None,
-    model: Model = Model(),
-    output: Output = Output(),
-) -> None:
-    """The x at which each group's curve, and a new one's, reaches a threshold.
-
-    ```
-    partialpool crossing cells.csv "capacity ~ cycle + (cycle | cell)" cycle 0.8 --relative
-    ```
-
-    Args:
-        relative: The threshold is a share of each group's own value at the start.
-        start: Where the curves start; by default the smallest x.
-        horizon: How far to look; by default ten times the observed span.
-        at: COLUMN=VALUE for another covariate. May be repeated.
-    """
-    output.check(data)
-    fitted, settings = (
-        model.fit(data, formula),
-        parse_pairs("--at", "COLUMN=VALUE", at, numbers=True),
-    )
-    table = fitted.crossing(
-        x,
-        threshold,
-        relative=relative,
-        scale=scale,
-        direction=direction,
-        start=start,
-        horizon=horizon,
-        at=settings,
-        factor=factor,
-        level=output.level,
-    )
-    output.table(table, [*crossing_notes(table, x), *fitted.notes])

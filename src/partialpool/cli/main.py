@@ -3,11 +3,12 @@
 import io
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from cyclopts import App, CycloptsError, Group
 
-from partialpool.cli import answers, trust
+from partialpool.cli import answers, over_time, trust
 from partialpool.cli.fit import fit
 from partialpool.cli.mcmc import funnel
 from partialpool.cli.plot import plot
@@ -26,16 +27,17 @@ app = App(
     """,
     result_action="return_value",
 )
-_COMMANDS: dict[str, list[Callable[..., None]]] = {
+_COMMANDS: dict[str, list[Any]] = {
     "Fit": [fit, plot],
     "Answers": [
         answers.predict,
         answers.rank,
         answers.contrast,
         answers.probability,
-        answers.crossing,
+        over_time.crossing,
+        over_time.life,
     ],
-    "Trust": [trust.check, trust.loo, trust.compare, trust.sensitivity, funnel],
+    "Trust": [trust.check, over_time.backtest, trust.loo, trust.compare, trust.sensitivity, funnel],
     "Design": [trust.study, trust.simulate],
 }
 for heading, commands in _COMMANDS.items():

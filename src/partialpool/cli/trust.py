@@ -21,7 +21,7 @@ Pilot = Annotated[
 def check(
     data: Data, formula: Formula, /, *, model: Model = Model(), output: Output = Output()
 ) -> None:
-    """Look for wild groups, heavy tails, unequal noise, extra variation and curvature.
+    """Look for wild groups, heavy tails, unequal noise, extra variation, curvature and serial correlation.
 
     ```
     partialpool check cells.csv "capacity ~ cycle + (cycle | cell)"

@@ -21,11 +21,11 @@ from partialpool.data.design import Design, make_design, monomials
 from partialpool.data.labels import as_text, encode, encode_keys, find_labels, joined
 from partialpool.data.memory import bytes_needed, check_memory, usable_bytes
 from partialpool.data.new_rows import coded, observed
-from partialpool.data.read.source import collect, open_source
+from partialpool.data.read.source import Origin, collect, open_source
 from partialpool.data.reduced import Factor, Observed, Reduced, some_rows
 from partialpool.data.table import Table, prepare, wanted_columns
 from partialpool.errors import InputError, counted, listing, quoted
-from partialpool.likelihoods.base import Merging
+from partialpool.likelihoods.base import Likelihood, Merging
 from partialpool.likelihoods.outcomes import Outcomes
 from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.request import Request
@@ -73,12 +73,8 @@ def reduce(request: Request, data: Any) -> Reduced:
 
 
 def assemble(request: Request, table: Table, given: Rows, compressed: bool = False) -> Reduced:
-    formula, likelihood, merging, rows = (
-        request.formula,
-        table.likelihood,
-        _merging(request, table),
-        given,
-    )
+    formula, likelihood, rows = request.formula, table.likelihood, given
+    merging = _merging(request, table)
     if objection := likelihood.objection(rows.y, rows.size):
         raise InputError(objection)
     encoded = {name: _encode(formula, table, name, rows) for name in table.labels}
@@ -90,7 +86,26 @@ def assemble(request: Request, table: Table, given: Rows, compressed: bool = Fal
     columns = design.fixed, design.own_columns, design.bends, *(e.columns for e in design.effects)
     check_memory(len(rows.y), sum(map(len, columns)))
     groups = [encode_keys([encoded[key] for key in effects.keys]) for effects in design.effects]
-    codes = [code for _, code in groups]
+    found = from_rows(
+        design, table.origin, likelihood, merging, rows, groups, categories, compressed
+    )
+    text = [name for name, alias in table.labels.items() if given.labels[alias].dtype == pl.String]
+    levels = {name: levels[name] for name in text}
+    return replace(found, text_levels=levels, warnings=_left_out(table, found.factors))
+
+
+def from_rows(
+    design: Design,
+    origin: Origin,
+    likelihood: Likelihood,
+    merging: Merging,
+    rows: Rows,
+    groups: list[tuple[pl.Series, Ints]],
+    categories: dict[Node, Ints],
+    compressed: bool = False,
+) -> Reduced:
+    """`groups` has each factor's labels, and the rows' codes."""
+    formula, codes, total = design.formula, [code for _, code in groups], int(rows.number.sum())
     sampled = singles = None
     if merging == "squares" and not compressed and (likelihood.scale or formula.weights):
         sampled = observed(design, rows, codes, categories)
@@ -113,7 +128,7 @@ def assemble(request: Request, table: Table, given: Rows, compressed: bool = Fal
     factors = _factors(design, [labels for labels, _ in groups], codes, rows, own.variables)
     return Reduced(
         design=design,
-        origin=table.origin,
+        origin=origin,
         likelihood=likelihood,
         merging=merging,
         linear=replace(own.linear, offset=0.0, size=1.0),
@@ -121,18 +136,14 @@ def assemble(request: Request, table: Table, given: Rows, compressed: bool = Fal
         size=rows.size,
         offset=rows.offset,
         count=rows.count,
-        rows=table.rows,
+        rows=total,
         one=rows.monomials[frozenset()],
         variables=own.variables,
         factors=factors,
         constants=constants,
         squares=squares,
-        text_levels={
-            name: encoded[name][0]
-            for name, alias in table.labels.items()
-            if given.labels[alias].dtype == pl.String
-        },
-        warnings=_left_out(table, factors),
+        text_levels={},
+        warnings=(),
         censored=rows.censored,
         repeats=own.repeats if merging is None else None,
         sums=None if rows.sums is None else rows.sums[:2],

@@ -270,6 +270,19 @@ class Reduced:
             else (np.zeros(1, dtype=np.int64), np.zeros(len(own), dtype=np.int64))
         )
 
+    def with_a_factor(self) -> "Reduced":
+        """For curves: without any factor, all the rows are one group that has no effects."""
+        if self.factors:
+            return self
+
+        def grouped(rows: Linear) -> Linear:
+            return replace(rows, z=(rows.x[:0],), codes=(np.zeros(len(rows), np.int64),))
+
+        sizes = np.array([self.rows]), np.array([self.weight]), np.zeros(1, np.int64)
+        factor = Factor(Effects((), (), ()), pl.Series(["all rows"]), *sizes, (), frozenset())
+        sampled = self.sampled and replace(self.sampled, linear=grouped(self.sampled.linear))
+        return replace(self, factors=(factor,), linear=grouped(self.linear), sampled=sampled)
+
     def without_groups(self) -> "Reduced":
         return replace(self, linear=replace(self.linear, z=(), codes=(), inputs=None), factors=())
 

@@ -16,6 +16,11 @@ def log_posterior(model: Model, points: Floats) -> Floats:
     return model.log_likelihood(theta) + log_prior
 
 
+def _cheap_part(model: Model, points: Floats) -> Floats:
+    theta, log_prior = model.space.decode(points)
+    return log_prior + model.rough_log_likelihood(theta)
+
+
 def target_of(model: Model, probes: Probes) -> Target:
     space, theta = model.space, model.space.values
     # A known value has no error, and a derived one, being a power of a scale, is judged by its log.
@@ -39,13 +44,9 @@ def target_of(model: Model, probes: Probes) -> Target:
         powers = np.abs(model.report(values)[heavy]) ** (moments[heavy, None] / 2)
         return np.vstack([model.watch(values), powers])
 
-    def cheap_part(points: Floats) -> Floats:
-        values, log_prior = space.decode(points)
-        return log_prior + model.rough_log_likelihood(values)
-
     return Target(
         log_density=partial(log_posterior, model),
-        cheap_part=cheap_part,
+        cheap_part=partial(_cheap_part, model),
         smooth=space.smooth,
         guides=space.guides,
         starts=model.starts(),

@@ -17,6 +17,7 @@ from partialpool.numerics.distributions import Conditional
 from partialpool.request import Request
 from partialpool.spec.options import PLUG_INS
 from partialpool.terms.groups import Centring
+from partialpool.terms.smooth import Smooths
 from partialpool.terms.space import Parameter, Space
 
 POINT_ERROR = 3.5  # in SDs, of an interval's end from one of a model's `points`
@@ -247,6 +248,7 @@ class Family(Model):
     """A model that a user can fit."""
 
     centrings: list[Centring]
+    smooths: Smooths  # if its formula has any
     has_curves = True  # whether covariates may vary within a group
     heavier_family = ""  # what else Student-t effects would need
     has_joint = True  # whether a sampler can take it

@@ -9,6 +9,7 @@ from partialpool.data.reduced import Reduced
 from partialpool.errors import plain
 from partialpool.likelihoods.outcomes import LEFT, RIGHT
 from partialpool.request import Request
+from partialpool.spec.functions import is_bend
 from partialpool.spec.syntax import show
 from partialpool.terms.groups import block_names
 from partialpool.terms.own import link_of
@@ -38,12 +39,64 @@ def _sum_of(columns: Sequence[Column], symbol: str) -> list[str]:
     return names if len(names) <= 6 else [*names[:5], "…"]
 
 
+def _curve_text(data: Reduced) -> str:
+    curve = data.design.formula.curve
+    assert curve is not None
+    if not curve.knee:
+        return plain(curve.text, 300)
+    t, last = plain(show(curve.inputs[0]), 40), data.design.coding.constants[curve.inputs[1]][1]
+    return f"level + fade·({t} / {last:.6g})^power + drop·width·softplus(({t} - knee) / width)"
+
+
+def _curve_remarks(data: Reduced) -> list[str]:
+    """How to read the parameters of splines, paths and knees."""
+    formula, remarks = data.design.formula, []
+    if formula.smooths:
+        remarks.append(
+            "sd(s(...)) is how far that curve bends from a straight line, whose slope is its column's coefficient."
+        )
+    if process := formula.process:
+        t = plain(show(process.time), 40)
+        remarks.append(
+            f"Over a span of {t}, a walk moves by sd(rw|...) times the root of the span."
+            if process.kind == "rw"
+            else f"rho(...) is the correlation of a path with itself one unit of {t} later."
+        )
+    if formula.curve and formula.curve.knee:
+        t, last = (
+            plain(show(formula.curve.inputs[0]), 40),
+            data.design.coding.constants[formula.curve.inputs[1]][1],
+        )
+        remarks.append(
+            f"level is the value at {t} = 0, and fade the slow change up to {last:.6g}. Around knee, over about "
+            f"four times width, the slope changes by drop for each {t}."
+        )
+    return remarks
+
+
+def _path(data: Reduced, f: int) -> list[str]:
+    process, name = data.design.formula.process, plain(data.factors[f].name, 40)
+    if not process or process.keys != data.factors[f].effects.keys:
+        return []
+    if process.kind == "rw":
+        return [f"path[{name}] ~ RandomWalk(sd(rw|{name}))"]
+    return [f"path[{name}] ~ AR1(sd(ar1|{name}), rho(ar1|{name}))"]
+
+
 def _predictor(data: Reduced, effects: bool = True) -> str:
     """Such as: Intercept + b·cycle + u[cell] + u[cell]·cycle"""
+    formula = data.design.formula
+    if formula.curve:
+        return _curve_text(data)
     parts = [INTERCEPT if part == "b" else part for part in _sum_of(data.design.fixed, "b")]
     parts = parts[data.likelihood.ordered :]  # thresholds take the intercept's place
+    parts += [plain(name, 40) for name in data.design.smooths]
     for factor in data.factors if effects else ():
         parts += _sum_of(factor.effects.columns, f"u[{plain(factor.name, 40)}]")
+    if formula.process:
+        parts.append(
+            f"path[{plain(':'.join(formula.process.keys), 40)}]({plain(show(formula.process.time), 40)})"
+        )
     if data.design.formula.offset is not None and data.offset.any():
         parts.append(plain(show(data.design.formula.offset), 40))
     return " + ".join(parts) or "0"
@@ -51,7 +104,9 @@ def _predictor(data: Reduced, effects: bool = True) -> str:
 
 def _exchangeable(data: Reduced, f: int) -> str:
     factor = data.factors[f]
-    given = [show(v) for v in data.design.formula.variables if v in factor.constant]
+    given = [
+        show(v) for v in data.design.formula.variables if v in factor.constant and not is_bend(v)
+    ]
     given += [data.factors[outer].name for outer in factor.enclosing]
     apart = f", given {', '.join(map(plain, given))}: nothing else" if given else ": nothing"
     return (
@@ -124,9 +179,11 @@ def layers(request: Request, data: Reduced) -> Layers:
     for f, factor in enumerate(data.factors):
         names = (list(chain(*block_names(factor, block))) for block in factor.effects.blocks)
         parts = (shape.format(_few(own)) for own in names)
-        groups.append(
-            (_exchangeable(data, f), f"u[{plain(factor.name, 40)}] ~ {' and '.join(parts)}")
+        effects = [f"u[{plain(factor.name, 40)}] ~ {' and '.join(parts)}"] * bool(
+            factor.effects.blocks
         )
+        groups.append((_exchangeable(data, f), ", ".join([*effects, *_path(data, f)])))
+    remarks += _curve_remarks(data)
     if request.effects_df:
         remarks.append(
             "The effects are Student-t, so sd(...) is their scale, which is below their SD."
@@ -142,6 +199,15 @@ def layers(request: Request, data: Reduced) -> Layers:
         )
         symbols += f", {left} = {_predictor(data)}"
         remarks.append(f"Coefficients and SDs are on the {likelihood.link.name} scale.")
+    for name in request.formula.curve.parameters if request.formula.curve else ():
+        fixed = [c for c in data.design.fixed if c.owner == name]
+        effects = [
+            f"u[{plain(f.name, 40)}]"
+            for f in data.factors
+            if any(c.owner == name for c in f.effects.columns)
+        ]
+        if effects or len(fixed) > 1:
+            symbols += f", {plain(name, 40)} = {' + '.join([*(plain(c.name, 40) for c in fixed[:6]), *effects])}"
     for own in likelihood.own:
         if columns := data.design.own.get(own.name):
             parts = (

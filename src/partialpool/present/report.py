@@ -10,7 +10,7 @@ from typing import Any
 import polars as pl
 from matplotlib.figure import Figure
 
-from partialpool.analysis.asking import main_term
+from partialpool.analysis.asking import curve_factor, main_term
 from partialpool.analysis.checks import check
 from partialpool.analysis.curves import Curves, numeric_columns
 from partialpool.analysis.findings import Diagnosis
@@ -53,13 +53,17 @@ def _drawings(result: Result, level: float) -> Iterator[Drawing]:
         term = main_term(model, None)
         caption = "The less data a group has, the further its estimate moves toward the rest."
         yield partial(groups.shrinkage, result, term, None), caption
-        constant = data.factors[term.factor].constant
-        moving = [x for x in numeric_columns(data) if Name(x) not in constant]
-        if moving and model.has_curves:
+    if model.has_curves and (data.factors or data.design.smooths or model.request.formula.curve):
+        factor = curve_factor(model, None)
+        for x in [
+            x
+            for x in numeric_columns(data)
+            if Name(x) not in data.with_a_factor().factors[factor].constant
+        ][:1]:
             caption = (
                 "Fitted curves. Any other predictor is at the group's own mean, or its base level."
             )
-            yield partial(_curves, result, term.factor, moving[0], level), caption
+            yield partial(_curves, result, factor, x, level), caption
     caption = "What the data say about the population, beside what was assumed."
     yield partial(population.hyperparameters, result, None, None), caption
 

@@ -33,6 +33,8 @@ def value_name(result: Result, term: Term) -> str:
     response = plain(show(result.model.request.formula.response))
     if term.quantity == "sigma":
         return f"noise in {response}"
+    if result.request.formula.curve:
+        return plain(term.name.removesuffix(f".{INTERCEPT}"))
     if term.quantity == "linear" and term.name != INTERCEPT:
         scale = result.model.likelihood.scale
         return f"effect of {plain(term.name)} on {response}" + f" (in {scale})" * bool(scale)

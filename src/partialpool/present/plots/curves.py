@@ -6,9 +6,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from partialpool.analysis.asking import all_draws, find_group, shared_points
-from partialpool.analysis.crossing import Threshold, crossing
+from partialpool.analysis.asking import find_group, shared_points
+from partialpool.analysis.crossing import crossing
 from partialpool.analysis.curves import Curves
+from partialpool.analysis.passage import Passage, Threshold, curve_values
 from partialpool.analysis.response import Mean
 from partialpool.inference.result import Result
 from partialpool.likelihoods.outcomes import LEFT, OBSERVED, RIGHT
@@ -18,9 +19,10 @@ from partialpool.present.plots.style import (
     POOLED,
     RAW,
     canvas,
-    few_ticks,
     figure_of,
+    headline,
     label,
+    label_panels,
     legend,
     showing,
     spaced,
@@ -41,30 +43,25 @@ def curves(
     level: float,
     ax: Axes | None,
 ) -> Figure:
-    model, observed, wanted = result.model, result.model.data.observed, probabilities(level)
+    model, observed, wanted = result.model, family.data.observed, probabilities(level)
     codes, (start, end) = observed.linear.codes[family.factor], family.observed_range
     present = np.unique(codes)
     chosen = (
         np.array([find_group(model, family.factor, g) for g in groups])
-        if groups
+        if groups and model.data.factors
         else present[spaced(len(present), _PANELS)]
     )
     total, family = family.seen, family.only(chosen)
     times = None
     if threshold is not None:
-        times = (
-            crossing(result, family, threshold, direction, None, None, level)
-            .select("lower", "median", "upper")
-            .to_numpy()
-        )
+        passage = Passage.of(result, family, threshold, direction, None, None)
+        times = crossing(passage, family, level).select("lower", "median", "upper").to_numpy()
         finite = times[:, 1][np.isfinite(times[:, 1])]
         end = max(end, start + 1.15 * (finite.max(initial=start) - start))
     x = np.linspace(start, end, 60)
     points, likelihood = shared_points(result, _DRAWS), model.likelihood
-    numbers = np.stack(all_draws(result, points, family.asks(slice(None))), axis=-1)
-    means = Mean.of(model, result.posterior.theta(points)).value(
-        np.moveaxis(numbers @ family.basis(x), 0, -1)
-    )
+    values = np.vstack(list(curve_values(result, family, points, x))).swapaxes(1, 2)
+    means = Mean.of(model, result.posterior.theta(points)).value(values)
     bands, counts = np.quantile(means, wanted, axis=-1), likelihood.counts
     size, y = np.asarray(observed.linear.size), likelihood.scores(observed.y)
     if counts:
@@ -111,26 +108,13 @@ def curves(
                     solid_capstyle="butt",
                     label="crossing",
                 )
-            panel.set_title(label(family.labels[i], 60 // columns), fontsize=9)
             panel.set_xlim(start - 0.04 * (end - start), end + 0.04 * (end - start))
-            panel.tick_params(labelsize=8)
-            few_ticks(panel, 3)
-        for i, panel in enumerate(axes):
-            panel.set_visible(i < len(chosen))
-            if len(chosen) - columns <= i < len(chosen):
-                panel.set_xlabel(label(family.x, 20))
-                panel.tick_params(labelbottom=True)
         response = show(model.request.formula.response) + " per unit" * (
             counts and model.request.formula.size is not None
         )
-        axes[rows // 2 * columns].set_ylabel(label(response, 30))
-        if ax is None:
-            name = label(model.data.factors[family.factor].name, 30)
-            figure_of(axes).suptitle(
-                f"Each {name}'s curve{showing(len(chosen), total)}",
-                x=0.01,
-                ha="left",
-                fontsize=10.5,
-            )
+        label_panels(axes, columns, family.labels.to_list(), family.x, response)
+        name = label(family.data.factors[family.factor].name, 30)
+        title = f"Each {name}'s curve{showing(len(chosen), total)}" if name else "The fitted curve"
+        headline(axes, ax is None, title)
         legend(axes, ax is None, int(np.argmax([len(panel.lines) for panel in axes])))
     return figure_of(axes)

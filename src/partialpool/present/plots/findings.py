@@ -8,6 +8,7 @@ from scipy.special import ndtri
 
 from partialpool.analysis.findings import Diagnosis
 from partialpool.numerics.arrays import Floats
+from partialpool.present.plots.backtest import backtest
 from partialpool.present.plots.density import contours, funnel_mesh
 from partialpool.present.plots.style import (
     ACCENT,
@@ -215,4 +216,4 @@ def study(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
     return figure_of(axes)
 
 
-PICTURES = {picture.__name__: picture for picture in (funnel, checks, sensitivity, study)}
+PICTURES = {picture.__name__: picture for picture in (backtest, funnel, checks, sensitivity, study)}

@@ -1,7 +1,7 @@
 """One look for all pictures, with colours from Okabe and Ito's colour-blind-safe set."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -136,6 +136,25 @@ def grid_for(panels: int) -> tuple[int, int]:
     """Rows and columns."""
     columns = 2 if panels == 4 else min(panels, 3)
     return -(-panels // columns), columns
+
+
+def label_panels(axes: list[Axes], columns: int, names: Sequence[str], x: str, y: str) -> None:
+    """Of a grid with a panel for each of `names`."""
+    for panel, name in zip(axes, names, strict=False):
+        panel.set_title(label(name, 60 // columns), fontsize=9)
+        panel.tick_params(labelsize=8)
+        few_ticks(panel, 3)
+    for i, panel in enumerate(axes):
+        panel.set_visible(i < len(names))
+        if len(names) - columns <= i < len(names):
+            panel.set_xlabel(label(x, 20))
+            panel.tick_params(labelbottom=True)
+    axes[len(axes) // columns // 2 * columns].set_ylabel(label(y, 30))
+
+
+def headline(axes: list[Axes], own_figure: bool, title: str) -> None:
+    if own_figure:
+        figure_of(axes).suptitle(title, x=0.01, ha="left", fontsize=10.5)
 
 
 def figure_of(axes: list[Axes]) -> Figure:

@@ -1,0 +1,239 @@
+"""Draws of the x at which curves first reach a threshold."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from numbers import Real
+
+import numpy as np
+
+from partialpool.analysis.asking import all_draws, shared_points
+from partialpool.analysis.curves import Curves
+from partialpool.analysis.response import Mean, Transform, transform_for
+from partialpool.errors import InputError, quoted
+from partialpool.inference.draws import joint_draws
+from partialpool.inference.result import Result
+from partialpool.model.base import Family
+from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.links import Link
+from partialpool.numerics.work import CHUNK, chunks, each
+from partialpool.spec.options import choice
+from partialpool.spec.syntax import columns_of
+
+NUMBERS = 1e7  # draws times values, that are held at once
+_SPANS = 10  # the default horizon, in spans of the observed x
+_ROUGH_DRAWS, _ROUGH_STEPS = 48, 100
+_STEPS, _STRIDE = 240, 32  # steps of the scan, and the finer ones within each
+_MARGINS = np.array([0.15, 0.5, 1.5, 4])  # beyond the rough crossings, in their range
+_FINE, _COARSE = 14, 6  # points within that range, and over the whole horizon
+
+
+@dataclass(frozen=True)
+class Threshold:
+    value: float
+    relative: bool
+    link: Link | Transform  # from the curves' scale to its own
+
+    @classmethod
+    def of(cls, model: Family, value: float, relative: bool, scale: str | None) -> "Threshold":
+        if not isinstance(value, Real) or not math.isfinite(value):
+            raise InputError("The threshold must be a finite number.")
+        transform = transform_for(model, scale, "data" if relative else None)
+        if transform and model.likelihood.scale:
+            raise InputError(
+                "In this family, give the threshold for the response as modelled: scale='model'."
+            )
+        return cls(float(value), relative, transform or model.likelihood.link)
+
+    def at(self, result: Result, theta: Floats) -> "Threshold":
+        """For curves that were drawn at these nodes."""
+        return (
+            self
+            if isinstance(self.link, Transform)
+            else replace(self, link=Mean.of(result.model, theta))
+        )
+
+    def height(self, first: Floats) -> Floats:
+        """On the curves' scale, given their values at the start."""
+        level = self.value * self.link.value(first) if self.relative else np.array(self.value)
+        return np.clip(self.link.working(level), -1e300, 1e300)
+
+
+def _first_crossings(
+    numbers: Floats, basis: Floats, x: Floats, limit: Threshold, side: float
+) -> Floats:
+    """Where the curves `numbers` (..., F) @ `basis` (F, n) first reach it; infinite if never.
+
+    A coarse scan of x brackets each crossing, and halving narrows the bracket to one step.
+    """
+    first, stride = numbers @ basis[:, 0], min(_STRIDE, len(x) - 1)
+    height = limit.height(first)
+    if len(x) == 2:  # straight lines
+        margin, last = side * (first - height), side * (numbers @ basis[:, 1] - height)
+        crosses = (last <= 0) & (margin > 0)
+        part = np.divide(margin, margin - last, out=np.where(margin > 0, np.inf, 0), where=crosses)
+        return np.asarray(x[0] + part * (x[1] - x[0]))
+    reached = side * (numbers @ basis[:, ::stride] - height[..., None]) <= 0
+
+    def gap(index: Ints) -> Floats:
+        return np.asarray(side * (np.einsum("...f,...f->...", numbers, basis.T[index]) - height))
+
+    after = stride * reached.argmax(axis=-1)
+    before = np.maximum(after - stride, 0)
+    while stride := stride // 2:
+        middle = (before + after) // 2
+        past = gap(middle) <= 0
+        before, after = np.where(past, before, middle), np.where(past, middle, after)
+    high, low = gap(before), gap(after)
+    share = np.divide(high, high - low, out=np.zeros_like(high), where=high > low)
+    return np.where(reached.any(axis=-1), x[before] + share * (x[after] - x[before]), np.inf)
+
+
+def _on_points(gaps: Floats, x: Floats, wander: Floats | None, rng: np.random.Generator) -> Floats:
+    """(draws, curves), from how far each curve has yet to go (draws, curves, n) at its x (curves, n).
+
+    A path that can `wander` so far in a step may also cross and come back between two points.
+    """
+    reached = gaps <= 0
+    if wander is not None:  # by the chance that a Brownian bridge does
+        products = 2 * gaps[..., :-1] * gaps[..., 1:]
+        reached[..., 1:] |= products < wander**2 * rng.standard_exponential(products.shape)
+    after = reached.argmax(axis=-1)[..., None]
+    before = np.maximum(after - 1, 0)
+    high, low = (np.abs(np.take_along_axis(gaps, i, -1)) for i in (before, after))
+    first, second = (np.take_along_axis(x[None], i, -1) for i in (before, after))
+    times = first + (second - first) * high / (high + low + 1e-300)
+    return np.where(np.take_along_axis(reached, after, -1), times, np.inf)[..., 0]
+
+
+@dataclass(frozen=True)
+class Passage:
+    result: Result
+    limit: Threshold
+    side: float  # 1 if the curves come down to the threshold, and -1 if they go up to it
+    start: float
+    horizon: float
+
+    @classmethod
+    def of(
+        cls,
+        result: Result,
+        curves: Curves,
+        limit: Threshold,
+        direction: str | None,
+        start: float | None,
+        horizon: float | None,
+    ) -> "Passage":
+        model, (least, most) = result.model, curves.observed_range
+        if not model.has_curves:
+            raise InputError(
+                f"In the family {quoted(model.request.family)} a group has no curve. Use binomial or poisson."
+            )
+        if not all(
+            n is None or (isinstance(n, Real) and math.isfinite(n)) for n in (start, horizon)
+        ):
+            raise InputError(
+                "start and horizon must be finite numbers; for dates, days from the first."
+            )
+        start = least if start is None else start
+        horizon = start + _SPANS * (most - least) if horizon is None else horizon
+        if horizon <= start:
+            raise InputError("The horizon must lie beyond the start.")
+        if direction is None:
+            down = _go_down(
+                result,
+                curves,
+                limit,
+                np.array([start, most if start < most else start + most - least]),
+            )
+        else:
+            down = choice("direction", direction, ("up", "down")) == "down"
+            down = down == (isinstance(limit.link, Link) or limit.link.rises)
+        return cls(result, limit, 1.0 if down else -1.0, start, horizon)
+
+    def steps(self, curves: Curves) -> int:
+        """At which each draw of a curve is evaluated."""
+        return (
+            _FINE + _COARSE + 2 * len(_MARGINS)
+            if curves.pointwise
+            else 2
+            if curves.straight
+            else _STEPS
+        )
+
+    def _scan(self, steps: int) -> Floats:
+        return self.start + (self.horizon - self.start) * np.linspace(0, 1, steps + 1) ** 2
+
+    def _grids(self, curves: Curves, part: slice, alike: bool) -> Floats:
+        """(curves, n): points that lie close where a few rough draws of each curve cross."""
+        count = part.stop - part.start
+        some = slice(0, min(count, 16)) if alike else part
+        x = np.tile(self._scan(_ROUGH_STEPS), (some.stop - some.start, 1))
+        times = self._by_points(curves, some, shared_points(self.result, _ROUGH_DRAWS), x)
+        times = np.minimum(times.reshape(1, -1) if alike else times, self.horizon)
+        fine = np.quantile(times, (1 - np.cos(np.linspace(0, np.pi, _FINE))) / 2, axis=1).T
+        step = np.sqrt((fine[:, :1] - self.start) * (self.horizon - self.start)) / _ROUGH_STEPS
+        reach = (fine[:, -1:] - fine[:, :1] + step / 2) * _MARGINS
+        coarse = self._scan(_COARSE - 1) + 0 * step
+        grids = np.hstack([fine, fine[:, :1] - reach, fine[:, -1:] + reach, coarse])
+        return np.broadcast_to(
+            np.sort(grids.clip(self.start, self.horizon)), (count, grids.shape[1])
+        )
+
+    def _by_points(self, curves: Curves, part: slice, points: Floats, x: Floats) -> Floats:
+        model, found = self.result.model, np.empty((len(x), len(points)))
+        theta, rng = self.result.posterior.theta(points), np.random.default_rng(model.request.seed)
+        process, ask = model.request.formula.process, curves.ask_points(part, x)
+        steps = None
+        if process and ask.linear.inputs is not None and curves.x in columns_of(process.time):
+            steps = np.abs(np.diff(ask.linear.inputs.reshape(x.shape)))
+        for some, (values,) in joint_draws(self.result, points, [ask], model.request.seed):
+            own, values = theta[some], values.reshape(len(values), *x.shape)
+            first = values[..., 0].T
+            height = np.broadcast_to(self.limit.at(self.result, own).height(first), first.shape)
+            gaps = self.side * (values - height.T[..., None])
+            found[:, some] = _on_points(
+                gaps, x, None if steps is None else model.wander(own, steps), rng
+            ).T
+        return found
+
+    def _by_sums(self, curves: Curves, part: slice, points: Floats) -> Floats:
+        x = self._scan(1 if curves.straight else _STEPS * _STRIDE)
+        basis, limit = (
+            curves.basis(x),
+            self.limit.at(self.result, self.result.posterior.theta(points)),
+        )
+        numbers = np.stack(all_draws(self.result, points, curves.asks(part)), axis=-1).swapaxes(
+            0, 1
+        )
+        parts = chunks(len(numbers), 8 * CHUNK / (len(points) * self.steps(curves)))
+        return np.vstack(
+            each(lambda some: _first_crossings(numbers[some], basis, x, limit, self.side), parts)
+        )
+
+    def times(self, curves: Curves, points: Floats, alike: bool = False) -> Iterator[Floats]:
+        """(curves, points), for some curves at a time; for all at once if they are `alike`."""
+        each_curve = len(points) * (self.steps(curves) / 4 if curves.pointwise else 1)
+        for part in chunks(
+            len(curves.labels), len(curves.labels) if alike else NUMBERS / each_curve
+        ):
+            if curves.pointwise:
+                yield self._by_points(curves, part, points, self._grids(curves, part, alike))
+            else:
+                yield self._by_sums(curves, part, points)
+
+
+def curve_values(result: Result, curves: Curves, points: Floats, x: Floats) -> Iterator[Floats]:
+    """(curves, points, len(x)), for some curves at a time."""
+    for part in chunks(len(curves.labels), NUMBERS / (len(points) * len(x))):
+        ask = curves.ask_points(part, np.tile(x, (part.stop - part.start, 1)))
+        yield all_draws(result, points, [ask])[0].reshape(len(points), -1, len(x)).swapaxes(0, 1)
+
+
+def _go_down(result: Result, curves: Curves, limit: Threshold, ends: Floats) -> bool:
+    """Where the groups start on both sides of the threshold, as most of them move."""
+    every = Curves.of(curves.data, curves.factor, curves.x, curves.at)  # a picture shows only some
+    values = curve_values(result, every, shared_points(result, _ROUGH_DRAWS), ends)
+    first, last = np.vstack([np.median(some, axis=1) for some in values])[: every.seen].T
+    above = first >= limit.at(result, result.posterior.centre).height(first)
+    return bool(above.all() if above.all() or not above.any() else np.median(last - first) < 0)

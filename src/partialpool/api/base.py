@@ -1,0 +1,28 @@
+"""What the parts of `Fit` share."""
+
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from partialpool.analysis.asking import find_term
+from partialpool.analysis.findings import Diagnosis
+from partialpool.api.findings import Findings, Table, as_table
+from partialpool.inference.result import Result
+from partialpool.model.base import Term
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    _result: Result
+
+    def _table(self, table: pl.DataFrame) -> Table:
+        return as_table(table, self._result.model.data.origin.pandas)
+
+    def _findings(self, diagnosis: Diagnosis, picture: str = "") -> Findings:
+        if self._result.posterior.plugin:
+            note = f"This is of the full Bayesian fit, not of the {self._result.request.method} estimates."
+            diagnosis = replace(diagnosis, notes=[*diagnosis.notes, note])
+        return Findings(diagnosis, self._result.model.data.origin.pandas, picture)
+
+    def _term(self, term: str | None, factor: str | None) -> Term:
+        return find_term(self._result.model, term, factor)

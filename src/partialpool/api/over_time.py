@@ -1,0 +1,108 @@
+"""The questions that `Fit` answers about curves and lives."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+
+import polars as pl
+
+from partialpool.analysis import life
+from partialpool.analysis.asking import curve_factor, find_factor
+from partialpool.analysis.backtest import backtest
+from partialpool.analysis.crossing import beyond_notes, crossing
+from partialpool.analysis.curves import Curves
+from partialpool.analysis.passage import Passage, Threshold
+from partialpool.api.base import Fitted
+from partialpool.api.findings import Findings, Table
+from partialpool.errors import ExtrapolationWarning, InputError
+from partialpool.numerics.work import working
+
+
+class OverTime(Fitted):
+    def _warned(self, table: pl.DataFrame, notes: list[str]) -> Table:
+        for note in notes:
+            warnings.warn(note, ExtrapolationWarning, stacklevel=3)
+        return self._table(table)
+
+    def crossing(
+        self,
+        x: str,
+        threshold: float,
+        *,
+        relative: bool = False,
+        scale: str | None = None,
+        direction: str | None = None,
+        start: float | None = None,
+        horizon: float | None = None,
+        at: Mapping[str, object] | None = None,
+        factor: str | None = None,
+        level: float = 0.95,
+    ) -> Table:
+        """The `x` at which each group's curve, and a new group's, first reaches `threshold`.
+
+        Args:
+            relative: the threshold is a share of the group's own value at the start, such as 0.8.
+            scale: with a response such as log(y): "data" for y itself, or "model". A relative
+                threshold is a share of y unless told; an absolute one must say.
+            direction: "up" or "down"; by default as the curves go. One that starts past the
+                threshold crosses at the start.
+            start: where the curves start; by default the smallest x observed.
+            horizon: how far to look; by default ten observed spans. Beyond it, a quantile is inf.
+            at: values of other covariates. Else they are at the group's own mean, or base level.
+        """
+        model = self._result.model
+        curves = Curves.of(
+            model.data, find_factor(model, factor) if model.data.factors else 0, x, at
+        )
+        limit = Threshold.of(model, threshold, relative, scale)
+        with working("Drawing curves"):
+            passage = Passage.of(self._result, curves, limit, direction, start, horizon)
+            table = crossing(passage, curves, level)
+        return self._warned(table, beyond_notes(table, x))
+
+    def life(
+        self,
+        x: str | None = None,
+        threshold: float | None = None,
+        *,
+        shares: Sequence[float] = (0.1, 0.5),
+        ages: Sequence[float] = (),
+        relative: bool = False,
+        scale: str | None = None,
+        direction: str | None = None,
+        start: float | None = None,
+        horizon: float | None = None,
+        at: Mapping[str, object] | None = None,
+        factor: str | None = None,
+        level: float = 0.95,
+    ) -> Table:
+        """The age by which each of `shares` of the population has failed, and the share by each of `ages`.
+
+        With `x` and `threshold`, a group fails where its curve crosses, and the options are those of
+        `crossing`. Without them the response is the life itself, as in a Weibull or lognormal fit.
+        """
+        result, model, wanted = (
+            self._result,
+            self._result.model,
+            life.Wanted.of(shares, ages, level),
+        )
+        if (x is None) != (threshold is None):
+            raise InputError(
+                "Give both x and threshold, as in life('cycle', 0.8, relative=True); or neither."
+            )
+        with working("Drawing lives"):
+            if x is None or threshold is None:
+                table = life.from_lives(result, wanted, at)
+            else:
+                curves = Curves.of(model.data, curve_factor(model, factor), x, at)
+                limit = Threshold.of(model, threshold, relative, scale)
+                passage = Passage.of(result, curves, limit, direction, start, horizon)
+                table = life.from_curves(passage, curves, wanted)
+        return self._warned(table, life.life_notes(result, table, x))
+
+    def backtest(
+        self, x: str, *, keep: float = 0.6, factor: str | None = None, level: float = 0.95
+    ) -> Findings:
+        """Refit to the first `keep` of each group's range of `x`, and score the forecasts of the rest."""
+        with working("Backtesting"):
+            found = backtest(self._result, curve_factor(self._result.model, factor), x, keep, level)
+        return Findings(found, self._result.model.data.origin.pandas, "backtest")
