@@ -1,8 +1,8 @@
 """The columns of s(x): a natural cubic spline with knots at the quantiles of x, as mgcv's "cr".
 
 The penalty, the integral of the squared second derivative, is the sum of the squared coefficients.
-In the data the columns are orthogonal to each other and to a straight line (Demmler and Reinsch,
-1975), and their variances add up to 1.
+In the data the columns are orthogonal (Demmler and Reinsch, 1975), and their variances add up to 1.
+They have no mean and no trend in the rank of x, so a few far rows don't decide the line's slope.
 """
 
 from dataclasses import replace
@@ -44,7 +44,8 @@ def learn_spline(frame: Frame, part: Call) -> dict[Node, tuple[float, ...]]:
     cubes, line = _cubes(knots), np.column_stack([np.ones(len(s)), s])
     root = np.sqrt(rows / rows.sum())[:, None]
     values = np.maximum(s[:, None] - knots, 0) ** 3 @ cubes
-    along = np.linalg.lstsq(line * root, values * root)[0]
+    ranks = np.array([rows, rows * (np.cumsum(rows) - rows / 2) / rows.sum()])
+    along = np.linalg.solve(ranks @ line, ranks @ values)
     _, sizes, turn = np.linalg.svd((values - line @ along) * root, full_matrices=False)
     last_slope = 3 * (1 - knots) ** 2 @ cubes
     weights = turn @ np.vstack([-along, last_slope, cubes]).T / np.linalg.norm(sizes)

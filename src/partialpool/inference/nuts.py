@@ -89,10 +89,10 @@ def sample_model(family: Family, reason: str = "") -> tuple[Family, Posterior]:
         )
     tuned(joint, request.parameterization, request.seed)
     draws, targets, work = FIRST_DRAWS, list(_TARGETS), 0.0
+    # A spline's bends trade off too, once the rows weigh unequally.
+    low_rank = joint.dimension + _LOW_RANK.start * bool(family.data.design.bends) in _LOW_RANK
     while True:
-        run = nuts(
-            joint, CHAINS, draws, request.seed, 600, targets[0], joint.dimension in _LOW_RANK
-        )
+        run = nuts(joint, CHAINS, draws, request.seed, 600, targets[0], low_rank)
         model = Sampled(joint, run.points.reshape(-1, joint.dimension), family.obstacle)
         accuracy = _judge(model, run)
         spent = run.evaluations * (len(family.data.y) + costs.GRADIENT_ROWS)
