@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from partialpool.analysis.advice import FAMILY, advice
-from partialpool.analysis.faults import Check
+from partialpool.analysis.faults import SERIAL, UNEQUAL, Check
 from partialpool.analysis.findings import Diagnosis
 from partialpool.analysis.group_checks import group_checks
 from partialpool.analysis.row_checks import (
@@ -44,16 +44,18 @@ def run_checks(result: Result, seconds: float) -> tuple[list[Check], CheckDetail
         detail = CheckDetail(rows, fitted[0], residuals[0], scores)
         if data.likelihood.offset_in_size and data.censored is None:
             of_rows.append(zeros(result, data.singles.sample(_ROWS // 4) if data.singles else rows))
-    misfit = any(check.failed for check in of_rows) or (False if affordable else None)
+    misfit = any(c.failed and not c.of_shape for c in of_rows) or (False if affordable else None)
     return [*advice(model.request, data, misfit, math.isinf(seconds)), *of_groups, *of_rows], detail
 
 
 def sentences(checks: list[Check]) -> list[str]:
-    """A wrong family explains the other failures, so it is then the only thing said."""
+    """A wrong family explains the faults of the noise, so those are then not said."""
     failed = [check for check in checks if check.failed]
+    if any(check.name.startswith(SERIAL) for check in failed):  # groups that wander look noisy
+        failed = [check for check in failed if check.name != UNEQUAL]
     if failed and failed[0].name == FAMILY:
         seen = [check.finding for check in failed if check.finding][:1]
-        return [" ".join([*seen, failed[0].sentence])]
+        return [" ".join([*seen, failed[0].sentence]), *(c.sentence for c in failed if c.of_shape)]
     return [check.sentence for check in failed]
 
 

@@ -8,11 +8,12 @@ import numpy as np
 from scipy.special import chdtrc, ndtr
 
 from partialpool.errors import plain, quoted
-from partialpool.numerics.arrays import Floats
+from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.spec.formula import Formula
 from partialpool.spec.syntax import columns_of
 
 ALARM = 0.01
+CURVATURE, SERIAL, UNEQUAL = "curvature", "serial correlation", "unequal noise"
 _POWERS = (2, 3, 4, 5, 6)
 SMALL_DEPARTURE = 0.02  # with many rows anything is significant; below this it doesn't matter
 
@@ -24,6 +25,11 @@ class Check:
     failed: bool
     sentence: str  # what a failure means, and the remedy
     finding: str = ""  # what was seen, should another check give the remedy
+
+    @property
+    def of_shape(self) -> bool:
+        """Whether it is about the mean's course, and not the noise about it."""
+        return self.name.startswith((CURVATURE, SERIAL))
 
 
 def heaviness(values: Floats) -> tuple[Floats, Floats]:
@@ -51,12 +57,18 @@ def curve_remedy(formula: Formula, name: str, groups: str | None) -> str:
 
 
 def curvature(
-    name: str, remedy: str, residuals: Floats, whole: Floats, left: Floats
+    name: str,
+    remedy: str,
+    residuals: Floats,
+    whole: Floats,
+    left: Floats,
+    codes: Ints | None = None,
 ) -> Iterator[Check]:
     """Tests the lowest power of a predictor that the model lacks.
 
     `whole` holds the model's columns and then `standard_powers`; `left` is what the groups' own
     effects leave of them. `residuals` (draws, n) are standard normals if the curve is right.
+    Groups that each wander their own way are no shared curve, so those of `codes` must agree.
     """
     lengths, fixed = np.linalg.norm(whole, axis=1), len(whole) - len(_POWERS)
     norms = np.maximum(np.linalg.norm(left[:fixed], axis=1), 1e-7 * lengths[:fixed] + 1e-300)
@@ -67,11 +79,16 @@ def curvature(
             along = residuals @ curved / np.linalg.norm(curved)
             chance = float(chdtrc(1, along**2).mean())
             large = np.abs(along).mean() > 2 * SMALL_DEPARTURE * math.sqrt(len(curved))
+            if (
+                codes is not None
+                and len(own := sum_by(codes, residuals.mean(axis=0) * curved)) >= 12
+            ):
+                large &= abs(own.sum()) > 2.3 * np.linalg.norm(own - own.mean())
             sentence = (
                 f"The data curve in {quoted(name)} in a way that the formula misses, so predictions are off, above all "
                 f"beyond the data. {remedy}"
             )
             yield Check(
-                f"curvature in {plain(name)}", chance, bool(chance < ALARM and large), sentence
+                f"{CURVATURE} in {plain(name)}", chance, bool(chance < ALARM and large), sentence
             )
             return

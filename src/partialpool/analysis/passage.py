@@ -9,6 +9,7 @@ import numpy as np
 
 from partialpool.analysis.asking import all_draws, shared_points
 from partialpool.analysis.curves import Curves
+from partialpool.analysis.misfit import misfit_near
 from partialpool.analysis.response import Mean, Transform, transform_for
 from partialpool.errors import InputError, quoted
 from partialpool.inference.draws import joint_draws
@@ -113,6 +114,7 @@ class Passage:
     side: float  # 1 if the curves come down to the threshold, and -1 if they go up to it
     start: float
     horizon: float
+    misfit: float  # the SD by which each real curve may lie off its formula, at the threshold
 
     @classmethod
     def of(
@@ -139,17 +141,23 @@ class Passage:
         horizon = start + _SPANS * (most - least) if horizon is None else horizon
         if horizon <= start:
             raise InputError("The horizon must lie beyond the start.")
-        if direction is None:
-            down = _go_down(
-                result,
-                curves,
-                limit,
-                np.array([start, most if start < most else start + most - least]),
-            )
-        else:
+        ends = np.array([start, most if start < most else start + most - least])
+        every = Curves.of(
+            curves.data, curves.factor, curves.x, curves.at
+        )  # a picture shows only some
+        values = curve_values(result, every, shared_points(result, _ROUGH_DRAWS), ends)
+        first, last = np.vstack([np.median(some, axis=1) for some in values])[: every.seen].T
+        height = limit.at(result, result.posterior.centre).height(first)
+        # Where the groups start on both sides of the threshold, they go as most of them move.
+        above = first >= height
+        down = above.all() if above.all() or not above.any() else np.median(last - first) < 0
+        if direction is not None:
             down = choice("direction", direction, ("up", "down")) == "down"
             down = down == (isinstance(limit.link, Link) or limit.link.rises)
-        return cls(result, limit, 1.0 if down else -1.0, start, horizon)
+        misfit = (
+            misfit_near(result, float(np.median(height))) if model.request.formula.curve else 0.0
+        )
+        return cls(result, limit, 1.0 if down else -1.0, start, horizon, misfit)
 
     def steps(self, curves: Curves) -> int:
         """At which each draw of a curve is evaluated."""
@@ -191,6 +199,7 @@ class Passage:
             own, values = theta[some], values.reshape(len(values), *x.shape)
             first = values[..., 0].T
             height = np.broadcast_to(self.limit.at(self.result, own).height(first), first.shape)
+            height = height + self.misfit * rng.standard_normal(height.shape)
             gaps = self.side * (values - height.T[..., None])
             found[:, some] = _on_points(
                 gaps, x, None if steps is None else model.wander(own, steps), rng
@@ -228,12 +237,3 @@ def curve_values(result: Result, curves: Curves, points: Floats, x: Floats) -> I
     for part in chunks(len(curves.labels), NUMBERS / (len(points) * len(x))):
         ask = curves.ask_points(part, np.tile(x, (part.stop - part.start, 1)))
         yield all_draws(result, points, [ask])[0].reshape(len(points), -1, len(x)).swapaxes(0, 1)
-
-
-def _go_down(result: Result, curves: Curves, limit: Threshold, ends: Floats) -> bool:
-    """Where the groups start on both sides of the threshold, as most of them move."""
-    every = Curves.of(curves.data, curves.factor, curves.x, curves.at)  # a picture shows only some
-    values = curve_values(result, every, shared_points(result, _ROUGH_DRAWS), ends)
-    first, last = np.vstack([np.median(some, axis=1) for some in values])[: every.seen].T
-    above = first >= limit.at(result, result.posterior.centre).height(first)
-    return bool(above.all() if above.all() or not above.any() else np.median(last - first) < 0)

@@ -14,7 +14,9 @@ from partialpool.analysis.asking import shared_points
 from partialpool.analysis.curves import numeric_columns
 from partialpool.analysis.faults import (
     ALARM,
+    SERIAL,
     SMALL_DEPARTURE,
+    UNEQUAL,
     Check,
     curvature,
     curve_remedy,
@@ -109,7 +111,7 @@ def _serial_checks(data: Reduced, rows: Observed, residuals: Floats) -> Iterator
                 f"are too narrow, above all for forecasts. Add rw{term} if such departures last, or ar1{term} if they fade."
             )
             yield Check(
-                f"serial correlation in {plain(name)}",
+                f"{SERIAL} in {plain(name)}",
                 chance,
                 bool(chance < ALARM and size > _ALIKE),
                 sentence,
@@ -174,7 +176,9 @@ def row_checks(
             remedy = curve_remedy(request.formula, name.text, own.name if aging else None)
             part = project(linear.z[finest] * weights, columns, codes, len(counts))
             kept = residuals[:, np.isin(codes, part.residual_codes)]
-            yield from curvature(name.text, remedy, kept, columns, part.residual)
+            yield from curvature(
+                name.text, remedy, kept, columns, part.residual, part.residual_codes
+            )
     if model.data.merging == "squares" and not request.formula.process:
         yield from _serial_checks(model.data, rows, residuals)
     likelihood, normal = (
@@ -217,7 +221,7 @@ def row_checks(
         elif not normal:
             remedy = f"Give the noise a formula, as in '...; {likelihood.own[0].name} ~ x'."
         sentence = f"Some groups are noisier than the model says, so their intervals are too narrow, and others' too wide. {remedy}"
-        yield Check("unequal noise", chance, bool(failed), sentence)
+        yield Check(UNEQUAL, chance, bool(failed), sentence)
 
 
 def extra_variation(result: Result) -> Iterator[Check]:

@@ -1,0 +1,39 @@
+"""How far real curves stray from a nonlinear formula near a threshold.
+
+A few shared parameters can't follow every group's shape, as past a knee. One sigma spreads that
+misfit over all rows, and a crossing that left it out would be too sure just where it is large.
+"""
+
+import math
+
+import numpy as np
+from scipy.special import fdtrc
+
+from partialpool.analysis.asking import all_draws, shared_points
+from partialpool.analysis.faults import ALARM
+from partialpool.inference.result import Result
+from partialpool.model.base import Ask
+
+_ROWS, _DRAWS = 4_000, 16
+_SHARE = 0.25  # of the rows, that count as near
+
+
+def misfit_near(result: Result, height: float) -> float:
+    """The SD by which the rows near this height miss their curves beyond the others, if clearly."""
+    rows = result.model.data.observed.sample(_ROWS)
+    (fitted,) = all_draws(result, shared_points(result, _DRAWS), [Ask(rows.linear)])
+    squares = ((rows.y - fitted) ** 2).mean(axis=0) * rows.linear.size
+    order = np.argsort(np.abs(fitted.mean(axis=0) - height))
+    near, others = np.split(order, [int(_SHARE * len(order))])
+    if len(near) < 5:
+        return 0.0
+    # Some of the others may stray too, so their median stands for the noise.
+    here, noise = (
+        squares[near].mean(),
+        min(squares[others].mean(), np.median(squares[others]) / 0.6),
+    )
+    if fdtrc(len(near), len(others) / 2, here / noise) > ALARM:
+        return 0.0
+    return math.sqrt(
+        (here - noise) / np.median(np.broadcast_to(rows.linear.size, len(order))[near])
+    )
