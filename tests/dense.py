@@ -77,6 +77,7 @@ class Gaussian:
     coefficients: dict = field(default_factory=dict)  # name -> (mean, sd); flat if absent
     se: np.ndarray = None
     own: dict = field(default_factory=dict)  # term -> {coefficient: column} in its own value
+    paths: object = None  # from the hyperparameters, each (K, 1, 1), to a further covariance
 
     def __post_init__(self):
         self.y = np.atleast_2d(self.y)
@@ -109,6 +110,8 @@ class Gaussian:
                 G[:, i, j] = G[:, j, i] = cor * np.sqrt(G[:, i, i] * G[:, j, j])
         noise = self.se**2 if self.se is not None else h["sigma"][:, None, None] ** 2
         V = self.Z @ G @ self.Z.T + noise * np.eye(len(self.Z))
+        if self.paths:
+            V = V + self.paths({name: values[:, None, None] for name, values in h.items()})
         inverse = np.linalg.inv(V)
         mean, sd = np.array([self.coefficients.get(c, (0, np.inf)) for c in self.x], float).T
         weighted = len(self.y) * self.X.T @ inverse

@@ -34,3 +34,8 @@ def assert_same(found, expected, within=0.02):
 
 def noted(fit, *words):
     return any(all(word in note for word in words) for note in fit.notes)
+
+
+def holds(table, truth):
+    """Whether each row's interval holds its true value."""
+    return (table["lower"].to_numpy() <= truth) & (table["upper"].to_numpy() >= truth)

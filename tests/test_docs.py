@@ -56,7 +56,7 @@ def test_links_lead_somewhere():
 def test_the_reference_has_every_signature_and_option():
     page = (ROOT / "docs/reference.md").read_text()
     public = {f"pp.{name}": getattr(pp, name) for name in pp.__all__ if name[0].islower()}
-    public |= {f"fit.{name}": member for name, member in vars(pp.Fit).items() if name[0] != "_"}
+    public |= {f"fit.{name}": member for name, member in inspect.getmembers(pp.Fit) if name[0] != "_"}
     for name, member in public.items():
         shown = ""
         if inspect.isfunction(member):

@@ -1,0 +1,109 @@
+"""knee(), and the lives and backtests that curves give."""
+
+import numpy as np
+import polars as pl
+import pytest
+from helpers import assert_same, holds, noted
+from scipy import stats
+
+import partialpool as pp
+
+KNEE = "capacity ~ knee(cycle | cell)"
+pytestmark = pytest.mark.filterwarnings("ignore::partialpool.ExtrapolationWarning")
+
+
+def cells(count, seed=0):
+    """Readings, of which half of the cells' stop before the knee; and the true lives."""
+    rng = np.random.default_rng(seed)
+    level, fade, knee = rng.normal([2, -0.2, 1200], [0.01, 0.02, 150], (count, 3)).T[..., None]
+    t = np.arange(4000)
+    curves = level + fade * (t / 2000) ** 0.7 - 8e-4 * 60 * np.logaddexp(0, (t - knee) / 60)
+    read = rng.normal(curves[:, :2001:100], 0.004)
+    cell, step = np.indices(read.shape).reshape(2, -1)
+    data = pl.DataFrame({"cell": cell, "cycle": 100 * step, "capacity": read.ravel()})
+    young = (pl.col("cell") < count / 2) & (pl.col("cycle") > 1000)
+    return data.filter(~young), (curves < 0.8 * level).argmax(1)
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return pp.fit(KNEE, cells(60)[0])
+
+
+def test_lives_beyond_a_knee_not_yet_seen(fit):
+    found, truth = fit.crossing("cycle", 0.8, relative=True, level=0.9)[:-1], cells(60)[1]
+    held, width = holds(found, truth), found["upper"] - found["lower"]
+    assert held[:30].sum() >= 23 and held[30:].sum() >= 23  # 27 expected, give or take 1.6
+    assert width[:30].median() > 10 * width[30:].median()
+    assert not found["beyond_data"][30:].any()
+
+
+def test_the_population_of_lives(fit):
+    found, truth = fit.life("cycle", 0.8, relative=True, ages=[1400]), cells(60)[1]
+    expected = [*np.quantile(truth, [0.1, 0.5]), np.mean(truth <= 1400)]
+    assert holds(found, expected).all()
+    assert found["upper"][1] - found["lower"][1] < 0.15 * expected[1]
+
+
+def test_any_unit_and_either_direction(fit):
+    data = cells(60)[0].with_columns(pl.col("cycle") * 3600, 5000 - 1000 * pl.col("capacity"))
+    data = data.with_columns(capacity=data["literal"])
+    new = pl.DataFrame({"cell": [0, 40, 99], "cycle": 1500})
+    rising = pp.fit(KNEE, data).predict(new.with_columns(pl.col("cycle") * 3600))
+    back = {"mean": "mean", "median": "median", "lower": "upper", "upper": "lower"}
+    rising = rising.with_columns(pl.col("sd") / 1000, **{a: (5000 - pl.col(b)) / 1000 for a, b in back.items()})
+    assert_same(rising, fit.predict(new), within=0.15)
+
+
+def test_without_a_knee_in_sight_the_interval_is_wide():
+    data, truth = cells(8)
+    fit = pp.fit(KNEE, data.filter(pl.col("cycle") <= 600), tolerance=0.2)
+    assert noted(fit, "knee")
+    with pytest.warns(pp.ExtrapolationWarning):
+        found = fit.crossing("cycle", 0.8, relative=True)[:-1]
+    assert all(found["beyond_data"]) and all(found["upper"] > 2 * found["lower"])
+    assert holds(found, truth).all()
+
+
+def test_a_line_through_a_knee_is_told_so():
+    line = pp.fit("capacity ~ cycle + (cycle | cell)", cells(20)[0])
+    assert any("knee(cycle | cell)" in note for note in line.check().notes)
+
+
+def test_lives_of_straight_lines_in_closed_form():
+    """With known hyperparameters, a life is 10 / slope, and slopes are normal."""
+    rng = np.random.default_rng(0)
+    g, t = np.indices((10, 5)).reshape(2, -1)
+    data = {"g": g, "t": t, "y": rng.normal(2, 0.3, 10)[g] * t + rng.normal(size=50)}
+    priors = {"t": "normal(2, 0.2)", "sd": 0.3, "sigma": 1.0}
+    fit = pp.fit("y ~ 0 + t + (0 + t | g)", data, priors=priors)
+    slope = fit.population().row(0, named=True)
+    ends = np.array([slope["upper"], slope["median"], slope["lower"]])
+    found = fit.life("t", 10, shares=[0.1], ages=[4.5]).select("lower", "median", "upper").to_numpy()
+    assert found[0] == pytest.approx(10 / (ends + 0.3 * stats.norm.ppf(0.9)), rel=0.01)
+    assert found[1] == pytest.approx(stats.norm.cdf(ends[::-1], 10 / 4.5, 0.3), abs=0.02)
+
+
+@pytest.mark.parametrize("family", ["weibull", "lognormal"])
+def test_censored_lives(family):
+    rng = np.random.default_rng(0)
+    true = stats.weibull_min(2.5, scale=900) if family == "weibull" else stats.lognorm(0.5, scale=900)
+    life = true.rvs(2000, rng)
+    data = {"life": life.clip(max=800), "running": life > 800}
+    found = pp.fit("life | cens(running) ~ 1", data, family=family).life(ages=[500])
+    seen = stats.CensoredData.right_censored(data["life"], data["running"])
+    best = true.dist(*true.dist.fit(seen, floc=0))
+    expected = np.array([*best.ppf([0.1, 0.5]), best.cdf(500)])
+    width = (found["upper"] - found["lower"]).to_numpy()
+    assert np.all(np.abs(found["median"].to_numpy() - expected) < 0.05 * width)
+    assert np.all(width < 0.3 * expected)
+
+
+def test_batches_widen_the_population_of_lives():
+    rng = np.random.default_rng(0)
+    g = np.arange(600) % 30
+    data = {"g": g, "life": np.exp(rng.normal(6, 0.4, 30)[g] + 0.3 * rng.normal(size=600))}
+    fit = pp.fit("life ~ (1 | g)", data, family="lognormal", priors={"sd": 0.4, "sigma": 0.3})
+    centre = fit.population().select("lower", "median", "upper").to_numpy()[0]
+    found = fit.life(shares=[0.1]).select("lower", "median", "upper").to_numpy()[0]
+    assert found == pytest.approx(np.exp(centre + 0.5 * stats.norm.ppf(0.1)), rel=0.02)

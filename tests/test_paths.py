@@ -1,0 +1,157 @@
+"""rw() and ar1() against dense covariance matrices."""
+
+import numpy as np
+import polars as pl
+import pytest
+from dense import Factor, Gaussian, Truth, assert_close
+from helpers import assert_same, noted
+from kriging import Kriging, prediction_error, same
+
+import partialpool as pp
+
+COEFFICIENTS = {"Intercept": "normal(0, 4)", "t": "normal(0, 1)"}
+# Between two rows, at one, far ahead, and in a new group.
+NEW = {"g": [0, 1, 2, 2, 4, 9], "t": [3.3, 2.0, 10.0, 25.0, 12.0, 6.0]}
+
+
+def labelled(rows):
+    c = pl.int_range(pl.len()) % 3
+    return pl.DataFrame(rows).with_columns(b=pl.col("g") // 2, c=c)
+
+
+def uneven():
+    """Shuffled rows with a tie in time and a group of one. g lies in b, and c crosses them."""
+    rng = np.random.default_rng(0)
+    g = np.repeat(np.arange(5), [6, 3, 7, 1, 5])
+    t = rng.uniform(2, 9, len(g)).round(1)
+    t[1], t[6] = t[0], 2.0
+    y = 1 + 0.3 * t + np.sin(t / 1.5 + 2 * g) + rng.normal(size=5)[g] + 0.3 * rng.normal(size=len(g))
+    return labelled({"g": g, "t": t, "y": y})[rng.permutation(len(g))]
+
+
+def paths(kind, rows):
+    g, t = rows["g"].to_numpy(), rows["t"].to_numpy()
+    if kind == "rw":
+        return lambda h: h["sd(rw|g)"] ** 2 * same(g) * (np.minimum.outer(t, t) - 2)
+    apart = np.abs(np.subtract.outer(t, t))
+    return lambda h: h["sd(ar1|g)"] ** 2 * same(g) * h["rho(ar1|g)"] ** apart
+
+
+def priors_of(kind, factors):
+    priors = {f"sd({term}|{name})": 0.8 if term == "Intercept" else 0.2 for name, term in factors}
+    priors |= {f"sd({kind}|g)": "half_normal(1)", "sigma": "log_normal(-1, 0.6)"}
+    return priors | ({"rho(ar1|g)": "uniform(0, 1)"} if kind == "ar1" else {})
+
+
+def fitted(kind, factors):
+    terms = "".join(f" + ({'1' if term == 'Intercept' else '0 + t'} | {g})" for g, term in factors)
+    priors = priors_of(kind, factors) | COEFFICIENTS
+    return pp.fit(f"y ~ t{terms} + {kind}(t | g)", uneven(), priors=priors)
+
+
+def kriging(kind, factors):
+    rows = pl.concat([uneven().drop("y"), labelled(NEW)])
+    z = {"Intercept": np.ones(len(rows)), "t": rows["t"].to_numpy()}
+    path = paths(kind, rows)
+
+    def kernel(h):
+        effects = (
+            h[f"sd({term}|{g})"] ** 2 * same(rows[g].to_numpy()) * np.outer(z[term], z[term])
+            for g, term in factors
+        )
+        return 16 + np.outer(z["t"], z["t"]) + path(h) + sum(effects)
+
+    return Truth(Kriging(uneven()["y"].to_numpy(), kernel, len(NEW["t"])), priors_of(kind, factors))
+
+
+LAYOUTS = {
+    "alone": [],
+    "intercepts": [("g", "Intercept")],
+    "slopes": [("g", "t")],
+    "nested": [("b", "Intercept"), ("g", "Intercept")],
+    "crossed": [("g", "Intercept"), ("c", "Intercept")],
+    "another factor only": [("c", "Intercept")],
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("kind", ["rw", "ar1"])
+def test_forecasts(kind, layout):
+    fit, truth = fitted(kind, LAYOUTS[layout]), kriging(kind, LAYOUTS[layout])
+    assert fit.log_evidence == pytest.approx(truth.log_evidence, abs=fit.accuracy.tolerance)
+    error, where = prediction_error(fit, labelled(NEW), truth)
+    assert error <= fit.accuracy.tolerance, where
+
+
+@pytest.mark.parametrize("layout", ["slopes", "nested", "crossed"])
+@pytest.mark.parametrize("kind", ["rw", "ar1"])
+def test_tables(kind, layout):
+    d, factors = uneven(), LAYOUTS[layout]
+    x = {"Intercept": 1, "t": d["t"].to_numpy()}
+    own = [Factor(g, d[g].to_numpy(), {term: x[term]}) for g, term in factors]
+    own[-1].inside = tuple(own[:1]) if layout == "nested" else ()
+    given = {"Intercept": (0, 4), "t": (0, 1)}
+    model = Gaussian(d["y"].to_numpy(), x, own, given, paths=paths(kind, d))
+    assert_close(fitted(kind, factors), Truth(model, priors_of(kind, factors)))
+
+
+@pytest.mark.parametrize("kind", ["rw", "ar1"])
+def test_draws_of_a_path_hang_together(kind):
+    truth, count = kriging(kind, LAYOUTS["crossed"]), 20_000
+    means, covariances = truth.model.joint(truth.h)
+    away = means - truth.weights @ means
+    expected = np.tensordot(truth.weights, covariances + away[:, :, None] * away[:, None], 1)
+    draws = fitted(kind, LAYOUTS["crossed"]).predict(labelled(NEW), draws=count)
+    sds = np.sqrt(expected.diagonal())
+    assert np.abs((np.cov(np.asarray(draws).T) - expected) / np.outer(sds, sds)).max() < 0.06
+
+
+@pytest.mark.parametrize("kind", ["rw", "ar1"])
+def test_the_unit_and_origin_of_time_do_not_matter(kind):
+    formula, moved = f"y ~ t + (1 | g) + {kind}(t | g)", pl.col("t") * 3600 + 1e6
+    hours, seconds = pp.fit(formula, uneven()), pp.fit(formula, uneven().with_columns(moved))
+    new = labelled(NEW)
+    assert_same(seconds.predict(new.with_columns(moved)), hours.predict(new), within=0.1)
+
+
+def walks(groups=15, times=16, seed=0):
+    rng = np.random.default_rng(seed)
+    steps = rng.normal(0.5 + 0.1 * rng.normal(size=(groups, 1)), 0.4, (groups, times))
+    y = steps.cumsum(1) + 0.05 * rng.normal(size=steps.shape)
+    g, t = np.indices(y.shape).reshape(2, -1)
+    return pl.DataFrame({"g": g, "t": t, "y": y.ravel()})
+
+
+def test_a_line_is_told_to_wander_and_then_its_forecasts_hold():
+    data = walks(groups=100)
+    line, walk = (pp.fit(f"y ~ t + (t | g){path}", data) for path in ("", " + rw(t | g)"))
+    assert any("rw(t | g)" in note for note in line.check().notes)
+    assert not any("rw(" in note for note in walk.check().notes)
+    early, last = data.filter(pl.col("t") < 8), data.filter(t=15)
+
+    def held(formula):
+        found = pp.fit(formula, early).predict(last, target="observation", level=0.9)
+        return ((found["lower"] < last["y"]) & (last["y"] < found["upper"])).mean()
+
+    assert held("y ~ t + (t | g)") < 0.7
+    assert 0.82 <= held("y ~ t + (t | g) + rw(t | g)") <= 0.98
+
+
+def test_a_baseline_that_holds_by_definition_is_no_measurement():
+    data = walks().with_columns(pl.col("y") - pl.col("y").first().over("g"))
+    fit = pp.fit("y ~ t + (0 + t | g) + rw(t | g)", data)
+    assert noted(fit, "first")
+    assert fit.population().filter(parameter="sigma")["upper"][0] > 0.05
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "words"),
+    [
+        ("y ~ rw(t | g) + ar1(t | g)", {}, "one"),
+        ("c ~ rw(t | g)", {"family": "poisson"}, "normal"),
+        ("y ~ rw(g | g)", {}, "several values"),
+    ],
+)
+def test_refusals(formula, options, words):
+    with pytest.raises(pp.InputError, match=words):
+        pp.fit(formula, uneven(), **options)
