@@ -58,7 +58,10 @@ def spline_covariance(x, seen, knots):
     and a variance of 1.
     """
     at = np.quantile(np.unique(x[:seen]), np.linspace(0, 1, knots))
-    spline, edges = CubicSpline(at, np.eye(knots), bc_type="natural"), np.linspace(*at[[0, -1]], 20_001)
+    spline, edges = (
+        CubicSpline(at, np.eye(knots), bc_type="natural"),
+        np.linspace(*at[[0, -1]], 20_001),
+    )
     curvature, inside = spline((edges[1:] + edges[:-1]) / 2, 2), x.clip(*at[[0, -1]])
     basis = spline(inside) + (x - inside)[:, None] * spline(inside, 1)
     line = np.column_stack([np.ones(len(x)), x])

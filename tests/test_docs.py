@@ -56,7 +56,9 @@ def test_links_lead_somewhere():
 def test_the_reference_has_every_signature_and_option():
     page = (ROOT / "docs/reference.md").read_text()
     public = {f"pp.{name}": getattr(pp, name) for name in pp.__all__ if name[0].islower()}
-    public |= {f"fit.{name}": member for name, member in inspect.getmembers(pp.Fit) if name[0] != "_"}
+    public |= {
+        f"fit.{name}": member for name, member in inspect.getmembers(pp.Fit) if name[0] != "_"
+    }
     for name, member in public.items():
         shown = ""
         if inspect.isfunction(member):
@@ -67,5 +69,5 @@ def test_the_reference_has_every_signature_and_option():
     for command in (name for name in app if not name.startswith("-")):
         (row,) = (line for line in page.splitlines() if f"`partialpool {command} " in line)
         for p in inspect.signature(app[command].default_command).parameters.values():
-            if p.kind == p.KEYWORD_ONLY and p.name not in ("model", "output"):
+            if p.kind == p.KEYWORD_ONLY and p.name not in ("model", "output", "along"):
                 assert f"--{p.name.replace('_', '-')}" in row

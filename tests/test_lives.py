@@ -51,7 +51,9 @@ def test_any_unit_and_either_direction(fit):
     new = pl.DataFrame({"cell": [0, 40, 99], "cycle": 1500})
     rising = pp.fit(KNEE, data).predict(new.with_columns(pl.col("cycle") * 3600))
     back = {"mean": "mean", "median": "median", "lower": "upper", "upper": "lower"}
-    rising = rising.with_columns(pl.col("sd") / 1000, **{a: (5000 - pl.col(b)) / 1000 for a, b in back.items()})
+    rising = rising.with_columns(
+        pl.col("sd") / 1000, **{a: (5000 - pl.col(b)) / 1000 for a, b in back.items()}
+    )
     assert_same(rising, fit.predict(new), within=0.15)
 
 
@@ -65,11 +67,6 @@ def test_without_a_knee_in_sight_the_interval_is_wide():
     assert holds(found, truth).all()
 
 
-def test_a_line_through_a_knee_is_told_so():
-    line = pp.fit("capacity ~ cycle + (cycle | cell)", cells(20)[0])
-    assert any("knee(cycle | cell)" in note for note in line.check().notes)
-
-
 def test_lives_of_straight_lines_in_closed_form():
     """With known hyperparameters, a life is 10 / slope, and slopes are normal."""
     rng = np.random.default_rng(0)
@@ -79,7 +76,9 @@ def test_lives_of_straight_lines_in_closed_form():
     fit = pp.fit("y ~ 0 + t + (0 + t | g)", data, priors=priors)
     slope = fit.population().row(0, named=True)
     ends = np.array([slope["upper"], slope["median"], slope["lower"]])
-    found = fit.life("t", 10, shares=[0.1], ages=[4.5]).select("lower", "median", "upper").to_numpy()
+    found = (
+        fit.life("t", 10, shares=[0.1], ages=[4.5]).select("lower", "median", "upper").to_numpy()
+    )
     assert found[0] == pytest.approx(10 / (ends + 0.3 * stats.norm.ppf(0.9)), rel=0.01)
     assert found[1] == pytest.approx(stats.norm.cdf(ends[::-1], 10 / 4.5, 0.3), abs=0.02)
 
@@ -87,7 +86,9 @@ def test_lives_of_straight_lines_in_closed_form():
 @pytest.mark.parametrize("family", ["weibull", "lognormal"])
 def test_censored_lives(family):
     rng = np.random.default_rng(0)
-    true = stats.weibull_min(2.5, scale=900) if family == "weibull" else stats.lognorm(0.5, scale=900)
+    true = (
+        stats.weibull_min(2.5, scale=900) if family == "weibull" else stats.lognorm(0.5, scale=900)
+    )
     life = true.rvs(2000, rng)
     data = {"life": life.clip(max=800), "running": life > 800}
     found = pp.fit("life | cens(running) ~ 1", data, family=family).life(ages=[500])

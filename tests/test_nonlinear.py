@@ -25,7 +25,10 @@ class Bend:
         t = np.concatenate([np.arange(n) for n in np.bincount(g)]).astype(float)
         y = rng.normal(0, 0.5, 8)[g] - np.logaddexp(0, t - rng.normal(9, 1.5, 8)[g])
         self.data = pl.DataFrame({"g": g, "t": t, "y": rng.normal(y, self.sigma)})
-        left, self.n = self.data["y"].to_numpy() + np.logaddexp(0, t - self.k[:, None]), np.bincount(g)
+        left, self.n = (
+            self.data["y"].to_numpy() + np.logaddexp(0, t - self.k[:, None]),
+            np.bincount(g),
+        )
         member = g[:, None] == np.arange(8)
         self.level = left @ member / self.n  # (k, groups): what the rows say of a
         within = stats.norm.logpdf(left, self.level[:, g], self.sigma) @ member
@@ -86,7 +89,9 @@ def test_a_linear_mean_gives_the_linear_fit():
         "capacity ~ cycle + (cycle | cell)", data, priors=shared | {"Intercept": a, "cycle": b}
     )
     curve = pp.fit(
-        "capacity ~ a + b * cycle; a + b ~ 1 + (1 | p | cell)", data, priors=shared | {"a.Intercept": a, "b.Intercept": b}
+        "capacity ~ a + b * cycle; a + b ~ 1 + (1 | p | cell)",
+        data,
+        priors=shared | {"a.Intercept": a, "b.Intercept": b},
     )
     assert curve.log_evidence == pytest.approx(line.log_evidence, abs=0.06)
     assert_same(curve.groups(), line.groups(), within=0.06)
@@ -96,5 +101,9 @@ def test_a_linear_mean_gives_the_linear_fit():
 
 
 def test_a_start_that_leads_nowhere():
-    with pytest.raises(pp.InputError, match="not finite|not a number|undefined"):
-        pp.fit("y ~ a * log(k - t); a + k ~ 1", Bend().data, priors={"a.Intercept": "normal(1, 1)", "k.Intercept": "normal(-50, 1)"})
+    with pytest.raises(pp.InputError, match=r"not finite|not a number|undefined"):
+        pp.fit(
+            "y ~ a * log(k - t); a + k ~ 1",
+            Bend().data,
+            priors={"a.Intercept": "normal(1, 1)", "k.Intercept": "normal(-50, 1)"},
+        )

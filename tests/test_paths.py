@@ -25,7 +25,13 @@ def uneven():
     g = np.repeat(np.arange(5), [6, 3, 7, 1, 5])
     t = rng.uniform(2, 9, len(g)).round(1)
     t[1], t[6] = t[0], 2.0
-    y = 1 + 0.3 * t + np.sin(t / 1.5 + 2 * g) + rng.normal(size=5)[g] + 0.3 * rng.normal(size=len(g))
+    y = (
+        1
+        + 0.3 * t
+        + np.sin(t / 1.5 + 2 * g)
+        + rng.normal(size=5)[g]
+        + 0.3 * rng.normal(size=len(g))
+    )
     return labelled({"g": g, "t": t, "y": y})[rng.permutation(len(g))]
 
 

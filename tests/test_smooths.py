@@ -35,7 +35,9 @@ def wave():
     eta = np.sin(7 * x) + x + 0.4 * rng.normal(size=20)[g]
     normal, poisson = eta + 0.5 * rng.normal(size=400), rng.poisson(np.exp(1 + eta))
     binomial = rng.binomial(10, 1 / (1 + np.exp(-eta)))
-    return pl.DataFrame({"x": x, "g": g, "normal": normal, "poisson": poisson, "binomial": binomial})
+    return pl.DataFrame(
+        {"x": x, "g": g, "normal": normal, "poisson": poisson, "binomial": binomial}
+    )
 
 
 # mgcv 1.9-4: gam(y ~ s(x, bs = "cr") + s(g, bs = "re"), method = "REML"), and then
@@ -64,10 +66,8 @@ def test_intervals_hold_simulated_curves(family):
     x = np.linspace(0, 1, 120)
     for _ in range(30):
         truth = 1.5 + rng.uniform(0, 1) * np.sin(rng.uniform(0, 10) * x + rng.uniform(0, 6))
-        if family == "poisson":
-            y = rng.poisson(truth := np.exp(truth))
-        else:
-            y = rng.normal(truth, 0.4)
+        truth = np.exp(truth) if family == "poisson" else truth
+        y = rng.poisson(truth) if family == "poisson" else rng.normal(truth, 0.4)
         found = pp.fit("y ~ s(x)", {"x": x, "y": y}, family=family).predict({"x": x}, level=0.9)
         held.append(holds(found, truth).mean())
     assert 0.86 <= np.mean(held) <= 0.98
@@ -81,7 +81,9 @@ def test_the_unit_and_origin_of_x_do_not_matter():
 
 def test_each_level_has_its_own_curve():
     odd = pl.col("g") % 2 == 1
-    data = wave().with_columns(f=odd, normal=pl.when(odd).then(-pl.col("normal")).otherwise("normal"))
+    data = wave().with_columns(
+        f=odd, normal=pl.when(odd).then(-pl.col("normal")).otherwise("normal")
+    )
     fit = pp.fit("normal ~ s(x, by = f) + (1 | g)", data)
     for level, sign in ((False, 1), (True, -1)):
         found = fit.predict(AT.with_columns(f=level, g=99))["mean"].to_numpy()
@@ -95,7 +97,8 @@ def test_a_bent_line_is_told_to_take_a_smooth():
 
 
 @pytest.mark.parametrize(
-    ("term", "words"), [("s(x, g)", "several columns"), ("s(x, k = 2)", "k"), ("s(two)", "three or more")]
+    ("term", "words"),
+    [("s(x, g)", "several columns"), ("s(x, k = 2)", "k"), ("s(two)", "three or more")],
 )
 def test_refusals(term, words):
     with pytest.raises(pp.InputError, match=words):

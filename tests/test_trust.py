@@ -175,9 +175,9 @@ def test_a_straight_line_through_a_knee_is_flagged():
     data = {"cell": cell, "cycle": cycle, "capacity": capacity}
     fit = pp.fit("capacity ~ cycle + (cycle | cell)", data, tolerance=0.1)
     assert "curvature in cycle" in fit.check().flagged
-    assert noted(fit, "curve", "I(cycle^2)")
     squared = pp.fit("capacity ~ cycle + I(cycle^2) + (cycle | cell)", data, tolerance=0.1)
-    assert noted(squared, "curve", "I(cycle^3)")
+    for tried in fit, squared:
+        assert noted(tried, "curve", "s(cycle)", "knee(cycle | cell)") and not noted(tried, "^")
 
 
 @pytest.mark.parametrize(

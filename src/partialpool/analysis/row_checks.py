@@ -96,13 +96,9 @@ def _serial_checks(data: Reduced, rows: Observed, residuals: Floats) -> Iterator
             if len(pairs) >= _FEWEST_PAIRS:
                 products = residuals[:, order[pairs]] * residuals[:, order[pairs + 1]]
                 likeness = products.mean(axis=1) / (residuals**2).mean(axis=1)
-                found.append(
-                    (
-                        float(ndtr(-likeness * len(pairs) ** 0.5).mean()),
-                        likeness.mean(),
-                        factor.name,
-                    )
-                )
+                # Scaled by their own size, so that wild rows or noisy groups raise no alarm.
+                scores = products.sum(axis=1) / (np.linalg.norm(products, axis=1) + 1e-300)
+                found.append((float(ndtr(-scores).mean()), likeness.mean(), factor.name))
         if found:
             chance, size, groups = min(found)
             chance, term = min(1, chance * len(found)), f"({plain(name)} | {plain(groups)})"

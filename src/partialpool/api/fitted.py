@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from partialpool.api.plots import Plots
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Fit(OverTime):
     """A fitted model. Print it for a summary."""
 

@@ -97,8 +97,8 @@ class OnGrid(Uncollapsed):
 
     def __init__(self, model: Glmm, make: Maker) -> None:
         super().__init__(model, make)
-        self.points = 1 if self.pinned else 2 * _SEARCH + _SUM
-        self.cost = 1e-6 + 2e-8 * self.points * len(self.data.y)
+        points = 1 if self.pinned else 2 * _SEARCH + _SUM
+        self.cost = 1e-6 + 2e-8 * points * len(self.data.y)
 
     @cached_property
     def members(self) -> sparse.csr_array:

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from partialpool.engines.nonlinear import rule
+from partialpool.engines.nonlinear import rule, sums
 from partialpool.engines.nonlinear.machine import Machine
 from partialpool.engines.nonlinear.sketch import Sketch
 from partialpool.integrate.importance.base_points import even_normals
@@ -43,9 +43,7 @@ class GroupRule:
     groups: rule.Groups
     lead: int
     fineness: int = 0
-    sketch: Sketch | None = (
-        None  # from which each search starts; else it starts from the population
-    )
+    sketch: Sketch | None = None  # from which each search starts; else from the population
 
     @classmethod
     def of(cls, model: CurveModel, values: Values) -> "GroupRule":
@@ -144,7 +142,7 @@ class GroupRule:
 
         def some(part: slice) -> Floats:
             nodes = self._nodes(values.take(part), groups)
-            return rule.log_marginals(self.machine, self.groups, nodes, self.scores)
+            return sums.log_marginals(self.machine, self.groups, nodes, self.scores)
 
         size = min(
             CHUNK / len(groups), -(-count // 2) if count * self.cost > costs.BATCH else count
@@ -160,4 +158,4 @@ class GroupRule:
             _SHIFTS * rng.random((len(values.beta), len(groups))),
         )
         nodes = self._nodes(values, groups)
-        return rule.weighted_points(self.machine, self.groups, nodes, scores, shifts, count, widen)
+        return sums.weighted_points(self.machine, self.groups, nodes, scores, shifts, count, widen)

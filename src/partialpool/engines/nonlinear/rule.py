@@ -19,7 +19,7 @@ from partialpool.numerics.simd import WIDTH, full, load, store
 MOST = 256  # points of a grid
 _DROP = 12.0  # of the log density, at which a grid may end
 _SHARP = 2.5  # a second difference of the log density, beyond which a step is too long
-_NOTHING = -1e300
+NOTHING = -1e300
 
 
 class Groups(NamedTuple):
@@ -67,7 +67,7 @@ class Work(NamedTuple):
 
 
 @kernel
-def _work(machine: Machine, groups: Groups) -> Work:
+def workspace(machine: Machine, groups: Groups) -> Work:
     q, registers = groups.z.shape[1], np.zeros(len(machine.strides) * SPAN)
     for i, value in enumerate(machine.constants):
         fill(registers, i, 0, value)
@@ -96,7 +96,7 @@ def _load(machine: Machine, groups: Groups, work: Work, first: Any, rows: Any) -
 
 
 @routine
-def _fit(machine: Machine, groups: Groups, work: Work, j: Any, derivatives: bool) -> None:
+def squares_at(machine: Machine, groups: Groups, work: Work, j: Any, derivatives: bool) -> None:
     """At `work.e`, fills `work.sums`: with minus twice the log density, and perhaps the rest."""
     q, sums, registers, total = len(work.root), work.sums, work.registers, full(0.0)
     for t in range(q):
@@ -181,17 +181,17 @@ def _profile(machine: Machine, groups: Groups, work: Work, j: Any, at: Any) -> N
     """At 16 grid points: from starts in `modes`, the other effects' modes and the log density."""
     q, e, trial = len(work.root), work.e, work.trial
     for lane in range(WIDTH):
-        e[lane], trial[lane] = work.state[1] + (at + lane) * work.state[2], _NOTHING
+        e[lane], trial[lane] = work.state[1] + (at + lane) * work.state[2], NOTHING
     for a in range(1, q):
         store(e, a * WIDTH, load(work.modes, a * MOST + at))
         store(trial, a * WIDTH, full(0.0))
     for _ in range(25):
-        _fit(machine, groups, work, j, q > 1)
+        squares_at(machine, groups, work, j, q > 1)
         _newton(work, at)
-        top, unsettled = _NOTHING, _NOTHING
+        top, unsettled = NOTHING, NOTHING
         for lane in range(WIDTH):
             value, gain, longest = -work.sums[lane] / 2, work.u[lane], 0.0
-            better = value + gain > _NOTHING and value >= trial[lane] - 0.01
+            better = value + gain > NOTHING and value >= trial[lane] - 0.01
             for a in range(1, q):
                 longest = max(longest, abs(work.sums[a * WIDTH + lane]))
             share = 1.0 if groups.linear or longest < 2 else 2 / longest
@@ -205,8 +205,8 @@ def _profile(machine: Machine, groups: Groups, work: Work, j: Any, at: Any) -> N
                 work.logs[at + lane] = (
                     value + (gain if groups.linear else min(gain, 1.0)) - work.u[WIDTH + lane] / 2
                 )
-            elif trial[lane] == _NOTHING:
-                work.logs[at + lane] = _NOTHING
+            elif trial[lane] == NOTHING:
+                work.logs[at + lane] = NOTHING
             top = max(top, trial[lane])
             if not better or gain > 0.05:
                 unsettled = max(unsettled, value + 1.5 * gain if better else trial[lane])
@@ -217,7 +217,7 @@ def _profile(machine: Machine, groups: Groups, work: Work, j: Any, at: Any) -> N
 
 
 @helper
-def _between(values: Floats, first: Any, length: Any, place: Any) -> Any:
+def between(values: Floats, first: Any, length: Any, place: Any) -> Any:
     i = min(max(int(place), 0), length - 2)
     return values[first + i] + min(max(place - i, 0.0), 1.0) * (
         values[first + i + 1] - values[first + i]
@@ -232,7 +232,7 @@ def _regrid(
     state = work.state
     for a in range(1, len(work.root)):
         for i in range(count):
-            work.spare[i] = _between(
+            work.spare[i] = between(
                 work.modes, a * MOST, int(state[3]), low + (high - low) * i / (count - 1)
             )
         for i in range(count):
@@ -247,9 +247,9 @@ def _regrid(
 
 
 @routine
-def _search(machine: Machine, groups: Groups, work: Work, j: Any, ends: Floats) -> float:
+def search(machine: Machine, groups: Groups, work: Work, j: Any, ends: Floats) -> float:
     """Leaves the group's grid in `work`, from a guess of its `ends` (2, q). Gives its highest log density."""
-    logs, low, high, count, top = work.logs, 0.0, 1.0, groups.least, _NOTHING
+    logs, low, high, count, top = work.logs, 0.0, 1.0, groups.least, NOTHING
     work.state[1], work.state[2], work.state[3], work.state[4] = (
         ends[0, 0],
         ends[1, 0] - ends[0, 0],
@@ -268,12 +268,12 @@ def _search(machine: Machine, groups: Groups, work: Work, j: Any, ends: Floats) 
             if logs[i] > top - _DROP:
                 first, last = min(first, i), i
         low, high = first - 1.0, last + 1.0
-        if top <= _NOTHING:
+        if top <= NOTHING:
             break
         if max(logs[0], logs[count - 1]) > top - 0.75 * _DROP:  # the mass goes on beyond an end
             low -= count / 2 * (first == 0)
             high += count / 2 * (last == count - 1)
-        elif last - first < 2 and logs[best - 1] > _NOTHING and logs[best + 1] > _NOTHING:
+        elif last - first < 2 and logs[best - 1] > NOTHING and logs[best + 1] > NOTHING:
             bend = 2 * top - logs[best - 1] - logs[best + 1]  # a parabola saves a pass
             centre, reach = (
                 best + (logs[best + 1] - logs[best - 1]) / (2 * bend),
@@ -289,96 +289,3 @@ def _search(machine: Machine, groups: Groups, work: Work, j: Any, ends: Floats) 
                 break
             count *= 2 if high - low > 0.8 * count else 1
     return float(top)
-
-
-@routine
-def _weigh(machine: Machine, groups: Groups, work: Work, j: Any, widen: float) -> None:
-    """`trial` has places on the grid, and the others' normal scores. Leaves log weights in its place."""
-    q, count, e = len(work.root), int(work.state[3]), work.e
-    for lane in range(WIDTH):
-        place, squares, determinant = work.trial[lane], 0.0, 1.0
-        e[lane], near = work.state[1] + place * work.state[2], min(int(place + 0.5), count - 1)
-        for a in range(q - 1, 0, -1):
-            score, pivot = work.trial[a * WIDTH + lane], work.factors[(a * q + a) * MOST + near]
-            away = widen * score / math.sqrt(pivot)
-            for b in range(a + 1, q):
-                away -= work.factors[(b * q + a) * MOST + near] * work.spare[b]
-            work.spare[a], squares, determinant = away, squares + score * score, determinant * pivot
-            e[a * WIDTH + lane] = _between(work.modes, a * MOST, count, place) + away
-        work.trial[lane], work.trial[WIDTH + lane] = squares, determinant
-    _fit(machine, groups, work, j, False)
-    twice = load(work.trial, 0) - load(work.sums, 0) - simd.log(load(work.trial, WIDTH))
-    store(work.trial, 0, simd.maximum(twice * 0.5, _NOTHING))
-
-
-@kernel
-def log_marginals(machine: Machine, groups: Groups, nodes: Nodes, scores: Floats) -> Floats:
-    """(K, J), but for sigma's power. `scores` (n, q - 1) are a rule for standard normals, or none."""
-    work, found = _work(machine, groups), np.empty((len(nodes.betas), len(nodes.groups)))
-    for k in range(len(nodes.betas)):
-        work.beta[:], work.root[:], work.state[0] = (
-            nodes.betas[k],
-            nodes.roots[k],
-            nodes.precisions[k],
-        )
-        for n, j in enumerate(nodes.groups):
-            top, total = _search(machine, groups, work, j, nodes.ends[k, n]), 0.0
-            for at in range(0, int(work.state[3]), WIDTH):
-                if not len(scores):
-                    total += simd.total(simd.exp(load(work.logs, at) - top))
-                for point in scores:
-                    for lane in range(WIDTH):
-                        work.trial[lane] = at + lane
-                    for a in range(len(point)):
-                        store(work.trial, (1 + a) * WIDTH, full(point[a]))
-                    _weigh(machine, groups, work, j, 1.0)
-                    total += simd.total(simd.exp(load(work.trial, 0) - top)) / len(scores)
-            found[k, n] = top + math.log(total * work.state[2] / math.sqrt(2 * math.pi))
-    return found
-
-
-@kernel
-def weighted_points(
-    machine: Machine,
-    groups: Groups,
-    nodes: Nodes,
-    scores: Floats,
-    shifts: Floats,
-    count: int,
-    widen: float,
-) -> tuple[Floats, Floats]:
-    """Effects (q, K, J, count) and their weights (K, J, count), which add up to 1.
-
-    `scores` (q - 1, n) are an even sequence, and `shifts` (K, J) say where in it each group starts.
-    """
-    work, q, masses = _work(machine, groups), nodes.roots.shape[1], np.empty(MOST)
-    effects, weights = np.empty((q, *shifts.shape, count)), np.empty((*shifts.shape, count))
-    for k in range(len(nodes.betas)):
-        work.beta[:], work.root[:], work.state[0] = (
-            nodes.betas[k],
-            nodes.roots[k],
-            nodes.precisions[k],
-        )
-        for n, j in enumerate(nodes.groups):
-            top, first = _search(machine, groups, work, j, nodes.ends[k, n]), int(shifts[k, n])
-            cells, cell, passed, total = int(work.state[3]) - 1, 0, 0.0, 0.0
-            for i in range(cells):  # the root of the density, so that the tails get points too
-                masses[i] = math.exp(max(max(work.logs[i], work.logs[i + 1]) - top, -100.0) / 2)
-                total += masses[i]
-            for at in range(0, count, WIDTH):
-                for lane in range(WIDTH):
-                    wanted = (at + lane + shifts[k, n] - first) * total / count
-                    while passed + masses[cell] < wanted and cell + 1 < cells:
-                        passed, cell = passed + masses[cell], cell + 1
-                    work.trial[lane] = cell + min((wanted - passed) / masses[cell], 1.0)
-                    weights[k, n, at + lane] = 1 / masses[cell]
-                for a in range(1, q):
-                    store(work.trial, a * WIDTH, load(scores[a - 1], first + at))
-                _weigh(machine, groups, work, j, widen)
-                store(
-                    weights[k, n], at, load(weights[k, n], at) * simd.exp(load(work.trial, 0) - top)
-                )
-                for t in range(q):
-                    store(effects[t, k, n], at, load(work.u, t * WIDTH))
-            weights[k, n] /= weights[k, n].sum()
-    return effects, weights
