@@ -9,19 +9,20 @@ import math
 import numpy as np
 from scipy.special import fdtrc
 
-from partialpool.analysis.asking import all_draws, shared_points
+from partialpool.analysis.asking import all_draws
 from partialpool.analysis.faults import ALARM
 from partialpool.inference.result import Result
 from partialpool.model.base import Ask
+from partialpool.numerics.arrays import Floats
 
-_ROWS, _DRAWS = 4_000, 16
+_ROWS = 4_000
 _SHARE = 0.25  # of the rows, that count as near
 
 
-def misfit_near(result: Result, height: float) -> float:
+def misfit_near(result: Result, points: Floats, height: float) -> float:
     """The SD by which the rows near this height miss their curves beyond the others, if clearly."""
     rows = result.model.data.observed.sample(_ROWS)
-    (fitted,) = all_draws(result, shared_points(result, _DRAWS), [Ask(rows.linear)])
+    (fitted,) = all_draws(result, points, [Ask(rows.linear)])
     squares = ((rows.y - fitted) ** 2).mean(axis=0) * rows.linear.size
     order = np.argsort(np.abs(fitted.mean(axis=0) - height))
     near, others = np.split(order, [int(_SHARE * len(order))])

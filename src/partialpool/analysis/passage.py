@@ -115,6 +115,7 @@ class Passage:
     start: float
     horizon: float
     misfit: float  # the SD by which each real curve may lie off its formula, at the threshold
+    rough: Floats  # a few draws of the hyperparameters, to see about where curves cross
 
     @classmethod
     def of(
@@ -142,10 +143,10 @@ class Passage:
         if horizon <= start:
             raise InputError("The horizon must lie beyond the start.")
         ends = np.array([start, most if start < most else start + most - least])
-        every = Curves.of(
-            curves.data, curves.factor, curves.x, curves.at
-        )  # a picture shows only some
-        values = curve_values(result, every, shared_points(result, _ROUGH_DRAWS), ends)
+        # A picture shows only some of the curves.
+        every = Curves.of(curves.data, curves.factor, curves.x, curves.at)
+        rough = shared_points(result, _ROUGH_DRAWS)
+        values = curve_values(result, every, rough, ends)
         first, last = np.vstack([np.median(some, axis=1) for some in values])[: every.seen].T
         height = limit.at(result, result.posterior.centre).height(first)
         # Where the groups start on both sides of the threshold, they go as most of them move.
@@ -154,10 +155,9 @@ class Passage:
         if direction is not None:
             down = choice("direction", direction, ("up", "down")) == "down"
             down = down == (isinstance(limit.link, Link) or limit.link.rises)
-        misfit = (
-            misfit_near(result, float(np.median(height))) if model.request.formula.curve else 0.0
-        )
-        return cls(result, limit, 1.0 if down else -1.0, start, horizon, misfit)
+        nonlinear = model.request.formula.curve
+        misfit = misfit_near(result, rough[::3], float(np.median(height))) if nonlinear else 0.0
+        return cls(result, limit, 1.0 if down else -1.0, start, horizon, misfit, rough)
 
     def steps(self, curves: Curves) -> int:
         """At which each draw of a curve is evaluated."""
@@ -177,7 +177,7 @@ class Passage:
         count = part.stop - part.start
         some = slice(0, min(count, 16)) if alike else part
         x = np.tile(self._scan(_ROUGH_STEPS), (some.stop - some.start, 1))
-        times = self._by_points(curves, some, shared_points(self.result, _ROUGH_DRAWS), x)
+        times = self._by_points(curves, some, self.rough, x)
         times = np.minimum(times.reshape(1, -1) if alike else times, self.horizon)
         fine = np.quantile(times, (1 - np.cos(np.linspace(0, np.pi, _FINE))) / 2, axis=1).T
         step = np.sqrt((fine[:, :1] - self.start) * (self.horizon - self.start)) / _ROUGH_STEPS

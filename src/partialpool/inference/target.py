@@ -63,6 +63,6 @@ def target_of(model: Model, probes: Probes) -> Target:
         cost=model.cost,
         approximate=model.iterative,
         shelf=model.shelf,
-        sketched=bool(model.points),
+        sketched=model.sketched,
         slack=model.request.limit / model.request.tolerance,
     )

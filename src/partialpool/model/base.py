@@ -97,6 +97,7 @@ class Model(ABC):
     simulates = False  # whether its solver's error is found and mended at the mode, by `anchor`
     inner_nodes = 1  # rough numbers held for each node and value
     points = 0  # if answers are weighted points: how many each value has, over all nodes
+    sketched = False  # whether `rough_log_likelihood` is nearly all of it
     shelf: Floats | None = None  # as `Target` has it
     obstacle = ""  # why the groups can't be integrated out, if they can't
 

@@ -55,6 +55,8 @@ class Nonlinear(Family):
             self.space.values(self._start[None]),
         )
         self.simulates = not self.pinned
+        # With very many groups the posterior is nearly normal, and a sketch costs more than it saves.
+        self.sketched = not self.pinned and groups < costs.MANY_GROUPS
         self._alone: Alone | None = None
         if not self.pinned:
             self.rule = GroupRule.of(model, self.values(self.centre))
@@ -128,7 +130,7 @@ class Nonlinear(Family):
         return self._sketch_at(self.centre)
 
     def rough_log_likelihood(self, theta: Floats) -> Floats | float:
-        return 0.0 if self.pinned else self._sketch.log_likelihood(self.values(theta))
+        return self._sketch.log_likelihood(self.values(theta)) if self.sketched else 0.0
 
     def roughly_given(self, theta: Floats) -> Given:
         values = self.values(theta)

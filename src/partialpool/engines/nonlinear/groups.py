@@ -17,6 +17,7 @@ from partialpool.numerics.work import CHUNK, chunks, each
 
 _SHIFTS, MOST_POINTS = 4096, 1 << 16
 _FINEST = 3
+_ROUGH = 1.0  # a gain that ends the search for points, whose weights make up for it
 _REACH = 6.0  # of a first grid, in SDs
 
 
@@ -157,5 +158,5 @@ class GroupRule:
             _sequence(values.root.shape[1] - 1),
             _SHIFTS * rng.random((len(values.beta), len(groups))),
         )
-        nodes = self._nodes(values, groups)
-        return sums.weighted_points(self.machine, self.groups, nodes, scores, shifts, count, widen)
+        nodes, rough = self._nodes(values, groups), self.groups._replace(gain=_ROUGH)
+        return sums.weighted_points(self.machine, rough, nodes, scores, shifts, count, widen)

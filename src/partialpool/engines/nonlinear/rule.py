@@ -35,6 +35,7 @@ class Groups(NamedTuple):
     z_owners: Ints
     linear: bool  # whether the mean is, in the effects besides the lead
     least: int  # points of a grid
+    gain: float = 0.05  # of the log density, below which a step to the mode is the last
 
 
 class Nodes(NamedTuple):
@@ -208,7 +209,7 @@ def _profile(machine: Machine, groups: Groups, work: Work, j: Any, at: Any) -> N
             elif trial[lane] == NOTHING:
                 work.logs[at + lane] = NOTHING
             top = max(top, trial[lane])
-            if not better or gain > 0.05:
+            if not better or gain > groups.gain:
                 unsettled = max(unsettled, value + 1.5 * gain if better else trial[lane])
         if groups.linear or unsettled < top - _DROP:
             break
