@@ -108,3 +108,25 @@ def test_batches_widen_the_population_of_lives():
     centre = fit.population().select("lower", "median", "upper").to_numpy()[0]
     found = fit.life(shares=[0.1]).select("lower", "median", "upper").to_numpy()[0]
     assert found == pytest.approx(np.exp(centre + 0.5 * stats.norm.ppf(0.1)), rel=0.02)
+
+
+def test_a_backtest_scores_the_forecasts_of_a_refit():
+    data, formula = cells(12)[0], "capacity ~ cycle + (cycle | cell)"
+    early = pl.col("cycle") <= 0.6 * pl.col("cycle").max().over("cell")
+    later = data.filter(~early)
+    forecast = pp.fit(formula, data.filter(early)).predict(later, target="observation")
+    later = later.with_columns(
+        held=holds(forecast, later["capacity"].to_numpy()),
+        miss=forecast["median"] - later["capacity"],
+    )
+    expected = later.group_by("cell", maintain_order=True).agg(pl.mean("held", "miss"))
+    found = pp.fit(formula, data).backtest("cycle")
+    assert found.table["covered"].to_list() == pytest.approx(expected["held"].to_list(), abs=0.01)
+    assert found.table["bias"].to_list() == pytest.approx(expected["miss"].to_list(), abs=0.002)
+    assert found.flagged and noted(found, "too high", "knee()")
+    assert found.plot().axes
+
+
+def test_a_sound_model_passes_its_backtest():
+    fit = pp.fit("capacity ~ cycle + (cycle | cell)", pp.example("twelve_cells"))
+    assert not fit.backtest("cycle").flagged

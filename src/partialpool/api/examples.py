@@ -9,7 +9,7 @@ from partialpool.spec.options import choice
 
 
 def example(name: str) -> pl.DataFrame:
-    """One of "eight_cells", "twelve_cells", "eight_schools", "rat_tumours" and "batting"."""
+    """A small table, such as "eight_cells", "knee_cells", "eight_schools" or "rat_tumours"."""
     tables = {f.name.removesuffix(".csv"): f for f in (files("partialpool") / "examples").iterdir()}
     with working("Reading"):
         return pl.read_csv(tables[choice("example", name, sorted(tables))].read_bytes())
