@@ -101,3 +101,13 @@ def test_a_small_fit_loads_nothing_heavy():
         "print({'numba', 'scipy.stats', 'pandas', 'matplotlib'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+def test_lives_from_the_command(capsys):
+    cells = [EXAMPLES / "twelve_cells.csv", "capacity ~ cycle + (cycle | cell)"]
+    status, out, err = run(capsys, "life", *cells, "cycle", 0.5, "--relative", "--format", "csv")
+    with pytest.warns(pp.ExtrapolationWarning):
+        assert pl.read_csv(io.StringIO(out)).equals(
+            pp.fit(*cells[::-1]).life("cycle", 0.5, relative=True)
+        )
+    assert status == 0 and "beyond anything" in err

@@ -49,8 +49,11 @@ def test_example(script, scratch, capsys):
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+            assert (target := page.parent / (name or page.name)).exists(), (page.name, name)
+            if anchor:
+                headings = re.findall("^#+ (.*)", target.read_text().lower(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
 def test_the_reference_has_every_signature_and_option():
@@ -69,5 +72,5 @@ def test_the_reference_has_every_signature_and_option():
     for command in (name for name in app if not name.startswith("-")):
         (row,) = (line for line in page.splitlines() if f"`partialpool {command} " in line)
         for p in inspect.signature(app[command].default_command).parameters.values():
-            if p.kind == p.KEYWORD_ONLY and p.name not in ("model", "output", "along"):
+            if p.kind == p.KEYWORD_ONLY and p.name not in ("model", "output", "along", "over"):
                 assert f"--{p.name.replace('_', '-')}" in row

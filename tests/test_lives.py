@@ -130,3 +130,19 @@ def test_a_backtest_scores_the_forecasts_of_a_refit():
 def test_a_sound_model_passes_its_backtest():
     fit = pp.fit("capacity ~ cycle + (cycle | cell)", pp.example("twelve_cells"))
     assert not fit.backtest("cycle").flagged
+
+
+def test_a_plug_in_fit_has_the_bayesian_lives_and_flags_far_covariates():
+    rng = np.random.default_rng(0)
+    data = {"volts": np.arange(60) % 3, "life": rng.weibull(2, 60)}
+    ml, bayes = (pp.fit("life ~ volts", data, family="weibull", method=m) for m in ("ml", "bayes"))
+    assert ml.life().equals(bayes.life()) and not bayes.life()["beyond_data"].any()
+    assert bayes.life(at={"volts": -1})["beyond_data"].all()
+    with pytest.raises(pp.InputError, match="each of the covariates"):
+        bayes.life(at={"volts": 1, "batch": 2})
+
+
+def test_a_share_of_a_start_at_zero_is_refused():
+    data = pp.example("twelve_cells").with_columns(pl.col("capacity") - 1001.7)
+    with pytest.raises(pp.InputError, match="absolute threshold"):
+        pp.fit("capacity ~ cycle + (cycle | cell)", data).crossing("cycle", 0.8, relative=True)

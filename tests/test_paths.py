@@ -161,3 +161,8 @@ def test_a_baseline_that_holds_by_definition_is_no_measurement():
 def test_refusals(formula, options, words):
     with pytest.raises(pp.InputError, match=words):
         pp.fit(formula, uneven(), **options)
+
+
+def test_duplicates_would_prove_that_there_is_no_noise():
+    with pytest.raises(pp.InputError, match="duplicates"):
+        pp.fit("y ~ t + ar1(t | g)", pl.concat([walks(), walks()[3:6]]))

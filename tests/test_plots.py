@@ -46,18 +46,19 @@ def line(ax, name):
     return next(line for line in ax.lines if line.get_label() == name).get_data()
 
 
-def test_a_forest_puts_each_interval_beside_its_label(schools):
-    (ax,) = schools.plot.forest(level=0.8).axes
+def test_a_forest_puts_each_interval_beside_its_label():
+    fit = pp.fit("fade ~ (1 | cell)", example("eight_cells"))
+    (ax,) = fit.plot.forest(level=0.8).axes
     *labels, population, new = [label.get_text() for label in ax.get_yticklabels()]
     assert (population, new) == ("population", "a new group")
     for bars, pooling in zip(ax.collections, ("none", "partial"), strict=False):
-        table = by(schools.groups(0.8, pooling), "group")
+        table = by(fit.groups(0.8, pooling), "group")
         for (low, y), (high, _) in bars.get_segments():
             row = table[labels[round(y)]]
             assert (low, high) == (row["lower"], row["upper"])
-    expected = [schools.population(0.8)[0], schools.predict({"school": ["new"]}, 0.8)]
+    expected = [fit.population(0.8)[0], fit.predict({"cell": ["new"]}, 0.8)]
     for segment, row in zip(ax.collections[2].get_segments(), expected, strict=True):
-        assert segment[:, 0] == pytest.approx(row.select("lower", "upper").row(0), abs=0.05)
+        assert segment[:, 0] == pytest.approx(row.select("lower", "upper").row(0), abs=0.005)
 
 
 def test_shrinkage_runs_from_the_raw_value_to_the_pooled_one(schools):

@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 import pytest
 from helpers import EXAMPLES, example
+from pypdf import PdfReader
 
 import partialpool as pp
 from partialpool.cli.main import main
@@ -29,6 +30,10 @@ READER = """<script>addEventListener("load", () => {
   click("mean"); seen.down = column(0);
   const search = document.getElementById("search");
   search.value = "A1"; search.dispatchEvent(new Event("input")); seen.found = column(0);
+  seen.said = document.getElementById("count").textContent;
+  search.value = ""; dispatchEvent(new Event("pageshow")); seen.back = column(0).length;
+  const box = document.querySelector("#groups .scroll");
+  box.style.maxHeight = "40px"; box.scrollTop = 30; click("lower"); seen.scrolled = box.scrollTop;
   seen.images = [...document.images].map((image) => image.naturalWidth);
   seen.fetched = performance.getEntriesByType("resource").length;
   seen.ran = !!window.ran;
@@ -74,6 +79,8 @@ def test_a_reader_can_sort_and_search_it_offline(page, tmp_path):
     ]
     assert seen["up"] == seen["down"][::-1] == ["a10", "b", "서울", "a2", HOSTILE]
     assert seen["found"] == ["a10"]
+    assert "1 of 5 rows" in seen["said"]
+    assert (seen["back"], seen["scrolled"]) == (5, 0)
     assert len(seen["images"]) == 5
     assert min(seen["images"]) > 500
     assert (seen["fetched"], seen["ran"], seen["overflow"]) == (0, False, 0)
@@ -87,8 +94,8 @@ def test_it_prints_on_a_few_pages(page, tmp_path):
 
 def test_the_finding_names_the_extremes(page):
     finding = section(page, "finding")
-    assert f"The highest is '{HOSTILE}' at 99.9" in finding
-    assert "the lowest 'a10' at -19.9" in finding
+    assert f"The highest is that of '{HOSTILE}' (a chance of over 99%), at 99.9" in finding
+    assert "The lowest is that of 'a10'" in finding
 
 
 def test_the_call_reproduces_the_fit_and_hides_the_folder(tmp_path, monkeypatch):
@@ -120,7 +127,7 @@ def test_it_stays_small_for_many_groups(tmp_path):
 
 def test_a_model_without_groups_has_one(tmp_path):
     pp.fit("capacity ~ cycle", example("twelve_cells")).report(path := tmp_path / "out.html")
-    assert "The coefficient of cycle is -0.37" in section(path, "finding")
+    assert "capacity falls by 0.37" in section(path, "finding")
 
 
 def test_it_never_replaces_the_input(tmp_path):
@@ -143,3 +150,80 @@ def test_the_count_of_groups_that_differ_ignores_the_origin(tmp_path):
         assert "baseline capacity" in section(path, "finding")
         counts.append(int(re.search(r"Of the 12, (\d+) differ", section(path, "finding"))[1]))
     assert abs(counts[0] - counts[1]) <= 1 < min(counts)
+
+
+PHONE = """<iframe style="width: 360px; height: 700px" srcdoc="%s" onload="
+  const page = this.contentDocument, box = page.querySelector('#groups .scroll').getBoundingClientRect();
+  document.title = JSON.stringify({
+    shown: [...page.querySelectorAll('#groups th')]
+      .filter((th) => th.getBoundingClientRect().right <= box.right).map((th) => th.textContent),
+    dots: [...page.images].map((image) => image.clientWidth / image.naturalWidth * 150),
+  })"></iframe>"""
+
+
+@pytest.fixture(scope="module")
+def cells(tmp_path_factory):
+    path = tmp_path_factory.mktemp("cells") / "report.html"
+    pp.fit("capacity ~ cycle + (cycle | cell)", example("twelve_cells")).report(path)
+    return path
+
+
+def test_a_phone_shows_each_interval_and_readable_labels(cells, tmp_path):
+    (copy := tmp_path / "phone.html").write_text(
+        PHONE % html.escape(cells.read_text("utf-8")), "utf-8"
+    )
+    seen = json.loads(
+        html.unescape(re.search("<title>(.*?)</title>", browse(copy, "--dump-dom"))[1])
+    )
+    assert seen["shown"][:5] == ["group", "term", "mean", "lower", "upper"]
+    assert min(seen["dots"]) * 8 / 72 > 9  # pixels of an 8-point label
+
+
+def test_print_repeats_the_headings_and_owns_up_to_a_search(tmp_path):
+    data = {"y": np.sin(np.arange(400)), "s": [1] * 400, "g": [f"g{j}" for j in range(400)]}
+    pp.fit(FORMULA, data).report(path := tmp_path / "out.html")
+    typed = """<script>search.value = "g1"; search.dispatchEvent(new Event("input"))</script>"""
+    path.write_text(
+        path.read_text("utf-8") + typed.replace("search.", "document.getElementById('search')."),
+        "utf-8",
+    )
+    browse(path, f"--print-to-pdf={tmp_path / 'out.pdf'}")
+    pages = [page.extract_text() for page in PdfReader(tmp_path / "out.pdf").pages]
+    with_rows = [text for text in pages if len(re.findall(r"^g1\d+ -?\d", text, re.M)) > 3]
+    assert len(with_rows) > 1 and all("mean lower upper" in text for text in with_rows)
+    assert any("111 of 400 rows" in text for text in pages)
+
+
+def test_it_says_which_fades_fastest_and_how_surely(cells):
+    finding, fit = (
+        section(cells, "finding"),
+        pp.fit("capacity ~ cycle + (cycle | cell)", example("twelve_cells")),
+    )
+    assert "capacity falls by 0.40" in finding and "for each unit of cycle" in finding
+    chance = int(
+        re.search(r"fastest fall is most likely that of 'c07' \(a chance of (\d+)%", finding)[1]
+    )
+    assert chance / 100 == pytest.approx(fit.rank("cycle")["p_worst"].max(), abs=0.03)
+    assert "The slowest fall is not clear" in finding
+
+
+def test_rare_events_show_their_data_per_100_000(tmp_path):
+    rng = np.random.default_rng(0)
+    people = rng.integers(2_000, 90_000, 300)
+    data = {
+        "g": range(300),
+        "people": people,
+        "deaths": rng.poisson(people * rng.gamma(10, 5e-6, 300)),
+    }
+    fit = pp.fit("deaths | exposure(people) ~ (1 | g)", data, family="gamma-poisson")
+    fit.report(path := tmp_path / "out.html")
+    assert re.search(r"is [45]\.\d+ \(.*?\) per 100,000", section(path, "finding"))
+    assert (
+        f'<td class="n">{data["deaths"][0]}</td><td class="n">{people[0]}</td>'
+        in path.read_text("utf-8")
+    )
+    assert ">inf<" not in path.read_text("utf-8")
+    # The model is sound, so however skewed its counts, the points stay in the band.
+    for panel in fit.plot.checks().axes[1:]:
+        x, y = panel.lines[0].get_data()
+        assert panel.collections[0].get_paths()[0].contains_points(np.c_[x, y][1:-1]).all()

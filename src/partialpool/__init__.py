@@ -1,6 +1,7 @@
 """Bayesian hierarchical models without MCMC: partial pooling of grouped data."""
 
 from partialpool.api.design import compare, simulate, study
+from partialpool.api.effect_sizes import effect_sizes
 from partialpool.api.examples import example
 from partialpool.api.findings import Findings
 from partialpool.api.fitted import Fit, fit
@@ -20,6 +21,7 @@ __all__ = [
     "JointDensity",
     "__version__",
     "compare",
+    "effect_sizes",
     "example",
     "fit",
     "funnel",

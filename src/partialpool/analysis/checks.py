@@ -1,7 +1,7 @@
 """Posterior predictive checks that end in sentences."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
@@ -13,9 +13,11 @@ from partialpool.analysis.row_checks import (
     RESIDUAL_DRAWS,
     draw_residuals,
     extra_variation,
+    normal_scores,
     row_checks,
     zeros,
 )
+from partialpool.analysis.scores import drawn_scores
 from partialpool.data.reduced import Observed
 from partialpool.inference.result import Result
 from partialpool.numerics.arrays import Floats
@@ -59,8 +61,20 @@ def sentences(checks: list[Check]) -> list[str]:
     return [check.sentence for check in failed]
 
 
+def _for_counts(result: Result, detail: CheckDetail) -> CheckDetail:
+    """With values that a sound model makes normal, as the picture's band assumes."""
+    model, scores = result.model, dict(detail.scores)
+    for term in () if result.posterior.accuracy.draws else model.terms:
+        if (name := f"{term.name}|{model.data.factors[term.factor].name}") in scores:
+            scores[name] = drawn_scores(result, term)
+    residuals = normal_scores(result, detail.rows) if model.data.merging else detail.residuals
+    return replace(detail, residuals=residuals, scores=scores)
+
+
 def check(result: Result) -> Diagnosis:
     checks, detail = run_checks(result.bayesian, math.inf)
+    if detail and result.model.likelihood.counts:
+        detail = _for_counts(result.bayesian, detail)
     schema = {"check": pl.String, "p_value": pl.Float64, "failed": pl.Boolean}
     table = pl.DataFrame(
         [(c.name, c.p_value, bool(c.failed)) for c in checks], schema=schema, orient="row"

@@ -4,18 +4,22 @@ import numpy as np
 import polars as pl
 
 from partialpool.analysis.asking import enough_draws, order_statistics, shared_points
-from partialpool.analysis.curves import Curves
+from partialpool.analysis.curves import Curves, outside
 from partialpool.analysis.passage import NUMBERS, Passage
 from partialpool.errors import quoted
 from partialpool.numerics.arrays import Floats
 from partialpool.spec.options import probabilities
 
 _DRAWS, _FEWEST_DRAWS = 10_000, 1_000
+THRESHOLD_HINT = "Check the threshold (a relative one is a share, such as 0.8), or look further."
 
 
 def none_reached(curves: Curves, medians: Floats) -> bool:
-    """Whether no group has got to the threshold within its own data."""
-    return not (medians <= curves.last_observed)[: curves.seen].any()
+    """Whether no group has got to the threshold within its own data, at such covariates."""
+    return (
+        outside(curves.data, curves.at)
+        or not (medians <= curves.last_observed)[: curves.seen].any()
+    )
 
 
 def crossing(passage: Passage, curves: Curves, level: float) -> pl.DataFrame:
@@ -55,7 +59,7 @@ def beyond_note(count: int, total: int, what: str, x: str) -> list[str]:
     share = "All" if count == total else f"{count:,} of the"
     return [
         f"{share} {total:,} {what} lie beyond anything that any group's data cover: later than any {quoted(x)} "
-        "observed, or at a threshold that no group has reached. They rest on the formula's shape alone, and "
+        "observed, or at a threshold or covariates that no group has reached. They rest on the formula's shape alone, and "
         "their intervals leave out that it may change. backtest() shows how it did within the data."
     ] * bool(count)
 
@@ -69,8 +73,7 @@ def crossing_notes(table: pl.DataFrame, x: str) -> list[str]:
     ratios, notes = table.filter(~pl.col("new_group"))["extrapolation"], beyond_notes(table, x)
     if never := ratios.is_infinite().sum():
         notes.append(
-            f"{never:,} of {len(ratios):,} groups will probably not cross before the horizon. Check the "
-            "threshold (a relative one is a share, such as 0.8), or look further."
+            f"{never:,} of {len(ratios):,} groups will probably not cross before the horizon. {THRESHOLD_HINT}"
         )
     if len(far := ratios.filter((ratios > 1.5) & ratios.is_finite())):
         notes.append(

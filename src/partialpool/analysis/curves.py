@@ -30,6 +30,13 @@ def numeric_columns(data: Reduced) -> list[str]:
     return list(dict.fromkeys(name for variable in numeric for name in columns_of(variable)))
 
 
+def outside(data: Reduced, at: Mapping[str, object] | None) -> bool:
+    """Whether a covariate is set beyond all its values in the data."""
+    numbers = {name: value for name, value in (at or {}).items() if name in numeric_columns(data)}
+    ranges = ((value, data.range_of(Name(name))) for name, value in numbers.items())
+    return any(isinstance(v, Real) and not own[0].min() <= v <= own[2].max() for v, own in ranges)
+
+
 @dataclass(frozen=True)
 class Curves:
     """One factor's groups, then a new group for each kind of covariates.

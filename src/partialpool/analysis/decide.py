@@ -117,15 +117,18 @@ def contrast(result: Result, term: Term, a: object, b: object, level: float) -> 
     return with_places(pl.DataFrame(table), model, [term])
 
 
-def probability(
-    result: Result, term: Term, above: float | None, below: float | None, scale: str | None
-) -> pl.DataFrame:
-    """With both limits, the chance of lying between them."""
+def limits(above: float | None, below: float | None) -> tuple[float, float]:
     low, high = -math.inf if above is None else above, math.inf if below is None else below
     if (above is None and below is None) or not (
         isinstance(low, Real) and isinstance(high, Real) and low < high
     ):
         raise InputError("Give a number for above=, below=, or both with above the smaller.")
+    return low, high
+
+
+def probability(
+    result: Result, term: Term, low: float, high: float, scale: str | None
+) -> pl.DataFrame:
     posterior, nodes = result.posterior, result.posterior.table_nodes
     transform = transform_for(result.model, scale, None if term.name == INTERCEPT else "model")
     if transform and term.name != INTERCEPT:

@@ -9,13 +9,14 @@ import numpy as np
 import polars as pl
 
 from partialpool.analysis.asking import all_draws, find_factor, order_statistics, shared_points
-from partialpool.analysis.crossing import beyond_note, none_reached
-from partialpool.analysis.curves import Curves
+from partialpool.analysis.crossing import THRESHOLD_HINT, beyond_note, none_reached
+from partialpool.analysis.curves import Curves, outside
 from partialpool.analysis.passage import Passage
 from partialpool.data.labels import distinct
 from partialpool.data.new_rows import new_rows
 from partialpool.data.reduced import Linear
-from partialpool.errors import InputError, quoted
+from partialpool.data.table import wanted_columns
+from partialpool.errors import InputError, listing, quoted
 from partialpool.inference.result import Result
 from partialpool.model.base import Ask
 from partialpool.numerics.arrays import Floats
@@ -105,6 +106,13 @@ def _kinds(result: Result, at: Mapping[str, object] | None) -> list[tuple[str | 
     model, data = result.model, result.model.data
     rows = data.observed.sample(2000)
     if at:
+        needed = wanted_columns(
+            replace(model.request.formula, size=None, varying=()), response=False
+        )
+        if set(at) != set(needed) or any(isinstance(v, list | tuple) for v in at.values()):
+            raise InputError(
+                f"at takes one value for each of the covariates, which are {listing(needed) or 'none'}."
+            )
         labels = {key: ["?"] for keys in model.request.formula.factors for key in keys}
         return [
             (None, new_rows(data, labels | {k: [v] for k, v in at.items()}, model.request, False))
@@ -157,15 +165,25 @@ def from_lives(result: Result, wanted: Wanted, at: Mapping[str, object] | None) 
 
         with np.errstate(all="ignore"):
             draws = np.hstack(each(some, chunks(len(points), CHUNK / len(rows))))
-        tables.append(wanted.table(draws, float(model.data.observed.y.max()), label))
+        tables.append(
+            wanted.table(
+                draws,
+                -math.inf if outside(model.data, at) else float(model.data.observed.y.max()),
+                label,
+            )
+        )
     return pl.concat(tables)
 
 
 def life_notes(result: Result, table: pl.DataFrame, x: str | None) -> list[str]:
     count = int(table["beyond_data"].sum())
     if x is not None:
-        return beyond_note(count, len(table), "answers", x)
+        never = f"Many never fail before the horizon. {THRESHOLD_HINT}"
+        return [
+            *beyond_note(count, len(table), "answers", x),
+            *[never] * table["median"].is_infinite().any(),
+        ]
     return [
         f"{count:,} of the {len(table):,} answers lie beyond the longest {quoted(show(result.request.formula.response))} "
-        "in the data, so they rest on the family's shape alone. Compare family='weibull' with 'lognormal'."
+        "or the covariates in the data, so they rest on the model's shape alone. Compare family='weibull' with 'lognormal'."
     ] * bool(count)

@@ -16,7 +16,7 @@ from partialpool.model.base import Ask
 from partialpool.numerics.arrays import Floats
 
 _ROWS = 4_000
-_SHARE = 0.25  # of the rows, that count as near
+_NEAR, _FEWEST = 0.08, 12  # a share of the curves' range; and rows, if that has too few
 
 
 def misfit_near(result: Result, points: Floats, height: float) -> float:
@@ -24,16 +24,18 @@ def misfit_near(result: Result, points: Floats, height: float) -> float:
     rows = result.model.data.observed.sample(_ROWS)
     (fitted,) = all_draws(result, points, [Ask(rows.linear)])
     squares = ((rows.y - fitted) ** 2).mean(axis=0) * rows.linear.size
-    order = np.argsort(np.abs(fitted.mean(axis=0) - height))
-    near, others = np.split(order, [int(_SHARE * len(order))])
-    if len(near) < 5:
+    heights = fitted.mean(axis=0)
+    order = np.argsort(away := np.abs(heights - height))
+    count = min(max(int((away < _NEAR * np.ptp(heights)).sum()), _FEWEST), len(order) // 4)
+    near, others = np.split(order, [count])
+    if count < 5:
         return 0.0
     # Some of the others may stray too, so their median stands for the noise.
     here, noise = (
         squares[near].mean(),
         min(squares[others].mean(), np.median(squares[others]) / 0.6),
     )
-    if fdtrc(len(near), len(others) / 2, here / noise) > ALARM:
+    if fdtrc(count, len(others) / 2, here / noise) > ALARM:
         return 0.0
     return math.sqrt(
         (here - noise) / np.median(np.broadcast_to(rows.linear.size, len(order))[near])

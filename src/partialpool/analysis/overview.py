@@ -8,9 +8,10 @@ import polars as pl
 from partialpool.analysis.asking import all_draws, shared_points
 from partialpool.analysis.predict import summarise_rows
 from partialpool.data.reduced import Linear
+from partialpool.inference.draws import joint_draws
 from partialpool.inference.result import Result
 from partialpool.model.base import Ask, Term
-from partialpool.numerics.arrays import Floats
+from partialpool.numerics.arrays import Floats, Ints
 from partialpool.spec.options import probabilities
 
 _DRAWS, _MOST_DRAWN = 4_000, 1_000
@@ -24,17 +25,32 @@ def term_table(result: Result, term: Term, level: float, pooling: str = "partial
     return table.with_columns(estimate=ESTIMATE)
 
 
-def population_and_new(result: Result, term: Term, level: float) -> tuple[Floats, Floats]:
-    """Summaries (5,) of the population's centre and of a new group, at the groups' mean covariates."""
+def population_and_new(
+    result: Result, term: Term, level: float, groups: Ints | None = None
+) -> tuple[Floats, Floats]:
+    """Summaries (5,) of the population's centre and of a new group, at the groups' mean covariates.
+
+    Of some `groups` that share an enclosing one, it is the population within that.
+    """
     model, posterior, wanted = result.model, result.posterior, probabilities(level)
-    own = model.ask(term, slice(None, None, model.groups(term) // 10_000 + 1)).linear
+    own = model.ask(
+        term, slice(None, None, model.groups(term) // 10_000 + 1) if groups is None else groups
+    ).linear
+    within = [
+        groups is not None and f != term.factor and np.ptp(c) == 0 for f, c in enumerate(own.codes)
+    ]
     z = tuple(z.mean(axis=1, keepdims=True) for z in own.z)
     extras = {name: values.mean(axis=1, keepdims=True) for name, values in own.extras().items()}
-    codes = tuple(np.full(1, -1) for _ in z)
+    codes = tuple(
+        c[:1] if kept else np.full(1, -1) for c, kept in zip(own.codes, within, strict=True)
+    )
     linear = Linear(own.x.mean(axis=1, keepdims=True), z, codes, 0.0, own.size, **extras)
     new = summarise_rows(result, Ask(linear, term.quantity), wanted)[:, 0]
     if model.integrated or extras or not model.likelihood.plain_mean:
-        typical = Ask(replace(linear, z=tuple(0 * part for part in z)), term.quantity)
+        typical = Ask(
+            replace(linear, z=tuple(kept * part for part, kept in zip(z, within, strict=True))),
+            term.quantity,
+        )
         return summarise_rows(result, typical, wanted)[:, 0], new
 
     def centre(points: Floats) -> Floats:
@@ -47,8 +63,27 @@ def population_and_new(result: Result, term: Term, level: float) -> tuple[Floats
     return posterior.integral.density.summarise(centre, wanted)[0], new
 
 
-def clearly_apart(result: Result, term: Term, level: float) -> int:
-    """How many groups' intervals for their distance from the groups' average exclude zero."""
+def chances_at_ends(result: Result, term: Term) -> tuple[Floats, int]:
+    """(2, J): each group's chance of being the lowest, and the highest; and from how many draws."""
+    model, groups = result.model, result.model.groups(term)
+    points, counts = (
+        shared_points(result, int(np.clip(2e7 / groups, 20, _DRAWS))),
+        np.zeros((2, groups)),
+    )
+
+    def ends(drawn: list[Floats], rng: np.random.Generator) -> Ints:
+        found = np.array([drawn[0].argmin(axis=1), drawn[0].argmax(axis=1)])
+        return np.where(
+            found[0] == found[1], rng.integers(groups, size=found.shape), found
+        )  # all tied
+
+    for _, found in joint_draws(result, points, [model.ask(term)], model.request.seed, ends):
+        np.add.at(counts, ([[0], [1]], found), 1)
+    return counts / len(points), len(points)
+
+
+def clearly_apart(result: Result, term: Term, level: float) -> Floats:
+    """(J,): 1 or -1 where a group's interval for its distance from the groups' average excludes zero."""
     model = result.model
     if model.groups(term) > _MOST_DRAWN:  # then the average is as good as known
         table = term_table(result, term, level)
@@ -62,7 +97,7 @@ def clearly_apart(result: Result, term: Term, level: float) -> int:
         low, high = (
             np.where(np.abs(end) > 1e-10 * np.abs(values).mean(), end, 0) for end in (low, high)
         )
-    return int(((low > 0) | (high < 0)).sum())
+    return np.asarray(1.0 * (low > 0) - (high < 0))
 
 
 def amount_of_data(result: Result, term: Term) -> tuple[Floats, str]:

@@ -146,8 +146,17 @@ class Passage:
         # A picture shows only some of the curves.
         every = Curves.of(curves.data, curves.factor, curves.x, curves.at)
         rough = shared_points(result, _ROUGH_DRAWS)
-        values = curve_values(result, every, rough, ends)
-        first, last = np.vstack([np.median(some, axis=1) for some in values])[: every.seen].T
+        values = np.vstack(list(curve_values(result, every, rough, ends)))[: every.seen]
+        if (
+            limit.relative
+            and 0.2
+            < (limit.at(result, result.posterior.centre).link.value(values[..., 0]) > 0).mean()
+            < 0.8
+        ):
+            raise InputError(
+                "The curves start at about zero, so a share of the start means nothing. Give an absolute threshold."
+            )
+        first, last = np.median(values, axis=1).T
         height = limit.at(result, result.posterior.centre).height(first)
         # Where the groups start on both sides of the threshold, they go as most of them move.
         above = first >= height

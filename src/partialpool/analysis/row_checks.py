@@ -72,6 +72,17 @@ def draw_residuals(result: Result, rows: Observed) -> tuple[Floats, Floats, Floa
     return mean, (rows.y - size * mean) / np.maximum(spread, 1e-150), spread.mean(axis=0)
 
 
+@np.errstate(all="ignore")
+def normal_scores(result: Result, rows: Observed) -> Floats:
+    """Of counts at one draw. Unlike their residuals, these are normal however few the events."""
+    eta, own = draw_arguments(result, rows.linear, shared_points(result, 1))
+    return np.asarray(
+        _quantile_residuals(
+            Outcomes(result.model.likelihood, rows.y, rows.linear.size + 0 * rows.y), eta, own
+        )[0]
+    )
+
+
 def _skew(residuals: Floats) -> Check:
     away = residuals - residuals.mean(axis=1, keepdims=True)
     # The mean less the median, since one wild row would decide a third moment.

@@ -77,3 +77,16 @@ def group_scores(result: Result, terms: Sequence[Term]) -> tuple[Floats, Floats]
     each = [effect_scores(model, theta, terms, groups[part]) for part in chunks(len(groups), size)]
     below = np.hstack([ndtr(part).mean(axis=1) for part in each])
     return np.hstack([part.mean(axis=1) for part in each]), 2 * np.minimum(below, 1 - below)
+
+
+def drawn_scores(result: Result, term: Term) -> Floats:
+    """(J,): at one draw. In a sound model these are normal, even where few counts make `group_scores` skewed."""
+    model, groups = (
+        result.model,
+        np.arange(0, result.model.groups(term), result.model.groups(term) // 20_000 + 1),
+    )
+    theta = result.posterior.theta(shared_points(result, 1))
+    (own,) = model.draw(theta, [model.ask_effect(term, groups)], np.random.default_rng(0))
+    new = model.given(theta)([model.ask_effect(term, groups, True)])[0].conditional
+    below = new.distribution(new.link.working(own[0]), slice(None))[0][0]
+    return np.asarray(ndtri(np.clip(below, 1e-15, 1 - 1e-15)))

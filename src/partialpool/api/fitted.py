@@ -10,16 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from partialpool.analysis import decide
+from partialpool.analysis import coefficients, decide
 from partialpool.analysis.asking import find_factor
 from partialpool.analysis.audit import audit
 from partialpool.analysis.checks import check
+from partialpool.analysis.heterogeneity import heterogeneity
 from partialpool.analysis.loo import loo
 from partialpool.analysis.notes import all_notes
 from partialpool.analysis.predict import predict, predictive_draws
 from partialpool.analysis.sensitivity import Alternatives, sensitivity
+from partialpool.api.averages import Averages
 from partialpool.api.findings import Findings, Table, as_table
 from partialpool.api.over_time import OverTime
+from partialpool.data.design import INTERCEPT
 from partialpool.data.output import REPORT_ENDINGS, check_destination, write_whole
 from partialpool.data.read.columns import index_of
 from partialpool.data.read.files import input_paths
@@ -31,14 +34,14 @@ from partialpool.numerics.work import working
 from partialpool.present.arviz import to_arviz
 from partialpool.present.summary import summary
 from partialpool.request import make_request
-from partialpool.spec.options import whole
+from partialpool.spec.options import choice, whole
 
 if TYPE_CHECKING:
     from partialpool.api.plots import Plots
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(OverTime):
+class Fit(Averages, OverTime):
     """A fitted model. Print it for a summary."""
 
     def _pooled_as(self, pooling: str, table: pl.DataFrame) -> Table:
@@ -46,10 +49,23 @@ class Fit(OverTime):
             warnings.warn(message, AccuracyWarning, stacklevel=3)
         return self._table(table)
 
-    def population(self, level: float = 0.95, pooling: str = "partial") -> Table:
-        """Coefficients and scales: parameter, mean, sd, lower, median, upper."""
+    def population(
+        self, level: float = 0.95, pooling: str = "partial", *, transform: str | None = None
+    ) -> Table:
+        """Coefficients and scales: parameter, mean, sd, lower, median, upper.
+
+        `transform="exp"` turns the coefficients into odds, rate or other ratios.
+        """
         with working("Summarising"):
-            return self._pooled_as(pooling, self._result.population(level, pooling))
+            table = self._result.population(level, pooling)
+            if transform is not None and choice("transform", transform, ["exp"]):
+                choice("with a transform, pooling", pooling, ["partial"])
+                table = coefficients.exponentiated(self._result, table)
+            return self._pooled_as(pooling, table)
+
+    def heterogeneity(self, level: float = 0.95) -> Table:
+        """For estimates with known errors: tau, I^2 as a share, and a new study's true value."""
+        return self._table(heterogeneity(self._result, level))
 
     def groups(self, level: float = 0.95, pooling: str = "partial") -> Table:
         """Each group's own value with its interval. `pooling` may also be "none" or "complete"."""
@@ -113,8 +129,22 @@ class Fit(OverTime):
         *,
         level: float = 0.95,
     ) -> Table:
-        """Group `a`'s own value less group `b`'s, and the chance that it is the greater."""
+        """Group `a`'s own value less group `b`'s, and the chance that it is the greater.
+
+        They may also be two coefficients, such as "arm[b]" and "arm[c]".
+        """
+        model = self._result.model
+        named = (
+            {a, b} & set(coefficients.names_of(model))
+            if isinstance(a, str) and isinstance(b, str)
+            else set()
+        )
+        labels = any(name in own.labels for name in named for own in model.data.factors)
         with working("Drawing"):
+            if named and not labels and term is None and factor is None:
+                return self._table(
+                    coefficients.contrast(self._result.bayesian, str(a), str(b), level)
+                )
             return self._table(decide.contrast(self._result, self._term(term, factor), a, b, level))
 
     def probability(
@@ -128,10 +158,23 @@ class Fit(OverTime):
     ) -> Table:
         """Each group's chance that its own value lies above or below a number, or between two.
 
-        With a response such as log(y), `scale` says whether the numbers are "data" or "model".
+        A `term` that no group has its own of is a parameter of the population, as is any with
+        `factor="population"`. With a response such as log(y), `scale` says whether the numbers are
+        "data" or "model".
         """
-        own = self._term(term, factor)
-        return self._table(decide.probability(self._result, own, above, below, scale))
+        model, (low, high) = self._result.model, decide.limits(above, below)
+        shared = term in coefficients.names_of(model) and all(
+            own.name != term for own in model.terms
+        )
+        asked = factor == "population" and all(own.name != factor for own in model.data.factors)
+        if asked or (shared and factor is None):
+            choice("for a parameter, scale", scale or "model", ["model"])
+            return self._table(
+                coefficients.probability(self._result.bayesian, term or INTERCEPT, low, high)
+            )
+        return self._table(
+            decide.probability(self._result, self._term(term, factor), low, high, scale)
+        )
 
     def check(self) -> Findings:
         """Look for a better family, wild groups, heavy tails, unequal noise, curvature and serial correlation."""

@@ -80,11 +80,12 @@ class OverTime(Fitted):
         With `x` and `threshold`, a group fails where its curve crosses, and the options are those of
         `crossing`. Without them the response is the life itself, as in a Weibull or lognormal fit.
         """
-        result, model, wanted = (
-            self._result,
-            self._result.model,
-            life.Wanted.of(shares, ages, level),
-        )
+        result, wanted = self._result.bayesian, life.Wanted.of(shares, ages, level)
+        model, along = result.model, (scale, direction, start, horizon, factor)
+        if x is None and (relative or any(option is not None for option in along)):
+            raise InputError(
+                "Without x and threshold, life() takes only shares, ages, at and level."
+            )
         if (x is None) != (threshold is None):
             raise InputError(
                 "Give both x and threshold, as in life('cycle', 0.8, relative=True); or neither."

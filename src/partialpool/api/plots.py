@@ -1,7 +1,9 @@
 """`fit.plot`. Each picture returns a matplotlib figure, and draws into `ax` if it is given one."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -10,17 +12,18 @@ from partialpool.analysis import decide
 from partialpool.analysis.asking import curve_factor, find_term, main_term
 from partialpool.analysis.checks import check
 from partialpool.analysis.curves import Curves, numeric_columns
+from partialpool.analysis.heterogeneity import is_meta_analysis
 from partialpool.analysis.passage import Threshold
 from partialpool.analysis.sensitivity import Alternatives, sensitivity
 from partialpool.errors import InputError
 from partialpool.inference.result import Result
 from partialpool.model.base import Term
 from partialpool.present.plots import curves as of_curves
-from partialpool.present.plots import findings, population
+from partialpool.present.plots import findings, population, studies
 from partialpool.present.plots import groups as of_groups
 from partialpool.present.plots.means_by_sd import means_by_sd
 from partialpool.present.story import value_name
-from partialpool.spec.options import whole
+from partialpool.spec.options import choice, whole
 
 
 @dataclass(frozen=True)
@@ -38,19 +41,43 @@ class Plots:
         *,
         level: float = 0.95,
         most: int = 50,
+        by: str | None = None,
+        order: str | None = None,
+        transform: str | None = None,
+        null: float | None = None,
         ax: Axes | None = None,
     ) -> Figure:
         """Unpooled beside pooled intervals, with the population and a new group.
 
         Of more than `most` groups it shows some evenly spaced in rank, both ends among them.
+        Estimates with known errors get a journal's forest, with numbers and weights, which takes:
+
+        Args:
+            by: a category or an enclosing factor of the formula, for subgroups.
+            order: "estimate", the default; "data", as the rows came; or "label".
+            transform: "exp" shows log ratios as ratios.
+            null: where no effect lies; by default 0, or a ratio of 1.
         """
-        return of_groups.forest(
-            self._result,
-            self._term(term, factor),
-            level,
-            whole("most", most, 2),
-            ax,
-        )
+        result, own, most = self._result, self._term(term, factor), whole("most", most, 2)
+        if is_meta_analysis(result.model) and result.model.groups(own) <= most:
+            order = choice("order", order or "estimate", ("estimate", "data", "label"))
+            ratios = bool(transform and choice("transform", transform, ["exp"]))
+            if null is not None and not (
+                isinstance(null, Real) and (0 if ratios else -math.inf) < null < math.inf
+            ):
+                raise InputError("null must be a number, and on a ratio axis a positive one.")
+            return studies.forest(result, own, level, by, order, ratios, null, ax)
+        if any(option is not None for option in (by, order, transform, null)):
+            raise InputError(
+                f"by, order, transform and null are for estimates with known errors, in up to most={most} groups."
+            )
+        return of_groups.forest(result, own, level, most, ax)
+
+    def precision(
+        self, term: str | None = None, factor: str | None = None, *, ax: Axes | None = None
+    ) -> Figure:
+        """A funnel plot of studies or hospitals: raw estimates by their precision, with control limits."""
+        return studies.precision(self._result, self._term(term, factor), ax)
 
     def shrinkage(
         self, term: str | None = None, factor: str | None = None, *, ax: Axes | None = None
@@ -145,7 +172,10 @@ class Plots:
         return findings.sensitivity(sensitivity(self._result, priors, level), ax)
 
     def funnel(self, *, sampler: str = "nuts", ax: Axes | None = None) -> Figure:
-        """A sampler's draws and divergences in each parameterization, over the exact density."""
+        """A sampler's draws and divergences in each parameterization, over the exact density.
+
+        This is the funnel of MCMC. For a funnel plot of studies or hospitals, call `precision()`.
+        """
         from partialpool.analysis.funnel import funnel  # compiled, so only when needed
 
         model = self._result.bayesian.model

@@ -91,8 +91,8 @@ def rank(
 def contrast(
     data: Data,
     formula: Formula,
-    a: Annotated[str, Parameter(help="A group's label.")],
-    b: Annotated[str, Parameter(help="The label of the group to subtract.")],
+    a: Annotated[str, Parameter(help="A group's label, or a coefficient.")],
+    b: Annotated[str, Parameter(help="The one to subtract.")],
     /,
     *,
     term: Term = None,
@@ -100,7 +100,7 @@ def contrast(
     model: Model = Model(),
     output: Output = Output(),
 ) -> None:
-    """The difference between two groups.
+    """The difference between two groups, or two coefficients.
 
     ```
     partialpool contrast schools.csv "effect | se(se) ~ (1 | school)" A C
@@ -109,7 +109,8 @@ def contrast(
     output.check(data)
     fitted = model.fit(data, formula)
     table = fitted.contrast(a, b, term=term, factor=factor, level=output.level)
-    output.table(table, [*places_of(fitted, term, factor), *fitted.notes])
+    places = places_of(fitted, term, factor) if "term" in table.columns else []
+    output.table(table, [*places, *fitted.notes])
 
 
 def probability(
@@ -125,7 +126,7 @@ def probability(
     model: Model = Model(),
     output: Output = Output(),
 ) -> None:
-    """Each group's chance of lying above or below a value, or between two.
+    """Each group's chance, or a coefficient's, of lying above or below a value, or between two.
 
     ```
     partialpool probability schools.csv "effect | se(se) ~ (1 | school)" --above 0
@@ -134,4 +135,5 @@ def probability(
     output.check(data)
     fitted = model.fit(data, formula)
     table = fitted.probability(above, below, term=term, factor=factor, scale=scale)
-    output.table(table, [*places_of(fitted, term, factor), *fitted.notes])
+    places = places_of(fitted, term, factor) if "group" in table.columns else []
+    output.table(table, [*places, *fitted.notes])

@@ -2,11 +2,13 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Literal
 
 from partialpool.cli.options import ROWS, Data, Formula, Model, Output
 from partialpool.data.output import REPORT_ENDINGS, check_destination
 from partialpool.data.read.files import input_paths
 from partialpool.present.summary import places
+from partialpool.present.text import table_lines
 
 
 def fit(
@@ -15,6 +17,7 @@ def fit(
     /,
     *,
     report: Path | None = None,
+    transform: Literal["exp"] | None = None,
     model: Model = Model(),
     output: Output = Output(),
 ) -> None:
@@ -29,6 +32,7 @@ def fit(
 
     Args:
         report: Also write a self-contained .html report.
+        transform: Also give the coefficients as ratios, such as odds ratios.
     """
     output.check(data)
     if report is not None:
@@ -43,6 +47,9 @@ def fit(
         "notes": [*([] if printed else places(fitted._result)), *fitted.notes],
     }
     text = fitted.summary(output.level, ROWS, notes=False) if output.format == "table" else ""
+    if transform:
+        document["ratios"] = ratios = fitted.population(output.level, transform=transform)
+        text += "\n".join(["\n\nAs ratios", *("  " + line for line in table_lines(ratios))])
     output.emit(text, groups, document)
     if report is not None:
         fitted.report(report, output.level)

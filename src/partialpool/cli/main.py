@@ -8,7 +8,7 @@ from typing import Any
 
 from cyclopts import App, CycloptsError, Group
 
-from partialpool.cli import answers, over_time, trust
+from partialpool.cli import answers, averages, over_time, trust
 from partialpool.cli.fit import fit
 from partialpool.cli.mcmc import funnel
 from partialpool.cli.plot import plot
@@ -31,12 +31,15 @@ _COMMANDS: dict[str, list[Any]] = {
     "Fit": [fit, plot],
     "Answers": [
         answers.predict,
+        averages.average,
+        averages.effect,
         answers.rank,
         answers.contrast,
         answers.probability,
         over_time.crossing,
         over_time.life,
     ],
+    "Meta-analysis": [averages.effect_sizes, averages.heterogeneity],
     "Trust": [trust.check, over_time.backtest, trust.loo, trust.compare, trust.sensitivity, funnel],
     "Design": [trust.study, trust.simulate],
 }

@@ -25,6 +25,7 @@ Kind = Literal[
     "forest",
     "shrinkage",
     "intervals",
+    "precision",
     "hyperparameters",
     "joint",
     "means-by-sd",
@@ -54,6 +55,9 @@ def plot(
     direction: Direction = None,
     best: Literal["high", "low"] | None = None,
     by: str | None = None,
+    order: Literal["estimate", "data", "label"] | None = None,
+    transform: Literal["exp"] | None = None,
+    null: float | None = None,
     model: Model = Model(),
 ) -> None:
     """Draw one picture of a fit.
@@ -72,7 +76,10 @@ def plot(
         threshold: For curves: mark where they cross this.
         relative: The threshold is a share of each group's start.
         best: For ranks: which values rank first.
-        by: For study, which repeats this design: a column that sorts the groups.
+        by: For a forest of studies, their subgroups. For study, a column that sorts the groups.
+        order: For a forest of studies: of its lines.
+        transform: For a forest of studies: exp shows log ratios as ratios.
+        null: For a forest of studies: where no effect lies; by default 0, or a ratio of 1.
     """
     check_picture(out, data)
     given: dict[str, Any] = {
@@ -85,6 +92,7 @@ def plot(
         "direction": direction,
     }
     given |= {"relative": relative or None, "best": best, "by": by, "names": parameter}
+    given |= {"order": order, "transform": transform, "null": null}
     if kind == "joint" and parameter:
         if len(parameter) != 2:
             raise InputError(

@@ -1,17 +1,14 @@
 """A fit's rows in two parts, as if the later ones had not been measured yet."""
 
-import math
 from dataclasses import replace
 
 import narwhals as nw
 import numpy as np
 import polars as pl
 
-from partialpool.data.compress import Rows
-from partialpool.data.design import monomials
 from partialpool.data.expressions import evaluate, learn_constants
 from partialpool.data.labels import rank_integers
-from partialpool.data.new_rows import observed
+from partialpool.data.new_rows import observed, rows_with
 from partialpool.data.reduce import from_rows
 from partialpool.data.reduced import Observed, Reduced
 from partialpool.numerics.arrays import Bools, Ints
@@ -21,8 +18,7 @@ from partialpool.spec.syntax import Name, Node
 def split(data: Reduced, kept: Bools) -> tuple[Reduced, Observed]:
     """Of `data.observed`: the `kept` rows to fit, and the others. Knots and centres are learnt anew."""
     old, design = data.observed, data.design
-    categories = {v: old.variables[v].astype(np.int64) for v in design.coding.categorical}
-    numeric = [v for v in old.variables if v not in categories]
+    numeric = [v for v in old.variables if v not in design.coding.categorical]
     columns = {v.text: old.variables[v] for v in numeric if isinstance(v, Name)}
     aliases = {name: f"c{i}" for i, name in enumerate(columns)}
     frame = nw.from_native(
@@ -33,20 +29,9 @@ def split(data: Reduced, kept: Bools) -> tuple[Reduced, Observed]:
         name: tuple(c for c in own if all(coding.constants.get(v) != () for v in c.monomial))
         for name, own in design.smooths.items()
     }
-    design, ones = replace(design, coding=coding, smooths=smooths), np.ones(len(old.y))
+    design = replace(design, coding=coding, smooths=smooths)
     variables = {v: evaluate(v, columns, coding.constants) for v in numeric}
-    products = {
-        m: math.prod((variables[v] for v in m), start=ones)
-        for m in monomials(design.formula, coding)
-    }
-    count, size, offset = (
-        ones if old.repeats is None else old.repeats,
-        old.linear.size * ones,
-        old.linear.offset * ones,
-    )
-    rows = Rows(
-        pl.DataFrame(), old.y, size, offset, count, count, variables, products, old.censored
-    )
+    rows, categories = rows_with(design, old, old.variables | variables)
     first, later, groups, codes = np.flatnonzero(kept), np.flatnonzero(~kept), [], []
     for factor, own in zip(data.factors, old.linear.codes, strict=True):
         present, places = rank_integers(own[first])

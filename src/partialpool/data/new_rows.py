@@ -1,5 +1,7 @@
 """Rows to predict, coded as the fitted ones were."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +15,9 @@ from partialpool.data.read.source import collect, open_source
 from partialpool.data.reduced import Linear, Observed, Reduced
 from partialpool.data.table import Table, prepare, wanted_columns
 from partialpool.errors import InputError, listing, quoted
-from partialpool.numerics.arrays import Ints
+from partialpool.numerics.arrays import Floats, Ints
 from partialpool.request import Request
+from partialpool.spec.formula import Formula
 from partialpool.spec.syntax import Node
 
 
@@ -27,26 +30,47 @@ def _group_codes(labels: pl.Series, known: pl.Series) -> Ints:
     return codes
 
 
-def new_rows(data: Reduced, new: Any, request: Request, sized: bool) -> Linear:
+def read_rows(data: Reduced, new: Any, request: Request, formula: Formula, sized: bool) -> Table:
     """Without `sized`, the rows need no column of errors, trials or exposure."""
-    design = data.design
-    formula = design.formula if sized else replace(design.formula, size=None, size_kind=None)
+    formula = formula if sized else replace(formula, size=None, size_kind=None)
     wanted = wanted_columns(formula, response=False)
     if not wanted:
         raise InputError("This model has no predictors and no groups. Its mean is in population().")
     try:
         source = open_source(new, wanted, request.reading.for_rows(new))
-        table = prepare(source, formula, request.likelihood, design.coding)
+        return prepare(source, formula, request.likelihood, data.design.coding)
     except InputError as error:
         raise InputError(f"In the rows to predict: {error}") from None
+
+
+def new_rows(data: Reduced, new: Any, request: Request, sized: bool) -> Linear:
+    formula, coding = data.design.formula, data.design.coding
+    table = read_rows(data, new, request, formula, sized)
     return coded(
-        data, table, as_rows(collect(table.frame), table, monomials(formula, design.coding))
+        data, table, as_rows(collect(table.frame), table, monomials(formula, coding))
     ).linear
+
+
+def refuse_unseen_cells(
+    design: Design, values: Mapping[Node, Floats] | Mapping[Node, Ints], numbered: bool = True
+) -> None:
+    for variables, cells in design.cells.items():
+        kind = distinct(
+            [np.append(seen, values[v]) for v, seen in zip(variables, cells, strict=True)]
+        )[1]
+        for row in np.flatnonzero(~np.isin(kind[cells.shape[1] :], kind[: cells.shape[1]]))[:1]:
+            cell = ", ".join(design.setting(v, values[v][row]) for v in variables)
+            raise InputError(
+                f"In row {row + 1:,}, " * numbered
+                + f"{quoted(cell)} is a combination that the fit never saw, so its effect is not known."
+            )
 
 
 def coded(data: Reduced, table: Table, rows: Rows) -> Observed:
     design = data.design
-    found = {n: find_labels(n, rows.labels[a], design.levels[n]) for n, a in table.labels.items()}
+    found = {
+        n: find_labels(n, rows.labels[table.labels[n]], own) for n, own in design.levels.items()
+    }
     text = {name: labels for name, (labels, _) in found.items()}
     categories = {}
     for variable, name in design.coding.categorical.items():
@@ -56,15 +80,7 @@ def coded(data: Reduced, table: Table, rows: Rows) -> Observed:
                 f"In row {row + 1:,}, {quoted(name)} is {quoted(text[name][int(row)])}, which the fit never "
                 f"saw, so its effect is not known. Its levels are {listing(design.levels[name])}."
             )
-    for variables, cells in design.cells.items():
-        kind = distinct(
-            [np.append(seen, categories[v]) for v, seen in zip(variables, cells, strict=True)]
-        )[1]
-        for row in np.flatnonzero(~np.isin(kind[cells.shape[1] :], kind[: cells.shape[1]]))[:1]:
-            cell = ", ".join(design.setting(v, categories[v][row]) for v in variables)
-            raise InputError(
-                f"In row {row + 1:,}, {quoted(cell)} is a combination that the fit never saw, so its effect is not known."
-            )
+    refuse_unseen_cells(design, categories)
     labels = [joined([text[key] for key in factor.effects.keys]) for factor in data.factors]
     codes = [
         _group_codes(own, factor.labels) for own, factor in zip(labels, data.factors, strict=True)
@@ -97,3 +113,38 @@ def observed(
     # A whole weight is so many rows. Any other is taken for a survey's, which is not.
     whole = not design.formula.weights or (rows.count % 1 == 0).all()
     return Observed(linear, rows.y, variables, rows.censored, rows.count if whole else rows.number)
+
+
+def rows_with(
+    design: Design, old: Observed, variables: Mapping[Node, Floats]
+) -> tuple[Rows, dict[Node, Ints]]:
+    """The old rows with other values of their variables; and the categories among those."""
+    categories: dict[Node, Ints] = {
+        v: variables[v].astype(np.int64) for v in design.coding.categorical
+    }
+    numeric, ones = (
+        {v: own for v, own in variables.items() if v not in categories},
+        np.ones(len(old.y)),
+    )
+    products = {
+        m: math.prod((numeric[v] for v in m), start=ones)
+        for m in monomials(design.formula, design.coding)
+    }
+    count, linear = ones if old.repeats is None else old.repeats, old.linear
+    rows = Rows(
+        pl.DataFrame(),
+        old.y,
+        linear.size * ones,
+        linear.offset * ones,
+        count,
+        count,
+        numeric,
+        products,
+        old.censored,
+    )
+    return rows, categories
+
+
+def with_variables(design: Design, old: Observed, variables: Mapping[Node, Floats]) -> Observed:
+    rows, categories = rows_with(design, old, variables)
+    return observed(design, rows, list(old.linear.codes), categories)

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -14,18 +15,25 @@ from partialpool.analysis.asking import curve_factor, main_term
 from partialpool.analysis.checks import check
 from partialpool.analysis.curves import Curves, numeric_columns
 from partialpool.analysis.findings import Diagnosis
+from partialpool.analysis.overview import amount_of_data
 from partialpool.analysis.sensitivity import sensitivity, usual_alternatives
-from partialpool.errors import InputError
+from partialpool.errors import InputError, plain
 from partialpool.inference.result import Result
+from partialpool.inference.tables import SUMMARY
+from partialpool.model.base import Term
+from partialpool.model.count_data import totals
+from partialpool.numerics.arrays import Floats
 from partialpool.present import story
 from partialpool.present.html import fit_context, render, table_context
 from partialpool.present.plots import curves, findings, groups, population
+from partialpool.present.plots.style import few_ticks
 from partialpool.present.text import ends
 from partialpool.spec.syntax import Name, show
 from partialpool.version import __version__
 
 MOST_ROWS = 10_000  # in the group table, over all terms
 _FORESTS = 4
+_PHONE = 3.6  # inches
 _SLACK = 4.0  # on the tolerance of the sensitivity, where only shifts of half an SD count
 
 Drawing = tuple[Callable[[], Figure], str]  # and its caption
@@ -34,6 +42,26 @@ Drawing = tuple[Callable[[], Figure], str]  # and its caption
 def _image(figure: Figure) -> str:
     figure.savefig(buffer := io.BytesIO(), format="png", dpi=150)
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def _picture(figure: Figure, caption: str) -> dict[str, str]:
+    """One panel is drawn again for a phone. Several can't shrink, so they scroll there."""
+    found = {"source": _image(figure), "caption": caption, "narrow": ""}
+    if len(figure.axes) == 1:
+        (panel,) = figure.axes
+        figure.suptitle(
+            textwrap.fill(panel.get_title("left").replace("\n", "; "), 44),
+            x=0.02,
+            ha="left",
+            fontsize=9.5,
+        )
+        panel.set_title("", loc="left")
+        panel.set_xlabel(textwrap.fill(panel.get_xlabel(), 30))
+        if panel.get_xscale() == "linear":
+            few_ticks(panel, 2)
+        figure.set_figwidth(_PHONE)
+        found["narrow"] = _image(figure)
+    return found
 
 
 def _curves(result: Result, factor: int, x: str, level: float) -> Figure:
@@ -46,7 +74,7 @@ def _drawings(result: Result, level: float) -> Iterator[Drawing]:
     for term in model.terms[:_FORESTS]:
         caption = (
             f"Each group's {story.value_name(result, term)}: from its own data, in grey, "
-            "and after learning from the other groups, in blue."
+            "and after learning from the other groups, in blue. The grey band is the interval for the population's centre."
         )
         yield partial(groups.forest, result, term, level, 50, None), caption
     if model.terms:
@@ -72,17 +100,58 @@ def _pictures(result: Result, level: float) -> list[dict[str, str]]:
     pictures = []
     for draw, caption in _drawings(result, level):
         with suppress(InputError):  # this model has no such picture
-            pictures.append({"source": _image(draw()), "caption": caption})
+            pictures.append(_picture(draw(), caption))
     return pictures
 
 
-def _group_rows(table: pl.DataFrame) -> pl.DataFrame:
-    """Of too many groups, each term's lowest and highest."""
-    parts = table.partition_by("factor", "term") or [table]
-    most = MOST_ROWS // len(parts)
-    kept = [part if len(part) <= most else ends(part.sort("median"), most) for part in parts]
-    obvious = [name for name in ("factor", "term") if table[name].n_unique() == 1]
-    return pl.concat(kept).drop("median", "at", *obvious, strict=False)
+def _behind(result: Result, term: Term) -> dict[str, Floats]:
+    """Each group's data in the user's words, where the number of its rows says little."""
+    data, formula = result.model.data, result.request.formula
+    if data.likelihood.counts and not data.likelihood.ordered:
+        events, size = totals(data, term.factor)
+        sized = {plain(show(formula.size), 30): size} if formula.size and not formula.offset else {}
+        return {plain(show(formula.response), 30): events} | sized
+    return {"se": amount_of_data(result, term)[0] ** -0.5} if formula.size else {}
+
+
+def _group_rows(result: Result, table: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
+    """Of too many groups, each term's lowest and highest. And what the key must add."""
+    terms, kept, key = result.model.terms, [], []
+    for term, part in zip(terms, table.partition_by("factor", "term"), strict=True):
+        (times, per), behind = story.unit_of(result, term), _behind(result, term)
+        behind = {
+            f"{name} (data)" if name in part.columns else name: values
+            for name, values in behind.items()
+        }
+        whole = {
+            name: pl.Series(v.astype(int) if (v % 1 == 0).all() and v.max() < 1e15 else v)
+            for name, v in behind.items()
+        }
+        part = part.with_columns(pl.col(*SUMMARY, "unpooled", "pooled") * times, **whole)
+        kept.append(
+            part
+            if len(part) <= MOST_ROWS // len(terms)
+            else ends(part.sort("median"), MOST_ROWS // len(terms))
+        )
+        key += [f"Each {plain(term.name)} is{per}."] * bool(per)
+        key += [f"{' and '.join(behind)}: the group's own data."] * bool(behind)
+    shown = pl.concat(kept, how="vertical_relaxed") if kept else table
+    obvious = [name for name in ("factor", "term") if shown[name].n_unique() == 1]
+    obvious += ["n"] * (shown["n"].max() == 1)
+    # What a phone has room for comes first.
+    first = [name for name in ("group", "term", "mean", "lower", "upper") if name not in obvious]
+    shown = shown.select(*first, pl.exclude(*first, *obvious, "median", "at"))
+    key += ["n: its rows."] * ("n" in shown.columns)
+    key += ["factor and term: which kind of group, and which of its values."] * (len(terms) > 1)
+    return shown, list(dict.fromkeys(key))
+
+
+def _population_rows(result: Result, level: float) -> pl.DataFrame:
+    """alpha and beta say nothing that the intercept and the dispersion do not, and have no mean."""
+    derived = [
+        p.name for p in result.model.parameters if p.prior is None and not result.model.has_curves
+    ]
+    return result.population(level, "partial").filter(~pl.col("parameter").is_in(derived))
 
 
 def _section(diagnosis: Diagnosis, table: pl.DataFrame, figure: Figure) -> dict[str, Any]:
@@ -102,14 +171,17 @@ def report(result: Result, notes: Sequence[str], level: float) -> str:
         priors = _section(moved, _largest_shifts(moved), findings.sensitivity(moved, None))
         if moved.flagged and not any("sensitivity()" in note for note in notes):
             faults = [*faults, "Some results depend on the prior; see Prior sensitivity below."]
+    rows, key = _group_rows(result, table)
     names = " and ".join(factor.name for factor in model.data.factors)
     return render(
         "report.html",
-        **fit_context(result, level, list(dict.fromkeys([*notes, *faults]))),
+        **fit_context(result, level, list(dict.fromkeys([*notes, *faults])))
+        | {"population": table_context(_population_rows(result, level))},
         title=show(model.request.formula.response) + f" by {names}" * bool(names),
         findings=story.findings(result, level),
         pictures=_pictures(result, level),
-        groups=table_context(_group_rows(table)),
+        groups=table_context(rows),
+        more_key=key,
         total=len(table),
         checks=_section(checked, checked.table, findings.checks(checked, None)),
         sensitivity=priors,

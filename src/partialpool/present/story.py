@@ -8,18 +8,27 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from partialpool.analysis.overview import clearly_apart, population_and_new, term_table
-from partialpool.data.design import INTERCEPT
+from partialpool.analysis.overview import (
+    amount_of_data,
+    chances_at_ends,
+    clearly_apart,
+    population_and_new,
+    term_table,
+)
+from partialpool.data.design import INTERCEPT, Column
 from partialpool.errors import plain, quoted
 from partialpool.inference.result import Result
 from partialpool.inference.tables import SUMMARY
 from partialpool.model.base import Term
+from partialpool.numerics.arrays import Floats
 from partialpool.present.summary import data_text, places
 from partialpool.present.text import number
 from partialpool.spec.options import DEFAULT_LIMIT, DEFAULT_TOLERANCE
-from partialpool.spec.syntax import show
+from partialpool.spec.syntax import columns_of, show
 
 _MOST = 6  # terms, and coefficients, that are told in words
+_NAMED = 5  # groups on each side
+_SMALL = 0.002  # a proportion or rate that is given per 100,000
 
 
 def _is_baseline(result: Result, term: Term) -> bool:
@@ -42,30 +51,117 @@ def value_name(result: Result, term: Term) -> str:
     return f"baseline {name}" if _is_baseline(result, term) else name
 
 
-def _estimate(row: Mapping[str, Any]) -> str:
-    spread = (row["upper"] - row["lower"]) / 4
+def unit_of(result: Result, term: Term) -> tuple[float, str]:
+    """By how much a small proportion or rate is multiplied, and the words for that."""
+    counted = term.quantity == "response" and result.model.likelihood.counts
+    small = (
+        counted
+        and result.model.data.response_sums[0].sum()
+        < _SMALL * amount_of_data(result, term)[0].sum()
+    )
+    return (1e5, " per 100,000") if small else (1.0, "")
+
+
+def _estimate(row: Mapping[str, Any], times: float = 1.0) -> str:
+    spread = (row["upper"] - row["lower"]) / 4 * abs(times)
     centre = "mean" if math.isfinite(row["mean"]) else "median"
-    value, lower, upper = (number(row[key], spread) for key in (centre, "lower", "upper"))
+    values = row[centre] * times, *sorted((row["lower"] * times, row["upper"] * times))
+    value, lower, upper = (number(value, spread) for value in values)
     return f"{value} ({lower} to {upper})" if spread else value
 
 
+def _change(result: Result, column: Column, row: Mapping[str, Any]) -> tuple[str, float] | None:
+    """Such as "capacity falls by 0.4 (0.3 to 0.5) for each unit of cycle", and its sign.
+
+    None unless the coefficient is a plain slope or difference, whose sign is clear.
+    """
+    model, design = result.model, result.model.data.design
+    mixed = any(
+        other != column and {v for v, _ in other.parts} > {v for v, _ in column.parts}
+        for other in design.fixed
+    )
+    if len(column.parts) != 1 or design.formula.curve or mixed or row["lower"] <= 0 <= row["upper"]:
+        return None
+    ((variable, level),), sign = column.parts, math.copysign(1, row["median"])
+    related = (v for v in design.formula.variables if v != variable)
+    if any(set(columns_of(v)) & set(columns_of(variable)) for v in related):
+        return None  # as x beside I(x^2), whose coefficient is not the slope
+    response, scale = plain(show(design.formula.response)), model.likelihood.scale
+    amount = f"{_estimate(row, sign)}{f', in {scale},' * bool(scale)}"
+    if level is not None:
+        own, base = (plain(design.setting(variable, n)) for n in (level, 0))
+        if (variable, 0) in {part for other in design.fixed for part in other.parts}:
+            return None  # every level has a coefficient, so none is a difference
+        return (
+            f"{response} is {'higher' if sign > 0 else 'lower'} by {amount} with {own} than with {base}",
+            sign,
+        )
+    unit = "day" if column.name in design.coding.days else "unit"
+    return (
+        f"{response} {'rises' if sign > 0 else 'falls'} by {amount} for each {unit} of {plain(column.name)}",
+        sign,
+    )
+
+
+def _at_end(table: pl.DataFrame, chances: Floats, draws: int, title: str, times: float) -> str:
+    """A near tie is told as one."""
+    first, second = (
+        table.row(int(j), named=True) | {"chance": chances[j]}
+        for j in np.argsort(-chances)[[0, min(1, len(chances) - 1)]]
+    )
+    name, chance = quoted(first["group"]), first["chance"]
+    odds = (
+        "over 99%"
+        if chance > 0.995 and draws > 500
+        else f"{'about ' * (draws < 1000)}{min(chance, 0.95 if draws <= 500 else 1):.0%}"
+    )
+    if chance > 0.5 and chance > 2 * second["chance"]:
+        return f"{title} is {'most likely ' * bool(chance < 0.95)}that of {name} (a chance of {odds}), at {_estimate(first, times)}."
+    if chance * draws < 20:
+        return f"{title} could be in any of many."
+    return f"{title} is not clear: {name} has a chance of {odds}, and {quoted(second['group'])} of {second['chance']:.0%}."
+
+
+def _apart(table: pl.DataFrame, sides: Floats, words: tuple[str, str]) -> str:
+    if not sides.any():
+        return f"Of the {len(table):,}, none differs clearly from their average."
+    parts = []
+    for side, word in zip((1, -1), words, strict=True):
+        names = table.filter(sides == side).sort("estimate", descending=side > 0)["group"]
+        more = f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
+        parts += [f"{', '.join(map(quoted, names[:_NAMED]))}{more} {word}"] * bool(len(names))
+    count = int(np.abs(sides).sum())
+    return f"Of the {len(table):,}, {count:,} {'differs' if count == 1 else 'differ'} clearly from their average: {'; '.join(parts)}."
+
+
 def _of_term(result: Result, term: Term, level: float) -> str:
-    table, factor = term_table(result, term, level), result.model.data.factors[term.factor].name
+    table, factor = term_table(result, term, level), result.model.data.factors[term.factor]
     centre, new = (
         dict(zip(SUMMARY, s, strict=True)) for s in population_and_new(result, term, level)
     )
-    estimates, spread = table["estimate"].to_numpy(), (new["upper"] - new["lower"]) / 4
-    high, low = (table.row(int(i), named=True) for i in (estimates.argmax(), estimates.argmin()))
-    apart = clearly_apart(result, term, level)
-    name = value_name(result, term)
-    name = f"the {name}" if " " in name else name
+    (times, per), name, kind = unit_of(result, term), value_name(result, term), plain(factor.name)
+    typical = f"{'the ' * (' ' in name)}{name} is {_estimate(centre, times)}{per}"
+    titles, words = ("The highest", "The lowest"), ("above it", "below it")
+    (lowest, highest), draws = chances_at_ends(result, term)
+    sides, column = clearly_apart(result, term, level), factor.effects.columns[term.column]
+    if term.quantity == "linear" and (change := _change(result, column, centre)):
+        typical, times = change
+        move = "rise" if times > 0 else "fall"
+        speed = ("fastest", "slowest") if column.monomial else ("largest", "smallest")
+        titles, words = (
+            (f"The {speed[0]} {move}", f"The {speed[1]} {move}"),
+            (f"{move} more", f"{move} less"),
+        )
+        (lowest, highest), sides = (lowest, highest)[:: int(times)], sides * times
+        table = table.with_columns(pl.col("estimate") * times)
+    ends = (
+        _at_end(table, chances, draws, title, times)
+        for chances, title in zip((highest, lowest), titles, strict=True)
+    )
+    low, high = sorted((new["lower"] * times, new["upper"] * times))
     return (
-        f"For a typical {plain(factor)}, {name} is {_estimate(centre)}. "
-        f"The highest is {quoted(high['group'])} at {_estimate(high)}, "
-        f"and the lowest {quoted(low['group'])} at {_estimate(low)}. "
-        f"Of the {len(table):,}, {f'{apart:,}' if apart else 'none'} "
-        f"{'differs' if apart < 2 else 'differ'} clearly from their average. A new {plain(factor)} "
-        f"would lie between {number(new['lower'], spread)} and {number(new['upper'], spread)}."
+        f"For a typical {kind}, {typical}. {' '.join(ends)} {_apart(table, sides, words)} "
+        f"A new {kind} would lie between {number(low, (high - low) / 4)} and {number(high, (high - low) / 4)}{per}."
     )
 
 
@@ -73,13 +169,18 @@ def _of_coefficients(result: Result, level: float) -> list[str]:
     """Those that don't vary by group."""
     model = result.model
     varying = {column.name for f in model.data.factors for column in f.effects.columns}
-    names = [column.name for column in model.data.design.fixed if column.name not in varying]
-    rows = result.population(level, "partial").filter(pl.col("parameter").is_in(names[:_MOST]))
+    columns = {c.name: c for c in model.data.design.fixed if c.name not in varying}
+    rows = result.population(level, "partial").filter(
+        pl.col("parameter").is_in(list(columns)[:_MOST])
+    )
     scale = f", in {model.likelihood.scale}" * bool(model.likelihood.scale)
-    return [
-        f"The coefficient of {plain(row['parameter'])} is {_estimate(row)}{scale}."
-        for row in rows.to_dicts()
-    ]
+
+    def sentence(row: Mapping[str, Any]) -> str:
+        if change := _change(result, columns[row["parameter"]], row):
+            return f"On average, {change[0]}."
+        return f"The coefficient of {plain(row['parameter'])} is {_estimate(row)}{scale}."
+
+    return [sentence(row) for row in rows.to_dicts()]
 
 
 def findings(result: Result, level: float) -> list[str]:

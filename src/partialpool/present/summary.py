@@ -17,8 +17,8 @@ from partialpool.terms.space import Parameter
 
 WIDTH = 96
 GROUP_KEY = (
-    "mean: the best estimate. unpooled: from the group's own rows alone. pooled: if all groups "
-    "were the same. shrinkage: how far the estimate leans on the other groups, from 0 to 1."
+    "mean: the best estimate, which is partially pooled. unpooled: from the group's own rows alone. "
+    "pooled: if all groups were the same. shrinkage: how far the estimate leans on the other groups, from 0 to 1."
 )
 _GLOSSES = {
     "sd": "sd(...) is how much the groups' true values differ.",

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from partialpool.data.reduced import Reduced
-from partialpool.errors import InputError, quoted
+from partialpool.errors import InputError, counted, quoted
 from partialpool.numerics.arrays import Bools, Floats
 from partialpool.spec.priors import Prior, Priors, default
 from partialpool.spec.syntax import show
@@ -75,6 +75,15 @@ class Paths:
         (times,), codes = data.linear.inputs, data.linear.codes[factor]
         order = np.lexsort((times, codes))
         gaps = np.diff(times[order])[np.diff(codes[order]) == 0]
+        twins = order[1:][(np.diff(codes[order]) == 0) & (np.diff(times[order]) == 0)]
+        twins = twins[~baseline_rows(data)[twins]]
+        before = order[np.argsort(order)[twins] - 1]
+        if len(twins) and (data.y[twins] == data.y[before]).all() and not data.design.formula.size:
+            label = quoted(data.factors[factor].labels[int(codes[twins[0]])])
+            raise InputError(
+                f"{counted(len(twins), 'row')} repeat{'s' * (len(twins) == 1)} another's group, time and value, first in {label}. "
+                f"To {process.kind}() that would prove that there is no noise. Remove the duplicates."
+            )
         if not (gaps := gaps[gaps > 0]).size:
             raise InputError(
                 f"{process.kind}() needs groups with rows at several values of {quoted(show(process.time))}."

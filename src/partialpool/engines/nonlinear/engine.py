@@ -267,7 +267,23 @@ class Nonlinear(Family):
     def notes(self, theta: Floats) -> list[str]:
         notes = few_groups_notes(self.data, [self.scales] * bool(self.terms), self.request.method)
         curve = self.request.formula.curve
-        return [*notes, *(self._knee_notes(theta) if curve and curve.knee else ())]
+        return (
+            [*notes, *self._knee_notes(theta), *self._clock_notes()]
+            if curve and curve.knee
+            else notes
+        )
+
+    def _clock_notes(self) -> list[str]:
+        data, first = self.data, np.full(len(self.data.factors[0]), np.inf)
+        assert data.linear.inputs is not None
+        np.minimum.at(first, data.linear.codes[0], times := data.linear.inputs[0])
+        name = show(data.design.formula.inputs[0])
+        return [
+            f"The groups start on different dates, but knee() counts {quoted(name)} from the first of all. "
+            "If each one's life begins with its own test, give it a column of its own age instead."
+        ] * bool(
+            data.design.coding.days.get(name) is not None and np.ptp(first) > 0.02 * times.max()
+        )
 
     def _knee_notes(self, theta: Floats) -> list[str]:
         (term,) = (term for term in self.terms if term.name == "knee.Intercept")

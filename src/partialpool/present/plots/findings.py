@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from scipy.special import ndtri
+from scipy.special import betaincinv, ndtri
 
 from partialpool.analysis.findings import Diagnosis
 from partialpool.numerics.arrays import Floats
@@ -12,6 +12,7 @@ from partialpool.present.plots.backtest import backtest
 from partialpool.present.plots.density import contours, funnel_mesh
 from partialpool.present.plots.style import (
     ACCENT,
+    FAINT,
     INK,
     MARKERS,
     POOLED,
@@ -21,6 +22,7 @@ from partialpool.present.plots.style import (
     few_ticks,
     figure_of,
     grid_for,
+    headline,
     label,
     legend,
     spaced,
@@ -71,6 +73,11 @@ def funnel(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
             panel.set(xlim=box[0], ylim=box[1], xlabel=f"group {label(detail.group, 16)}")
             few_ticks(panel)
         axes[0].fill([], [], color=RAW, alpha=0.4, label="exact density")
+        headline(
+            axes,
+            ax is None,
+            "The funnel of MCMC. For a funnel plot of studies or hospitals, see plot.precision()",
+        )
         axes[0].set_ylabel(f"log₁₀ {label(detail.parameter, 34)}")
         legend(axes, ax is None)
     return figure_of(axes)
@@ -88,6 +95,14 @@ def _against_normal(ax: Axes, values: Floats, colour: str, name: str) -> None:
         ms=3.5 if n < 60 else 2,
         label=label(name, 22),
     )
+
+
+def _sound_band(ax: Axes, n: int) -> None:
+    """Where n ordered normal values all lie, about 19 times in 20."""
+    k = np.unique([*spaced(n, 100), *range(min(n, 30)), *range(max(n - 30, 0), n)])
+    tail = 0.025 / (1 + np.log(n) ** 2)  # of each one
+    ends = (ndtri(betaincinv(k + 1, n - k, chance)) for chance in (tail, 1 - tail))
+    ax.fill_between(ndtri((k + 0.5) / n), *ends, color=FAINT, lw=0, zorder=0)
 
 
 def checks(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
@@ -126,7 +141,9 @@ def checks(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
         axes[0].set(title="Any pattern?", xlabel=label(name, 24), ylabel="residual, in SDs")
         few_ticks(axes[0], 3)
         _against_normal(axes[1], detail.residuals, POOLED, "rows")
+        _sound_band(axes[1], len(detail.residuals))
         for i, (term, scores) in enumerate(list(detail.scores.items())[: len(SERIES)]):
+            _sound_band(axes[2], len(scores))
             _against_normal(axes[2], scores, SERIES[i], term)
         for panel, title, what in zip(
             axes[1:],

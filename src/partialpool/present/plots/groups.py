@@ -6,8 +6,9 @@ from collections.abc import Callable
 import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import FuncFormatter, MaxNLocator
 from scipy.special import expit, logit
 
 from partialpool.analysis.overview import amount_of_data, population_and_new, term_table
@@ -28,21 +29,29 @@ from partialpool.present.plots.style import (
     showing,
     spaced,
 )
-from partialpool.present.story import value_name
+from partialpool.present.story import unit_of, value_name
 from partialpool.present.text import ends
 
 _NAMED = 12  # groups that can be labelled inside a picture
 
 
-def _column(table: pl.DataFrame, name: str) -> Floats:
+def floats(table: pl.DataFrame, name: str) -> Floats:
     return table[name].cast(pl.Float64).to_numpy()
 
 
-def _names(result: Result, term: Term) -> tuple[str, str]:
+def axis_names(result: Result, term: Term) -> tuple[str, str]:
     """Of the groups, and of the value."""
-    value, at = label(value_name(result, term), 45), result.model.taken_at(term)
+    value, at = (
+        label(value_name(result, term), 45) + unit_of(result, term)[1],
+        result.model.taken_at(term),
+    )
     factor = label(result.model.data.factors[term.factor].name, 30)
     return factor, f"{value}\nat {label(at)}" if at else value
+
+
+def in_units(axis: Axis, result: Result, term: Term) -> None:
+    if (times := unit_of(result, term)[0]) != 1:
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value * times:g}"))
 
 
 def _keep_in_view(limits: Callable[..., object], main: Floats, others: Floats) -> None:
@@ -56,9 +65,16 @@ def _keep_in_view(limits: Callable[..., object], main: Floats, others: Floats) -
 def forest(result: Result, term: Term, level: float, most: int, ax: Axes | None) -> Figure:
     pooled, alone = term_table(result, term, level), term_table(result, term, level, "none")
     alone = alone.with_columns(estimate=pl.coalesce("unpooled", "estimate"))
-    order = np.argsort(-_column(pooled, "estimate"), kind="stable")[spaced(len(pooled), most)]
-    groups, value = _names(result, term)
-    title = f"Each {groups}, with its {100 * level:g}% interval{showing(len(order), len(pooled))}"
+    order = np.argsort(-floats(pooled, "estimate"), kind="stable")[spaced(len(pooled), most)]
+    groups, value = axis_names(result, term)
+    title = f"Each {groups}, with its {100 * level:g}% interval"
+    names = [label(group, 30) for group in pooled["group"][order]]
+    if len(order) < len(pooled):
+        title = f"{len(order)} of {len(pooled):,} groups, evenly spaced in rank\n{100 * level:g}% intervals"
+        names = [
+            f"{name}, no. {place + 1:,}"
+            for name, place in zip(names, spaced(len(pooled), most), strict=True)
+        ]
     pooled, alone, (centre, new) = (
         pooled[order],
         alone[order],
@@ -67,20 +83,21 @@ def forest(result: Result, term: Term, level: float, most: int, ax: Axes | None)
     y, size = np.arange(len(order)), 4.5 if len(order) <= 25 else 3
     with canvas(ax, 2.0 + len(order) * (0.26 if len(order) <= 25 else 0.17)) as axes:
         (main,) = axes
-        main.axvspan(centre[2], centre[4], color=FAINT, alpha=0.6, lw=0)
+        main.axvspan(centre[2], centre[4], color=FAINT, alpha=0.6, lw=0, label="population")
+        in_units(main.xaxis, result, term)
         for table, shift, colour, face, name in (
             (alone, -0.19, RAW, "white", "unpooled"),
             (pooled, 0.19, POOLED, POOLED, "partially pooled"),
         ):
             main.hlines(
                 y + shift,
-                _column(table, "lower"),
-                _column(table, "upper"),
+                floats(table, "lower"),
+                floats(table, "upper"),
                 color=colour,
                 lw=size / 3,
             )
             main.plot(
-                _column(table, "estimate"),
+                floats(table, "estimate"),
                 y + shift,
                 "o",
                 color=colour,
@@ -93,12 +110,12 @@ def forest(result: Result, term: Term, level: float, most: int, ax: Axes | None)
         main.scatter([centre[3], new[3]], below, marker="D", c=[INK, ACCENT], s=22, zorder=3)
         main.set_yticks(
             [*y, *below],
-            [*(label(g, 30) for g in pooled["group"]), "population", "a new group"],
+            [*names, "population", "a new group"],
             fontsize=9 if size > 3 else 8,
         )
         main.tick_params(axis="y", length=0)
         main.set(ylim=(below[1] + 0.9, -0.9), xlabel=value, title=title)
-        inner = np.concatenate([_column(pooled, "lower"), _column(pooled, "upper"), new[2:]])
+        inner = np.concatenate([floats(pooled, "lower"), floats(pooled, "upper"), new[2:]])
         _keep_in_view(
             main.set_xlim, inner, alone.select("lower", "upper").cast(pl.Float64).to_numpy()
         )
@@ -111,8 +128,8 @@ def shrinkage(result: Result, term: Term, ax: Axes | None) -> Figure:
     shown = np.flatnonzero(amounts > 0)
     shown = shown[np.argsort(amounts[shown], kind="stable")][spaced(len(shown), 400)]
     raw, pooled, x = (
-        _column(table, "unpooled")[shown],
-        _column(table, "estimate")[shown],
+        floats(table, "unpooled")[shown],
+        floats(table, "estimate")[shown],
         amounts[shown],
     )
     # Groups with as much data would hide each other.
@@ -123,7 +140,7 @@ def shrinkage(result: Result, term: Term, ax: Axes | None) -> Figure:
     x = x * np.exp(
         room * (np.arange(len(x)) - first[which] - (counts[which] - 1) / 2) / counts[which]
     )
-    groups, value = _names(result, term)
+    groups, value = axis_names(result, term)
     size = 5 if len(x) <= 100 else 2.5
     with canvas(ax, 4.2) as axes:
         (main,) = axes
@@ -146,6 +163,7 @@ def shrinkage(result: Result, term: Term, ax: Axes | None) -> Figure:
         main.set(xlabel=f"{unit} in each {groups}", ylabel=value)
         main.set_title(f"Groups with little data lean on the rest{showing(len(x), len(table))}")
         main.margins(x=0.08)
+        in_units(main.yaxis, result, term)
         plain_log(main, distinct)
         legend(axes, ax is None)
     return figure_of(axes)
@@ -156,7 +174,7 @@ def intervals(result: Result, term: Term, level: float, ax: Axes | None) -> Figu
         "Unpooled": term_table(result, term, level, "none"),
         "Partially pooled": term_table(result, term, level),
     }
-    raw = _column(tables["Unpooled"], "unpooled")
+    raw = floats(tables["Unpooled"], "unpooled")
     shown = np.flatnonzero(np.isfinite(raw))
     shown = shown[np.argsort(raw[shown], kind="stable")]
     if len(shown) > 250:  # without the two ends, which would leave the rest in a corner
@@ -164,11 +182,11 @@ def intervals(result: Result, term: Term, level: float, ax: Axes | None) -> Figu
     x = raw[shown]
     if len(np.unique(x)) < len(x):  # equal values would hide each other
         x = x + np.random.default_rng(0).uniform(-0.006, 0.006, len(x)) * np.ptp(x)
-    few, value = len(x) <= 80, _names(result, term)[1]
+    few, value = len(x) <= 80, axis_names(result, term)[1]
     with canvas(ax, 3.9, 1, 2, sharex=True, sharey=True) as axes:
         for panel, (name, table), colour in zip(axes, tables.items(), (RAW, POOLED), strict=True):
             low, middle, high = (
-                _column(table, column)[shown] for column in ("lower", "estimate", "upper")
+                floats(table, column)[shown] for column in ("lower", "estimate", "upper")
             )
             panel.vlines(
                 x, low, high, color=colour, lw=1 if few else 0.5, alpha=0.8 if few else 0.5
@@ -178,6 +196,8 @@ def intervals(result: Result, term: Term, level: float, ax: Axes | None) -> Figu
             )
             if len(x):
                 panel.axline((x[0], x[0]), slope=1, color=ACCENT, lw=0.9, ls="--")
+            in_units(panel.xaxis, result, term)
+            in_units(panel.yaxis, result, term)
             panel.set(title=name, xlabel=textwrap.fill(f"observed {value}", 40))
         axes[0].set_ylabel(f"{100 * level:g}% interval{showing(len(x), len(raw))}")
     return figure_of(axes)
@@ -202,9 +222,9 @@ def ranks(table: pl.DataFrame, title: str, most: int, ax: Axes | None) -> Figure
     y = np.arange(len(table)) + (np.arange(len(table)) >= len(table) // 2) * (total > most)
     with canvas(ax, 1.7 + 0.2 * len(table)) as axes:
         (main,) = axes
-        main.hlines(y, _column(table, "lower"), _column(table, "upper"), color=POOLED, lw=1.4)
+        main.hlines(y, floats(table, "lower"), floats(table, "upper"), color=POOLED, lw=1.4)
         main.plot(
-            _column(table, "rank"),
+            floats(table, "rank"),
             y,
             "o",
             color=POOLED,
@@ -212,7 +232,7 @@ def ranks(table: pl.DataFrame, title: str, most: int, ax: Axes | None) -> Figure
             label="expected rank, and its interval",
         )
         main.plot(
-            _column(table, "raw_rank"), y, "o", color=RAW, mfc="white", ms=4.5, label="raw rank"
+            floats(table, "raw_rank"), y, "o", color=RAW, mfc="white", ms=4.5, label="raw rank"
         )
         main.set_yticks(y, [label(group, 30) for group in table["group"]], fontsize=8.5)
         main.tick_params(axis="y", length=0)

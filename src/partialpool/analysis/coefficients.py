@@ -1,0 +1,94 @@
+"""Questions about the population's parameters: contrasts, chances, and ratios."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from partialpool.analysis.asking import all_draws, shared_points, summarise_draws, summary_columns
+from partialpool.data.design import INTERCEPT
+from partialpool.errors import InputError, quoted
+from partialpool.inference.result import Result
+from partialpool.model.base import Model
+from partialpool.numerics.arrays import Floats
+from partialpool.spec.options import choice, probabilities
+
+_DRAWS = 100_000
+_WIDEST = 2.0  # SD of a log, beyond which the far tail decides the mean of its exponential
+_RATIOS = {"logit": ("odds", "odds ratio"), "cloglog": ("cumulative hazard", "hazard ratio")}
+
+
+def names_of(model: Model) -> list[str]:
+    return [parameter.name for parameter in model.parameters]
+
+
+def _draws(result: Result, names: Sequence[str], count: int = _DRAWS) -> Floats:
+    """(draws, names)"""
+    model, every = result.model, names_of(result.model)
+    places = np.array([every.index(choice("parameter", name, every)) for name in names])
+    points, first = shared_points(result, count), len(model.integrated)
+    found, inner = np.empty((len(points), len(places))), places < first
+    found[:, ~inner] = model.report(result.posterior.theta(points))[places[~inner] - first].T
+    if inner.any():
+        ask = model.ask_coefficients()
+        (found[:, inner],) = all_draws(
+            result, points, [replace(ask, linear=ask.linear.take(places[inner]))]
+        )
+    return found
+
+
+def contrast(result: Result, a: str, b: str, level: float) -> pl.DataFrame:
+    if a == b:
+        raise InputError(f"A contrast needs two parameters, but both are {quoted(a)}.")
+    difference = np.diff(_draws(result, [b, a]))
+    summary = summary_columns(summarise_draws(difference, probabilities(level)))
+    return pl.DataFrame(
+        {"a": a, "b": b, **summary, "p_greater": (np.sign(difference).mean() + 1) / 2}
+    )
+
+
+def probability(result: Result, name: str, low: float, high: float) -> pl.DataFrame:
+    values = _draws(result, [name])
+    return pl.DataFrame(
+        {"parameter": [name], "probability": ((values > low) & (values < high)).mean()}
+    )
+
+
+def exponentiated(result: Result, table: pl.DataFrame) -> pl.DataFrame:
+    """The population table with each coefficient as a ratio, and a column that names the scales."""
+    model, design = result.model, result.model.data.design
+    link, value = (
+        model.likelihood.link.name,
+        model.likelihood.centre if model.likelihood.scale else "value",
+    )
+    if link == "probit" or design.formula.curve:
+        raise InputError(
+            "These coefficients are no logs, so exp() gives no ratios. Use effect(column, kind='ratio')."
+        )
+    base, ratio = _RATIOS.get(
+        link, (value, f"{value} ratio" if model.likelihood.scale else "ratio")
+    )
+    scales = {column.name: base if column.name == INTERCEPT else ratio for column in design.fixed}
+    own = table["parameter"].is_in(list(scales))
+    numbers = table.drop("parameter").to_numpy().astype(float)
+    if own.any():
+        logs, drawn = (
+            numbers[own.to_numpy()],
+            _draws(result, table["parameter"].filter(own).to_list(), 20_000),
+        )
+        with np.errstate(all="ignore"):
+            scores = (drawn - drawn.mean(axis=0)) / drawn.std(axis=0)
+            if result.posterior.plugin:  # a point estimate and Wald's interval
+                moments = np.exp(logs[:, 0]) * np.array([np.ones(len(logs)), logs[:, 1]])
+            else:
+                values = np.exp(logs[:, 0] + logs[:, 1] * np.nan_to_num(scores))
+                moments = np.where(
+                    logs[:, 1] < _WIDEST, [values.mean(axis=0), values.std(axis=0)], np.inf
+                )
+            numbers[own.to_numpy()] = np.hstack([moments.T, np.exp(logs[:, 2:])])
+    found = pl.DataFrame(numbers, table.columns[1:], orient="row").fill_nan(None)
+    scale = table["parameter"].replace_strict(
+        scales, default="not transformed", return_dtype=pl.String
+    )
+    return table.select("parameter").hstack(found).with_columns(scale=scale)

@@ -1,0 +1,197 @@
+"""The rows that an average runs over, and the same rows with one column changed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from partialpool.data.compress import as_rows
+from partialpool.data.design import monomials
+from partialpool.data.expressions import evaluate
+from partialpool.data.labels import distinct, encode
+from partialpool.data.new_rows import coded, read_rows, refuse_unseen_cells, with_variables
+from partialpool.data.read.source import collect
+from partialpool.data.reduced import Linear, Observed, Reduced
+from partialpool.errors import InputError, listing, quoted, suggestion
+from partialpool.numerics.arrays import Floats, Ints, sum_by
+from partialpool.request import Request
+from partialpool.spec.expansion import Varying
+from partialpool.spec.syntax import Name, Node, columns_of
+
+Split = tuple[pl.Series, Ints]  # a column's levels, and each row's
+
+
+@dataclass(frozen=True)
+class Cells:
+    rows: Observed
+    shares: Floats  # of each row in its own average
+    parts: Ints  # which average each row belongs to
+    labels: pl.DataFrame  # the columns of `by`, with a row for each average
+    totals: Floats  # each average's weight
+
+    @classmethod
+    def of(
+        cls,
+        data: Reduced,
+        rows: Observed,
+        weights: Floats,
+        by: dict[str, Split],
+        factor: Floats | float = 1.0,
+    ) -> "Cells":
+        """Equal rows are merged. Each row's mean counts `factor` times."""
+        first, parts = distinct([codes for _, codes in by.values()] or [np.zeros(len(weights))])
+        labels = pl.DataFrame({name: own.gather(codes[first]) for name, (own, codes) in by.items()})
+        totals, linear = sum_by(parts, weights), rows.linear
+        for part in np.flatnonzero(totals <= 0)[:1]:
+            where = f" of {listing(labels.row(int(part)))}" if by else ""
+            raise InputError(f"The weights{where} are all zero, so there is no average.")
+        sized = [linear.offset, *[linear.size] * data.likelihood.size_matters]
+        kept, kind = distinct(
+            [parts, *linear.codes, *rows.variables.values(), *(v + 0 * weights for v in sized)]
+        )
+        order = np.argsort(parts[kept], kind="stable")
+        kept, shares = kept[order], sum_by(kind, weights * factor / totals[parts])[order]
+        variables = {v: values[kept] for v, values in rows.variables.items()}
+        return cls(
+            Observed(linear.take(kept), rows.y[kept], variables),
+            shares,
+            parts[kept],
+            labels,
+            totals,
+        )
+
+
+def given_cells(
+    data: Reduced, request: Request, new: Any, weights: str | None, by: Sequence[str]
+) -> Cells:
+    formula, coding, likelihood = data.design.formula, data.design.coding, data.likelihood
+    if weights is not None and (
+        not isinstance(weights, str) or Name(weights) in coding.categorical
+    ):
+        raise InputError(
+            "weights is the name of a column of numbers in the rows, such as weights='people'."
+        )
+    sized = bool(formula.size and likelihood.size_matters)
+    # The two are read as a predictor and a group would be.
+    wider = replace(
+        formula,
+        fixed=(*formula.fixed, *([(Name(weights),)] if weights else [])),
+        varying=(*formula.varying, *(Varying((), (name,)) for name in by)),
+    )
+    table = read_rows(data, new, request, wider, sized)
+    given = as_rows(collect(table.frame), table, monomials(formula, coding))
+    amounts = given.variables[Name(weights)] if weights else np.ones(len(given.y))
+    for row in np.flatnonzero(amounts < 0)[:1]:
+        raise InputError(f"In row {row + 1:,}, the weight {quoted(weights)} is negative.")
+    rows, splits = (
+        coded(data, table, given),
+        {name: encode(given.labels[table.labels[name]]) for name in by},
+    )
+    rows = replace(
+        rows, variables={v: own for v, own in rows.variables.items() if v in data.variables}
+    )
+    return Cells.of(
+        data, rows, amounts, splits, given.size if likelihood.offset_in_size and not sized else 1.0
+    )
+
+
+def _fitted_rows(data: Reduced, linear_in: Sequence[Node]) -> tuple[Observed, Floats]:
+    """And their weights. Rows that were merged while reading will do, if they differed only in `linear_in`."""
+    if not data.ranges and not (data.sampled and data.sampled.y.shape != data.y.shape):
+        merged = 1.0 if data.merging == "sums" else data.count
+        return data.observed, data.size * merged if data.likelihood.counts else data.count
+    if len(data.observed.y) == data.rows and not data.design.formula.weights:
+        return data.observed, np.ones(data.rows)
+    kept = np.flatnonzero(data.count > 0)
+    ranges = {v: [own[kept] for own in data.range_of(v)] for v in data.variables}
+    if data.design.formula.offset or any(
+        (low < high).any() for v, (low, _, high) in ranges.items() if v not in linear_in
+    ):
+        raise InputError(
+            f"The fit did not keep its {data.rows:,} rows. Give them again, as rows=data."
+        )
+    cells = Observed(data.linear.take(kept), data.y[kept], {})
+    return with_variables(data.design, cells, {v: own[1] for v, own in ranges.items()}), data.count[
+        kept
+    ]
+
+
+def fitted_cells(data: Reduced, by: Sequence[str], straight: bool, column: str | None) -> Cells:
+    """Each counts by its weight, and by its trials or exposure. A `straight` mean is eta itself."""
+    design, splits = data.design, {}
+    products = [m for m in monomials(design.formula, design.coding) if len(m) > 1]
+    bent = {v for v in data.variables if column in columns_of(v) and v != Name(column or "")}
+    fixed = {*map(Name, by), *(Name(name) for v in bent for name in columns_of(v))}.union(*products)
+    rows, weights = _fitted_rows(data, [v for v in data.variables if straight and v not in fixed])
+    known: dict[str, Split] = {
+        name: (design.levels[name], rows.variables[v].astype(np.int64))
+        for v, name in design.coding.categorical.items()
+    }
+    known |= {
+        f.name: (f.labels, codes) for f, codes in zip(data.factors, rows.linear.codes, strict=True)
+    }
+    for name in by:
+        if name not in known and Name(name) not in rows.variables:
+            raise InputError(
+                f"The fit has no {quoted(name)} to average by. Give the rows that have it, as rows=data."
+            )
+        splits[name] = known.get(name) or encode(pl.Series(rows.variables[Name(name)]))
+    return Cells.of(data, rows, weights, splits)
+
+
+def _numeric_levels(data: Reduced, rows: Observed, column: str) -> dict[str, dict[Node, Floats]]:
+    """A flag goes from 0 to 1, and any other number one up from where it is."""
+    own, (low, _, high) = rows.variables[Name(column)], data.range_of(Name(column))
+    flag = np.isin([low, high], (0, 1)).all() and (
+        not data.ranges or np.isin(data.observed.variables[Name(column)], (0, 1)).all()
+    )
+    columns = {v.text: values for v, values in rows.variables.items() if isinstance(v, Name)}
+    moving = [v for v in rows.variables if column in columns_of(v)]
+    levels = {"0": 0 * own, "1": 0 * own + 1} if flag else {column: own, f"{column} + 1": own + 1}
+    return {
+        name: {
+            v: evaluate(v, columns | {column: values}, data.design.coding.constants) for v in moving
+        }
+        for name, values in levels.items()
+    }
+
+
+def refuse_column(data: Reduced, column: str) -> None:
+    """Unless it is a predictor that can change on its own."""
+    formula, categorical = data.design.formula, data.design.coding.categorical
+    numeric = {v.text for v in data.variables if isinstance(v, Name) and v not in categorical}
+    known = [*categorical.values(), *sorted(numeric)]
+    if any(column in keys for keys in formula.factors):
+        raise InputError(
+            f"{quoted(column)} names groups. Compare two of them with contrast(), or make it a predictor alone, "
+            f"as in '{column} + ({column} | segment)'."
+        )
+    if column not in known:
+        raise InputError(
+            f"The formula has no predictor {quoted(column)}.{suggestion(str(column), known)} It has {listing(known) or 'none'}."
+        )
+    others = [name for node in (formula.size, formula.offset) if node for name in columns_of(node)]
+    if column in others or (column in numeric and column in categorical.values()):
+        raise InputError(
+            f"{quoted(column)} has two roles in this formula. Compare two calls of predict() instead."
+        )
+
+
+def at_each_level(data: Reduced, rows: Observed, column: str) -> dict[str, Linear]:
+    """The base comes first."""
+    design, found = data.design, {}
+    if own := [v for v, name in design.coding.categorical.items() if name == column]:
+        changes = {
+            name: dict.fromkeys(own, np.full(len(rows.y), float(i)))
+            for i, name in enumerate(design.levels[column])
+        }
+    else:
+        changes = _numeric_levels(data, rows, column)
+    for name, change in changes.items():
+        if not all(np.isfinite(values).all() for values in change.values()):
+            raise InputError(f"The formula is not defined at {quoted(name)} in every row.")
+        refuse_unseen_cells(design, variables := rows.variables | change, numbered=False)
+        found[name] = with_variables(design, rows, variables).linear
+    return found

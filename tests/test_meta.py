@@ -1,0 +1,138 @@
+"""Meta-analysis. The figures are those of metafor 4.8: escalc(), rma() and weights()."""
+
+import numpy as np
+import polars as pl
+import pytest
+from helpers import by
+from matplotlib.text import Text
+from scipy import stats
+
+import partialpool as pp
+
+TABLES = {
+    "ai": [4, 0, 0, 10],
+    "n1i": [123, 20, 15, 10],
+    "ci": [11, 3, 0, 7],
+    "n2i": [139, 22, 16, 12],
+}
+MEANS = {
+    "m1i": [55, 3.1],
+    "sd1i": [47, 1],
+    "n1i": [155, 3],
+    "m2i": [75, 1],
+    "sd2i": [64, 2],
+    "n2i": [156, 4],
+}
+ESCALC = {
+    "OR": (
+        [-0.9386941409, -1.99592057, 0.06252035698, 2.734367509],
+        [0.3571249523, 2.385776825, 4.12512219, 2.41038961],
+    ),
+    "RR": (
+        [-0.8893113339, -1.854938371, 0.06062462182, 0.5035263213],
+        [0.325584765, 2.194616977, 3.878676471, 0.06073926074],
+    ),
+    "MD": ([-20, 2.1], [40.50802316, 1.333333333]),
+    "SMD": ([-0.3551696409, 1.055131222], [0.01306467554, 0.6628548974]),
+}
+
+
+@pytest.mark.parametrize("measure", ESCALC)
+def test_effect_sizes(measure):
+    found = pp.effect_sizes(measure, MEANS if "MD" in measure else TABLES)
+    assert (
+        pytest.approx(np.array(ESCALC[measure]), rel=1e-8) == found.select("yi", "vi").to_numpy().T
+    )
+
+
+def test_effect_sizes_from_a_file_with_a_gap(tmp_path):
+    (path := tmp_path / "t.csv").write_text("study;a;b;c;d\nx;4;119;11;128\ny;;5;3;9\n")
+    found = pp.effect_sizes("or", path, ai="a", bi="b", ci="c", di="d")
+    assert found.select("study", "yi").rows() == [
+        ("x", pytest.approx(ESCALC["OR"][0][0])),
+        ("y", None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("change", "columns", "words"),
+    [
+        ({"ai": [4, 21, 0, 10]}, {}, "In row 2"),
+        ({}, {"events": "ai"}, "takes the columns"),
+        ({"yi": [0] * 4}, {}, "already"),
+    ],
+)
+def test_bad_tables(change, columns, words):
+    with pytest.raises(pp.InputError, match=words):
+        pp.effect_sizes("OR", TABLES | change, **columns)
+
+
+def bcg(terms="", **options):
+    names = {"ai": "ill", "n1i": "vaccinated", "ci": "ill_controls", "n2i": "controls"}
+    return pp.fit(
+        f"yi | var(vi) ~ {terms}(1 | trial)",
+        pp.effect_sizes("RR", pp.example("bcg_trials"), **names),
+        **options,
+    )
+
+
+@pytest.mark.parametrize(
+    ("terms", "tau", "share"), [("", 0.5596815, 0.9222139), ("latitude + ", 0.2763235, 0.6839313)]
+)
+def test_heterogeneity(terms, tau, share):
+    found = bcg(terms, method="reml").heterogeneity()
+    assert found["median"][:2].to_list() == pytest.approx([tau, share], abs=5e-5)
+    if not terms:
+        assert found.row(2)[-3::2] == pytest.approx((-1.8667, 0.4376), abs=1e-3)
+
+
+def test_the_interval_of_i_squared_follows_that_of_tau():
+    fit, within = bcg(), 0.5596815**2 * (1 / 0.9222139 - 1)
+    tau, share = (np.array(row[-3:]) for row in fit.heterogeneity().rows()[:2])
+    assert tau == pytest.approx(fit.population().row(-1)[-3:], rel=0.005)
+    assert share == pytest.approx(tau**2 / (tau**2 + within), abs=1e-3)
+
+
+def texts(figure):
+    return [text.get_text() for text in figure.findobj(Text)]
+
+
+def test_a_journals_forest():
+    figure = bcg(method="reml").plot.forest(transform="exp", order="data")
+    (ax,) = figure.axes
+    assert [tick.get_text() for tick in ax.get_yticklabels()][:13] == pp.example("bcg_trials")[
+        "trial"
+    ].to_list()
+    assert {"0.41 [0.13, 1.26]", "5.1%", "0.49 [0.34, 0.70]", "0.49 [0.15, 1.55]"} <= set(
+        texts(figure)
+    )
+    assert ax.get_xscale() == "log" and any(list(line.get_xdata()) == [1, 1] for line in ax.lines)
+
+
+def test_a_subgroups_mean_is_its_prediction():
+    fit = bcg("allocation + ", method="reml")
+    own = by(fit.population(), "parameter")["Intercept"]
+    shown = texts(fit.plot.forest(by="allocation", transform="exp"))
+    assert (
+        "{:.2f} [{:.2f}, {:.2f}]".format(*np.exp([own["mean"], own["lower"], own["upper"]]))
+        in shown
+    )
+    with pytest.raises(pp.InputError, match="in the formula"):
+        bcg().plot.forest(by="allocation")
+
+
+def test_control_limits_hold_their_share_and_name_who_is_beyond():
+    rng = np.random.default_rng(0)
+    n = rng.integers(100, 2000, 400)
+    deaths = rng.binomial(n, np.where(np.arange(400) == 7, 0.2, 0.05))
+    data = pl.DataFrame({"h": [f"h{j}" for j in range(400)], "deaths": deaths, "n": n})
+    figure = pp.fit("deaths | trials(n) ~ (1 | h)", data).plot.precision()
+    for line, chance in zip(figure.axes[0].lines[1:], (0.025, 0.975, 0.001, 0.999), strict=True):
+        size, limit = line.get_data()
+        assert (
+            np.abs(
+                limit * size - stats.binom.ppf(chance, size.round(), deaths.sum() / n.sum())
+            ).max()
+            < 0.7
+        )
+    assert "h7" in texts(figure)
