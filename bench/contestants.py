@@ -117,6 +117,15 @@ def our_lives(formula, data, options):
     return lambda: pp.fit(formula, data, **options).crossing("t", 0.8, relative=True)
 
 
+def our_average(formula, data, options):
+    """Over a million rows, of which no two are alike."""
+    import partialpool as pp
+
+    rng, fit = np.random.default_rng(0), pp.fit(formula, data, **options)
+    rows = {name: rng.choice(column, 10**6) for name, column in data.items()}
+    return lambda: fit.average(rows | {"x": rng.normal(size=10**6)}, by="state")
+
+
 def nutpie_knee(formula, data, options):
     """Our priors, on responses in their SDs and times in their largest."""
     import pymc as pm

@@ -204,6 +204,9 @@ ROWS = {
     ],
     "knee, 48 cells with their lives": [faster("cells(48)", "nutpie_knee", 10, "our_lives")],
     "knee, 5,000 cells": [growth("cells(500)", "cells(5000)", "seconds")],
+    "an average over a million rows": [
+        faster("poll(5000)", "ours", 1 / 10, "our_average", name="its fit")
+    ],
     "ESS per gradient, weak data": [centering(0)],
     "ESS per gradient, strong data": [centering(1)],
     "ESS per gradient, half and half": [centering(0.5)],

@@ -211,3 +211,13 @@ def cells(count):
     kept = (g % 2 == 0) | (t <= 1000)
     data = {"y": y + rng.normal(0, 0.0075, len(y)), "t": t, "g": g}
     return "y ~ knee(t | g)", {name: column[kept] for name, column in data.items()}, {}
+
+
+def poll(count):
+    rng = np.random.default_rng(0)
+    sizes = {"state": 50, "age": 6, "school": 5, "origin": 4}
+    data = {name: rng.integers(size, size=count) for name, size in sizes.items()}
+    eta = sum(rng.normal(0, 0.3, size)[data[name]] for name, size in sizes.items())
+    x = rng.normal(size=count)
+    formula = "y ~ x + " + " + ".join(f"(1 | {name})" for name in sizes)
+    return formula, data | {"x": x, "y": rng.logistic(eta + 0.2 * x) > 0}, {"family": "binomial"}

@@ -50,7 +50,8 @@ def test_example(script, scratch, capsys):
 def test_links_lead_somewhere():
     for page in PAGES:
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
-            assert (target := page.parent / (name or page.name)).exists(), (page.name, name)
+            target = page.parent / (name or page.name)
+            assert target.exists(), (page.name, name)
             if anchor:
                 headings = re.findall("^#+ (.*)", target.read_text().lower(), re.M)
                 assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]

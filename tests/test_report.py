@@ -153,10 +153,10 @@ def test_the_count_of_groups_that_differ_ignores_the_origin(tmp_path):
 
 
 PHONE = """<iframe style="width: 360px; height: 700px" srcdoc="%s" onload="
-  const page = this.contentDocument, box = page.querySelector('#groups .scroll').getBoundingClientRect();
+  const page = this.contentDocument, box = page.querySelector('#groups .scroll');
   document.title = JSON.stringify({
     shown: [...page.querySelectorAll('#groups th')]
-      .filter((th) => th.getBoundingClientRect().right <= box.right).map((th) => th.textContent),
+      .filter((th) => th.getBoundingClientRect().right <= box.offsetLeft + box.clientWidth).map((th) => th.textContent),
     dots: [...page.images].map((image) => image.clientWidth / image.naturalWidth * 150),
   })"></iframe>"""
 

@@ -22,6 +22,7 @@ from partialpool.present.plots import curves as of_curves
 from partialpool.present.plots import findings, population, studies
 from partialpool.present.plots import groups as of_groups
 from partialpool.present.plots.means_by_sd import means_by_sd
+from partialpool.present.plots.precision import precision
 from partialpool.present.story import value_name
 from partialpool.spec.options import choice, whole
 
@@ -77,7 +78,7 @@ class Plots:
         self, term: str | None = None, factor: str | None = None, *, ax: Axes | None = None
     ) -> Figure:
         """A funnel plot of studies or hospitals: raw estimates by their precision, with control limits."""
-        return studies.precision(self._result, self._term(term, factor), ax)
+        return precision(self._result, self._term(term, factor), ax)
 
     def shrinkage(
         self, term: str | None = None, factor: str | None = None, *, ax: Axes | None = None

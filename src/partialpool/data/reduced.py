@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -15,7 +15,7 @@ from partialpool.data.labels import distinct, rank_integers
 from partialpool.data.read.source import Origin
 from partialpool.likelihoods.base import Likelihood, Merging
 from partialpool.likelihoods.outcomes import Outcomes
-from partialpool.numerics.arrays import Floats, Index, Ints
+from partialpool.numerics.arrays import Bools, Floats, Index, Ints
 from partialpool.spec.syntax import Name, Node, columns_of
 
 
@@ -66,6 +66,11 @@ class Linear:
         """With a group never seen in the place of each of a factor's."""
         codes = (-1 - c if f == factor and new else c for f, c in enumerate(self.codes))
         return replace(self, codes=tuple(codes))
+
+    def unseen(self, factors: Iterable[int]) -> Bools:
+        """Which sums hold an effect of a group never seen, in any of these factors."""
+        found = [(self.codes[f] < 0) & self.z[f].any(axis=0) for f in factors]
+        return np.asarray(np.any([np.zeros(len(self), bool), *found], axis=0))
 
     def take(self, index: Index) -> "Linear":
         z, codes = tuple(z[:, index] for z in self.z), tuple(c[index] for c in self.codes)

@@ -24,6 +24,7 @@ from partialpool.model.base import Term
 from partialpool.model.count_data import totals
 from partialpool.numerics.arrays import Floats
 from partialpool.present import story
+from partialpool.present.call import call
 from partialpool.present.html import fit_context, render, table_context
 from partialpool.present.plots import curves, findings, groups, population
 from partialpool.present.plots.style import few_ticks
@@ -185,6 +186,6 @@ def report(result: Result, notes: Sequence[str], level: float) -> str:
         total=len(table),
         checks=_section(checked, checked.table, findings.checks(checked, None)),
         sensitivity=priors,
-        call=story.call(result),
+        call=call(result),
         version=__version__,
     )

@@ -1,8 +1,7 @@
-"""A fit in plain words, and the call that reproduces it."""
+"""A fit in plain words."""
 
 import math
 from collections.abc import Mapping
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,6 @@ from partialpool.model.base import Term
 from partialpool.numerics.arrays import Floats
 from partialpool.present.summary import data_text, places
 from partialpool.present.text import number
-from partialpool.spec.options import DEFAULT_LIMIT, DEFAULT_TOLERANCE
 from partialpool.spec.syntax import columns_of, show
 
 _MOST = 6  # terms, and coefficients, that are told in words
@@ -192,42 +190,3 @@ def findings(result: Result, level: float) -> list[str]:
     if any(factor.constant for factor in result.model.data.factors):
         basis += " A typical or new group has the groups' average covariates."
     return [*terms, *filter(None, [shared]), basis]
-
-
-def call(result: Result) -> str:
-    """Only the file's name is given: its folder is the author's own business."""
-    request, origin = result.request, result.model.data.origin
-    options: dict[str, object] = {"family": request.family}
-    if request.likelihood.link != request.likelihood.links[0]:
-        options["link"] = request.likelihood.link.name
-    usual = {"method": "bayes", "seed": 0, "parameterization": "auto"}
-    options |= {
-        name: getattr(request, name)
-        for name, value in usual.items()
-        if getattr(request, name) != value
-    }
-    options |= {name: value for name, value in vars(request.reading).items() if value is not None}
-    options |= {"noise": "per-group"} if request.own_noise else {}
-    options |= {"effects": f"student_t({request.effects_df:g})"} if request.effects_df else {}
-    if (request.tolerance, request.limit) != (DEFAULT_TOLERANCE, DEFAULT_LIMIT):
-        options["tolerance"] = request.tolerance
-    arguments = [
-        repr(request.formula.text),
-        repr(PurePath(origin.path).name) if origin.path else "data",
-    ]
-    arguments += [f"{name}={value!r}" for name, value in options.items()]
-    given = {key: prior for key, prior in request.priors.given.items() if prior}
-    if given:
-        values = {
-            key: str(p) if p.kind == "scipy" else repr(str(p) if p.known is None else p.known)
-            for key, p in given.items()
-        }
-        arguments.append(
-            f"priors={{{', '.join(f'{key!r}: {value}' for key, value in values.items())}}}"
-        )
-    imports = "import scipy.stats\n" * any(prior.kind == "scipy" for prior in given.values())
-    return (
-        f"{imports}import partialpool as pp\n\nfit = pp.fit(\n"
-        + "".join(f"    {a},\n" for a in arguments)
-        + ")"
-    )

@@ -19,9 +19,7 @@ def on_response(
     if ask.quantity == "response":
         mean = likelihood.working_mean(np.ones(1), mean, sigma)
     # A new group's mean holds exp(sd^2 / 2), which outgrows the tail of any usual prior.
-    unseen = np.zeros(len(ask.linear), dtype=bool)
-    if any(p.free and p.group == "sd" for p in model.parameters):
-        for codes, z in zip(ask.linear.codes, ask.linear.z, strict=True):
-            unseen |= (codes < 0) & z.any(axis=0)
+    free = any(p.free and p.group == "sd" for p in model.parameters)
+    unseen = ask.linear.unseen(range(len(ask.linear.z) * free))
     bound = mean_bound(model.data, [noise.guess], [not noise.axes], range(len(model.data.factors)))
     return Answer(Normal(mean, variance, likelihood.link), None, np.where(unseen, 0, bound))

@@ -169,9 +169,7 @@ class Latent(GlmmEngine, Approximate):
             batches, answers = over_nodes(batch), []
         for ask, parts in zip(asks, zip(*batches, strict=True), strict=True):
             knots, shrinkage = map(np.concatenate, zip(*parts, strict=True))
-            unseen = np.zeros(len(ask.linear), dtype=bool)
-            for f in self.system.active:
-                unseen |= (ask.linear.codes[f] < 0) & ask.linear.z[f].any(axis=0)
+            unseen = ask.linear.unseen(self.system.active)
             conditional, bounds = Skewed(knots, self.link(ask)), self.unseen_bounds(ask, unseen)
             wild = conditional.link == LOG and not self.data.merging
             answers.append(Answer(conditional, shrinkage, bounds, bool(self.likelihood.own), wild))

@@ -44,15 +44,16 @@ def _weigh(machine: Machine, groups: Groups, work: Work, j: Any, widen: float) -
 
 
 @kernel
+def _move_to(work: Work, nodes: Nodes, k: int) -> None:
+    work.beta[:], work.root[:], work.state[0] = nodes.betas[k], nodes.roots[k], nodes.precisions[k]
+
+
+@kernel
 def log_marginals(machine: Machine, groups: Groups, nodes: Nodes, scores: Floats) -> Floats:
     """(K, J), but for sigma's power. `scores` (n, q - 1) are a rule for standard normals, or none."""
     work, found = workspace(machine, groups), np.empty((len(nodes.betas), len(nodes.groups)))
     for k in range(len(nodes.betas)):
-        work.beta[:], work.root[:], work.state[0] = (
-            nodes.betas[k],
-            nodes.roots[k],
-            nodes.precisions[k],
-        )
+        _move_to(work, nodes, k)
         for n, j in enumerate(nodes.groups):
             top, total = search(machine, groups, work, j, nodes.ends[k, n]), 0.0
             for at in range(0, int(work.state[3]), WIDTH):
@@ -86,11 +87,7 @@ def weighted_points(
     work, q, masses = workspace(machine, groups), nodes.roots.shape[1], np.empty(MOST)
     effects, weights = np.empty((q, *shifts.shape, count)), np.empty((*shifts.shape, count))
     for k in range(len(nodes.betas)):
-        work.beta[:], work.root[:], work.state[0] = (
-            nodes.betas[k],
-            nodes.roots[k],
-            nodes.precisions[k],
-        )
+        _move_to(work, nodes, k)
         for n, j in enumerate(nodes.groups):
             top, first = search(machine, groups, work, j, nodes.ends[k, n]), int(shifts[k, n])
             cells, cell, passed, total = int(work.state[3]) - 1, 0, 0.0, 0.0

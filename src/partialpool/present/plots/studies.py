@@ -1,4 +1,4 @@
-"""The pictures of a meta-analysis, or of an audit of hospitals."""
+"""The forest plot of a meta-analysis, as a journal prints it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,18 +8,16 @@ import polars as pl
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from scipy.special import bdtrik, ndtri, pdtrik
 
 from partialpool.analysis.heterogeneity import between_variance, heterogeneity
-from partialpool.analysis.overview import amount_of_data, population_and_new, term_table
+from partialpool.analysis.overview import population_and_new, term_table
 from partialpool.errors import InputError, quoted
 from partialpool.inference.result import Result
 from partialpool.model.base import Term
 from partialpool.numerics.arrays import Floats, Ints
-from partialpool.present.plots.groups import axis_names, floats, in_units
+from partialpool.present.plots.groups import axis_names, floats
 from partialpool.present.plots.style import (
     ACCENT,
-    FAINT,
     INK,
     POOLED,
     RAW,
@@ -27,14 +25,8 @@ from partialpool.present.plots.style import (
     figure_of,
     label,
     legend,
-    plain_log,
-    showing,
-    spaced,
 )
 from partialpool.present.text import number
-
-_LIMITS = (0.95, "--"), (0.998, ":")
-_NAMED, _DOTS = 8, 5000
 
 
 @dataclass(frozen=True)
@@ -201,110 +193,5 @@ def forest(
             _ratio_axis(main)
         main.plot([], [], "s-", color=INK, lw=0.9, ms=4, label=f"each {groups} alone")
         main.plot([], [], "o-", color=POOLED, lw=0.8, ms=2.2, label="partially pooled")
-        legend(axes, ax is None)
-    return figure_of(axes)
-
-
-def _count_limit(bounded: bool, chance: Floats | float, size: Floats, centre: float) -> Floats:
-    """A quantile of the count, made continuous, for each unit of its size."""
-    count = bdtrik(chance, size, centre) if bounded else pdtrik(chance, size * centre)
-    return np.asarray(
-        np.where((count > 1e-6) | (chance > 0.5), count + 0.5, 0).clip(0, size if bounded else None)
-        / size
-    )
-
-
-def precision(result: Result, term: Term, ax: Axes | None) -> Figure:
-    """What a group's own covariates explain is taken out, so that all share one centre."""
-    table, likelihood = term_table(result, term, 0.95, "none"), result.model.likelihood
-    raw, expected, (groups, value) = (
-        floats(table, "unpooled"),
-        floats(table, "pooled"),
-        axis_names(result, term),
-    )
-    exact = term.quantity == "response" and likelihood.counts and not likelihood.own
-    amounts, unit = amount_of_data(result, term)
-    if not exact:
-        amounts = (floats(table, "upper") - floats(table, "lower")) / (2 * ndtri(0.975))
-    known = np.flatnonzero(np.isfinite(raw + amounts + expected) & (amounts > 0))
-    if not len(known):
-        raise InputError("No group's own rows determine its value, so there is nothing to draw.")
-    raw, expected, amounts = raw[known], expected[known], amounts[known]
-    centre = float(np.average(expected, weights=amounts if exact else amounts**-2))
-    raw = raw * centre / expected if exact else raw - expected + centre
-    grid = (
-        np.geomspace(0.8 * amounts.min(), 1.25 * amounts.max(), 200)
-        if exact
-        else np.array([0, 1.08 * amounts.max()])
-    )
-
-    def limits(level: float, at: Floats) -> Floats:
-        tails = np.array([[1 - level], [1 + level]]) / 2
-        return (
-            _count_limit(likelihood.bounded, tails, at, centre)
-            if exact
-            else centre + ndtri(tails) * at
-        )
-
-    low, high = limits(_LIMITS[-1][0], grid)
-    low, high = (np.interp(amounts, grid, end) for end in (low, high))
-    beyond = np.where(
-        raw > centre,
-        (raw - centre) / (high - centre + 1e-300),
-        (centre - raw) / (centre - low + 1e-300),
-    )
-    farthest = np.argsort(-beyond)
-    dots = np.union1d(spaced(len(raw), _DOTS), farthest[:200])
-
-    def placed(amount: Floats, estimate: Floats) -> tuple[Floats, Floats]:
-        return (amount, estimate) if exact else (estimate, amount)
-
-    with canvas(ax, 4.4) as axes:
-        (main,) = axes
-        (main.fill_between if exact else main.fill_betweenx)(
-            grid, *limits(0.95, grid), color=FAINT, alpha=0.5, lw=0
-        )
-        main.plot(*placed(grid, centre + 0 * grid), color=INK, lw=0.8, label="if all were alike")
-        for level, style in _LIMITS:
-            for i, end in enumerate(limits(level, grid)):
-                main.plot(
-                    *placed(grid, end),
-                    style,
-                    color=RAW,
-                    lw=1,
-                    label=None if i else f"{100 * level:g}% limits",
-                )
-        main.scatter(
-            *placed(amounts[dots], raw[dots]),
-            22 if len(dots) < 200 else 5,
-            np.where(beyond[dots] > 1, ACCENT, POOLED),
-            lw=0,
-            zorder=3,
-        )
-        for j in (j for j in farthest[: _NAMED if len(raw) < 500 else 2] if beyond[j] > 1):
-            x, y = placed(amounts[j], raw[j])
-            side = -1 if not exact and x < centre else 1
-            main.annotate(
-                label(table["group"][int(known[j])], 22),
-                (float(x), float(y)),
-                (4 * side, 3),
-                textcoords="offset points",
-                ha="left" if side > 0 else "right",
-                fontsize=7.5,
-            )
-        value += ", adjusted" * bool(np.ptp(expected) > 1e-6 * abs(centre))
-        if exact:
-            plain_log(main, np.unique(amounts))
-            main.set(xlabel=f"{unit} in each {groups}", ylabel=value)
-            main.set_ylim(
-                -0.02 * raw.max(),
-                1.15 * max(raw.max(), min(np.median(high), 3 * raw.max())) or None,
-            )
-        else:
-            main.set(ylim=grid[::-1], xlabel=value, ylabel="standard error")
-        in_units(main.yaxis if exact else main.xaxis, result, term)
-        main.set_title(
-            f"Each {groups}'s own estimate, by its precision{showing(len(dots), len(table))}"
-        )
         legend(axes, ax is None)
     return figure_of(axes)
