@@ -1,5 +1,7 @@
 """Meta-analysis. The figures are those of metafor 4.8: escalc(), rma() and weights()."""
 
+import re
+
 import numpy as np
 import polars as pl
 import pytest
@@ -136,3 +138,28 @@ def test_control_limits_hold_their_share_and_name_who_is_beyond():
             < 0.7
         )
     assert "h7" in texts(figure)
+
+
+def test_control_limits_allow_for_each_groups_mix_of_rows():
+    rng, late = np.random.default_rng(0), np.arange(1200) % 2
+    n = np.where(late, 950, rng.integers(20, 200, 1200))
+    data = {
+        "g": np.arange(1200) // 2,
+        "late": late,
+        "n": n,
+        "k": rng.binomial(n, np.where(late, 0.02, 0.3)),
+    }
+    (ax,) = pp.fit("k | trials(n) ~ late + (1 | g)", data).plot.precision().axes
+    x, y = ax.collections[-1].get_offsets().T
+    low, high = (np.interp(x, *line.get_data()) for line in ax.lines[1:3])
+    assert ((y < low) | (y > high)).mean() == pytest.approx(0.05, abs=0.025)
+
+
+def test_weights_of_nested_studies_give_the_mean():
+    rng = np.random.default_rng(0)
+    lab = np.repeat(range(4), [1, 2, 3, 9])
+    data = {"lab": lab, "id": range(15), "y": rng.normal(lab), "v": rng.uniform(0.1, 1, 15)}
+    fit = pp.fit("y | var(v) ~ (1 | lab) + (1 | id)", data, priors={"sd": 0.7})
+    shown = texts(fit.plot.forest(factor="id", order="data"))
+    weights = [float(text[:-1]) / 100 for text in shown if re.fullmatch(r"[\d.]+%", text)][:15]
+    assert weights @ data["y"] == pytest.approx(fit.population()["mean"][0], abs=0.005)

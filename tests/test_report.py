@@ -15,6 +15,7 @@ from pypdf import PdfReader
 
 import partialpool as pp
 from partialpool.cli.main import main
+from partialpool.present.story import findings
 
 HOSTILE = "</td><script>window.ran=1</script><img src=x onerror='window.ran=1'>"
 FORMULA = "y | se(s) ~ (1 | g)"
@@ -227,3 +228,18 @@ def test_rare_events_show_their_data_per_100_000(tmp_path):
     for panel in fit.plot.checks().axes[1:]:
         x, y = panel.lines[0].get_data()
         assert panel.collections[0].get_paths()[0].contains_points(np.c_[x, y][1:-1]).all()
+
+
+def test_a_departure_is_not_told_as_a_lift():
+    fit = pp.fit(
+        "orders | trials(visits) ~ arm + (0 + arm | country)", example("ab_test"), tolerance=0.2
+    )
+    told = " ".join(findings(fit._result, 0.95))
+    assert "not its whole value" in told and "largest rise" not in told
+
+
+def test_the_outcome_that_counts_is_named():
+    rng = np.random.default_rng(0)
+    data = {"g": np.arange(200) % 5, "cured": rng.choice(["cured", "ill"], 200)}
+    fit = pp.fit("cured ~ (1 | g)", data, family="binomial")
+    assert "proportion of cured = 'ill'" in findings(fit._result, 0.95)[0]

@@ -18,6 +18,7 @@ from partialpool.analysis.response import Transform
 from partialpool.data.averaged import Cells, at_each_level
 from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear
+from partialpool.errors import InputError
 from partialpool.inference.draws import joint_draws
 from partialpool.inference.result import Result
 from partialpool.model.base import Ask
@@ -218,6 +219,10 @@ def effect(
     )
     for some in _draws(result, cells, list(levels.values()), transform):
         base, others = some[:, :1].swapaxes(1, 2), some[:, 1:].swapaxes(1, 2)
+        if kind == "ratio" and (base <= 0).mean(axis=0).max() > 0.01:
+            raise InputError(
+                "A ratio needs a base that is clearly above zero. Use kind='difference'."
+            )
         greater = (np.sign(others - base).mean(axis=0).ravel() + 1) / 2
         parts.append(
             np.vstack(

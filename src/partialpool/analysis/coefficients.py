@@ -7,12 +7,12 @@ import numpy as np
 import polars as pl
 
 from partialpool.analysis.asking import all_draws, shared_points, summarise_draws, summary_columns
-from partialpool.data.design import INTERCEPT
 from partialpool.errors import InputError, quoted
 from partialpool.inference.result import Result
 from partialpool.model.base import Model
 from partialpool.numerics.arrays import Floats
 from partialpool.spec.options import choice, probabilities
+from partialpool.spec.syntax import show
 
 _DRAWS = 100_000
 _WIDEST = 2.0  # SD of a log, beyond which the far tail decides the mean of its exponential
@@ -62,14 +62,22 @@ def exponentiated(result: Result, table: pl.DataFrame) -> pl.DataFrame:
         model.likelihood.link.name,
         model.likelihood.centre if model.likelihood.scale else "value",
     )
-    if link == "probit" or design.formula.curve:
+    logged = design.formula.size or show(design.formula.response).startswith(
+        "log("
+    )  # known errors may be of logs
+    if link == "probit" or design.formula.curve or (link == "identity" and not logged):
         raise InputError(
             "These coefficients are no logs, so exp() gives no ratios. Use effect(column, kind='ratio')."
         )
     base, ratio = _RATIOS.get(
         link, (value, f"{value} ratio" if model.likelihood.scale else "ratio")
     )
-    scales = {column.name: base if column.name == INTERCEPT else ratio for column in design.fixed}
+    scales = {
+        c.name: base
+        if len(c.parts) < 2 and all(design.has_base(v, design.fixed) for v, _ in c.parts)
+        else ratio
+        for c in design.fixed
+    }
     own = table["parameter"].is_in(list(scales))
     numbers = table.drop("parameter").to_numpy().astype(float)
     if own.any():

@@ -10,7 +10,7 @@ from partialpool.errors import InputError
 from partialpool.inference.result import Result
 from partialpool.inference.tables import SUMMARY
 from partialpool.model.base import Model
-from partialpool.numerics.arrays import Floats
+from partialpool.numerics.arrays import Floats, sum_by
 from partialpool.spec.options import probabilities
 
 
@@ -21,16 +21,33 @@ def is_meta_analysis(model: Model) -> bool:
     return known and plain and bool(model.terms)
 
 
-def between_variance(model: Model, theta: Floats) -> Floats:
-    """(K,): tau squared, over all the factors."""
-    names, df = (
-        (f"sd({INTERCEPT}|{factor.name})" for factor in model.data.factors),
-        model.request.effects_df,
+def _between_variances(model: Model, theta: Floats) -> Floats:
+    """(factors, K): each one's tau squared."""
+    sds = [model.value_of(f"sd({INTERCEPT}|{factor.name})", theta) for factor in model.data.factors]
+    df = model.request.effects_df
+    return np.square(sds) * (df / (df - 2) if df and df > 2 else 1)
+
+
+def study_weights(result: Result, factor: int) -> Floats:
+    """Each group's share in the mean, at the central tau: the row sums of the rows' inverse covariance."""
+    from scipy import sparse  # slow to load, so only when needed
+    from scipy.sparse.linalg import spsolve
+
+    model, rows = result.model, result.model.data.observed.linear
+    taus, precision = (
+        np.sqrt(_between_variances(model, result.posterior.centre)[:, 0]),
+        rows.size + np.zeros(len(rows)),
     )
-    return np.asarray(
-        sum(model.value_of(name, theta) ** 2 for name in names)
-        * (df / (df - 2) if df and df > 2 else 1)
+    members = (
+        sparse.csc_array((np.full(len(rows), tau), (np.arange(len(rows)), codes)))
+        for tau, codes in zip(taus, rows.codes, strict=True)
     )
+    z = sparse.hstack(list(members), format="csc")
+    effects = spsolve(
+        sparse.csc_array(sparse.eye_array(z.shape[1]) + (z.T * precision) @ z), z.T @ precision
+    )
+    weights = sum_by(rows.codes[factor], precision * (1 - z @ effects))
+    return np.asarray(weights / weights.sum())
 
 
 def _typical_variance(model: Model) -> float:
@@ -50,7 +67,7 @@ def heterogeneity(result: Result, level: float) -> pl.DataFrame:
     within = _typical_variance(model)
 
     def values(points: Floats) -> Floats:
-        between = between_variance(model, posterior.theta(points))
+        between = _between_variances(model, posterior.theta(points)).sum(axis=0)
         return np.array([np.sqrt(between), between / (between + within)])
 
     found = posterior.integral.density.summarise(values, probabilities(level))

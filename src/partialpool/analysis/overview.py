@@ -10,8 +10,10 @@ from partialpool.analysis.predict import summarise_rows
 from partialpool.data.reduced import Linear
 from partialpool.inference.draws import joint_draws
 from partialpool.inference.result import Result
+from partialpool.inference.tables import asker_for, summarise_asks
 from partialpool.model.base import Ask, Term
-from partialpool.numerics.arrays import Floats, Ints
+from partialpool.model.count_data import totals
+from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.spec.options import probabilities
 
 _DRAWS, _MOST_DRAWN = 4_000, 1_000
@@ -109,3 +111,29 @@ def amount_of_data(result: Result, term: Term) -> tuple[Floats, str]:
     weights = 1 if data.merging == "sums" else data.count
     amounts = np.bincount(data.linear.codes[term.factor], data.size * weights)
     return amounts.astype(float), model.likelihood.size_name
+
+
+def standardised_rates(result: Result, term: Term) -> tuple[Floats, Floats, float]:
+    """Each group's proportion or rate, its size, and the overall one, as if all rows had the same covariates.
+
+    Its events differ from those expected without group effects by as many SDs as they really do.
+    """
+    data, pooled = result.model.data, result.complete
+    rows, weighted = data.observed.linear, data.outcomes.weighted
+    (events, sizes), codes = totals(data, term.factor), rows.codes[term.factor]
+    asker = asker_for(Ask(rows, "response"))
+    means, centre = (
+        summarise_asks(pooled, pooled.table_nodes, [asker], (0.5,))[0][2],
+        events.sum() / sizes.sum(),
+    )
+    expected = sum_by(codes, weighted(data.size * means))
+    variance, unit = expected, centre
+    if data.likelihood.bounded:
+        variance, unit = (
+            sum_by(codes, weighted(data.size * means * (1 - means))),
+            centre * (1 - centre),
+        )
+    with np.errstate(all="ignore"):
+        if not data.variables and not data.offset.any():
+            return events / sizes, sizes, centre
+        return centre + (events - expected) * unit / variance, variance / unit, centre

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from partialpool.analysis import averages
 from partialpool.analysis.response import Transform, transform_for
 from partialpool.api.base import Fitted
 from partialpool.api.findings import Table
@@ -47,6 +46,8 @@ class Averages(Fitted):
             by: a column, or several: one average for each of its values.
             scale: with a response such as log(y): "data" for the mean of y itself, or "model".
         """
+        from partialpool.analysis import averages  # loads scipy.sparse
+
         with working("Averaging"):
             return self._table(
                 averages.average(
@@ -69,6 +70,8 @@ class Averages(Fitted):
 
         `kind` is "difference", in the response's unit, or "ratio". `p_greater` is the chance of a rise.
         """
+        from partialpool.analysis import averages
+
         refuse_column(self._result.model.data, column)
         with working("Averaging"):
             cells, transform = self._cells(rows, weights, by, scale, column)

@@ -137,7 +137,14 @@ def fitted_cells(data: Reduced, by: Sequence[str], straight: bool, column: str |
             raise InputError(
                 f"The fit has no {quoted(name)} to average by. Give the rows that have it, as rows=data."
             )
-        splits[name] = known.get(name) or encode(pl.Series(rows.variables[Name(name)]))
+        if name not in known:
+            values, first = pl.Series(rows.variables[Name(name)]), design.coding.days.get(name)
+            known[name] = encode(
+                values
+                if first is None
+                else ((values + first) * 864e5).round().cast(pl.Int64).cast(pl.Datetime("ms"))
+            )
+        splits[name] = known[name]
     return Cells.of(data, rows, weights, splits)
 
 

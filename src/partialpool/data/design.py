@@ -77,6 +77,11 @@ class Design:
     def own_columns(self) -> tuple[Column, ...]:
         return tuple(column for columns in self.own.values() for column in columns)
 
+    @staticmethod
+    def has_base(variable: Node, columns: Sequence[Column]) -> bool:
+        """Whether a category's first level has a column too, so that the others are no differences from it."""
+        return any(column.parts == {(variable, 0)} for column in columns)
+
     def settings(self, held: Mapping[Node, float]) -> list[str]:
         """A spline has one, for its column."""
         found = []

@@ -111,7 +111,7 @@ def _behind(result: Result, term: Term) -> dict[str, Floats]:
     if data.likelihood.counts and not data.likelihood.ordered:
         events, size = totals(data, term.factor)
         sized = {plain(show(formula.size), 30): size} if formula.size and not formula.offset else {}
-        return {plain(show(formula.response), 30): events} | sized
+        return {story.response_name(result): events} | sized
     return {"se": amount_of_data(result, term)[0] ** -0.5} if formula.size else {}
 
 
@@ -134,8 +134,12 @@ def _group_rows(result: Result, table: pl.DataFrame) -> tuple[pl.DataFrame, list
             if len(part) <= MOST_ROWS // len(terms)
             else ends(part.sort("median"), MOST_ROWS // len(terms))
         )
+        if scale := result.model.likelihood.scale * (term.quantity == "linear"):
+            per = f" in {scale}"
         key += [f"Each {plain(term.name)} is{per}."] * bool(per)
-        key += [f"{' and '.join(behind)}: the group's own data."] * bool(behind)
+        key += [
+            f"{' and '.join(behind)}: the group's own data{', weighted' * bool(result.request.formula.weights)}."
+        ] * bool(behind)
     shown = pl.concat(kept, how="vertical_relaxed") if kept else table
     obvious = [name for name in ("factor", "term") if shown[name].n_unique() == 1]
     obvious += ["n"] * (shown["n"].max() == 1)

@@ -19,8 +19,9 @@ from partialpool.errors import plain, quoted
 from partialpool.inference.result import Result
 from partialpool.inference.tables import SUMMARY
 from partialpool.model.base import Term
+from partialpool.model.count_data import success_notes
 from partialpool.numerics.arrays import Floats
-from partialpool.present.summary import data_text, places
+from partialpool.present.summary import data_text
 from partialpool.present.text import number
 from partialpool.spec.syntax import columns_of, show
 
@@ -36,12 +37,34 @@ def _is_baseline(result: Result, term: Term) -> bool:
     return intercept and bool(moving or np.any(data.observed.linear.offset))
 
 
+def response_name(result: Result) -> str:
+    """With the outcome that counts, where that needs saying."""
+    data = result.model.data
+    outcome = f" = {quoted(data.design.coding.success)}" if success_notes(data) else ""
+    return plain(show(data.design.formula.response)) + outcome
+
+
+def _is_departure(result: Result, term: Term) -> bool:
+    """Whether it lacks a fixed coefficient of the same meaning, so that it is no value of the group's own."""
+    design = result.model.data.design
+    own = design.effects[term.factor].columns
+    if term.quantity != "linear":
+        return False
+    recoded = (
+        design.has_base(v, own) != design.has_base(v, design.fixed)
+        for v, _ in own[term.column].parts
+    )
+    return own[term.column] not in design.fixed or any(recoded)
+
+
 def value_name(result: Result, term: Term) -> str:
-    response = plain(show(result.model.request.formula.response))
+    response = response_name(result)
     if term.quantity == "sigma":
         return f"noise in {response}"
     if result.request.formula.curve:
         return plain(term.name.removesuffix(f".{INTERCEPT}"))
+    if _is_departure(result, term):
+        return f"departure in {plain(term.name)}"
     if term.quantity == "linear" and term.name != INTERCEPT:
         scale = result.model.likelihood.scale
         return f"effect of {plain(term.name)} on {response}" + f" (in {scale})" * bool(scale)
@@ -81,14 +104,14 @@ def _change(result: Result, column: Column, row: Mapping[str, Any]) -> tuple[str
     if len(column.parts) != 1 or design.formula.curve or mixed or row["lower"] <= 0 <= row["upper"]:
         return None
     ((variable, level),), sign = column.parts, math.copysign(1, row["median"])
-    related = (v for v in design.formula.variables if v != variable)
+    related = (v for v in (*design.formula.variables, design.formula.offset) if v and v != variable)
     if any(set(columns_of(v)) & set(columns_of(variable)) for v in related):
         return None  # as x beside I(x^2), whose coefficient is not the slope
-    response, scale = plain(show(design.formula.response)), model.likelihood.scale
+    response, scale = response_name(result), model.likelihood.scale
     amount = f"{_estimate(row, sign)}{f', in {scale},' * bool(scale)}"
     if level is not None:
         own, base = (plain(design.setting(variable, n)) for n in (level, 0))
-        if (variable, 0) in {part for other in design.fixed for part in other.parts}:
+        if design.has_base(variable, design.fixed):
             return None  # every level has a coefficient, so none is a difference
         return (
             f"{response} is {'higher' if sign > 0 else 'lower'} by {amount} with {own} than with {base}",
@@ -134,6 +157,11 @@ def _apart(table: pl.DataFrame, sides: Floats, words: tuple[str, str]) -> str:
 
 def _of_term(result: Result, term: Term, level: float) -> str:
     table, factor = term_table(result, term, level), result.model.data.factors[term.factor]
+    if _is_departure(result, term):
+        return (
+            f"Each {plain(factor.name)}'s {plain(term.name)} in the table is not its whole value, since the formula has no fixed "
+            "term of the same meaning. For that, use fit.predict() or fit.effect()."
+        )
     centre, new = (
         dict(zip(SUMMARY, s, strict=True)) for s in population_and_new(result, term, level)
     )
@@ -152,6 +180,8 @@ def _of_term(result: Result, term: Term, level: float) -> str:
         )
         (lowest, highest), sides = (lowest, highest)[:: int(times)], sides * times
         table = table.with_columns(pl.col("estimate") * times)
+    if at := result.model.taken_at(term):
+        typical += f", at {plain(at, 300)}"
     ends = (
         _at_end(table, chances, draws, title, times)
         for chances, title in zip((highest, lowest), titles, strict=True)
@@ -166,7 +196,11 @@ def _of_term(result: Result, term: Term, level: float) -> str:
 def _of_coefficients(result: Result, level: float) -> list[str]:
     """Those that don't vary by group."""
     model = result.model
-    varying = {column.name for f in model.data.factors for column in f.effects.columns}
+    varying = {
+        model.data.factors[t.factor].effects.columns[t.column].name
+        for t in model.terms
+        if t.quantity != "sigma" and not _is_departure(result, t)
+    }
     columns = {c.name: c for c in model.data.design.fixed if c.name not in varying}
     rows = result.population(level, "partial").filter(
         pl.col("parameter").is_in(list(columns)[:_MOST])
@@ -186,7 +220,6 @@ def findings(result: Result, level: float) -> list[str]:
     terms = [_of_term(result, term, level) for term in result.model.terms[:_MOST]]
     shared = " ".join(_of_coefficients(result, level))
     basis = f"This rests on {data_text(result)}. Ranges are {100 * level:g}% intervals."
-    basis = " ".join([basis, *places(result)])
     if any(factor.constant for factor in result.model.data.factors):
         basis += " A typical or new group has the groups' average covariates."
     return [*terms, *filter(None, [shared]), basis]

@@ -131,6 +131,8 @@ def _group_lines(result: Result, level: float, most: int | None) -> list[str]:
         heading = (
             f"Each {plain(factor)}'s own {plain(term.name)}{f' at {plain(at, 300)}' * bool(at)}"
         )
+        if term.quantity == "linear" and model.likelihood.scale:
+            heading += f", in {model.likelihood.scale}"
         lines += ["", *_wrapped(f"{heading}, with its {100 * level:g}% interval")]
         lines += ["  " + line for line in table_lines(part, most, hide=("factor", "term"))]
     return [*lines, *_wrapped(GROUP_KEY, "  ")] if lines else []

@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.special import bdtrik, ndtri, pdtrik
 
-from partialpool.analysis.overview import amount_of_data, term_table
+from partialpool.analysis.overview import standardised_rates, term_table
 from partialpool.errors import InputError
 from partialpool.inference.result import Result
 from partialpool.model.base import Term
@@ -40,23 +40,27 @@ def _count_limit(bounded: bool, chance: Floats | float, size: Floats, centre: fl
 
 
 def precision(result: Result, term: Term, ax: Axes | None) -> Figure:
-    """What a group's own covariates explain is taken out, so that all share one centre."""
+    """What the covariates explain is taken out, so that all share one centre."""
     table, likelihood = term_table(result, term, 0.95, "none"), result.model.likelihood
-    raw, expected, (groups, value) = (
-        floats(table, "unpooled"),
-        floats(table, "pooled"),
-        axis_names(result, term),
-    )
     exact = term.quantity == "response" and likelihood.counts and not likelihood.own
-    amounts, unit = amount_of_data(result, term)
-    if not exact:
+    (groups, value), unit = axis_names(result, term), likelihood.size_name
+    if exact:
+        raw, amounts, centre = standardised_rates(result, term)
+        value = value.partition("\n")[0]
+        adjusted = bool(result.model.data.variables)
+    else:
+        expected = floats(table, "pooled")
         amounts = (floats(table, "upper") - floats(table, "lower")) / (2 * ndtri(0.975))
-    known = np.flatnonzero(np.isfinite(raw + amounts + expected) & (amounts > 0))
+        weights = np.nan_to_num(np.where(amounts > 0, amounts, np.inf) ** -2)
+        centre = float(weights @ expected / (weights.sum() + 1e-300))
+        raw, adjusted = (
+            floats(table, "unpooled") - expected + centre,
+            bool(np.ptp(expected) > 1e-6 * abs(centre)),
+        )
+    known = np.flatnonzero(np.isfinite(raw + amounts) & (amounts > 0))
     if not len(known):
         raise InputError("No group's own rows determine its value, so there is nothing to draw.")
-    raw, expected, amounts = raw[known], expected[known], amounts[known]
-    centre = float(np.average(expected, weights=amounts if exact else amounts**-2))
-    raw = raw * centre / expected if exact else raw - expected + centre
+    raw, amounts = raw[known], amounts[known]
     grid = (
         np.geomspace(0.8 * amounts.min(), 1.25 * amounts.max(), 200)
         if exact
@@ -106,7 +110,7 @@ def precision(result: Result, term: Term, ax: Axes | None) -> Figure:
             lw=0,
             zorder=3,
         )
-        for j in (j for j in farthest[: _NAMED if len(raw) < 500 else 2] if beyond[j] > 1):
+        for j in (j for j in farthest[: _NAMED if len(raw) < 500 else 1] if beyond[j] > 1):
             x, y = placed(amounts[j], raw[j])
             side = -1 if not exact and x < centre else 1
             main.annotate(
@@ -117,7 +121,7 @@ def precision(result: Result, term: Term, ax: Axes | None) -> Figure:
                 ha="left" if side > 0 else "right",
                 fontsize=7.5,
             )
-        value += ", adjusted" * bool(np.ptp(expected) > 1e-6 * abs(centre))
+        value += ", adjusted" * adjusted
         if exact:
             plain_log(main, np.unique(amounts))
             main.set(xlabel=f"{unit} in each {groups}", ylabel=value)

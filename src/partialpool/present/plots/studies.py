@@ -9,13 +9,13 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from partialpool.analysis.heterogeneity import between_variance, heterogeneity
+from partialpool.analysis.heterogeneity import heterogeneity, study_weights
 from partialpool.analysis.overview import population_and_new, term_table
 from partialpool.errors import InputError, quoted
 from partialpool.inference.result import Result
 from partialpool.model.base import Term
 from partialpool.numerics.arrays import Floats, Ints
-from partialpool.present.plots.groups import axis_names, floats
+from partialpool.present.plots.groups import axis_names
 from partialpool.present.plots.style import (
     ACCENT,
     INK,
@@ -69,8 +69,7 @@ def _lines(result: Result, term: Term, level: float, by: str | None, order: str)
     ends, shrunk = (
         table.select("lower", "estimate", "upper").to_numpy() for table in (alone, pooled)
     )
-    weights = 1 / (floats(alone, "sd") ** 2 + between_variance(model, result.posterior.centre))
-    weights, names = weights / np.nansum(weights), alone["group"]
+    weights, names = study_weights(result, term.factor), alone["group"]
     first_rows = np.unique(model.data.linear.codes[term.factor], return_index=True)[1]
     places = {"estimate": ends[:, 1], "data": first_rows, "label": np.arange(len(ends))}[order]
 
@@ -127,7 +126,7 @@ def forest(
     tau, share = heterogeneity(result, level)["median"][:2]
 
     def written(x: float) -> str:
-        return (f"{x:.2f}" if 0.05 < x < 1000 else f"{x:.2g}") if ratios else number(x, 4 * spread)
+        return (f"{x:.2f}" if 0.05 < x < 1000 else f"{x:.2g}") if ratios else number(x, spread / 6)
 
     with canvas(ax, 1.6 + 0.235 * len(lines)) as axes:
         (main,) = axes
