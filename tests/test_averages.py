@@ -165,3 +165,14 @@ def test_a_long_table_gives_what_all_draws_of_all_its_rows_would(monkeypatch):
     monkeypatch.setattr(averages, "_SAMPLE", 10**9)
     monkeypatch.setattr(averages, "_WORK", 1e9)
     assert_same(found, fit.effect("arm", rows=table, weights="people", by="age"), within=0.25)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_fitted_rows_count_by_their_weights(lazy):
+    data = (
+        poll(400)
+        .with_columns(w=pl.col("people") / 25)
+        .unique(["state", "arm"], maintain_order=True)
+    )
+    fit = pp.fit("y | weights(w) ~ arm + (1 | state)", data.lazy() if lazy else data)
+    assert_same(fit.average(by="state"), fit.average(data, weights="w", by="state"), within=0.1)

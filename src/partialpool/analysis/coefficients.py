@@ -62,9 +62,8 @@ def exponentiated(result: Result, table: pl.DataFrame) -> pl.DataFrame:
         model.likelihood.link.name,
         model.likelihood.centre if model.likelihood.scale else "value",
     )
-    logged = design.formula.size or show(design.formula.response).startswith(
-        "log("
-    )  # known errors may be of logs
+    # Estimates with known errors may be logs already.
+    logged = design.formula.size or show(design.formula.response).startswith("log(")
     if link == "probit" or design.formula.curve or (link == "identity" and not logged):
         raise InputError(
             "These coefficients are no logs, so exp() gives no ratios. Use effect(column, kind='ratio')."

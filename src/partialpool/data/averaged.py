@@ -99,7 +99,7 @@ def given_cells(
 
 def _fitted_rows(data: Reduced, linear_in: Sequence[Node]) -> tuple[Observed, Floats]:
     """And their weights. Rows that were merged while reading will do, if they differed only in `linear_in`."""
-    if not data.ranges and not (data.sampled and data.sampled.y.shape != data.y.shape):
+    if not data.sampled:
         merged = 1.0 if data.merging == "sums" else data.count
         return data.observed, data.size * merged if data.likelihood.counts else data.count
     if len(data.observed.y) == data.rows and not data.design.formula.weights:
@@ -113,9 +113,8 @@ def _fitted_rows(data: Reduced, linear_in: Sequence[Node]) -> tuple[Observed, Fl
             f"The fit did not keep its {data.rows:,} rows. Give them again, as rows=data."
         )
     cells = Observed(data.linear.take(kept), data.y[kept], {})
-    return with_variables(data.design, cells, {v: own[1] for v, own in ranges.items()}), data.count[
-        kept
-    ]
+    means = {v: own[1] for v, own in ranges.items()}
+    return with_variables(data.design, cells, means), data.count[kept]
 
 
 def fitted_cells(data: Reduced, by: Sequence[str], straight: bool, column: str | None) -> Cells:
