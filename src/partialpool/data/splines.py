@@ -6,6 +6,7 @@ They have no mean and no trend in the rank of x, so a few far rows don't decide 
 """
 
 from dataclasses import replace
+from typing import TypeVar
 
 import narwhals as nw
 import numpy as np
@@ -15,6 +16,7 @@ from partialpool.errors import InputError, quoted
 from partialpool.numerics.arrays import Floats
 from partialpool.spec.syntax import Call, Node, show
 
+Values = TypeVar("Values", nw.Expr, Floats)
 _BINS = 1e6  # across the range of x; closer values count as one
 
 
@@ -53,7 +55,7 @@ def learn_spline(frame: Frame, part: Call) -> dict[Node, tuple[float, ...]]:
     return {replace(part, part=n + 1): found[n] for n in range(most - 2)}
 
 
-def bend(x: nw.Expr, constants: tuple[float, ...]) -> nw.Expr:
+def bend(x: Values, constants: tuple[float, ...]) -> Values:
     """One column, which is straight beyond the outer knots."""
     if not constants:
         return x * 0.0
@@ -61,4 +63,5 @@ def bend(x: nw.Expr, constants: tuple[float, ...]) -> nw.Expr:
     s, count = (x - low) / unit, len(rest) // 2
     pairs = zip(rest[: count - 1], rest[count:], strict=False)
     cubes = (((s - knot).clip(0.0, 1 - knot) ** 3) * weight for weight, knot in pairs)
-    return sum(cubes, start=s * slope + intercept + (s - 1).clip(0.0) * last_slope)
+    found: Values = sum(cubes, start=s * slope + intercept + (s - 1).clip(0.0) * last_slope)
+    return found
