@@ -80,7 +80,8 @@ def adapt(
             history.append((v[:, alive], weights * effective_size(weights)))
             pooled = np.concatenate([w for _, w in history[-4:]])
             points = np.hstack([x for x, _ in history[-4:]])
-            paired = target.sketched and (turn > 1 or size > 4096)  # elsewhere it cost more points
+            # The latent engine's rule then needed more points, not fewer.
+            paired = not target.approximate and (turn > 1 or size > 4096)
             paired &= quality < 0.7 and effective_size(pooled) > 3 * d * d
             flows[m] = Flow.fit(points, pooled / pooled.sum(), target.logarithmic, paired)
         if turn >= 1 and (quality > 0.85 or (turn >= 3 and quality < 1.1 * previous)):
