@@ -163,3 +163,10 @@ def test_weights_of_nested_studies_give_the_mean():
     shown = texts(fit.plot.forest(factor="id", order="data"))
     weights = [float(text[:-1]) / 100 for text in shown if re.fullmatch(r"[\d.]+%", text)][:15]
     assert weights @ data["y"] == pytest.approx(fit.population()["mean"][0], abs=0.005)
+
+
+def test_effects_without_a_variance_get_the_plain_forest():
+    fit = bcg(effects="student_t(2)")
+    assert "a new group" in texts(fit.plot.forest())
+    with pytest.raises(pp.InputError, match="have a variance"):
+        fit.heterogeneity()

@@ -15,17 +15,17 @@ from partialpool.spec.options import probabilities
 
 
 def is_meta_analysis(model: Model) -> bool:
-    """Estimates with known errors, whose groups differ in level alone."""
+    """Estimates with known errors, whose groups differ in level alone, with a finite variance."""
     known = model.request.formula.size_kind in ("se", "var") and not model.likelihood.scale
     plain = model.data.linear.inputs is None and all(term.name == INTERCEPT for term in model.terms)
-    return known and plain and bool(model.terms)
+    return known and plain and bool(model.terms) and (model.request.effects_df or 3) > 2
 
 
 def _between_variances(model: Model, theta: Floats) -> Floats:
     """(factors, K): each one's tau squared."""
     sds = [model.value_of(f"sd({INTERCEPT}|{factor.name})", theta) for factor in model.data.factors]
     df = model.request.effects_df
-    return np.square(sds) * (df / (df - 2) if df and df > 2 else 1)
+    return np.square(sds) * (df / (df - 2) if df else 1)
 
 
 def study_weights(result: Result, factor: int) -> Floats:
@@ -60,7 +60,7 @@ def _typical_variance(model: Model) -> float:
 
 def heterogeneity(result: Result, level: float) -> pl.DataFrame:
     model, posterior = result.model, result.posterior
-    if not is_meta_analysis(model) or (model.request.effects_df or 3) <= 2:
+    if not is_meta_analysis(model):
         raise InputError(
             "heterogeneity() is for estimates with known errors, as in 'yi | var(vi) ~ (1 | study)', whose effects have a variance."
         )
