@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -15,14 +16,14 @@ from partialpool.analysis.asking import (
     summary_columns,
 )
 from partialpool.analysis.response import Transform
-from partialpool.data.averaged import Cells, at_each_level
+from partialpool.data.averaged import Cells, Uncoded, levels_of
 from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear
 from partialpool.errors import InputError
 from partialpool.inference.draws import joint_draws
 from partialpool.inference.result import Result
 from partialpool.model.base import Ask
-from partialpool.numerics.arrays import Floats, Index
+from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.spec.options import choice, probabilities
 
@@ -33,35 +34,54 @@ _FEW_ROWS = 500  # up to which each row is drawn itself
 _NOISE = hermegauss(15)
 
 
-def _unknowns(rows: Linear) -> tuple[Linear, sparse.csr_array]:
-    """Each coefficient and each effect that the rows use; and the matrix that sums those up to eta."""
-    bends = 0 if rows.bends is None else len(rows.bends)
-    x = rows.with_bends(bends)
-    used = np.flatnonzero(x.any(axis=1))
+def _unknowns(rows: Uncoded) -> tuple[Linear, list[Ints]]:
+    """Each coefficient, and each effect that the rows use.
 
-    def empty(examples: Index) -> Linear:
-        some = rows.take(examples)
-        return Linear(
-            0 * some.x,
-            tuple(0 * z for z in some.z),
-            some.codes,
-            bends=None if some.bends is None else 0 * some.bends,
-        )
+    For each varying term, it also gives the place among those of each row's own effect.
+    """
+    first = rows.take(slice(1)).at(rows.levels[0])
+    bends = 0 if first.bends is None else len(first.bends)
 
-    unit = np.eye(len(x))[:, used]
-    asked = [replace(empty(0 * used), x=unit[bends:], bends=unit[:bends] if bends else None)]
-    blocks = [sparse.csr_array(x[used].T)]
-    for f, (z, codes) in enumerate(zip(rows.z, rows.codes, strict=True)):
+    def empty(examples: Ints) -> Linear:
+        some = first.take(0 * examples)
+        codes = tuple(own[examples] for own in rows.bare.codes)
+        blank = None if some.bends is None else 0 * some.bends
+        return Linear(0 * some.x, tuple(0 * z for z in some.z), codes, bends=blank)
+
+    unit = np.eye(bends + len(first.x))
+    places: list[Ints] = []
+    coefficients = empty(np.zeros(len(unit), np.int64))
+    asked = [replace(coefficients, x=unit[bends:], bends=unit[:bends] if bends else None)]
+    for f, (z, codes) in enumerate(zip(first.z, rows.bare.codes, strict=True)):
         examples, groups = distinct([codes])
-        for t, column in enumerate(z):
+        for t in range(len(z)):
+            places.append((groups + sum(map(len, asked))).astype(np.int32))
             asked.append(empty(examples))
             asked[-1].z[f][t] = 1
-            blocks.append(
-                sparse.csr_array(
-                    (column, groups, np.arange(len(groups) + 1)), (len(groups), len(examples))
-                )
-            )
-    return Linear.concatenate(asked), sparse.hstack(blocks, format="csr")
+    return Linear.concatenate(asked), places
+
+
+def _loadings(rows: Linear, places: Sequence[Ints], unknowns: int) -> sparse.csr_array:
+    """(M, unknowns): what sums them up to eta."""
+    x = rows.with_bends(0 if rows.bends is None else len(rows.bends))
+    values = np.vstack([x, *rows.z]).T
+    columns = np.vstack([np.indices(x.shape, np.int32)[0], *places]).T
+    starts = np.arange(len(rows) + 1, dtype=np.int32) * values.shape[1]
+    matrix = sparse.csr_array((values.ravel(), columns.ravel(), starts), (len(rows), unknowns))
+    matrix.eliminate_zeros()
+    return matrix
+
+
+def _gathered(result: Result, asked: Linear, points: Floats) -> Iterator[tuple[Ints, Floats]]:
+    """Which of the points, and draws (M, K) at them: as many at a time as can be held."""
+    every, held, done = np.arange(len(points)), [], 0
+    for some, (values,) in joint_draws(result, points, [Ask(asked)], result.model.request.seed):
+        held.append((every[some], values))
+        done += len(values)
+        if done == len(points) or len(held) * values.size > _HELD:
+            which, drawn = (np.concatenate(parts) for parts in zip(*held, strict=True))
+            held.clear()
+            yield which, np.ascontiguousarray(drawn.T)
 
 
 def _means(
@@ -83,61 +103,84 @@ def _means(
     return np.asarray(sum(values) / _NOISE[1].sum())
 
 
+def _summed(values: Floats, shares: sparse.csc_array) -> Floats:
+    """(K, levels, averages), from each row's values (K, levels * M)."""
+    sums = values.reshape(-1, shares.shape[1]) @ shares.T
+    return np.asarray(sums.reshape(len(values), -1, shares.shape[0]))
+
+
+def _row_by_row(
+    result: Result, rows: Linear, points: Floats, transform: Transform | None
+) -> Iterator[tuple[Index, Floats]]:
+    """Which of the points, and draws (K, M) of each row's mean."""
+    model, theta = result.model, result.posterior.theta(points)
+    noises = [Ask(rows, "sigma")] * bool(transform and model.request.own_noise)
+    asks = [Ask(rows), *noises] if model.has_curves else [Ask(rows, "response")]
+    for some, (values, *sigma) in joint_draws(result, points, asks, model.request.seed):
+        if model.has_curves:
+            values = _means(result, rows, theta[some], values, transform, sigma)
+        yield some, values
+
+
+def _reach(shares: sparse.csc_array) -> slice:
+    """The averages that these rows count in."""
+    return slice(shares.indices.min(), shares.indices.max() + 1)
+
+
 def _sums(
     result: Result,
-    rows: Linear,
+    rows: Uncoded,
     shares: sparse.csc_array,
     points: Floats,
     transform: Transform | None,
 ) -> Floats:
-    """(points, averages)"""
-    model, found = result.model, np.empty((len(points), shares.shape[0]))
-    if not model.has_curves:
-        for some, (values,) in joint_draws(
-            result, points, [Ask(rows, "response")], model.request.seed
-        ):
-            found[some] = values @ shares.T
+    """(points, levels, averages), under the `shares` (averages, M)."""
+    model, formula = result.model, result.request.formula
+    found = np.zeros((len(points), len(rows.levels), shares.shape[0]))
+    plain_sums = model.has_curves and not (formula.process or formula.curve)
+    noisy = transform and model.request.own_noise
+    if not plain_sums or noisy or len(rows) * len(rows.levels) <= _FEW_ROWS:
+        for some, values in _row_by_row(result, rows.whole(), points, transform):
+            found[some] = _summed(values, shares)
         return found
-    theta, offset = result.posterior.theta(points), rows.offset + np.zeros(len(rows))
-    noises = [Ask(rows, "sigma")] * bool(transform and model.request.own_noise)
-    if len(rows) <= _FEW_ROWS or rows.inputs is not None or noises:
-        for some, (eta, *sigma) in joint_draws(
-            result, points, [Ask(rows), *noises], model.request.seed
-        ):
-            found[some] = _means(result, rows, theta[some], eta, transform, sigma) @ shares.T
-        return found
-    asked, matrix = _unknowns(rows)
-    straight = not transform and not model.likelihood.scale
-    summed = shares @ matrix if straight else None
-    for some, (values,) in joint_draws(result, points, [Ask(asked)], model.request.seed):
-        if summed is not None:
-            found[some] = values @ summed.T + shares @ offset
-            continue
-        drawn, own = np.ascontiguousarray(values.T), theta[some]
+    theta, (asked, places) = result.posterior.theta(points), _unknowns(rows)
 
-        def add_up(half: slice, drawn: Floats = drawn, own: Floats = own) -> Floats:
-            total = np.zeros((shares.shape[0], len(own)))
-            for part in chunks(half.stop - half.start, 8 * CHUNK / len(own)):
-                part = slice(part.start + half.start, part.stop + half.start)
-                eta = (matrix[part] @ drawn).T + offset[part]
-                total += shares[:, part] @ _means(result, rows.take(part), own, eta, transform).T
-            return total
+    def add_up(own: Floats, drawn: Floats, block: slice) -> tuple[slice, Floats]:
+        some_rows, weights = rows.take(block), shares[:, block]
+        reach = _reach(weights)
+        weights, offset = weights[reach], np.asarray(some_rows.bare.offset)
+        totals = np.zeros((len(rows.levels), weights.shape[0], len(own)))
+        for total, level in zip(totals, rows.levels, strict=True):
+            linear = some_rows.at(level)
+            matrix = _loadings(linear, [each[block] for each in places], len(asked))
+            if not transform and not model.likelihood.scale:  # the mean is eta itself
+                total += (weights @ matrix) @ drawn + (weights @ offset)[:, None]
+                continue
+            for part in chunks(len(linear), 8 * CHUNK / len(own)):
+                eta, counted = matrix[part] @ drawn, weights[:, part]
+                if offset.any():
+                    eta += offset[part, None]
+                means = _means(result, linear.take(part), own, eta.T, transform)
+                total[_reach(counted)] += counted[_reach(counted)] @ means.T
+        return reach, totals.transpose(2, 0, 1)
 
-        found[some] = np.transpose(sum(each(add_up, chunks(len(rows), len(rows) / 4 + 1))))
+    blocks = chunks(len(rows), min(16 * CHUNK / (len(model.data.columns) + 16), len(rows) / 4 + 1))
+    for which, drawn in _gathered(result, asked, points):
+        for reach, sums in each(partial(add_up, theta[which], drawn), blocks):
+            found[which, :, reach] += sums
     return found
 
 
 def _population_sums(
-    result: Result, rows: Linear, shares: sparse.csc_array, points: Floats
+    result: Result, rows: Uncoded, shares: sparse.csc_array, points: Floats
 ) -> Floats:
     """In a conjugate family a group keeps its covariates, so a change moves the population's mean."""
-    model, (examples, kinds) = result.model, distinct(list(rows.x))
+    model, (examples, kinds) = result.model, distinct(list(rows.variables.values()))
     merged = shares @ sparse.csr_array((np.ones(len(kinds)), kinds, np.arange(len(kinds) + 1)))
-    beta = model.report(result.posterior.theta(points))[: len(rows.x)].T
-    parts = chunks(len(beta), 8 * CHUNK / len(examples))
-    return np.vstack(
-        each(lambda k: model.likelihood.link.value(beta[k] @ rows.x[:, examples]) @ merged.T, parts)
-    )
+    x, link = rows.take(examples).whole().x, model.likelihood.link
+    beta = model.report(result.posterior.theta(points))[: len(x)].T
+    parts = chunks(len(beta), 8 * CHUNK / x.shape[1])
+    return np.vstack(each(lambda k: _summed(link.value(beta[k] @ x), merged), parts))
 
 
 def _extended(full: Floats, few: Floats, many: Floats) -> Floats:
@@ -152,43 +195,44 @@ def _extended(full: Floats, few: Floats, many: Floats) -> Floats:
     return np.asarray(found.transpose(1, 2, 0) + full.mean(axis=0))
 
 
-def _draws(
-    result: Result, cells: Cells, levels: Sequence[Linear], transform: Transform | None
-) -> Iterator[Floats]:
+def _shares(weights: Floats, places: Ints) -> sparse.csc_array:
+    """(averages * S, M), from each row's `weights` (M, S) in the S sums of its own average."""
+    sums = weights.shape[1]
+    rows = (sums * places[:, None] + np.arange(sums)).ravel()
+    return sparse.csc_array((weights.ravel(), rows, sums * np.arange(len(places) + 1)))
+
+
+def _draws(result: Result, cells: Cells, transform: Transform | None) -> Iterator[Floats]:
     """(draws, levels, averages), for some of the averages at a time."""
-    model, size = result.model, len(levels) * len(cells.shares)
-    step = len(cells.shares) // max(_SAMPLE, 50 * len(cells.totals))
-    step = step if step >= 8 and (model.has_curves or len(levels) == 1) else 1
+    model, levels = result.model, len(cells.rows.levels)
+    size, conjugate_effect = levels * len(cells.rows), levels > 1 and not model.has_curves
+    step = len(cells.rows) // max(_SAMPLE, 50 * len(cells.totals))  # one row in so many is sampled
+    step = step if step >= 8 and not conjugate_effect else 1
     count = min(
         enough_draws(model, size // 20 + 1), max(_WORK * step / size, _FEWEST_DRAWS), _MOST_DRAWS
     )
-    points = shared_points(result, int(count))
-    for part in chunks(len(cells.totals), _HELD / (len(points) * len(levels))):
+    points, rng = shared_points(result, int(count)), np.random.default_rng(model.request.seed)
+    for part in chunks(len(cells.totals), _HELD / (len(points) * levels)):
         own = slice(*np.searchsorted(cells.parts, [part.start, part.stop]))
-        places = cells.parts[own] - part.start
-        shares = sparse.csc_array((cells.shares[own], places, np.arange(len(places) + 1)))
-        shares = sparse.block_diag([shares] * len(levels), format="csc")
-        rows, shape = (
-            Linear.concatenate([level.take(own) for level in levels]),
-            (len(levels), places[-1] + 1),
+        rows, places, weights = (
+            cells.rows.take(own),
+            cells.parts[own] - part.start,
+            cells.shares[own],
         )
-        if len(levels) > 1 and not model.has_curves:
-            yield _population_sums(result, rows, shares, points).reshape(-1, *shape)
+        shares = _shares(weights[:, None], places)
+        if conjugate_effect:
+            yield _population_sums(result, rows, shares, points)
         elif step == 1:
-            yield _sums(result, rows, shares, points, transform).reshape(-1, *shape)
+            yield _sums(result, rows, shares, points, transform)
         else:
-            sampled = np.tile(np.random.default_rng(0).random(len(places)) < 1 / step, len(levels))
-            both = sparse.vstack([shares, shares * sampled], format="csc")
+            sampled = rng.random(len(rows)) < 1 / step
+            sampled[0] = True
             first = shared_points(result, int(np.clip(_WORK / size, _FEWEST_FULL, count)))
-            full, few = (
-                _sums(result, rows, both, first, transform).reshape(-1, 2, *shape).swapaxes(0, 1)
-            )
-            many = _sums(
-                result, rows.take(np.flatnonzero(sampled)), shares[:, sampled], points, transform
-            )
-            yield _extended(
-                full, few, np.random.default_rng(0).permutation(many).reshape(-1, *shape)
-            )
+            twice = _shares(np.column_stack([weights, weights * sampled]), places)
+            both = _sums(result, rows, twice, first, transform)
+            some_rows = rows.take(np.flatnonzero(sampled))
+            many = _sums(result, some_rows, shares[:, sampled], points, transform)
+            yield _extended(both[..., ::2], both[..., 1::2], rng.permutation(many))
 
 
 def _labelled(labels: pl.DataFrame, table: pl.DataFrame) -> pl.DataFrame:
@@ -201,7 +245,7 @@ def _labelled(labels: pl.DataFrame, table: pl.DataFrame) -> pl.DataFrame:
 def average(
     result: Result, cells: Cells, transform: Transform | None, level: float
 ) -> pl.DataFrame:
-    wanted, draws = probabilities(level), _draws(result, cells, [cells.rows.linear], transform)
+    wanted, draws = probabilities(level), _draws(result, cells, transform)
     summary = np.hstack([summarise_draws(some[:, 0], wanted) for some in draws])
     return _labelled(
         cells.labels, pl.DataFrame({**summary_columns(summary), "weight": cells.totals})
@@ -212,12 +256,10 @@ def effect(
     result: Result, cells: Cells, column: str, kind: str, transform: Transform | None, level: float
 ) -> pl.DataFrame:
     compare = np.divide if choice("kind", kind, ("difference", "ratio")) == "ratio" else np.subtract
-    wanted, levels, parts = (
-        probabilities(level),
-        at_each_level(result.model.data, cells.rows, column),
-        [],
-    )
-    for some in _draws(result, cells, list(levels.values()), transform):
+    wanted, parts = probabilities(level), []
+    levels = levels_of(result.model.data, cells.rows.variables, column)
+    cells = replace(cells, rows=replace(cells.rows, levels=list(levels.values())))
+    for some in _draws(result, cells, transform):
         base, others = some[:, :1].swapaxes(1, 2), some[:, 1:].swapaxes(1, 2)
         if kind == "ratio" and (base <= 0).mean(axis=0).max() > 0.01:
             raise InputError(

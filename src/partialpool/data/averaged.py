@@ -1,31 +1,66 @@
 """The rows that an average runs over, and the same rows with one column changed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from partialpool.data.compress import as_rows
-from partialpool.data.design import monomials
+from partialpool.data.design import Design, monomials
 from partialpool.data.expressions import evaluate
 from partialpool.data.labels import distinct, encode
-from partialpool.data.new_rows import coded, read_rows, refuse_unseen_cells, with_variables
+from partialpool.data.new_rows import find_codes, read_rows, refuse_unseen_cells, with_variables
 from partialpool.data.read.source import collect
 from partialpool.data.reduced import Linear, Observed, Reduced
 from partialpool.errors import InputError, listing, quoted, suggestion
-from partialpool.numerics.arrays import Floats, Ints, sum_by
+from partialpool.numerics.arrays import Floats, Index, Ints, sum_by
 from partialpool.request import Request
 from partialpool.spec.expansion import Varying
 from partialpool.spec.syntax import Name, Node, columns_of
 
 Split = tuple[pl.Series, Ints]  # a column's levels, and each row's
+Variables = dict[Node, Floats]
+Change = Callable[[Variables], Variables]  # gives the variables that a level moves
+
+
+@dataclass(frozen=True)
+class Uncoded:
+    """M rows at L levels of a predictor.
+
+    Their columns are made only on request, since those of a long table would not fit in memory.
+    """
+
+    design: Design
+    bare: Linear  # without columns: the groups, offsets and sizes
+    variables: Variables
+    levels: Sequence[Change] = (lambda _: {},)
+
+    def __len__(self) -> int:
+        return len(self.bare)
+
+    def take(self, index: Index) -> "Uncoded":
+        variables = {v: values[index] for v, values in self.variables.items()}
+        return replace(self, bare=self.bare.take(index), variables=variables)
+
+    def at(self, level: Change) -> Linear:
+        rows = Observed(self.bare, np.zeros(len(self)), {})
+        return with_variables(self.design, rows, self.variables | level(self.variables)).linear
+
+    def whole(self) -> Linear:
+        """L * M rows, level by level."""
+        return Linear.concatenate([self.at(level) for level in self.levels])
+
+
+def _bare(codes: Sequence[Ints], offset: Floats, size: Floats) -> Linear:
+    return Linear(np.empty((0, len(offset))), (), tuple(codes), offset, size)
 
 
 @dataclass(frozen=True)
 class Cells:
-    rows: Observed
+    rows: Uncoded  # in the order of their averages
     shares: Floats  # of each row in its own average
     parts: Ints  # which average each row belongs to
     labels: pl.DataFrame  # the columns of `by`, with a row for each average
@@ -35,7 +70,7 @@ class Cells:
     def of(
         cls,
         data: Reduced,
-        rows: Observed,
+        rows: Uncoded,
         weights: Floats,
         by: dict[str, Split],
         factor: Floats | float = 1.0,
@@ -43,24 +78,14 @@ class Cells:
         """Equal rows are merged. Each row's mean counts `factor` times."""
         first, parts = distinct([codes for _, codes in by.values()] or [np.zeros(len(weights))])
         labels = pl.DataFrame({name: own.gather(codes[first]) for name, (own, codes) in by.items()})
-        totals, linear = sum_by(parts, weights), rows.linear
+        totals, bare = sum_by(parts, weights), rows.bare
         for part in np.flatnonzero(totals <= 0)[:1]:
             where = f" of {listing(labels.row(int(part)))}" if by else ""
             raise InputError(f"The weights{where} are all zero, so there is no average.")
-        sized = [linear.offset, *[linear.size] * data.likelihood.size_matters]
-        kept, kind = distinct(
-            [parts, *linear.codes, *rows.variables.values(), *(v + 0 * weights for v in sized)]
-        )
-        order = np.argsort(parts[kept], kind="stable")
-        kept, shares = kept[order], sum_by(kind, weights * factor / totals[parts])[order]
-        variables = {v: values[kept] for v, values in rows.variables.items()}
-        return cls(
-            Observed(linear.take(kept), rows.y[kept], variables),
-            shares,
-            parts[kept],
-            labels,
-            totals,
-        )
+        sized = map(np.asarray, [bare.offset, *[bare.size] * data.likelihood.size_matters])
+        kept, kind = distinct([parts, *bare.codes, *rows.variables.values(), *sized])
+        shares = sum_by(kind, weights * factor / totals[parts])
+        return cls(rows.take(kept), shares, parts[kept], labels, totals)
 
 
 def given_cells(
@@ -81,29 +106,36 @@ def given_cells(
         varying=(*formula.varying, *(Varying((), (name,)) for name in by)),
     )
     table = read_rows(data, new, request, wider, sized)
-    given = as_rows(collect(table.frame), table, monomials(formula, coding))
+    given = as_rows(collect(table.frame), table, [])
     amounts = given.variables[Name(weights)] if weights else np.ones(len(given.y))
     for row in np.flatnonzero(amounts < 0)[:1]:
         raise InputError(f"In row {row + 1:,}, the weight {quoted(weights)} is negative.")
-    rows, splits = (
-        coded(data, table, given),
-        {name: encode(given.labels[table.labels[name]]) for name in by},
+    codes, categories = find_codes(data, table, given)
+    variables = given.variables | {v: own.astype(float) for v, own in categories.items()}
+    rows = Uncoded(
+        data.design,
+        _bare(codes, given.offset, given.size),
+        {v: variables[v] for v in data.variables},
     )
-    rows = replace(
-        rows, variables={v: own for v, own in rows.variables.items() if v in data.variables}
-    )
-    return Cells.of(
-        data, rows, amounts, splits, given.size if likelihood.offset_in_size and not sized else 1.0
-    )
+    splits = {name: encode(given.labels[table.labels[name]]) for name in by}
+    factor = given.size if likelihood.offset_in_size and not sized else 1.0
+    return Cells.of(data, rows, amounts, splits, factor)
 
 
-def _fitted_rows(data: Reduced, linear_in: Sequence[Node]) -> tuple[Observed, Floats]:
+def _fitted_rows(data: Reduced, linear_in: Sequence[Node]) -> tuple[Uncoded, Floats]:
     """And their weights. Rows that were merged while reading will do, if they differed only in `linear_in`."""
+
+    def uncoded(linear: Linear, variables: Variables) -> Uncoded:
+        ones = np.ones(len(linear))
+        bare = _bare(linear.codes, linear.offset * ones, linear.size * ones)
+        return Uncoded(data.design, bare, variables)
+
+    rows = uncoded(data.observed.linear, data.observed.variables)
     if not data.sampled:
         merged = 1.0 if data.merging == "sums" else data.count
-        return data.observed, data.size * merged if data.likelihood.counts else data.count
-    if len(data.observed.y) == data.rows and not data.design.formula.weights:
-        return data.observed, np.ones(data.rows)
+        return rows, data.size * merged if data.likelihood.counts else data.count
+    if len(rows) == data.rows and not data.design.formula.weights:
+        return rows, np.ones(data.rows)
     kept = np.flatnonzero(data.count > 0)
     ranges = {v: [own[kept] for own in data.range_of(v)] for v in data.variables}
     if data.design.formula.offset or any(
@@ -112,9 +144,8 @@ def _fitted_rows(data: Reduced, linear_in: Sequence[Node]) -> tuple[Observed, Fl
         raise InputError(
             f"The fit did not keep its {data.rows:,} rows. Give them again, as rows=data."
         )
-    cells = Observed(data.linear.take(kept), data.y[kept], {})
     means = {v: own[1] for v, own in ranges.items()}
-    return with_variables(data.design, cells, means), data.count[kept]
+    return uncoded(data.linear.take(kept), means), data.count[kept]
 
 
 def fitted_cells(data: Reduced, by: Sequence[str], straight: bool, column: str | None) -> Cells:
@@ -129,7 +160,7 @@ def fitted_cells(data: Reduced, by: Sequence[str], straight: bool, column: str |
         for v, name in design.coding.categorical.items()
     }
     known |= {
-        f.name: (f.labels, codes) for f, codes in zip(data.factors, rows.linear.codes, strict=True)
+        f.name: (f.labels, codes) for f, codes in zip(data.factors, rows.bare.codes, strict=True)
     }
     for name in by:
         if name not in known and Name(name) not in rows.variables:
@@ -147,21 +178,21 @@ def fitted_cells(data: Reduced, by: Sequence[str], straight: bool, column: str |
     return Cells.of(data, rows, weights, splits)
 
 
-def _numeric_levels(data: Reduced, rows: Observed, column: str) -> dict[str, dict[Node, Floats]]:
+def _numeric_levels(data: Reduced, column: str) -> dict[str, Change]:
     """A flag goes from 0 to 1, and any other number one up from where it is."""
-    own, (low, _, high) = rows.variables[Name(column)], data.range_of(Name(column))
+    low, _, high = data.range_of(Name(column))
     flag = np.isin([low, high], (0, 1)).all() and (
         not data.ranges or np.isin(data.observed.variables[Name(column)], (0, 1)).all()
     )
-    columns = {v.text: values for v, values in rows.variables.items() if isinstance(v, Name)}
-    moving = [v for v in rows.variables if column in columns_of(v)]
-    levels = {"0": 0 * own, "1": 0 * own + 1} if flag else {column: own, f"{column} + 1": own + 1}
-    return {
-        name: {
-            v: evaluate(v, columns | {column: values}, data.design.coding.constants) for v in moving
-        }
-        for name, values in levels.items()
-    }
+
+    def moved(step: int, variables: Variables) -> Variables:
+        columns = {v.text: values for v, values in variables.items() if isinstance(v, Name)}
+        columns[column] = columns[column] * (not flag) + step
+        moving = (v for v in variables if column in columns_of(v))
+        return {v: evaluate(v, columns, data.design.coding.constants) for v in moving}
+
+    names = ("0", "1") if flag else (column, f"{column} + 1")
+    return {name: partial(moved, step) for step, name in enumerate(names)}
 
 
 def refuse_column(data: Reduced, column: str) -> None:
@@ -185,19 +216,22 @@ def refuse_column(data: Reduced, column: str) -> None:
         )
 
 
-def at_each_level(data: Reduced, rows: Observed, column: str) -> dict[str, Linear]:
+def levels_of(data: Reduced, variables: Variables, column: str) -> dict[str, Change]:
     """The base comes first."""
-    design, found = data.design, {}
-    if own := [v for v, name in design.coding.categorical.items() if name == column]:
-        changes = {
-            name: dict.fromkeys(own, np.full(len(rows.y), float(i)))
-            for i, name in enumerate(design.levels[column])
-        }
-    else:
-        changes = _numeric_levels(data, rows, column)
-    for name, change in changes.items():
+    design = data.design
+    own = [v for v, name in design.coding.categorical.items() if name == column]
+
+    def chosen(level: int, variables: Variables) -> Variables:
+        return {v: np.full(len(variables[v]), float(level)) for v in own}
+
+    levels: dict[str, Change] = (
+        {name: partial(chosen, i) for i, name in enumerate(design.levels[column])}
+        if own
+        else _numeric_levels(data, column)
+    )
+    for name, level in levels.items():
+        change = level(variables)
         if not all(np.isfinite(values).all() for values in change.values()):
             raise InputError(f"The formula is not defined at {quoted(name)} in every row.")
-        refuse_unseen_cells(design, variables := rows.variables | change, numbered=False)
-        found[name] = with_variables(design, rows, variables).linear
-    return found
+        refuse_unseen_cells(design, variables | change, numbered=False)
+    return levels

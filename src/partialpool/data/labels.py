@@ -70,7 +70,7 @@ def rank_integers(values: Ints) -> tuple[Ints, Ints]:
 
 
 def distinct(keys: Sequence[Floats | Ints]) -> tuple[Ints, Ints]:
-    """Among rows with these keys: one row of each distinct kind, and each row's kind."""
+    """Among rows with these keys: one row of each distinct kind, in the keys' order; and each row's kind."""
     kind: Ints = np.zeros(len(keys[0]), dtype=np.int64)
     kinds = 1
     for key in keys:

@@ -66,7 +66,8 @@ def refuse_unseen_cells(
             )
 
 
-def coded(data: Reduced, table: Table, rows: Rows) -> Observed:
+def find_codes(data: Reduced, table: Table, rows: Rows) -> tuple[list[Ints], dict[Node, Ints]]:
+    """Each row's groups, and its levels of the categorical predictors."""
     design = data.design
     found = {
         n: find_labels(n, rows.labels[table.labels[n]], own) for n, own in design.levels.items()
@@ -93,7 +94,11 @@ def coded(data: Reduced, table: Table, rows: Rows) -> Observed:
                     f"In row {row + 1:,}, {quoted(factor.name)} {quoted(names[int(row)])} is not in the "
                     f"{quoted(data.factors[outer].name)} that it was fitted in. Correct it, or give it a new label."
                 )
-    return observed(design, rows, codes, categories)
+    return codes, categories
+
+
+def coded(data: Reduced, table: Table, rows: Rows) -> Observed:
+    return observed(data.design, rows, *find_codes(data, table, rows))
 
 
 def observed(
