@@ -11,7 +11,7 @@ from functools import cache, partial
 
 import numpy as np
 from calibration import LEVEL, TOLERANCE, command_line, workers
-from helpers import by
+from helpers import by, holds
 from references import NEWER, formula_of, planted, truth_of
 from scipy.special import expit, logit, ndtri
 
@@ -31,10 +31,6 @@ LOGITS = [(*case, 1e-4) for case in LOGS]
 LOGITS += [(3, 0.5, 0, 1 / 120), (8, 80, 2, 0.5), (20, 50, 4, 0.15)]
 
 
-def covers(table, truth):
-    return (table["lower"].to_numpy() <= truth) & (truth <= table["upper"].to_numpy())
-
-
 def fit(formula, data, family=None):
     """The intercept's row, and the group table in the order of its integer labels."""
     with warnings.catch_warnings(record=True) as caught:
@@ -50,7 +46,7 @@ def normal(rng, groups, tau):
     theta = rng.normal(0, tau, groups)
     data = {"y": rng.normal(theta), "s": np.ones(groups), "g": np.arange(groups)}
     mean, table = fit("y | se(s) ~ (1 | g)", data)
-    return covers(table, theta).mean(), covers(mean, 0)[0]
+    return holds(table, theta).mean(), holds(mean, 0)[0]
 
 
 @cache
@@ -63,7 +59,7 @@ def fit_counts(family, counts, size):
 def count_coverage(family, counts, size, values, intercept):
     order = np.argsort(counts)  # sorted, data sets with few events repeat, and share one fit
     mean, table = fit_counts(family, tuple(counts[order].tolist()), size)
-    return covers(table, values[order]).mean(), covers(mean, intercept)[0]
+    return holds(table, values[order]).mean(), holds(mean, intercept)[0]
 
 
 def beta_binomial(rng, groups, events, cv, mean):
@@ -100,7 +96,7 @@ def cells(rng):
     capacity = rng.normal(start[cell] + slope[cell] * cycle, 3)
     data = {"capacity": capacity, "cycle": cycle, "cell": cell}
     table = fit("capacity ~ cycle + (cycle | cell)", data)[1]
-    return covers(table.filter(term="cycle"), slope).reshape(3, 4).mean(axis=1)
+    return holds(table.filter(term="cycle"), slope).reshape(3, 4).mean(axis=1)
 
 
 PREDICTORS = {  # each one's values in 400 rows, the intercept and the true slope
@@ -120,7 +116,7 @@ def coefficient(rng, predictor, family):
     eta = intercept + slope * x + rng.normal(0, 0.5, 10)[g]
     y = rng.poisson(np.exp(eta)) if family == "poisson" else rng.binomial(1, expit(eta))
     result = pp.fit("y ~ x + (1 | g)", {"y": y, "x": x, "g": g}, family=family, tolerance=TOLERANCE)
-    return covers(result.population(LEVEL)[1], slope)
+    return holds(result.population(LEVEL)[1], slope)
 
 
 def family(rng, name, groups, rows, sd):
@@ -134,7 +130,7 @@ def family(rng, name, groups, rows, sd):
     level = [held.pop(key) for key in list(held) if key.startswith(("Intercept", "threshold"))]
     slope, own = held.pop("x"), np.mean(list(held.values()) or level)
     return (
-        covers(result.groups(LEVEL), data["mean"][::rows].to_numpy()).mean(),
+        holds(result.groups(LEVEL), data["mean"][::rows].to_numpy()).mean(),
         np.mean(level),
         slope,
         own,

@@ -39,3 +39,9 @@ def noted(fit, *words):
 def holds(table, truth):
     """Whether each row's interval holds its true value."""
     return (table["lower"].to_numpy() <= truth) & (table["upper"].to_numpy() >= truth)
+
+
+def of_draws(values):
+    """The summary of draws along the first axis."""
+    rows = [values.mean(0), values.std(0), *np.quantile(values, [0.025, 0.5, 0.975], axis=0)]
+    return pl.DataFrame(np.reshape(rows, (5, -1)).T, SUMMARY, orient="row")

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import polars as pl
 import pytest
-from helpers import EXAMPLES, SUMMARY, assert_same, by, example, grouped
+from helpers import EXAMPLES, SUMMARY, assert_same, by, example, grouped, of_draws
 from scipy import stats
 from scipy.special import expit, logit
 
@@ -28,12 +28,6 @@ LINES_TRUTH = {
 
 def of_distribution(d):
     return pl.DataFrame(dict(zip(SUMMARY, [d.mean(), d.std(), *map(d.ppf, ENDS)], strict=True)))
-
-
-def of_draws(values):
-    """Draws are along the first axis."""
-    columns = [values.mean(axis=0), values.std(axis=0), *np.quantile(values, ENDS, axis=0)]
-    return pl.DataFrame(dict(zip(SUMMARY, columns, strict=True)))
 
 
 def of_grid(x, density):

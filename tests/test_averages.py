@@ -3,15 +3,11 @@
 import numpy as np
 import polars as pl
 import pytest
-from helpers import SUMMARY, assert_same, by, example
+from helpers import assert_same, by, example, of_draws
 
 import partialpool as pp
 from partialpool.analysis import averages
-
-
-def summarised(draws):
-    rows = [draws.mean(0), draws.std(0), *np.quantile(draws, [0.025, 0.5, 0.975], axis=0)]
-    return pl.DataFrame(np.reshape(rows, (5, -1)).T, SUMMARY, orient="row")
+from partialpool.data import averaged
 
 
 def poll(rows, states=8):
@@ -54,10 +50,10 @@ def test_against_the_draws_of_each_row(family, size):
     both = pl.concat([census, *(census.with_columns(arm=pl.lit(arm)) for arm in "ab")])
     own, a, b = np.split(fit.predict(both, draws=8000).to_numpy(), 3, axis=1)
     options = {"rows": census, "weights": "people", "by": "state"}
-    assert_same(fit.average(**options), summarised(own @ shares), within=0.2)
+    assert_same(fit.average(**options), of_draws(own @ shares), within=0.2)
     ratios = fit.effect("arm", kind="ratio", **options).filter(level="b", base="a")
     assert_same(
-        fit.effect("arm", **options).filter(level="b"), summarised((b - a) @ shares), within=0.2
+        fit.effect("arm", **options).filter(level="b"), of_draws((b - a) @ shares), within=0.2
     )
     assert ratios["median"].to_numpy() == pytest.approx(
         np.median((b @ shares) / (a @ shares), 0), rel=0.015
@@ -117,7 +113,7 @@ def test_a_conjugate_family():
     assert fit.average()["mean"][0] == pytest.approx(fit.groups()["mean"].mean(), abs=5e-4)
     a, b = fit.draws(20_000, groups=False).select("Intercept", "arm").to_numpy().T
     assert_same(
-        fit.effect("arm"), summarised(1 / (1 + np.exp(-a - b)) - 1 / (1 + np.exp(-a))), within=0.1
+        fit.effect("arm"), of_draws(1 / (1 + np.exp(-a - b)) - 1 / (1 + np.exp(-a))), within=0.1
     )
 
 
@@ -176,3 +172,13 @@ def test_fitted_rows_count_by_their_weights(lazy):
     )
     fit = pp.fit("y | weights(w) ~ arm + (1 | state)", data.lazy() if lazy else data)
     assert_same(fit.average(by="state"), fit.average(data, weights="w", by="state"), within=0.1)
+
+
+def test_the_columns_of_a_long_table_are_never_all_made_at_once(monkeypatch):
+    fit, table = pp.fit(MODELS["binomial"], poll(500), family="binomial"), poll(60_000)
+    lengths, make = [], averaged.Uncoded.at
+    monkeypatch.setattr(
+        averaged.Uncoded, "at", lambda rows, level: lengths.append(len(rows)) or make(rows, level)
+    )
+    fit.effect("arm", rows=table)
+    assert sum(lengths) > 3 * len(table) > 9 * max(lengths)

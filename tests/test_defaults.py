@@ -11,6 +11,9 @@ from scipy.special import expit, logit
 
 import partialpool as pp
 from partialpool.cli.main import main
+from partialpool.data.reduce import reduce
+from partialpool.engines.choose import build
+from partialpool.request import make_request
 
 G = np.repeat(np.arange(10), 40)
 
@@ -227,3 +230,18 @@ def test_a_coefficient_for_every_row_is_refused_unless_the_rows_are_totals():
             pp.fit("y ~ x + (1 | g)", data, family=family)
     arms = pp.fit("k | trials(n) ~ arm", {"arm": ["a", "b"], "k": [100, 200], "n": [1000] * 2})
     assert arms.population()["median"][1] == pytest.approx(logit(0.2) - logit(0.1), abs=0.01)
+
+
+@pytest.mark.parametrize("fixed", ["scale(x)", "poly(x, 2)"])
+def test_a_slopes_sd_has_one_default_however_the_fixed_slope_is_written(fixed):
+    rng, g = np.random.default_rng(0), np.arange(200) % 10
+    data = {"g": g, "x": rng.normal(size=200), "k": rng.poisson(3, 200)}
+
+    def width(fixed):
+        model = build(
+            request := make_request(f"k ~ {fixed} + (x | g)", family="poisson"),
+            reduce(request, data),
+        )
+        return next(p.prior.arguments[0] for p in model.parameters if p.name == "sd(x|g)")
+
+    assert width(fixed) == pytest.approx(width("x"), rel=0.01)

@@ -416,3 +416,45 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
         main(["fit", str(path), FORMULA, "--out", str(out)])
     assert out.read_text() == "old"
     assert set(tmp_path.iterdir()) == {path, out}
+
+
+def rows_of(formula, data, **options):
+    found = reduce(make_request(formula, **options), data)
+    return [found.y.tolist(), found.count.tolist(), np.ravel(found.censored).tolist()]
+
+
+LIVES = pl.DataFrame({"t": [3.0, 5, 8, 9, 9], "failed": [True, True, True, False, None]})
+
+
+@pytest.mark.parametrize("marks", ["1 - failed", 'state != "failed"'])
+def test_flags_and_gaps_as_r_writes_them(marks, tmp_path):
+    lives = LIVES.with_columns(state=pl.col("failed").replace_strict({True: "failed", False: "on"}))
+    lives.write_csv(path := tmp_path / "lives.csv", null_value="NA")
+    formula = f"t | cens({marks}) ~ 1"
+    expected = rows_of("t | cens(c) ~ 1", {"t": [3, 5, 8, 9], "c": [0, 0, 0, 1]}, family="weibull")
+    assert rows_of(formula, path, family="weibull") == expected
+
+
+def test_labels_that_only_look_like_something_else(tmp_path):
+    (path := tmp_path / "plates.csv").write_text(
+        "PAR1,plate\n" + "".join(f"{i % 5},P0{i % 3}\n" for i in range(12))
+    )
+    names = pp.fit("PAR1 ~ plate", path).population()["parameter"]
+    assert names.to_list() == ["Intercept", "plate[P01]", "plate[P02]", "sigma"]
+
+
+def test_rows_to_predict_follow_the_fitted_marks(tmp_path):
+    (fitted := tmp_path / "a.csv").write_text(
+        "x;y\n1.000,5;2\n2.500;3\n3.000;5\n4.250;4,5\n900;1\n"
+    )
+    (new := tmp_path / "b.csv").write_text("x;note\n1.500;a\n2.000;b\n")
+    fit = pp.fit("y ~ x", fitted)
+    assert fit.predict(new).equals(fit.predict({"x": [1500, 2000]}))
+    new.write_text("x,note\n1.500,a\n2.000,b\n")
+    with pytest.raises(pp.InputError, match="ambiguous"):
+        fit.predict(new)
+
+
+def test_a_mistyped_base_of_the_response_is_refused():
+    with pytest.raises(pp.InputError, match="no level 'Yes'"):
+        pp.fit('relevel(y, "Yes") ~ 1', {"y": ["no", "yes", "yes"]}, family="binomial")

@@ -2,13 +2,12 @@
 
 import numpy as np
 import pytest
+from helpers import SUMMARY
 from scipy.special import expit
 
 import partialpool as pp
 from partialpool.numerics import costs
 from partialpool.numerics.krylov import conjugate_gradients, log_forms
-
-COLUMNS = ["mean", "sd", "lower", "median", "upper"]
 
 
 def ratings(users=420, items=300, rows=7000, seed=0):
@@ -38,7 +37,8 @@ def both(monkeypatch, formula, data, **options):
 
 
 def distance(found, expected):
-    a, b = found.select(COLUMNS).to_numpy(), expected.select(COLUMNS).to_numpy()
+    a, b = found.select(SUMMARY).to_numpy(), expected.select(SUMMARY).to_numpy()
+    assert (np.isfinite(a) == np.isfinite(b)).all()
     return np.nanmax(np.abs(a - b) / np.where(b[:, 1:2] > 0, b[:, 1:2], np.inf))
 
 
@@ -126,3 +126,19 @@ def test_nested_factors_beside_a_crossed_one_keep_their_nesting(monkeypatch):
     draws = chained.draws(4000).to_numpy()[:, -len(groups) :]
     assert np.abs((draws.mean(axis=0) - groups["mean"].to_numpy()) / groups["sd"]).max() < 0.08
     assert draws.std(axis=0) == pytest.approx(groups["sd"].to_numpy(), rel=0.06)
+
+
+@pytest.mark.parametrize(("response", "family"), [("y", "normal"), ("k", "poisson")])
+def test_nested_factors_are_solved_exactly_whichever_has_more_effects(
+    response, family, monkeypatch
+):
+    monkeypatch.setattr(costs, "ITERATED", 100)
+    rng, room = np.random.default_rng(0), np.arange(1300) // 10
+    data = {"school": room * 70 // 130, "room": room, "x": rng.normal(size=1300)}
+    data |= {"y": rng.normal(size=1300), "k": rng.poisson(3, 1300)}
+    formula, known = f"{response} ~ x + (x | school) + (1 | room)", {"sd": 0.2, "cor": 0}
+    fit = pp.fit(formula, data, family=family, priors=known)
+    assert not fit._result.model.simulates
+    if family == "normal":
+        monkeypatch.setattr(costs, "ITERATED", 1000)
+        assert fit.groups().equals(pp.fit(formula, data, priors=known).groups())

@@ -93,7 +93,7 @@ def test_the_default_method_hands_over_and_says_so(capsys):
     )
     fit = pp.fit(formula, DATA, **options)
     assert fit.accuracy.method == "nuts"
-    assert noted(fit, "NUTS", "Student-t effects in several terms")
+    assert noted(fit, "NUTS", "Student-t effects come in several terms")
     assert "sampling by NUTS" in capsys.readouterr().err
     assert "R-hat" in str(fit)
     assert fit.draws(9).equals(pp.fit(formula, DATA, **options).draws(9))
@@ -127,3 +127,24 @@ def test_without_nutpie_the_message_has_the_install_command(monkeypatch):
     for formula, method in [("y ~ (1 | g)", "nuts"), ("k | trials(n) ~ (x | g)", "bayes")]:
         with pytest.raises(pp.InputError, match=r'pip install "\.\[mcmc\]"'):
             pp.fit(formula, DATA, method=method, effects="student_t(5)")
+
+
+@pytest.mark.filterwarnings("ignore:DIVERGENCES")
+@pytest.mark.parametrize(
+    ("formula", "priors"),
+    [("y ~ (1 | g)", {"sd": "half_cauchy(1)"}), ("k | exposure(n) ~ (1 | g)", {})],
+)
+def test_draws_do_not_lend_a_new_group_the_moments_that_it_lacks(formula, priors):
+    found = (
+        pp.fit(formula, DATA.filter(g >= 6), priors=priors, method=method, tolerance=0.5)
+        for method in ("nuts", "bayes")
+    )
+    sampled, exact = (fit.predict({"g": [7, 99]})["sd"].is_finite().to_list() for fit in found)
+    assert sampled == exact == [True, False]
+
+
+def test_the_density_is_finite_far_out_in_a_heavy_tailed_prior():
+    salaries = DATA.with_columns(y=50_000 + pl.col("y"))
+    options = {"family": "student-t", "priors": {"Intercept": "student_t(3, 0, 2.5)"}}
+    density = pp.joint_density("y ~ (1 | g)", salaries, **options)
+    assert np.isfinite(density(density.initial_point())[0])

@@ -3,13 +3,15 @@
 import re
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
-from helpers import by
+from helpers import by, example
 from matplotlib.text import Text
 from scipy import stats
 
 import partialpool as pp
+from partialpool.cli.main import main
 
 TABLES = {
     "ai": [4, 0, 0, 10],
@@ -170,3 +172,33 @@ def test_effects_without_a_variance_get_the_plain_forest():
     assert "a new group" in texts(fit.plot.forest())
     with pytest.raises(pp.InputError, match="have a variance"):
         fit.heterogeneity()
+
+
+BCG = {"ai": "ill", "n1i": "vaccinated", "ci": "ill_controls", "n2i": "controls"}
+
+
+def test_a_files_moderators_stay_numbers_and_its_codes_text(tmp_path):
+    trials = example("bcg_trials").with_columns(
+        code=pl.int_range(13).cast(pl.String).str.zfill(2), dose=pl.col("latitude") / 8
+    )
+    trials.write_csv(path := tmp_path / "trials.csv", separator=";", decimal_comma=True)
+    assert pp.effect_sizes("RR", path, **BCG).equals(pp.effect_sizes("RR", trials, **BCG))
+
+
+def test_a_row_of_totals_is_no_study(tmp_path):
+    trials = example("bcg_trials").select("trial", *BCG.values())
+    total = trials.sum().with_columns(trial=pl.lit("All"))
+    pl.concat([trials, total]).write_csv(path := tmp_path / "trials.csv")
+    with pytest.raises(pp.InputError, match=r"Line 15 .* totals"):
+        pp.effect_sizes("RR", path, **BCG)
+    with pytest.raises(pp.InputError, match="No encoding"):
+        pp.effect_sizes("RR", path, encoding="klingon", **BCG)
+
+
+def test_a_table_keeps_its_categories_and_dates(tmp_path):
+    risk = pd.Categorical(["low", "high", "mid", "low"], ["low", "mid", "high"], ordered=True)
+    table = pd.DataFrame(TABLES | {"risk": risk, "day": pd.date_range("2024-01-01", periods=4)})
+    assert pp.effect_sizes("OR", table)["risk"].equals(table["risk"])
+    table.to_parquet(path := tmp_path / "trials.parquet")
+    main(["effect-sizes", str(path), "OR", "--out", str(out := tmp_path / "sizes.json")])
+    assert "2024-01-02" in out.read_text()

@@ -103,3 +103,16 @@ def test_a_bent_line_is_told_to_take_a_smooth():
 def test_refusals(term, words):
     with pytest.raises(pp.InputError, match=words):
         pp.fit(f"normal ~ {term}", wave().with_columns(two=pl.col("g") % 2))
+
+
+def test_a_heavy_tailed_prior_beside_a_smooth():
+    """Without groups the smooth keeps that prior, and gives the pooled values."""
+    rng, x = np.random.default_rng(0), np.linspace(0, 6, 90)
+    data, priors = (
+        {"x": x, "g": np.arange(90) % 6, "y": rng.normal(np.sin(x), 0.3)},
+        {"sd": "half_cauchy(5)"},
+    )
+    pooled = pp.fit("y ~ s(x) + (1 | g)", data, priors=priors).population(pooling="complete")
+    assert_same(pooled, pp.fit("y ~ s(x)", data, priors=priors).population(), within=0.1)
+    with pytest.raises(pp.InputError, match="no curve"):
+        pp.fit("y | se(1 + 0 * x) ~ s(x) + (1 | g)", data, method="james-stein")

@@ -190,3 +190,11 @@ def test_a_pilot_s_truth_keeps_its_units():
     expected = pilot.predict({"cycle": [0, 1000], "cell": ["new"] * 2})["mean"]
     means = simulated["capacity"].to_numpy().reshape(200, 2).mean(axis=0)
     np.testing.assert_allclose(means, expected, atol=4 * 10 / 200**0.5)
+
+
+def test_a_design_from_a_file_keeps_its_numbers(tmp_path):
+    design = pl.DataFrame({"g": list("aabbcc"), "cycle": [0, 100] * 3})
+    design.write_csv(path := tmp_path / "design.csv")
+    truth = {"coef": 1, "sd": 1, "sigma": 1}
+    from_file, from_frame = (pp.simulate("y ~ cycle + (1 | g)", d, truth) for d in (path, design))
+    assert from_file.equals(from_frame)

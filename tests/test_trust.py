@@ -237,3 +237,41 @@ def test_one_solve_leaves_out_every_group_as_a_solver_for_each_does(groups):
     assert model.leaving.by_factor[factor]
     model.leaving.by_factor[factor] = None
     assert fast == pytest.approx(model.log_likelihood_without(theta, factor, some), abs=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("k | trials(n) ~ x + (1 | g) + (1 | h)", {}),
+        ("k | trials(n) ~ x + (x || g)", {}),
+        ("k ~ x + (x || g)", {"family": "negative-binomial"}),
+        ("k ~ a * exp(x / 4); a ~ (1 | g)", {}),
+    ],
+)
+def test_loo_where_the_groups_are_held_alike(formula, options):
+    """A group's score is the evidence of all the data less that of the rest."""
+    rng, g = np.random.default_rng(0), np.arange(40) % 4
+    data = pl.DataFrame(
+        {
+            "g": g,
+            "h": np.arange(40) % 5,
+            "x": rng.normal(size=40),
+            "n": 9,
+            "k": rng.binomial(9, 0.4, 40),
+        }
+    )
+    priors = {"sd": 0, "coef": "normal(1, 3)"}
+    priors |= {"dispersion": "half_normal(1)"} if options else {}
+    priors |= {"sigma": "half_normal(3)"} if "exp" in formula else {}
+    fit, rest = (pp.fit(formula, d, priors=priors, **options) for d in (data, data.filter(g != 0)))
+    score = fit.loo("g").table["elpd"][0]
+    assert score == pytest.approx(fit.log_evidence - rest.log_evidence, abs=0.05)
+
+
+def test_an_answer_that_needs_another_fit_warns_if_that_misses(monkeypatch):
+    fit = pp.fit("effect | se(se) ~ (1 | school)", example("eight_schools"), method="reml")
+    monkeypatch.setattr(
+        "partialpool.inference.posterior._table_nodes", lambda *a: (a[2].nodes, 0.7)
+    )
+    with pytest.warns(pp.AccuracyWarning, match="another fit.* 0.7"):
+        fit.probability(above=0, term="Intercept", factor="population")

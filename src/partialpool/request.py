@@ -164,12 +164,6 @@ def make_request(
     likelihood = _likelihood(family, link, parsed)
     if tolerance is not None and not (isinstance(tolerance, Real) and 1e-6 <= tolerance <= 1):
         raise InputError(f"tolerance must lie between 1e-6 and 1, not at {quoted(tolerance)}.")
-    try:
-        "".encode("utf-8" if encoding is None else encoding)
-    except (LookupError, TypeError, ValueError):
-        raise InputError(
-            f"No encoding is called {quoted(encoding)}. Try 'cp1250' or 'shift_jis'."
-        ) from None
     request = Request(
         parsed,
         family,

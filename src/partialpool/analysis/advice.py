@@ -9,7 +9,7 @@ import polars as pl
 
 from partialpool.analysis.faults import Check
 from partialpool.data.design import INTERCEPT
-from partialpool.data.labels import rank_integers
+from partialpool.data.labels import finest, rank_integers
 from partialpool.data.reduced import Linear, Observed, Reduced
 from partialpool.errors import InputError, quoted
 from partialpool.likelihoods import CONJUGATE, FAMILIES
@@ -37,7 +37,7 @@ def _holds(likelihood: Likelihood, y: Floats, size: Floats) -> bool:
 
 @np.errstate(all="ignore")
 def _score(data: Reduced, rows: Observed, likelihood: Likelihood, y: Floats) -> float:
-    ones, codes = np.ones(len(y)), max(rows.linear.codes, key=np.max, default=None)
+    ones, codes = np.ones(len(y)), finest(rows.linear.codes)
     codes = None if codes is None else rank_integers(codes)[1]
     x = rows.linear.with_bends(len(data.design.bends))
     x = np.vstack([ones, x - x.mean(axis=1, keepdims=True)])

@@ -183,15 +183,17 @@ def _population_sums(
     return np.vstack(each(lambda k: _summed(link.value(beta[k] @ x), merged), parts))
 
 
-def _extended(full: Floats, few: Floats, many: Floats) -> Floats:
+def _extended(full: Floats, few: Floats, many: Floats, rng: np.random.Generator) -> Floats:
     """More draws of the `full` sums (draws, levels, averages), from `many` of the sums over a sample.
 
-    The full sums are regressed on those of the sample at the same `few` draws, and keep their residuals.
+    The full sums are regressed on those of the sample at the same `few` draws. What that leaves is
+    a sum over very many rows, so it is drawn as normal, with the residuals' covariance.
     """
     x, y = ((own - own.mean(axis=0)).transpose(2, 0, 1) for own in (few, full))
     slopes = np.linalg.pinv(x, 1e-9) @ y
-    residuals = (y - x @ slopes)[:, np.arange(len(many)) % len(full)]
-    found = (many - few.mean(axis=0)).transpose(2, 0, 1) @ slopes + residuals
+    root = np.linalg.qr(y - x @ slopes)[1] / max(len(full) - 1 - x.shape[2], 1) ** 0.5
+    found = (many - few.mean(axis=0)).transpose(2, 0, 1) @ slopes
+    found += rng.standard_normal((len(many), root.shape[1])) @ root
     return np.asarray(found.transpose(1, 2, 0) + full.mean(axis=0))
 
 
@@ -232,7 +234,7 @@ def _draws(result: Result, cells: Cells, transform: Transform | None) -> Iterato
             both = _sums(result, rows, twice, first, transform)
             some_rows = rows.take(np.flatnonzero(sampled))
             many = _sums(result, some_rows, shares[:, sampled], points, transform)
-            yield _extended(both[..., ::2], both[..., 1::2], rng.permutation(many))
+            yield _extended(both[..., ::2], both[..., 1::2], many, rng)
 
 
 def _labelled(labels: pl.DataFrame, table: pl.DataFrame) -> pl.DataFrame:

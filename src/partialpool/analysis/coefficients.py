@@ -23,6 +23,19 @@ def names_of(model: Model) -> list[str]:
     return [parameter.name for parameter in model.parameters]
 
 
+def are_named(model: Model, *given: object) -> bool:
+    """Whether some of these is a parameter's name, and none of those also a group's label."""
+    named = [name for name in given if isinstance(name, str) and name in names_of(model)]
+    return bool(named) and not any(n in own.labels for n in named for own in model.data.factors)
+
+
+def is_meant(model: Model, term: str | None, factor: str | None) -> bool:
+    """Whether a question is about a parameter of the population, and not about groups."""
+    if factor is None:
+        return term in names_of(model) and all(own.name != term for own in model.terms)
+    return factor == "population" and all(own.name != factor for own in model.data.factors)
+
+
 def _draws(result: Result, names: Sequence[str], count: int = _DRAWS) -> Floats:
     """(draws, names)"""
     model, every = result.model, names_of(result.model)

@@ -13,13 +13,13 @@ from partialpool.errors import InputError, listing, plain
 from partialpool.inference.draws import draw_points
 from partialpool.inference.posterior import integrate_model
 from partialpool.inference.result import Result
-from partialpool.integrate.target import Nodes, normalised, weighted_quantiles
+from partialpool.integrate.target import Nodes, weighted_quantiles
 from partialpool.mcmc import chains
 from partialpool.mcmc.joint import Joint
 from partialpool.mcmc.sampled import Sampled
-from partialpool.mcmc.samplers import Run, has_nuts, metropolis, nuts, tuned
+from partialpool.mcmc.samplers import Run, has_nuts, metropolis, nuts, tune
 from partialpool.model.base import Family, Term
-from partialpool.numerics.arrays import Bools, Floats
+from partialpool.numerics.arrays import Bools, Floats, normalised
 from partialpool.request import Request
 from partialpool.spec.options import PARAMETERIZATIONS, choice, whole
 from partialpool.spec.priors import known
@@ -170,7 +170,7 @@ def funnel(
     if prior_only or not has_nuts():  # no pilot: the exact median serves
         scale.guess = float(median)
         joint = Joint(joint.parts, prior_only)
-    tuned(joint, "auto", request.seed, pilot=has_nuts() and not prior_only)
+    tune(joint, "auto", request.seed, pilot=has_nuts() and not prior_only)
     auto, rows, traces = joint.centering.copy(), [], {}
     for form in (*PARAMETERIZATIONS[1:], "auto"):
         joint.set_centering(auto if form == "auto" else float(form == "centered"))

@@ -118,14 +118,14 @@ def standardised_rates(result: Result, term: Term) -> tuple[Floats, Floats, floa
 
     Its events differ from those expected without group effects by as many SDs as they really do.
     """
-    data, pooled = result.model.data, result.complete
+    data = result.model.data
     rows, weighted = data.observed.linear, data.outcomes.weighted
     (events, sizes), codes = totals(data, term.factor), rows.codes[term.factor]
-    asker = asker_for(Ask(rows, "response"))
-    means, centre = (
-        summarise_asks(pooled, pooled.table_nodes, [asker], (0.5,))[0][2],
-        events.sum() / sizes.sum(),
-    )
+    centre = events.sum() / sizes.sum()
+    if not data.variables and not data.offset.any():
+        return events / np.where(sizes > 0, sizes, np.nan), sizes, centre
+    pooled, asker = result.complete, asker_for(Ask(rows, "response"))
+    means = summarise_asks(pooled, pooled.table_nodes, [asker], (0.5,))[0][2]
     expected = sum_by(codes, weighted(data.size * means))
     variance, unit = expected, centre
     if data.likelihood.bounded:
@@ -134,6 +134,4 @@ def standardised_rates(result: Result, term: Term) -> tuple[Floats, Floats, floa
             centre * (1 - centre),
         )
     with np.errstate(all="ignore"):
-        if not data.variables and not data.offset.any():
-            return events / sizes, sizes, centre
         return centre + (events - expected) * unit / variance, variance / unit, centre

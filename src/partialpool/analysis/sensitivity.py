@@ -19,16 +19,16 @@ from partialpool.inference.result import Result
 from partialpool.inference.tables import population_summary, term_summaries
 from partialpool.integrate.grid import Grid
 from partialpool.integrate.target import (
+    NORMAL_WIDTH,
     Density,
     Function,
     Nodes,
     finite,
     mean_and_sd,
-    normalised,
     weighted_quantiles,
 )
 from partialpool.model.base import Approximate, Family
-from partialpool.numerics.arrays import Floats
+from partialpool.numerics.arrays import Floats, normalised
 from partialpool.spec.options import probabilities
 from partialpool.spec.priors import Prior, Priors, default
 from partialpool.terms.defaults import WIDTH, response_spread
@@ -73,10 +73,6 @@ def _tilted(density: Density, log_ratio: Function) -> Density:
     return replace(density, values=density.values + change)
 
 
-def _times(prior: Prior, factor: float) -> Prior:
-    return replace(prior, arguments=(*prior.arguments[:-1], factor * prior.arguments[-1]))
-
-
 def usual_alternatives(result: Result) -> dict[str, Priors]:
     model = result.model
     return _scale_alternatives(model) | _coefficient_alternatives(result) | _own_alternatives(model)
@@ -115,9 +111,9 @@ def _coefficient_alternatives(result: Result) -> dict[str, Priors]:
         if not prior.default and (not curve or curve.knee):
             usual[name] = None
         if not parameter.flat:
-            wider[name] = _times(prior, 3)
+            wider[name] = prior.times(3)
             if name != INTERCEPT or not prior.default:
-                narrower[name] = _times(prior, 0.4)
+                narrower[name] = prior.times(0.4)
         elif (x := columns.get(name)) is not None and (name != INTERCEPT or len(columns) == 1):
             centred = x - (name != INTERCEPT) * data.one * ((x * data.one) @ data.row_weights)
             spread = float(centred**2 @ data.row_weights) ** 0.5 or 1.0
@@ -144,7 +140,7 @@ def _scale_alternatives(model: Family) -> dict[str, Priors]:
         if any(not p.prior.default for p in model.parameters if p.prior and p.name in names)
         else {},
         "narrower": {name: default("half_normal", 0.4 * unit) for name, unit in units.items()},
-        "wider": {name: _times(prior, 3) for name, prior in usual.items()},
+        "wider": {name: prior.times(3) for name, prior in usual.items()},
         "heavy-tailed": {name: default("half_cauchy", unit) for name, unit in units.items()},
     }
     return {label: given.replacing(changes) for label, changes in found.items() if changes}
@@ -200,7 +196,7 @@ def _shifts(summary: Floats, base: Floats) -> Floats:
     width = np.maximum(summary[4] - summary[2], base[4] - base[2])
     with np.errstate(all="ignore"):
         return np.asarray(
-            np.nan_to_num(np.abs(summary[2:5] - base[2:5]).max(axis=0) / width * 3.29)
+            np.nan_to_num(np.abs(summary[2:5] - base[2:5]).max(axis=0) / width * NORMAL_WIDTH)
         )
 
 
@@ -225,7 +221,7 @@ def prior_notes(result: Result) -> list[str]:
             medians = (
                 np.abs(summary[3] - base[3])
                 / np.maximum(summary[4] - summary[2], base[4] - base[2] + 1e-300)
-                * 3.29
+                * NORMAL_WIDTH
             )
             shifts = np.where(judged, np.where(scales, medians, _shifts(summary, base)), 0)
             worst = max(
@@ -294,7 +290,7 @@ def sensitivity(
     if len(decisive):
         notes = [_sentence(*decisive.select("prior", "quantity", "shift").row(0))]
     else:
-        largest = table.filter(pl.col("kind") != "scale")["shift"].to_numpy().max(initial=0)
+        largest = table.filter(pl.col("kind") != "scale")["shift"].to_numpy().max(initial=0.01)
         notes = [
             f"The coefficients and the groups hardly depend on the prior: none moves by more than {largest:.2f} posterior SDs."
         ]

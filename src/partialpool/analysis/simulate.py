@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from partialpool.analysis.predict import summarise_rows
+from partialpool.data.cells import with_numbers
 from partialpool.data.compress import Rows, as_rows
 from partialpool.data.design import monomials
 from partialpool.data.new_rows import coded
@@ -159,7 +160,7 @@ class Simulator:
         )
         return cls(
             request,
-            frame,
+            with_numbers(frame, origin),
             replace(table, frame=nw.from_native(pl.DataFrame())),
             rows,
             linear,

@@ -20,7 +20,8 @@ from partialpool.spec.options import probabilities
 
 METHODS = ("no pooling", "complete pooling", "empirical Bayes", "full Bayes")
 _MEASURES = ("rmse", "coverage", "width")
-_LIMIT = 0.15  # an error to settle for, which keeps sparse data sets from a sampler's minutes
+# Errors to aim at and to settle for: below a study's own, and sparing sparse data a sampler's minutes.
+_TOLERANCE, _LIMIT = 0.05, 0.15
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,13 @@ class _Plan:
 def _replicate(plan: _Plan, number: int) -> tuple[Floats, float, str]:
     """Mean squared error, coverage and width (methods, 3, cells); whether an SD collapsed; a refusal."""
     request = plan.simulator.request
-    settles = request.tolerance < request.limit  # unless the user set a tolerance
+    if request.tolerance < request.limit:  # unless the user set a tolerance
+        request = replace(request, tolerance=_TOLERANCE, limit=_LIMIT)
     y, truths = plan.simulator.draw(np.random.default_rng([request.seed, number]))
     data, collapsed, refusal = plan.simulator.reduced(y), np.nan, ""
     found = np.full((len(METHODS), len(_MEASURES), sum(map(len, plan.members))), np.nan)
     try:
-        result = fit_reduced(replace(request, limit=_LIMIT if settles else request.limit), data)
+        result = fit_reduced(request, data)
     except InputError as error:
         return found, collapsed, str(error)
     posteriors = {0: result.unpooled, 1: [result.complete], 3: [result.posterior]}

@@ -14,8 +14,6 @@ from partialpool.numerics.work import working
 from partialpool.request import make_request
 from partialpool.spec.options import whole
 
-_STUDY_TOLERANCE = 0.05  # far below a study's own Monte Carlo error
-
 
 def _simulator(
     formula: str, design: Any, truth: Mapping[str, float] | Fit, options: dict[str, Any]
@@ -71,9 +69,7 @@ def study(
         collapse: the plug-in SD at or below which it counts as collapsed.
         options: those of `fit`. `priors` are those of full Bayes.
     """
-    simulator = _simulator(
-        formula, design, truth, {"tolerance": _STUDY_TOLERANCE} | options | {"method": "bayes"}
-    )
+    simulator = _simulator(formula, design, truth, options | {"method": "bayes"})
     with working("Simulating"):
         diagnosis = studying.study(
             simulator, whole("replicates", replicates, 2), by, level, collapse

@@ -133,15 +133,8 @@ class Fit(Averages, OverTime):
 
         They may also be two coefficients, such as "arm[b]" and "arm[c]".
         """
-        model = self._result.model
-        named = (
-            {a, b} & set(coefficients.names_of(model))
-            if isinstance(a, str) and isinstance(b, str)
-            else set()
-        )
-        labels = any(name in own.labels for name in named for own in model.data.factors)
         with working("Drawing"):
-            if named and not labels and term is None and factor is None:
+            if term is None and factor is None and coefficients.are_named(self._result.model, a, b):
                 return self._table(
                     coefficients.contrast(self._result.bayesian, str(a), str(b), level)
                 )
@@ -162,12 +155,8 @@ class Fit(Averages, OverTime):
         `factor="population"`. With a response such as log(y), `scale` says whether the numbers are
         "data" or "model".
         """
-        model, (low, high) = self._result.model, decide.limits(above, below)
-        shared = term in coefficients.names_of(model) and all(
-            own.name != term for own in model.terms
-        )
-        asked = factor == "population" and all(own.name != factor for own in model.data.factors)
-        if asked or (shared and factor is None):
+        low, high = decide.limits(above, below)
+        if coefficients.is_meant(self._result.model, term, factor):
             choice("for a parameter, scale", scale or "model", ["model"])
             return self._table(
                 coefficients.probability(self._result.bayesian, term or INTERCEPT, low, high)
@@ -221,7 +210,7 @@ class Fit(Averages, OverTime):
 
     @property
     def log_evidence(self) -> float | None:
-        """The log marginal likelihood; None under a flat prior or a plug-in method."""
+        """The log marginal likelihood; None under a flat prior, a plug-in method or NUTS, or if too large to factor."""
         return self._result.posterior.log_evidence
 
     @property

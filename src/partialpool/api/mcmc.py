@@ -68,11 +68,11 @@ def joint_density(
     `centering` gives each effect's degree, in place of those that `parameterization` sets.
     """
     from partialpool.mcmc.joint import Joint
-    from partialpool.mcmc.samplers import tuned  # compiled, so only when needed
+    from partialpool.mcmc.samplers import tune  # compiled, so only when needed
 
     request = make_request(formula, **options)
     joint = Joint(joint_parts(build(request, reduce(request, data))))
-    tuned(joint, request.parameterization, request.seed, pilot=False)
+    tune(joint, request.parameterization, request.seed, pilot=False)
     if centering is not None:
         degrees = np.asarray(centering, dtype=np.float64)
         if (

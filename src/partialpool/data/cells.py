@@ -14,20 +14,23 @@ from partialpool.data.labels import MISSING_WORDS
 from partialpool.data.notation import (
     NUMBER_LIKE,
     PLAIN,
+    Flags,
     Notation,
     ambiguous,
     evidence,
     find_notation,
 )
-from partialpool.data.read.source import Frame, Source, collect, place_of
+from partialpool.data.read.source import Frame, Origin, Source, collect, open_source, place_of
 from partialpool.data.times import Dates, Durations
 from partialpool.errors import InputError, listing, quoted
+from partialpool.spec.options import Reading
 
-Reader: TypeAlias = Notation | Dates | Durations
+Reader: TypeAlias = Notation | Dates | Durations | Flags
 _BARE = "^-?[0-9]+(?:[.][0-9]+)?(?:[eE][-+]?[0-9]+)?$"
+_CODE = "^(?:0[0-9]|[0-9]{16})"  # digits that a number would lose
 _MICROSECONDS_A_DAY = 86_400e6
 _AMOUNT = re.compile(r"([^\d\s]{0,3} ?)[-+]?\d[\d.,]*( ?[^\d\s,;]{1,10}(?: [^\d\s]{1,10})?)?")
-_SPANS = re.compile(r"(\d[\d.]* ?[a-z]{1,7},? ?){2,4}|P[\dDTHMS.]{2,}")  # 1h 30m
+_SPANS = re.compile(r"(\d[\d.]* ?[a-z]{1,7},? ?){2,4}|PT?(\d[\d.]*[DHMS]T?)+")  # 1h 30m, PT1H30M
 _TIME = re.compile(  # Jan 2024, 13Jan2024, 2024-01, 2024-W07, 01/13, 2024年1月, 2:00 PM
     rf"{times.NAMED_MONTH}[-/ ]\d{{2,4}}|\d\d?[a-z]{{3}}\d{{2,4}}|\d{{4}}[-/](0\d|1[0-2]|W\d\d)"
     r"|\d\d?/\d{4}|\d\d/\d\d|\d{4} ?[年년] ?\d.*|\d\d?:\d\d(:\d\d)? ?[ap]m"
@@ -125,7 +128,7 @@ def _refusal(source: Source, column: Column, optional: bool, why: str = "") -> I
 
 
 def _dated(
-    source: Source, column: Column, filled: int, fitted: str | None, optional: bool
+    source: Source, column: Column, filled: int, fitted: Reader | None, optional: bool
 ) -> Column:
     """In the one order that fits every cell; or, of several, in the one that was `fitted`."""
     *matched, named = totals(
@@ -144,7 +147,10 @@ def _dated(
     if max(counts) < filled:
         raise _refusal(source, tried[counts.index(max(counts))], optional)
     fitting = [own for own, count in zip(tried, counts, strict=True) if count == filled]
-    fitting = [own for own in fitting if getattr(own.reader, "order", "") == fitted] or fitting
+    if isinstance(fitted, Dates):
+        fitting = [
+            own for own in fitting if own.reader == Dates(fitted.order, bool(named))
+        ] or fitting
     if len(fitting) > 1:
         why = "is a date whose order is ambiguous. Write dates as 2024-12-31"
         raise _refusal(source, fitting[0], optional, why)
@@ -156,22 +162,23 @@ def find_numeric(
     needed: Sequence[Column],
     optional: Sequence[Column],
     counts: Collection[str] = (),
-    orders: Mapping[str, str] | None = None,
+    fitted: Mapping[str, Reader] | None = None,
 ) -> dict[str, Column]:
     """The columns that are numbers, dates or durations: all `needed`, and some `optional` ones.
 
     Optional text is one of those if most of its cells look so, so a typo never makes categories.
-    `counts` must be whole numbers, and `orders` are those of the dates that were fitted.
+    `counts` must be whole numbers, and `fitted` has the readers of a fit's own table.
     """
     required, frame, separator = {c.name for c in needed}, source.frame, source.origin.separator
     every = {c.name: c for c in [*needed, *optional]}.values()
     typed = [c for c in every if c.name in required or not (c.is_text or c.dtype == nw.Boolean)]
     text = [c for c in every if c.dtype == nw.String or (c.is_text and c.name in required)]
-    numeric = {c.name: c for c in typed}
+    numeric, fitted = {c.name: c for c in typed}, fitted or {}
+    usual = next((own for own in fitted.values() if isinstance(own, Notation)), PLAIN)
 
     def first_look(c: Column) -> list[nw.Expr]:
         cells = nw.col(c.alias).cast(nw.String)
-        doubt = [c.text.str.contains(ambiguous("."))] if separator != "," else []
+        doubt = [c.text.str.contains(ambiguous("."))] if separator != "," or usual != PLAIN else []
         return [~cells.is_null() & ~cells.str.contains(_BARE), *doubt]
 
     quick = dict(zip(text, _totals_of_each(frame, list(map(first_look, text))), strict=True))
@@ -179,15 +186,16 @@ def find_numeric(
     looks = dict(
         zip(odd, _totals_of_each(frame, [[c.filled(), c.readable()] for c in odd]), strict=True)
     )
-    kinds = NUMBER_LIKE, times.DATE_LIKE, times.DURATION
+    kinds = NUMBER_LIKE, times.DATE_LIKE, times.DURATION, Flags.pattern
     unclear = [c for c, (filled, plain) in looks.items() if plain < filled]
     likes = _totals_of_each(frame, [[c.text.str.contains(k) for k in kinds] for c in unclear])
     written = [c for c in text if c not in unclear]
-    for column, (numbers, dates, spans) in zip(unclear, likes, strict=True):
+    for column, (numbers, dates, spans, flags) in zip(unclear, likes, strict=True):
         filled, loose = looks[column][0], column.name not in required
         if 2 * dates > filled:
-            fitted = (orders or {}).get(column.name)
-            numeric[column.name] = _dated(source, column, filled, fitted, loose)
+            numeric[column.name] = _dated(source, column, filled, fitted.get(column.name), loose)
+        elif flags == filled and not loose:
+            numeric[column.name] = replace(column, reader=Flags())
         elif 2 * spans > filled:
             numeric[column.name] = replace(column, reader=Durations())
             if spans < filled:
@@ -201,7 +209,7 @@ def find_numeric(
             written.append(column)
     if any(c in unclear or any(quick[c][1:]) for c in written):
         found = _totals_of_each(frame, [evidence(c.text) for c in written])
-        notation = find_notation(found, [c.name in counts for c in written], separator)
+        notation = find_notation(found, [c.name in counts for c in written], separator, usual)
         written = [replace(c, reader=notation) for c in written]
         unread = totals(frame, [c.filled() & ~c.readable() for c in written])
         for column in compress(written, unread):
@@ -213,6 +221,32 @@ def find_numeric(
     others = totals(frame, [~c.text.str.contains("^[0-9]+$") & ~c.text.is_null() for c in doubted])
     codes = [column for column, count in zip(doubted, others, strict=True) if not count]
     return numeric | {c.name: c for c in written if c not in codes}
+
+
+def with_numbers(table: pl.DataFrame, origin: Origin, counts: Collection[str] = ()) -> pl.DataFrame:
+    """A file's table, to hand back: as text in a frame, its whole numbers would pass for categories.
+
+    A column stays text unless all of it reads as numbers that keep its labels apart.
+    """
+    if not origin.text:
+        return table
+    source = open_source(table, sorted(origin.text), Reading())
+    text = list(columns_in(source).values())
+    found = _totals_of_each(source.frame, [evidence(c.text) for c in text])
+    notation = find_notation(found, [c.name in counts for c in text], origin.separator)
+    text = [replace(c, reader=notation) for c in text]
+    unread = [c.filled() & (~c.readable() | c.text.str.contains(_CODE)) for c in text]
+    for column, count in zip(text, totals(source.frame, unread), strict=True):
+        if count:
+            continue
+        cells = nw.when(column.filled()).then(column.text)
+        numbers, labels = collect(source.frame.select(a=column.numbers(), b=cells))
+        if numbers.count() and numbers.n_unique() == labels.n_unique():
+            whole = (numbers % 1 == 0).all() and (numbers.abs() < 2**53).all()
+            table = table.with_columns(
+                numbers.cast(pl.Int64 if whole else pl.Float64).alias(column.name)
+            )
+    return table
 
 
 def refuse_amounts(name: str, levels: pl.Series) -> None:

@@ -7,8 +7,10 @@ import numpy as np
 import polars as pl
 from scipy.special import gammaln
 
-from partialpool.data.cells import columns_in, find_numeric
+from partialpool.data.cells import columns_in, find_numeric, with_numbers
+from partialpool.data.read.names import match_columns
 from partialpool.data.read.source import Origin, collect, open_source, whole_table
+from partialpool.data.totals import refuse_totals
 from partialpool.errors import InputError, listing, quoted
 from partialpool.numerics.arrays import Bools, Floats
 from partialpool.spec.options import Reading, choice
@@ -16,6 +18,7 @@ from partialpool.spec.options import Reading, choice
 _MEASURES = ("OR", "RR", "MD", "SMD")
 _TABLES = [("ai", "bi", "ci", "di"), ("ai", "n1i", "ci", "n2i")]
 _MEANS = [("m1i", "sd1i", "n1i", "m2i", "sd2i", "n2i")]
+_COUNTS = {role for layout in _TABLES for role in layout}
 
 
 def _refuse(wrong: Bools | np.bool_, what: str) -> None:
@@ -50,6 +53,18 @@ def _from_means(measure: str, given: Mapping[str, Floats]) -> tuple[Floats, Floa
     return g, 1 / n1 + 1 / n2 + g**2 / (2 * (n1 + n2))
 
 
+def _read(data: Any, names: Mapping[str, str], words: list[str], how: Reading) -> pl.DataFrame:
+    """The columns with these roles. A row of totals would have its name in one of the `words`."""
+    source = open_source(data, list(dict.fromkeys([*names.values(), *words])), how)
+    found = columns_in(source)
+    counts = [name for role, name in names.items() if role in _COUNTS]
+    found |= find_numeric(source, [found[name] for name in names.values()], [], counts)
+    numbers = collect(source.frame.select(**{r: found[n].numbers() for r, n in names.items()}))
+    sums = [float(numbers[role].sum()) for role in names if role in _COUNTS]
+    refuse_totals(source, [found[n] for n in counts], [found[n] for n in words], len(numbers), sums)
+    return numbers
+
+
 def effect_sizes(
     measure: str, data: Any, columns: Mapping[str, str], how: Reading
 ) -> tuple[pl.DataFrame, Origin]:
@@ -74,14 +89,10 @@ def effect_sizes(
         key: columns.get(key, key)
         for key in max(fitting, key=lambda own: len(set(own) & set(columns)))
     }
-    source = open_source(data, list(dict.fromkeys(names.values())), how)
-    found = columns_in(source)
-    found |= find_numeric(
-        source, list(found.values()), [], list(found) if layouts is _TABLES else []
-    )
-    numbers = collect(
-        source.frame.select(**{key: found[name].numbers() for key, name in names.items()})
-    )
+    counts = match_columns([names[role] for role in names if role in _COUNTS], table.columns)
+    table = with_numbers(table, origin, counts)
+    words = [c.name for c in table if c.name in origin.text and c.dtype == pl.String]
+    numbers = _read(data, names, [name for name in words if name not in counts], how)
     yi, vi = compute(measure, {key: numbers[key].to_numpy() for key in names})
     return table.with_columns(
         pl.Series("yi", yi, nan_to_null=True), pl.Series("vi", vi + 0 * yi, nan_to_null=True)

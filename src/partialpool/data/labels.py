@@ -11,6 +11,7 @@ import polars as pl
 
 from partialpool.errors import InputError, listing, quoted
 from partialpool.numerics.arrays import Floats, Ints
+from partialpool.spec.functions import Category
 
 MISSING_WORDS = ["NA", "NaN", "nan", "N/A", "n/a", "#N/A", "NULL", "null"]
 _MOMENT = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[-+]\d\d(:?\d\d)?)?"
@@ -169,6 +170,22 @@ def encode(values: pl.Series, first: Sequence[str] = ()) -> tuple[pl.Series, Int
     return levels, codes
 
 
+def encode_stated(
+    values: pl.Series, stated: Category, declared: Sequence[str]
+) -> tuple[pl.Series, Ints]:
+    """As `encode`, with the levels that the formula states first, and then those of the column's type."""
+    name, (levels, codes) = stated.column, encode(values, [*stated.first, *declared])
+    if stated.first:
+        found = find_labels(name, pl.Series(stated.first), levels)[1]
+        if found[0] < 0 and not stated.complete:
+            raise InputError(
+                f"{quoted(name)} has no level {quoted(stated.first[0])}. It has {listing(levels)}."
+            )
+        if stated.complete and len(others := levels[int(found.max()) + 1 :]):
+            raise InputError(f"{quoted(name)} also has {listing(others)}. Add that to its levels.")
+    return levels, codes
+
+
 def joined(parts: Sequence[pl.Series]) -> pl.Series:
     """Labels such as north:2. A part with a colon is quoted, so no two groups share a label."""
     if len(parts) == 1:
@@ -204,3 +221,8 @@ def label_notes(column: str, levels: pl.Series) -> list[str]:
             f"{listing(alike)}. If they are the same, spell them alike."
         )
     return notes
+
+
+def finest(codes: Sequence[Ints]) -> Ints | None:
+    """The codes of the factor with the most groups."""
+    return max(codes, key=np.max, default=None)

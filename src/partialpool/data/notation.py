@@ -63,6 +63,22 @@ class Notation:
         return "is not a plain number"
 
 
+@dataclass(frozen=True)
+class Flags:
+    """True and false, as 1 and 0."""
+
+    pattern = "^(?:[Tt]rue|TRUE|[Ff]alse|FALSE)$"
+
+    def reads(self, text: nw.Expr) -> nw.Expr:
+        return text.str.contains(self.pattern)
+
+    def value(self, text: nw.Expr) -> nw.Expr:
+        return (text.str.to_lowercase() == "true").cast(nw.Float64)
+
+    def why_not(self, cell: str) -> str:
+        return "is neither true nor false"
+
+
 PLAIN = Notation()
 _SIGNS = {  # that a mark is used for decimals, or for thousands
     ("decimal", "."): _number(f"[0-9{_SPACES}]*", "[.][0-9]+"),
@@ -81,9 +97,12 @@ def evidence(text: nw.Expr) -> list[nw.Expr]:
 
 
 def find_notation(
-    found: Sequence[Sequence[int]], counts: Sequence[bool], separator: str
+    found: Sequence[Sequence[int]], counts: Sequence[bool], separator: str, fitted: Notation = PLAIN
 ) -> Notation:
-    """From each column's `evidence`, and whether it must hold whole numbers."""
+    """From each column's `evidence`, and whether it must hold whole numbers.
+
+    Rows to predict that show nothing themselves follow the `fitted` table.
+    """
     shown, doubtful = set(), ""
     for (*sure, dots, commas, small, zeros), whole in zip(found, counts, strict=True):
         shown |= {sign for sign, times in zip(_SIGNS, sure, strict=True) if times}
@@ -94,6 +113,8 @@ def find_notation(
                 shown.add(("thousands", mark))
         if dots and small and separator != ",":
             doubtful = "."
+    if not shown and fitted.decimal == ",":
+        return fitted if separator != "," else Notation(".", f"[{_SPACES}]", ".")
     comma = ("decimal", ",") in shown or ("thousands", ".") in shown
     point = ("decimal", ".") in shown or ("thousands", ",") in shown
     if comma and not point:

@@ -25,7 +25,15 @@ def to_pandas(table: pl.DataFrame) -> Any:
 
     if all(dtype == pl.Float64 for dtype in table.dtypes):
         return pandas.DataFrame(table.to_numpy(writable=True), columns=table.columns)
-    return pandas.DataFrame({column.name: column.to_numpy() for column in table})
+
+    def values(column: pl.Series) -> Any:
+        if not isinstance(column.dtype, pl.Enum):
+            return column.to_numpy()
+        return pandas.Categorical(
+            column.to_numpy(), column.dtype.categories.to_list(), ordered=True
+        )
+
+    return pandas.DataFrame({column.name: values(column) for column in table})
 
 
 def _inert(text: pl.Series) -> pl.Series:
@@ -85,7 +93,7 @@ def _jsonable(value: Any) -> Any:
 
 def json_text(document: Any) -> str:
     """Valid JSON: infinity is "inf", and an undefined number is null."""
-    return json.dumps(_jsonable(document), allow_nan=False) + "\n"
+    return json.dumps(_jsonable(document), allow_nan=False, default=str) + "\n"
 
 
 _WRITERS: dict[str, Callable[[pl.DataFrame, Any], bytes]] = {

@@ -18,7 +18,7 @@ from partialpool.data.compress import (
     sample_rows,
 )
 from partialpool.data.design import Design, make_design, monomials
-from partialpool.data.labels import as_text, encode, encode_keys, find_labels, joined
+from partialpool.data.labels import as_text, encode_keys, encode_stated, finest, joined
 from partialpool.data.memory import bytes_needed, check_memory, usable_bytes
 from partialpool.data.new_rows import coded, observed
 from partialpool.data.read.source import Origin, collect, open_source
@@ -72,15 +72,16 @@ def reduce(request: Request, data: Any) -> Reduced:
     return replace(reduced, sampled=coded(reduced, table, some), ranges=rows.ranges)
 
 
-def assemble(request: Request, table: Table, given: Rows, compressed: bool = False) -> Reduced:
-    formula, likelihood, rows = request.formula, table.likelihood, given
+def assemble(request: Request, table: Table, rows: Rows, compressed: bool = False) -> Reduced:
+    formula, likelihood = request.formula, table.likelihood
     merging = _merging(request, table)
     if objection := likelihood.objection(rows.y, rows.size):
         raise InputError(objection)
     encoded = {name: _encode(formula, table, name, rows) for name in table.labels}
     levels = {name: own for name, (own, _) in encoded.items()}
     categories = {v: encoded[name][1] for v, name in table.coding.categorical.items()}
-    reserved = *_RESERVED[merging], *(own.name for own in likelihood.own)
+    reserved = [*_RESERVED[merging], *(own.name for own in likelihood.own)]
+    reserved += ["threshold"] * likelihood.ordered + ["rho"] * bool(formula.process)
     design = make_design(formula, table.coding, levels, categories, reserved)
     _refuse_saturated(request, design, table.rows)
     columns = design.fixed, design.own_columns, design.bends, *(e.columns for e in design.effects)
@@ -89,7 +90,7 @@ def assemble(request: Request, table: Table, given: Rows, compressed: bool = Fal
     found = from_rows(
         design, table.origin, likelihood, merging, rows, groups, categories, compressed
     )
-    text = [name for name, alias in table.labels.items() if given.labels[alias].dtype == pl.String]
+    text = [name for name, alias in table.labels.items() if rows.labels[alias].dtype == pl.String]
     levels = {name: levels[name] for name in text}
     return replace(found, text_levels=levels, warnings=_left_out(table, found.factors))
 
@@ -154,7 +155,7 @@ def from_rows(
 
 def _some(design: Design, rows: Rows, codes: list[Ints], categories: dict[Node, Ints]) -> Observed:
     """Whole groups of the finest factor, where those are small."""
-    kept = some_rows(len(rows.y), SAMPLE_ROWS, max(codes, key=np.max, default=None))
+    kept = some_rows(len(rows.y), SAMPLE_ROWS, finest(codes))
     some = {v: code[kept] for v, code in categories.items()}
     return observed(design, rows.take(kept), [code[kept] for code in codes], some)
 
@@ -168,17 +169,8 @@ def _encode(formula: Formula, table: Table, name: str, rows: Rows) -> tuple[pl.S
         raise InputError(
             f"{quoted(name)} holds long ids as floats, which lose their last digits. Read it as integers or text."
         )
-    levels, codes = encode(values, [*stated.first, *table.declared.get(name, ())])
-    if stated.first:
-        found = find_labels(name, pl.Series(stated.first), levels)[1]
-        if found[0] < 0 and not stated.complete:
-            raise InputError(
-                f"{quoted(name)} has no level {quoted(stated.first[0])}. It has {listing(levels)}."
-            )
-        if stated.complete and len(others := levels[int(found.max()) + 1 :]):
-            raise InputError(f"{quoted(name)} also has {listing(others)}. Add that to its levels.")
-    plain_text = name in table.plain_text
-    if plain_text and Name(name) in table.coding.categorical:
+    levels, codes = encode_stated(values, stated, table.declared.get(name, ()))
+    if name in table.plain_text and Name(name) in table.coding.categorical:
         refuse_amounts(name, levels)
     return levels, codes
 

@@ -11,11 +11,11 @@ import polars as pl
 
 from partialpool.data.design import Column, Design, Effects
 from partialpool.data.expressions import evaluate
-from partialpool.data.labels import distinct, rank_integers
+from partialpool.data.labels import distinct, finest, rank_integers
 from partialpool.data.read.source import Origin
 from partialpool.likelihoods.base import Likelihood, Merging
 from partialpool.likelihoods.outcomes import Outcomes
-from partialpool.numerics.arrays import Bools, Floats, Index, Ints
+from partialpool.numerics.arrays import Bools, Floats, Index, Ints, sum_by
 from partialpool.spec.syntax import Name, Node, columns_of
 
 
@@ -23,7 +23,7 @@ from partialpool.spec.syntax import Name, Node, columns_of
 class Linear:
     """M sums of coefficients and group effects: a table's rows, or the groups' own values.
 
-    x is (p, M). For each factor, z is (q, M) and codes (M,); code -1 is a group never seen.
+    x is (p, M). For each factor, z is (q, M) and codes (M,). Each group never seen has its own negative code.
     """
 
     x: Floats
@@ -82,7 +82,7 @@ class Linear:
 @dataclass(frozen=True)
 class Factor:
     effects: Effects
-    labels: pl.Series  # (J,) text, sorted
+    labels: pl.Series  # (J,) text, in the declared order or else sorted
     rows: Ints  # (J,) how many of the user's rows each group has
     weight: Floats  # (J,) the same, with each counted by its weight
     example: Ints  # (J,) a reduced row of each group
@@ -125,7 +125,7 @@ class Observed:
 
     def sample(self, most: int) -> "Observed":
         """Each of its rows occurs once."""
-        kept = some_rows(len(self.y), most, max(self.linear.codes, key=np.max, default=None))
+        kept = some_rows(len(self.y), most, finest(self.linear.codes))
         if self.repeats is not None:
             ends = np.cumsum(self.repeats[kept])
             ends = np.floor(ends * min(1, 1.2 * most / ends[-1]) + 0.5)
@@ -222,7 +222,7 @@ class Reduced:
 
     @cached_property
     def outcomes(self) -> Outcomes:
-        """Unless the rows are squares."""
+        """The rows with their likelihood. Not valid for merged squares, which are no observations."""
         weights = None if self.merging or (self.count == 1).all() else self.count
         return Outcomes(self.likelihood, self.y, self.size, self.censored, weights)
 
@@ -242,9 +242,12 @@ class Reduced:
     def log_constant(self) -> float:
         return float(self.constants.sum())
 
+    def group_constants(self, factor: int, groups: Ints) -> Floats:
+        return sum_by(self.linear.codes[factor], self.constants)[groups]
+
     @property
     def response_sums(self) -> Floats:
-        """(2, R): they add up to the user's y, and its squares. Counts give zeros for those."""
+        """(2, R): each row's part in the sum of the user's y, and of y². For counts the second is zero."""
         if self.sums is not None:
             return self.sums
         weights, y = 1.0 if self.merging else self.count, self.likelihood.scores(self.y)

@@ -6,7 +6,7 @@ import narwhals as nw
 import numpy as np
 import polars as pl
 
-from partialpool.data.labels import encode, find_labels
+from partialpool.data.labels import encode_stated, find_labels
 from partialpool.data.read.source import Frame, collect
 from partialpool.errors import InputError, listing, plain, quoted
 from partialpool.likelihoods.outcomes import LEFT, OBSERVED, RIGHT
@@ -25,13 +25,7 @@ def _distinct(
 ) -> tuple[pl.Series, pl.Series, pl.Series]:
     """Some more values than there may be, their levels in order, and each value's level."""
     values = collect(frame.select(y=response).unique().head(MAX_LEVELS + 1))["y"]
-    levels, codes = encode(values, [*stated.first, *declared])
-    if stated.complete:
-        found = find_labels(stated.column, pl.Series(stated.first), levels)[1]
-        if len(others := levels[int(found.max()) + 1 :]):
-            raise InputError(
-                f"{quoted(stated.column)} also has {listing(others)}. Add that to its levels."
-            )
+    levels, codes = encode_stated(values, stated, declared)
     return values, levels, levels.gather(codes)
 
 

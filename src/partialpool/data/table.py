@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 import narwhals as nw
 import polars as pl
 
-from partialpool.data.cells import Column, columns_in, find_numeric, first_row, totals
+from partialpool.data.cells import Column, Reader, columns_in, find_numeric, first_row, totals
 from partialpool.data.expressions import Constants, compile_node, learn_constants
-from partialpool.data.labels import encode, find_labels
+from partialpool.data.labels import MISSING_WORDS, encode, find_labels
+from partialpool.data.notation import PLAIN
 from partialpool.data.read.source import Frame, Origin, Source, collect, place_of
 from partialpool.data.responses import censoring, ordered, two_valued
 from partialpool.data.rules import as_count, enforce, rules_for
-from partialpool.data.times import Dates
 from partialpool.data.totals import refuse_totals
 from partialpool.errors import InputError, listing, quoted
 from partialpool.likelihoods.base import Likelihood
@@ -34,7 +34,7 @@ class Coding:
     days: dict[str, float | None] = field(
         default_factory=dict
     )  # day 0, since 1970; None for a duration
-    orders: dict[str, str] = field(default_factory=dict)  # of dates that came as text
+    readers: dict[str, Reader] = field(default_factory=dict)  # of text that was no plain number
     success: str | None = None  # of a two-valued response
     levels: tuple[str, ...] = ()  # of an ordered one
 
@@ -92,6 +92,8 @@ def _with_matches(source: Source, formula: Formula, fitting: bool) -> Source:
         if own not in columns:
             continue
         values = columns[own].labels()
+        if columns[own].is_text and label not in MISSING_WORDS:  # NA is not just another label
+            values = nw.when(columns[own].filled()).then(values)
         seen = collect(source.frame.select(v=values).drop_nulls().unique().head(_MOST_COMPARED))[
             "v"
         ]
@@ -202,7 +204,7 @@ def prepare(
     numbers = {name: f"n{columns[name].alias}" for node in nodes for name in columns_of(node)}
     if coding:
         needed = [columns[name] for name in numbers]
-        columns |= find_numeric(source, needed, [], _counted(formula, likelihood), coding.orders)
+        columns |= find_numeric(source, needed, [], _counted(formula, likelihood), coding.readers)
     keys = [*(key for keys in formula.factors for key in keys), *categorical.values()]
     labels = {name: f"l{columns[name].alias}" for name in keys}
     declared = {n: c.dtype.categories for n, c in columns.items() if c.dtype == nw.Enum}
@@ -239,9 +241,9 @@ def prepare(
         frame = frame.filter(~gap)
 
     if coding is None:
-        orders = {n: c.reader.order for n, c in columns.items() if isinstance(c.reader, Dates)}
+        readers = {n: c.reader for n, c in columns.items() if c.reader != PLAIN}
         constants = learn_constants(frame, nodes, numbers, units.constants if units else {})
-        coding = Coding(categorical, constants, days, orders)
+        coding = Coding(categorical, constants, days, readers)
     constants = coding.constants
 
     def compiled(node: Node | None, otherwise: float = 0.0) -> nw.Expr:

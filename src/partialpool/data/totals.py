@@ -107,7 +107,7 @@ def refuse_totals(
     """`sums` are the columns that a row of totals would add up, to `totals` over all `rows`."""
     if source.ends is None or not sums or rows < 3:
         return
-    numeric = FIRST in source.ends[0] and source.ends[0][FIRST].str.contains(r"^[-\d.,\s]*$").all()
+    numeric = source.ends[0][FIRST].str.contains(r"^[-\d.,\s]*$").all()
     names = [column.alias for column in labels] + [FIRST] * (not numeric)
     if names and (found := _suspect(source, sums, names, rows, np.array(totals, float))):
         row = found[0].row(found[1], named=True)

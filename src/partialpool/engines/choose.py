@@ -1,4 +1,4 @@
-"""The first engine that accepts a model runs it."""
+"""Which engine takes a model. docs/method.md has the table."""
 
 from partialpool.data.reduced import Reduced
 from partialpool.engines.conjugate.beta_binomial import BetaBinomial

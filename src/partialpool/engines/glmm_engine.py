@@ -48,7 +48,7 @@ class GlmmEngine(Family):
 
     def check_priors(self) -> None:
         if not self.model.derived:
-            self.check([[scale.parameters[0] for scale in own] for own in self.model.scales])
+            self.check(self.model.scales)
 
     def ask(self, term: Term, groups: Index = slice(None)) -> Ask:
         return Ask(self.model.own_values(term, groups), term.quantity, term.factor)

@@ -1,4 +1,7 @@
-"""A model whose rows are not normal, with nothing integrated out: what a sampler starts from."""
+"""A `Glmm` whose coefficients are hyperparameters.
+
+On its own it integrates nothing out, and can only be sampled. `OneEffect` and `OnGrid` add a rule for the groups.
+"""
 
 from collections.abc import Sequence
 from typing import NoReturn
@@ -11,14 +14,15 @@ from partialpool.model.base import Ask, Given
 from partialpool.model.glmm import Glmm
 from partialpool.model.joint_parts import HasJoint, JointParts
 from partialpool.model.mixed_model import MixedModel
-from partialpool.numerics.arrays import Floats
+from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.work import CHUNK, chunks
 from partialpool.terms.glmm_coefficients import GlmmCoefficients
 from partialpool.terms.space import Parameter, Scale
 
 
 class Uncollapsed(MixedModel, GlmmEngine, HasJoint):
     coefficients: GlmmCoefficients
-    obstacle = "there are Student-t effects in several terms, or in rows that are not plain logistic or Poisson counts"
+    obstacle = "Student-t effects come in several terms, with s(), or with rows that are not plain logistic or Poisson counts"
 
     def __init__(self, model: Glmm, make: Maker) -> None:
         GlmmEngine.__init__(self, model, make)
@@ -52,6 +56,28 @@ class Uncollapsed(MixedModel, GlmmEngine, HasJoint):
     def shift(self, gamma: Floats, ask: Ask) -> Floats:
         """The asked sums, without their effects."""
         return self.coefficients.predict(gamma, ask.linear.x) + ask.linear.offset
+
+    def rows_at(self, theta: Floats, rows: Ints | slice) -> tuple[Floats, list[Floats]]:
+        """Their etas without effects, and the family's own parameters."""
+        block, columns = self.coefficients, self.data.linear.own
+        own = self.model.own.at(
+            self.own_values(theta), None if columns is None else columns[:, rows]
+        )
+        return self.unpack(theta)[0] @ block.x[:, rows] + block.offset[rows], own
+
+    def log_likelihood_without(self, theta: Floats, factor: int, groups: Ints) -> Floats:
+        if not self.pinned:
+            return super().log_likelihood_without(theta, factor, groups)
+        codes, total = self.data.linear.codes[factor], self.log_likelihood(theta)
+        rows = np.flatnonzero(np.isin(codes, groups))
+        outcomes, members = self.data.outcomes.take(rows), codes[rows, None] == groups
+        own = [
+            outcomes.log_density(*self.rows_at(theta[part], rows)) @ members
+            for part in chunks(len(theta), CHUNK / len(rows))
+        ]
+        return np.asarray(
+            total[:, None] - np.vstack(own) - self.data.group_constants(factor, groups)
+        )
 
     def joint_parts(self) -> JointParts:
         fresh = Glmm.of(self.request, self.data, self.coefficients.defaults)

@@ -15,7 +15,7 @@ from partialpool.integrate.target import Function, Integral, Nodes, mean_and_sd
 from partialpool.mcmc import chains
 from partialpool.mcmc.joint import Joint
 from partialpool.mcmc.sampled import Sampled
-from partialpool.mcmc.samplers import Run, nuts, tuned
+from partialpool.mcmc.samplers import Run, nuts, tune
 from partialpool.model.base import Family
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats
@@ -78,7 +78,7 @@ def _judge(model: Sampled, run: Run) -> Accuracy:
     )
 
 
-def sample_model(family: Family, reason: str = "") -> tuple[Family, Posterior]:
+def sample_model(family: Family, reason: str) -> Posterior:
     request, joint = family.request, Joint(joint_parts(family))
     if not joint.dimension:
         raise InputError("Every parameter is known, so there is nothing to sample.")
@@ -87,7 +87,7 @@ def sample_model(family: Family, reason: str = "") -> tuple[Family, Posterior]:
             f"NUTS would have to sample {joint.dimension:,} values, past its limit of "
             f"{MAX_NUMBERS // (CHAINS * FIRST_DRAWS):,}. Keep one varying effect, or use fewer groups."
         )
-    tuned(joint, request.parameterization, request.seed)
+    tune(joint, request.parameterization, request.seed)
     draws, targets, work = FIRST_DRAWS, list(_TARGETS), 0.0
     # A spline's bends trade off too, once the rows weigh unequally.
     low_rank = joint.dimension + _LOW_RANK.start * bool(family.data.design.bends) in _LOW_RANK
@@ -112,7 +112,7 @@ def sample_model(family: Family, reason: str = "") -> tuple[Family, Posterior]:
         "nuts", density.cloud(), density, math.nan, accuracy.error, accuracy.error, run.evaluations
     )
     centre = model.space.values(model.coordinates.mean(axis=0)[None])
-    return model, Posterior(
+    return Posterior(
         model,
         integral,
         integral.nodes,

@@ -87,18 +87,15 @@ def plugin_notes(model: Model, theta: Floats) -> list[str]:
         f"{method} plugs in estimates as if they were known, so its intervals are too narrow, "
         "above all with few groups. The default method, bayes, allows for that."
     ]
-    free = [p.free for p in model.reported]
-    for parameter, value, estimated in zip(
-        model.reported, model.report(theta)[:, 0], free, strict=True
-    ):
+    for parameter, value in zip(model.reported, model.report(theta)[:, 0], strict=True):
         name = plain(parameter.name)
         own = parameter.name in (p.name for p in model.likelihood.own)
-        if estimated and parameter.group not in ("coef", "cor") and not own and value == 0:
+        if parameter.free and parameter.group not in ("coef", "cor") and not own and value == 0:
             notes.append(
                 f"{name} has collapsed to zero, so this fit treats the groups as identical, "
                 "although the data allow them to differ."
             )
-        if estimated and parameter.group == "cor" and abs(value) > 1 - 1e-6:
+        if parameter.free and parameter.group == "cor" and abs(value) > 1 - 1e-6:
             notes.append(f"{name} has collapsed to {value:+.0f}: the fit is singular.")
     if unused := [key for key, prior in model.request.priors.given.items() if prior is None]:
         notes.append(f"{method} uses no priors, so those on {listing(unused)} had no effect.")

@@ -25,7 +25,11 @@ MAX_RHAT = 1.01
 
 @dataclass(frozen=True)
 class Accuracy:
-    """How the integral was done. `error` is in posterior SDs, and bounds any reported number's."""
+    """How the integral was done.
+
+    `error` estimates the largest numerical error of a reported number, in posterior SDs; for NUTS it is
+    a Monte Carlo standard error. `tolerance` is the aim if that was met, and else the limit.
+    """
 
     method: str
     hyperparameters: int
@@ -56,7 +60,7 @@ class Posterior:
 
     @cached_property
     def log_value(self) -> float:
-        """A solver's noise in this is far above the tolerance, so one exact node takes it out."""
+        """The log of the integral. One exact node removes a simulating solver's offset; NaN if too large for that."""
         model, value = self.model, float(self.integral.log_value)
         if not model.simulates or math.isnan(value):
             return value
@@ -91,7 +95,7 @@ def _integrate(target: Target, modes: list[Mode], model: Model, tolerance: float
 
 
 def _modes(target: Target) -> list[Mode]:
-    if (modes := find_modes(target)) or not len(target.logarithmic):
+    if (modes := find_modes(target)) or not target.dimension:
         return modes
     raise InputError(
         "The posterior can't be computed: the priors or known values are too far from the data. "
@@ -134,7 +138,7 @@ def integrate_model(model: Model) -> Posterior:
     if isinstance(model, Approximate):
         return _approximately(model)
     theta, finer, inner_error = model.space.values, model.refined(), 0.0
-    probes, tolerance = Probes.of_tables(model, theta), model.request.tolerance
+    probes, tolerance = Probes.of_tables(model), model.request.tolerance
     target, outer = target_of(model, probes), (1 - INNER_SHARE * bool(finer)) * tolerance
     modes = _modes(target)
     noise = _anchor(model, modes)
@@ -161,7 +165,7 @@ def _spread(values: Floats) -> float:
 def _approximately(model: Approximate) -> Posterior:
     """The approximation's error is found first, at the mode. The integral gets what that leaves."""
     theta, plain, limit = model.space.values, model.uncorrected(), model.request.limit
-    probes = Probes.of_tables(plain, theta)
+    probes = Probes.of_tables(plain)
     target = replace(target_of(plain, probes), slack=1)
     modes = _modes(target)
     noise = _anchor(model, modes)
@@ -212,7 +216,7 @@ def _approximately(model: Approximate) -> Posterior:
 
 
 def at_mode(model: Model) -> Posterior:
-    """Without an error: for means, where the hyperparameters are as good as known."""
+    """One node, with no error estimate. It serves for means where the data all but fix the hyperparameters."""
     plain = model.uncorrected() if isinstance(model, Approximate) else model
     modes = _modes(target_of(plain, Probes(plain, model.space.values, [], [], [])))
     integral = at_point("mode", Point(modes[0].point if modes else np.zeros(0)), math.nan)

@@ -149,7 +149,7 @@ def misses(found: Floats, expected: Floats, moments: Floats | int = 2) -> Floats
     """In SDs, between two sets (7, M) of means, SDs and CHECKED quantiles."""
     with np.errstate(all="ignore"):
         mean, sd, *q = expected
-        tails = np.maximum(q[1] - q[0], q[4] - q[3]) / 0.315
+        tails = np.maximum(q[1] - q[0], q[4] - q[3]) / 0.315  # the scores 1.96 less 1.645
         unit, tame = unit_of((q[3] - q[1]) / NORMAL_WIDTH, tails, mean)
         errors = np.abs(found - expected) / unit
         checked = moments * tame > np.array([[0], [1]])
@@ -174,7 +174,7 @@ class Probes:
         self.last: tuple[Nodes, Floats] | None = None
 
     @classmethod
-    def of_tables(cls, model: Model, theta: Callable[[Floats], Floats]) -> "Probes":
+    def of_tables(cls, model: Model) -> "Probes":
         asks, held_out, candidates = [], [], []
         for _, same_factor in groupby(model.terms, lambda t: t.factor):
             terms = list(same_factor)
@@ -187,7 +187,7 @@ class Probes:
         if model.integrated:
             asks.append(model.ask_coefficients())
             held_out.append(np.zeros(len(model.integrated), dtype=bool))
-        return cls(model, theta, asks, held_out, candidates)
+        return cls(model, model.space.values, asks, held_out, candidates)
 
     def _add_sensitive(self, nodes: Nodes) -> None:
         """The values that hang most on the hyperparameters are those that few nodes get wrong."""

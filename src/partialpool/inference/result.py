@@ -1,5 +1,7 @@
 """A fitted model, with the fits that it is compared against."""
 
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -9,7 +11,7 @@ from partialpool.data.design import design_notes
 from partialpool.data.labels import label_notes
 from partialpool.data.reduced import Reduced
 from partialpool.engines.choose import build
-from partialpool.errors import counted
+from partialpool.errors import AccuracyWarning, counted
 from partialpool.inference.plugin import plugin_notes
 from partialpool.inference.posterior import MAX_RHAT, Posterior, at_mode, integrate_model
 from partialpool.inference.route import posterior_of
@@ -29,19 +31,28 @@ class Result:
     request: Request  # as it was given; a plug-in model has set its priors aside
     _last_groups: dict[tuple[float, str], pl.DataFrame] = field(default_factory=dict, init=False)
 
-    @cached_property
-    def exact(self) -> "Result":
-        """This fit by the default method, for what a plug-in estimate or a sample can't answer."""
-        if not self.posterior.plugin and not self.posterior.accuracy.draws:
-            return self
+    def _refitted(self, find: Callable[[Family], Posterior]) -> "Result":
         model = build(replace(self.request, method="bayes"), self.model.data)
-        found = integrate_model(model)
+        found = find(model)
+        if not found.accuracy.met:
+            message = f"This answer needs another fit, whose numerical error may be {found.accuracy.error:.2g} posterior SDs."
+            warnings.warn(message, AccuracyWarning, stacklevel=2)
         assert isinstance(found.model, Family)
         return Result(found.model, found, model.request)
 
-    @property
+    @cached_property
+    def exact(self) -> "Result":
+        """This fit with its groups integrated out, for what an estimate or a sample can't answer."""
+        return (
+            self._refitted(integrate_model)
+            if self.bayesian.posterior.accuracy.draws
+            else self.bayesian
+        )
+
+    @cached_property
     def bayesian(self) -> "Result":
-        return self.exact if self.posterior.plugin else self
+        """This fit by the default method, if it is a plug-in one."""
+        return self._refitted(posterior_of) if self.posterior.plugin else self
 
     @cached_property
     def complete(self) -> Posterior:
@@ -107,7 +118,7 @@ class Result:
     def accuracy_notes(self) -> list[str]:
         accuracy = self.posterior.accuracy
         notes = []
-        if accuracy.error > accuracy.tolerance:
+        if not accuracy.error <= accuracy.tolerance:  # NaN too
             notes.append(
                 f"NOT ACCURATE: the numerical error may be {accuracy.error:.2g} posterior SDs, above "
                 f"the tolerance of {accuracy.tolerance:g}. Simplify the model, or give it tighter priors."

@@ -45,7 +45,7 @@ def _sample(model: Family, reason: str, fallback: Posterior | None) -> Posterior
         raise InputError(f"This model needs NUTS, because {reason}. Install it with: {INSTALL}.")
     if reason:
         print(f"partialpool: sampling by NUTS, because {reason}.", file=sys.stderr)
-    sampled = sample_model(model, reason)[1]
+    sampled = sample_model(model, reason)
     if (
         fallback is not None
         and not sampled.accuracy.met

@@ -22,7 +22,7 @@ def integrate(
     target: Target, modes: list[Mode], tolerance: float, spare: float, seed: int
 ) -> Integral:
     """Integrals over the nodes leave `spare` of the tolerance."""
-    d = len(target.logarithmic)
+    d = target.dimension
     if d == 0:
         value = float(target.evaluate(np.zeros((1, 0)))[0])
         return at_point("closed form", Point(np.zeros(0)), value)

@@ -17,11 +17,10 @@ from partialpool.integrate.target import (
     Target,
     in_sds,
     mean_and_sd,
-    normalised,
     weighted_quantiles,
 )
 from partialpool.numerics import costs
-from partialpool.numerics.arrays import Bools, Floats
+from partialpool.numerics.arrays import Bools, Floats, normalised
 from partialpool.numerics.cubics import interpolate
 
 _LINEAR = 3.0  # SDs from a mode at which the spacing starts to grow
@@ -284,7 +283,7 @@ def _first_axis(target: Target, modes: list[Mode], a: int) -> Axis:
         scales = np.minimum(scales, 0.6)
     centres = np.array([mode.point[a] for mode in modes])
     axis = Axis(centres, scales, np.zeros(2))
-    reach = 20 if target.cost < costs.TRIVIAL and len(target.logarithmic) == 1 else 5.5
+    reach = 20 if target.cost < costs.TRIVIAL and target.dimension == 1 else 5.5
     ends = axis.stretch(np.array([min(centres - reach * scales), max(centres + reach * scales)]))
     return replace(axis, t=np.arange(math.floor(ends[0]), math.ceil(ends[1]) + 0.1, _FIRST_STEP))
 

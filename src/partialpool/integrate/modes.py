@@ -64,7 +64,7 @@ def climb(
             continue
         curvatures, directions = np.linalg.eigh(hessian / spacing**2)
         gradients, basis = directions.T @ gradient / spacing, root @ directions
-        reach = np.maximum(np.abs(basis[cautious]).max(axis=0, initial=0) / 2, 0)
+        reach = np.abs(basis[cautious]).max(axis=0, initial=0) / 2
         least = np.maximum(reach, np.linalg.norm(basis, axis=0) / _WIDEST) ** 2
         size = np.maximum(np.abs(curvatures), least)
         root = basis / np.sqrt(size)
@@ -97,7 +97,7 @@ def climb(
 
 def _other_peaks(target: Target, mode: Mode) -> list[Floats]:
     """Local maxima along each logarithmic axis: a scale can have a small and a large mode."""
-    axes = np.flatnonzero(target.logarithmic | target.logistic)
+    axes = np.flatnonzero(target.bent)
     side = (
         np.arange(0.5, 16, 0.5)
         if target.cost < 2.5 * costs.TRIVIAL
@@ -119,7 +119,10 @@ def _other_peaks(target: Target, mode: Mode) -> list[Floats]:
 
 
 def _on_shelf(target: Target, shelf: Floats, mode: Mode) -> list[Mode]:
-    """The axes that it names are left to their priors, which are about 1 wide. The rest climb."""
+    """A stand-in for a mode where the likelihood levels off.
+
+    The axes that `shelf` gives are left to their priors, which are about 1 wide. Its NaN axes climb.
+    """
     free, point = np.isnan(shelf), np.where(np.isnan(shelf), mode.point, shelf)
 
     def along(points: Floats) -> Floats:
@@ -129,9 +132,7 @@ def _on_shelf(target: Target, shelf: Floats, mode: Mode) -> list[Mode]:
 
     if not (target.evaluate(point[None])[0] > mode.value - 200 and free.any()):
         return []
-    if not (
-        found := climb(along, point[free], (target.logarithmic | target.logistic)[free], 0.1, 0.3)
-    ):
+    if not (found := climb(along, point[free], target.bent[free], 0.1, 0.3)):
         return []
     point[free], root = found.point, 0.7 * np.eye(len(point))
     root[np.ix_(free, free)] = found.root
@@ -142,10 +143,10 @@ def _on_shelf(target: Target, shelf: Floats, mode: Mode) -> list[Mode]:
 def find_modes(target: Target) -> list[Mode]:
     """The modes that matter, the heaviest first."""
     modes: list[Mode] = []
-    starts = list(target.starts) if len(target.logarithmic) else []
+    starts = list(target.starts) if target.dimension else []
     costly = target.approximate or target.cost > costs.UNSAMPLED
     rough = (
-        (max(0.2, len(target.logarithmic) / 2 - 1), 0.6) if costly else (0.01, 0.1)
+        (max(0.2, target.dimension / 2 - 1), 0.6) if costly else (0.01, 0.1)
     )  # the gain and the spacing
     if target.sketched and not costly:
         rough, costly = (0.1, 0.3), True
@@ -153,7 +154,7 @@ def find_modes(target: Target) -> list[Mode]:
         start = starts.pop(0)
         if any(mode.holds(start) for mode in modes):
             continue
-        cautious = target.logarithmic | target.logistic
+        cautious = target.bent
         mode = climb(target.evaluate, start, cautious, *rough, known=tuple(modes))
         if mode is not None and not any(other.holds(mode.point) for other in modes):
             if not modes and not ((costly or target.regular) and len(target.starts) == 1):

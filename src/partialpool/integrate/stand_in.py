@@ -27,11 +27,10 @@ from partialpool.integrate.target import (
     Target,
     finite,
     mean_and_sd,
-    normalised,
     weighted_quantiles,
 )
 from partialpool.numerics import costs
-from partialpool.numerics.arrays import Floats
+from partialpool.numerics.arrays import Floats, normalised
 from partialpool.numerics.work import one_blas_thread
 
 _RELEVANT = 14.0  # log weight below the best, past which a point is not fitted
@@ -59,8 +58,8 @@ class _Design:
     """The points so far, with the costly part of their log density."""
 
     def __init__(self, target: Target) -> None:
-        self.target, self.d, self.count, self.drawn = target, len(target.logarithmic), 0, 0
-        self.uneven = False  # whether the weights have ever been
+        self.target, self.d, self.count, self.drawn = target, target.dimension, 0, 0
+        self.uneven = False  # whether a few points have ever held most of the weight
         self.points, (self.costly, self.depth, self.weights) = (
             np.empty((0, self.d)),
             np.empty((3, 0)),
@@ -102,7 +101,7 @@ class _Design:
             self.weights = np.append(self.weights, weights / (weights @ weights))
 
     def fit(self) -> tuple[_StandIn, Regression, Floats, Floats]:
-        """And the fitted points, with their residuals."""
+        """The stand-in, its regression, the fitted points and their leave-one-out residuals."""
         depth = np.minimum(self.depth, self.costly.max() - self.costly)  # the prior is no matter
         kept, raised = depth < _RELEVANT, self.costly + np.maximum(depth - _RELEVANT, 0)
         while True:
@@ -164,6 +163,7 @@ def _influences(target: Target, cloud: Nodes, points: Floats) -> tuple[Floats, F
         target.report(points), values, moments, target.moments, target.floors, strict=True
     ):
         q = weighted_quantiles(own, weights, ndtr(scores))
+        # The outer quantiles span 0.655 in normal scores, and the normal density at 1.96 is 0.058.
         unit, per_score = max((q[3] - q[2]) / NORMAL_WIDTH, floor), 1 / (0.655 * 0.058)
         rows += [(x - mean) / unit, ((x - mean) ** 2 - sd**2) / (2 * sd * unit)][: int(exist)]
         ends.append(((x < q[1]) - 0.025) * (q[2] - q[0]) * per_score / unit)
@@ -272,7 +272,7 @@ def integrate_by_stand_in(
     target: Target, modes: list[Mode], proposal: Proposal, tolerance: float, spare: float, seed: int
 ) -> tuple[Integral | None, Proposal]:
     """No integral if sampling would do better. The proposal is adapted in any case."""
-    design, d = _Design(target), len(target.logarithmic)
+    design, d = _Design(target), target.dimension
     # A density with noise can't be sampled instead, so it gets more points.
     doublings = (target.cost > costs.COSTLY and d > 8) + 2 * (target.approximate and d > 2)
     most = min(_MOST_POINTS << doublings, costs.GRID / target.cost)
@@ -306,7 +306,7 @@ def integrate_by_stand_in(
         reach = 1 if last else (most / design.count) ** 1.2  # how far the error may yet fall
         if (
             can_sample
-            and shortfall > reach
+            and (shortfall > reach or (last and math.isnan(shortfall)))
             and (turn > 1 or last or (lean and shortfall > 2 * reach))
         ):
             break

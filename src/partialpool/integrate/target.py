@@ -60,6 +60,15 @@ class Target:
     # Where it may level off, with mass but no mode: a point, whose NaNs are as at the mode.
     shelf: Floats | None = None
 
+    @property
+    def dimension(self) -> int:
+        return len(self.logarithmic)
+
+    @property
+    def bent(self) -> Bools:
+        """(d,) axes that are a log or a logit."""
+        return self.logarithmic | self.logistic
+
     def evaluate(self, points: Floats) -> Floats:
         return finite(self.log_density, points)
 
@@ -112,14 +121,6 @@ class Point:
 
     def draw(self, count: int, rng: np.random.Generator) -> Floats:
         return np.repeat(self.at[None], count, axis=0)
-
-
-def normalised(log_weights: Floats) -> tuple[Floats, float]:
-    """Weights that sum to one, and the log of their former sum."""
-    top = log_weights.max()
-    weights = np.exp(log_weights - top)
-    total = weights.sum()
-    return weights / total, float(top + np.log(total))
 
 
 def mean_and_sd(values: Floats, weights: Floats) -> Floats:

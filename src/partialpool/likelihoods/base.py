@@ -20,7 +20,7 @@ class Rule(NamedTuple):
     """Rows that can't be."""
 
     wrong: nw.Expr
-    about: tuple[str, ...]  # "y", "size" or both
+    about: tuple[str, ...]  # the columns that it concerns, such as y, size or weight
     why: str
     remedy: str = ""  # besides correcting the row
     unless: nw.Expr | None = None  # any row that meets this sets the rule aside
@@ -35,7 +35,7 @@ class Own(NamedTuple):
     name: str
     kind: Literal["spread", "excess", "shape", "probability", "threshold"]
     meaning: str = ""
-    levels_off: bool = False  # whether the likelihood does, as this grows
+    levels_off: bool = False  # whether the likelihood tends to a limit as this grows, as for df
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Likelihood(ABC):
         """A finite eta that suits each row."""
 
     def guess(self, y: Floats, weights: Floats, level: float, unit: float) -> list[float]:
-        """The own parameters, were eta at this `level` and a spread of one `unit` about it noise."""
+        """Starts for the own parameters, if every eta were `level` and y's spread, `unit`, all noise."""
         return []
 
     def working_mean(self, size: Floats, eta: Floats, *own: Floats) -> Floats:

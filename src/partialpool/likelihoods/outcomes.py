@@ -1,4 +1,7 @@
-"""Rows of data under any likelihood. Censoring and weights are applied here, and only here."""
+"""Rows under any likelihood, with their censoring and weights.
+
+Rows that are kept as sums or squares got their weights in the reduce step.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

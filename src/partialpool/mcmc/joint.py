@@ -10,8 +10,8 @@ import numpy as np
 from partialpool.mcmc import joint_kernel as kernel
 from partialpool.mcmc.rows import OwnDifferences, plain_rows
 from partialpool.model.count_data import counts_of
-from partialpool.model.joint_parts import NO_FACTOR, EffectBlock, JointParts, group_grams
-from partialpool.numerics.arrays import Floats, sum_by
+from partialpool.model.joint_parts import NO_FACTOR, EffectBlock, JointParts
+from partialpool.numerics.arrays import Floats, group_grams, sum_by
 from partialpool.terms.groups import Covariance
 from partialpool.terms.space import Block, Scale
 
@@ -76,7 +76,7 @@ class Joint:
                 weights = data.outcomes.derivatives(likelihood.link.working(mean + 0 * weights))[1]
             z = block.z(data.linear)
             found.append(
-                (z**2 @ weights)[None, None] if bends else group_grams(z, weights, codes, groups)
+                (z**2 @ weights)[None, None] if bends else group_grams(z, codes, groups, weights)
             )
         return found
 

@@ -18,10 +18,10 @@ import numpy as np
 
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.compiled import helper, kernel
+from partialpool.numerics.special import LOG_ROOT_TWO_PI
 
 NORMAL, STUDENT, BETA, GAMMA = range(4)  # populations
-PRIOR_STEP, PRIOR_REACH = 0.01, 10.0  # of the priors' tables, in asinh units
-_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+PRIOR_STEP, PRIOR_REACH = 0.01, 20.0  # of the priors' tables, in asinh units
 
 
 class Layout(NamedTuple):
@@ -89,7 +89,7 @@ def _gamma_constant(a: float) -> tuple[float, float]:
     derivative += math.log(a * r) + r / 2 + r * r * (1 / 12 - r * r * (1 / 120 - r * r / 252))
     if a < 15:
         return a * math.log(a) - a - math.lgamma(a), derivative
-    return 0.5 * math.log(a) - _LOG_ROOT_TWO_PI - r * (
+    return 0.5 * math.log(a) - LOG_ROOT_TWO_PI - r * (
         1 / 12 - r * r * (1 / 360 - r * r / 1260)
     ), derivative
 
@@ -230,7 +230,7 @@ def _population(
     """The log density of one block's effects. Carries `by_effect` on to the root and the point."""
     kind, q, groups, first, at = layout.blocks[n]
     root, standard, df, d = state.roots[0, n], state.standard, layout.df, len(layout.priors)
-    total = -groups * q * _LOG_ROOT_TWO_PI * (kind == NORMAL)
+    total = -groups * q * LOG_ROOT_TWO_PI * (kind == NORMAL)
     if kind == STUDENT:
         total = math.lgamma((df + q) / 2) - math.lgamma(df / 2) - q / 2 * math.log(df * math.pi)
         total *= groups

@@ -17,8 +17,10 @@ def plain_rows(outcomes: Outcomes, eta: Floats, none: Floats) -> tuple[float, Fl
 
 
 class OwnDifferences:
-    """With those parameters' prior. Differences serve, so a family needs no derivatives: a sampler
-    judges each move by the density itself, and stays exact."""
+    """The rows of a family with parameters of its own, and those parameters' prior.
+
+    Gradients are finite differences. The sampler stays exact, since it judges moves by the density.
+    """
 
     def __init__(self, data: Reduced, own: OwnParameters) -> None:
         self.data, self.own, count = data, own, len(own.space.axes)

@@ -6,13 +6,16 @@ from functools import partial
 import numpy as np
 
 from partialpool.data.reduced import Linear
+from partialpool.engines.glmm_engine import GlmmEngine
 from partialpool.engines.uncollapsed import Uncollapsed
 from partialpool.mcmc.joint import Joint
 from partialpool.model.base import Answer, Ask, Given, Model, Term
 from partialpool.model.joint_parts import NO_FACTOR, HasJoint, JointParts
+from partialpool.model.mixed_model import MixedModel
 from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.numerics.distributions import Exact
+from partialpool.numerics.links import IDENTITY, LOG
 from partialpool.solvers.base import as_lanes, conditional_effect
 from partialpool.terms.space import Parameter
 
@@ -93,13 +96,29 @@ class Sampled(HasJoint):
                 )
         return np.asarray((kept / prior).mean(axis=0, keepdims=True))
 
+    def _bounds(self, ask: Ask) -> Floats:
+        """Draws always have moments, but a new group's value lacks those that its SD lacks."""
+        base, bounds = self.base, np.full(len(ask.linear), np.inf)
+        if not isinstance(base, MixedModel):
+            return bounds
+        for f, scales in enumerate(base.scales):
+            names = {scale.parameters[0].name for scale in scales}
+            heavy = [tail.bound for tail in base.tails if names & set(tail.names)]
+            bound = min([self.request.effects_df or np.inf, *heavy])
+            bounds = np.where(ask.linear.unseen([f]), np.minimum(bounds, bound), bounds)
+        if isinstance(base, GlmmEngine):
+            limited = base.link(ask) not in (IDENTITY, LOG)
+            own = base.unseen_bounds(ask, ask.linear.unseen(base.model.varying))
+            return own if limited else np.minimum(own, bounds)
+        return bounds
+
     def given(self, theta: Floats) -> Given:
         return partial(self._answer, theta)
 
     def _answer(self, theta: Floats, asks: Sequence[Ask]) -> list[Answer]:
         values = self.draw(theta, asks, np.random.default_rng(self.request.seed))
         return [
-            Answer(Exact(v), None if a.factor is None else self._shrinkage(a))
+            Answer(Exact(v), None if a.factor is None else self._shrinkage(a), self._bounds(a))
             for a, v in zip(asks, values, strict=True)
         ]
 

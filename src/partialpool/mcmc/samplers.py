@@ -128,11 +128,10 @@ def metropolis(joint: Joint, draws: int, seed: int, step: float) -> Run:
     return Run(points[None], np.zeros((1, draws), dtype=bool), accepted / draws, draws)
 
 
-def tuned(joint: Joint, parameterization: str, seed: int, pilot: bool = True) -> Joint:
+def tune(joint: Joint, parameterization: str, seed: int, pilot: bool = True) -> None:
     """Sets the centering: from the guessed scales, and then from a short run if there is a `pilot`."""
     joint.tune(joint.start[None], "auto")
     points = joint.start[None]
     if pilot:
         points = nuts(joint, 2, 200, seed + 1000, 250, 0.85).points.reshape(-1, joint.dimension)
     joint.tune(points[:, : joint.hyperparameters], parameterization)
-    return joint

@@ -1,4 +1,4 @@
-"""What every model offers. Nothing above this package asks which family it holds."""
+"""What every engine offers. The packages above `engines` use a model through these classes."""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,7 +18,7 @@ from partialpool.request import Request
 from partialpool.spec.options import PLUG_INS
 from partialpool.terms.groups import Centring
 from partialpool.terms.smooth import Smooths
-from partialpool.terms.space import Parameter, Space
+from partialpool.terms.space import Parameter, Scale, Space
 
 POINT_ERROR = 3.5  # in SDs, of an interval's end from one of a model's `points`
 
@@ -93,12 +93,17 @@ class Model(ABC):
     costly_asks = False  # whether each call of a `Given` repeats the work on all the data
     draw_nodes = 0  # where each node is costly: how many may stand for all draws of theta
     node_values = 0  # how many values could be found in the time that each node takes first
-    iterative = False  # whether the likelihood has a little noise, from where an iteration stops
-    simulates = False  # whether its solver's error is found and mended at the mode, by `anchor`
+    iterative = (
+        False  # whether the likelihood comes from sweeps that stop early, so is a little noisy
+    )
+    simulates = (
+        False  # whether `anchor` must tune a solver's samples, or an inner rule, at the mode
+    )
     inner_nodes = 1  # rough numbers held for each node and value
     points = 0  # if answers are weighted points: how many each value has, over all nodes
     sketched = False  # whether `rough_log_likelihood` is nearly all of it
-    shelf: Floats | None = None  # as `Target` has it
+    # A point where the data say nothing along some axes, as with no knee in sight; NaN on the others.
+    shelf: Floats | None = None
     obstacle = ""  # why the groups can't be integrated out, if they can't
 
     @abstractmethod
@@ -226,13 +231,13 @@ class Model(ABC):
         """Numbers (J,) whose extremes mark the groups that are hardest to integrate."""
         return [self.data.factors[term.factor].rows.astype(float)]
 
-    def check(self, scales: Sequence[Sequence[Parameter]]) -> None:
+    def check(self, scales: Sequence[Sequence[Scale]]) -> None:
         """Refuses priors on nothing, lone groups and improper posteriors. `scales` is by factor."""
         given = [p for p in self.parameters if p.prior is not None]
         classes = dict.fromkeys(p.group for p in given if p.group)
         self.request.priors.check_keys([*(p.name for p in given), *classes])
-        for factor, parameters in zip(self.data.factors, scales, strict=True):
-            if len(factor) == 1 and any(p.free for p in parameters):
+        for factor, own in zip(self.data.factors, scales, strict=True):
+            if len(factor) == 1 and any(scale.axes for scale in own):
                 raise InputError(
                     f"{quoted(factor.name)} has only one group, {quoted(factor.labels[0])}, so there "
                     "is nothing to pool. Add data from other groups, or remove the group term."

@@ -1,12 +1,12 @@
 """What models with normal group effects share: their blocks, their draws and their description."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations
 
 import numpy as np
 
-from partialpool.data.labels import rank_integers
+from partialpool.data.labels import distinct, rank_integers
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.errors import counted, plain, quoted
 from partialpool.model.base import Tail
@@ -19,6 +19,16 @@ from partialpool.terms.space import Scale, Space
 FEW_GROUPS = 4
 
 
+def named_groups(queries: Iterable[Linear], factor: int = 0) -> Ints:
+    """The codes of the groups that these sums name, in order: new groups come first."""
+    return rank_integers(np.concatenate([query.codes[factor] for query in queries]))[0]
+
+
+def distinct_nodes(theta: Floats) -> tuple[Ints, Ints]:
+    """One row of each distinct theta, and each row's kind."""
+    return distinct([np.zeros(len(theta)), *theta.T])
+
+
 def sum_effects(
     queries: Sequence[Linear],
     roots: list[Floats],
@@ -29,9 +39,7 @@ def sum_effects(
 
     `draw_seen` gives effects (q, K, groups) for each factor's groups with data.
     """
-    named = [
-        rank_integers(np.concatenate([q.codes[f] for q in queries]))[0] for f in range(len(roots))
-    ]
+    named = [named_groups(queries, f) for f in range(len(roots))]
     seen = draw_seen([codes[codes >= 0] for codes in named])
     sums: list[Floats] = [np.zeros((1, len(query))) for query in queries]
     for f, (codes, root, effects) in enumerate(zip(named, roots, seen, strict=True)):
@@ -80,13 +88,11 @@ def scale_tails(space: Space, decay: Callable[[tuple[Scale, ...]], float]) -> li
     return tails
 
 
-def effect_rank(
-    data: Reduced, columns: list[tuple[int, int]], flat: Floats, rows: Floats | float = 1.0
-) -> float:
+def effect_rank(data: Reduced, columns: list[tuple[int, int]], flat: Floats) -> float:
     """The dimensions that these (factor, column) effects add to the columns `flat` (p, R)."""
     pieces = []
     for f, t in columns:
-        z, codes = data.linear.z[f][t] * rows, data.linear.codes[f]
+        z, codes = data.linear.z[f][t], data.linear.codes[f]
         present = np.flatnonzero(np.bincount(codes, z != 0))
         if len(present) > len(flat) + 40:
             return math.inf
@@ -97,7 +103,7 @@ def effect_rank(
         lengths = np.sqrt(np.diag(gram)) + 1e-300
         return int((np.linalg.eigvalsh(gram / lengths / lengths[:, None]) > 1e-12).sum())
 
-    return rank(np.vstack([flat * rows, *pieces])) - rank(flat * rows)
+    return rank(np.vstack([flat, *pieces])) - rank(flat)
 
 
 def few_groups_notes(data: Reduced, scales: Sequence[Sequence[Scale]], method: str) -> list[str]:

@@ -10,7 +10,7 @@ from scipy.special import expit
 
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.model.base import Ask, Family
-from partialpool.numerics.arrays import Floats, Ints, sum_by
+from partialpool.numerics.arrays import Floats
 from partialpool.terms.fixed import Coefficients
 from partialpool.terms.groups import Covariance
 from partialpool.terms.own import OwnParameters
@@ -137,8 +137,3 @@ class HasJoint(Family):
     @abstractmethod
     def joint_parts(self) -> JointParts:
         """The same model with nothing integrated out."""
-
-
-def group_grams(z: Floats, weights: Floats, codes: Ints, groups: int) -> Floats:
-    """(q, q, J)"""
-    return np.array([[sum_by(codes, a * b * weights, groups) for b in z] for a in z])

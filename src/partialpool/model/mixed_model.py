@@ -7,15 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, Self
 
-import numpy as np
-
 from partialpool.model.base import Model, Tail
 from partialpool.model.effects import (
     scale_tails,
 )
 from partialpool.model.joint_parts import NO_FACTOR, EffectBlock
 from partialpool.numerics import costs
-from partialpool.numerics.arrays import Bools, Floats
+from partialpool.numerics.arrays import Floats
 from partialpool.terms.fixed import Coefficients
 from partialpool.terms.groups import Centring, Covariance, factor_root
 from partialpool.terms.smooth import Smooths
@@ -54,11 +52,8 @@ class MixedModel(Model):
     def unpack(self, theta: Floats) -> tuple[Floats, list[Floats], list[Floats]]:
         """gamma (K, p), each factor's root (K, q, q), and the other scales (K, 1)."""
         gamma, *values = self.space.split(theta)
-        return (
-            gamma,
-            [factor_root(blocks, [values.pop(0) for _ in blocks]) for blocks in self.blocks],
-            values,
-        )
+        roots = [factor_root(blocks, self.space, theta) for blocks in self.blocks]
+        return gamma, roots, values[sum(map(len, self.blocks)) :]
 
     def starts(self) -> Floats:
         return self.coefficients.starts(
@@ -84,7 +79,3 @@ class MixedModel(Model):
                 found.append(EffectBlock(f, columns, block, population))
         bends = zip(self.smooths.spans, self.smooths.scales, strict=True)
         return [*found, *(EffectBlock(NO_FACTOR, *pair, "normal") for pair in bends)]
-
-    def tail_bounds(self, unseen: Bools) -> Floats:
-        """For values with an effect that no data inform."""
-        return np.where(unseen, self.request.effects_df or np.inf, np.inf)

@@ -1,5 +1,7 @@
 """Array types. Shapes are given in docstrings, in the symbols of docs/method.md."""
 
+from collections.abc import Iterable
+from itertools import accumulate, pairwise, starmap
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -36,3 +38,22 @@ def triangular_root(columns: Floats) -> Floats:
 def run_starts(rows: Floats) -> Ints:
     """Where each run of equal rows starts, and then their count."""
     return np.flatnonzero(np.pad(np.diff(rows, axis=0).any(axis=1), 1, constant_values=True))
+
+
+def group_grams(z: Floats, codes: Ints, groups: int = 0, weights: Floats | None = None) -> Floats:
+    """(q, q, J): each group's Gram matrix of the columns z (q, rows)."""
+    weighted = z if weights is None else z * weights
+    return np.array([[sum_by(codes, a * b, groups) for b in z] for a in weighted])
+
+
+def consecutive(sizes: Iterable[int]) -> list[slice]:
+    """Slices of these lengths, one after the other."""
+    return list(starmap(slice, pairwise(accumulate(sizes, initial=0))))
+
+
+def normalised(log_weights: Floats, axis: int | None = None) -> tuple[Floats, Any]:
+    """Weights that sum to one, and the log of their former sum."""
+    top = log_weights.max(axis=axis, keepdims=True)
+    weights = np.exp(log_weights - top)
+    total = weights.sum(axis=axis, keepdims=True)
+    return weights / total, (top + np.log(total)).squeeze(axis)[()]

@@ -1,5 +1,7 @@
-"""Every threshold of cost. A cost is in rough seconds, counted from a problem's size and never
-read from a clock, so that results repeat."""
+"""The thresholds of cost that choose an engine or a rule.
+
+A cost is in rough seconds, counted from a problem's size and never read from a clock, so that results repeat.
+"""
 
 MOMENT = 0.05  # what the default tolerance spends on going from its limit toward its aim
 NOTES = 0.5  # on the checks that go into every fit's notes
@@ -17,7 +19,7 @@ TERM = 1e-9  # of one term of a polynomial
 VALUE = 1e-7  # of one value in a table
 POINT = 1.5e-6  # what importance sampling itself spends on it
 TRIVIAL = 2e-6  # below this, no effort to spare nodes pays
-THREADED = 1e-5  # below this, one batch of nodes is too little work for threads of its own
+THREADED = 1e-5  # below this, a batch of nodes is too small to split, so threads take whole batches
 CHEAP = 5e-5  # below this, a second look at every node is affordable
 COSTLY = 1e-4  # above this, searches try less and samples start smaller
 UNSAMPLED = 2e-3  # above this, importance sampling is out of reach

@@ -7,19 +7,11 @@ from functools import cached_property
 import numpy as np
 from scipy.special import sici
 
-from partialpool.numerics.arrays import Floats, Index, Ints
+from partialpool.numerics.arrays import Floats, Index, Ints, normalised
 from partialpool.numerics.distributions import Conditional
 from partialpool.numerics.links import LOG, Link
 
 INNER_DROP = 12.0  # of an inner integrand's log, at the ends of its nodes
-
-
-def inner_weights(log_weights: Floats, axis: int = 1) -> tuple[Floats, Floats]:
-    """Normalised along an axis, and the log of the sum."""
-    top = log_weights.max(axis=axis, keepdims=True)
-    weights = np.exp(log_weights - top)
-    total = weights.sum(axis=axis, keepdims=True)
-    return weights / total, (top + np.log(total)).squeeze(axis)
 
 
 def choose(weights: Floats, rng: np.random.Generator) -> Ints:
@@ -55,7 +47,7 @@ def student_scales(df: float, outlier: float, fineness: float) -> tuple[Floats, 
         float(gamma_step((df + 1) / 2, fineness)) * 1.2,
     )
     log_weights = df / 2 * (t - np.expm1(t))
-    return np.exp(t), log_weights - inner_weights(log_weights, 0)[1]
+    return np.exp(t), log_weights - normalised(log_weights)[1]
 
 
 def _mixed_cumulants(weights: Floats, cumulants: tuple[Floats, ...]) -> tuple[Floats, ...]:

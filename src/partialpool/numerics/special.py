@@ -1,9 +1,13 @@
 """Special functions that stay accurate where their textbook forms cancel."""
 
+import math
+
 import numpy as np
 from scipy.special import gammaln
 
 from partialpool.numerics.arrays import Floats
+
+LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 _STIRLING_FROM = 30.0
 

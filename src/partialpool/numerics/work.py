@@ -18,6 +18,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from partialpool.errors import InputError, quoted
+from partialpool.numerics import costs
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -73,6 +74,11 @@ def chunks(total: int, size: float) -> list[slice]:
     return [slice(total * i // count, total * (i + 1) // count) for i in range(count)]
 
 
+def batches(count: int, cost: float, most: float) -> list[slice]:
+    """Of nodes that each have this cost: two at least, where that is worth a second thread."""
+    return chunks(count, min(most, -(-count // 2) if count * cost > costs.BATCH else count))
+
+
 @cache
 def _pool(process: int, threads: int) -> ThreadPoolExecutor:
     """By process, because a fork leaves the threads behind."""
@@ -85,7 +91,7 @@ def one_blas_thread(wanted: bool) -> AbstractContextManager[object]:
 
 
 def _blas_threads(count: int) -> AbstractContextManager[object]:
-    """SciPy's copy loads late."""
+    """SciPy has a BLAS of its own, so the controller is made anew once that has loaded."""
     limit: AbstractContextManager[object] = _controller("scipy.linalg" in sys.modules).limit(
         limits=count, user_api="blas"
     )

@@ -21,7 +21,7 @@ from partialpool.inference.tables import SUMMARY
 from partialpool.model.base import Term
 from partialpool.model.count_data import success_notes
 from partialpool.numerics.arrays import Floats
-from partialpool.present.summary import data_text
+from partialpool.present.summary import data_text, is_departure
 from partialpool.present.text import number
 from partialpool.spec.syntax import columns_of, show
 
@@ -44,26 +44,13 @@ def response_name(result: Result) -> str:
     return plain(show(data.design.formula.response)) + outcome
 
 
-def _is_departure(result: Result, term: Term) -> bool:
-    """Whether it lacks a fixed coefficient of the same meaning, so that it is no value of the group's own."""
-    design = result.model.data.design
-    own = design.effects[term.factor].columns
-    if term.quantity != "linear":
-        return False
-    recoded = (
-        design.has_base(v, own) != design.has_base(v, design.fixed)
-        for v, _ in own[term.column].parts
-    )
-    return own[term.column] not in design.fixed or any(recoded)
-
-
 def value_name(result: Result, term: Term) -> str:
     response = response_name(result)
     if term.quantity == "sigma":
         return f"noise in {response}"
     if result.request.formula.curve:
         return plain(term.name.removesuffix(f".{INTERCEPT}"))
-    if _is_departure(result, term):
+    if is_departure(result, term):
         return f"departure in {plain(term.name)}"
     if term.quantity == "linear" and term.name != INTERCEPT:
         scale = result.model.likelihood.scale
@@ -157,7 +144,7 @@ def _apart(table: pl.DataFrame, sides: Floats, words: tuple[str, str]) -> str:
 
 def _of_term(result: Result, term: Term, level: float) -> str:
     table, factor = term_table(result, term, level), result.model.data.factors[term.factor]
-    if _is_departure(result, term):
+    if is_departure(result, term):
         return (
             f"Each {plain(factor.name)}'s {plain(term.name)} in the table is not its whole value, since the formula has no fixed "
             "term of the same meaning. For that, use fit.predict() or fit.effect()."
@@ -199,7 +186,7 @@ def _of_coefficients(result: Result, level: float) -> list[str]:
     varying = {
         model.data.factors[t.factor].effects.columns[t.column].name
         for t in model.terms
-        if t.quantity != "sigma" and not _is_departure(result, t)
+        if t.quantity != "sigma" and not is_departure(result, t)
     }
     columns = {c.name: c for c in model.data.design.fixed if c.name not in varying}
     rows = result.population(level, "partial").filter(

@@ -123,13 +123,27 @@ def shown_groups(result: Result, level: float) -> pl.DataFrame:
     return result.groups(level, "partial").drop("median", "at", strict=False)
 
 
+def is_departure(result: Result, term: Term) -> bool:
+    """Whether it lacks a fixed coefficient of the same meaning, so that it is no value of the group's own."""
+    design = result.model.data.design
+    own = design.effects[term.factor].columns
+    if term.quantity != "linear":
+        return False
+    recoded = (
+        design.has_base(v, own) != design.has_base(v, design.fixed)
+        for v, _ in own[term.column].parts
+    )
+    return own[term.column] not in design.fixed or any(recoded)
+
+
 def _group_lines(result: Result, level: float, most: int | None) -> list[str]:
     model, lines = result.model, []
     parts = shown_groups(result, level).drop("sd").partition_by("factor", "term")
     for term, part in zip(model.terms, parts, strict=True):
         factor, at = model.data.factors[term.factor].name, model.taken_at(term)
+        own = "departure in" if is_departure(result, term) else "own"
         heading = (
-            f"Each {plain(factor)}'s own {plain(term.name)}{f' at {plain(at, 300)}' * bool(at)}"
+            f"Each {plain(factor)}'s {own} {plain(term.name)}{f' at {plain(at, 300)}' * bool(at)}"
         )
         if term.quantity == "linear" and model.likelihood.scale:
             heading += f", in {model.likelihood.scale}"

@@ -13,12 +13,12 @@ import numpy as np
 
 from partialpool.data.reduced import Linear
 from partialpool.numerics import lanes
-from partialpool.numerics.arrays import Floats, Index, Ints
+from partialpool.numerics.arrays import Floats, Index, Ints, group_grams
 
 
 @dataclass(frozen=True)
 class Reply:
-    """Given beta, a sum has the mean loadings @ [beta, -1] and the variance `variance`."""
+    """Given gamma, a sum has the mean loadings @ [gamma, -1] and the variance `variance`."""
 
     loadings: Floats  # (p + 1, K, M)
     variance: Floats  # (K, M)
@@ -47,7 +47,7 @@ class Solution(Protocol):
     def draw(
         self, weights: Floats, sigma: Floats, wanted: list[Ints], rng: np.random.Generator
     ) -> list[Floats]:
-        """Effects (q, K, wanted) of each factor, given the `weights` [beta, -1] (p + 1, K).
+        """Effects (q, K, wanted) of each factor, given the `weights` [gamma, -1] (p + 1, K).
 
         A solution at one node serves all K.
         """
@@ -97,10 +97,7 @@ def conditional_effect(spread: Floats, z: Floats) -> tuple[Floats, Floats]:
 
 def own_grams(z: Sequence[Floats], codes: Sequence[Ints]) -> list[Floats]:
     """By factor (q, q, 1, J)."""
-    return [
-        np.array([[np.bincount(code, a * b) for b in part] for a in part])[:, :, None]
-        for part, code in zip(z, codes, strict=True)
-    ]
+    return [group_grams(part, code)[:, :, None] for part, code in zip(z, codes, strict=True)]
 
 
 def own_parts(

@@ -14,7 +14,7 @@ from partialpool.data.reduced import Factor, Linear
 from partialpool.numerics import costs, lanes
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.simd import WIDTH
-from partialpool.numerics.work import chunks, each
+from partialpool.numerics.work import batches, each
 from partialpool.solvers import kalman
 from partialpool.solvers.base import Memory, Reply
 from partialpool.solvers.layout import width_of
@@ -156,11 +156,8 @@ class Chains:
 
     def parts(self, roots: list[Floats]) -> list[list[Floats]]:
         count = len(roots[0])
-        size = min(
-            self.batch,
-            -(-count // 2) if count > WIDTH and count * self.cost > costs.BATCH else count,
-        )
-        return [[root[part] for root in roots] for part in chunks(count, size)]
+        parts = batches(count, self.cost * (count > WIDTH), self.batch)
+        return [[root[part] for root in roots] for part in parts]
 
     def solve(self, roots: list[Floats]) -> "ChainSolution":
         def compute(own: list[Floats]) -> tuple[Floats, ...]:

@@ -80,7 +80,7 @@ def _add_dense(
 ) -> None:
     """What the dense unknowns add to each sum, whose row is direct - carried . coupling.
 
-    Given beta, the dense effects have the mean -shifts [beta, -1].
+    Given gamma, the dense effects have the mean -shifts [gamma, -1].
     """
     n, size = shifts.shape[1], covariance.shape[1]
     places, values = np.empty(2 * size, np.int64), np.empty(2 * size)

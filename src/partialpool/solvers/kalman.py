@@ -166,7 +166,7 @@ def reply(
 ) -> tuple[Floats, Floats]:
     """Loadings on [x, y] (B, M, m); and variances (B, M, 3): of the path, own and shared effects.
 
-    Given beta, the n shared effects have the mean -shifts [beta, -1]. The paths are smoothed as by
+    Given gamma, the n shared effects have the mean -shifts [gamma, -1]. The paths are smoothed as by
     Rauch, Tung and Striebel (1965).
     """
     work, m, logs = _work(steps, True), steps.dense.shape[1], np.zeros(WIDTH)
@@ -227,7 +227,7 @@ def draw(
     steps: Steps, roots: Floats, paths: Floats, unknowns: Floats, count: int, rng: Any
 ) -> Floats:
     """(B, M): the sums' effects and paths, from draws (B, n + m) of the shared effects and of
-    [beta, -1], all over sigma. A path is drawn backwards (Carter and Kohn, 1994)."""
+    [gamma, -1], all over sigma. A path is drawn backwards (Carter and Kohn, 1994)."""
     work, m, logs = _work(steps, True), steps.dense.shape[1], np.zeros(WIDTH)
     found, row, values = np.zeros((len(roots), count, WIDTH)), work.row, work.values
     for k, j in np.ndindex(len(roots), len(steps.own)):

@@ -4,7 +4,7 @@ Each effect has a standard normal prior. A row touches Q of them, in its slots.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,12 +54,16 @@ def width_of(factor: Factor) -> int:
 
 
 def chain_from(factors: dict[int, Factor], first: int | None = None) -> list[int]:
-    """The largest factor, or the `first`, and those that enclose it: they are eliminated without fill."""
-    chain, outer = [], list(factors) if first is None else [first]
-    while outer:
-        chain.append(max(outer, key=lambda f: (width_of(factors[f]), f)))
-        outer = [f for f in factors[chain[-1]].enclosing if f in factors]
-    return chain
+    """Factors that each enclose the last, from the `first` or else with the most effects in all.
+
+    They are eliminated without fill.
+    """
+
+    def longest(starts: Iterable[int]) -> list[int]:
+        chains = ([f, *longest(factors[f].enclosing)] for f in starts if f in factors)
+        return max(chains, key=lambda c: (sum(width_of(factors[f]) for f in c), c), default=[])
+
+    return longest(factors if first is None else [first])
 
 
 def crossed_effects(factors: dict[int, Factor], first: int | None = None) -> int:

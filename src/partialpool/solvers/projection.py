@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from partialpool.numerics.arrays import Floats, Ints, sum_by
+from partialpool.numerics.arrays import Floats, Ints, group_grams, sum_by
 
 _DEPENDENT = 1e-10  # share of a group's column that the earlier ones must leave over
 
@@ -23,10 +23,7 @@ class Projection:
     @cached_property
     def within(self) -> Floats:
         """(m, m, J): each group's Gram matrix of the residual."""
-        codes, groups = self.residual_codes, self.r.shape[2]
-        return np.array(
-            [[sum_by(codes, a * b, groups) for b in self.residual] for a in self.residual]
-        )
+        return group_grams(self.residual, self.residual_codes, self.r.shape[2])
 
 
 def project(z: Floats, others: Floats, codes: Ints, groups: int) -> Projection:

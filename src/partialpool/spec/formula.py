@@ -14,7 +14,7 @@ from partialpool.spec.syntax import (
     Name,
     Node,
     Number,
-    children,
+    addends,
     has_bare_bar,
     parse,
     show,
@@ -89,8 +89,7 @@ def _response_terms(node: Node) -> tuple[Node, dict[str, Node]]:
             raise InputError(
                 "The response has one bar, and + joins its terms: 'y | cens(c) + weights(w) ~ ...'."
             )
-        added = isinstance(after, Chain) and all(sign == "+" for sign, _ in after.rest)
-        for term in children(after) if added else [after]:
+        for term in addends(after):
             match term:
                 case Call(kind, (argument,), ()) if kind in RESPONSE_TERMS and bar == "|":
                     found.append(("exposure" if kind == "rate" else kind, argument))

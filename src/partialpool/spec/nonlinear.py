@@ -12,6 +12,7 @@ from partialpool.spec.syntax import (
     Negative,
     Node,
     Number,
+    addends,
     children,
     columns_of,
     parse,
@@ -35,9 +36,7 @@ class Curve:
 
 def _named(left: Node) -> list[str]:
     """Several parameters may share a formula: a + b ~ 1."""
-    added = isinstance(left, Chain) and all(sign == "+" for sign, _ in left.rest)
-    names = children(left) if added else (left,)
-    return [name.text for name in names if isinstance(name, Name)]
+    return [name.text for name in addends(left) if isinstance(name, Name)]
 
 
 def _formulas(parts: Sequence[Node]) -> list[tuple[str, Node]]:
@@ -49,9 +48,12 @@ def _formulas(parts: Sequence[Node]) -> list[tuple[str, Node]]:
     ]
 
 
+def _has_knee(mean: Node) -> bool:
+    return any(isinstance(node, Call) and node.function == "knee" for node in walk(mean))
+
+
 def is_nonlinear(mean: Node, parts: Sequence[Node]) -> bool:
-    knee = any(isinstance(node, Call) and node.function == "knee" for node in walk(mean))
-    return knee or any(name in columns_of(mean) for name, _ in _formulas(parts))
+    return _has_knee(mean) or any(name in columns_of(mean) for name, _ in _formulas(parts))
 
 
 def _with_inputs(node: Node, parameters: Collection[str], inputs: list[Node]) -> Node:
@@ -133,8 +135,7 @@ def parse_curve(
     names = [name for name, _ in formulas]
     if len(set(names)) < len(names) or not all(_formulas([part]) for part in parts):
         raise InputError("After a semicolon, give each parameter one formula, as in '; a ~ 1'.")
-    knee = any(isinstance(node, Call) and node.function == "knee" for node in walk(mean))
-    curve = _knee(mean, outer, effects) if knee else _general(mean, names, outer)
+    curve = _knee(mean, outer, effects) if _has_knee(mean) else _general(mean, names, outer)
     fixed = dict(curve.parameters)
     for name, terms in formulas:
         if name not in fixed:

@@ -22,6 +22,14 @@ class Reading:
     sheet: str | int | None = None
     encoding: str | None = None
 
+    def __post_init__(self) -> None:
+        try:
+            "".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, TypeError, ValueError):
+            raise InputError(
+                f"No encoding is called {quoted(self.encoding)}. Try 'cp1250' or 'shift_jis'."
+            ) from None
+
     def for_rows(self, new: object) -> "Reading":
         """A file of rows to predict has the fitted one's encoding."""
         return Reading(None, self.encoding if isinstance(new, str | os.PathLike) else None)

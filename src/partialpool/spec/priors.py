@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, Literal, TypeAlias
 
@@ -11,17 +11,17 @@ import numpy as np
 
 from partialpool.errors import InputError, listing, quoted, suggestion
 from partialpool.numerics.arrays import Floats
+from partialpool.numerics.special import LOG_ROOT_TWO_PI
 
 Role: TypeAlias = Literal[
     "normal coefficient", "coefficient", "scale", "probability", "correlation", "parameter"
 ]
 
-_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _LOG_TWO = math.log(2)
 
 
 def _normal(x: Floats, mean: float, sd: float) -> Floats:
-    return np.asarray(-0.5 * ((x - mean) / sd) ** 2 - (math.log(sd) + _LOG_ROOT_TWO_PI))
+    return np.asarray(-0.5 * ((x - mean) / sd) ** 2 - (math.log(sd) + LOG_ROOT_TWO_PI))
 
 
 def _logistic(x: Floats, mean: float, scale: float) -> Floats:
@@ -112,6 +112,10 @@ class Prior:
     @property
     def known(self) -> float | None:
         return self.arguments[0] if self.kind == "known" else None
+
+    def times(self, factor: float) -> "Prior":
+        """So many times as wide, for the kinds whose last argument is their scale."""
+        return replace(self, arguments=(*self.arguments[:-1], factor * self.arguments[-1]))
 
     @property
     def support(self) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn, TypeAlias
 
@@ -33,7 +34,7 @@ class Call:
     function: str
     arguments: tuple["Node", ...]
     keywords: tuple[tuple[str, "Node"], ...] = ()
-    part: int = 0  # which of the columns of poly(), from 1
+    part: int = 0  # which of the columns of poly() or s(), from 1
 
 
 @dataclass(frozen=True)
@@ -218,3 +219,9 @@ def show(node: Node) -> str:
         (operator if operator in "^:/" else f" {operator} ") + within(operand)
         for operator, operand in node.rest
     )
+
+
+def addends(node: Node) -> Sequence[Node]:
+    """The parts of a + b + c; of anything else, itself."""
+    added = isinstance(node, Chain) and all(sign == "+" for sign, _ in node.rest)
+    return children(node) if added else (node,)

@@ -63,16 +63,16 @@ def _uses(column: Column) -> set[str]:
     return {name for variable, _ in column.parts for name in columns_of(variable)}
 
 
-def _step(data: Reduced, variable: Node) -> float:
+def _step(data: Reduced, variable: Node, earlier: Sequence[Node]) -> float:
     """Twice the median absolute deviation of a numeric variable's distinct values.
 
     That is 1 for a flag, however rare, and neither a far value nor a long tail moves it. Where
     most rows share one value far from the rest, the step is that gap, as for a flag.
     """
-    variables, values = data.design.formula.variables, data.variables[variable]
+    values = data.variables[variable]
     lower = [
         data.variables[other] - data.variables[other].mean()
-        for other in variables[: variables.index(variable)]
+        for other in earlier
         if set(columns_of(other)) <= set(columns_of(variable))
     ]
     if lower:  # the step of I(x^2) is that of its curvature, wherever x has its origin
@@ -85,8 +85,15 @@ def _step(data: Reduced, variable: Node) -> float:
 
 
 def column_steps(data: Reduced, columns: Sequence[Column]) -> Floats:
-    steps = {v: _step(data, v) for v in {v for column in columns for v in column.monomial}}
-    return np.array([math.prod(sorted(steps[v] for v in c.monomial)) for c in columns], float)
+    """A variable's step is net only of those that stand beside it in these columns."""
+    used = {(column.owner, v) for column in columns for v in column.monomial}
+    variables, steps = data.design.formula.variables, {}
+    for owner, v in used:
+        earlier = [other for other in variables[: variables.index(v)] if (owner, other) in used]
+        steps[owner, v] = _step(data, v, earlier)
+    return np.array(
+        [math.prod(sorted(steps[c.owner, v] for v in c.monomial)) for c in columns], float
+    )
 
 
 def centred(

@@ -6,6 +6,7 @@ from itertools import compress
 import numpy as np
 
 from partialpool.data.design import INTERCEPT
+from partialpool.data.labels import finest
 from partialpool.data.reduced import Reduced
 from partialpool.errors import InputError, quoted
 from partialpool.likelihoods.counts import Counts
@@ -52,15 +53,15 @@ class GlmmDefaults:
         if not intercept.all() or not data.merging:
             # In the rough fit the priors are Cauchy, and the intercept's is all but flat.
             rows = (centring @ to_beta) * np.where(intercept, 0.1, steps)[:, None] / (WIDTH * unit)
-            finest = max(data.linear.codes, key=np.max, default=None)
+            groups = finest(data.linear.codes)
             noise = [p.name for p in data.likelihood.own if not p.levels_off]
             if data.two_sided and noise and given.find(noise[0], None, "scale") is None:
-                _refuse_exact(data, x, offset, finest)
+                _refuse_exact(data, x, offset, groups)
             plain = replace(data, linear=replace(data.linear, own=None))
             # A prior that the user gave has no say in the defaults, but a known value has.
             fixed = {key: p for key, p in given.given.items() if p and p.known is not None}
             space = OwnParameters(plain, Priors(fixed), own).space
-            rough = RoughModel(data.outcomes, x, offset, finest, rows, gamma, unit).fit(space)
+            rough = RoughModel(data.outcomes, x, offset, groups, rows, gamma, unit).fit(space)
             gamma, sd, weights = rough.gamma, rough.variance**0.5, rough.information
             own = replace(own, fitted=rough.own.tolist(), information=_information(data, rough))
             weights = weights + 1e-20 * (weights.max() or 1)

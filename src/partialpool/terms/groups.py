@@ -16,9 +16,9 @@ from partialpool.data.design import INTERCEPT
 from partialpool.data.reduced import Factor, Reduced
 from partialpool.errors import InputError, listing
 from partialpool.numerics import lanes
-from partialpool.numerics.arrays import Floats
+from partialpool.numerics.arrays import Floats, consecutive
 from partialpool.spec.priors import Prior, Priors, default
-from partialpool.terms.space import Guided, Parameter, Scale
+from partialpool.terms.space import Guided, Parameter, Scale, Space
 
 Guesses: TypeAlias = list[tuple[float, float]]  # for each SD of a factor: its guess and its blur
 
@@ -269,7 +269,7 @@ def covariances(
         units = np.linalg.norm(uncentre / steps[block], axis=1) if at_zero else 1 / steps[block]
         scales = []
         for i, (name, prior, unit) in enumerate(zip(sd_names, sds, units, strict=True)):
-            prior = prior or default(usual.kind, *usual.arguments[:-1], usual.arguments[-1] * unit)
+            prior = prior or usual.times(unit)
             parameter = Parameter(name, prior, "sd", remark * (i == 0))
             scales.append(Scale(parameter, *guesses[block.start + i]))
         shared = next(
@@ -286,11 +286,10 @@ def covariances(
     return blocks
 
 
-def factor_root(blocks: Sequence[Covariance], values: Sequence[Floats]) -> Floats:
+def factor_root(blocks: Sequence[Covariance], space: Space, theta: Floats) -> Floats:
     """(K, q, q): a factor's blocks on the diagonal."""
     q = sum(block.q for block in blocks)
-    root, at = np.zeros((q, q, len(values[0]))).transpose(2, 0, 1), 0
-    for block, value in zip(blocks, values, strict=True):
-        root[:, at : at + block.q, at : at + block.q] = value.reshape(-1, block.q, block.q)
-        at += block.q
+    root = np.zeros((q, q, len(theta))).transpose(2, 0, 1)
+    for block, own in zip(blocks, consecutive(block.q for block in blocks), strict=True):
+        root[:, own, own] = space.of(block, theta).reshape(-1, block.q, block.q)
     return root

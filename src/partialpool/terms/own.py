@@ -11,7 +11,7 @@ from partialpool.data.design import INTERCEPT
 from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.likelihoods.base import Own
-from partialpool.numerics.arrays import Bools, Floats, Ints, sum_by
+from partialpool.numerics.arrays import Bools, Floats, Ints, consecutive, sum_by
 from partialpool.numerics.links import LOG, LOGIT, Link
 from partialpool.spec.priors import Prior, Priors, default
 from partialpool.terms.basis import Basis, whiten
@@ -150,8 +150,8 @@ class OwnParameters:
         self.specs, design = data.likelihood.own, data.design
         self.thresholds = _thresholds(data, given, rough) if data.likelihood.ordered else None
         self.blocks: list[Block] = [self.thresholds] if self.thresholds else []
-        ends = np.cumsum([0, *map(len, design.own.values())]).tolist()
-        self.columns = dict(zip(design.own, map(slice, ends, ends[1:]), strict=True))
+        spans = consecutive(map(len, design.own.values()))
+        self.columns = dict(zip(design.own, spans, strict=True))
         noise = max(rough.information, 1e-12) ** -0.5
         for own, alone, fitted in zip(self.specs, rough.alone, rough.fitted, strict=True):
             if data.linear.own is not None and own.name in self.columns:

@@ -1,7 +1,7 @@
 """rw(t | g) and ar1(t | g): each group has a path in time of its own."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,8 +15,11 @@ from partialpool.terms.space import Block, Parameter, Scale, Space
 
 
 class Persistence(Probability):
-    """rho, the correlation over one unit of time. By default, that over a typical `gap` between
-    two rows is uniform, so that the unit does not matter; and that is then the block's value."""
+    """rho, the correlation over one unit of time.
+
+    The default prior is uniform on rho^gap, the correlation between typical neighbouring rows, so
+    that the unit of time does not matter. The block's value is then rho^gap.
+    """
 
     def __init__(self, name: str, given: Prior | None, gap: float) -> None:
         self.gap = 1.0 if given else gap
@@ -94,8 +97,7 @@ class Paths:
             f"{process.kind}|{data.factors[factor].name}",
         )
         if process.kind == "rw":  # its SD is for one unit of time
-            width = usual.arguments[-1] / math.sqrt(np.ptp(times))
-            usual = replace(usual, arguments=(*usual.arguments[:-1], width))
+            usual = usual.times(1 / math.sqrt(np.ptp(times)))
             noise /= math.sqrt(gap * (1 + len(gaps) / len(data.factors[factor])) ** 0.5)
         else:
             rho = Persistence(

@@ -1,13 +1,12 @@
 """The penalty of each s(x): its bends' coefficients are independent normals with one SD."""
 
 import math
-from itertools import pairwise
 
 import numpy as np
 
 from partialpool.data.reduced import Reduced
-from partialpool.numerics.arrays import Floats
-from partialpool.spec.priors import Prior, Priors, default
+from partialpool.numerics.arrays import Floats, consecutive
+from partialpool.spec.priors import Prior, Priors
 from partialpool.terms.space import Parameter, Scale, Space
 
 _WIGGLY = 4.0  # a curve with several bends needs an SD so many times its own size
@@ -22,16 +21,14 @@ class Smooths:
 
         The bends' coefficients may have been roughly `fitted`.
         """
-        ends = np.cumsum([0, *map(len, data.design.smooths.values())]).tolist()
-        self.count, self.spans = ends[-1], [slice(*pair) for pair in pairwise(ends)]
+        self.spans = consecutive(map(len, data.design.smooths.values()))
+        self.count = len(data.design.bends)
         self.scales: list[Scale] = []
         squares = data.linear.with_bends(self.count)[: self.count] ** 2 @ data.row_weights
         for label, span in zip(data.design.smooths, self.spans, strict=True):
             name, size = f"sd({label})", math.sqrt(squares[span].sum()) or 1.0
-            width = _WIGGLY * usual.arguments[-1] / size
-            prior = given.find(name, "sd", "scale") or default(
-                usual.kind, *usual.arguments[:-1], width
-            )
+            wider = usual.times(_WIGGLY / size)
+            prior, width = given.find(name, "sd", "scale") or wider, wider.arguments[-1]
             blur, guess = noise / (math.sqrt(squares[span].max()) or 1.0), width / 20
             if fitted is not None:
                 guess = min(math.sqrt(fitted[span] ** 2 @ squares[span]) / size**2, width)

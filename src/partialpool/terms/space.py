@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 from scipy.special import expit, log_expit, logit
 
-from partialpool.numerics.arrays import Floats
+from partialpool.numerics.arrays import Floats, consecutive
 from partialpool.spec.priors import Prior
 
 
@@ -17,7 +17,7 @@ from partialpool.spec.priors import Prior
 class Parameter:
     name: str
     prior: Prior | None  # None for one that is derived from others
-    group: str | None = None  # its class: coef, sd or cor
+    group: str | None = None  # its class: coef, sd, cor, rho or threshold
     remark: str = ""  # what the prior applies to, where that is not the printed parameter
     by_log: bool = False  # whether its error is that of its log, as it may span orders of magnitude
 
@@ -140,9 +140,9 @@ class Space:
         self.blocks, self.warp = list(blocks), warp
         self.parameters = [parameter for block in blocks for parameter in block.parameters]
         self.axes = np.array([axis for block in blocks for axis in block.axes], dtype=str)
-        self.coordinates = _consecutive([len(block.axes) for block in blocks])
+        self.coordinates = consecutive([len(block.axes) for block in blocks])
         self.guides = sum(block.guides for block in blocks if isinstance(block, Guided))
-        self.places = _consecutive([block.width for block in blocks])
+        self.places = consecutive([block.width for block in blocks])
 
     def decode(self, points: Floats) -> tuple[Floats, Floats]:
         points = self.warp.to_blocks(points) if self.warp else points
@@ -191,7 +191,3 @@ class Space:
     def report(self, theta: Floats) -> Floats:
         blocks = zip(self.blocks, self.split(theta), strict=True)
         return np.vstack([theta.T[:0], *(block.report(values) for block, values in blocks)])
-
-
-def _consecutive(sizes: list[int]) -> list[slice]:
-    return [slice(sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]

@@ -66,6 +66,13 @@ def _standard_input() -> bytes:
     return _limited(sys.stdin.buffer, "standard input")
 
 
+def _is_parquet(stream: IO[bytes]) -> bool:
+    """Its mark is followed by binary data, where a header that starts with PAR1 goes on as text."""
+    start = stream.read(5)
+    stream.seek(0)
+    return start.startswith(_PARQUET) and start[4:] < b" " and start[4:] not in b"\t\r\n"
+
+
 def _encoding(stream: IO[bytes]) -> str | None:
     """By the first part that is not plain ASCII."""
     import chardet
@@ -91,7 +98,7 @@ def _open(opened: Callable[[], IO[bytes]], path: str, wanted: Sequence[str], how
             raise InputError(
                 f"{quoted(path)} is not a workbook, so it has no sheets. Leave out the sheet."
             )
-        if start.startswith(_PARQUET):
+        if _is_parquet(stream):
             return File(pl.scan_parquet(stream.read()))
         if not (encoding := how.encoding or _encoding(stream)):
             raise InputError(
@@ -116,7 +123,7 @@ def open_file(path: str, wanted: Sequence[str], how: Reading) -> File:
         if paths[0].is_fifo():
             content = _limited(stream, path)
             return _open(lambda: io.BytesIO(content), path, wanted, how)
-        if stream.read(4) == _PARQUET and how.sheet is None:
+        if _is_parquet(stream) and how.sheet is None:
             frame, text_columns = scan_parquet(paths, Path(path).expanduser())
             return File(frame, text_columns=text_columns)
     if len(paths) > 1:

@@ -18,7 +18,7 @@ from partialpool.numerics.arrays import Ints
 HEAD_ROWS = 200  # among which the header is sought
 IN_MEMORY_BYTES = 500_000_000  # of the cells that are used; past this they wait on disk
 LINE = "line"
-END_ROWS = 20_000  # at each end of a table, among which totals are sought
+END_ROWS = 20_000  # at a table's start, among which totals are sought; at its end, three
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from partialpool.model.effects import (
     scale_tails,
 )
 from partialpool.model.joint_parts import EffectBlock, HasJoint, JointParts
-from partialpool.numerics.arrays import Floats, Ints, sum_by
+from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.distributions import Conditional, Exact
 from partialpool.numerics.special import log_multichoose
 from partialpool.numerics.work import CHUNK, chunks, each
@@ -73,9 +73,9 @@ class Conjugate(HasJoint):
 
     has_curves = False
 
+    @abstractmethod
     def unit(self, level: Level) -> float:
-        """At WIDTH times 0.6, the groups' logs have an SD of WIDTH."""
-        return 0.6 * (1 + level.spread)
+        """That of the dispersion's default prior."""
 
     @abstractmethod
     def tally(self) -> int:
@@ -132,7 +132,7 @@ class Conjugate(HasJoint):
             *scale_tails(self.space, self.decay),
             *rate_tails(self.likelihood, self.coefficients, self.pinned),
         ]
-        self.check([self.dispersion.parameters])
+        self.check([[self.dispersion]])
 
     def _check_shape(self) -> None:
         data, family, general = self.data, self.request.family, self.general
@@ -179,7 +179,7 @@ class Conjugate(HasJoint):
 
     def group_marginals(self, theta: Floats, groups: Ints) -> Floats:
         y, size = self.y[groups], self.size[groups]
-        constants = sum_by(self.data.linear.codes[0], self.data.constants)[groups]
+        constants = self.data.group_constants(0, groups)
         constants -= self.likelihood.constant(y, size)
         return self.each_marginal(*self._pieces(theta, self.ask(self.terms[0], groups))) + constants
 

@@ -8,10 +8,15 @@ from partialpool.numerics.arrays import Floats
 from partialpool.numerics.distributions import Gamma
 from partialpool.numerics.special import log_multichoose
 from partialpool.numerics.work import CHUNK, chunks
+from partialpool.terms.level import Level
 from partialpool.terms.space import Scale
 
 
 class GammaPoisson(Conjugate):
+    def unit(self, level: Level) -> float:
+        """At a dispersion of 0.6 WIDTH, the groups' log rates have an SD of about WIDTH."""
+        return 0.6 * (1 + level.spread)
+
     def tally(self) -> int:
         self.events = Tally.of(np.zeros_like(self.pattern), self.y)
         self.exposures = Tally.of(self.pattern, self.size)

@@ -80,7 +80,7 @@ class NormalModel(Family):
         ]
         self.terms = terms_of(data)
         self.tails = scale_tails(self.space, self.decay)
-        self.check([[scale.parameters[0] for scale in scales] for scales in self.scales])
+        self.check(self.scales)
         self.leaving = Leaving(self)
         self.simulates = prepared.crossed_effects > costs.ITERATED
         self.choose_solver()
@@ -157,19 +157,16 @@ class NormalModel(Family):
         columns = [
             (t.factor, t.column) for t in self.terms if self.scales[t.factor][t.column] in grown
         ]
-        x = self.prepared.columns[:-1] / np.sqrt(self.data.size)
-        whitened = len(flat) == len(x)
-        rank = effect_rank(self.data, columns, x if whitened else self.data.linear.x[flat])
-        return rank + self.smooths.decay(grown)
+        x = self.prepared.columns[:-1]
+        x = x / np.sqrt(self.data.size) if len(flat) == len(x) else self.data.linear.x[flat]
+        return effect_rank(self.data, columns, x) + self.smooths.decay(grown)
 
     def roots(self, theta: Floats, floor: float = 0.0) -> tuple[Floats, list[Floats]]:
         """sigma, and the root of each factor's covariance over it."""
-        values = self.space.split(theta)
-        sigma = values.pop()[:, 0] if self.noise else np.ones(len(theta))
+        sigma = self.space.of(self.noise, theta)[:, 0] if self.noise else np.ones(len(theta))
         roots: list[Floats] = []
         for blocks in self.blocks:
-            own = [values.pop(0) for _ in blocks]
-            root = (factor_root(blocks, own) if own else np.zeros((1, 0, 0))) / sigma[:, None, None]
+            root = factor_root(blocks, self.space, theta) / sigma[:, None, None]
             roots.append(root + floor * np.eye(root.shape[1]) if floor else root)
         return sigma, roots
 

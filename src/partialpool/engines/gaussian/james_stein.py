@@ -16,9 +16,13 @@ def james_stein(prepared: NormalData, scales: list[Scale], noise: Scale | None) 
     if (
         len(scales) != 1
         or not scales[0].axes
+        or prepared.bends
+        or prepared.data.design.formula.process
         or prepared.data.factors[0].effects.columns[0].name != INTERCEPT
     ):
-        raise InputError("james-stein needs one varying intercept with an unknown SD. Use 'reml'.")
+        raise InputError(
+            "james-stein needs one varying intercept with an unknown SD, and no curve. Use 'reml'."
+        )
     part, within = prepared.projections[0], prepared.withins[0]
     precision, columns = part.r[0, 0] ** 2, part.c[0]
     if np.ptp(precision) > 1e-6 * precision[0] or len(within.root):

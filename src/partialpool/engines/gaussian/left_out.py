@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from partialpool.numerics import costs, lanes
-from partialpool.numerics.arrays import Floats, Ints, sum_by
+from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.work import chunks, each
 from partialpool.solvers.base import as_lanes
 from partialpool.solvers.layout import crossed_effects
@@ -54,7 +54,7 @@ class Leaving:
         """(K, M)"""
         model, data = self.model, self.model.data
         rows = data.factors[factor].weight[groups]
-        constants = sum_by(data.linear.codes[factor], data.constants)[groups]
+        constants = data.group_constants(factor, groups)
         if len(data.factors) == 1:
             return np.asarray(self._less_shares(theta, groups, data.weight - rows) - constants)
         if len(groups) > 1 and (together := self.together(factor)):

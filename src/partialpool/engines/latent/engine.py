@@ -10,7 +10,6 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear
 from partialpool.engines.glmm_engine import GlmmEngine, Maker
 from partialpool.engines.latent.corrections import pair_shifts
@@ -22,13 +21,14 @@ from partialpool.engines.latent.system import System
 from partialpool.engines.one_effect.engine import OneEffect
 from partialpool.errors import InputError
 from partialpool.model.base import Answer, Approximate, Ask, Family, Given
-from partialpool.model.effects import scale_tails, sum_effects
+from partialpool.model.effects import distinct_nodes, scale_tails, sum_effects
 from partialpool.model.glmm import Glmm
 from partialpool.numerics import costs, lanes
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.links import LOG
 from partialpool.solvers.base import as_lanes, conditional_effect
 from partialpool.solvers.layout import Sums, crossed_effects
+from partialpool.solvers.leaves import membership
 from partialpool.terms.space import Parameter, Space
 
 _UNSETTLED = 0.007  # what the last sweep leaves, in SDs
@@ -131,11 +131,7 @@ class Latent(GlmmEngine, Approximate):
 
     @cached_property
     def _members(self) -> dict[int, sparse.csr_array]:
-        rows = np.arange(len(self.solver.pattern.x))
-        return {
-            f: sparse.csr_array((np.ones(len(rows)), (self.system.codes[f], rows)))
-            for f in self.system.active
-        }
+        return {f: membership(self.system.codes[f]) for f in self.system.active}
 
     def given(self, theta: Floats) -> Given:
         if not self.costly_asks:  # later calls then only look them up
@@ -177,7 +173,7 @@ class Latent(GlmmEngine, Approximate):
 
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
         """Normal draws, each value of which is then mapped to its own marginal."""
-        example, kind = distinct(list(theta.T) or [np.zeros(len(theta))])
+        example, kind = distinct_nodes(theta)
         values: list[Floats] = [np.empty((len(theta), len(ask.linear))) for ask in asks]
         streams = rng.spawn(len(example))
         queries = [

@@ -24,7 +24,7 @@ from partialpool.engines.latent.store import Store
 from partialpool.engines.latent.system import System
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats, Ints, sum_by
-from partialpool.numerics.work import chunks, each, one_blas_thread
+from partialpool.numerics.work import batches, chunks, each, one_blas_thread
 from partialpool.solvers.iterative import IterativeSolver
 from partialpool.solvers.layout import Sums, crossed_effects
 from partialpool.solvers.leaves import membership
@@ -134,12 +134,11 @@ class Nodes:
         return self.propagation.settle(*rows, *starts)
 
     def in_batches(self, task: Callable[[slice], object], count: int) -> list[Any]:
-        size = min(self.at_once, -(-count // 2) if count * self.cost > costs.BATCH else count)
         threads = self.solver.threads
         with np.errstate(all="ignore"), one_blas_thread(threads):
             _ = self._levels, self.paired, self.witnesses  # before any thread asks
             vars(self).pop("_first", None)  # which has now served
-            return each(task, chunks(count, size), threads)
+            return each(task, batches(count, self.cost, self.at_once), threads)
 
     def start(self) -> Floats:
         """After a few of MacKay's (1992) updates of the SDs, which cost one node each."""

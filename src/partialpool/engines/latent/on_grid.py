@@ -9,11 +9,12 @@ import numpy as np
 from scipy import sparse
 from scipy.special import logsumexp, ndtri
 
-from partialpool.data.labels import distinct, rank_integers
+from partialpool.data.labels import rank_integers
 from partialpool.engines.glmm_engine import Maker
 from partialpool.engines.latent.skewed import SCORES, Skewed, mapped
 from partialpool.engines.uncollapsed import Uncollapsed
 from partialpool.model.base import Answer, Ask, Given
+from partialpool.model.effects import distinct_nodes, named_groups
 from partialpool.model.glmm import Glmm
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.distributions import Exact
@@ -109,14 +110,6 @@ class OnGrid(Uncollapsed):
     def sds(self, theta: Floats) -> Floats:
         return np.maximum(self.unpack(theta)[1][0][:, 0], _LEAST_SD)
 
-    def rows_at(self, theta: Floats, rows: Ints | slice) -> tuple[Floats, list[Floats]]:
-        """Their etas without effects, and the family's own parameters."""
-        block, columns = self.coefficients, self.data.linear.own
-        own = self.model.own.at(
-            self.own_values(theta), None if columns is None else columns[:, rows]
-        )
-        return self.unpack(theta)[0] @ block.x[:, rows] + block.offset[rows], own
-
     def _parts(self, theta: Floats, groups: Ints) -> list[_Groups]:
         rows = len(groups) * (len(self.data.y) / len(self.data.factors[0])) + 1
         return [
@@ -125,7 +118,7 @@ class OnGrid(Uncollapsed):
 
     def group_marginals(self, theta: Floats, groups: Ints) -> Floats:
         found = np.concatenate(each(_Groups.log_marginals, self._parts(theta, groups)))
-        return np.asarray(found + self.members[groups] @ self.data.constants)
+        return np.asarray(found + self.data.group_constants(0, groups))
 
     def log_likelihood(self, theta: Floats) -> Floats:
         if not self.pinned:
@@ -164,8 +157,8 @@ class OnGrid(Uncollapsed):
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
         etas = [self.shift(self.unpack(theta)[0], ask) for ask in asks]
         if not self.pinned:
-            named = rank_integers(np.concatenate([ask.linear.codes[0] for ask in asks]))[0]
-            example, kind = distinct(list(theta.T) or [np.zeros(len(theta))])
+            named = named_groups(ask.linear for ask in asks)
+            example, kind = distinct_nodes(theta)
             knots = self._knots(theta[example], named)[kind].reshape(-1, len(SCORES))
             effects = mapped(knots, rng.standard_normal((1, len(knots)))).reshape(len(theta), -1)
             for eta, linear in zip(etas, (ask.linear for ask in asks), strict=True):

@@ -1,4 +1,4 @@
-"""A model as one linear system: eta = A x, with x the standard effects and the coefficients."""
+"""A model as one linear system: eta = A v, with v the standard effects and the coefficients."""
 
 import math
 from dataclasses import replace
@@ -86,10 +86,7 @@ class System:
         return NormalPrior(rows.T @ rows, away @ rows, float(constant)), others
 
     def roots(self, theta: Floats) -> list[Floats]:
-        values = self.space.split(theta)
-        roots = [
-            factor_root(blocks, [values.pop(0) for _ in blocks]) for blocks in self.model.blocks
-        ]
+        roots = (factor_root(blocks, self.space, theta) for blocks in self.model.blocks)
         return [root + _TINY * np.eye(root.shape[1]) for root in roots]
 
     def slots(self, roots: list[Floats], z: dict[int, Floats], nodes: int, count: int) -> Floats:

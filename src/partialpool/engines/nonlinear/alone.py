@@ -6,8 +6,7 @@ import numpy as np
 
 from partialpool.model.base import Answer, Ask, Given, Model, Term
 from partialpool.model.curve import CurveModel
-from partialpool.model.joint_parts import group_grams
-from partialpool.numerics.arrays import Floats, sum_by
+from partialpool.numerics.arrays import Floats, group_grams, sum_by
 from partialpool.numerics.distributions import Normal
 from partialpool.terms.space import Space
 
@@ -53,7 +52,7 @@ class Alone(Model):
                 data.y - mean,
             )
             gradient = np.array([sum_by(codes, own * weights * residuals) for own in z]) - e
-            precision = group_grams(z, weights, codes, count).T + np.eye(len(z))
+            precision = group_grams(z, codes, count, weights).T + np.eye(len(z))
             return (
                 sum_by(codes, weights * residuals**2) + (e * e).sum(axis=0),
                 gradient.T,

@@ -1,13 +1,12 @@
 """The nonlinear engine: each group's effects by its own rule, at each value of all else."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
 
-from partialpool.data.labels import distinct, rank_integers
 from partialpool.data.reduced import Linear
 from partialpool.engines.nonlinear.alone import Alone
 from partialpool.engines.nonlinear.groups import MOST_POINTS, GroupRule
@@ -18,17 +17,18 @@ from partialpool.integrate.modes import climb
 from partialpool.integrate.target import finite
 from partialpool.model.base import POINT_ERROR, Answer, Ask, Family, Given, Model, Term, terms_of
 from partialpool.model.curve import CurveModel, Values, without_knee
-from partialpool.model.effects import few_groups_notes, scale_tails
+from partialpool.model.effects import distinct_nodes, few_groups_notes, named_groups, scale_tails
 from partialpool.numerics import costs
-from partialpool.numerics.arrays import Floats, Ints, sum_by
+from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.distributions import Conditional, Exact, Normal
 from partialpool.numerics.work import CHUNK, chunks, each
+from partialpool.solvers.leaves import membership
 from partialpool.spec.syntax import show
 from partialpool.terms.groups import Centring, factor_root
 from partialpool.terms.space import Space
 
-_POINT_SHARE = 0.45  # of the limit
-_WIDEN = 1.25  # those points, so that they reach the tails
+_POINT_SHARE = 0.45  # of the error limit, that an answer's weighted points may use
+_WIDEN = 1.25  # those points are spread wider than the posterior, so that they reach its tails
 
 
 class Nonlinear(Family):
@@ -47,7 +47,7 @@ class Nonlinear(Family):
             self.space, lambda grown: self.data.weight if model.noise in grown else groups
         )
         if whole:
-            self.check([[scale.parameters[0] for scale in self.scales]] * bool(q))
+            self.check([self.scales] * bool(q))
         self._start = np.append(model.start, self.space.start()[len(model.start) :])
         self.shelf = without_knee(model, self.space)
         self.cost, self.centre = (
@@ -95,10 +95,11 @@ class Nonlinear(Family):
 
     def values(self, theta: Floats) -> Values:
         noise, q = self.model.noise, len(self.terms)
-        own = [self.space.of(block, theta) for block in self.blocks]
         return Values(
             self.model.coefficients.beta(theta),
-            factor_root(self.blocks, own) if own else np.zeros((len(theta), q, q)),
+            factor_root(self.blocks, self.space, theta)
+            if self.blocks
+            else np.zeros((len(theta), q, q)),
             self.space.of(noise, theta)[:, 0] if noise else np.ones(len(theta)),
         )
 
@@ -147,22 +148,31 @@ class Nonlinear(Family):
         prior = np.square(ask.linear.z[0].T @ values.root).sum(axis=2)
         return Answer(conditional, np.minimum(conditional.moments()[1] / (prior + 1e-300), 1))
 
+    def _without_effects(self, values: Values, add_up: Callable[[Floats], Floats]) -> Floats:
+        """Sums of the rows' exponents (K, R)."""
+        data = self.data
+
+        def some(part: slice) -> Floats:
+            residuals = data.y - self.model.mean.at(data.linear, values.beta[part])[0][..., 0]
+            squares = np.square(residuals / values.sigma[part, None])
+            return add_up(squares * (data.count * data.size / -2))
+
+        return np.concatenate(each(some, chunks(len(values.sigma), CHUNK / len(data.y))))
+
     def group_marginals(self, theta: Floats, groups: Ints) -> Floats:
         data, values = self.data, self.values(theta)
-        constants = sum_by(data.linear.codes[0], data.constants)[groups]
+        if self.pinned:
+            members = membership(data.linear.codes[0])[groups]
+            found = self._without_effects(values, lambda rows: rows @ members.T)
+        else:
+            found = self.rule.log_marginals(values, groups)
         powers = np.outer(np.log(values.sigma), data.factors[0].weight[groups])
-        return np.asarray(self.rule.log_marginals(values, groups) - powers + constants)
+        return np.asarray(found - powers + data.group_constants(0, groups))
 
     def log_likelihood(self, theta: Floats) -> Floats:
         data, values = self.data, self.values(theta)
-
-        def squares(part: slice) -> Floats:
-            residuals = data.y - self.model.mean.at(data.linear, values.beta[part])[0][..., 0]
-            return np.asarray(np.einsum("kr,kr,r->k", residuals, residuals, data.count * data.size))
-
         if self.pinned:
-            found = np.concatenate(each(squares, chunks(len(theta), CHUNK / len(data.y))))
-            found = -found / (2 * values.sigma**2)
+            found = self._without_effects(values, lambda rows: rows.sum(axis=1))
         else:
             found = self.rule.log_marginals(values, np.arange(len(data.factors[0]))).sum(axis=1)
         return np.asarray(found - data.weight * np.log(values.sigma) + data.log_constant)
@@ -174,7 +184,7 @@ class Nonlinear(Family):
         values = self.values(theta)
         if self.pinned or not any(ask.linear.z[0].any() for ask in asks):
             return [self._certain(values, ask) for ask in asks]
-        named = rank_integers(np.concatenate([ask.linear.codes[0] for ask in asks]).clip(-1))[0]
+        named = np.unique(named_groups(ask.linear for ask in asks).clip(-1))
         count = 16 * int(np.clip(self.points / len(theta) / 16, 1, MOST_POINTS / 16))
         rng = np.random.default_rng([self.request.seed, int(named[0]) + 1])
         effects, weights = self.rule.points(values, named, count, _WIDEN, rng)
@@ -213,7 +223,7 @@ class Nonlinear(Family):
         new, values = int((named < 0).sum()), self.values(theta)
         standard = rng.standard_normal((len(theta), values.root.shape[1], new))
         found: list[Floats] = [(values.root @ standard).swapaxes(0, 1)]
-        example, kind = distinct(list(theta.T) or [np.zeros(len(theta))])
+        example, kind = distinct_nodes(theta)
         count = 16 * min(1 + math.ceil(np.bincount(kind).max() / 4), 512)
 
         def some(task: tuple[slice, np.random.Generator]) -> Floats:
@@ -230,7 +240,7 @@ class Nonlinear(Family):
         beta = self.values(theta).beta
         if self.pinned:
             return [self.model.mean.at(ask.linear, beta)[0][..., 0].copy() for ask in asks]
-        named = rank_integers(np.concatenate([ask.linear.codes[0] for ask in asks]))[0]
+        named = named_groups(ask.linear for ask in asks)
         effects = self._draw_effects(theta, named, rng)[..., None]
 
         def values(rows: Linear) -> Floats:

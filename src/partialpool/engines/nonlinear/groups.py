@@ -10,10 +10,10 @@ from partialpool.engines.nonlinear.machine import Machine
 from partialpool.engines.nonlinear.sketch import Sketch
 from partialpool.integrate.importance.base_points import even_normals
 from partialpool.model.curve import CurveModel, Values
-from partialpool.numerics import costs, lanes
+from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.simd import WIDTH
-from partialpool.numerics.work import CHUNK, chunks, each
+from partialpool.numerics.work import CHUNK, batches, each
 
 _SHIFTS, MOST_POINTS = 4096, 1 << 16
 _FINEST = 3
@@ -145,10 +145,7 @@ class GroupRule:
             nodes = self._nodes(values.take(part), groups)
             return sums.log_marginals(self.machine, self.groups, nodes, self.scores)
 
-        size = min(
-            CHUNK / len(groups), -(-count // 2) if count * self.cost > costs.BATCH else count
-        )
-        return np.concatenate(each(some, chunks(count, size)))
+        return np.concatenate(each(some, batches(count, self.cost, CHUNK / len(groups))))
 
     def points(
         self, values: Values, groups: Ints, count: int, widen: float, rng: np.random.Generator

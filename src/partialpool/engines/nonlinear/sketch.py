@@ -1,6 +1,6 @@
 """The mean made linear about each group's posterior at one node. That is a cheap normal model.
 
-No result comes from it. It takes most of the likelihood off the polynomial that stands in for it,
+No estimate or interval comes from it. It takes most of the likelihood off the polynomial that stands in for it,
 it starts each group's search, and it judges nodes and groups, where the true answers would be slow and a little noisy.
 """
 

@@ -5,16 +5,17 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from partialpool.data.labels import distinct, rank_integers
+from partialpool.data.labels import distinct
 from partialpool.engines.glmm_engine import Maker
 from partialpool.engines.one_effect import inner
 from partialpool.engines.one_effect.grouped import Effect, Grouped
 from partialpool.engines.uncollapsed import Uncollapsed
 from partialpool.model.base import Answer, Ask, Given, Term
+from partialpool.model.effects import named_groups
 from partialpool.model.glmm import Glmm
-from partialpool.numerics.arrays import Floats, Ints, run_starts, sum_by
+from partialpool.numerics.arrays import Floats, Ints, normalised, run_starts, sum_by
 from partialpool.numerics.distributions import Exact
-from partialpool.numerics.inner_scales import Mixed, choose, inner_weights, student_scales
+from partialpool.numerics.inner_scales import Mixed, choose, student_scales
 from partialpool.numerics.work import CHUNK, chunks, each
 
 _LEAST_SD = 1e-12
@@ -110,7 +111,7 @@ class OneEffect(Uncollapsed):
         def collapsed(task: tuple[slice, slice]) -> Floats:
             groups, repeats = self.distinct_groups
             terms = self._marginals(theta[task[0]], groups.take(task[1]))
-            each_group = inner_weights(terms)[1] if self.request.effects_df else terms[:, 0]
+            each_group = normalised(terms, axis=1)[1] if self.request.effects_df else terms[:, 0]
             return np.asarray(np.einsum("kj,j->k", each_group, repeats[task[1]]))
 
         count = len(self.patterns[1] if self.pinned else self.distinct_groups[0])
@@ -134,7 +135,7 @@ class OneEffect(Uncollapsed):
             + sum_by(codes, data.constants + block.offset * data.y)[groups]
         )
         return np.asarray(
-            inner_weights(self._marginals(theta, self.grouped.take(groups)))[1] + linear
+            normalised(self._marginals(theta, self.grouped.take(groups)), axis=1)[1] + linear
         )
 
     def given(self, theta: Floats) -> Given:
@@ -155,7 +156,9 @@ class OneEffect(Uncollapsed):
             shrinkage = np.minimum(effect.known[inner.VARIANCE] * precisions[..., None], 1)
             bounds = self.unseen_bounds(ask, np.diff(groups.starts) == 0)
             if self.request.effects_df:
-                weights = inner_weights(effect.known[inner.LOG_MASS] + log_weights[..., None])[0]
+                weights = normalised(effect.known[inner.LOG_MASS] + log_weights[..., None], axis=1)[
+                    0
+                ]
                 answers.append(
                     Answer(Mixed(effect, weights), (weights * shrinkage).sum(axis=1), bounds)
                 )
@@ -167,11 +170,11 @@ class OneEffect(Uncollapsed):
         gamma = self.unpack(theta)[0]
         values = [self.shift(gamma, ask) for ask in asks]
         if not self.pinned:
-            named = rank_integers(np.concatenate([ask.linear.codes[0] for ask in asks]))[0]
+            named = named_groups(ask.linear for ask in asks)
             groups, precisions = self.grouped.take(named), self._precisions(theta)[1][..., None]
             starts = run_starts(theta)
             if self.request.effects_df:
-                chosen = choose(inner_weights(self._marginals(theta, groups))[0], rng)
+                chosen = choose(normalised(self._marginals(theta, groups), axis=1)[0], rng)
                 precisions = np.take_along_axis(precisions, chosen, axis=1)
                 starts = np.arange(len(theta) + 1)
             u, own = np.empty((len(theta), len(named))), starts[:-1]

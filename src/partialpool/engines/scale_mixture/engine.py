@@ -22,12 +22,13 @@ from partialpool.engines.scale_mixture.group_scales import (
     student_nodes,
 )
 from partialpool.model.base import Answer, Ask, Given, Model, Term
+from partialpool.model.effects import named_groups
 from partialpool.model.joint_parts import EffectBlock, HasJoint, JointParts
 from partialpool.model.mixed_model import MixedModel
 from partialpool.numerics import lanes
-from partialpool.numerics.arrays import Floats, Ints, sum_by
+from partialpool.numerics.arrays import Floats, Ints, normalised
 from partialpool.numerics.distributions import Normal
-from partialpool.numerics.inner_scales import Mixed, Tabulated, inner_weights
+from partialpool.numerics.inner_scales import Mixed, Tabulated
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.request import Request
 from partialpool.solvers.base import as_lanes, draw_effects
@@ -71,7 +72,7 @@ class ScaledNormal(MixedModel, HasJoint):
             self.terms.append(Term(self.noise_factor, 0, "sigma", "sigma"))
             self.terms.sort(key=lambda term: term.factor)
         self.assemble(others)
-        self.check([[scale.parameters[0] for scale in scales] for scales in self.scales])
+        self.check(self.scales)
         if len(data.factors) > 1:
             self.obstacle = "several factors come with Student-t effects or per-group noise"
         elif bends:
@@ -118,13 +119,10 @@ class ScaledNormal(MixedModel, HasJoint):
 
     def _marginals(self, theta: Floats, groups: Ints) -> Floats:
         fits, nodes = self._fits(theta, groups, one_row=True)
-        return inner_weights(fits.log_terms(nodes))[1].reshape(len(theta), -1)
+        return np.asarray(normalised(fits.log_terms(nodes), axis=1)[1]).reshape(len(theta), -1)
 
     def group_marginals(self, theta: Floats, groups: Ints) -> Floats:
-        return (
-            self._marginals(theta, groups)
-            + sum_by(self.data.linear.codes[0], self.data.constants)[groups]
-        )
+        return self._marginals(theta, groups) + self.data.group_constants(0, groups)
 
     def log_likelihood(self, theta: Floats) -> Floats:
         count = len(self.data.factors[0])
@@ -159,7 +157,7 @@ class ScaledNormal(MixedModel, HasJoint):
             fits, nodes = self._fits(
                 theta, ask.linear.codes[0], _TO_INTERPOLATE if noise else _TO_SUM
             )
-            weights = inner_weights(fits.log_terms(nodes))[0]
+            weights = normalised(fits.log_terms(nodes), axis=1)[0]
             if noise:
                 shape = np.maximum(self.unpack(theta)[2][1], 1e-100) ** -2
                 spread = self.space.parameters[-1]
@@ -174,16 +172,16 @@ class ScaledNormal(MixedModel, HasJoint):
             if ask.quantity == "observation":
                 variance = variance + nodes.noise / ask.linear.size
             parts = Normal(mean.reshape(-1, len(ask.linear)), variance.reshape(-1, len(ask.linear)))
-            bounds = self.tail_bounds(fits.rows == 0)
+            bounds = np.where(fits.rows == 0, self.request.effects_df or np.inf, np.inf)
             answers.append(Answer(Mixed(parts, weights), (weights * shrinkage).sum(axis=1), bounds))
         return answers
 
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
-        named = np.unique(np.concatenate([ask.linear.codes[0] for ask in asks]))
+        named = named_groups(ask.linear for ask in asks)
         effects, noises = [], []
         for part in chunks(len(named), 4 * CHUNK / len(theta)):
             fits, nodes = self._fits(theta, named[part], 1.0)
-            noise, looseness = nodes.draw(inner_weights(fits.log_terms(nodes))[0], rng)
+            noise, looseness = nodes.draw(normalised(fits.log_terms(nodes), axis=1)[0], rng)
             turned = fits.r.swapaxes(0, 1)
             gram, score = (
                 lanes.product(turned, fits.r) / noise,

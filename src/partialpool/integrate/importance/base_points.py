@@ -11,10 +11,10 @@ import numpy as np
 from scipy.special import gammaincinv, ndtri
 
 from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.special import LOG_ROOT_TWO_PI
 
 Base: TypeAlias = tuple[Floats, Floats]  # points (d, K), and their log density (K,)
 
-LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 NORMAL_PER_WIDE = 4
 _WIDTH = 1.1  # of the wide points, which are Student-t with four degrees of freedom
 _BITS = 30

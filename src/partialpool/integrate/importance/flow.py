@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit, ndtr, ndtri
 
-from partialpool.integrate.importance.base_points import LOG_ROOT_TWO_PI, Base, log_base, log_normal
+from partialpool.integrate.importance.base_points import Base, log_base, log_normal
 from partialpool.integrate.modes import Mode
 from partialpool.integrate.target import Target, weighted_quantiles
 from partialpool.numerics.arrays import Bools, Floats
+from partialpool.numerics.special import LOG_ROOT_TWO_PI
 
 _MATCHED = np.array([-2.0, -0.8, 0.0, 0.8, 2.0])  # normal scores of the quantiles that are matched
 _POWERS = np.linspace(0.85, 2.5, 34)  # how much heavier than normal a tail may be
@@ -31,7 +32,7 @@ class Probit:
     def around(cls, target: Target, mode: Mode) -> "Probit":
         origin = np.where(target.logarithmic, mode.point + math.log(2), 0)
         origin = np.where(target.logistic, mode.point - np.clip(mode.point, -3, 3), origin)
-        return cls(target.logarithmic | target.logistic, origin)
+        return cls(target.bent, origin)
 
     def points(self, v: Floats) -> tuple[Floats, Floats]:
         """Points (K, d), and the log Jacobian."""

@@ -10,9 +10,8 @@ from partialpool.integrate.modes import Mode
 from partialpool.integrate.target import (
     Function,
     Target,
-    normalised,
 )
-from partialpool.numerics.arrays import Floats
+from partialpool.numerics.arrays import Floats, normalised
 
 _REACH = 14.0  # from the modes, on a logarithmic axis
 _HEAVY = 20  # times the mean weight
@@ -57,7 +56,7 @@ def adapt(
     target: Target, proposal: Proposal, seed: int, rounds: int = 12, size: int = 0
 ) -> tuple[Proposal, int]:
     """Refits the flows to their own weighted points. Also gives the number of evaluations."""
-    d, flows = len(target.logarithmic), list(proposal.flows)
+    d, flows = target.dimension, list(proposal.flows)
     size = size or (1024 if d < 8 else 2048 if d < 20 else 4096)
     seen: list[list[tuple[Floats, Floats]]] = [[] for _ in flows]
     previous = 0.0
@@ -80,7 +79,7 @@ def adapt(
             history.append((v[:, alive], weights * effective_size(weights)))
             pooled = np.concatenate([w for _, w in history[-4:]])
             points = np.hstack([x for x, _ in history[-4:]])
-            # The latent engine's rule then needed more points, not fewer.
+            # On a noisy density, paired flows make the polynomial rule need more points.
             paired = not target.approximate and (turn > 1 or size > 4096)
             paired &= quality < 0.7 and effective_size(pooled) > 3 * d * d
             flows[m] = Flow.fit(points, pooled / pooled.sum(), target.logarithmic, paired)
@@ -92,7 +91,7 @@ def adapt(
 
 def with_shoulder(target: Target, proposal: Proposal, seed: int) -> Proposal:
     """With one more flow where the weights are highest, if they are far above the rest."""
-    d = len(target.logarithmic)
+    d = target.dimension
     v, _, log_weights, _ = proposal.weigh(target.evaluate, sobol_base(d, seed, 20, 0, 1 << 15))
     weights = normalised(log_weights)[0] * len(log_weights)
     excess = (weights > 3) * np.minimum(weights, _HEAVY) ** 2

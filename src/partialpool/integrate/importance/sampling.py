@@ -21,10 +21,9 @@ from partialpool.integrate.target import (
     finite,
     in_sds,
     mean_and_sd,
-    normalised,
 )
 from partialpool.numerics import costs
-from partialpool.numerics.arrays import Floats
+from partialpool.numerics.arrays import Floats, normalised
 from partialpool.numerics.work import each
 
 REPLICATES = 8
@@ -47,7 +46,7 @@ class Sample:
 
     @property
     def log_value(self) -> float:
-        return normalised(self.log_weights)[1] - math.log(
+        return float(normalised(self.log_weights)[1]) - math.log(
             self.log_weights.size / len(self.proposal.flows)
         )
 
@@ -114,7 +113,7 @@ class Sampler:
 
     def __init__(self, target: Target, proposal: Proposal, seed: int) -> None:
         self.target, self.seed = target, seed
-        self.d = len(target.logarithmic)
+        self.d = target.dimension
         self.restart(proposal)
 
     def restart(self, proposal: Proposal) -> None:

@@ -41,7 +41,7 @@ def _count_limit(bounded: bool, chance: Floats | float, size: Floats, centre: fl
 
 def precision(result: Result, term: Term, ax: Axes | None) -> Figure:
     """What the covariates explain is taken out, so that all share one centre."""
-    table, likelihood = term_table(result, term, 0.95, "none"), result.model.likelihood
+    labels, likelihood = result.model.data.factors[term.factor].labels, result.model.likelihood
     exact = term.quantity == "response" and likelihood.counts and not likelihood.own
     (groups, value), unit = axis_names(result, term), likelihood.size_name
     if exact:
@@ -49,6 +49,7 @@ def precision(result: Result, term: Term, ax: Axes | None) -> Figure:
         value = value.partition("\n")[0]
         adjusted = bool(result.model.data.variables)
     else:
+        table = term_table(result, term, 0.95, "none")
         expected = floats(table, "pooled")
         amounts = (floats(table, "upper") - floats(table, "lower")) / (2 * ndtri(0.975))
         weights = np.nan_to_num(np.where(amounts > 0, amounts, np.inf) ** -2)
@@ -114,7 +115,7 @@ def precision(result: Result, term: Term, ax: Axes | None) -> Figure:
             x, y = placed(amounts[j], raw[j])
             side = -1 if not exact and x < centre else 1
             main.annotate(
-                label(table["group"][int(known[j])], 22),
+                label(labels[int(known[j])], 22),
                 (float(x), float(y)),
                 (4 * side, 3),
                 textcoords="offset points",
@@ -133,7 +134,7 @@ def precision(result: Result, term: Term, ax: Axes | None) -> Figure:
             main.set(ylim=grid[::-1], xlabel=value, ylabel="standard error")
         in_units(main.yaxis if exact else main.xaxis, result, term)
         main.set_title(
-            f"Each {groups}'s own estimate, by its precision{showing(len(dots), len(table))}"
+            f"Each {groups}'s own estimate, by its precision{showing(len(dots), len(labels))}"
         )
         legend(axes, ax is None)
     return figure_of(axes)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
-from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -25,6 +24,7 @@ from partialpool.present.plots.style import (
     figure_of,
     label,
     legend,
+    plain_log,
 )
 from partialpool.present.text import number
 
@@ -95,18 +95,6 @@ def _lines(result: Result, term: Term, level: float, by: str | None, order: str)
         _Line(""),
         *summaries("mean of all" + ", as mixed" * varied, None)[: 1 if by else 2],
     ]
-
-
-def _ratio_axis(ax: Axes) -> None:
-    low, high = ax.get_xlim()
-    if high / low < 4:
-        ax.xaxis.set_major_locator(ticker.MaxNLocator(5))
-    else:
-        ax.xaxis.set_major_locator(
-            ticker.LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,), numticks=9)
-        )
-    ax.xaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:g}"))
-    ax.xaxis.set_minor_locator(ticker.NullLocator())
 
 
 def forest(
@@ -189,7 +177,7 @@ def forest(
         )
         main.set_title(f"{left}τ = {tau:.2g}, I² = {share:.0%}", fontsize=9)
         if ratios:
-            _ratio_axis(main)
+            plain_log(main, np.geomspace(*main.get_xlim()))
         main.plot([], [], "s-", color=INK, lw=0.9, ms=4, label=f"each {groups} alone")
         main.plot([], [], "o-", color=POOLED, lw=0.8, ms=2.2, label="partially pooled")
         legend(axes, ax is None)
