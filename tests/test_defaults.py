@@ -245,3 +245,13 @@ def test_a_slopes_sd_has_one_default_however_the_fixed_slope_is_written(fixed):
         return next(p.prior.arguments[0] for p in model.parameters if p.name == "sd(x|g)")
 
     assert width(fixed) == pytest.approx(width("x"), rel=0.01)
+
+
+def test_a_known_intercept_stays_known_beside_unpooled_slopes():
+    rng, g = np.random.default_rng(0), np.arange(600) % 3
+    x = rng.normal(size=600)
+    data = {"g": g, "x": x, "k": rng.poisson(np.exp(2 + 0.2 * g * x))}
+    fit = pp.fit("k ~ x + (0 + x | g)", data, family="poisson", priors={"Intercept": 2})
+    alone = fit.groups(pooling="none")
+    assert alone["mean"].to_numpy() == pytest.approx(alone["unpooled"].to_numpy(), abs=0.002)
+    assert alone["mean"].to_numpy() == pytest.approx([0, 0.2, 0.4], abs=0.08)

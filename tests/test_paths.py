@@ -166,3 +166,16 @@ def test_refusals(formula, options, words):
 def test_duplicates_would_prove_that_there_is_no_noise():
     with pytest.raises(pp.InputError, match="duplicates"):
         pp.fit("y ~ t + ar1(t | g)", pl.concat([walks(), walks()[3:6]]))
+
+
+def test_weights_that_repeat_rows_are_refused_as_the_rows_would_be():
+    rng = np.random.default_rng(0)
+    data = {
+        "g": np.arange(40) // 10,
+        "t": np.arange(40) % 10,
+        "y": rng.normal(size=40),
+        "w": [1, 3] * 20,
+    }
+    with pytest.raises(pp.InputError, match="Divide the weights"):
+        pp.fit("y | weights(w) ~ t + rw(t | g)", data)
+    assert pp.fit("y | weights(w / 2) ~ t + rw(t | g)", data).population()["lower"][-1] > 0.1

@@ -191,12 +191,12 @@ def _under(result: Result, priors: Priors, slack: float) -> Posterior:
     return fit_reduced(request, result.model.data).posterior
 
 
-def _shifts(summary: Floats, base: Floats) -> Floats:
-    """The most that the median or an end moves, in SDs of the wider of the two posteriors."""
+def _shifts(summary: Floats, base: Floats, rows: slice = slice(2, 5)) -> Floats:
+    """The most that these `rows` move, by default the median and the ends, in SDs of the wider of the two posteriors."""
     width = np.maximum(summary[4] - summary[2], base[4] - base[2])
     with np.errstate(all="ignore"):
         return np.asarray(
-            np.nan_to_num(np.abs(summary[2:5] - base[2:5]).max(axis=0) / width * NORMAL_WIDTH)
+            np.nan_to_num(np.abs(summary[rows] - base[rows]).max(axis=0) / width * NORMAL_WIDTH)
         )
 
 
@@ -218,11 +218,7 @@ def prior_notes(result: Result) -> list[str]:
     for label, priors in _scale_alternatives(model).items():
         if found := _reweighted(result, build(replace(model.request, priors=priors), model.data)):
             summary = population_summary(found[0], wanted)
-            medians = (
-                np.abs(summary[3] - base[3])
-                / np.maximum(summary[4] - summary[2], base[4] - base[2] + 1e-300)
-                * NORMAL_WIDTH
-            )
+            medians = _shifts(summary, base, slice(3, 4))
             shifts = np.where(judged, np.where(scales, medians, _shifts(summary, base)), 0)
             worst = max(
                 worst, (float(shifts.max()), label, model.parameters[int(shifts.argmax())].name)

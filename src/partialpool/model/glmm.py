@@ -241,7 +241,11 @@ class Glmm:
         )
         design = replace(data.design, fixed=tuple(compress(data.design.fixed, shared)))
         names = {column.name for column in design.fixed}
-        priors = {name: prior for name, prior in block.given_priors().items() if name in names}
+        priors = {
+            p.name: p.prior
+            for p in block.parameters
+            if p.name in names and p.prior and not p.prior.default
+        }
         for scale, spread in zip(
             self.scales[f], Centring.of(self._alone(f), 0).spreads, strict=True
         ):

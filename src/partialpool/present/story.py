@@ -71,7 +71,7 @@ def unit_of(result: Result, term: Term) -> tuple[float, str]:
 
 
 def _estimate(row: Mapping[str, Any], times: float = 1.0) -> str:
-    spread = (row["upper"] - row["lower"]) / 4 * abs(times)
+    spread = abs((row["upper"] - row["lower"]) / 4 * times)
     centre = "mean" if math.isfinite(row["mean"]) else "median"
     values = row[centre] * times, *sorted((row["lower"] * times, row["upper"] * times))
     value, lower, upper = (number(value, spread) for value in values)

@@ -7,7 +7,7 @@ import numpy as np
 
 from partialpool.data.reduced import Reduced
 from partialpool.errors import InputError, counted, quoted
-from partialpool.numerics.arrays import Bools, Floats
+from partialpool.numerics.arrays import Bools, Floats, Ints
 from partialpool.spec.priors import Prior, Priors, default
 from partialpool.spec.syntax import show
 from partialpool.terms.own import Probability
@@ -78,15 +78,10 @@ class Paths:
         (times,), codes = data.linear.inputs, data.linear.codes[factor]
         order = np.lexsort((times, codes))
         gaps = np.diff(times[order])[np.diff(codes[order]) == 0]
-        twins = order[1:][(np.diff(codes[order]) == 0) & (np.diff(times[order]) == 0)]
-        twins = twins[~baseline_rows(data)[twins]]
-        before = order[np.argsort(order)[twins] - 1]
-        if len(twins) and (data.y[twins] == data.y[before]).all() and not data.design.formula.size:
-            label = quoted(data.factors[factor].labels[int(codes[twins[0]])])
-            raise InputError(
-                f"{counted(len(twins), 'row')} repeat{'s' * (len(twins) == 1)} another's group, time and value, first in {label}. "
-                f"To {process.kind}() that would prove that there is no noise. Remove the duplicates."
-            )
+        if not data.design.formula.size and not getattr(
+            given.find("sigma", None, "scale"), "known", None
+        ):
+            _refuse_repeats(data, order, process.kind)
         if not (gaps := gaps[gaps > 0]).size:
             raise InputError(
                 f"{process.kind}() needs groups with rows at several values of {quoted(show(process.time))}."
@@ -122,6 +117,28 @@ class Paths:
         """(K, ...): of the change in a path over these steps of time."""
         sd, rate = (v.reshape(-1, *[1] * steps.ndim) for v in self.values(space, theta))
         return np.asarray(sd * np.sqrt(-2 * np.expm1(-rate * steps) if self.rho else steps))
+
+
+def _refuse_repeats(data: Reduced, order: Ints, kind: str) -> None:
+    """A path can pass through every row, so if the rows that share a time agree, sigma falls to zero."""
+    assert data.linear.inputs is not None
+    factor, (times,), y = process_factor(data), data.linear.inputs, data.y / data.one
+    codes, order = data.linear.codes[factor], order[~baseline_rows(data)[order]]
+    same = (np.diff(codes[order]) == 0) & (np.diff(times[order]) == 0)
+    twins, proof = order[1:][same], f"To {kind}() that would prove that there is no noise."
+    if not np.allclose(y[twins], y[order[:-1][same]], 1e-14, 0):
+        return
+    if len(twins):
+        label = quoted(data.factors[factor].labels[int(codes[twins[0]])])
+        raise InputError(
+            f"{counted(len(twins), 'row')} repeat{'s' * (len(twins) == 1)} another's group, time and value, first in {label}. "
+            f"{proof} Remove the duplicates."
+        )
+    if data.count[order].sum() > len(order) + 0.5:
+        raise InputError(
+            f"Weights that average more than 1 stand for repeated rows. {proof} Divide the weights by "
+            "their mean; or, for rows of unequal precision, use se()."
+        )
 
 
 def process_factor(data: Reduced) -> int:
