@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 from dense import Factor, Gaussian, Truth, assert_close
-from helpers import assert_same, noted
+from helpers import assert_same, holds, noted
 from kriging import Kriging, prediction_error, same
 
 import partialpool as pp
@@ -179,3 +179,27 @@ def test_weights_that_repeat_rows_are_refused_as_the_rows_would_be():
     with pytest.raises(pp.InputError, match="Divide the weights"):
         pp.fit("y | weights(w) ~ t + rw(t | g)", data)
     assert pp.fit("y | weights(w / 2) ~ t + rw(t | g)", data).population()["lower"][-1] > 0.1
+
+
+@pytest.mark.parametrize("noise", [1, 0.01])
+def test_a_walk_that_takes_all_the_noise(noise):
+    """A drift that the formula lacks makes every step about 20, and leaves sigma nothing to explain."""
+    rng, g, t = np.random.default_rng(0), np.arange(120) // 15, np.arange(120) % 15
+    y = 400 + 20 * t + noise * rng.normal(rng.normal(size=8)[g], 0.5)
+    fit = pp.fit("y ~ (1 | g) + rw(t | g)", {"g": g, "t": t, "y": y})
+    _, _, step, sigma = fit.population().rows(named=True)
+    assert step["lower"] < 20 < step["upper"] < 24
+    assert 1e-3 * noise < sigma["median"] < 2 * noise
+
+
+@pytest.mark.parametrize("terms", ["(1 | g)", "t + (t | g)"])
+def test_levels_far_apart_leave_a_pure_walk_as_it_is(terms):
+    """Its first rows then have next to no noise, beside a huge SD."""
+    rng, g, t = np.random.default_rng(0), np.arange(120) // 15, np.arange(120) % 15
+    levels, walks = rng.normal(size=8)[g], rng.normal(size=(8, 15)).cumsum(axis=1).ravel()
+    near, far = (
+        pp.fit(f"y ~ {terms} + rw(t | g)", {"g": g, "t": t, "y": apart * levels + walks})
+        for apart in (1e2, 1e6)
+    )
+    assert_same(far.population()[-2:], near.population()[-2:], within=0.15)
+    assert holds(far.population()[-2], 1)

@@ -220,9 +220,6 @@ def population_summary(posterior: Posterior, probabilities: Sequence[float]) -> 
         bounds = model.moment_bounds()
         mark_missing_moments(summary, np.where(coefficient, np.inf, bounds), positive=True)
         mark_missing_moments(summary, np.where(coefficient, bounds, np.inf), positive=False)
-    for column, parameter in zip(summary.T, model.reported, strict=True):
-        if parameter.known is not None:
-            column[:], column[1] = parameter.known, 0
     if model.integrated:
         asker = asker_for(model.ask_coefficients())
         nodes = posterior.table_nodes if model.costly_asks or model.node_values else integral.nodes
@@ -234,6 +231,9 @@ def population_summary(posterior: Posterior, probabilities: Sequence[float]) -> 
             errors = np.hypot(coefficients[1], np.linalg.norm(moved[1:] - moved[0], axis=0))
             coefficients = _wald(coefficients[0], errors, probabilities)
         summary = np.hstack([coefficients, summary])
+    for column, parameter in zip(summary.T, model.parameters, strict=True):
+        if parameter.known is not None:
+            column[:], column[1] = parameter.known, 0
     return summary
 
 

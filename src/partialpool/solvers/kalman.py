@@ -77,6 +77,28 @@ def _load(steps: Steps, i: Any, root: Floats, row: Floats, width: Any) -> None:
             _add(row, 0, steps.places[i, s], _get(root, t, s) * steps.z[i, t])
 
 
+@helper
+def _absorb(gram: Floats, row: Floats, weight: Vector, own: Any, width: Any) -> None:
+    """Rotates a row into the own effects' triangle, and adds what is left to the rest's Gram matrix.
+
+    Subtracting sums of products instead would cancel once the noise is far below those effects.
+    The rotations take no roots (Gentleman, 1973): the diagonal holds squares, and the rest ratios.
+    """
+    for c in range(own):
+        lead, before = _get(row, 0, c), _get(gram, c, c)
+        _set(gram, c, c, before + weight * lead * lead)
+        inverse = 1.0 / _get(gram, c, c)
+        cosine, sine = before * inverse, weight * lead * inverse
+        weight = weight * cosine
+        for a in range(c + 1, width):
+            value, ratio = _get(row, 0, a), _get(gram, a, c)
+            _set(row, 0, a, value - lead * ratio)
+            _set(gram, a, c, cosine * ratio + sine * value)
+    for a in range(own, width):
+        for b in range(own, a + 1):
+            _add(gram, a, b, _get(row, 0, a) * weight * _get(row, 0, b))
+
+
 @routine
 def _filter(steps: Steps, j: Any, root: Floats, path: Floats, work: Work, logs: Floats) -> None:
     """Also eliminates the group's own effects, and adds the log determinant to `logs`.
@@ -111,8 +133,7 @@ def _filter(steps: Steps, j: Any, root: Floats, path: Floats, work: Work, logs: 
                 innovation = _get(row, 0, a) - _get(mean, 0, a) * size
                 _set(row, 0, a, innovation)
                 _add(mean, 0, a, innovation * variance * size)
-                for b in range(a + 1):
-                    _add(gram, a, b, innovation * weight * _get(row, 0, b))
+            _absorb(gram, row, weight, own, width)
         if i % 8 == 0 or i + 1 == steps.starts[j + 1]:
             store(logs, 0, load(logs, 0) + simd.log(product) + product * 0.0)
             product = full(1.0)
@@ -122,13 +143,10 @@ def _filter(steps: Steps, j: Any, root: Floats, path: Floats, work: Work, logs: 
             for a in range(width):
                 _set(work.means, i - steps.starts[j], a, _get(mean, 0, a))
     for c in range(own):
-        pivot = simd.maximum(_get(gram, c, c), 1.0)  # as it is without rounding
-        store(logs, 0, load(logs, 0) + simd.log(pivot))
-        _set(gram, c, c, simd.sqrt(pivot))
+        store(logs, 0, load(logs, 0) + simd.log(_get(gram, c, c)))
+        _set(gram, c, c, simd.sqrt(_get(gram, c, c)))
         for a in range(c + 1, width):
-            _set(gram, a, c, _get(gram, a, c) / _get(gram, c, c))
-            for b in range(c + 1, a + 1):
-                _add(gram, a, b, 0.0 - _get(gram, a, c) * _get(gram, b, c))
+            _set(gram, a, c, _get(gram, a, c) * _get(gram, c, c))
 
 
 @kernel

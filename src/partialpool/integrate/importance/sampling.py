@@ -217,7 +217,8 @@ class Sampler:
             member = np.nonzero(alive)[0] == np.arange(REPLICATES)[:, None]
             influence = target.influence(nodes)
             left = influence @ regression.on_residuals(member * rule).T
-            error = float(_NODE_COVER * REPLICATES * left.std(axis=1, ddof=1).max(initial=0))
+            with np.errstate(over="ignore"):  # a far tail's is infinite
+                error = float(_NODE_COVER * REPLICATES * left.std(axis=1, ddof=1).max(initial=0))
             settled = error <= tolerance * self.slack(4 * length, cost + 20 * costs.POINT)
             if settled or not self.affords(16 * length, cost):
                 return nodes, error if math.isfinite(error) else math.inf
