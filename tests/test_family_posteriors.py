@@ -222,3 +222,16 @@ def test_thresholds_have_the_standard_errors_of_clm():
     table = fit.population()
     assert table["mean"].to_list() == pytest.approx([0.3212, -1.3684, -0.3553, 0.2525], abs=1e-4)
     assert table["sd"].to_list() == pytest.approx([0.0543, 0.0963, 0.0667, 0.0586], rel=0.02)
+
+
+def test_crossed_lognormal_rows_beside_a_few_wide_groups():
+    """Their SD's long tail is in the other factor's means, and must not upset the quantiles."""
+    rng, g = np.random.default_rng(0), np.arange(500) // 25
+    h = rng.integers(7, size=500)
+    data = {"g": g, "h": h, "y": np.exp(rng.normal(rng.normal(0, 1.5, 7)[h], 0.1))}
+    priors = {"sigma": 0.1}
+    found = pp.fit("y ~ (1 | g) + (1 | h)", data, family="lognormal", priors=priors).groups()
+    logs = pp.fit("log(y) ~ (1 | g) + (1 | h)", data, priors=priors).groups()
+    for end in ("lower", "median", "upper"):
+        away = found[end].log()[:20] - 0.1**2 / 2 - logs[end][:20]
+        assert (away.abs() < 0.1 * logs["sd"][:20]).all()

@@ -187,3 +187,25 @@ def test_among_many_groups_loo_holds_the_other_sites(formula, monkeypatch):
     assert model.nodes.left_out(factor)
     monkeypatch.setattr(model.nodes, "left_out", lambda _: None)
     assert held == pytest.approx(model.log_likelihood_without(theta, factor, groups), abs=0.02)
+
+
+def test_where_the_polynomial_fails_the_density_itself_is_sampled(monkeypatch):
+    """So many trials make the logits normal, with known errors."""
+    monkeypatch.setattr("partialpool.integrate.stand_in._COVER", 1e6)
+    monkeypatch.setattr("partialpool.integrate.stand_in._MOST_POINTS", 20)
+    rng, g, x = np.random.default_rng(0), np.arange(60) // 4, np.arange(60) % 4 - 1.5
+    eta = rng.normal(0, 0.03, 15)[g] + rng.normal(0, 0.02, 15)[g] * x
+    k = rng.binomial(40_000, 1 / (1 + np.exp(-eta)))
+    data = {
+        "g": g,
+        "x": x,
+        "k": k,
+        "n": 0 * k + 40_000,
+        "y": np.log(k / (40_000 - k)),
+        "s": 0 * x + 0.01,
+    }
+    priors = {"coef": "normal(0, 1)", "sd": "half_normal(0.05)"}
+    fit = pp.fit("k | trials(n) ~ x + (x | g)", data, priors=priors)
+    assert fit.accuracy.method == "expectation propagation and importance sampling"
+    exact = pp.fit("y | se(s) ~ x + (x | g)", data, priors=priors, tolerance=0.01)
+    assert_same(fit.population(), exact.population(), within=0.07)

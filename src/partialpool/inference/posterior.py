@@ -14,6 +14,7 @@ from partialpool.integrate.choose import at_point, integrate
 from partialpool.integrate.modes import Mode, find_modes
 from partialpool.integrate.target import Function, Integral, Nodes, Point, Target
 from partialpool.model.base import POINT_ERROR, Approximate, Family, Model
+from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats
 
 THINNING_SHARE = 0.25  # of the tolerance
@@ -89,9 +90,11 @@ def plug_in(model: Family) -> Posterior:
     return Posterior(model, integral, integral.nodes, accuracy, np.asarray, found.theta, found)
 
 
-def _integrate(target: Target, modes: list[Mode], model: Model, tolerance: float) -> Integral:
+def _integrate(
+    target: Target, modes: list[Mode], model: Model, tolerance: float, direct: bool = False
+) -> Integral:
     spare = THINNING_SHARE**2 * tolerance + QUANTILE_SHARE * model.request.tolerance
-    return integrate(target, modes, tolerance, spare, model.request.seed)
+    return integrate(target, modes, tolerance, spare, model.request.seed, direct)
 
 
 def _modes(target: Target) -> list[Mode]:
@@ -162,6 +165,10 @@ def _spread(values: Floats) -> float:
     return float(max(values[::2].std(), values[1:-1].std()) if len(values) == 5 else values.std())
 
 
+def _worst(integral: Integral) -> float:
+    return float(np.nan_to_num(np.maximum(integral.error, integral.node_error), nan=np.inf))
+
+
 def _approximately(model: Approximate) -> Posterior:
     """The approximation's error is found first, at the mode. The integral gets what that leaves."""
     theta, plain, limit = model.space.values, model.uncorrected(), model.request.limit
@@ -196,7 +203,14 @@ def _approximately(model: Approximate) -> Posterior:
     else:
         target = replace(target, log_density=partial(log_posterior, model))
     integral = _integrate(target, modes, model, 0.97 * left)
-    method = "expectation propagation" + f" and a {integral.method}" * bool(modes)
+    affordable = target.dimension > 2 and model.cost < costs.UNSAMPLED
+    if own < limit < _worst(integral) and affordable:
+        # No polynomial follows a narrow, bent ridge, so the density itself is sampled, noise and all.
+        integral = min(integral, _integrate(target, modes, model, 0.97 * left, True), key=_worst)
+    method = (
+        "expectation propagation"
+        + f" and {'a ' * (not integral.ess)}{integral.method}" * bool(modes)
+    )
     integral = replace(
         integral, method=method, log_value=integral.log_value + skipped * change.mean()
     )

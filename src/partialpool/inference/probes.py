@@ -240,8 +240,9 @@ class Probes:
                 r.integrands(answer, existing(np.minimum(bound, answer.bounds)), count)
                 for r, answer, bound in pieces
             ]
-            for row in rows if model.iterative else ():  # uncorrected, a far node's tail runs wild
-                row[:2] = row[:2].clip(-30, 30)
+            for row, answer in zip(rows, answers, strict=True):
+                if model.iterative or answer.wild:  # a far node's tail must not decide
+                    row[:2] = row[:2].clip(-30, 30)
             return np.vstack([row.swapaxes(1, 2).reshape(-1, count) for row in rows])
 
         with np.errstate(all="ignore"):

@@ -19,9 +19,14 @@ def at_point(method: str, point: Point, log_value: float) -> Integral:
 
 
 def integrate(
-    target: Target, modes: list[Mode], tolerance: float, spare: float, seed: int
+    target: Target,
+    modes: list[Mode],
+    tolerance: float,
+    spare: float,
+    seed: int,
+    direct: bool = False,
 ) -> Integral:
-    """Integrals over the nodes leave `spare` of the tolerance."""
+    """Integrals over the nodes leave `spare` of the tolerance. A `direct` rule takes no stand-in."""
     d = target.dimension
     if d == 0:
         value = float(target.evaluate(np.zeros((1, 0)))[0])
@@ -33,7 +38,7 @@ def integrate(
         least = math.inf if len(modes) > 1 else costs.CHEAP if target.regular else costs.STAND_IN
     worthwhile = len(modes) == 1 if target.sketched else target.approximate or target.cost > least
     proposal = first_proposal(target, modes)
-    if worthwhile:
+    if worthwhile and not direct:
         found, proposal = integrate_by_stand_in(target, modes, proposal, tolerance, spare, seed)
         if found:
             return found

@@ -27,8 +27,10 @@ def thin(
 ) -> tuple[Nodes, float]:
     """Greedy non-negative least squares on the integrands `fitted` (F, K). Also gives the error.
 
-    That is measured on `held_out` too. Where only those are missed, the worst join the fit, but
-    never more than half. If the tolerance is out of reach, the best nodes found come back.
+    That is measured on `held_out` too. If only those are missed, the worst of them are fitted as
+    well; half of them never are, so that the measure stays honest. If the tolerance is out of
+    reach, the best nodes found come back.
+
     An integrand that is in neither set can be several times further off, so up to `cheap` nodes
     are spent on a margin for that.
     """

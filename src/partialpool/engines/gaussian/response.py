@@ -22,4 +22,8 @@ def on_response(
     free = any(p.free and p.group == "sd" for p in model.parameters)
     unseen = ask.linear.unseen(range(len(ask.linear.z) * free))
     bound = mean_bound(model.data, [noise.guess], [not noise.axes], range(len(model.data.factors)))
-    return Answer(Normal(mean, variance, likelihood.link), None, np.where(unseen, 0, bound))
+    # With several factors, one's mean holds the doubt about the others' average, which has a long tail.
+    wild = len(model.data.factors) > 1
+    return Answer(
+        Normal(mean, variance, likelihood.link), None, np.where(unseen, 0, bound), wild=wild
+    )

@@ -129,7 +129,15 @@ class Sampler:
         return REPLICATES * self.size(length) <= min(
             _MAX_POINTS,
             _MAX_NUMBERS / self.d,
-            (costs.SAMPLING / (8 if self.target.sketched and self.target.slack > 1 else 1)) / cost,
+            (
+                costs.SAMPLING
+                / (
+                    8
+                    if self.target.approximate or (self.target.sketched and self.target.slack > 1)
+                    else 1
+                )
+            )
+            / cost,
         )
 
     def slack(self, length: int, cost: float) -> float:
