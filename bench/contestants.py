@@ -117,13 +117,30 @@ def our_lives(formula, data, options):
     return lambda: pp.fit(formula, data, **options).crossing("t", 0.8, relative=True)
 
 
-def our_average(formula, data, options):
-    """Over a million rows, of which no two are alike."""
+def _fit_and_census(formula, data, options):
+    """A million rows, of which no two are alike."""
     import partialpool as pp
 
-    rng, fit = np.random.default_rng(0), pp.fit(formula, data, **options)
+    rng = np.random.default_rng(0)
     rows = {name: rng.choice(column, 10**6) for name, column in data.items()}
-    return lambda: fit.average(rows | {"x": rng.normal(size=10**6)}, by="state")
+    return pp.fit(formula, data, **options), rows | {"x": rng.normal(size=10**6)}
+
+
+def our_average(*work):
+    fit, rows = _fit_and_census(*work)
+    return lambda: fit.average(rows, by="state")
+
+
+def our_effect(*work):
+    fit, rows = _fit_and_census(*work)
+    return lambda: fit.effect("x", rows=rows, by="state")
+
+
+def our_lift(formula, data, options):
+    import partialpool as pp
+
+    fit = pp.fit(formula, data, **options)
+    return lambda: fit.effect("arm")
 
 
 def nutpie_knee(formula, data, options):

@@ -207,6 +207,14 @@ ROWS = {
     "an average over a million rows": [
         faster("poll(5000)", "ours", 1 / 10, "our_average", name="its fit")
     ],
+    "an effect over a million rows": [
+        faster("poll(5000)", "ours", 1 / 10, "our_effect", name="its fit"),
+        memory("poll(5000)", 1, "our_effect"),
+    ],
+    "a lift over 500,000 shops": [
+        faster("ab_test(500_000)", "ours", 1 / 10, "our_lift", name="its fit"),
+        memory("ab_test(500_000)", 2, "our_lift"),
+    ],
     "ESS per gradient, weak data": [centering(0)],
     "ESS per gradient, strong data": [centering(1)],
     "ESS per gradient, half and half": [centering(0.5)],

@@ -221,3 +221,10 @@ def poll(count):
     x = rng.normal(size=count)
     formula = "y ~ x + " + " + ".join(f"(1 | {name})" for name in sizes)
     return formula, data | {"x": x, "y": rng.logistic(eta + 0.2 * x) > 0}, {"family": "binomial"}
+
+
+def ab_test(shops):
+    rng, (shop, arm) = np.random.default_rng(0), np.divmod(np.arange(2 * shops), 2)
+    odds = np.exp(rng.normal(-2, 0.3, shops)[shop] + 0.05 * arm)
+    data = {"shop": shop, "arm": arm, "k": rng.binomial(100, odds / (1 + odds)), "n": 0 * arm + 100}
+    return "k | trials(n) ~ arm + (1 | shop)", data, {}

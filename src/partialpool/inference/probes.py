@@ -280,7 +280,11 @@ class Probes:
             self.model.points > 0
             and work * self.model.cost / len(self.model.data.factors[0]) < 6 * costs.DRAWS
         )
-        if len(nodes) == 1 or work < _WORTH_THINNING / (10 if self.model.iterative else 1) or small:
+        if (
+            len(nodes) == 1
+            or work < _WORTH_THINNING / (10 if self.model.costly_values else 1)
+            or small
+        ):
             return nodes, 0.0
         rows = self.influence(nodes)
         kept_back = np.concatenate([np.zeros(0, bool), *(np.tile(h, 8) for h in self.held_out)])

@@ -91,6 +91,7 @@ class Model(ABC):
     stretches: Sequence[float] = (1.0,)  # of the guessed scales, to start the search for modes
     batch: int = 1 << 14  # the most nodes to hold at once
     costly_asks = False  # whether each call of a `Given` repeats the work on all the data
+    costly_values = False  # whether each value at each node costs ten times a normal one's or more
     draw_nodes = 0  # where each node is costly: how many may stand for all draws of theta
     node_values = 0  # how many values could be found in the time that each node takes first
     iterative = (

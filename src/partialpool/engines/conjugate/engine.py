@@ -71,7 +71,7 @@ class Tally:
 class Conjugate(HasJoint):
     """The population has the mean link^-1(x.beta) and the concentration dispersion^-2."""
 
-    has_curves = False
+    has_curves, costly_values = False, True
 
     @abstractmethod
     def unit(self, level: Level) -> float:

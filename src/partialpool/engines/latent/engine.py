@@ -35,7 +35,7 @@ _UNSETTLED = 0.007  # what the last sweep leaves, in SDs
 
 
 class Latent(GlmmEngine, Approximate):
-    iterative, batch = True, 1024
+    iterative, costly_values, batch = True, True, 1024
 
     def __init__(self, model: Glmm, make: Maker, may_iterate: bool = True) -> None:
         super().__init__(model, make)
