@@ -9,6 +9,7 @@ from scipy import linalg, stats
 import partialpool as pp
 from partialpool.data.reduce import reduce
 from partialpool.engines.choose import build
+from partialpool.integrate.modes import climb
 from partialpool.integrate.target import finite
 from partialpool.request import make_request
 
@@ -154,3 +155,15 @@ def test_rounding_far_out_makes_no_second_mode():
     )
     found = finite(lambda u: model.log_likelihood(model.space.values(u)), np.vstack([start, far]))
     assert found[1:].max() < found[0] + 10
+
+
+def test_a_sharp_mode_is_found_though_the_first_differences_span_hundreds_of_its_sds():
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        axes = rng.normal(size=(12, 6)) * np.geomspace(30, 0.1, 6)
+
+        def density(points, axes=axes):
+            return -1e4 * np.log1p((points @ axes.T) ** 2).sum(axis=1)
+
+        mode = climb(density, 0.02 * rng.normal(size=6), np.ones(6, bool), gain=2, spacing=0.6)
+        assert density(mode.point[None])[0] > -3

@@ -7,6 +7,7 @@ import sys
 import warnings
 
 import numpy as np
+import polars as pl
 import pytest
 from helpers import EXAMPLES, by, example
 from matplotlib.contour import ContourSet
@@ -175,3 +176,11 @@ def test_a_fit_alone_does_not_load_matplotlib():
         "sys.exit('matplotlib' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def test_an_axis_of_dates_says_where_its_days_start():
+    cells = example("twelve_cells")
+    dated = cells.with_columns(day=pl.date(2024, 3, 1) + pl.duration(days=pl.col("cycle")))
+    fit = pp.fit("capacity ~ day + (1 | cell)", dated)
+    assert "days from 2024-03-01" in drawn(fit.plot.curves("day"))
+    assert "days from 2024-03-01" in drawn(fit.backtest("day").plot())

@@ -87,6 +87,32 @@ def test_a_reader_can_sort_and_search_it_offline(page, tmp_path):
     assert (seen["fetched"], seen["ran"], seen["overflow"]) == (0, False, 0)
 
 
+# Searches in a frame, leaves for another page, goes back, and then says what it finds.
+RETURNING = """<title></title><iframe src="report.html"></iframe><script>
+const frame = document.querySelector("iframe"), steps = [
+  (page) => { page.getElementById("search").focus(); page.execCommand("insertText", false, "a1"); note(page);
+    page.location = "away.html"; },
+  () => history.back(),
+  (page) => { note(page); document.title = JSON.stringify(seen); },
+], seen = [];
+const note = (page) => seen.push([page.getElementById("search").value,
+  [...page.querySelectorAll("#group-table tbody tr")].filter((row) => row.offsetHeight).length]);
+frame.onload = () => setTimeout(() => steps.shift()(frame.contentDocument), 200);
+</script>"""
+
+
+def test_after_back_the_search_box_and_the_rows_agree(page, tmp_path):
+    shutil.copy(page, tmp_path / "report.html")
+    (tmp_path / "away.html").write_text("<p>Another page")
+    (host := tmp_path / "host.html").write_text(RETURNING)
+    flags = "--dump-dom", "--virtual-time-budget=5000", "--allow-file-access-from-files"
+    before, after = json.loads(
+        html.unescape(re.search("<title>(.*?)</title>", browse(host, *flags))[1])
+    )
+    assert before == ["a1", 1]
+    assert after in (["", 5], before)
+
+
 def test_it_prints_on_a_few_pages(page, tmp_path):
     copy = shutil.copy(page, tmp_path / "copy.html")
     browse(copy, f"--print-to-pdf={tmp_path / 'out.pdf'}")

@@ -131,5 +131,7 @@ def backtest(result: Result, factor: int, x: str, keep: float, level: float) -> 
         table,
         notes,
         [COVERAGE] * failed,
-        BacktestDetail(shown, x, show(model.request.formula.response), level),
+        BacktestDetail(
+            shown, model.data.design.axis_name(x), show(model.request.formula.response), level
+        ),
     )

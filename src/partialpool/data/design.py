@@ -93,6 +93,11 @@ class Design:
                     found.append(self.setting(variable, value))
         return found
 
+    def axis_name(self, column: str) -> str:
+        """A date is drawn in days."""
+        first = self.coding.days.get(column)
+        return column if first is None else f"days from {date(1970, 1, 1) + timedelta(first)}"
+
     def setting(self, variable: Node, value: float) -> str:
         """Such as "temp = hot" or "year = 2017.2"."""
         if name := self.coding.categorical.get(variable):

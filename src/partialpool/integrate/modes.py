@@ -53,7 +53,7 @@ def climb(
 
     Differences are taken `spacing` SDs apart. A step moves no `cautious` axis by more than 2.
     """
-    at, root = start, 0.2 * np.eye(len(start))
+    at, root, retries = start, 0.2 * np.eye(len(start)), 2
     value, gradient, hessian = _derivatives(f, at, spacing * root)
     if not np.isfinite(value):
         return None
@@ -84,9 +84,12 @@ def climb(
         if not after[0] >= value:
             shorter = step * 0.4 ** np.arange(1, 7)[:, None]
             values = f(at + shorter)
-            if not values.max() > value:  # only rounding is left to climb
+            if values.max() > value:
+                step = shorter[values.argmax()]
+            elif gradients @ moves > 2 * gain + 1 and (retries := retries - 1) >= 0:
+                step = 0 * step  # the differences were too wide for these SDs, so take them anew
+            else:  # only rounding is left to climb
                 return Mode(at, value, root, bool(gradients @ moves < 0.1))
-            step = shorter[values.argmax()]
             after = _derivatives(f, at + step, spacing * root)
         at = at + step
         value, gradient, hessian = after

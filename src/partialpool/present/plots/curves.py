@@ -112,7 +112,9 @@ def curves(
         response = show(model.request.formula.response) + " per unit" * (
             counts and model.request.formula.size is not None
         )
-        label_panels(axes, columns, family.labels.to_list(), family.x, response)
+        label_panels(
+            axes, columns, family.labels.to_list(), model.data.design.axis_name(family.x), response
+        )
         name = label(family.data.factors[family.factor].name, 30)
         title = f"Each {name}'s curve{showing(len(chosen), total)}" if name else "The fitted curve"
         headline(axes, ax is None, title)
