@@ -182,3 +182,14 @@ def test_the_columns_of_a_long_table_are_never_all_made_at_once(monkeypatch):
     )
     fit.effect("arm", rows=table)
     assert sum(lengths) > 3 * len(table) > 9 * max(lengths)
+
+
+def test_a_small_average_in_a_long_table_keeps_its_skew():
+    fit = pp.fit("y ~ x + (1 | state)", poll(60, states=6), family="lognormal", priors={"sd": 1})
+    small = poll(3).with_columns(state=99, part=pl.lit("small"))
+    table = pl.concat(
+        [poll(40_000).with_columns(part=pl.lit("large")), small], how="vertical_relaxed"
+    )
+    found, alone = fit.average(table, by="part")[1], fit.average(small)
+    for end in ("lower", "median", "upper"):
+        assert found[end][0] == pytest.approx(alone[end][0], rel=0.25)

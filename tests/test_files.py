@@ -450,9 +450,8 @@ def test_rows_to_predict_follow_the_fitted_marks(tmp_path):
     (new := tmp_path / "b.csv").write_text("x;note\n1.500;a\n2.000;b\n")
     fit = pp.fit("y ~ x", fitted)
     assert fit.predict(new).equals(fit.predict({"x": [1500, 2000]}))
-    new.write_text("x,note\n1.500,a\n2.000,b\n")
-    with pytest.raises(pp.InputError, match="ambiguous"):
-        fit.predict(new)
+    (typed := tmp_path / "c.jsonl").write_text('{"x": 1.125}\n')
+    assert fit.predict(typed).equals(fit.predict({"x": [1.125]}))
 
 
 def test_a_mistyped_base_of_the_response_is_refused():

@@ -177,12 +177,22 @@ def test_effects_without_a_variance_get_the_plain_forest():
 BCG = {"ai": "ill", "n1i": "vaccinated", "ci": "ill_controls", "n2i": "controls"}
 
 
-def test_a_files_moderators_stay_numbers_and_its_codes_text(tmp_path):
+def test_a_files_whole_numbers_stay_numbers_and_its_labels_as_typed(tmp_path):
     trials = example("bcg_trials").with_columns(
-        code=pl.int_range(13).cast(pl.String).str.zfill(2), dose=pl.col("latitude") / 8
+        code=pl.int_range(13).cast(pl.String).str.zfill(2),
+        section=pl.format("2.{}0", pl.int_range(13)),
+        notes=pl.format("3,{}", pl.int_range(13)),
     )
-    trials.write_csv(path := tmp_path / "trials.csv", separator=";", decimal_comma=True)
+    trials.write_csv(path := tmp_path / "trials.csv")
     assert pp.effect_sizes("RR", path, **BCG).equals(pp.effect_sizes("RR", trials, **BCG))
+
+
+def test_equal_arms_that_happen_to_add_up_are_no_total(tmp_path):
+    rows = (f"{name},5,1,{n},4,1,{n}\n" for name, n in zip("ABC", (12, 13, 25), strict=True))
+    (path := tmp_path / "trials.csv").write_text(
+        "study,m1i,sd1i,n1i,m2i,sd2i,n2i\n" + "".join(rows)
+    )
+    assert pp.effect_sizes("MD", path)["yi"].to_list() == [1, 1, 1]
 
 
 def test_a_row_of_totals_is_no_study(tmp_path):

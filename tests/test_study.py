@@ -198,3 +198,9 @@ def test_a_design_from_a_file_keeps_its_numbers(tmp_path):
     truth = {"coef": 1, "sd": 1, "sigma": 1}
     from_file, from_frame = (pp.simulate("y ~ cycle + (1 | g)", d, truth) for d in (path, design))
     assert from_file.equals(from_frame)
+
+
+def test_a_design_comes_back_as_it_was_read(tmp_path):
+    (path := tmp_path / "design.csv").write_text("g;n\n1.10;1.200\n1.2;2.500\n1.3;1.000\n")
+    found = pp.simulate("y | trials(n) ~ (1 | g)", path, {"coef": 0, "sd": 1})
+    assert found.select("g", "n").rows() == [("1.10", 1200), ("1.2", 2500), ("1.3", 1000)]

@@ -23,12 +23,13 @@ from partialpool.errors import InputError
 from partialpool.inference.draws import joint_draws
 from partialpool.inference.result import Result
 from partialpool.model.base import Ask
-from partialpool.numerics.arrays import Floats, Index, Ints
+from partialpool.numerics.arrays import Floats, Index, Ints, sum_by
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.spec.options import choice, probabilities
 
 _MOST_DRAWS, _FEWEST_DRAWS = 20_000, 1_000
 _SAMPLE, _FEWEST_FULL = 4_000, 200  # a long table gets few draws, and a sample of its rows many
+_LEAST_SAMPLED = 50  # rows of each average
 _WORK, _HELD = 6e7, 2e7  # draws times rows; and draws times averages that are held at once
 _FEW_ROWS = 500  # up to which each row is drawn itself
 _NOISE = hermegauss(15)
@@ -208,7 +209,9 @@ def _draws(result: Result, cells: Cells, transform: Transform | None) -> Iterato
     """(draws, levels, averages), for some of the averages at a time."""
     model, levels = result.model, len(cells.rows.levels)
     size, conjugate_effect = levels * len(cells.rows), levels > 1 and not model.has_curves
-    step = len(cells.rows) // max(_SAMPLE, 50 * len(cells.totals))  # one row in so many is sampled
+    step = len(cells.rows) // max(
+        _SAMPLE, _LEAST_SAMPLED * len(cells.totals)
+    )  # one row in so many is sampled
     step = step if step >= 8 and not conjugate_effect else 1
     count = min(
         enough_draws(model, size // 20 + 1), max(_WORK * step / size, _FEWEST_DRAWS), _MOST_DRAWS
@@ -227,13 +230,16 @@ def _draws(result: Result, cells: Cells, transform: Transform | None) -> Iterato
         elif step == 1:
             yield _sums(result, rows, shares, points, transform)
         else:
-            sampled = rng.random(len(rows)) < 1 / step
+            # The rows of a small average, and any that weigh much, are always in the sample.
+            part_of = weights / (sum_by(places, weights)[places] + 1e-300)
+            chances = np.clip(_LEAST_SAMPLED * part_of, 1 / step, 1)
+            sampled = rng.random(len(rows)) < chances
             sampled[0] = True
             first = shared_points(result, int(np.clip(_WORK / size, _FEWEST_FULL, count)))
-            twice = _shares(np.column_stack([weights, weights * sampled]), places)
+            twice = _shares(np.column_stack([weights, weights * sampled / chances]), places)
             both = _sums(result, rows, twice, first, transform)
             some_rows = rows.take(np.flatnonzero(sampled))
-            many = _sums(result, some_rows, shares[:, sampled], points, transform)
+            many = _sums(result, some_rows, twice[:, sampled][1::2], points, transform)
             yield _extended(both[..., ::2], both[..., 1::2], many, rng)
 
 

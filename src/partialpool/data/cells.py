@@ -20,14 +20,13 @@ from partialpool.data.notation import (
     evidence,
     find_notation,
 )
-from partialpool.data.read.source import Frame, Origin, Source, collect, open_source, place_of
+from partialpool.data.read.source import Frame, Origin, Source, collect, place_of
 from partialpool.data.times import Dates, Durations
 from partialpool.errors import InputError, listing, quoted
-from partialpool.spec.options import Reading
 
 Reader: TypeAlias = Notation | Dates | Durations | Flags
 _BARE = "^-?[0-9]+(?:[.][0-9]+)?(?:[eE][-+]?[0-9]+)?$"
-_CODE = "^(?:0[0-9]|[0-9]{16})"  # digits that a number would lose
+_WHOLE = "^(?:0|-?[1-9][0-9]{0,14})$"  # as a number prints it
 _MICROSECONDS_A_DAY = 86_400e6
 _AMOUNT = re.compile(r"([^\d\s]{0,3} ?)[-+]?\d[\d.,]*( ?[^\d\s,;]{1,10}(?: [^\d\s]{1,10})?)?")
 _SPANS = re.compile(r"(\d[\d.]* ?[a-z]{1,7},? ?){2,4}|PT?(\d[\d.]*[DHMS]T?)+")  # 1h 30m, PT1H30M
@@ -178,7 +177,7 @@ def find_numeric(
 
     def first_look(c: Column) -> list[nw.Expr]:
         cells = nw.col(c.alias).cast(nw.String)
-        doubt = [c.text.str.contains(ambiguous("."))] if separator != "," or usual != PLAIN else []
+        doubt = [c.text.str.contains(ambiguous("."))] if separator != "," else []
         return [~cells.is_null() & ~cells.str.contains(_BARE), *doubt]
 
     quick = dict(zip(text, _totals_of_each(frame, list(map(first_look, text))), strict=True))
@@ -223,29 +222,24 @@ def find_numeric(
     return numeric | {c.name: c for c in written if c not in codes}
 
 
-def with_numbers(table: pl.DataFrame, origin: Origin, counts: Collection[str] = ()) -> pl.DataFrame:
-    """A file's table, to hand back: as text in a frame, its whole numbers would pass for categories.
+def with_numbers(
+    table: pl.DataFrame, origin: Origin, readers: Mapping[str, Reader]
+) -> pl.DataFrame:
+    """A file's table, to hand back as a frame.
 
-    A column stays text unless all of it reads as numbers that keep its labels apart.
+    There, text that is all whole numbers would pass for categories, and the file's marks for
+    decimals and thousands would be forgotten. So such columns become numbers: the first kind if that
+    changes no label, and the second if they were read, by these `readers`.
     """
-    if not origin.text:
-        return table
-    source = open_source(table, sorted(origin.text), Reading())
-    text = list(columns_in(source).values())
-    found = _totals_of_each(source.frame, [evidence(c.text) for c in text])
-    notation = find_notation(found, [c.name in counts for c in text], origin.separator)
-    text = [replace(c, reader=notation) for c in text]
-    unread = [c.filled() & (~c.readable() | c.text.str.contains(_CODE)) for c in text]
-    for column, count in zip(text, totals(source.frame, unread), strict=True):
-        if count:
-            continue
-        cells = nw.when(column.filled()).then(column.text)
-        numbers, labels = collect(source.frame.select(a=column.numbers(), b=cells))
-        if numbers.count() and numbers.n_unique() == labels.n_unique():
+    for name in origin.text:
+        reader = readers.get(name, PLAIN)
+        column, frame = Column(name, name, nw.String(), reader), nw.from_native(table[[name]])
+        marked = isinstance(reader, Notation) and reader != PLAIN
+        if marked or totals(frame, [column.filled() & ~column.text.str.contains(_WHOLE)]) == [0]:
+            numbers = collect(frame.select(column.numbers().alias(name)))[name]
             whole = (numbers % 1 == 0).all() and (numbers.abs() < 2**53).all()
-            table = table.with_columns(
-                numbers.cast(pl.Int64 if whole else pl.Float64).alias(column.name)
-            )
+            if numbers.count():
+                table = table.with_columns(numbers.cast(pl.Int64) if whole else numbers)
     return table
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from scipy.special import gammaln
 
-from partialpool.data.cells import columns_in, find_numeric, with_numbers
+from partialpool.data.cells import Reader, columns_in, find_numeric, with_numbers
 from partialpool.data.read.names import match_columns
 from partialpool.data.read.source import Origin, collect, open_source, whole_table
 from partialpool.data.totals import refuse_totals
@@ -53,16 +53,20 @@ def _from_means(measure: str, given: Mapping[str, Floats]) -> tuple[Floats, Floa
     return g, 1 / n1 + 1 / n2 + g**2 / (2 * (n1 + n2))
 
 
-def _read(data: Any, names: Mapping[str, str], words: list[str], how: Reading) -> pl.DataFrame:
-    """The columns with these roles. A row of totals would have its name in one of the `words`."""
+def _read(
+    data: Any, names: Mapping[str, str], words: list[str], how: Reading
+) -> tuple[pl.DataFrame, dict[str, Reader]]:
+    """The columns with these roles, and how each was read. `words` may name a row of totals."""
     source = open_source(data, list(dict.fromkeys([*names.values(), *words])), how)
     found = columns_in(source)
     counts = [name for role, name in names.items() if role in _COUNTS]
     found |= find_numeric(source, [found[name] for name in names.values()], [], counts)
     numbers = collect(source.frame.select(**{r: found[n].numbers() for r, n in names.items()}))
-    sums = [float(numbers[role].sum()) for role in names if role in _COUNTS]
-    refuse_totals(source, [found[n] for n in counts], [found[n] for n in words], len(numbers), sums)
-    return numbers
+    # Equal arms add up alike, so they count as one sign of a total.
+    summed = {tuple(numbers[role]): role for role in names if role in _COUNTS}.values()
+    sums, labels = [float(numbers[role].sum()) for role in summed], [found[name] for name in words]
+    refuse_totals(source, [found[names[role]] for role in summed], labels, len(numbers), sums)
+    return numbers, {name: found[name].reader for name in names.values()}
 
 
 def effect_sizes(
@@ -89,10 +93,11 @@ def effect_sizes(
         key: columns.get(key, key)
         for key in max(fitting, key=lambda own: len(set(own) & set(columns)))
     }
-    counts = match_columns([names[role] for role in names if role in _COUNTS], table.columns)
-    table = with_numbers(table, origin, counts)
-    words = [c.name for c in table if c.name in origin.text and c.dtype == pl.String]
-    numbers = _read(data, names, [name for name in words if name not in counts], how)
+    names = dict(zip(names, match_columns(list(names.values()), table.columns), strict=True))
+    text = [c for c in table if c.name in origin.text and c.name not in names.values()]
+    words = [c.name for c in text if c.str.contains(r"\p{L}").any()]
+    numbers, readers = _read(data, names, words, how)
+    table = with_numbers(table, origin, readers)
     yi, vi = compute(measure, {key: numbers[key].to_numpy() for key in names})
     return table.with_columns(
         pl.Series("yi", yi, nan_to_null=True), pl.Series("vi", vi + 0 * yi, nan_to_null=True)

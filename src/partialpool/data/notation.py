@@ -113,8 +113,8 @@ def find_notation(
                 shown.add(("thousands", mark))
         if dots and small and separator != ",":
             doubtful = "."
-    if not shown and fitted.decimal == ",":
-        return fitted if separator != "," else Notation(".", f"[{_SPACES}]", ".")
+    if not shown and fitted.decimal == "," and separator != ",":
+        return fitted
     comma = ("decimal", ",") in shown or ("thousands", ".") in shown
     point = ("decimal", ".") in shown or ("thousands", ",") in shown
     if comma and not point:
