@@ -153,7 +153,7 @@ def _sums(
         totals = np.zeros((len(rows.levels), weights.shape[0], len(own)))
         for total, level in zip(totals, rows.levels, strict=True):
             linear = some_rows.at(level)
-            matrix = _loadings(linear, [each[block] for each in places], len(asked))
+            matrix = _loadings(linear, [term[block] for term in places], len(asked))
             if not transform and not model.likelihood.scale:  # the mean is eta itself
                 total += (weights @ matrix) @ drawn + (weights @ offset)[:, None]
                 continue
@@ -162,7 +162,8 @@ def _sums(
                 if offset.any():
                     eta += offset[part, None]
                 means = _means(result, linear.take(part), own, eta.T, transform)
-                total[_reach(counted)] += counted[_reach(counted)] @ means.T
+                reached = _reach(counted)
+                total[reached] += counted[reached] @ means.T
         return reach, totals.transpose(2, 0, 1)
 
     blocks = chunks(len(rows), min(16 * CHUNK / (len(model.data.columns) + 16), len(rows) / 4 + 1))
@@ -205,13 +206,27 @@ def _shares(weights: Floats, places: Ints) -> sparse.csc_array:
     return sparse.csc_array((weights.ravel(), rows, sums * np.arange(len(places) + 1)))
 
 
+def _with_sample(
+    weights: Floats, places: Ints, step: int, rng: np.random.Generator
+) -> tuple[sparse.csc_array, Ints]:
+    """Shares that give each average and then its estimate from a sample; and the sampled rows.
+
+    The rows of a small average, and any that weigh much, are always in the sample.
+    """
+    part_of = weights / (sum_by(places, weights)[places] + 1e-300)
+    chances = np.clip(_LEAST_SAMPLED * part_of, 1 / step, 1)
+    sampled = rng.random(len(weights)) < chances
+    sampled[0] = True  # so that it is never empty
+    both = np.column_stack([weights, weights * sampled / chances])
+    return _shares(both, places), np.flatnonzero(sampled)
+
+
 def _draws(result: Result, cells: Cells, transform: Transform | None) -> Iterator[Floats]:
     """(draws, levels, averages), for some of the averages at a time."""
     model, levels = result.model, len(cells.rows.levels)
     size, conjugate_effect = levels * len(cells.rows), levels > 1 and not model.has_curves
-    step = len(cells.rows) // max(
-        _SAMPLE, _LEAST_SAMPLED * len(cells.totals)
-    )  # one row in so many is sampled
+    # One row in `step` is sampled.
+    step = len(cells.rows) // max(_SAMPLE, _LEAST_SAMPLED * len(cells.totals))
     step = step if step >= 8 and not conjugate_effect else 1
     count = min(
         enough_draws(model, size // 20 + 1), max(_WORK * step / size, _FEWEST_DRAWS), _MOST_DRAWS
@@ -224,23 +239,16 @@ def _draws(result: Result, cells: Cells, transform: Transform | None) -> Iterato
             cells.parts[own] - part.start,
             cells.shares[own],
         )
-        shares = _shares(weights[:, None], places)
-        if conjugate_effect:
-            yield _population_sums(result, rows, shares, points)
-        elif step == 1:
-            yield _sums(result, rows, shares, points, transform)
-        else:
-            # The rows of a small average, and any that weigh much, are always in the sample.
-            part_of = weights / (sum_by(places, weights)[places] + 1e-300)
-            chances = np.clip(_LEAST_SAMPLED * part_of, 1 / step, 1)
-            sampled = rng.random(len(rows)) < chances
-            sampled[0] = True
+        if step > 1:
+            twice, sampled = _with_sample(weights, places, step, rng)
             first = shared_points(result, int(np.clip(_WORK / size, _FEWEST_FULL, count)))
-            twice = _shares(np.column_stack([weights, weights * sampled / chances]), places)
             both = _sums(result, rows, twice, first, transform)
-            some_rows = rows.take(np.flatnonzero(sampled))
-            many = _sums(result, some_rows, twice[:, sampled][1::2], points, transform)
+            many = _sums(result, rows.take(sampled), twice[:, sampled][1::2], points, transform)
             yield _extended(both[..., ::2], both[..., 1::2], many, rng)
+        elif conjugate_effect:
+            yield _population_sums(result, rows, _shares(weights[:, None], places), points)
+        else:
+            yield _sums(result, rows, _shares(weights[:, None], places), points, transform)
 
 
 def _labelled(labels: pl.DataFrame, table: pl.DataFrame) -> pl.DataFrame:

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import date, timedelta
 from itertools import compress, product
 from typing import TypeAlias
 
@@ -13,6 +12,7 @@ import polars as pl
 
 from partialpool.data.labels import distinct
 from partialpool.data.table import Coding
+from partialpool.data.times import as_date
 from partialpool.errors import InputError, listing, plain, quoted
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.spec.expansion import Term
@@ -96,7 +96,7 @@ class Design:
     def axis_name(self, column: str) -> str:
         """A date is drawn in days."""
         first = self.coding.days.get(column)
-        return column if first is None else f"days from {date(1970, 1, 1) + timedelta(first)}"
+        return column if first is None else f"days from {as_date(first)}"
 
     def setting(self, variable: Node, value: float) -> str:
         """Such as "temp = hot" or "year = 2017.2"."""
@@ -104,7 +104,7 @@ class Design:
             return f"{name} = {self.levels[name][int(value)]}"
         first = self.coding.days.get(show(variable))
         if first is not None:
-            return f"{show(variable)} = {date(1970, 1, 1) + timedelta(first + value)}"
+            return f"{show(variable)} = {as_date(first + value)}"
         return f"{show(variable)} = {value:.6g}"
 
 

@@ -1,6 +1,7 @@
 """Dates and durations in days, by arithmetic that every engine has."""
 
 from dataclasses import dataclass
+from datetime import date, timedelta
 
 import narwhals as nw
 
@@ -125,3 +126,8 @@ class Durations:
 def _one(text: nw.Expr) -> nw.Expr:
     """1, or null where the text is."""
     return nw.when(~text.is_null()).then(nw.lit(1.0, nw.Float64()))
+
+
+def as_date(days: float) -> date:
+    """From days since 1970."""
+    return date(1970, 1, 1) + timedelta(days)

@@ -273,7 +273,7 @@ def integrate_by_stand_in(
 ) -> tuple[Integral | None, Proposal]:
     """No integral if sampling would do better. The proposal is adapted in any case."""
     design, d = _Design(target), target.dimension
-    # A density with noise can't be sampled instead, so it gets more points.
+    # A density with noise is sampled only as a last resort, so it gets more points.
     doublings = (target.cost > costs.COSTLY and d > 8) + 2 * (target.approximate and d > 2)
     most = min(_MOST_POINTS << doublings, costs.GRID / target.cost)
     can_sample = target.cost < costs.UNSAMPLED and not target.approximate

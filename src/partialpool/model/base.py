@@ -94,12 +94,8 @@ class Model(ABC):
     costly_values = False  # whether each value at each node costs ten times a normal one's or more
     draw_nodes = 0  # where each node is costly: how many may stand for all draws of theta
     node_values = 0  # how many values could be found in the time that each node takes first
-    iterative = (
-        False  # whether the likelihood comes from sweeps that stop early, so is a little noisy
-    )
-    simulates = (
-        False  # whether `anchor` must tune a solver's samples, or an inner rule, at the mode
-    )
+    iterative = False  # whether the likelihood is a little noisy, from sweeps that stop early
+    simulates = False  # whether `anchor` must tune its solver or its inner rule at the mode
     inner_nodes = 1  # rough numbers held for each node and value
     points = 0  # if answers are weighted points: how many each value has, over all nodes
     sketched = False  # whether `rough_log_likelihood` is nearly all of it

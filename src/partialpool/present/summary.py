@@ -2,11 +2,11 @@
 
 import textwrap
 from collections.abc import Sequence
-from datetime import date, timedelta
 
 import polars as pl
 
 from partialpool.analysis.findings import Diagnosis
+from partialpool.data.times import as_date
 from partialpool.errors import counted, plain
 from partialpool.inference.posterior import Accuracy
 from partialpool.inference.result import Result
@@ -81,7 +81,7 @@ def remarks(result: Result) -> list[str]:
     model = result.model
     glosses = [_GLOSSES[name] for name in dict.fromkeys(model.classes.values()) if name in _GLOSSES]
     units = [
-        f"{plain(name)} is in days{'' if first is None else f' since {date(1970, 1, 1) + timedelta(first)}'}."
+        f"{plain(name)} is in days{'' if first is None else f' since {as_date(first)}'}."
         for name, first in model.data.design.coding.days.items()
     ]
     return [*units, *glosses, *layers(model.request, model.data).remarks]

@@ -12,7 +12,7 @@ import numpy as np
 from partialpool.data.labels import rank_integers
 from partialpool.data.reduced import Factor, Linear
 from partialpool.numerics import costs, lanes
-from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.arrays import Floats, Ints, consecutive
 from partialpool.numerics.simd import WIDTH
 from partialpool.numerics.work import batches, each
 from partialpool.solvers import kalman
@@ -136,10 +136,10 @@ class Chains:
     def arguments(roots: list[Floats]) -> tuple[Floats, Floats]:
         """For the loops: all factors' roots as one, and the paths' two numbers."""
         *own, path = roots
-        joined, at = np.zeros((len(path), *[sum(root.shape[1] for root in own)] * 2)), 0
-        for root in own:
-            joined[:, at : at + root.shape[1], at : at + root.shape[1]] = root
-            at += root.shape[1]
+        widths = [root.shape[1] for root in own]
+        joined = np.zeros((len(path), sum(widths), sum(widths)))
+        for root, span in zip(own, consecutive(widths), strict=True):
+            joined[:, span, span] = root
         return _in_lanes(joined), _in_lanes(path[:, 0])
 
     def collapse(self, roots: list[Floats]) -> tuple[Floats, Floats, Floats, Floats]:

@@ -8,7 +8,7 @@ import numpy as np
 from partialpool.integrate.modes import climb
 from partialpool.integrate.target import finite
 from partialpool.likelihoods.outcomes import Outcomes, of_rows
-from partialpool.numerics.arrays import Floats, Ints, sum_by
+from partialpool.numerics.arrays import Floats, Ints, group_grams, sum_by
 from partialpool.terms.space import Space
 
 _STEPS, _HALVINGS, _ROUNDS = 60, 40, 8
@@ -139,7 +139,7 @@ def own_estimates(
         eta = offset[rows] + np.einsum("qr,qr->r", columns, found[:, codes[rows]])
         score, information = some.derivatives(eta, given)
         gradient = np.array([sum_by(own, a * score) for a in columns]) - _RIDGE * found[:, active]
-        hessian = np.array([[sum_by(own, a * b * information) for a in columns] for b in columns])
+        hessian = group_grams(columns, own, weights=information)
         hessian += (_RIDGE + 1e-14 * np.trace(hessian)) * np.eye(q)[..., None]
         step, spread = np.linalg.solve(hessian.T, np.stack([gradient, asks[:, active]]).T).T
         variance[active] = np.einsum("qj,qj->j", spread, asks[:, active])

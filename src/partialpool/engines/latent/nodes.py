@@ -243,7 +243,7 @@ class Nodes:
         else:
             precision, shift = self.store.starts(self.system.places(theta))
             found = self.in_batches(batch, len(theta) * len(groups))
-        constants = sum_by(codes, self.system.model.data.constants)[groups]
+        constants = self.system.model.data.group_constants(factor, groups)
         return np.asarray(np.concatenate(found).reshape(len(theta), -1) - constants)
 
     def plain(self, theta: Floats) -> Node:

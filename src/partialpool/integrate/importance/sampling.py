@@ -126,18 +126,11 @@ class Sampler:
         return self.flows * (length + length // NORMAL_PER_WIDE)
 
     def affords(self, length: int, cost: float) -> bool:
+        target = self.target
+        brief = target.approximate or (target.sketched and target.slack > 1)
+        seconds = costs.SAMPLING / (8 if brief else 1)
         return REPLICATES * self.size(length) <= min(
-            _MAX_POINTS,
-            _MAX_NUMBERS / self.d,
-            (
-                costs.SAMPLING
-                / (
-                    8
-                    if self.target.approximate or (self.target.sketched and self.target.slack > 1)
-                    else 1
-                )
-            )
-            / cost,
+            _MAX_POINTS, _MAX_NUMBERS / self.d, seconds / cost
         )
 
     def slack(self, length: int, cost: float) -> float:
