@@ -10,7 +10,7 @@ from scipy import stats
 from scipy.special import expit, logit
 
 import partialpool as pp
-from partialpool.analysis import new_counts
+from partialpool.analysis.question import new_counts
 from partialpool.cli.main import main
 from partialpool.likelihoods import FAMILIES
 

@@ -6,7 +6,7 @@ import pytest
 from helpers import assert_same, by, example, of_draws
 
 import partialpool as pp
-from partialpool.analysis import averages
+from partialpool.analysis.answers import averages
 from partialpool.data import averaged
 
 

@@ -203,7 +203,7 @@ def test_sensitivity_reweights_the_draws_of_nuts(monkeypatch):
     sampled = pp.fit("y | se(s) ~ (1 | g)", data, method="nuts", tolerance=0.2)
     priors = {"sd": "log_normal(-0.6, 0.5)"}
     exact = pp.fit("y | se(s) ~ (1 | g)", data, priors=priors).population()
-    monkeypatch.delattr("partialpool.analysis.sensitivity.fit_reduced")
+    monkeypatch.delattr("partialpool.analysis.trust.sensitivity.fit_reduced")
     table = sampled.sensitivity({"other": priors}).table.filter(prior="other").head(2)
     assert_same(table, exact, 3 * sampled.accuracy.error)
 

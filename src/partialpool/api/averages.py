@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from partialpool.analysis.response import Transform, transform_for
+from partialpool.analysis.question.scale import Transform, transform_for
 from partialpool.api.base import Fitted
 from partialpool.api.findings import Table
 from partialpool.data.averaged import Cells, fitted_cells, given_cells, refuse_column
@@ -46,7 +46,7 @@ class Averages(Fitted):
             by: a column, or several: one average for each of its values.
             scale: with a response such as log(y): "data" for the mean of y itself, or "model".
         """
-        from partialpool.analysis import averages  # loads scipy.sparse
+        from partialpool.analysis.answers import averages  # loads scipy.sparse
 
         with working("Averaging"):
             return self._table(
@@ -70,7 +70,7 @@ class Averages(Fitted):
 
         `kind` is "difference", in the response's unit, or "ratio". `p_greater` is the chance of a rise.
         """
-        from partialpool.analysis import averages
+        from partialpool.analysis.answers import averages
 
         refuse_column(self._result.model.data, column)
         with working("Averaging"):

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from partialpool.analysis.asking import find_term
 from partialpool.analysis.findings import Diagnosis
+from partialpool.analysis.question.named import find_term
 from partialpool.api.findings import Findings, Table, as_table
 from partialpool.inference.result import Result
 from partialpool.model.base import Term

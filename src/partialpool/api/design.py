@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from partialpool.analysis import compare as comparing
-from partialpool.analysis import study as studying
-from partialpool.analysis.simulate import Simulator, fitted_bends
+from partialpool.analysis.design import study as studying
+from partialpool.analysis.design.simulate import Simulator, fitted_bends
+from partialpool.analysis.trust import compare as comparing
 from partialpool.api.findings import Findings, Table, as_table
 from partialpool.api.fitted import Fit
 from partialpool.data.read.columns import index_of

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from partialpool.analysis import coefficients, decide
-from partialpool.analysis.asking import find_factor
-from partialpool.analysis.audit import audit
-from partialpool.analysis.checks import check
-from partialpool.analysis.heterogeneity import heterogeneity
-from partialpool.analysis.loo import loo
-from partialpool.analysis.notes import all_notes
-from partialpool.analysis.predict import predict, predictive_draws
-from partialpool.analysis.sensitivity import Alternatives, sensitivity
+from partialpool.analysis.answers import coefficients, decide
+from partialpool.analysis.answers.heterogeneity import heterogeneity
+from partialpool.analysis.answers.predict import predict, predictive_draws
+from partialpool.analysis.question.named import find_factor
+from partialpool.analysis.trust.audit import audit
+from partialpool.analysis.trust.checks import check
+from partialpool.analysis.trust.loo import loo
+from partialpool.analysis.trust.notes import all_notes
+from partialpool.analysis.trust.sensitivity import Alternatives, sensitivity
 from partialpool.api.averages import Averages
 from partialpool.api.findings import Findings, Table, as_table
 from partialpool.api.over_time import OverTime

@@ -110,7 +110,7 @@ def funnel(
         parameter: which SD to watch; by default the first.
         options: those of `fit`.
     """
-    from partialpool.analysis.funnel import funnel as run  # compiled, so only when needed
+    from partialpool.analysis.trust.funnel import funnel as run  # compiled, so only when needed
 
     if formula is None and data is None:
         formula, data, prior_only = (

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import polars as pl
 
-from partialpool.analysis import life
-from partialpool.analysis.asking import curve_factor, find_factor
-from partialpool.analysis.backtest import backtest
-from partialpool.analysis.crossing import beyond_notes, crossing
-from partialpool.analysis.curves import Curves
-from partialpool.analysis.passage import Passage, Threshold
+from partialpool.analysis.lives import life
+from partialpool.analysis.lives.crossing import beyond_notes, crossing
+from partialpool.analysis.lives.passage import Passage, Threshold
+from partialpool.analysis.question.curves import Curves
+from partialpool.analysis.question.named import curve_factor, find_factor
+from partialpool.analysis.trust.backtest import backtest
 from partialpool.api.base import Fitted
 from partialpool.api.findings import Findings, Table
 from partialpool.errors import ExtrapolationWarning, InputError

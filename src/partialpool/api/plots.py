@@ -8,13 +8,13 @@ from numbers import Real
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from partialpool.analysis import decide
-from partialpool.analysis.asking import curve_factor, find_term, main_term
-from partialpool.analysis.checks import check
-from partialpool.analysis.curves import Curves, numeric_columns
-from partialpool.analysis.heterogeneity import is_meta_analysis
-from partialpool.analysis.passage import Threshold
-from partialpool.analysis.sensitivity import Alternatives, sensitivity
+from partialpool.analysis.answers import decide
+from partialpool.analysis.answers.heterogeneity import is_meta_analysis
+from partialpool.analysis.lives.passage import Threshold
+from partialpool.analysis.question.curves import Curves, numeric_columns
+from partialpool.analysis.question.named import curve_factor, find_term, main_term
+from partialpool.analysis.trust.checks import check
+from partialpool.analysis.trust.sensitivity import Alternatives, sensitivity
 from partialpool.errors import InputError
 from partialpool.inference.result import Result
 from partialpool.model.base import Term
@@ -177,7 +177,7 @@ class Plots:
 
         This is the funnel of MCMC. For a funnel plot of studies or hospitals, call `precision()`.
         """
-        from partialpool.analysis.funnel import funnel  # compiled, so only when needed
+        from partialpool.analysis.trust.funnel import funnel  # compiled, so only when needed
 
         model = self._result.bayesian.model
         return findings.funnel(

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from partialpool.analysis.crossing import crossing_notes
-from partialpool.analysis.life import life_notes
+from partialpool.analysis.lives.crossing import crossing_notes
+from partialpool.analysis.lives.life import life_notes
 from partialpool.cli.options import (
     Data,
     Direction,

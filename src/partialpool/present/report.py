@@ -11,12 +11,12 @@ from typing import Any
 import polars as pl
 from matplotlib.figure import Figure
 
-from partialpool.analysis.asking import curve_factor, main_term
-from partialpool.analysis.checks import check
-from partialpool.analysis.curves import Curves, numeric_columns
+from partialpool.analysis.answers.overview import amount_of_data
 from partialpool.analysis.findings import Diagnosis
-from partialpool.analysis.overview import amount_of_data
-from partialpool.analysis.sensitivity import sensitivity, usual_alternatives
+from partialpool.analysis.question.curves import Curves, numeric_columns
+from partialpool.analysis.question.named import curve_factor, main_term
+from partialpool.analysis.trust.checks import check
+from partialpool.analysis.trust.sensitivity import sensitivity, usual_alternatives
 from partialpool.errors import InputError, plain
 from partialpool.inference.result import Result
 from partialpool.inference.tables import SUMMARY

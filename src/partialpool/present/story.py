@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from partialpool.analysis.overview import (
+from partialpool.analysis.answers.overview import (
     amount_of_data,
     chances_at_ends,
     clearly_apart,

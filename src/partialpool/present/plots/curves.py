@@ -6,11 +6,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from partialpool.analysis.asking import find_group, shared_points
-from partialpool.analysis.crossing import crossing
-from partialpool.analysis.curves import Curves
-from partialpool.analysis.passage import Passage, Threshold, curve_values
-from partialpool.analysis.response import Mean
+from partialpool.analysis.lives.crossing import crossing
+from partialpool.analysis.lives.passage import Passage, Threshold, curve_values
+from partialpool.analysis.question.curves import Curves
+from partialpool.analysis.question.drawing import shared_points
+from partialpool.analysis.question.named import find_group
+from partialpool.analysis.question.scale import Mean
 from partialpool.inference.result import Result
 from partialpool.likelihoods.outcomes import LEFT, OBSERVED, RIGHT
 from partialpool.present.plots.style import (

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from scipy.special import expit, logit
 
-from partialpool.analysis.overview import amount_of_data, population_and_new, term_table
+from partialpool.analysis.answers.overview import amount_of_data, population_and_new, term_table
 from partialpool.inference.result import Result
 from partialpool.model.base import Term
 from partialpool.numerics.arrays import Floats

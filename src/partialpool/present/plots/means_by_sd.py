@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.special import ndtri
 
-from partialpool.analysis.overview import term_table
+from partialpool.analysis.answers.overview import term_table
 from partialpool.errors import InputError
 from partialpool.inference.result import Result
 from partialpool.model.base import Term

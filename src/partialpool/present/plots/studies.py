@@ -8,8 +8,8 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from partialpool.analysis.heterogeneity import heterogeneity, study_weights
-from partialpool.analysis.overview import population_and_new, term_table
+from partialpool.analysis.answers.heterogeneity import heterogeneity, study_weights
+from partialpool.analysis.answers.overview import population_and_new, term_table
 from partialpool.errors import InputError, quoted
 from partialpool.inference.result import Result
 from partialpool.model.base import Term

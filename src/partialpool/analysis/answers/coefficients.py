@@ -6,7 +6,12 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from partialpool.analysis.asking import all_draws, shared_points, summarise_draws, summary_columns
+from partialpool.analysis.question.drawing import (
+    all_draws,
+    shared_points,
+    summarise_draws,
+    summary_columns,
+)
 from partialpool.errors import InputError, quoted
 from partialpool.inference.result import Result
 from partialpool.model.base import Model

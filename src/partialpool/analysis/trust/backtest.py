@@ -7,9 +7,9 @@ from numbers import Real
 import numpy as np
 import polars as pl
 
-from partialpool.analysis.curves import numeric_columns
+from partialpool.analysis.answers.predict import new_observations
 from partialpool.analysis.findings import Diagnosis
-from partialpool.analysis.predict import new_observations
+from partialpool.analysis.question.curves import numeric_columns
 from partialpool.data.earlier import split
 from partialpool.errors import InputError, quoted
 from partialpool.inference.methods import fit_reduced

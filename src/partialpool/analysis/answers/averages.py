@@ -9,13 +9,13 @@ import polars as pl
 from numpy.polynomial.hermite_e import hermegauss
 from scipy import sparse
 
-from partialpool.analysis.asking import (
+from partialpool.analysis.question.drawing import (
     enough_draws,
     shared_points,
     summarise_draws,
     summary_columns,
 )
-from partialpool.analysis.response import Transform
+from partialpool.analysis.question.scale import Transform
 from partialpool.data.averaged import Cells, Uncoded, levels_of
 from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear

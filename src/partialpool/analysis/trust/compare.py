@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from partialpool.analysis.findings import Diagnosis
-from partialpool.analysis.loo import loo_table, total
+from partialpool.analysis.trust.loo import loo_table, total
 from partialpool.errors import InputError, listing, plain, quoted
 from partialpool.inference.result import Result
 from partialpool.numerics.arrays import Floats

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.special import chdtrc, ndtr, ndtri
 
-from partialpool.analysis.asking import shared_points
-from partialpool.analysis.curves import numeric_columns
-from partialpool.analysis.faults import (
+from partialpool.analysis.answers.predict import draw_arguments
+from partialpool.analysis.question.curves import numeric_columns
+from partialpool.analysis.question.drawing import shared_points
+from partialpool.analysis.trust.faults import (
     ALARM,
     SERIAL,
     SMALL_DEPARTURE,
@@ -23,7 +24,6 @@ from partialpool.analysis.faults import (
     heaviness,
     standard_powers,
 )
-from partialpool.analysis.predict import draw_arguments
 from partialpool.data.reduced import Observed, Reduced
 from partialpool.errors import plain, quoted
 from partialpool.inference.result import Result

@@ -8,7 +8,7 @@ import narwhals as nw
 import numpy as np
 import polars as pl
 
-from partialpool.analysis.predict import summarise_rows
+from partialpool.analysis.answers.predict import summarise_rows
 from partialpool.data.cells import with_numbers
 from partialpool.data.compress import Rows, as_rows
 from partialpool.data.design import monomials

@@ -7,9 +7,9 @@ import numpy as np
 import polars as pl
 from scipy.special import ndtr
 
-from partialpool.analysis.asking import all_draws, summary_columns
-from partialpool.analysis.new_counts import SCORES, summarise_counts
-from partialpool.analysis.response import transform_for
+from partialpool.analysis.question.drawing import all_draws, summary_columns
+from partialpool.analysis.question.new_counts import SCORES, summarise_counts
+from partialpool.analysis.question.scale import transform_for
 from partialpool.data.new_rows import new_rows
 from partialpool.data.reduced import Linear
 from partialpool.errors import InputError, quoted
@@ -102,7 +102,7 @@ def new_observations(result: Result, rows: Linear, wanted: tuple[float, ...]) ->
         return summarise_rows(result, Ask(rows, "observation"), wanted)
     if likelihood.counts and not likelihood.own:
         return _new_counts(result, rows, wanted)
-    from partialpool.analysis.new_values import new_values  # compiled, so only when needed
+    from partialpool.analysis.question.new_values import new_values  # compiled, so only when needed
 
     return new_values(result, rows, summarise_rows(result, ask, (0.5,))[:2], wanted)
 
@@ -112,7 +112,7 @@ def predict(result: Result, new: Any, level: float, target: str, scale: str) -> 
     unseen = np.any([np.zeros(len(rows), dtype=bool), *(codes < 0 for codes in rows.codes)], axis=0)
     transform = transform_for(result.model, scale, "model")
     if target == "probability":
-        from partialpool.analysis.new_values import level_chances
+        from partialpool.analysis.question.new_values import level_chances
 
         levels = result.model.data.design.coding.levels
         row, number = np.divmod(np.arange(len(rows) * len(levels)), len(levels))

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from partialpool.analysis.asking import all_draws, shared_points
-from partialpool.analysis.predict import summarise_rows
+from partialpool.analysis.answers.predict import summarise_rows
+from partialpool.analysis.question.drawing import all_draws, shared_points
 from partialpool.data.reduced import Linear
 from partialpool.inference.draws import joint_draws
 from partialpool.inference.result import Result

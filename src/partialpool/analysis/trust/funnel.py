@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from partialpool.analysis.asking import all_draws
 from partialpool.analysis.findings import Diagnosis
+from partialpool.analysis.question.drawing import all_draws
 from partialpool.data.reduced import Reduced
 from partialpool.engines.choose import build, joint_parts
 from partialpool.errors import InputError, listing, plain

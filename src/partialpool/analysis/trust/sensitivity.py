@@ -7,8 +7,8 @@ from typing import TypeAlias
 import numpy as np
 import polars as pl
 
-from partialpool.analysis.asking import summary_columns
 from partialpool.analysis.findings import Diagnosis
+from partialpool.analysis.question.drawing import summary_columns
 from partialpool.data.design import INTERCEPT
 from partialpool.engines.choose import build, joint_parts
 from partialpool.errors import InputError, listing, plain, quoted

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.special import ndtri
 
-from partialpool.analysis.asking import enough_draws, order_statistics, summarise_draws
+from partialpool.analysis.question.drawing import enough_draws, order_statistics, summarise_draws
 from partialpool.data.reduced import Linear
 from partialpool.engines.latent.skewed import Skewed
 from partialpool.inference.draws import draw_points, few_points

@@ -8,7 +8,7 @@ import polars as pl
 from scipy.special import ndtr
 
 from partialpool.analysis.findings import Diagnosis
-from partialpool.analysis.scores import effect_scores
+from partialpool.analysis.trust.scores import effect_scores
 from partialpool.errors import InputError, listing, quoted
 from partialpool.inference.posterior import Posterior, integrate_model
 from partialpool.inference.result import Result

@@ -11,8 +11,8 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from partialpool.analysis.asking import all_draws, shared_points
-from partialpool.analysis.overview import term_table
+from partialpool.analysis.answers.overview import term_table
+from partialpool.analysis.question.drawing import all_draws, shared_points
 from partialpool.inference.result import Result
 from partialpool.model.base import Answer, Family, Term
 from partialpool.numerics.arrays import Floats, Ints

@@ -1,7 +1,7 @@
 """A fit's notes: its own, and those of the checks that cost little."""
 
-from partialpool.analysis.checks import run_checks, sentences
-from partialpool.analysis.sensitivity import prior_notes
+from partialpool.analysis.trust.checks import run_checks, sentences
+from partialpool.analysis.trust.sensitivity import prior_notes
 from partialpool.inference.result import Result
 from partialpool.numerics import costs
 

@@ -6,15 +6,15 @@ from numbers import Real
 import numpy as np
 import polars as pl
 
-from partialpool.analysis.asking import (
+from partialpool.analysis.question.drawing import (
     all_draws,
     enough_draws,
-    find_group,
     shared_points,
     summarise_draws,
     summary_columns,
 )
-from partialpool.analysis.response import transform_for
+from partialpool.analysis.question.named import find_group
+from partialpool.analysis.question.scale import transform_for
 from partialpool.data.design import INTERCEPT
 from partialpool.errors import InputError, quoted
 from partialpool.inference import mixture

@@ -8,10 +8,11 @@ from numbers import Real
 import numpy as np
 import polars as pl
 
-from partialpool.analysis.asking import all_draws, find_factor, order_statistics, shared_points
-from partialpool.analysis.crossing import THRESHOLD_HINT, beyond_note, none_reached
-from partialpool.analysis.curves import Curves, outside
-from partialpool.analysis.passage import Passage
+from partialpool.analysis.lives.crossing import THRESHOLD_HINT, beyond_note, none_reached
+from partialpool.analysis.lives.passage import Passage
+from partialpool.analysis.question.curves import Curves, outside
+from partialpool.analysis.question.drawing import all_draws, order_statistics, shared_points
+from partialpool.analysis.question.named import find_factor
 from partialpool.data.labels import distinct
 from partialpool.data.new_rows import new_rows
 from partialpool.data.reduced import Linear

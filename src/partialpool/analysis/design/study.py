@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 import polars as pl
 
+from partialpool.analysis.design.simulate import Simulator
 from partialpool.analysis.findings import Diagnosis
-from partialpool.analysis.simulate import Simulator
 from partialpool.data.labels import encode
 from partialpool.data.read.names import match_columns
 from partialpool.errors import InputError, plain, quoted

@@ -7,10 +7,10 @@ from numbers import Real
 
 import numpy as np
 
-from partialpool.analysis.asking import all_draws, shared_points
-from partialpool.analysis.curves import Curves
-from partialpool.analysis.misfit import misfit_near
-from partialpool.analysis.response import Mean, Transform, transform_for
+from partialpool.analysis.lives.misfit import misfit_near
+from partialpool.analysis.question.curves import Curves
+from partialpool.analysis.question.drawing import all_draws, shared_points
+from partialpool.analysis.question.scale import Mean, Transform, transform_for
 from partialpool.errors import InputError, quoted
 from partialpool.inference.draws import joint_draws
 from partialpool.inference.result import Result

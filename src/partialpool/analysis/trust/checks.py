@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from partialpool.analysis.advice import FAMILY, advice
-from partialpool.analysis.faults import SERIAL, UNEQUAL, Check
 from partialpool.analysis.findings import Diagnosis
-from partialpool.analysis.group_checks import group_checks
-from partialpool.analysis.row_checks import (
+from partialpool.analysis.trust.advice import FAMILY, advice
+from partialpool.analysis.trust.faults import SERIAL, UNEQUAL, Check
+from partialpool.analysis.trust.group_checks import group_checks
+from partialpool.analysis.trust.row_checks import (
     RESIDUAL_DRAWS,
     draw_residuals,
     extra_variation,
@@ -17,7 +17,7 @@ from partialpool.analysis.row_checks import (
     row_checks,
     zeros,
 )
-from partialpool.analysis.scores import drawn_scores
+from partialpool.analysis.trust.scores import drawn_scores
 from partialpool.data.reduced import Observed
 from partialpool.inference.result import Result
 from partialpool.numerics.arrays import Floats

@@ -7,7 +7,7 @@ import narwhals as nw
 import numpy as np
 import polars as pl
 
-from partialpool.analysis.faults import Check
+from partialpool.analysis.trust.faults import Check
 from partialpool.data.design import INTERCEPT
 from partialpool.data.labels import finest, rank_integers
 from partialpool.data.reduced import Linear, Observed, Reduced

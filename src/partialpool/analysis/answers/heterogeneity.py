@@ -3,8 +3,9 @@
 import numpy as np
 import polars as pl
 
-from partialpool.analysis.asking import main_term, summary_columns
-from partialpool.analysis.overview import population_and_new
+from partialpool.analysis.answers.overview import population_and_new
+from partialpool.analysis.question.drawing import summary_columns
+from partialpool.analysis.question.named import main_term
 from partialpool.data.design import INTERCEPT
 from partialpool.errors import InputError
 from partialpool.inference.result import Result

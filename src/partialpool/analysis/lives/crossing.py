@@ -3,9 +3,9 @@
 import numpy as np
 import polars as pl
 
-from partialpool.analysis.asking import enough_draws, order_statistics, shared_points
-from partialpool.analysis.curves import Curves, outside
-from partialpool.analysis.passage import NUMBERS, Passage
+from partialpool.analysis.lives.passage import NUMBERS, Passage
+from partialpool.analysis.question.curves import Curves, outside
+from partialpool.analysis.question.drawing import enough_draws, order_statistics, shared_points
 from partialpool.errors import quoted
 from partialpool.numerics.arrays import Floats
 from partialpool.spec.options import probabilities

@@ -9,8 +9,8 @@ import math
 import numpy as np
 from scipy.special import fdtrc
 
-from partialpool.analysis.asking import all_draws
-from partialpool.analysis.faults import ALARM
+from partialpool.analysis.question.drawing import all_draws
+from partialpool.analysis.trust.faults import ALARM
 from partialpool.inference.result import Result
 from partialpool.model.base import Ask
 from partialpool.numerics.arrays import Floats

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from partialpool.analysis.curves import numeric_columns
-from partialpool.analysis.faults import (
+from partialpool.analysis.question.curves import numeric_columns
+from partialpool.analysis.trust.faults import (
     ALARM,
     SMALL_DEPARTURE,
     Check,
@@ -15,13 +15,13 @@ from partialpool.analysis.faults import (
     heaviness,
     standard_powers,
 )
-from partialpool.analysis.loo import (
+from partialpool.analysis.trust.loo import (
     loo_cost,
     loo_table,
     outlier_note,
     threshold,
 )
-from partialpool.analysis.scores import group_scores
+from partialpool.analysis.trust.scores import group_scores
 from partialpool.errors import plain, quoted
 from partialpool.inference.result import Result
 from partialpool.likelihoods.counts import Counts

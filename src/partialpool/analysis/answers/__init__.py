@@ -1,0 +1,1 @@
+"""Predictions, averages, ranks and contrasts. Each is a thin caller of `question`."""

@@ -1,0 +1,1 @@
+"""Before the experiment: simulated data sets, and studies of a design."""

@@ -1,0 +1,1 @@
+"""When curves reach a threshold, and the lives of a population."""

@@ -1,0 +1,60 @@
+"""How many joint draws an answer takes, and their summaries."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from partialpool.inference.draws import draw_points, joint_draws
+from partialpool.inference.result import Result
+from partialpool.inference.tables import SUMMARY
+from partialpool.model.base import Ask, Model
+from partialpool.numerics import costs
+from partialpool.numerics.arrays import Floats
+
+_QUICK = 2e6  # draws times values
+_TAIL_ERROR = 2.7  # in SDs, of an interval's end from one draw
+
+
+def enough_draws(model: Model, values: int) -> int:
+    """For an interval's ends to meet the tolerance, or more where so few values make that quick."""
+    return int(max(_QUICK / values, (_TAIL_ERROR / model.request.limit) ** 2))
+
+
+def shared_points(result: Result, count: int) -> Floats:
+    """Where the hyperparameters are costly they are also well known, so a few hundred are reused.
+
+    Crossed factors pay for every draw, and so get fewer.
+    """
+    model = result.model
+    distinct = (
+        count
+        if result.posterior.accuracy.draws or model.draw_nodes
+        else min(count, max(400, int(costs.DRAWS / model.cost)))
+    )
+    points = draw_points(result, distinct, model.request.seed)
+    return points if model.costly_asks else points[np.arange(count) * distinct // count]
+
+
+def all_draws(result: Result, points: Floats, asks: Sequence[Ask]) -> list[Floats]:
+    """(points, M) for each ask."""
+    found: list[Floats] = [np.empty((len(points), len(ask.linear))) for ask in asks]
+    for some, values in joint_draws(result, points, asks, result.model.request.seed):
+        for out, own in zip(found, values, strict=True):
+            out[some] = own
+    return found
+
+
+def summarise_draws(values: Floats, probabilities: Sequence[float]) -> Floats:
+    """(2 + P, M)"""
+    quantiles = np.quantile(values, probabilities, axis=0)
+    return np.vstack([values.mean(axis=0), values.std(axis=0), quantiles])
+
+
+def summary_columns(summary: Floats) -> dict[str, Floats]:
+    return dict(zip(SUMMARY, summary[: len(SUMMARY)], strict=True))
+
+
+def order_statistics(values: Floats, probabilities: Sequence[float]) -> Floats:
+    """(P, M), from draws (M, n) that may be whole numbers or infinite."""
+    places = np.ceil(np.multiply(probabilities, values.shape[1])).astype(int) - 1
+    return np.sort(values)[:, places].T
