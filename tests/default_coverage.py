@@ -8,8 +8,10 @@ import sys
 import warnings
 import zlib
 from functools import cache, partial
+from itertools import product
 
 import numpy as np
+import polars as pl
 from calibration import LEVEL, TOLERANCE, command_line, workers
 from helpers import by, holds
 from references import NEWER, formula_of, planted, truth_of
@@ -17,6 +19,7 @@ from scipy.special import expit, logit, ndtri
 
 import partialpool as pp
 
+ANSWER_TOLERANCE = 0.15  # which spares sparse data a sampler's minutes, and moves no coverage
 # Groups, expected events in all, and the SD of the groups' values over their mean.
 COUNTS = [(3, 0.5, 0), (20, 0.5, 0), (5, 1, 0), (5, 2, 0), (5, 5, 0), (20, 2, 2), (5, 5, 1)]
 COUNTS += [(20, 20, 2), (3, 30, 1), (8, 80, 2)]
@@ -137,6 +140,71 @@ def family(rng, name, groups, rows, sd):
     )
 
 
+def lives(rng, name, failed, batches):
+    """A test of 2,000 units, or 200 where many fail, that ends when the share `failed` is expected to have.
+
+    The results are for the Weibull's shape or the lognormal's sigma, and for B10.
+    """
+    units, sd, weibull = 2000 if failed < 0.05 else 200, 0.4 * bool(batches), name == "weibull"
+
+    def logs(rng, effects):
+        noise = (
+            np.log(rng.exponential(size=len(effects))) if weibull else rng.normal(size=len(effects))
+        )
+        return 10 + effects + 0.7 * noise
+
+    population = logs(everyone := np.random.default_rng(0), everyone.normal(0, sd, 400_000))
+    end, b10 = np.exp(np.quantile(population, [failed, 0.1]))
+    batch, hours = np.arange(units) % max(batches, 1), np.inf
+    while np.sum(hours < end) < 1:  # a test without any failure is refused
+        hours = np.exp(logs(rng, rng.normal(0, sd, max(batches, 1))[batch]))
+    data = {"hours": np.minimum(hours, end), "running": hours > end, "batch": batch}
+    formula = "hours | cens(running) ~ " + ("(1 | batch)" if batches else "1")
+    result = pp.fit(formula, data, family=name, tolerance=ANSWER_TOLERANCE)
+    with warnings.catch_warnings(action="ignore", category=pp.ExtrapolationWarning):
+        life = result.life(shares=[0.1], level=LEVEL)
+    return holds(result.population(LEVEL)[-1], 1 / 0.7 if weibull else 0.7)[0], holds(life, b10)[0]
+
+
+def lift(rng):
+    """An A/B test in eight countries, whose rates and lifts both differ."""
+    country, arm = np.indices((8, 2)).reshape(2, -1)
+    visits = rng.integers(300, 5000, 8)[country]
+    rate = expit(rng.normal(-3, 0.4, 8)[country] + arm * rng.normal(0.15, 0.1, 8)[country])
+    data = {"k": rng.binomial(visits, rate), "n": visits, "arm": arm, "country": country}
+    result = pp.fit("k | trials(n) ~ arm + (arm | country)", data, tolerance=ANSWER_TOLERANCE)
+    before, after = np.bincount(arm, visits * rate)
+    return holds(result.effect("arm", kind="ratio", level=LEVEL), after / before)
+
+
+def new_study(rng):
+    """Eight studies with two doses each. The new one has their mean dose."""
+    study, dose = np.arange(16) // 2, rng.uniform(10, 40, 16)
+    y = rng.normal(0.02 * dose + rng.normal(0, 0.2, 8)[study], 0.15)
+    data = {"y": y, "dose": dose, "study": study}
+    result = pp.fit("y | se(0.15) ~ dose + (1 | study)", data, tolerance=ANSWER_TOLERANCE)
+    return holds(result.heterogeneity(LEVEL)[-1], rng.normal(0.02 * dose.mean(), 0.2))
+
+
+def average(rng):
+    """A poll of 12 regions in 15, which reaches the old most often, against a census of them all."""
+    region, age = np.indices((15, 4)).reshape(2, -1)
+    share = expit(rng.normal(0, 0.5, 15)[region] + 0.3 * age - 0.5)
+    census = {"region": region, "age": age, "people": rng.integers(1000, 9000, 60)}
+    asked = (5 + 10 * age) * (region < 12)
+    poll = pl.DataFrame(census | {"k": rng.binomial(asked, share), "n": asked}).filter(asked > 0)
+    result = pp.fit("k | trials(n) ~ age + (1 | region)", poll, tolerance=ANSWER_TOLERANCE)
+    found = result.average(census, weights="people", level=LEVEL)
+    return holds(found, np.average(share, weights=census["people"]))
+
+
+ANSWERS = {"a lift": lift, "a new study": new_study, "an average": average}
+
+
+def answer(rng, name):
+    return ANSWERS[name](rng)
+
+
 GROUPS, MEAN = ("groups", 0.85, 1), ("mean", 0.85, 1)  # name, low, high
 STUDIES = {  # the simulator, its arguments, their values, and the target for each of its results
     "normal": (
@@ -161,6 +229,13 @@ STUDIES = {  # the simulator, its arguments, their values, and the target for ea
         [(name, *design) for name in NEWER for design in ((5, 6, 0.3), (12, 5, 0.8))],
         [GROUPS, MEAN, ("slope", 0.85, 1), ("own", 0.85, 1)],
     ),
+    "lives": (
+        lives,
+        "family, share failed, batches",
+        list(product(("weibull", "lognormal"), (0.003, 0.01, 0.1, 0.5), (0, 10))),
+        [("shape", 0.85, 1), ("B10", 0.85, 1)],
+    ),
+    "answers": (answer, "", [(name,) for name in ANSWERS], [("answer", 0.85, 1)]),
     "cells": (cells, "", [()], [(kind, 0.86, 0.94) for kind in ("short", "medium", "long")]),
 }
 

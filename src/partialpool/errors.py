@@ -10,7 +10,7 @@ class InputError(ValueError):
 
 
 class DataWarning(UserWarning):
-    """Some rows were left out."""
+    """Rows or columns were left out, or may not mean what the call takes them for."""
 
 
 class AccuracyWarning(UserWarning):

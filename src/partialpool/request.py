@@ -70,6 +70,11 @@ def _likelihood(family: str, link: str | None, formula: Formula) -> Likelihood:
         raise InputError(
             "An ordinal model takes no second formula: its thresholds are the same in every row."
         )
+    if formula.rate and any(own.kind == "excess" for own in likelihood.own):
+        raise InputError(
+            f"In brms, rate() also multiplies the shape of a negative binomial, which {quoted(family)} "
+            "does not do. Write exposure() to multiply the mean alone, as offset(log(t)) does."
+        )
     named = [own.name for own in likelihood.own]
     for name in (name for name in formula.own if name not in named):
         having = [other for other, own in FAMILIES.items() if name in (p.name for p in own.own)]

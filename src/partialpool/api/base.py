@@ -1,5 +1,6 @@
 """What the parts of `Fit` share."""
 
+import warnings
 from dataclasses import dataclass, replace
 
 import polars as pl
@@ -7,6 +8,7 @@ import polars as pl
 from partialpool.analysis.findings import Diagnosis
 from partialpool.analysis.question.named import find_term
 from partialpool.api.findings import Findings, Table, as_table
+from partialpool.errors import DataWarning
 from partialpool.inference.result import Result
 from partialpool.model.base import Term
 
@@ -17,6 +19,13 @@ class Fitted:
 
     def _table(self, table: pl.DataFrame) -> Table:
         return as_table(table, self._result.model.data.origin.pandas)
+
+    def _warned(
+        self, table: pl.DataFrame, messages: list[str], kind: type[Warning] = DataWarning
+    ) -> Table:
+        for message in messages:
+            warnings.warn(message, kind, stacklevel=3)
+        return self._table(table)
 
     def _findings(self, diagnosis: Diagnosis, picture: str = "") -> Findings:
         if self._result.posterior.plugin:

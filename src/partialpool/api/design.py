@@ -10,6 +10,7 @@ from partialpool.api.findings import Findings, Table, as_table
 from partialpool.api.fitted import Fit
 from partialpool.data.read.columns import index_of
 from partialpool.errors import InputError
+from partialpool.inference.seeds import Seed, as_number
 from partialpool.numerics.work import working
 from partialpool.request import make_request
 from partialpool.spec.options import whole
@@ -40,14 +41,22 @@ def _simulator(
     return Simulator.of(make_request(formula, **options), design, truth, units, bends)
 
 
-def simulate(formula: str, design: Any, truth: Mapping[str, float] | Fit, **options: Any) -> Table:
+def simulate(
+    formula: str,
+    design: Any,
+    truth: Mapping[str, float] | Fit,
+    *,
+    seed: Seed = None,
+    **options: Any,
+) -> Table:
     """The `design`, a table without the response, with a simulated response added.
 
     `truth` has a number for each parameter, or is a fit whose medians serve. `options` are those
-    of `fit`, such as `family` and `seed`.
+    of `fit`, such as `family`. Each call gives a fresh data set, unless it has a `seed`.
     """
-    simulator = _simulator(formula, design, truth, options)
-    return as_table(simulator.data_set(simulator.request.seed), simulator.pandas, index_of(design))
+    with working("Simulating"):
+        simulator = _simulator(formula, design, truth, options)
+        return as_table(simulator.data_set(as_number(seed)), simulator.pandas, index_of(design))
 
 
 def study(
@@ -69,8 +78,8 @@ def study(
         collapse: the plug-in SD at or below which it counts as collapsed.
         options: those of `fit`. `priors` are those of full Bayes.
     """
-    simulator = _simulator(formula, design, truth, options | {"method": "bayes"})
     with working("Simulating"):
+        simulator = _simulator(formula, design, truth, options | {"method": "bayes"})
         diagnosis = studying.study(
             simulator, whole("replicates", replicates, 2), by, level, collapse
         )

@@ -8,8 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import polars as pl
-
 from partialpool.analysis.answers import coefficients, decide
 from partialpool.analysis.answers.heterogeneity import heterogeneity
 from partialpool.analysis.answers.predict import predict, predictive_draws
@@ -30,6 +28,7 @@ from partialpool.errors import AccuracyWarning, DataWarning
 from partialpool.inference.draws import draw_table
 from partialpool.inference.methods import fit_data
 from partialpool.inference.posterior import Accuracy
+from partialpool.inference.seeds import Seed, fit_seed
 from partialpool.numerics.work import working
 from partialpool.present.arviz import to_arviz
 from partialpool.present.summary import summary
@@ -44,11 +43,6 @@ if TYPE_CHECKING:
 class Fit(Averages, OverTime):
     """A fitted model. Print it for a summary."""
 
-    def _pooled_as(self, pooling: str, table: pl.DataFrame) -> Table:
-        for message in self._result.pooling_notes(pooling):
-            warnings.warn(message, AccuracyWarning, stacklevel=3)
-        return self._table(table)
-
     def population(
         self, level: float = 0.95, pooling: str = "partial", *, transform: str | None = None
     ) -> Table:
@@ -61,7 +55,7 @@ class Fit(Averages, OverTime):
             if transform is not None and choice("transform", transform, ["exp"]):
                 choice("with a transform, pooling", pooling, ["partial"])
                 table = coefficients.exponentiated(self._result, table)
-            return self._pooled_as(pooling, table)
+            return self._warned(table, self._result.pooling_notes(pooling), AccuracyWarning)
 
     def heterogeneity(self, level: float = 0.95) -> Table:
         """For estimates with known errors: tau, I^2 as a share, and a new study's true value."""
@@ -70,13 +64,20 @@ class Fit(Averages, OverTime):
     def groups(self, level: float = 0.95, pooling: str = "partial") -> Table:
         """Each group's own value with its interval. `pooling` may also be "none" or "complete"."""
         with working("Summarising groups"):
-            return self._pooled_as(pooling, self._result.groups(level, pooling))
+            table = self._result.groups(level, pooling)
+            return self._warned(table, self._result.pooling_notes(pooling), AccuracyWarning)
 
-    def draws(self, n: int = 4000, *, groups: bool = True, seed: int | None = None) -> Table:
-        """Independent joint draws, with a column for each parameter and each factor/group/term."""
-        seed = self._result.model.request.seed if seed is None else whole("seed", seed, 0)
+    def _seed(self, seed: Seed) -> int:
+        return fit_seed(self._result.request, self._result.model.data, seed)
+
+    def draws(self, n: int = 4000, *, groups: bool = True, seed: Seed = None) -> Table:
+        """Independent joint draws, with a column for each parameter and each factor/group/term.
+
+        They are fresh at each call. A `seed`, which is a number or a NumPy generator, makes them repeat.
+        """
         with working("Drawing"):
-            return self._table(draw_table(self._result, whole("n", n, 1), seed, groups))
+            result = self._result.predictive
+            return self._table(draw_table(result, whole("n", n, 1), self._seed(seed), groups))
 
     def predict(
         self,
@@ -86,6 +87,7 @@ class Fit(Averages, OverTime):
         *,
         draws: int | None = None,
         scale: str = "model",
+        seed: Seed = None,
     ) -> Table:
         """For each row of `new`: mean, sd, lower, median, upper, and whether its group is new.
 
@@ -95,13 +97,16 @@ class Fit(Averages, OverTime):
                 response, "probability" gives a row for each level's chance.
             draws: give so many joint draws instead, with a column for each row.
             scale: with a response such as log(y), "data" turns the values back into y.
+            seed: a number or a NumPy generator, for draws that repeat. Without one they are fresh.
         """
         with working("Predicting"):
+            result = self._result.predictive
             if draws is not None:
+                count = whole("draws", draws, 1)
                 return self._table(
-                    predictive_draws(self._result, new, whole("draws", draws, 1), target, scale)
+                    predictive_draws(result, new, count, target, scale, self._seed(seed))
                 )
-            table = predict(self._result, new, level, target, scale)
+            table = predict(result, new, level, target, scale)
             index = None if target == "probability" else index_of(new)
             return as_table(table, self._result.model.data.origin.pandas, index)
 
@@ -187,10 +192,10 @@ class Fit(Averages, OverTime):
         with working("Trying priors"):
             return self._findings(sensitivity(self._result, priors, level), "sensitivity")
 
-    def to_arviz(self, n: int = 4000) -> Any:
+    def to_arviz(self, n: int = 4000, *, seed: Seed = None) -> Any:
         """`n` draws as ArviZ data, with the groups' labels as coordinates; for NUTS, its chains."""
         with working("Drawing"):
-            return to_arviz(self._result, whole("n", n, 4))
+            return to_arviz(self._result.predictive, whole("n", n, 4), self._seed(seed))
 
     def audit(self, draws: Any, names: Mapping[str, str] | None = None) -> Findings:
         """Say where your own MCMC draws of this model differ from the exact posterior.
@@ -286,7 +291,7 @@ def fit(
         noise: "shared", or "per-group" for a partially pooled sigma in each group.
         effects: "normal", or "student_t(4)" so that a group that really differs can.
         tolerance: the numerical error allowed, in posterior SDs; 0.01 by default, and 0.05 for NUTS.
-        seed: the same seed gives the same numbers.
+        seed: the same seed gives the same summaries. Calls that return draws take their own.
         parameterization: for NUTS: "auto", "centered" or "noncentered".
         sheet: of a workbook, by name or by its number from 1.
         encoding: of a text file that is not Unicode, cp1252 or cp949, such as "shift_jis".

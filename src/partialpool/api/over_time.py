@@ -1,9 +1,6 @@
 """The questions that `Fit` answers about curves and lives."""
 
-import warnings
 from collections.abc import Mapping, Sequence
-
-import polars as pl
 
 from partialpool.analysis.lives import life
 from partialpool.analysis.lives.crossing import beyond_notes, crossing
@@ -18,11 +15,6 @@ from partialpool.numerics.work import working
 
 
 class OverTime(Fitted):
-    def _warned(self, table: pl.DataFrame, notes: list[str]) -> Table:
-        for note in notes:
-            warnings.warn(note, ExtrapolationWarning, stacklevel=3)
-        return self._table(table)
-
     def crossing(
         self,
         x: str,
@@ -49,15 +41,16 @@ class OverTime(Fitted):
             horizon: how far to look; by default ten observed spans. Beyond it, a quantile is inf.
             at: values of other covariates. Else they are at the group's own mean, or base level.
         """
-        model = self._result.model
-        curves = Curves.of(
-            model.data, find_factor(model, factor) if model.data.factors else 0, x, at
-        )
-        limit = Threshold.of(model, threshold, relative, scale)
         with working("Drawing curves"):
-            passage = Passage.of(self._result, curves, limit, direction, start, horizon)
+            result = self._result.predictive
+            model = result.model
+            curves = Curves.of(
+                model.data, find_factor(model, factor) if model.data.factors else 0, x, at
+            )
+            limit = Threshold.of(model, threshold, relative, scale)
+            passage = Passage.of(result, curves, limit, direction, start, horizon)
             table = crossing(passage, curves, level)
-        return self._warned(table, beyond_notes(table, x))
+        return self._warned(table, beyond_notes(table, x), ExtrapolationWarning)
 
     def life(
         self,
@@ -98,7 +91,7 @@ class OverTime(Fitted):
                 limit = Threshold.of(model, threshold, relative, scale)
                 passage = Passage.of(result, curves, limit, direction, start, horizon)
                 table = life.from_curves(passage, curves, wanted)
-        return self._warned(table, life.life_notes(result, table, x))
+        return self._warned(table, life.life_notes(result, table, x), ExtrapolationWarning)
 
     def backtest(
         self, x: str, *, keep: float = 0.6, factor: str | None = None, level: float = 0.95

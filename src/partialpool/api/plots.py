@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from partialpool.analysis.answers import decide
-from partialpool.analysis.answers.heterogeneity import is_meta_analysis
 from partialpool.analysis.lives.passage import Threshold
-from partialpool.analysis.question.curves import Curves, numeric_columns
+from partialpool.analysis.question.curves import Curves
+from partialpool.analysis.question.held import is_meta_analysis, numeric_columns
 from partialpool.analysis.question.named import curve_factor, find_term, main_term
 from partialpool.analysis.trust.checks import check
 from partialpool.analysis.trust.sensitivity import Alternatives, sensitivity

@@ -44,7 +44,9 @@ def predict(
     """
     output.check(data, new)
     fitted = model.fit(data, formula)
-    table = fitted.predict(new, output.level, target, draws=draws, scale=scale or "model")
+    table = fitted.predict(
+        new, output.level, target, draws=draws, scale=scale or "model", seed=model.seed
+    )
     if draws is None:  # beside the rows that they are for
         request = fitted._result.request
         wanted = wanted_columns(replace(request.formula, size=None), response=False)

@@ -96,8 +96,8 @@ class Model:
     """normal, or "student_t(4)" for heavy tails."""
     tolerance: float | None = None
     """The numerical error allowed, in posterior SDs; 0.01 by default."""
-    seed: int = 0
-    """The same seed gives the same numbers."""
+    seed: int | None = None
+    """Makes draws and simulated data repeat. Summaries always do."""
 
     parameterization: str = "auto"
     """For NUTS: auto, centered or noncentered."""
@@ -111,7 +111,7 @@ class Model:
     def keywords(self) -> dict[str, Any]:
         options = vars(self) | {"priors": parse_pairs("--prior", "NAME=PRIOR", self.prior)}
         del options["prior"]
-        return options
+        return {name: value for name, value in options.items() if value is not None}
 
     def fit(self, data: str, formula: str) -> Fit:
         with warnings.catch_warnings():  # they come out among the notes

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import compress, product
 from typing import TypeAlias
 
@@ -58,6 +59,16 @@ class Effects:
 
 
 @dataclass(frozen=True)
+class Alias:
+    """A column that was left out, because in the fitted rows it is a sum of earlier ones."""
+
+    column: Column
+    others: tuple[Column, ...]
+    loadings: Floats  # of the others
+    slack: float  # by how much another row may depart from that sum
+
+
+@dataclass(frozen=True)
 class Design:
     formula: Formula
     coding: Coding
@@ -68,6 +79,7 @@ class Design:
     cells: dict[tuple[Node, ...], Ints] = field(default_factory=dict)  # such a one's observed cells
     own: dict[str, tuple[Column, ...]] = field(default_factory=dict)  # of the family's parameters
     smooths: dict[str, tuple[Column, ...]] = field(default_factory=dict)  # each spline's bends
+    aliases: tuple[Alias, ...] = ()
 
     @property
     def bends(self) -> tuple[Column, ...]:
@@ -76,6 +88,11 @@ class Design:
     @property
     def own_columns(self) -> tuple[Column, ...]:
         return tuple(column for columns in self.own.values() for column in columns)
+
+    @cached_property
+    def loose_levels(self) -> dict[str, pl.Series]:
+        """Filled on demand with the `loosely` spelt labels of a column, which a service needs at every call."""
+        return {}
 
     @staticmethod
     def has_base(variable: Node, columns: Sequence[Column]) -> bool:
@@ -127,11 +144,22 @@ def matrix(
     return result
 
 
+def _refuse_comparison(comparison: Node, term: Term) -> None:
+    """R would give a coefficient to TRUE and one to FALSE, where a column of 0 and 1 has only the first."""
+    others = plain(":".join(show(v) for v in term if v != comparison) or "1")
+    product, condition = plain(":".join(map(show, term))), plain(show(comparison)[1:])
+    raise InputError(
+        f"In R, {quoted(product)} has one coefficient where the comparison holds and another where it does not. "
+        f"For both, write {others} + {product}. For the first alone, write as.numeric{condition} in place of I{condition}."
+    )
+
+
 @dataclass(frozen=True)
 class _Expander:
     categorical: dict[Node, str]
     levels: dict[str, pl.Series]
     reserved: Sequence[str]
+    logical: frozenset[Node]
 
     def columns(self, terms: Sequence[Term]) -> list[Column]:
         columns: list[Column] = []
@@ -140,13 +168,16 @@ class _Expander:
             earlier = [set(other) for other in terms[:position]]
             numeric = frozenset(v for v in term if v not in self.categorical)
             # A category loses its base level if earlier terms hold the term without it.
-            first_level = {
-                v: int(any(set(term) - {v} <= other for other in earlier))
+            has_margin = {
+                v: any(set(term) - {v} <= other for other in earlier)
                 if len(term) > 1
-                else int(numeric in spanned)
+                else numeric - {v} in spanned
                 for v in term
-                if v in self.categorical
             }
+            for comparison in self.logical.intersection(term):
+                if not has_margin[comparison]:
+                    _refuse_comparison(comparison, term)
+            first_level = {v: int(has_margin[v]) for v in term if v in self.categorical}
             choices = [self.choices(v, first_level.get(v)) for v in reversed(term)]
             if len(columns) + math.prod(map(len, choices)) > MAX_COLUMNS:
                 raise InputError(
@@ -244,7 +275,8 @@ def make_design(
     parameters: Sequence[str],
 ) -> Design:
     """`parameters` are the names that a covariate must not be mistaken for."""
-    expander = _Expander(coding.categorical, levels, (INTERCEPT, "coef", "sd", "cor", *parameters))
+    reserved = INTERCEPT, "coef", "sd", "cor", *parameters
+    expander = _Expander(coding.categorical, levels, reserved, formula.logical)
     effects, cells = [], _observed_cells(formula, codes)
     for keys in formula.factors:
         columns: list[Column] = []

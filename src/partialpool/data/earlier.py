@@ -11,6 +11,8 @@ from partialpool.data.labels import rank_integers
 from partialpool.data.new_rows import observed, rows_with
 from partialpool.data.reduce import from_rows
 from partialpool.data.reduced import Observed, Reduced
+from partialpool.errors import InputError
+from partialpool.likelihoods.outcomes import OBSERVED
 from partialpool.numerics.arrays import Bools, Ints
 from partialpool.spec.syntax import Name, Node
 
@@ -41,6 +43,8 @@ def split(data: Reduced, kept: Bools) -> tuple[Reduced, Observed]:
                 np.isin(own[later], present), np.searchsorted(present, own[later]), -1 - own[later]
             )
         )
+    if rows.censored is not None and (rows.censored[first] != OBSERVED).all():
+        raise InputError("All of them are censored.")
     early: dict[Node, Ints] = {v: own[first] for v, own in categories.items()}
     return (
         from_rows(

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import pairwise
 from typing import TypeAlias
 
 import narwhals as nw
@@ -67,7 +68,7 @@ def _extreme(least: bool, a: nw.Expr, b: nw.Expr) -> nw.Expr:
 
 
 def compile_node(node: Node, columns: Mapping[str, str], constants: Constants) -> nw.Expr:
-    """`constants` has an origin and a unit for center(), scale() and poly(); then poly's coefficients."""
+    """`constants` has an origin and a unit for center(), scale() and poly(); then poly's recurrence."""
     match node:
         case Name(text):
             return nw.col(columns[text])
@@ -87,9 +88,9 @@ def compile_node(node: Node, columns: Mapping[str, str], constants: Constants) -
                 return bend(inner[0], constants[node])
             if node.keywords:  # a raw polynomial
                 return inner[0] ** float(node.part)
-            origin, unit, *coefficients = constants[node]
+            origin, unit, *recurrence = constants[node]
             x = (inner[0] - origin) / unit
-            return reduce(lambda total, c: total * x + c, coefficients, x * 0.0) if node.part else x
+            return _orthonormal(x, recurrence) if node.part else x
     assert isinstance(node, Chain)
     result = compile_node(node.first, columns, constants)
     for symbol, operand in node.rest:
@@ -101,17 +102,38 @@ def compile_node(node: Node, columns: Mapping[str, str], constants: Constants) -
     return result
 
 
-def _orthogonal(frame: Frame, part: Call) -> dict[Node, tuple[float, ...]]:
-    """For each column of poly(), its coefficients from the highest power down, scaled as in R."""
-    degree = int(float(show(part.arguments[1])))
-    sums = frame.select(**{f"s{n}": (nw.col("x") ** float(n)).sum() for n in range(2 * degree + 1)})
-    gram = np.array(collect(sums).row(0))[np.add.outer(*[np.arange(degree + 1)] * 2)]
-    if np.linalg.eigvalsh(gram / np.sqrt(np.outer(*[np.diag(gram)] * 2)))[0] < 1e-13:
+def _orthonormal(x: nw.Expr, recurrence: Sequence[float]) -> nw.Expr:
+    """The last of the polynomials p(k + 1) = ((x - centre(k)) p(k) - norm(k) p(k - 1)) / norm(k + 1).
+
+    `recurrence` is norm(0), centre(0), norm(1), centre(1) and so on, and ends with a norm.
+    """
+    norms, centres = recurrence[::2], recurrence[1::2]
+    before, last = nw.lit(0.0), nw.lit(1 / norms[0])
+    for centre, (norm, next_norm) in zip(centres, pairwise(norms), strict=True):
+        before, last = last, ((x - centre) * last - before * norm) / next_norm
+    return last
+
+
+def _recurrences(frame: Frame, part: Call) -> dict[Node, tuple[float, ...]]:
+    """For each column of poly(), scaled as in R.
+
+    Stieltjes's procedure takes a pass for each degree, where sums of powers would lose every
+    digit to one far value (Gautschi, 1982).
+    """
+    degree, x = int(float(show(part.arguments[1]))), nw.col("x")
+    if len(collect(frame.unique().head(degree + 1))) <= degree:
         raise InputError(
             f"There are too few distinct values for {quoted(show(replace(part, part=0)))}. Lower its degree."
         )
-    rows = np.linalg.inv(np.linalg.cholesky(gram))
-    return {replace(part, part=n): tuple(map(float, rows[n, n::-1])) for n in range(1, degree + 1)}
+    recurrence, found = list[float](), {}
+    for power in range(degree + 1):
+        unscaled = _orthonormal(x, [*recurrence, 1.0]) + x * 0.0
+        squares = frame.with_columns(square=unscaled).with_columns(nw.col("square") ** 2.0)
+        sums = squares.with_columns(x * nw.col("square")).select(nw.col("square", "x").sum())
+        total, moment = collect(sums).row(0)
+        found[replace(part, part=power)] = (*recurrence, total**0.5)
+        recurrence += [total**0.5, moment / total]
+    return {column: own for column, own in found.items() if column.part}
 
 
 def learn_constants(
@@ -141,7 +163,9 @@ def learn_constants(
         inner = inner.select(x=nw.col("x") - mean)
         if not (spread := collect(inner.select(nw.col("x").std())).item() or 0) > 0:
             raise InputError(f"{quoted(show(part))} has no spread to scale by. Remove it.")
-        found = _orthogonal(inner.select(x=nw.col("x") / spread), part) if part.part else {part: ()}
+        found = (
+            _recurrences(inner.select(x=nw.col("x") / spread), part) if part.part else {part: ()}
+        )
         constants |= {node: (mean, spread, *own) for node, own in found.items()}
     return constants
 

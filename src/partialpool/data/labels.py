@@ -206,13 +206,30 @@ def encode_keys(keys: Sequence[tuple[pl.Series, Ints]]) -> tuple[pl.Series, Ints
     return joined([levels.gather(inner[example]) for levels, inner in keys]), codes
 
 
+def loosely(labels: pl.Series) -> pl.Series:
+    """Without what one table's spelling may change in another's: case, accents, spaces, the kind of dash."""
+    return (
+        labels.str.normalize("NFKD")
+        .str.to_lowercase()
+        .str.replace_all(r"[\p{Pd}\x{2212}]+", "-")
+        .str.replace_all(r"[\x{300}-\x{36f}\x{2018}\x{2019}\p{Cf}\s_']", "")
+        # A dash or a dot after a letter only parts words. Elsewhere it may be a sign or a decimal mark.
+        .str.replace_all(r"(\p{L})(?:[-.]\b|\.$)", "${1}")
+        .str.replace_all(r"(^|[^0-9.])0+([0-9])", "${1}${2}")
+    )
+
+
+def label_warnings(column: str, levels: pl.Series) -> list[str]:
+    if not (words := levels.filter(levels.is_in(MISSING_WORDS)).to_list()):
+        return []
+    return [
+        f"In {quoted(column)}, {listing(words)} was taken as a label. "
+        "If it means a missing value, empty those cells."
+    ]
+
+
 def label_notes(column: str, levels: pl.Series) -> list[str]:
     notes = []
-    if words := levels.filter(levels.is_in(MISSING_WORDS)).to_list():
-        notes.append(
-            f"In {quoted(column)}, {listing(words)} was taken as a label. "
-            "If it means a missing value, empty those cells."
-        )
     lower = levels.str.to_lowercase()
     if lower.n_unique() < len(levels):
         alike = sorted(levels.filter(lower.is_duplicated()), key=str.lower)

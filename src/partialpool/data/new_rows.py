@@ -1,24 +1,24 @@
 """Rows to predict, coded as the fitted ones were."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from partialpool.data.compress import Rows, as_rows
+from partialpool.data.compress import Rows
 from partialpool.data.design import Design, matrix, monomials
-from partialpool.data.labels import distinct, find_labels, joined, look_up
-from partialpool.data.read.source import collect, open_source
+from partialpool.data.labels import find_labels, joined, look_up
+from partialpool.data.read.source import open_source
 from partialpool.data.reduced import Linear, Observed, Reduced
 from partialpool.data.table import Table, prepare, wanted_columns
 from partialpool.errors import InputError, listing, quoted
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.request import Request
 from partialpool.spec.formula import Formula
-from partialpool.spec.syntax import Node
+from partialpool.spec.syntax import Node, columns_of
 
 
 def _group_codes(labels: pl.Series, known: pl.Series) -> Ints:
@@ -30,40 +30,35 @@ def _group_codes(labels: pl.Series, known: pl.Series) -> Ints:
     return codes
 
 
-def read_rows(data: Reduced, new: Any, request: Request, formula: Formula, sized: bool) -> Table:
-    """Without `sized`, the rows need no column of errors, trials or exposure."""
-    formula = formula if sized else replace(formula, size=None, size_kind=None)
-    wanted = wanted_columns(formula, response=False)
-    if not wanted:
-        raise InputError("This model has no predictors and no groups. Its mean is in population().")
+def read_rows(
+    data: Reduced, new: Any, request: Request, formula: Formula, optional: Sequence[str] = ()
+) -> Table:
+    """`formula` says what the rows need. Its `optional` parts, such as "size", are read if they are there."""
+
+    def without(parts: Iterable[str]) -> Formula:
+        absent: dict[str, Any] = dict.fromkeys(parts)
+        return replace(formula, **absent)
+
+    def columns(of: Formula) -> list[str]:
+        weights = columns_of(of.weights) if of.weights else ()
+        return list(dict.fromkeys([*wanted_columns(of, response=False), *weights]))
+
+    nothing = "This model has no predictors and no groups. Its mean is in population()."
+    if not columns(formula):
+        raise InputError(nothing)
     try:
-        source = open_source(new, wanted, request.reading.for_rows(new))
-        return prepare(source, formula, request.likelihood, data.design.coding)
+        how = request.reading.for_rows(new)
+        source = open_source(new, columns(without(optional)), how, columns(formula))
+        if not source.columns:
+            raise InputError(nothing)
+        lacking = (
+            part
+            for part in optional
+            if (node := getattr(formula, part)) and set(columns_of(node)) - set(source.columns)
+        )
+        return prepare(source, without(lacking), request.likelihood, data.design.coding)
     except InputError as error:
         raise InputError(f"In the rows to predict: {error}") from None
-
-
-def new_rows(data: Reduced, new: Any, request: Request, sized: bool) -> Linear:
-    formula, coding = data.design.formula, data.design.coding
-    table = read_rows(data, new, request, formula, sized)
-    return coded(
-        data, table, as_rows(collect(table.frame), table, monomials(formula, coding))
-    ).linear
-
-
-def refuse_unseen_cells(
-    design: Design, values: Mapping[Node, Floats] | Mapping[Node, Ints], numbered: bool = True
-) -> None:
-    for variables, cells in design.cells.items():
-        kind = distinct(
-            [np.append(seen, values[v]) for v, seen in zip(variables, cells, strict=True)]
-        )[1]
-        for row in np.flatnonzero(~np.isin(kind[cells.shape[1] :], kind[: cells.shape[1]]))[:1]:
-            cell = ", ".join(design.setting(v, values[v][row]) for v in variables)
-            raise InputError(
-                f"In row {row + 1:,}, " * numbered
-                + f"{quoted(cell)} is a combination that the fit never saw, so its effect is not known."
-            )
 
 
 def find_codes(data: Reduced, table: Table, rows: Rows) -> tuple[list[Ints], dict[Node, Ints]]:
@@ -81,7 +76,6 @@ def find_codes(data: Reduced, table: Table, rows: Rows) -> tuple[list[Ints], dic
                 f"In row {row + 1:,}, {quoted(name)} is {quoted(text[name][int(row)])}, which the fit never "
                 f"saw, so its effect is not known. Its levels are {listing(design.levels[name])}."
             )
-    refuse_unseen_cells(design, categories)
     labels = [joined([text[key] for key in factor.effects.keys]) for factor in data.factors]
     codes = [
         _group_codes(own, factor.labels) for own, factor in zip(labels, data.factors, strict=True)
@@ -148,8 +142,3 @@ def rows_with(
         old.censored,
     )
     return rows, categories
-
-
-def with_variables(design: Design, old: Observed, variables: Mapping[Node, Floats]) -> Observed:
-    rows, categories = rows_with(design, old, variables)
-    return observed(design, rows, list(old.linear.codes), categories)

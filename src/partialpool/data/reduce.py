@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from partialpool.data.cells import refuse_amounts
+from partialpool.data.collinear import alias_warnings, without_aliases
 from partialpool.data.compress import (
     SAMPLE_ROWS,
     Rows,
@@ -18,7 +19,14 @@ from partialpool.data.compress import (
     sample_rows,
 )
 from partialpool.data.design import Design, make_design, monomials
-from partialpool.data.labels import as_text, encode_keys, encode_stated, finest, joined
+from partialpool.data.labels import (
+    as_text,
+    encode_keys,
+    encode_stated,
+    finest,
+    joined,
+    label_warnings,
+)
 from partialpool.data.memory import bytes_needed, check_memory, usable_bytes
 from partialpool.data.new_rows import coded, observed
 from partialpool.data.read.source import Origin, collect, open_source
@@ -33,6 +41,7 @@ from partialpool.spec.formula import Formula
 from partialpool.spec.functions import Category
 from partialpool.spec.syntax import Name, Node
 
+_DITTO_MARKS = ['"', "\N{DITTO MARK}", "\N{RIGHT DOUBLE QUOTATION MARK}"]
 _RESERVED = {
     "squares": ("sigma", "sigma_spread"),
     "sums": ("dispersion", "alpha", "beta"),
@@ -87,12 +96,19 @@ def assemble(request: Request, table: Table, rows: Rows, compressed: bool = Fals
     columns = design.fixed, design.own_columns, design.bends, *(e.columns for e in design.effects)
     check_memory(len(rows.y), sum(map(len, columns)))
     groups = [encode_keys([encoded[key] for key in effects.keys]) for effects in design.effects]
-    found = from_rows(
-        design, table.origin, likelihood, merging, rows, groups, categories, compressed
-    )
+    parts = table.origin, likelihood, merging, rows, groups, categories, compressed
+    found = from_rows(design, *parts)
+    if (estimable := without_aliases(found, request.priors)).aliases:
+        found = from_rows(estimable, *parts)
     text = [name for name, alias in table.labels.items() if rows.labels[alias].dtype == pl.String]
     levels = {name: levels[name] for name in text}
-    return replace(found, text_levels=levels, warnings=_left_out(table, found.factors))
+    warnings = (
+        *table.warnings,
+        *_left_out(table, found.factors),
+        *alias_warnings(found.design),
+        *(warning for pair in levels.items() for warning in label_warnings(*pair)),
+    )
+    return replace(found, text_levels=levels, warnings=warnings)
 
 
 def from_rows(
@@ -170,6 +186,8 @@ def _encode(formula: Formula, table: Table, name: str, rows: Rows) -> tuple[pl.S
             f"{quoted(name)} holds long ids as floats, which lose their last digits. Read it as integers or text."
         )
     levels, codes = encode_stated(values, stated, table.declared.get(name, ()))
+    if name in table.plain_text and levels.is_in(_DITTO_MARKS).any():
+        raise InputError(f"{quoted(name)} has ditto marks. Write the label out in every row.")
     if name in table.plain_text and Name(name) in table.coding.categorical:
         refuse_amounts(name, levels)
     return levels, codes
@@ -177,9 +195,7 @@ def _encode(formula: Formula, table: Table, name: str, rows: Rows) -> tuple[pl.S
 
 def _refuse_saturated(request: Request, design: Design, rows: int) -> None:
     """Counts without groups may have a coefficient each, as the two arms of a trial do."""
-    given = request.priors.given
-    priors = [given.get(column.name, given.get("coef")) for column in design.fixed]
-    free = sum(prior is None or prior.known is None for prior in priors)
+    free = sum(not request.priors.is_known(column.name, "coef") for column in design.fixed)
     counts = request.likelihood.offset_in_size or request.formula.size is not None
     if free >= rows > 1 and (design.effects or not counts):
         raise InputError(

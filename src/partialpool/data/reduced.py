@@ -130,9 +130,13 @@ class Observed:
             ends = np.cumsum(self.repeats[kept])
             ends = np.floor(ends * min(1, 1.2 * most / ends[-1]) + 0.5)
             kept = np.repeat(kept, np.diff(ends, prepend=0).astype(np.int64))
-        variables = {v: values[kept] for v, values in self.variables.items()}
-        censored = None if self.censored is None else self.censored[kept]
-        return Observed(self.linear.take(kept), self.y[kept], variables, censored)
+        return self.take(kept)
+
+    def take(self, rows: Ints) -> "Observed":
+        """Each of these once."""
+        variables = {v: values[rows] for v, values in self.variables.items()}
+        censored = None if self.censored is None else self.censored[rows]
+        return Observed(self.linear.take(rows), self.y[rows], variables, censored)
 
 
 @dataclass(frozen=True)
@@ -257,6 +261,11 @@ class Reduced:
     def weight(self) -> float:
         """Of all the user's rows."""
         return float(self.count.sum())
+
+    @property
+    def precisions(self) -> Floats:
+        """Of rows with known errors. Squares that were merged have their weights in their columns instead."""
+        return self.size if self.merging == "squares" else self.size * self.count
 
     @cached_property
     def row_weights(self) -> Floats:

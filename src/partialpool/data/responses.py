@@ -6,13 +6,14 @@ import narwhals as nw
 import numpy as np
 import polars as pl
 
-from partialpool.data.labels import encode_stated, find_labels
+from partialpool.data.labels import as_text, encode_stated, find_labels
 from partialpool.data.read.source import Frame, collect
 from partialpool.errors import InputError, listing, plain, quoted
 from partialpool.likelihoods.outcomes import LEFT, OBSERVED, RIGHT
 from partialpool.spec.functions import Category
 
 MAX_LEVELS = 21
+_MISSING_CODE = "^(?:-[0-9]+|9*[789]|9+[0-9]|6{2,}|7{2,}|8{2,})$"
 _MARKS = {
     RIGHT: ["right", "true", "1", "1.0"],
     LEFT: ["left", "-1", "-1.0"],
@@ -67,6 +68,33 @@ def ordered(
     for k in np.flatnonzero(levels.is_in(own.implode()).to_numpy()).tolist():
         number += response.is_in(values.filter(own == levels[k]).to_list()).cast(nw.Float64) * k
     return number, tuple(levels)
+
+
+def missing_codes(frame: Frame, response: nw.Expr) -> dict[object, str]:
+    """Values such as 99 among ratings from 1 to 5, with their labels. Questionnaires use them for no answer.
+
+    Such a code is a usual one, and lies as far from the ratings as those reach in all.
+    """
+    values = collect(frame.select(y=response).drop_nulls().unique().head(2 * MAX_LEVELS))["y"]
+    labels = as_text(values)
+    numbers = labels.cast(pl.Float64, strict=False)
+    usual = labels.str.contains(_MISSING_CODE)
+    ratings = numbers.filter(~usual).to_numpy()
+    if numbers.has_nulls() or len(ratings) < 3:
+        return {}
+    # Ratings such as 7, 8 and 9 that carry on from the others belong to the scale.
+    low, high = ratings.min(), ratings.max()
+    while low - 1 in numbers or high + 1 in numbers:
+        low, high = low - (low - 1 in numbers), high + (high + 1 in numbers)
+    far = (numbers >= 2 * high - low) | (numbers <= 2 * low - high)
+    return dict(zip(values.filter(usual & far), labels.filter(usual & far), strict=True))
+
+
+def code_warnings(name: str, codes: dict[object, str]) -> list[str]:
+    return [
+        f"In {quoted(name)}, {listing(sorted(codes.values()))} lies far from the other ratings, so it was taken as a code "
+        f"for a missing answer. If it is a rating, list all the levels: ordered({plain(name)}, levels = c(...)) ~ ..."
+    ]
 
 
 def censoring(words: nw.Expr) -> nw.Expr:

@@ -20,11 +20,6 @@ class Check(NamedTuple):
 
 def _response_term_rules(formula: Formula, likelihood: Likelihood) -> list[Rule]:
     y, marks, rules = nw.col("y"), nw.col("censored"), []
-    if formula.weights:
-        why = "a weight can't be negative"
-        rules.append(
-            Rule(nw.col("weight") < 0, ("weight",), why, "A weight of 0 leaves a row out.")
-        )
     if formula.censored:
         why = "cens() takes 0 or 'none' for an observed value, 1 or 'right' for one above y, and -1 or 'left' for one of at most y"
         rules.append(Rule(~marks.is_in([-1.0, 0.0, 1.0]), ("censored",), why))
@@ -48,7 +43,8 @@ def rules_for(
         **{alias: [variable] for variable, alias in values.items()},
     }
     if response:
-        nodes = {"y": [formula.response], **nodes, "weight": [formula.weights]}
+        nodes = {"y": [formula.response], **nodes}
+    nodes["weight"] = [formula.weights]
     rules = [
         Rule(
             (~(nw.col(alias).abs() <= LARGEST)).fill_null(True),
@@ -58,9 +54,15 @@ def rules_for(
         for alias, own in nodes.items()
         if (node := next(filter(None, own), None))
     ]
-    rules += [
-        r for r in likelihood.support(nw.col("y"), nw.col("size")) if set(r.about) <= set(nodes)
-    ]
+    for rule in likelihood.support(nw.col("y"), nw.col("size")):
+        if response and formula.censored and rule.about == ("y",):
+            # A unit that is still running may have only just started.
+            started = (nw.col("censored") > 0) & (nw.col("y") == likelihood.floor)
+            rule = rule._replace(wrong=rule.wrong & ~started)
+        rules += [rule] * (set(rule.about) <= set(nodes))
+    if formula.weights:
+        why, remedy = "a weight can't be negative", "A weight of 0 leaves a row out."
+        rules.append(Rule(nw.col("weight") < 0, ("weight",), why, remedy))
     rules += _response_term_rules(formula, likelihood) if response else []
     nodes["censored"] = [formula.censored]
     return [Check(rule, [node for part in rule.about for node in nodes[part]]) for rule in rules]

@@ -12,9 +12,10 @@ from partialpool.data.expressions import Constants, compile_node, learn_constant
 from partialpool.data.labels import MISSING_WORDS, encode, find_labels
 from partialpool.data.notation import PLAIN
 from partialpool.data.read.source import Frame, Origin, Source, collect, place_of
-from partialpool.data.responses import censoring, ordered, two_valued
+from partialpool.data.responses import censoring, code_warnings, missing_codes, ordered, two_valued
 from partialpool.data.rules import as_count, enforce, rules_for
 from partialpool.data.totals import refuse_totals
+from partialpool.data.weights import informative_rows
 from partialpool.errors import InputError, listing, quoted
 from partialpool.likelihoods.base import Likelihood
 from partialpool.spec.expansion import factor_column
@@ -59,6 +60,7 @@ class Table:
     left_out: int
     likelihood: Likelihood  # with the response's levels
     censored: bool = False
+    warnings: tuple[str, ...] = ()
 
 
 def wanted_columns(formula: Formula, response: bool = True) -> list[str]:
@@ -75,7 +77,7 @@ def _arithmetic_nodes(formula: Formula, categorical: dict[Node, str]) -> list[No
 
 
 def _counted(formula: Formula, likelihood: Likelihood) -> list[str]:
-    """The columns that hold counts."""
+    """The columns that hold counts of events or trials."""
     nodes = [formula.response, formula.size if likelihood.bounded else None]
     plain = [
         n
@@ -166,18 +168,14 @@ def _gaps(
     return rows, {name: int(n) for name, n in zip(aliases, found, strict=False) if n}
 
 
-def _counting_rows(frame: Frame, weighted: bool, marked: bool) -> tuple[Frame, int, int]:
-    """The rows with a weight above zero, their number, and how many of them are censored."""
-    frame = frame.filter(nw.col("weight") > 0) if weighted else frame
-    rows, *censored = totals(frame, [~nw.col("y").is_null(), *[nw.col("censored") != 0] * marked])
-    if not rows:
-        raise InputError("Every row has a weight of zero, so there is nothing to work on.")
-    if censored == [rows]:
-        raise InputError(
-            "Every row is censored, so the data hold only limits and no value. Check the marks: in cens(), "
-            "0 or 'none' is observed and 1 or 'right' is still running. If 1 means a failure, write cens(1 - failed)."
-        )
-    return frame, rows, sum(censored)
+def _refuse_merged(source: Source, nodes: Sequence[Node | None]) -> None:
+    """A label or a covariate in a merged cell holds for each of its rows, but a measurement may not."""
+    for name in (name for node in nodes if node for name in columns_of(node)):
+        if line := source.origin.merged.get(name):
+            raise InputError(
+                f"From line {line:,} of {quoted(source.origin.path)}, a value of {quoted(name)} is merged over "
+                "several rows, so it could count once or in each. Unmerge it, and give each row its own value or none."
+            )
 
 
 def prepare(
@@ -199,12 +197,17 @@ def prepare(
     categorical, worded = (
         (coding.categorical, []) if coding else _classify(source, columns, formula, likelihood)
     )
-    left = [formula.response, formula.censored, formula.weights] * fitting
+    left = [formula.response, formula.censored] * fitting + [formula.weights]
+    _refuse_merged(source, [formula.response if fitting else formula.weights])
     nodes = _arithmetic_nodes(formula, categorical) + [n for n in left if n and n not in worded]
     numbers = {name: f"n{columns[name].alias}" for node in nodes for name in columns_of(node)}
     if coding:
         needed = [columns[name] for name in numbers]
-        columns |= find_numeric(source, needed, [], _counted(formula, likelihood), coding.readers)
+        counts = _counted(formula, likelihood)
+        # A census counts people. Between tabs, though, 1.250 may as well be a fraction.
+        if formula.weights and source.origin.separator in ",;":
+            counts += columns_of(formula.weights)
+        columns |= find_numeric(source, needed, [], counts, coding.readers)
     keys = [*(key for keys in formula.factors for key in keys), *categorical.values()]
     labels = {name: f"l{columns[name].alias}" for name in keys}
     declared = {n: c.dtype.categories for n, c in columns.items() if c.dtype == nw.Enum}
@@ -218,8 +221,23 @@ def prepare(
     for name, alias in words.items():
         typed[alias] = nw.when(columns[name].filled()).then(columns[name].labels())
     aliases |= words
+    name, warnings = show(formula.response), list[str]()
+    stated, ranking = formula.categories.get(name, Category(name)), declared.get(name, ())
+    if likelihood.ordered and name in source.origin.unordered:
+        ranking = ()
+    if (
+        likelihood.ordered
+        and fitting
+        and name in aliases
+        and not (stated.complete or ranking or units)
+    ):
+        rating = typed[aliases[name]]
+        if codes := missing_codes(source.frame, rating):
+            typed[aliases[name]] = nw.when(~rating.is_in(list(codes))).then(rating)
+            warnings += code_warnings(name, codes)
     frame = source.frame.with_columns(**typed)
-    additive = [formula.response, formula.size if likelihood.counts else None] * fitting
+    additive = [formula.response if fitting else formula.weights]
+    additive.append(formula.size if likelihood.counts else None)
     summed = dict.fromkeys(n for node in additive if node and not worded for n in columns_of(node))
     rows, missing = _gaps(
         source, frame, aliases, [columns[n] for n in summed], [columns[n] for n in labels]
@@ -257,19 +275,18 @@ def prepare(
             else as_count(compiled(node))
         )
 
-    response, name = formula.response if fitting else None, show(formula.response)
+    response = formula.response if fitting else None
     whole = likelihood.counts and not likelihood.ordered
     y = nw.col(words[name]) if name in words else (count if whole else compiled)(response, 0.0)
     if fitting and likelihood.bounded and formula.size is None:
-        order = formula.categories.get(name, Category(name)), declared.get(name, ())
         if likelihood.ordered:
-            y, levels = ordered(frame, y, order[0], units.levels if units else order[1])
+            y, levels = ordered(frame, y, stated, units.levels if units else ranking)
             coding = replace(coding, levels=levels)
         else:
-            y, success = two_valued(frame, y, *order)
+            y, success = two_valued(frame, y, stated, ranking)
             coding = replace(coding, success=success)
     likelihood = likelihood.with_levels(coding.levels) if likelihood.ordered else likelihood
-    extra = {"weight": compiled(formula.weights)} if fitting and formula.weights else {}
+    extra = {"weight": compiled(formula.weights)} if formula.weights else {}
     if fitting and (marks := formula.censored):
         extra["censored"] = (
             censoring(nw.col(words[show(marks)])) if marks in worded else compiled(marks)
@@ -291,8 +308,10 @@ def prepare(
     )
     enforce(frame, rules_for(formula, likelihood, values, fitting), numbers | words)
     kept, censored = rows - left_out, 0
-    if extra:
-        frame, kept, censored = _counting_rows(frame, "weight" in extra, "censored" in extra)
+    if fitting and extra:
+        found = informative_rows(frame, formula, likelihood)
+        frame, kept, censored = found.frame, found.rows, found.censored
+        warnings += found.warnings
     size = nw.col("size")
     if not likelihood.counts:  # from here on, size is a row's precision
         size = 1 / (size * size if formula.size_kind == "se" else size)
@@ -313,4 +332,5 @@ def prepare(
         left_out,
         likelihood,
         censored > 0,
+        tuple(warnings),
     )

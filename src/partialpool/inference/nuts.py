@@ -11,6 +11,7 @@ from partialpool.engines.choose import joint_parts
 from partialpool.errors import InputError
 from partialpool.inference.posterior import Accuracy, Posterior
 from partialpool.inference.probes import pick
+from partialpool.inference.seeds import fit_seed
 from partialpool.integrate.target import Function, Integral, Nodes, mean_and_sd
 from partialpool.mcmc import chains
 from partialpool.mcmc.joint import Joint
@@ -87,12 +88,14 @@ def sample_model(family: Family, reason: str) -> Posterior:
             f"NUTS would have to sample {joint.dimension:,} values, past its limit of "
             f"{MAX_NUMBERS // (CHAINS * FIRST_DRAWS):,}. Keep one varying effect, or use fewer groups."
         )
-    tune(joint, request.parameterization, request.seed)
+    # Chains on similar posteriors would run side by side if they shared their random numbers.
+    seed = fit_seed(request, family.data, request.seed)
+    tune(joint, request.parameterization, seed)
     draws, targets, work = FIRST_DRAWS, list(_TARGETS), 0.0
     # A spline's bends trade off too, once the rows weigh unequally.
     low_rank = joint.dimension + _LOW_RANK.start * bool(family.data.design.bends) in _LOW_RANK
     while True:
-        run = nuts(joint, CHAINS, draws, request.seed, 600, targets[0], low_rank)
+        run = nuts(joint, CHAINS, draws, seed, 600, targets[0], low_rank)
         model = Sampled(joint, run.points.reshape(-1, joint.dimension), family.obstacle)
         accuracy = _judge(model, run)
         spent = run.evaluations * (len(family.data.y) + costs.GRADIENT_ROWS)

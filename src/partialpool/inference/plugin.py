@@ -90,7 +90,12 @@ def plugin_notes(model: Model, theta: Floats) -> list[str]:
     for parameter, value in zip(model.reported, model.report(theta)[:, 0], strict=True):
         name = plain(parameter.name)
         own = parameter.name in (p.name for p in model.likelihood.own)
-        if parameter.free and parameter.group not in ("coef", "cor") and not own and value == 0:
+        if (
+            parameter.free
+            and parameter.group not in ("coef", "cor", "rho")
+            and not own
+            and value == 0
+        ):
             notes.append(
                 f"{name} has collapsed to zero, so this fit treats the groups as identical, "
                 "although the data allow them to differ."

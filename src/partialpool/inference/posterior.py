@@ -12,10 +12,11 @@ from partialpool.inference.probes import Probes
 from partialpool.inference.target import log_posterior, target_of
 from partialpool.integrate.choose import at_point, integrate
 from partialpool.integrate.modes import Mode, find_modes
+from partialpool.integrate.normal import NormalDensity
 from partialpool.integrate.target import Function, Integral, Nodes, Point, Target
 from partialpool.model.base import POINT_ERROR, Approximate, Family, Model
 from partialpool.numerics import costs
-from partialpool.numerics.arrays import Floats
+from partialpool.numerics.arrays import Floats, triangular_root
 
 THINNING_SHARE = 0.25  # of the tolerance
 QUANTILE_SHARE = 0.08
@@ -88,6 +89,22 @@ def plug_in(model: Family) -> Posterior:
     reached = request.tolerance if error <= request.tolerance or not noise else request.limit
     accuracy = Accuracy(integral.method, len(model.space.axes), 1, error, reached)
     return Posterior(model, integral, integral.nodes, accuracy, np.asarray, found.theta, found)
+
+
+def with_coefficient_errors(posterior: Posterior) -> Posterior:
+    """A plug-in posterior in which the coefficients among theta have Wald's normal distribution."""
+    assert posterior.plugin is not None
+    space, (estimate, *others) = posterior.model.space, posterior.plugin.around
+    is_coefficient = [all(p.group == "coef" for p in block.parameters) for block in space.blocks]
+    moving = np.repeat(is_coefficient, [block.width for block in space.blocks]).astype(bool)
+    if not moving.any():
+        return posterior
+    steps = np.array(others) - estimate
+    root = np.zeros((moving.sum(), len(estimate)))
+    root[:, moving] = triangular_root(steps[:, moving].T)
+    density = NormalDensity(estimate, root)
+    integral = replace(posterior.integral, nodes=density.cloud(), density=density)
+    return replace(posterior, integral=integral)
 
 
 def _integrate(

@@ -13,7 +13,13 @@ from partialpool.data.reduced import Reduced
 from partialpool.engines.choose import build
 from partialpool.errors import AccuracyWarning, counted
 from partialpool.inference.plugin import plugin_notes
-from partialpool.inference.posterior import MAX_RHAT, Posterior, at_mode, integrate_model
+from partialpool.inference.posterior import (
+    MAX_RHAT,
+    Posterior,
+    at_mode,
+    integrate_model,
+    with_coefficient_errors,
+)
 from partialpool.inference.route import posterior_of
 from partialpool.inference.tables import group_table, population_table, term_means, term_summaries
 from partialpool.model.base import Approximate, Family
@@ -53,6 +59,13 @@ class Result:
     def bayesian(self) -> "Result":
         """This fit by the default method, if it is a plug-in one."""
         return self._refitted(posterior_of) if self.posterior.plugin else self
+
+    @cached_property
+    def predictive(self) -> "Result":
+        """This fit for predictions and draws, in which even plugged-in coefficients keep their errors."""
+        if not self.posterior.plugin or self.model.integrated:
+            return self
+        return Result(self.model, with_coefficient_errors(self.posterior), self.request)
 
     @cached_property
     def complete(self) -> Posterior:
@@ -180,5 +193,5 @@ def _weight_notes(data: Reduced) -> list[str]:
         return []
     return [
         f"By their weights, these {data.rows:,} rows count as {data.weight:,.0f}. That is right for "
-        "tallies. Survey weights must first be divided by their mean, or every interval is far too narrow."
+        "tallies. For sampling weights write survey() in place of weights(), or every interval is far too narrow."
     ]

@@ -54,6 +54,7 @@ class Likelihood(ABC):
     counts: ClassVar[bool] = False  # whether y is a whole number
     bounded: ClassVar[bool] = False  # whether y lies within a whole size, which is 1 by default
     ordered: ClassVar[bool] = False  # whether y is the number of a level
+    floor: ClassVar[float] = -1e300  # y lies above this, and never at it
     offset_in_size: ClassVar[bool] = False  # whether exp(offset) multiplies the size
     size_matters: ClassVar[bool] = False  # whether the mean for each unit of size depends on it
 

@@ -48,7 +48,7 @@ class Located(Likelihood):
 
 
 class Positive(Likelihood):
-    links = (LOG,)
+    links, floor = (LOG,), 0.0
 
     def support(self, y: nw.Expr, size: nw.Expr) -> list[Rule]:
         why = "this family is for values above zero"

@@ -11,7 +11,7 @@ from partialpool.mcmc import joint_kernel as kernel
 from partialpool.mcmc.rows import OwnDifferences, plain_rows
 from partialpool.model.count_data import counts_of
 from partialpool.model.joint_parts import NO_FACTOR, EffectBlock, JointParts
-from partialpool.numerics.arrays import Floats, group_grams, sum_by
+from partialpool.numerics.arrays import Floats, Ints, group_grams, sum_by
 from partialpool.terms.groups import Covariance
 from partialpool.terms.space import Block, Scale
 
@@ -55,29 +55,37 @@ class Joint:
         self.start = self.space.start()
         self.typical = [np.array([scale.guess for scale in block.scales]) for block in parts.blocks]
 
+    def row_information(self, block: EffectBlock) -> Floats:
+        """(R,): what each row says of its eta, at unit noise."""
+        data, likelihood = self.model.data, self.model.likelihood
+        if data.merging != "sums" or block.population == "beta":
+            return data.size if self.parts.information is None else self.parts.information
+        mean = (data.y.sum() + 0.5) / (data.size.sum() + likelihood.bounded)
+        if block.population != "gamma":  # half an event keeps a group's mean off the edges
+            codes, more = self._codes(block), 0.5 / counts_of(data).unit_variance(mean)
+            mean = ((sum_by(codes, data.y) + more * mean) / (sum_by(codes, data.size) + more))[
+                codes
+            ]
+        return data.outcomes.derivatives(likelihood.link.working(mean + 0 * data.size))[1]
+
+    def _codes(self, block: EffectBlock) -> Ints:
+        data = self.model.data
+        bends = block.factor == NO_FACTOR
+        return np.zeros(len(data.y), np.int64) if bends else data.linear.codes[block.factor]
+
     @cached_property
     def information(self) -> list[Floats]:
         """(q, q, J) for each block: what a group's rows say of its effects, at unit noise."""
-        data, likelihood = self.model.data, self.model.likelihood
-        found: list[Floats] = []
+        data, found = self.model.data, list[Floats]()
         for block, (groups, _) in zip(self.parts.blocks, self.shapes, strict=True):
-            bends = block.factor == NO_FACTOR
-            codes = np.zeros(len(data.y), np.int64) if bends else data.linear.codes[block.factor]
             if block.columns is None:
                 found.append(data.factors[block.factor].weight[None, None] / 2)
                 continue
-            weights = data.size if self.parts.information is None else self.parts.information
-            if data.merging == "sums" and block.population != "beta":
-                mean = (data.y.sum() + 0.5) / (data.size.sum() + likelihood.bounded)
-                if block.population != "gamma":  # half an event keeps a group's mean off the edges
-                    more = 0.5 / counts_of(data).unit_variance(mean)
-                    mean = (sum_by(codes, data.y) + more * mean) / (sum_by(codes, data.size) + more)
-                    mean = mean[codes]
-                weights = data.outcomes.derivatives(likelihood.link.working(mean + 0 * weights))[1]
-            z = block.z(data.linear)
-            found.append(
-                (z**2 @ weights)[None, None] if bends else group_grams(z, codes, groups, weights)
-            )
+            z, weights = block.z(data.linear), self.row_information(block)
+            if block.factor == NO_FACTOR:
+                found.append((z**2 @ weights)[None, None])
+            else:
+                found.append(group_grams(z, self._codes(block), groups, weights))
         return found
 
     def tune(self, points: Floats, parameterization: str, neck: float = 0.1) -> None:

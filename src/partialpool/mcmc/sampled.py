@@ -12,11 +12,10 @@ from partialpool.mcmc.joint import Joint
 from partialpool.model.base import Answer, Ask, Given, Model, Term
 from partialpool.model.joint_parts import NO_FACTOR, HasJoint, JointParts
 from partialpool.model.mixed_model import MixedModel
-from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.numerics.distributions import Exact
 from partialpool.numerics.links import IDENTITY, LOG
-from partialpool.solvers.base import as_lanes, conditional_effect
+from partialpool.solvers.shrinkage import GroupInformation
 from partialpool.terms.space import Parameter
 
 _SHRINKAGE_DRAWS = 400
@@ -76,25 +75,35 @@ class Sampled(HasJoint):
         ]
 
     def _shrinkage(self, ask: Ask) -> Floats:
-        """(1, M), from each group's information, given all the other effects."""
-        joint, theta = self.joint, self.thetas[:: len(self.thetas) // _SHRINKAGE_DRAWS + 1]
-        kept = prior = np.zeros((len(theta), len(ask.linear)))
-        for block, root, information in zip(
-            joint.parts.blocks, joint.parts.roots(theta), joint.information, strict=True
-        ):
-            if block.factor == ask.factor and (block.columns is None) == (ask.quantity == "sigma"):
-                z = np.ones((1, 1, 1)) if block.columns is None else block.z(ask.linear)[:, None]
-                noise = 1 if block.columns is None else joint.parts.sigma(theta)[:, None, None]
-                lifted = as_lanes(root / noise + 1e-100 * np.eye(len(z)))
-                spread = lanes.conditional_root(
-                    information[:, :, None, ask.linear.codes[block.factor]], lifted
-                )[0]
-                loading = lanes.transposed_times(lifted, z)
-                kept, prior = (
-                    kept + conditional_effect(spread, z)[1],
-                    prior + lanes.dot(loading, loading),
+        """(1, M), from rough weights of the group's rows."""
+        assert ask.factor is not None
+        parts, theta = self.joint.parts, self.thetas[:: len(self.thetas) // _SHRINKAGE_DRAWS + 1]
+        blocks = list(zip(parts.blocks, parts.roots(theta), strict=True))
+        if ask.quantity == "sigma":
+            (spread,) = (root[:, 0] for block, root in blocks if block.columns is None)
+            rows = self.data.factors[ask.factor].weight[ask.linear.codes[ask.factor]]
+            return np.asarray((1 / (1 + spread**2 * rows / 2)).mean(axis=0, keepdims=True))
+        factors = dict(enumerate(self.data.factors))
+        z = {f: np.zeros(own.shape) for f, own in enumerate(self.data.linear.z)}
+        roots = [1e-100 * np.eye(len(z[f])) + np.zeros((len(theta), 1, 1)) for f in factors]
+        asked, weights = 0 * ask.linear.z[ask.factor], self.data.size
+        for block, root in blocks:
+            if block.columns is None or block.factor == NO_FACTOR:
+                continue
+            z[block.factor][block.columns] = block.z(self.data.linear)
+            roots[block.factor][:, block.columns, block.columns] += (
+                root / parts.sigma(theta)[:, None, None]
+            )
+            if block.factor == ask.factor:
+                asked[block.columns], weights = (
+                    block.z(ask.linear),
+                    self.joint.row_information(block),
                 )
-        return np.asarray((kept / prior).mean(axis=0, keepdims=True))
+        information = GroupInformation(factors, self.data.linear.codes, z)
+        found = information.shrinkage(
+            ask.factor, ask.linear.codes[ask.factor], asked, roots, weights[None]
+        )
+        return np.asarray(found.mean(axis=0, keepdims=True))
 
     def _bounds(self, ask: Ask) -> Floats:
         """Draws always have moments, but a new group's value lacks those that its SD lacks."""

@@ -32,7 +32,9 @@ class Ask:
 
     linear: Linear
     quantity: Quantity = "linear"
-    factor: int | None = None  # whose shrinkage is wanted too
+    # For groups' own values, their factor. Its shrinkage is wanted too, and a plug-in fit gives
+    # those values as if its coefficients were known.
+    factor: int | None = None
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,8 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
-
 from partialpool.errors import InputError
-from partialpool.inference.draws import draw_matrix
+from partialpool.inference.draws import check_size, draw_matrix, draw_points
 from partialpool.inference.result import Result
 
 _CHAINS = 4
@@ -18,7 +16,7 @@ def _safe(name: str) -> str:
     return name.replace("/", "\N{DIVISION SLASH}")  # xarray reads a slash as a path
 
 
-def to_arviz(result: Result, count: int) -> Any:
+def to_arviz(result: Result, count: int, seed: int) -> Any:
     try:
         from arviz_base import from_dict
     except ImportError:
@@ -29,12 +27,11 @@ def to_arviz(result: Result, count: int) -> Any:
     model, posterior, groups = result.model, result.posterior, {}
     diverging = getattr(posterior.integral.density, "diverging", None)
     if diverging is None:
-        points = posterior.integral.density.draw(
-            _CHAINS * -(-count // _CHAINS), np.random.default_rng(model.request.seed)
-        )
+        check_size(count, len(model.parameters) + sum(map(model.groups, model.terms)))
+        points = draw_points(result, _CHAINS * -(-count // _CHAINS), seed)
     else:  # the chains as they ran
         points, groups["sample_stats"] = posterior.integral.nodes.points, {"diverging": diverging}
-    values = draw_matrix(result, points, model.terms, model.request.seed).T.reshape(
+    values = draw_matrix(result, points, model.terms, seed).T.reshape(
         _CHAINS, len(points) // _CHAINS, -1
     )
     variables = {

@@ -13,7 +13,9 @@ from partialpool.spec.functions import is_bend
 from partialpool.spec.syntax import show
 from partialpool.terms.groups import block_names
 from partialpool.terms.own import link_of
+from partialpool.terms.process import Spacing
 
+_TIME_UNITS = ("day", 1), ("hour", 1 / 24), ("minute", 1 / 1440), ("second", 1 / 86_400)
 _POPULATIONS = {
     "beta-binomial": "Beta(alpha, beta), alpha + beta = 1 / dispersion²",
     "gamma-poisson": "Gamma(alpha, beta), alpha = 1 / dispersion², mean = alpha / beta",
@@ -48,6 +50,15 @@ def _curve_text(data: Reduced) -> str:
     return f"level + fade·({t} / {last:.6g})^power + drop·width·softplus(({t} - knee) / width)"
 
 
+def _median_gap(data: Reduced) -> str:
+    gap, process = Spacing.of(data).gap, data.design.formula.process
+    if process and show(process.time) in data.design.coding.days:
+        name, days = next((unit for unit in _TIME_UNITS if gap > 0.999 * unit[1]), _TIME_UNITS[-1])
+        amount = f"{gap / days:.4g}"
+        return f"{amount} {name}{'s' * (amount != '1')}"
+    return f"{gap:.6g}"
+
+
 def _curve_remarks(data: Reduced) -> list[str]:
     """How to read the parameters of splines, paths and knees."""
     formula, remarks = data.design.formula, []
@@ -60,7 +71,7 @@ def _curve_remarks(data: Reduced) -> list[str]:
         remarks.append(
             f"Over a span of {t}, a walk moves by sd(rw|...) times the root of the span."
             if process.kind == "rw"
-            else f"rho(...) is the correlation of a path with itself one unit of {t} later."
+            else f"rho(...) is the correlation of a path with itself {_median_gap(data)} later, the median gap in {t}."
         )
     if formula.curve and formula.curve.knee:
         t, last = (
@@ -151,7 +162,9 @@ def _observations(data: Reduced, mean: str) -> tuple[str, str]:
             if share
         ]
         words += f" Some are censored: {' and '.join(parts)} the value given."
-    if formula.weights:
+    if formula.weights and formula.survey:
+        words += f" The sampling weights {plain(show(formula.weights))} are scaled to their effective size, {data.weight:,.6g} rows."
+    elif formula.weights:
         words += (
             f" Each row counts {plain(show(formula.weights))} times, {data.weight:,.6g} in all."
         )

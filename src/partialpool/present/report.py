@@ -13,8 +13,10 @@ from matplotlib.figure import Figure
 
 from partialpool.analysis.answers.overview import amount_of_data
 from partialpool.analysis.findings import Diagnosis
-from partialpool.analysis.question.curves import Curves, numeric_columns
+from partialpool.analysis.question.curves import Curves
+from partialpool.analysis.question.held import numeric_columns
 from partialpool.analysis.question.named import curve_factor, main_term
+from partialpool.analysis.question.quantity import response_name
 from partialpool.analysis.trust.checks import check
 from partialpool.analysis.trust.sensitivity import sensitivity, usual_alternatives
 from partialpool.errors import InputError, plain
@@ -111,7 +113,7 @@ def _behind(result: Result, term: Term) -> dict[str, Floats]:
     if data.likelihood.counts and not data.likelihood.ordered:
         events, size = totals(data, term.factor)
         sized = {plain(show(formula.size), 30): size} if formula.size and not formula.offset else {}
-        return {story.response_name(result): events} | sized
+        return {response_name(data): events} | sized
     return {"se": amount_of_data(result, term)[0] ** -0.5} if formula.size else {}
 
 

@@ -14,16 +14,17 @@ from partialpool.analysis.answers.overview import (
     population_and_new,
     term_table,
 )
+from partialpool.analysis.question.held import at_own_moderators, shown_at
+from partialpool.analysis.question.quantity import response_name
 from partialpool.data.design import INTERCEPT, Column
 from partialpool.errors import plain, quoted
 from partialpool.inference.result import Result
 from partialpool.inference.tables import SUMMARY
 from partialpool.model.base import Term
-from partialpool.model.count_data import success_notes
 from partialpool.numerics.arrays import Floats
 from partialpool.present.summary import data_text, is_departure
 from partialpool.present.text import number
-from partialpool.spec.syntax import columns_of, show
+from partialpool.spec.syntax import columns_of
 
 _MOST = 6  # terms, and coefficients, that are told in words
 _NAMED = 5  # groups on each side
@@ -34,18 +35,12 @@ def _is_baseline(result: Result, term: Term) -> bool:
     data = result.model.data
     moving = set(data.design.formula.variables) - data.factors[term.factor].constant
     intercept = term.name == INTERCEPT or term.quantity == "response"
-    return intercept and bool(moving or np.any(data.observed.linear.offset))
-
-
-def response_name(result: Result) -> str:
-    """With the outcome that counts, where that needs saying."""
-    data = result.model.data
-    outcome = f" = {quoted(data.design.coding.success)}" if success_notes(data) else ""
-    return plain(show(data.design.formula.response)) + outcome
+    held = moving or np.any(data.observed.linear.offset)
+    return intercept and bool(held) and not at_own_moderators(result.model, term)
 
 
 def value_name(result: Result, term: Term) -> str:
-    response = response_name(result)
+    response = response_name(result.model.data)
     if term.quantity == "sigma":
         return f"noise in {response}"
     if result.request.formula.curve:
@@ -94,7 +89,7 @@ def _change(result: Result, column: Column, row: Mapping[str, Any]) -> tuple[str
     related = (v for v in (*design.formula.variables, design.formula.offset) if v and v != variable)
     if any(set(columns_of(v)) & set(columns_of(variable)) for v in related):
         return None  # as x beside I(x^2), whose coefficient is not the slope
-    response, scale = response_name(result), model.likelihood.scale
+    response, scale = response_name(result.model.data), model.likelihood.scale
     amount = f"{_estimate(row, sign)}{f', in {scale},' * bool(scale)}"
     if level is not None:
         own, base = (plain(design.setting(variable, n)) for n in (level, 0))
@@ -167,7 +162,7 @@ def _of_term(result: Result, term: Term, level: float) -> str:
         )
         (lowest, highest), sides = (lowest, highest)[:: int(times)], sides * times
         table = table.with_columns(pl.col("estimate") * times)
-    if at := result.model.taken_at(term):
+    if at := shown_at(result.model, term):
         typical += f", at {plain(at, 300)}"
     ends = (
         _at_end(table, chances, draws, title, times)

@@ -22,7 +22,8 @@ class Reply:
 
     loadings: Floats  # (p + 1, K, M)
     variance: Floats  # (K, M)
-    local: dict[int, Floats]  # by factor: the variance of its part, given the effects above it
+    # From a solver that takes the factors in turn: the variance of each one's part, given those above.
+    local: dict[int, Floats]
 
     def split(self, queries: Sequence[Linear]) -> list["Reply"]:
         """From the reply to all of them together."""

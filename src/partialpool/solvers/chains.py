@@ -1,7 +1,8 @@
 """Effects beside a path in time for each group of one factor, at a cost linear in the rows.
 
 Effects that lie within those groups are eliminated group by group, and the n others densely.
-The last of `roots` (K, 1, 2) holds the path's SD over sigma, and the rate at which it forgets.
+The last of `roots` (K, 1, 3) holds the path's SD over sigma, the rate at which it forgets, and -1 if it
+alternates: then its sign changes with each `step` of time.
 """
 
 from collections.abc import Sequence
@@ -50,9 +51,12 @@ class Chains:
         rows: Linear,
         loads: Floats,
         start: float | None,
+        step: float | None,
     ) -> None:
         """`rows.x` is [x, y], and a walk has a `start`. A row of zeros counts for nothing."""
         self.factor, self.rows, self.loads, self.start = factor, rows, loads, start
+        assert rows.inputs is not None
+        self.step, self.origins = step, rows.inputs[0][factors[factor].example]
         self.inner, self.members = (
             inner_factors(factors, rows.codes, factor),
             membership(rows.codes[factor]),
@@ -81,6 +85,9 @@ class Chains:
         order, count = np.lexsort((times, groups)), int(groups.max()) + 1
         rows, groups, times = rows.take(order), groups[order], times[order]
         starts = np.searchsorted(groups, np.arange(count + 1))
+        # Each group has a lattice of its own, and a time between its points goes with the nearer.
+        origins = self.origins[np.maximum(rows.codes[self.factor], 0)]
+        flips = np.diff(np.round((times - origins) / (self.step or np.inf)), prepend=0) % 2
         times = times if self.start is None else np.maximum(times - self.start, 0)
         gaps = np.diff(times, prepend=0)
         gaps[starts[:-1]] = np.inf if self.start is None else times[starts[:-1]]
@@ -102,6 +109,7 @@ class Chains:
         return kalman.Steps(
             starts,
             gaps,
+            flips,
             loads[order],
             asked[order],
             np.ascontiguousarray(rows.x.T),
@@ -134,7 +142,7 @@ class Chains:
 
     @staticmethod
     def arguments(roots: list[Floats]) -> tuple[Floats, Floats]:
-        """For the loops: all factors' roots as one, and the paths' two numbers."""
+        """For the loops: all factors' roots as one, and the paths' three numbers."""
         *own, path = roots
         widths = [root.shape[1] for root in own]
         joined = np.zeros((len(path), sum(widths), sum(widths)))

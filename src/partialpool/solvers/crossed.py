@@ -235,7 +235,7 @@ class CrossedSolution:
             solver.in_batches(self.roots, batch)
         else:
             loadings[..., :-1] = query.x.T
-        return Reply(loadings.transpose(2, 0, 1), variance, local).split(queries)
+        return Reply(loadings.transpose(2, 0, 1), variance, {}).split(queries)
 
     def draw(
         self, weights: Floats, sigma: Floats, wanted: list[Ints], rng: np.random.Generator

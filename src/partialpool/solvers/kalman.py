@@ -22,6 +22,7 @@ class Steps(NamedTuple):
 
     starts: Ints  # (J + 1,) of each group's steps
     gaps: Floats  # (N,) in time; a group's first is from the start of a walk, or infinite
+    flips: Floats  # (N,) 1 where a path that alternates changes its sign, and else 0
     loads: Floats  # (N,) of the path in each
     asked: Ints  # (N,) which sum a step is, or -1 for a row of data
     dense: Floats  # (N, m)
@@ -103,7 +104,7 @@ def _absorb(gram: Floats, row: Floats, weight: Vector, own: Any, width: Any) -> 
 def _filter(steps: Steps, j: Any, root: Floats, path: Floats, work: Work, logs: Floats) -> None:
     """Also eliminates the group's own effects, and adds the log determinant to `logs`.
 
-    `path` has the SD, and the rate at which the path forgets: zero for a walk.
+    `path` has the SD, the rate at which the path forgets (zero for a walk), and the sign of a flip.
     """
     own, gram, row, mean = steps.own[j], work.gram, work.row, work.values
     width, square, rate = (
@@ -115,12 +116,13 @@ def _filter(steps: Steps, j: Any, root: Floats, path: Floats, work: Work, logs: 
         _set(mean, 0, a, full(0.0))
         for b in range(a + 1):
             _set(gram, a, b, full(1.0 if a == b and a < own else 0.0))
-    variance, kept, added, product, gap = full(0.0), full(1.0), full(0.0), full(1.0), -1.0
+    variance, decay, added, product, gap = full(0.0), full(1.0), full(0.0), full(1.0), -1.0
     for i in range(steps.starts[j], steps.starts[j + 1]):
         if steps.gaps[i] != gap:
             gap = steps.gaps[i]
-            kept = simd.exp(rate * -gap) if path[1, 0] else full(1.0)
-            added = square * (1.0 - kept * kept) if path[1, 0] else square * gap
+            decay = simd.exp(rate * -gap) if path[1, 0] else full(1.0)
+            added = square * (1.0 - decay * decay) if path[1, 0] else square * gap
+        kept = decay * load(path, 2 * WIDTH) if steps.flips[i] else decay
         variance, size = kept * kept * variance + added, steps.loads[i]
         for a in range(width):
             _set(mean, 0, a, _get(mean, 0, a) * kept)

@@ -137,6 +137,7 @@ class Expansion:
         within = self.inner().product(by) if by else [()]
         if len(within) != 1:
             raise InputError(f"In {quoted(show(call))}, by= takes one column.")
+        self.arithmetic.logical.difference_update(within[0])  # by= multiplies the curve
         name = show(Call("s", (x,), (("by", by),) if by else ()))
         return Smooth(name, x, within[0], tuple((bend, *within[0]) for bend in bends))
 

@@ -44,6 +44,9 @@ class Formula:
     censored: Node | None
     weights: Node | None
     ordered: bool  # whether the response is in ordered()
+    survey: bool = False  # whether the weights are sampling weights, in any unit
+    rate: bool = False  # whether the exposure was written as brms's rate()
+    logical: frozenset[Node] = frozenset()  # the variables that are comparisons
     offset: Node | None = None
     fixed: tuple[Term, ...] = ()
     varying: tuple[Varying, ...] = ()
@@ -73,6 +76,13 @@ class Formula:
         nodes += [self.curve.mean] if self.curve else []
         return any(Number(math.pi) in walk(node) for node in nodes if node)
 
+    def of_only(self, variables: Sequence[Node]) -> "Formula":
+        """For reading these variables and nothing else."""
+        fixed = tuple((variable,) for variable in variables)
+        return Formula(
+            self.text, self.response, None, None, {}, self.matches, None, None, False, fixed=fixed
+        )
+
     @property
     def factors(self) -> list[tuple[str, ...]]:
         keys = [varying.keys for varying in self.varying]
@@ -92,18 +102,20 @@ def _response_terms(node: Node) -> tuple[Node, dict[str, Node]]:
         for term in addends(after):
             match term:
                 case Call(kind, (argument,), ()) if kind in RESPONSE_TERMS and bar == "|":
-                    found.append(("exposure" if kind == "rate" else kind, argument))
+                    found.append((kind, argument))
                 case _:
                     raise InputError(
                         "After its bar the response takes se(column), var(column), trials(column) or "
-                        f"exposure(column), cens(column) and weights(column), joined by +; not {quoted(show(term))}."
+                        "exposure(column), cens(column), and weights(column) or survey(column), "
+                        f"joined by +; not {quoted(show(term))}."
                     )
     match node:
         case Call("cbind", (node, failures)):
             found.append(("trials", Chain(node, (("+", failures),))))
         case Call("Surv"):
             raise InputError("For Surv(time, failed), write 'time | cens(1 - failed) ~ ...'.")
-    slots = ["size" if kind in SIZE_TERMS else kind for kind, _ in found]
+    slot_of = dict.fromkeys(SIZE_TERMS, "size") | {"survey": "weights"}
+    slots = [slot_of.get(kind, kind) for kind, _ in found]
     if twice := [
         kind for (kind, _), slot in zip(found, slots, strict=True) if slots.count(slot) > 1
     ]:
@@ -192,13 +204,15 @@ def parse_formula(text: str) -> Formula:
     formula = Formula(
         text.strip(),
         response,
-        size_kind,
+        "exposure" if size_kind == "rate" else size_kind,
         given.get(size_kind or ""),
         right.categories,
         right.arithmetic.matches,
         given.get("cens"),
-        given.get("weights"),
+        given.get("weights") or given.get("survey"),
         ordered,
+        survey="survey" in given,
+        rate=size_kind == "rate",
     )
     if is_nonlinear(mean := tree.rest[0][1], others):
         curve, varying = parse_curve(mean, others, right)
@@ -207,4 +221,4 @@ def parse_formula(text: str) -> Formula:
         formula = _linear(formula, mean, others, right)
     if response in formula.variables:
         raise InputError(f"The response {quoted(show(response))} is also a predictor. Remove one.")
-    return formula
+    return replace(formula, logical=frozenset(right.arithmetic.logical))

@@ -18,7 +18,7 @@ from partialpool.spec.syntax import (
 )
 
 SIZE_TERMS = ("se", "var", "trials", "exposure", "rate")
-RESPONSE_TERMS = (*SIZE_TERMS, "cens", "weights")
+RESPONSE_TERMS = (*SIZE_TERMS, "cens", "weights", "survey")
 MAX_DEGREE = 10
 USUAL_KNOTS, MAX_KNOTS = 10, 50
 _OF_ONE = (
@@ -125,9 +125,14 @@ class Arithmetic:
     """Checks an expression, and brings its calls to one form."""
 
     matches: dict[str, tuple[str, str]] = field(default_factory=dict)
+    # The terms that are TRUE or FALSE in R, which codes them as two categories.
+    logical: set[Node] = field(default_factory=set)
 
     def __call__(self, node: Node) -> Node:
         found = self._plain(node, len(columns_of(node)) > 1)
+        match node:
+            case Call("I", (Chain() as inner,)) if inner.operator in ("&", "|", *COMPARISONS):
+                self.logical.add(found)
         if not columns_of(found) and not isinstance(found, Number):
             raise InputError(f"{quoted(show(node))} names no column. Write a plain number instead.")
         return found
@@ -227,7 +232,7 @@ def spline(call: Call, arithmetic: Arithmetic) -> tuple[Node, Node | None, list[
             "s(x) + s(z), or write s(x, by = f) or s(x, k = 20)."
         )
     given = _bound(call, "x", "k", "by", "bs")
-    if show(given.get("bs", Text("cr"))) not in ('"cr"', '"tp"'):
+    if show(given.get("bs", Text("cr"))) != '"cr"':
         raise InputError(
             f"s() is always a cubic regression spline, so leave bs= out of {quoted(show(call))}. "
             "For group effects, write (1 | group)."

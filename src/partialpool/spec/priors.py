@@ -14,7 +14,13 @@ from partialpool.numerics.arrays import Floats
 from partialpool.numerics.special import LOG_ROOT_TWO_PI
 
 Role: TypeAlias = Literal[
-    "normal coefficient", "coefficient", "scale", "probability", "correlation", "parameter"
+    "normal coefficient",
+    "coefficient",
+    "scale",
+    "probability",
+    "persistence",
+    "correlation",
+    "parameter",
 ]
 
 _LOG_TWO = math.log(2)
@@ -90,11 +96,17 @@ _KINDS = {
     "beta": _Kind(("a", "b"), _beta, lambda a, b: a / (a + b)),
 }
 _ARGUMENTS = {name: kind.arguments for name, kind in _KINDS.items()} | {"lkj": ("eta",)}
+_RANGES: dict[Role, tuple[float, float]] = {
+    "scale": (0, math.inf),
+    "probability": (0, 1),
+    "persistence": (-1, 1),
+}
 _ALLOWED: dict[Role, tuple[str, ...]] = {
     "normal coefficient": ("flat", "normal"),
     "coefficient": ("flat", "normal", "logistic", "student_t"),
     "scale": ("flat", *list(_KINDS)[4:-1]),
     "probability": ("uniform", "beta"),
+    "persistence": ("uniform", "beta"),  # rho, which may be negative
     "correlation": ("lkj",),
     "parameter": tuple(_KINDS)[1:],  # of a nonlinear mean
 }
@@ -217,8 +229,8 @@ def parse_prior(key: str, value: object) -> Prior:
     for name, argument in zip(_ARGUMENTS[kind], arguments, strict=True):
         if name not in ("mean", "low") and argument <= 0:
             raise InputError(f"{where} needs its {name} above zero.")
-    if kind == "uniform" and not 0 <= arguments[0] < arguments[1]:
-        raise InputError(f"{where} needs 0 <= low < high.")
+    if kind == "uniform" and not arguments[0] < arguments[1]:
+        raise InputError(f"{where} needs low < high.")
     return Prior(kind, arguments)
 
 
@@ -238,6 +250,10 @@ class Priors:
             raise InputError("priors maps names to priors, such as {'sd': 'half_normal(1)'}.")
         return cls({_compact(str(k)): parse_prior(k, v) for k, v in (priors or {}).items()})
 
+    def is_known(self, name: str, group: str) -> bool:
+        prior = self.given.get(_compact(name), self.given.get(group))
+        return prior is not None and prior.known is not None
+
     def find(self, name: str, group: str | None, role: Role) -> Prior | None:
         """The prior on a parameter of the class `group`, if one was given."""
         prior = self.given.get(_compact(name), self.given.get(group or ""))
@@ -246,15 +262,17 @@ class Priors:
         if prior.known is not None:
             if role == "scale" and prior.known < 0:
                 raise InputError(f"{quoted(name)} is a scale, so it can't be {prior}.")
-            if role == "correlation" and not abs(prior.known) < 1:
+            if role in ("correlation", "persistence") and not abs(prior.known) < 1:
                 raise InputError(f"{quoted(name)} must lie between -1 and 1, not at {prior}.")
             if role == "probability" and not 0 <= prior.known < 1:
                 raise InputError(f"{quoted(name)} must be at least 0 and below 1, not {prior}.")
-        elif role == "probability" and prior.kind in ("uniform", "scipy") and prior.support[1] > 1:
-            raise InputError(
-                f"{quoted(name)} is a probability, but the prior {prior} goes above 1."
-            )
-        elif prior.kind not in (*_ALLOWED[role], *["scipy"] * (role in ("scale", "probability"))):
+        elif prior.kind in ("uniform", "scipy") and role in _RANGES:
+            low, high = _RANGES[role]
+            if not low <= prior.support[0] < prior.support[1] <= high:
+                raise InputError(
+                    f"{quoted(name)} lies between {low} and {high}, but the prior {prior} goes beyond that."
+                )
+        elif prior.kind not in _ALLOWED[role]:
             raise InputError(
                 f"The prior {prior} can't go on {quoted(name)}. Give a number or one of "
                 f"{', '.join(map(_signature, _ALLOWED[role]))}."

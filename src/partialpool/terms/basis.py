@@ -6,11 +6,11 @@ import numpy as np
 
 from partialpool.data.design import INTERCEPT
 from partialpool.data.reduced import Reduced
-from partialpool.errors import InputError, listing, quoted
+from partialpool.errors import InputError, quoted
 from partialpool.numerics.arrays import Bools, Floats, triangular_root
 from partialpool.spec.priors import Prior
 
-_COLLINEAR = 1e-9  # share of a centred column that the earlier ones must leave over
+_COLLINEAR = 1e-12  # share of a centred column that the earlier ones must leave over
 
 
 @dataclass(frozen=True)
@@ -46,30 +46,14 @@ def whiten(data: Reduced, priors: list[Prior | None], weights: Floats) -> tuple[
         )
         x[1:] += centre[0, 1:, None] * data.one
     root = triangular_root(x * np.sqrt(weights))
-    lengths = np.linalg.norm(root, axis=0)
-    rounding = 1e-14 * np.abs(centre[:1] * root[:1, :1]).sum(axis=0)
-    for i in np.flatnonzero(np.diag(root) <= np.maximum(_COLLINEAR * lengths, rounding))[:1]:
-        _refuse(names, root, centre, int(i))
+    # The reduce step has left out collinear columns, but only some of its rows may be here.
+    for i in np.flatnonzero(np.diag(root) <= _COLLINEAR * np.linalg.norm(root, axis=0))[:1]:
+        raise InputError(
+            f"In these rows {quoted(names[i])} is collinear with the earlier columns, so its effect "
+            "can't be told from theirs. Remove it from the formula."
+        )
     inverse = np.linalg.inv(root)
     transform = np.zeros((len(free), len(x)))
     transform[free] = centre @ inverse
     origin = np.array([value or 0.0 for value in values])
     return Basis(origin, transform, free), inverse * x if len(x) == 1 else inverse.T @ x
-
-
-def _refuse(names: list[str], root: Floats, centre: Floats, i: int) -> None:
-    combination = centre[: i + 1, : i + 1] @ np.append(
-        np.linalg.solve(root[:i, :i], root[:i, i]), -1
-    )
-    sizes = np.abs(combination) * np.linalg.norm(root @ np.linalg.inv(centre), axis=0)[: i + 1]
-    others = [
-        name for name, size in zip(names[:i], sizes, strict=False) if size > 1e-7 * sizes.max()
-    ]
-    if not others:
-        raise InputError(
-            f"{quoted(names[i])} is zero in every row. Remove its term from the formula."
-        )
-    raise InputError(
-        f"The columns {listing([*others, names[i]])} are collinear: {quoted(names[i])} follows from "
-        "the rest, so their effects can't be told apart. Remove one from the formula."
-    )

@@ -8,8 +8,10 @@ import numpy as np
 from partialpool.data.design import INTERCEPT
 from partialpool.data.labels import finest
 from partialpool.data.reduced import Reduced
+from partialpool.data.weights import REVERSED_MARKS
 from partialpool.errors import InputError, quoted
 from partialpool.likelihoods.counts import Counts
+from partialpool.likelihoods.outcomes import OBSERVED
 from partialpool.numerics.arrays import Bools, Floats, Ints, sum_by, triangular_root
 from partialpool.spec.priors import Prior, Priors, default
 from partialpool.spec.syntax import show
@@ -55,7 +57,7 @@ class GlmmDefaults:
             rows = (centring @ to_beta) * np.where(intercept, 0.1, steps)[:, None] / (WIDTH * unit)
             groups = finest(data.linear.codes)
             noise = [p.name for p in data.likelihood.own if not p.levels_off]
-            if data.two_sided and noise and given.find(noise[0], None, "scale") is None:
+            if data.likelihood.pins and noise and given.find(noise[0], None, "scale") is None:
                 _refuse_exact(data, x, offset, groups)
             plain = replace(data, linear=replace(data.linear, own=None))
             # A prior that the user gave has no say in the defaults, but a known value has.
@@ -71,7 +73,9 @@ class GlmmDefaults:
                 unit = max(unit, float(np.median(data.likelihood.width(data.size, *rough.own))))
         centres = centring @ to_beta @ (level.centre * one - known) * steps / unit
         centres = np.round(centres, 6) * unit / steps
-        sizes = np.where(intercept, np.maximum(level.spread, sizes * (not data.merging)), sizes)
+        sizes = np.where(
+            intercept, np.maximum(max(level.spread, level.reach), sizes * (not data.merging)), sizes
+        )
         priors = [
             default("flat") if data.two_sided else default("normal", centre + 0.0, WIDTH * own_unit)
             for centre, own_unit in zip(centres, np.maximum(unit / steps, sizes), strict=True)
@@ -93,19 +97,32 @@ def _information(data: Reduced, rough: Rough) -> float:
 
 
 def _refuse_exact(data: Reduced, x: Floats, offset: Floats, codes: Ints | None) -> None:
-    """Rows must differ from what the coefficients and their own group's level can match."""
+    """Observed rows must differ from what the coefficients and their own group's level can match.
+
+    If they don't, only a censored row whose limit rules that match out can show that there is noise.
+    """
+    marks = np.zeros(len(data.y)) if data.censored is None else data.censored
+    observed, groups = marks == OBSERVED, 0
     columns = np.vstack([x, data.likelihood.rough(data.y, data.size) - offset])
-    lengths, groups = np.linalg.norm(columns, axis=1, keepdims=True) + 1e-300, 0
+    columns /= np.linalg.norm(columns, axis=1, keepdims=True) + 1e-300
     if codes is not None:
-        rows = np.bincount(codes)
-        columns, groups = columns - [(sum_by(codes, c) / rows)[codes] for c in columns], len(rows)
-    root = triangular_root(columns / lengths)
-    left = root[:, -1] - root[:, :-1] @ np.linalg.lstsq(root[:, :-1], root[:, -1], 1e-9)[0]
-    if np.linalg.norm(left) < 1e-13 and data.weight > groups + len(x):
+        rows = sum_by(codes, 1.0 * observed)
+        columns -= [(sum_by(codes, c * observed) / np.maximum(rows, 1))[codes] for c in columns]
+        groups, marks = int(np.count_nonzero(rows)), marks * (rows[codes] > 0)
+    root = triangular_root(columns[:, observed])
+    residuals = columns[-1] - np.linalg.lstsq(root[:, :-1], root[:, -1], 1e-9)[0] @ columns[:-1]
+    noisy = np.linalg.norm(residuals[observed]) > 1e-13 or (marks * residuals > 1e-13).any()
+    if noisy or data.count @ observed <= groups + len(x):
+        return
+    name = quoted(show(data.design.formula.response))
+    if data.censored is None:
         raise InputError(
-            f"The model fits {quoted(show(data.design.formula.response))} exactly: no noise is left "
-            "to learn from. Check for copied or averaged rows."
+            f"The model fits {name} exactly: no noise is left to learn from. Check for copied or averaged rows."
         )
+    raise InputError(
+        f"The rows of {name} that are marked as observed show no noise at all, as if they were the end of "
+        f"the test. {REVERSED_MARKS}"
+    )
 
 
 class GlmmCoefficients(Coefficients):

@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from partialpool.data.reduced import Reduced
 from partialpool.errors import InputError, quoted
+from partialpool.integrate.modes import climb
+from partialpool.integrate.target import finite
 from partialpool.likelihoods.counts import Counts
 from partialpool.numerics.arrays import Floats, sum_by
 from partialpool.numerics.links import LOG, LOGIT
@@ -14,6 +17,10 @@ from partialpool.spec.syntax import show
 from partialpool.terms.defaults import ROUNDS, response_spread
 
 _MORE = 15  # chosen by tests/default_coverage.py
+_MOST_ROWS = 2_000  # of each kind of censoring, for the level and spread
+_LOG_SPREAD_RANGE = (
+    5.0  # an SD so wide that it counts only where the rows say nothing of the spread
+)
 _WILD = 12  # median absolute deviations, beyond which a measurement has no more say
 
 
@@ -29,6 +36,7 @@ class Level:
     centre: float
     spread: float
     unit: float = 1.0  # of the default priors
+    reach: float = 0.0  # how far beyond the recorded values the level lies, where those are limits
 
     @classmethod
     def of(cls, data: Reduced) -> "Level":
@@ -63,8 +71,11 @@ class Level:
             raise InputError(
                 f"{name} is the same in every row, so there is no noise to learn from. Check the data."
             )
-        value += float(data.offset @ data.row_weights)
-        return cls(value, value, 0.0, unit)
+        recorded = value
+        if data.censored is not None:
+            value, unit = _beyond_limits(data, value, unit)
+        level = value + float(data.offset @ data.row_weights)
+        return cls(level, level, 0.0, unit, abs(value - recorded))
 
     @classmethod
     def _of_groups(cls, y: Floats, size: Floats, bounded: bool) -> "Level":
@@ -85,6 +96,41 @@ class Level:
         spread = float(np.log(own).std(ddof=1)) if len(own) > 1 else 0.0
         centre = math.log((events + _MORE) / (total * rest + _MORE * bounded))
         return cls(math.log(mean / rest), centre, spread)
+
+
+def _beyond_limits(data: Reduced, value: float, unit: float) -> tuple[float, float]:
+    """The level and spread that suit censored rows best, from those of the values as recorded.
+
+    Where few units have failed, the recorded values are nearly all the test's end, so their own mean
+    and SD would put the priors far from any life.
+    """
+    assert data.censored is not None
+    # Each kind of row is thinned by itself, since the rare kind may say nearly everything.
+    kinds = [np.flatnonzero(data.censored == kind) for kind in np.unique(data.censored)]
+    kept = [rows[:: len(rows) // _MOST_ROWS + 1] for rows in kinds]
+    stands_for = [len(rows) / len(some) for rows, some in zip(kinds, kept, strict=True)]
+    rows, likelihood = np.concatenate(kept), data.likelihood
+    weights = data.count[rows] * np.repeat(stands_for, list(map(len, kept)))
+    outcomes = replace(data.outcomes.take(rows), weights=weights)
+
+    def objective(points: Floats) -> Floats:
+        """A point is the distance from `value` in spreads, and the log of the spread over `unit`."""
+        spreads = unit * np.exp(points[:, 1])
+        levels = value + points[:, 0] * spreads
+        own = [
+            likelihood.guess(outcomes.y, weights, *pair)
+            for pair in zip(levels, spreads, strict=True)
+        ]
+        logs = outcomes.log_density(
+            levels[:, None] + data.offset[rows], list(np.transpose(own)[..., None])
+        )
+        return np.asarray(logs.sum(axis=1) - (points[:, 1] / _LOG_SPREAD_RANGE) ** 2 / 2)
+
+    mode = climb(partial(finite, objective), np.zeros(2), np.ones(2, bool), gain=1e-3)
+    if mode is None:
+        return value, unit
+    spread = unit * math.exp(mode.point[1])
+    return value + float(mode.point[0]) * spread, spread
 
 
 def _median(values: Floats, weights: Floats) -> float:

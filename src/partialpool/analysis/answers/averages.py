@@ -1,254 +1,56 @@
 """Weighted averages of predictions over a table, and what a predictor does to them."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import polars as pl
-from numpy.polynomial.hermite_e import hermegauss
-from scipy import sparse
 
-from partialpool.analysis.question.drawing import (
-    enough_draws,
-    shared_points,
-    summarise_draws,
-    summary_columns,
-)
-from partialpool.analysis.question.scale import Transform
-from partialpool.data.averaged import Cells, Uncoded, levels_of
-from partialpool.data.labels import distinct
-from partialpool.data.reduced import Linear
-from partialpool.errors import InputError
-from partialpool.inference.draws import joint_draws
+from partialpool.analysis.question.drawing import summarise_draws, summary_columns
+from partialpool.analysis.question.held import as_they_are, levels_of, refuse_column
+from partialpool.analysis.question.quantity import unit_name
+from partialpool.analysis.question.rows import QuestionRows, straight_variables
+from partialpool.analysis.question.scale import Transform, transform_for
+from partialpool.analysis.question.sums import Strata, draw_averages
+from partialpool.analysis.question.unseen import unmatched_warnings
+from partialpool.errors import InputError, listing, quoted
 from partialpool.inference.result import Result
-from partialpool.model.base import Ask
-from partialpool.numerics.arrays import Floats, Index, Ints, sum_by
-from partialpool.numerics.work import CHUNK, chunks, each
+from partialpool.model.base import Family
 from partialpool.spec.options import choice, probabilities
-
-_MOST_DRAWS, _FEWEST_DRAWS = 20_000, 1_000
-_SAMPLE, _FEWEST_FULL = 4_000, 200  # a long table gets few draws, and a sample of its rows many
-_LEAST_SAMPLED = 50  # rows of each average
-_WORK, _HELD = 6e7, 2e7  # draws times rows; and draws times averages that are held at once
-_FEW_ROWS = 500  # up to which each row is drawn itself
-_NOISE = hermegauss(15)
+from partialpool.spec.syntax import columns_of
 
 
-def _unknowns(rows: Uncoded) -> tuple[Linear, list[Ints]]:
-    """Each coefficient, and each effect that the rows use.
+@dataclass(frozen=True)
+class Over:
+    """What a user said of the rows to average over."""
 
-    For each varying term, it also gives the place among those of each row's own effect.
-    """
-    first = rows.take(slice(1)).at(rows.levels[0])
-    bends = 0 if first.bends is None else len(first.bends)
+    rows: Any
+    weights: str | None
+    by: str | Sequence[str] | None
 
-    def empty(examples: Ints) -> Linear:
-        some = first.take(0 * examples)
-        codes = tuple(own[examples] for own in rows.bare.codes)
-        blank = None if some.bends is None else 0 * some.bends
-        return Linear(0 * some.x, tuple(0 * z for z in some.z), codes, bends=blank)
+    @property
+    def names(self) -> Sequence[str]:
+        names = [self.by] if isinstance(self.by, str) else self.by or []
+        if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+            raise InputError("by is the name of a column, or a list of names.")
+        return names
 
-    unit = np.eye(bends + len(first.x))
-    places: list[Ints] = []
-    coefficients = empty(np.zeros(len(unit), np.int64))
-    asked = [replace(coefficients, x=unit[bends:], bends=unit[:bends] if bends else None)]
-    for f, (z, codes) in enumerate(zip(first.z, rows.bare.codes, strict=True)):
-        examples, groups = distinct([codes])
-        for t in range(len(z)):
-            places.append((groups + sum(map(len, asked))).astype(np.int32))
-            asked.append(empty(examples))
-            asked[-1].z[f][t] = 1
-    return Linear.concatenate(asked), places
-
-
-def _loadings(rows: Linear, places: Sequence[Ints], unknowns: int) -> sparse.csr_array:
-    """(M, unknowns): what sums them up to eta."""
-    x = rows.with_bends(0 if rows.bends is None else len(rows.bends))
-    values = np.vstack([x, *rows.z]).T
-    columns = np.vstack([np.indices(x.shape, np.int32)[0], *places]).T
-    starts = np.arange(len(rows) + 1, dtype=np.int32) * values.shape[1]
-    matrix = sparse.csr_array((values.ravel(), columns.ravel(), starts), (len(rows), unknowns))
-    matrix.eliminate_zeros()
-    return matrix
-
-
-def _gathered(result: Result, asked: Linear, points: Floats) -> Iterator[tuple[Ints, Floats]]:
-    """Which of the points, and draws (M, K) at them: as many at a time as can be held."""
-    every, held, done = np.arange(len(points)), [], 0
-    for some, (values,) in joint_draws(result, points, [Ask(asked)], result.model.request.seed):
-        held.append((every[some], values))
-        done += len(values)
-        if done == len(points) or len(held) * values.size > _HELD:
-            which, drawn = (np.concatenate(parts) for parts in zip(*held, strict=True))
-            held.clear()
-            yield which, np.ascontiguousarray(drawn.T)
-
-
-def _means(
-    result: Result,
-    rows: Linear,
-    theta: Floats,
-    eta: Floats,
-    transform: Transform | None,
-    sigma: Sequence[Floats] = (),
-) -> Floats:
-    """(K, M). Through a transform it is y's mean over normal noise, and under any other its centre."""
-    model, likelihood = result.model, result.model.likelihood
-    noisy = transform and model.request.family == "normal" and not model.request.formula.size
-    own = sigma or (model.own_at(theta, rows) if noisy or not likelihood.plain_mean else [])
-    means = likelihood.mean(np.asarray(rows.size), eta, *own)
-    if not transform or not noisy:
-        return transform.value(means) if transform else means
-    values = (w * transform.value(means + node * own[0]) for node, w in zip(*_NOISE, strict=True))
-    return np.asarray(sum(values) / _NOISE[1].sum())
-
-
-def _summed(values: Floats, shares: sparse.csc_array) -> Floats:
-    """(K, levels, averages), from each row's values (K, levels * M)."""
-    sums = values.reshape(-1, shares.shape[1]) @ shares.T
-    return np.asarray(sums.reshape(len(values), -1, shares.shape[0]))
-
-
-def _row_by_row(
-    result: Result, rows: Linear, points: Floats, transform: Transform | None
-) -> Iterator[tuple[Index, Floats]]:
-    """Which of the points, and draws (K, M) of each row's mean."""
-    model, theta = result.model, result.posterior.theta(points)
-    noises = [Ask(rows, "sigma")] * bool(transform and model.request.own_noise)
-    asks = [Ask(rows), *noises] if model.has_curves else [Ask(rows, "response")]
-    for some, (values, *sigma) in joint_draws(result, points, asks, model.request.seed):
-        if model.has_curves:
-            values = _means(result, rows, theta[some], values, transform, sigma)
-        yield some, values
-
-
-def _reach(shares: sparse.csc_array) -> slice:
-    """The averages that these rows count in."""
-    return slice(shares.indices.min(), shares.indices.max() + 1)
-
-
-def _sums(
-    result: Result,
-    rows: Uncoded,
-    shares: sparse.csc_array,
-    points: Floats,
-    transform: Transform | None,
-) -> Floats:
-    """(points, levels, averages), under the `shares` (averages, M)."""
-    model, formula = result.model, result.request.formula
-    found = np.zeros((len(points), len(rows.levels), shares.shape[0]))
-    plain_sums = model.has_curves and not (formula.process or formula.curve)
-    noisy = transform and model.request.own_noise
-    if not plain_sums or noisy or len(rows) * len(rows.levels) <= _FEW_ROWS:
-        for some, values in _row_by_row(result, rows.whole(), points, transform):
-            found[some] = _summed(values, shares)
-        return found
-    theta, (asked, places) = result.posterior.theta(points), _unknowns(rows)
-
-    def add_up(own: Floats, drawn: Floats, block: slice) -> tuple[slice, Floats]:
-        some_rows, weights = rows.take(block), shares[:, block]
-        reach = _reach(weights)
-        weights, offset = weights[reach], np.asarray(some_rows.bare.offset)
-        totals = np.zeros((len(rows.levels), weights.shape[0], len(own)))
-        for total, level in zip(totals, rows.levels, strict=True):
-            linear = some_rows.at(level)
-            matrix = _loadings(linear, [term[block] for term in places], len(asked))
-            if not transform and not model.likelihood.scale:  # the mean is eta itself
-                total += (weights @ matrix) @ drawn + (weights @ offset)[:, None]
-                continue
-            for part in chunks(len(linear), 8 * CHUNK / len(own)):
-                eta, counted = matrix[part] @ drawn, weights[:, part]
-                if offset.any():
-                    eta += offset[part, None]
-                means = _means(result, linear.take(part), own, eta.T, transform)
-                reached = _reach(counted)
-                total[reached] += counted[reached] @ means.T
-        return reach, totals.transpose(2, 0, 1)
-
-    blocks = chunks(len(rows), min(16 * CHUNK / (len(model.data.columns) + 16), len(rows) / 4 + 1))
-    for which, drawn in _gathered(result, asked, points):
-        for reach, sums in each(partial(add_up, theta[which], drawn), blocks):
-            found[which, :, reach] += sums
-    return found
-
-
-def _population_sums(
-    result: Result, rows: Uncoded, shares: sparse.csc_array, points: Floats
-) -> Floats:
-    """In a conjugate family a group keeps its covariates, so a change moves the population's mean."""
-    model, (examples, kinds) = result.model, distinct(list(rows.variables.values()))
-    merged = shares @ sparse.csr_array((np.ones(len(kinds)), kinds, np.arange(len(kinds) + 1)))
-    x, link = rows.take(examples).whole().x, model.likelihood.link
-    beta = model.report(result.posterior.theta(points))[: len(x)].T
-    parts = chunks(len(beta), 8 * CHUNK / x.shape[1])
-    return np.vstack(each(lambda k: _summed(link.value(beta[k] @ x), merged), parts))
-
-
-def _extended(full: Floats, few: Floats, many: Floats, rng: np.random.Generator) -> Floats:
-    """More draws of the `full` sums (draws, levels, averages), from `many` of the sums over a sample.
-
-    The full sums are regressed on those of the sample at the same `few` draws. What that leaves is
-    a sum over very many rows, so it is drawn as normal, with the residuals' covariance.
-    """
-    x, y = ((own - own.mean(axis=0)).transpose(2, 0, 1) for own in (few, full))
-    slopes = np.linalg.pinv(x, 1e-9) @ y
-    root = np.linalg.qr(y - x @ slopes)[1] / max(len(full) - 1 - x.shape[2], 1) ** 0.5
-    found = (many - few.mean(axis=0)).transpose(2, 0, 1) @ slopes
-    found += rng.standard_normal((len(many), root.shape[1])) @ root
-    return np.asarray(found.transpose(1, 2, 0) + full.mean(axis=0))
-
-
-def _shares(weights: Floats, places: Ints) -> sparse.csc_array:
-    """(averages * S, M), from each row's `weights` (M, S) in the S sums of its own average."""
-    sums = weights.shape[1]
-    rows = (sums * places[:, None] + np.arange(sums)).ravel()
-    return sparse.csc_array((weights.ravel(), rows, sums * np.arange(len(places) + 1)))
-
-
-def _with_sample(
-    weights: Floats, places: Ints, step: int, rng: np.random.Generator
-) -> tuple[sparse.csc_array, Ints]:
-    """Shares that give each average and then its estimate from a sample; and the sampled rows.
-
-    The rows of a small average, and any that weigh much, are always in the sample.
-    """
-    part_of = weights / (sum_by(places, weights)[places] + 1e-300)
-    chances = np.clip(_LEAST_SAMPLED * part_of, 1 / step, 1)
-    sampled = rng.random(len(weights)) < chances
-    sampled[0] = True  # so that it is never empty
-    both = np.column_stack([weights, weights * sampled / chances])
-    return _shares(both, places), np.flatnonzero(sampled)
-
-
-def _draws(result: Result, cells: Cells, transform: Transform | None) -> Iterator[Floats]:
-    """(draws, levels, averages), for some of the averages at a time."""
-    model, levels = result.model, len(cells.rows.levels)
-    size, conjugate_effect = levels * len(cells.rows), levels > 1 and not model.has_curves
-    # One row in `step` is sampled.
-    step = len(cells.rows) // max(_SAMPLE, _LEAST_SAMPLED * len(cells.totals))
-    step = step if step >= 8 and not conjugate_effect else 1
-    count = min(
-        enough_draws(model, size // 20 + 1), max(_WORK * step / size, _FEWEST_DRAWS), _MOST_DRAWS
-    )
-    points, rng = shared_points(result, int(count)), np.random.default_rng(model.request.seed)
-    for part in chunks(len(cells.totals), _HELD / (len(points) * levels)):
-        own = slice(*np.searchsorted(cells.parts, [part.start, part.stop]))
-        rows, places, weights = (
-            cells.rows.take(own),
-            cells.parts[own] - part.start,
-            cells.shares[own],
+    def strata(self, model: Family, transform: Transform | None, changed: str | None) -> Strata:
+        data, by = model.data, self.names
+        if self.rows is not None:
+            return Strata.of(QuestionRows.to_average(model, self.rows, self.weights, by), by)
+        if self.weights is not None:
+            raise InputError("weights names a column of the rows, so give those too: rows=data.")
+        straight = not (transform or model.likelihood.scale)
+        fitted = QuestionRows.fitted(
+            data, straight_variables(data, by, changed) if straight else ()
         )
-        if step > 1:
-            twice, sampled = _with_sample(weights, places, step, rng)
-            first = shared_points(result, int(np.clip(_WORK / size, _FEWEST_FULL, count)))
-            both = _sums(result, rows, twice, first, transform)
-            many = _sums(result, rows.take(sampled), twice[:, sampled][1::2], points, transform)
-            yield _extended(both[..., ::2], both[..., 1::2], many, rng)
-        elif conjugate_effect:
-            yield _population_sums(result, rows, _shares(weights[:, None], places), points)
-        else:
-            yield _sums(result, rows, _shares(weights[:, None], places), points, transform)
+        if fitted is None:
+            raise InputError(
+                f"The fit did not keep its {data.rows:,} rows. Give them again, as rows=data."
+            )
+        return Strata.of(fitted, by)
 
 
 def _labelled(labels: pl.DataFrame, table: pl.DataFrame) -> pl.DataFrame:
@@ -258,43 +60,67 @@ def _labelled(labels: pl.DataFrame, table: pl.DataFrame) -> pl.DataFrame:
     return named.hstack(table) if named.width else table
 
 
-def average(
-    result: Result, cells: Cells, transform: Transform | None, level: float
-) -> pl.DataFrame:
-    wanted, draws = probabilities(level), _draws(result, cells, transform)
-    summary = np.hstack([summarise_draws(some[:, 0], wanted) for some in draws])
-    return _labelled(
-        cells.labels, pl.DataFrame({**summary_columns(summary), "weight": cells.totals})
-    )
+def _predictor_warnings(model: Family, by: Sequence[str]) -> list[str]:
+    formula = model.request.formula
+    columns = (name for variable in formula.variables for name in columns_of(variable))
+    predictors = {formula.matches.get(name, (name,))[0] for name in columns}
+    predictors -= {key for keys in formula.factors for key in keys}
+    if not (named := [name for name in by if name in predictors]):
+        return []
+    return [
+        f"Each value of {listing(named)} is averaged over its own rows, which may differ in other ways, as when some "
+        f"subjects drop out. To compare the values on the same rows, use effect({quoted(named[0])})."
+    ]
+
+
+def average(result: Result, over: Over, scale: str, level: float) -> tuple[pl.DataFrame, list[str]]:
+    """And what to warn of."""
+    model, wanted = result.model, probabilities(level)
+    transform = transform_for(model, scale)
+    strata = over.strata(model, transform, None)
+    warnings = unmatched_warnings(model.data, strata.rows.codes)
+    draws = draw_averages(result, strata, [as_they_are], transform)
+    table = {
+        **summary_columns(np.hstack([summarise_draws(some[:, 0], wanted) for some in draws])),
+        "weight": strata.totals,
+        "new_group_share": strata.unseen_shares,
+        "unit": unit_name(model.data, transform),
+    }
+    warnings += _predictor_warnings(model, over.names)
+    return _labelled(strata.labels, pl.DataFrame(table)), warnings
 
 
 def effect(
-    result: Result, cells: Cells, column: str, kind: str, transform: Transform | None, level: float
-) -> pl.DataFrame:
-    compare = np.divide if choice("kind", kind, ("difference", "ratio")) == "ratio" else np.subtract
-    wanted, parts = probabilities(level), []
-    levels = levels_of(result.model.data, cells.rows.variables, column)
-    cells = replace(cells, rows=replace(cells.rows, levels=list(levels.values())))
-    for some in _draws(result, cells, transform):
+    result: Result, column: str, over: Over, kind: str, scale: str, level: float
+) -> tuple[pl.DataFrame, list[str]]:
+    """And what to warn of."""
+    model, wanted = result.model, probabilities(level)
+    refuse_column(model.data, column)
+    ratios = choice("kind", kind, ("difference", "ratio")) == "ratio"
+    transform, levels = transform_for(model, scale), levels_of(model.data, column)
+    strata, summaries = over.strata(model, transform, column), []
+    warnings = unmatched_warnings(model.data, strata.rows.codes)
+    for some in draw_averages(result, strata, list(levels.values()), transform):
         base, others = some[:, :1].swapaxes(1, 2), some[:, 1:].swapaxes(1, 2)
-        if kind == "ratio" and (base <= 0).mean(axis=0).max() > 0.01:
+        if ratios and (base <= 0).mean(axis=0).max() > 0.01:
             raise InputError(
                 "A ratio needs a base that is clearly above zero. Use kind='difference'."
             )
-        greater = (np.sign(others - base).mean(axis=0).ravel() + 1) / 2
-        parts.append(
-            np.vstack(
-                [summarise_draws(compare(others, base).reshape(len(some), -1), wanted), greater]
-            )
-        )
-    (first, *names), summary = levels, np.hstack(parts)
+        with np.errstate(invalid="ignore"):
+            compared = (others / base if ratios else others - base).reshape(len(some), -1)
+        # A draw in which both are infinite says nothing of which is the greater.
+        compared[np.isnan(compared)] = float(ratios)
+        greater = (np.sign(compared - ratios).mean(axis=0) + 1) / 2
+        summaries.append(np.vstack([summarise_draws(compared, wanted), greater]))
+    (first, *names), summary = levels, np.hstack(summaries)
     part, number = np.divmod(np.arange(summary.shape[1]), len(names))
     table = {
         "level": pl.Series(names).gather(number),
         "base": first,
         **summary_columns(summary),
         "p_greater": summary[-1],
+        "new_group_share": strata.unseen_shares[part],
+        "unit": "ratio of " * ratios + unit_name(model.data, transform),
     }
-    return _labelled(
-        cells.labels[part] if cells.labels.width else cells.labels, pl.DataFrame(table)
-    )
+    labels = strata.labels[part] if strata.labels.width else strata.labels
+    return _labelled(labels, pl.DataFrame(table)), warnings

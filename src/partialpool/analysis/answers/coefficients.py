@@ -102,6 +102,9 @@ def exponentiated(result: Result, table: pl.DataFrame) -> pl.DataFrame:
             numbers[own.to_numpy()],
             _draws(result, table["parameter"].filter(own).to_list(), 20_000),
         )
+        if model.likelihood.ordered and link == "cloglog":
+            # A positive coefficient goes with later levels, and so with a lower hazard.
+            logs, drawn = logs[:, [0, 1, 4, 3, 2]] * [-1, 1, -1, -1, -1], -drawn
         with np.errstate(all="ignore"):
             scores = (drawn - drawn.mean(axis=0)) / drawn.std(axis=0)
             if result.posterior.plugin:  # a point estimate and Wald's interval

@@ -5,6 +5,7 @@ import polars as pl
 
 from partialpool.analysis.answers.overview import population_and_new
 from partialpool.analysis.question.drawing import summary_columns
+from partialpool.analysis.question.held import is_meta_analysis
 from partialpool.analysis.question.named import main_term
 from partialpool.data.design import INTERCEPT
 from partialpool.errors import InputError
@@ -13,13 +14,6 @@ from partialpool.inference.tables import SUMMARY
 from partialpool.model.base import Model
 from partialpool.numerics.arrays import Floats, sum_by
 from partialpool.spec.options import probabilities
-
-
-def is_meta_analysis(model: Model) -> bool:
-    """Estimates with known errors, whose groups differ in level alone, with a finite variance."""
-    known = model.request.formula.size_kind in ("se", "var") and not model.likelihood.scale
-    plain = model.data.linear.inputs is None and all(term.name == INTERCEPT for term in model.terms)
-    return known and plain and bool(model.terms) and (model.request.effects_df or 3) > 2
 
 
 def _between_variances(model: Model, theta: Floats) -> Floats:

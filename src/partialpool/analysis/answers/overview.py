@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import polars as pl
+from scipy.special import ndtri
 
-from partialpool.analysis.answers.predict import summarise_rows
-from partialpool.analysis.question.drawing import all_draws, shared_points
+from partialpool.analysis.question.drawing import all_draws, shared_points, summary_columns
+from partialpool.analysis.question.each_row import summarise_rows
+from partialpool.analysis.question.held import at_own_moderators, shown_value, study_means
 from partialpool.data.reduced import Linear
 from partialpool.inference.draws import joint_draws
 from partialpool.inference.result import Result
@@ -20,10 +22,27 @@ _DRAWS, _MOST_DRAWN = 4_000, 1_000
 ESTIMATE = pl.when(pl.col("mean").is_finite()).then("mean").otherwise("median")
 
 
+def _studies(result: Result, term: Term, level: float, pooling: str) -> dict[str, Floats]:
+    """The columns of the group table, with each study at the moderators of its own rows."""
+    data, wanted = result.model.data, probabilities(level)
+    ask, codes = shown_value(result.model, term), data.linear.codes[term.factor]
+    (raw,) = study_means(data, term.factor, data.y[None])
+    if pooling == "none":
+        errors = sum_by(codes, data.precisions * data.one**2) ** -0.5
+        summary = np.vstack([raw, errors, raw + np.outer(ndtri(wanted), errors)])
+    else:
+        summary = summarise_rows(result, ask, wanted)
+    common, asker = result.complete, asker_for(replace(ask, factor=None))
+    pooled = summarise_asks(common, common.table_nodes, [asker], (0.5,))[0][0]
+    return summary_columns(summary) | {"unpooled": raw, "pooled": pooled}
+
+
 def term_table(result: Result, term: Term, level: float, pooling: str = "partial") -> pl.DataFrame:
     """With an `estimate`: the mean, where there is one."""
     name = result.model.data.factors[term.factor].name
     table = result.groups(level, pooling).filter(factor=name, term=term.name)
+    if at_own_moderators(result.model, term):
+        table = table.with_columns(**_studies(result, term, level, pooling))
     return table.with_columns(estimate=ESTIMATE)
 
 
@@ -34,10 +53,10 @@ def population_and_new(
 
     Of some `groups` that share an enclosing one, it is the population within that.
     """
+    result = result.predictive
     model, posterior, wanted = result.model, result.posterior, probabilities(level)
-    own = model.ask(
-        term, slice(None, None, model.groups(term) // 10_000 + 1) if groups is None else groups
-    ).linear
+    some = slice(None, None, model.groups(term) // 10_000 + 1) if groups is None else groups
+    own = shown_value(model, term, some).linear
     within = [
         groups is not None and f != term.factor and np.ptp(c) == 0 for f, c in enumerate(own.codes)
     ]
@@ -46,7 +65,9 @@ def population_and_new(
     codes = tuple(
         c[:1] if kept else np.full(1, -1) for c, kept in zip(own.codes, within, strict=True)
     )
-    linear = Linear(own.x.mean(axis=1, keepdims=True), z, codes, 0.0, own.size, **extras)
+    linear = Linear(
+        own.x.mean(axis=1, keepdims=True), z, codes, float(np.mean(own.offset)), own.size, **extras
+    )
     new = summarise_rows(result, Ask(linear, term.quantity), wanted)[:, 0]
     if model.integrated or extras or not model.likelihood.plain_mean:
         typical = Ask(
@@ -59,7 +80,7 @@ def population_and_new(
         theta = posterior.theta(points)
         if term.quantity == "sigma":
             return model.value_of("sigma", theta)[None]
-        mean = linear.x.T @ model.report(theta)[: len(linear.x)]
+        mean = linear.x.T @ model.report(theta)[: len(linear.x)] + linear.offset
         return model.likelihood.link.value(mean) if term.quantity == "response" else mean
 
     return posterior.integral.density.summarise(centre, wanted)[0], new
@@ -79,7 +100,9 @@ def chances_at_ends(result: Result, term: Term) -> tuple[Floats, int]:
             found[0] == found[1], rng.integers(groups, size=found.shape), found
         )  # all tied
 
-    for _, found in joint_draws(result, points, [model.ask(term)], model.request.seed, ends):
+    for _, found in joint_draws(
+        result, points, [shown_value(model, term)], model.request.seed, ends
+    ):
         np.add.at(counts, ([[0], [1]], found), 1)
     return counts / len(points), len(points)
 
@@ -93,7 +116,7 @@ def clearly_apart(result: Result, term: Term, level: float) -> Floats:
             table.select("lower", "upper").to_numpy().T - table["estimate"].to_numpy().mean()
         )
     else:
-        (values,) = all_draws(result, shared_points(result, _DRAWS), [model.ask(term)])
+        (values,) = all_draws(result, shared_points(result, _DRAWS), [shown_value(model, term)])
         distances = values - values.mean(axis=1, keepdims=True)
         low, _, high = np.quantile(distances, probabilities(level), axis=0)
         low, high = (

@@ -8,7 +8,7 @@ import narwhals as nw
 import numpy as np
 import polars as pl
 
-from partialpool.analysis.answers.predict import summarise_rows
+from partialpool.analysis.question.each_row import summarise_rows
 from partialpool.data.cells import with_numbers
 from partialpool.data.compress import Rows, as_rows
 from partialpool.data.design import monomials
@@ -135,8 +135,8 @@ class Simulator:
         if table.rows < len(frame):
             raise InputError("The design has weights of zero. Leave those rows out.")
         rows = as_rows(collect(table.frame), table, monomials(formula, table.coding))
-        data = assemble(request, table, rows)
         given = Priors.parse(truth)
+        data = assemble(replace(request, priors=given), table, rows)
         if unknown := [
             key for key, prior in given.given.items() if prior is None or prior.known is None
         ]:

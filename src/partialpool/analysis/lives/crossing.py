@@ -4,8 +4,9 @@ import numpy as np
 import polars as pl
 
 from partialpool.analysis.lives.passage import NUMBERS, Passage
-from partialpool.analysis.question.curves import Curves, outside
+from partialpool.analysis.question.curves import Curves
 from partialpool.analysis.question.drawing import enough_draws, order_statistics, shared_points
+from partialpool.analysis.question.held import outside
 from partialpool.errors import quoted
 from partialpool.numerics.arrays import Floats
 from partialpool.spec.options import probabilities
@@ -17,7 +18,7 @@ THRESHOLD_HINT = "Check the threshold (a relative one is a share, such as 0.8), 
 def none_reached(curves: Curves, medians: Floats) -> bool:
     """Whether no group has got to the threshold within its own data, at such covariates."""
     return (
-        outside(curves.data, curves.at)
+        outside(curves.data, curves.settings)
         or not (medians <= curves.last_observed)[: curves.seen].any()
     )
 

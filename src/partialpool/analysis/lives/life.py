@@ -10,14 +10,12 @@ import polars as pl
 
 from partialpool.analysis.lives.crossing import THRESHOLD_HINT, beyond_note, none_reached
 from partialpool.analysis.lives.passage import Passage
-from partialpool.analysis.question.curves import Curves, outside
+from partialpool.analysis.question.curves import Curves
 from partialpool.analysis.question.drawing import all_draws, order_statistics, shared_points
+from partialpool.analysis.question.held import outside, populations, read_settings
 from partialpool.analysis.question.named import find_factor
-from partialpool.data.labels import distinct
-from partialpool.data.new_rows import new_rows
-from partialpool.data.reduced import Linear
-from partialpool.data.table import wanted_columns
-from partialpool.errors import InputError, listing, quoted
+from partialpool.analysis.question.rows import QuestionRows
+from partialpool.errors import InputError, quoted
 from partialpool.inference.result import Result
 from partialpool.model.base import Ask
 from partialpool.numerics.arrays import Floats
@@ -25,7 +23,8 @@ from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.spec.options import probabilities
 from partialpool.spec.syntax import show
 
-_MOST_KINDS = 12
+_MOST_ROWS = 2_000  # of distinct covariates, that stand for a population
+_HALVINGS = 20  # about, to find the age by which a share has failed
 _WORK = 1e7  # draws times new groups times points of a curve
 
 
@@ -63,13 +62,16 @@ class Wanted:
         return pl.DataFrame(({} if kind is None else {"group": kind}) | table)
 
 
-def _population(result: Result, steps: int) -> tuple[int, Floats]:
-    """How many new groups stand for it, at which draws. So many that their own noise hardly shows."""
+def _new_groups(result: Result) -> int:
+    """How many stand for the population: so many that their own noise hardly shows."""
     groups = max(map(len, result.model.data.factors), default=0)
-    count = int(np.clip(12 * groups, 400, 6000)) if groups else 1
-    return count, shared_points(
-        result, int(np.clip(_WORK / (count * steps), 600, 20_000 if count == 1 else 4000))
-    )
+    return int(np.clip(12 * groups, 400, 6000)) if groups else 1
+
+
+def _points(result: Result, values: int) -> Floats:
+    """Draws of the hyperparameters, at each of which so many values are worked out."""
+    most = 4000 if result.model.data.factors else 20_000
+    return shared_points(result, int(np.clip(_WORK / values, 600, most)))
 
 
 def from_curves(passage: Passage, curves: Curves, wanted: Wanted) -> pl.DataFrame:
@@ -86,14 +88,13 @@ def from_curves(passage: Passage, curves: Curves, wanted: Wanted) -> pl.DataFram
         [np.median(t, axis=1) for t in passage.times(seen, shared_points(result, 49))]
     )
     last = -math.inf if none_reached(seen, medians) else curves.observed_range[1]
-    (count, points), tables = _population(result, passage.steps(curves)), []
+    count, tables = _new_groups(result), []
+    points = _points(result, count * passage.steps(curves))
     for kind in kinds:
         (times,) = passage.times(curves.many_new(kind, count), points, alike=True)
+        failed = [np.searchsorted(lives, wanted.ages, "right") for lives in np.sort(times.T)]
         draws = np.vstack(
-            [
-                order_statistics(times.T, list(wanted.shares)),
-                (times <= wanted.ages[:, None, None]).mean(axis=1),
-            ]
+            [order_statistics(times.T, list(wanted.shares)), np.transpose(failed) / count]
         )
         label = (
             curves.labels[kind].removeprefix("(new: ").removesuffix(")") if len(kinds) > 1 else None
@@ -102,77 +103,60 @@ def from_curves(passage: Passage, curves: Curves, wanted: Wanted) -> pl.DataFram
     return pl.concat(tables)
 
 
-def _kinds(result: Result, at: Mapping[str, object] | None) -> list[tuple[str | None, Linear]]:
-    """The rows whose lives are meant: one for each kind of covariates, or some of all if those are many."""
-    model, data = result.model, result.model.data
-    rows = data.observed.sample(2000)
-    if at:
-        needed = wanted_columns(
-            replace(model.request.formula, size=None, varying=()), response=False
-        )
-        if set(at) != set(needed) or any(isinstance(v, list | tuple) for v in at.values()):
-            raise InputError(
-                f"at takes one value for each of the covariates, which are {listing(needed) or 'none'}."
-            )
-        labels = {key: ["?"] for keys in model.request.formula.factors for key in keys}
-        return [
-            (None, new_rows(data, labels | {k: [v] for k, v in at.items()}, model.request, False))
-        ]
-    variables = data.design.formula.variables
-    example = distinct([rows.variables[v] for v in variables] or [np.zeros(len(rows.y))])[0]
-    if len(example) > _MOST_KINDS:
-        return [("covariates as in the data", rows.linear)]
-    return [
-        (
-            ", ".join(data.design.settings({v: rows.variables[v][i] for v in variables})) or None,
-            rows.linear.take(np.array([i])),
-        )
-        for i in example
-    ]
+def _units(rows: QuestionRows, groups: int) -> QuestionRows:
+    """The population as units, each in new groups of its own and with its share as its weight.
+
+    There are at least so many `groups`. The rows come in the order of their values, so an even
+    sample of very many stands for them all.
+    """
+    shares = rows.weights / rows.weights.sum()
+    if len(rows) > _MOST_ROWS:
+        steps = (np.arange(_MOST_ROWS) + 0.5) / _MOST_ROWS
+        rows = rows.take(np.searchsorted(shares.cumsum(), steps))
+        shares = np.full(_MOST_ROWS, 1 / _MOST_ROWS)
+    copies = np.ceil(groups * shares).astype(np.int64)
+    units = rows.take(np.repeat(np.arange(len(rows)), copies))
+    units = replace(units, weights=np.repeat(shares / copies, copies))
+    return units.in_new_groups(np.arange(len(units)))
+
+
+@np.errstate(all="ignore")
+def _draw_lives(result: Result, units: QuestionRows, points: Floats, wanted: Wanted) -> Floats:
+    """(shares and then ages, points)"""
+    model, rows = result.model, units.linear()
+    (etas,) = all_draws(result, points, [Ask(rows)])
+    own = model.own_at(result.posterior.theta(points), rows)
+
+    def at_points(part: slice) -> Floats:
+        def failed(age: Floats) -> Floats:
+            arguments = np.ones(1), etas[part], *(values[part] for values in own)
+            return model.likelihood.tail(age[:, None], *arguments, above=False) @ units.weights
+
+        def age_at(share: float) -> Floats:
+            log_age, step = etas[part] @ units.weights, 64.0
+            while (step := step / 2) > 1e-4:  # by halving
+                log_age += np.where(failed(np.exp(log_age)) < share, step, -step)
+            return np.exp(log_age)
+
+        by_age = (failed(np.array([age])) for age in wanted.ages.clip(1e-300))
+        return np.array([*map(age_at, wanted.shares), *by_age])
+
+    return np.hstack(each(at_points, chunks(len(points), CHUNK / len(rows))))
 
 
 def from_lives(result: Result, wanted: Wanted, at: Mapping[str, object] | None) -> pl.DataFrame:
-    model, likelihood = result.model, result.model.likelihood
+    data, likelihood = result.model.data, result.model.likelihood
     if likelihood.counts or likelihood.link.name != "log" or not likelihood.pins:
         raise InputError(
             "life() takes the x and the threshold of curves, as in life('cycle', 0.8, relative=True). "
             "Without them it needs lives fitted with family='weibull', 'lognormal' or 'gamma'."
         )
-    count, points = _population(result, 20)
-    theta, tables = result.posterior.theta(points), []
-    for label, rows in _kinds(result, at):
-        rows = rows.take(np.arange(max(count, len(rows))) % len(rows))
-        z, codes = (
-            tuple(z * (count > 1) for z in rows.z),
-            tuple(-1 - np.arange(len(rows)) for _ in rows.codes),
-        )
-        rows = replace(rows, z=z, codes=codes, size=1.0)
-        (etas,), own = all_draws(result, points, [Ask(rows)]), model.own_at(theta, rows)
-
-        def some(part: slice, etas: Floats = etas, own: list[Floats] = own) -> Floats:
-            def failed(age: Floats) -> Floats:
-                given = (values[part] for values in own)
-                shares = likelihood.tail(
-                    age[..., None], np.ones(1), etas[part], *given, above=False
-                )
-                return np.asarray(shares.mean(axis=-1))
-
-            logs, step = etas[part].mean(axis=1) + np.zeros((len(wanted.shares), 1)), 32.0
-            while (step := step / 2) > 1e-4:  # by halving
-                logs += np.where(failed(np.exp(logs)) < wanted.shares[:, None], step, -step)
-            return np.vstack(
-                [np.exp(logs), failed(wanted.ages.clip(1e-300)[:, None] + 0 * etas[part, 0])]
-            )
-
-        with np.errstate(all="ignore"):
-            draws = np.hstack(each(some, chunks(len(points), CHUNK / len(rows))))
-        tables.append(
-            wanted.table(
-                draws,
-                -math.inf if outside(model.data, at) else float(model.data.observed.y.max()),
-                label,
-            )
-        )
+    settings, groups, tables = read_settings(data, at), _new_groups(result), []
+    last = -math.inf if outside(data, settings) else float(data.observed.y.max())
+    for label, rows in populations(data, settings):
+        units = _units(rows, groups)
+        points = _points(result, len(units) * (_HALVINGS + len(wanted.ages)))
+        tables.append(wanted.table(_draw_lives(result, units, points, wanted), last, label))
     return pl.concat(tables)
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from partialpool.analysis.lives.misfit import misfit_near
 from partialpool.analysis.question.curves import Curves
 from partialpool.analysis.question.drawing import all_draws, shared_points
-from partialpool.analysis.question.scale import Mean, Transform, transform_for
+from partialpool.analysis.question.quantity import Mean
+from partialpool.analysis.question.scale import Transform, transform_for
 from partialpool.errors import InputError, quoted
 from partialpool.inference.draws import joint_draws
 from partialpool.inference.result import Result
@@ -143,10 +144,8 @@ class Passage:
         if horizon <= start:
             raise InputError("The horizon must lie beyond the start.")
         ends = np.array([start, most if start < most else start + most - least])
-        # A picture shows only some of the curves.
-        every = Curves.of(curves.data, curves.factor, curves.x, curves.at)
         rough = shared_points(result, _ROUGH_DRAWS)
-        values = np.vstack(list(curve_values(result, every, rough, ends)))[: every.seen]
+        values = np.vstack(list(curve_values(result, curves, rough, ends)))[: curves.seen]
         if (
             limit.relative
             and 0.2

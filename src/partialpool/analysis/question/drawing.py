@@ -35,19 +35,28 @@ def shared_points(result: Result, count: int) -> Floats:
     return points if model.costly_asks else points[np.arange(count) * distinct // count]
 
 
-def all_draws(result: Result, points: Floats, asks: Sequence[Ask]) -> list[Floats]:
-    """(points, M) for each ask."""
+def all_draws(
+    result: Result, points: Floats, asks: Sequence[Ask], seed: int | None = None
+) -> list[Floats]:
+    """(points, M) for each ask. A summary takes the fit's own seed, and so repeats exactly."""
+    seed = result.request.seed if seed is None else seed
     found: list[Floats] = [np.empty((len(points), len(ask.linear))) for ask in asks]
-    for some, values in joint_draws(result, points, asks, result.model.request.seed):
+    for some, values in joint_draws(result, points, asks, seed):
         for out, own in zip(found, values, strict=True):
             out[some] = own
     return found
 
 
 def summarise_draws(values: Floats, probabilities: Sequence[float]) -> Floats:
-    """(2 + P, M)"""
-    quantiles = np.quantile(values, probabilities, axis=0)
-    return np.vstack([values.mean(axis=0), values.std(axis=0), quantiles])
+    """(2 + P, M). Some draws may be infinite."""
+    finite = np.isfinite(values).all(axis=0)
+    quantiles = np.quantile(
+        values, probabilities, 0, method="linear" if finite.all() else "nearest"
+    )
+    with np.errstate(invalid="ignore"):
+        return np.vstack(
+            [values.mean(axis=0), np.where(finite, values.std(axis=0), np.inf), quantiles]
+        )
 
 
 def summary_columns(summary: Floats) -> dict[str, Floats]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +11,9 @@ from scipy.special import ndtr
 
 from partialpool.data.expressions import evaluate
 from partialpool.data.table import Coding
-from partialpool.errors import InputError, listing, quoted
-from partialpool.likelihoods.base import Likelihood
+from partialpool.errors import InputError, quoted
 from partialpool.model.base import Model
 from partialpool.numerics.arrays import Floats
-from partialpool.numerics.links import Link
 from partialpool.spec.options import choice
 from partialpool.spec.syntax import Call, Chain, Name, Negative, Node, children, columns_of, show
 
@@ -106,6 +104,26 @@ class Transform:
     """Like a link: `working` is the model's scale, and `value` that of y."""
 
     steps: Sequence[_Step]
+    # Where y is infinite at a finite value of the model, as it is where 1 / y is zero: that value,
+    # and the observed one that lies nearest to it.
+    pole: tuple[float, float] | None = None
+
+    def with_pole(self, observed: Floats) -> "Transform | None":
+        """None if the observations, on the model's scale, lie on both sides of one."""
+        for end in self.working(np.array([-np.inf, np.inf])):
+            if np.isfinite(end) and not np.isfinite(self.value(np.array(end))):
+                nearest = float(observed[np.abs(observed - end).argmin()])
+                one_side = not observed.min() < end < observed.max()
+                return replace(self, pole=(float(end), nearest)) if one_side else None
+        return self
+
+    def short_of_pole(self, noisy: Floats, centre: Floats) -> Floats:
+        """Normal noise would reach the pole, so that y had no mean. It stops where the observations do."""
+        if self.pole is None:
+            return noisy
+        nearer = np.minimum if self.pole[0] > self.pole[1] else np.maximum
+        farther = np.maximum if self.pole[0] > self.pole[1] else np.minimum
+        return np.asarray(nearer(noisy, farther(self.pole[1], centre)))
 
     @property
     def rises(self) -> bool:
@@ -118,10 +136,15 @@ class Transform:
         return value
 
     def value(self, x: Floats) -> Floats:
+        """Past a pole y stays infinite, and does not come back with the other sign."""
+        y = x
         with np.errstate(all="ignore"):
             for step in reversed(self.steps):
-                x = step.back(x)
-        return x
+                y = step.back(y)
+        if self.pole is None:
+            return y
+        side = np.sign(self.pole[0] - self.pole[1])
+        return np.where(side * (x - self.pole[0]) >= 0, np.inf * (side if self.rises else -side), y)
 
     def summarise(
         self, quantiles: Callable[[tuple[float, ...]], Floats], wanted: tuple[float, ...]
@@ -144,41 +167,6 @@ class Transform:
         return np.vstack([np.where(settled, moments[1], np.inf), asked])
 
 
-@dataclass(frozen=True)
-class Mean(Link):
-    """From eta (..., draws) to the mean, at draws of the family's `own` parameters."""
-
-    likelihood: Likelihood
-    size: Floats
-    own: Sequence[Floats]
-
-    @classmethod
-    def of(cls, model: Model, theta: Floats) -> Link:
-        data = model.data
-        if data.likelihood.plain_mean:
-            return data.likelihood.link
-        if data.design.own:
-            raise InputError(
-                f"With a formula for {listing(data.design.own)}, the mean has no simple curve. Use predict()."
-            )
-        own = [values[:, 0] for values in model.own_at(theta, data.linear)]
-        return cls(data.likelihood, np.array(data.usual_size), own)
-
-    def value(self, x: Floats) -> Floats:
-        return self.likelihood.mean(self.size, x, *self.own)
-
-    @np.errstate(all="ignore")
-    def working(self, value: Floats) -> Floats:
-        """By halving, since the mean rises with eta."""
-        wanted, step = self.likelihood.mean_link.working(value), 512.0
-        eta: Floats = np.zeros(np.broadcast_shapes(np.shape(value), self.own[0].shape))
-        while (step := step / 2) > 1e-9:
-            eta += np.where(
-                self.likelihood.working_mean(self.size, eta, *self.own) < wanted, step, -step
-            )
-        return np.where(np.abs(eta) > 500, np.copysign(np.inf, eta), eta)
-
-
 def transform_for(model: Model, scale: str | None, default: str | None = None) -> Transform | None:
     """None where numbers are on the model's scale. Without a `default`, a user must choose."""
     response = model.request.formula.response
@@ -189,7 +177,8 @@ def transform_for(model: Model, scale: str | None, default: str | None = None) -
     if steps == []:
         return None
     name, own = quoted(show(response)), quoted(" and ".join(columns_of(response)))
-    if steps is None:
+    transform = None if steps is None else Transform(steps).with_pole(model.data.observed.y)
+    if transform is None:
         raise InputError(
             f"{name} can't be turned back into {own}. Say scale='model' to work in {name} itself."
         )
@@ -198,4 +187,4 @@ def transform_for(model: Model, scale: str | None, default: str | None = None) -
             f"The response is {name}, so say which scale the number is on: scale='data' for "
             f"{own} itself, or scale='model' for {name}."
         )
-    return Transform(steps)
+    return transform

@@ -1,6 +1,7 @@
 """Which family suits the rows. Each one that could hold them gets a rough fit to a sample."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import narwhals as nw
@@ -8,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from partialpool.analysis.trust.faults import Check
+from partialpool.analysis.trust.noise import noise_parameter
 from partialpool.data.design import INTERCEPT
 from partialpool.data.labels import finest, rank_integers
 from partialpool.data.reduced import Linear, Observed, Reduced
@@ -100,11 +102,13 @@ def _few_values(y: Floats) -> Floats:
     )
 
 
-def advice(request: Request, data: Reduced, misfit: bool | None, thorough: bool) -> list[Check]:
+def advice(
+    request: Request, data: Reduced, misfit: bool | None, thorough: bool, noisy: Sequence[str]
+) -> list[Check]:
     """`misfit` says whether a check of the rows failed; None, that they were too costly to run.
 
     Otherwise families are compared only where the rough fit has the model's own terms: for skewed
-    measurements, or if the look is to be `thorough`.
+    measurements, or if the look is to be `thorough`. The noise differs with the `noisy` predictors.
     """
     likelihood, response = data.likelihood, request.formula.response
     single = likelihood.bounded and not data.singles and data.merging
@@ -150,4 +154,9 @@ def advice(request: Request, data: Reduced, misfit: bool | None, thorough: bool)
         f"{name} seems to be {FAMILIES[best].suits}. Use family='{best}', which fits these rows "
         f"clearly better than {quoted(request.family)}."
     )
+    if noisy and (parameter := noise_parameter(FAMILIES[best])):
+        terms = " + ".join(noisy)
+        sentence += (
+            f" The noise differs with {terms}, so add '; {parameter} ~ {terms}' to the formula too."
+        )
     return [Check(FAMILY, math.nan, True, sentence)]

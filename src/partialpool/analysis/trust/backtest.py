@@ -7,18 +7,26 @@ from numbers import Real
 import numpy as np
 import polars as pl
 
-from partialpool.analysis.answers.predict import new_observations
 from partialpool.analysis.findings import Diagnosis
-from partialpool.analysis.question.curves import numeric_columns
+from partialpool.analysis.question.drawing import shared_points
+from partialpool.analysis.question.each_row import draw_observations, new_observations
+from partialpool.analysis.question.held import numeric_columns
+from partialpool.analysis.trust.faults import ALARM
 from partialpool.data.earlier import split
+from partialpool.data.reduced import Observed
 from partialpool.errors import InputError, quoted
 from partialpool.inference.methods import fit_reduced
 from partialpool.inference.result import Result
+from partialpool.likelihoods.outcomes import LEFT, OBSERVED, RIGHT
+from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.work import chunks
 from partialpool.spec.options import choice, probabilities
 from partialpool.spec.syntax import Name, show
 
 COVERAGE = "coverage"
 _SHORT = 0.05  # of the intervals' level, below which a shortfall doesn't matter
+_SHIFT = 0.2  # of the rows' mean rank, in SDs of one row's, below which a shift doesn't matter
+_DRAWS, _ROWS = 1_000, 4_000  # of later rows, and how many of those are drawn together
 
 
 @dataclass(frozen=True)
@@ -29,42 +37,111 @@ class BacktestDetail:
     level: float
 
 
-def _verdict(
-    table: pl.DataFrame, later: pl.DataFrame, x: str, level: float, plain: bool
-) -> tuple[str, bool]:
-    """A group's rows go wrong together, so the groups give the standard error.
+def _rank_spans(drawn: Floats, y: Floats, censored: Floats | None) -> tuple[Floats, Floats]:
+    """Between which shares of its predictive draws (n, M) each row lies.
 
-    A `plain` formula has no path and no nonlinear mean.
+    A count spans its own chance, and a censored row the whole tail beyond its limit.
     """
-    share, groups = float(later["inside"].to_numpy().mean()), table["covered"].to_numpy()
-    error = max(
-        groups.std() if len(groups) > 1 else 1, math.sqrt(level * (1 - level)) / 2
-    ) / math.sqrt(len(groups))
-    if share > level - max(2 * error, _SHORT):
-        return (
-            "That is as many as they should. It says nothing of what lies beyond all the data.",
-            False,
-        )
-    above, below = (
-        len(later.filter(side))
-        for side in (pl.col("y") > pl.col("upper"), pl.col("y") < pl.col("lower"))
+    below, at_most = (drawn < y).mean(axis=0), (drawn <= y).mean(axis=0)
+    if censored is None:
+        return below, at_most
+    low = np.select([censored == RIGHT, censored == LEFT], [at_most, 0], below)
+    return low, np.where(censored == RIGHT, 1, at_most)
+
+
+def _replicates(refit: Result, rows: Observed) -> Floats:
+    return draw_observations(refit, rows.linear, shared_points(refit, _DRAWS), refit.request.seed)
+
+
+def _chances_inside(refit: Result, later: Observed, some: Ints, level: float) -> Floats:
+    """The part of each of some rows' spans that lies in the central interval (Czado, Gneiting and Held, 2009).
+
+    On average that is the level, even for a binary row, which an interval from 0 to 1 would always hold.
+    """
+    (first, _, last), chances = probabilities(level), []
+    for part in chunks(len(some), _ROWS):
+        rows = later.take(some[part])
+        y = refit.model.likelihood.scores(rows.y)
+        low, high = _rank_spans(_replicates(refit, rows), y, rows.censored)
+        overlap = high.clip(first, last) - low.clip(first, last)
+        within = (first < low) & (low < last)
+        chances.append(np.divide(overlap, high - low, out=1.0 * within, where=high > low))
+    return np.concatenate(chances)
+
+
+def _shift(refit: Result, later: Observed) -> float:
+    """1 or -1 if the later rows lie clearly above or below their forecasts, and else 0.
+
+    Their mean rank is set against those of whole replicates, in which all rows share the fit's errors.
+    """
+    rows = later.sample(_ROWS)
+    drawn = _replicates(refit, rows)
+    ranks = np.mean(
+        _rank_spans(drawn, refit.model.likelihood.scores(rows.y), rows.censored), axis=0
     )
-    if min(above, below) < (above + below) / 5:
-        return (
-            f"The forecasts ran too {'low' if above > below else 'high'}: the curves bend in {quoted(x)} as the formula does "
-            "not, or not yet in the earlier rows. Don't trust such forecasts."
-            + " For a late bend, try knee()."
-            * plain
-        ), True
+    replicated = np.transpose(
+        [
+            np.searchsorted(ordered, own, "left") + np.searchsorted(ordered, own, "right")
+            for ordered, own in zip(np.sort(drawn.T), drawn.T, strict=True)
+        ]
+    ) / (2 * len(drawn))
+    shift = float(ranks.mean() - 0.5)
+    chance = (np.abs(replicated.mean(axis=1) - 0.5) >= abs(shift)).mean()
+    return math.copysign(1, shift) * bool(chance < ALARM and abs(shift) > _SHIFT * replicated.std())
+
+
+def _too_few_held(table: pl.DataFrame, covered: float, level: float) -> bool:
+    """A group's rows go wrong together, so the groups give the standard error."""
+    groups = table["covered"].to_numpy()
+    spread = max(groups.std() if len(groups) > 1 else 1, math.sqrt(level * (1 - level)) / 2)
+    return bool(covered < level - max(2 * spread / math.sqrt(len(groups)), _SHORT))
+
+
+def _side_missed(later: pl.DataFrame) -> float:
+    """1 or -1 if nearly all the rows that miss lie above their forecasts, or below; else 0."""
+    missed = (later["n"] * (1 - later["chance"])).to_numpy()
+    above = float(np.average(later["y"] > later["median"], weights=missed))
+    return 1.0 * (above > 0.8) - (above < 0.2)
+
+
+def _fault(side: float, x: str, plain: bool) -> str:
+    """A `plain` formula has no path and no nonlinear mean."""
+    if not side:
+        remedy = " If each group wanders off its own curve, add rw()."
+        return "The intervals are too narrow, on both sides." + remedy * plain
     return (
-        "The intervals are too narrow, on both sides."
-        + " If each group wanders off its own curve, add rw()." * plain,
-        True,
+        f"The forecasts ran too {'low' if side > 0 else 'high'}: the curves bend in {quoted(x)} as the formula does "
+        "not, or not yet in the earlier rows. Don't trust such forecasts."
+        + " For a late bend, try knee()."
+        * plain
     )
+
+
+def _scored(refit: Result, later: Observed, level: float) -> pl.DataFrame:
+    """For each later row: its forecast, its `chance` of lying inside that, and by how much it was missed."""
+    likelihood, y = refit.model.likelihood, refit.model.likelihood.scores(later.y)
+    mean, _, lower, median, upper = new_observations(refit, later.linear, probabilities(level))
+    censored = np.zeros(len(y), bool) if later.censored is None else later.censored != OBSERVED
+    chances = 1.0 * ((lower <= y) & (y <= upper))
+    if len(spanning := np.flatnonzero(censored | likelihood.counts)):
+        chances[spanning] = _chances_inside(refit, later, spanning, level)
+    # The median of a small count says little: that of most binary rows is 0.
+    forecast = np.where(likelihood.counts & np.isfinite(mean), mean, median)
+    table = {
+        "lower": lower,
+        "median": median,
+        "upper": upper,
+        "chance": chances,
+        "inside": chances > 0.5,
+        "miss": np.where(censored, np.nan, forecast - y),
+        "n": np.ones(len(y)) if later.repeats is None else later.repeats,
+    }
+    return pl.DataFrame(table).with_columns(pl.col("miss").fill_nan(None))
 
 
 def backtest(result: Result, factor: int, x: str, keep: float, level: float) -> Diagnosis:
-    model, data, wanted = result.model, result.model.data.with_a_factor(), probabilities(level)
+    model, data = result.model, result.model.data.with_a_factor()
+    probabilities(level)
     if not numeric_columns(data) or model.request.formula.weights or not model.has_curves:
         raise InputError(
             "A backtest needs rows without weights(), and a numeric predictor that varies within groups."
@@ -84,54 +161,38 @@ def backtest(result: Result, factor: int, x: str, keep: float, level: float) -> 
         raise InputError(f"{quoted(x)} does not vary within the groups, so no row comes later.")
     try:
         earlier, held = split(model.data, kept)
-        refit = fit_reduced(result.request, earlier)
+        refit = fit_reduced(result.request, earlier).predictive
     except InputError as error:
         raise InputError(f"The earlier rows alone can't be fitted, so keep more. {error}") from None
-    forecasts = dict(
-        zip(
-            ("lower", "median", "upper"),
-            new_observations(refit, held.linear, wanted)[2:],
-            strict=True,
-        )
-    )
-    later = rows.filter(~kept).with_columns(
-        **forecasts, n=1.0 if held.repeats is None else pl.Series(held.repeats)
-    )
-    later = later.filter(np.ones(len(later), bool) if held.censored is None else held.censored == 0)
-    if not len(later):
-        raise InputError("Every later row is censored, so there is nothing to score.")
-    later = later.with_columns(
-        inside=pl.col("y").is_between("lower", "upper"), miss=pl.col("median") - pl.col("y")
-    )
-    later = later.select(pl.all().repeat_by(pl.col("n").cast(pl.UInt32)).explode())
+    later = rows.filter(~kept).hstack(_scored(refit, held, level))
+    repeated = later.select(pl.all().repeat_by(pl.col("n").cast(pl.UInt32)).explode())
     scores = {
-        "covered": pl.mean("inside"),
+        "covered": pl.mean("chance"),
         "bias": pl.mean("miss"),
         "rmse": (pl.col("miss") ** 2).mean().sqrt(),
         "width": (pl.col("upper") - pl.col("lower")).mean(),
     }
-    table = later.group_by("group").agg(pl.first("cut"), n=pl.len().cast(pl.Int64), **scores)
+    table = repeated.group_by("group").agg(pl.first("cut"), n=pl.len().cast(pl.Int64), **scores)
     table = (
         data.factors[factor].labels.to_frame("group").join(table, "group", maintain_order="left")
     )
-    (covered, _, rmse, _), (verdict, failed) = (
-        later.select(**scores).row(0),
-        _verdict(table, later, x, level, not model.request.formula.inputs),
-    )
+    covered, _, rmse, _ = repeated.select(**scores).row(0)
+    short = _too_few_held(table, covered, level)
+    side = _shift(refit, held) or (_side_missed(later) if short else 0)
+    failed = bool(short or side)
     notes = [
         f"Fitted to the first {keep:.0%} of each group's {quoted(x)}, the {100 * level:g}% intervals held {covered:.0%} of the "
-        f"{len(later):,} later rows, and the forecasts were off by about {rmse:.3g}.",
-        verdict,
+        f"{len(repeated):,} later rows"
+        + ("." if rmse is None else f", and the forecasts were off by about {rmse:.3g}."),
+        _fault(side, x, not model.request.formula.inputs)
+        if failed
+        else "That is as many as they should. It says nothing of what lies beyond all the data.",
         *refit.accuracy_notes,
     ]
     if len(old.y) < data.rows and data.sampled:
         notes.append(f"This is from a sample of {len(old.y):,} rows.")
     shown = pl.concat([rows.filter(kept), later], how="diagonal")
-    return Diagnosis(
-        table,
-        notes,
-        [COVERAGE] * failed,
-        BacktestDetail(
-            shown, model.data.design.axis_name(x), show(model.request.formula.response), level
-        ),
+    detail = BacktestDetail(
+        shown, data.design.axis_name(x), show(data.design.formula.response), level
     )
+    return Diagnosis(table, notes, [COVERAGE] * failed, detail)

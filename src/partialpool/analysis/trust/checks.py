@@ -7,8 +7,9 @@ import polars as pl
 
 from partialpool.analysis.findings import Diagnosis
 from partialpool.analysis.trust.advice import FAMILY, advice
-from partialpool.analysis.trust.faults import SERIAL, UNEQUAL, Check
+from partialpool.analysis.trust.faults import NOISE, SERIAL, UNEQUAL, Check
 from partialpool.analysis.trust.group_checks import group_checks
+from partialpool.analysis.trust.noise import noise_checks, noise_enters_the_mean
 from partialpool.analysis.trust.row_checks import (
     RESIDUAL_DRAWS,
     draw_residuals,
@@ -22,7 +23,7 @@ from partialpool.data.reduced import Observed
 from partialpool.inference.result import Result
 from partialpool.numerics.arrays import Floats
 
-_ROWS = 20_000
+_ROWS, _FEWEST_DRAWS = 20_000, 2
 
 
 @dataclass(frozen=True)
@@ -43,17 +44,30 @@ def run_checks(result: Result, seconds: float) -> tuple[list[Check], CheckDetail
         rows = data.observed.sample(_ROWS if data.merging else _ROWS // 4)
         fitted, residuals, weights = draw_residuals(result, rows)
         of_rows += row_checks(result, rows, residuals, weights)
+        of_rows += noise_checks(model, rows, residuals)
         detail = CheckDetail(rows, fitted[0], residuals[0], scores)
         if data.likelihood.offset_in_size and data.censored is None:
             of_rows.append(zeros(result, data.singles.sample(_ROWS // 4) if data.singles else rows))
+    elif noise_enters_the_mean(model) and data.variables:
+        # This fault makes the answers wrong, and not just too sure, so it is sought at any cost.
+        rows = data.observed.sample(_ROWS)
+        of_rows += noise_checks(model, rows, draw_residuals(result, rows, _FEWEST_DRAWS)[1])
+    noisy = [c.predictor for c in of_rows if c.failed and c.name.startswith(NOISE)]
     misfit = any(c.failed and not c.of_shape for c in of_rows) or (False if affordable else None)
-    return [*advice(model.request, data, misfit, math.isinf(seconds)), *of_groups, *of_rows], detail
+    return [
+        *advice(model.request, data, misfit, math.isinf(seconds), noisy),
+        *of_groups,
+        *of_rows,
+    ], detail
 
 
 def sentences(checks: list[Check]) -> list[str]:
     """A wrong family explains the faults of the noise, so those are then not said."""
     failed = [check for check in checks if check.failed]
-    if any(check.name.startswith(SERIAL) for check in failed):  # groups that wander look noisy
+    # Rows that miss their curve look noisy, and so do the groups of a noisy arm.
+    misshapen = {check.predictor for check in failed if check.of_shape}
+    failed = [c for c in failed if not (c.name.startswith(NOISE) and c.predictor in misshapen)]
+    if any(check.name.startswith((SERIAL, NOISE)) for check in failed):
         failed = [check for check in failed if check.name != UNEQUAL]
     if failed and failed[0].name == FAMILY:
         seen = [check.finding for check in failed if check.finding][:1]

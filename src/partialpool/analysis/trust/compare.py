@@ -72,7 +72,7 @@ def compare(results: Mapping[str, Result], factor: str | None) -> Diagnosis:
         if factor and result.model.data.factors
     }
     common = pl.DataFrame(scores).drop_nulls()
-    best = max(scores, key=lambda name: common[name].sum(), default=None)
+    best = max(scores, key=lambda name: common[name].sum()) if len(common) else None
     evidence = {name: result.posterior.log_evidence for name, result in results.items()}
     strongest = max((value for value in evidence.values() if value is not None), default=math.nan)
     rows = []
@@ -82,6 +82,7 @@ def compare(results: Mapping[str, Result], factor: str | None) -> Diagnosis:
             if best and name in scores
             else [(None, None)] * 2
         )
+        behind = behind if len(scores) > 1 else (None, None)
         rows.append((name, *own, *behind, value, None if value is None else value - strongest))
     names = (
         "elpd",
@@ -99,10 +100,15 @@ def compare(results: Mapping[str, Result], factor: str | None) -> Diagnosis:
         "model"
     ].to_list()
     notes = []
-    if best:
+    if unscored := [name for name in results if name not in scores and scores]:
+        notes.append(
+            f"Without a group term there is no group to leave out, so {listing(unscored)} can't be scored or ranked. "
+            f"To rank such a fit, give it (1 | {plain(factor)}) and priors={{'sd': 0}}."
+        )
+    if best and len(scores) > 1:
         close = [name for name in scores if name != best and name not in behind_best]
         notes.append(
-            f"{quoted(best)} best predicts a new group of {plain(factor)}."
+            f"{quoted(best)} best predicts a new group of {plain(factor)}{', of those with a score' * bool(unscored)}."
             + f" But {listing(close)} {'are' if len(close) > 1 else 'is'} within two standard errors of it."
             * bool(close)
         )

@@ -14,6 +14,7 @@ from partialpool.spec.syntax import columns_of
 
 ALARM = 0.01
 CURVATURE, SERIAL, UNEQUAL = "curvature", "serial correlation", "unequal noise"
+NOISE = "noise along"  # a predictor
 _POWERS = (2, 3, 4, 5, 6)
 SMALL_DEPARTURE = 0.02  # with many rows anything is significant; below this it doesn't matter
 
@@ -25,6 +26,12 @@ class Check:
     failed: bool
     sentence: str  # what a failure means, and the remedy
     finding: str = ""  # what was seen, should another check give the remedy
+
+    @property
+    def predictor(self) -> str:
+        """That along which it looks, if any."""
+        starts = f"{CURVATURE} in ", f"{SERIAL} in ", f"{NOISE} "
+        return next((self.name.removeprefix(s) for s in starts if self.name.startswith(s)), "")
 
     @property
     def of_shape(self) -> bool:

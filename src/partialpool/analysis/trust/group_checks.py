@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from partialpool.analysis.question.curves import numeric_columns
+from partialpool.analysis.question.held import numeric_columns
 from partialpool.analysis.trust.faults import (
     ALARM,
     SMALL_DEPARTURE,

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.special import chdtrc, ndtr, ndtri
 
-from partialpool.analysis.answers.predict import draw_arguments
-from partialpool.analysis.question.curves import numeric_columns
 from partialpool.analysis.question.drawing import shared_points
+from partialpool.analysis.question.each_row import draw_arguments
+from partialpool.analysis.question.held import numeric_columns
 from partialpool.analysis.trust.faults import (
     ALARM,
     SERIAL,
@@ -56,10 +56,12 @@ def _quantile_residuals(outcomes: Outcomes, eta: Floats, own: list[Floats]) -> F
 
 
 @np.errstate(all="ignore")
-def draw_residuals(result: Result, rows: Observed) -> tuple[Floats, Floats, Floats]:
+def draw_residuals(
+    result: Result, rows: Observed, most: int = RESIDUAL_DRAWS
+) -> tuple[Floats, Floats, Floats]:
     """Fitted values and standardised residuals (draws, rows), and each row's weight in the fit."""
     likelihood, merging = result.model.likelihood, result.model.data.merging
-    points = shared_points(result, RESIDUAL_DRAWS if merging else _FEW_DRAWS)
+    points = shared_points(result, most if merging else min(most, _FEW_DRAWS))
     (eta, own), size = draw_arguments(result, rows.linear, points), rows.linear.size + 0 * rows.y
     mean = likelihood.mean(size, eta, *own)
     if not merging:
@@ -98,7 +100,7 @@ def _skew(residuals: Floats) -> Check:
 
 
 def _serial_checks(data: Reduced, rows: Observed, residuals: Floats) -> Iterator[Check]:
-    """For each numeric column: do a group's neighbours along it have like residuals?"""
+    """For each numeric column: do a group's neighbours along it have like residuals, or opposite ones?"""
     for name in numeric_columns(data):
         x, found = rows.variables[Name(name)], []
         for factor, codes in zip(data.factors, rows.linear.codes, strict=True):
@@ -109,20 +111,22 @@ def _serial_checks(data: Reduced, rows: Observed, residuals: Floats) -> Iterator
                 likeness = products.mean(axis=1) / (residuals**2).mean(axis=1)
                 # Scaled by their own size, so that wild rows or noisy groups raise no alarm.
                 scores = products.sum(axis=1) / (np.linalg.norm(products, axis=1) + 1e-300)
-                found.append((float(ndtr(-scores).mean()), likeness.mean(), factor.name))
+                below = float(ndtr(scores).mean())
+                found.append((2 * min(below, 1 - below), likeness.mean(), factor.name))
         if found:
             chance, size, groups = min(found)
             chance, term = min(1, chance * len(found)), f"({plain(name)} | {plain(groups)})"
+            fault = (
+                "miss their curve alike, so intervals are too narrow, above all for forecasts. "
+                f"Add rw{term} if such departures last, or ar1{term} if they fade."
+                if size > 0
+                else f"alternate about their curve, so forecasts and intervals are off. Add ar1{term}, whose rho may be negative."
+            )
             sentence = (
-                f"Within each {quoted(groups)}, rows that are neighbours in {quoted(name)} miss their curve alike, so intervals "
-                f"are too narrow, above all for forecasts. Add rw{term} if such departures last, or ar1{term} if they fade."
+                f"Within each {quoted(groups)}, rows that are neighbours in {quoted(name)} {fault}"
             )
-            yield Check(
-                f"{SERIAL} in {plain(name)}",
-                chance,
-                bool(chance < ALARM and size > _ALIKE),
-                sentence,
-            )
+            failed = bool(chance < ALARM and abs(size) > _ALIKE)
+            yield Check(f"{SERIAL} in {plain(name)}", chance, failed, sentence)
 
 
 def _spread(residuals: Floats) -> Check:

@@ -118,6 +118,11 @@ def _from_pandas(name: str, values: Any) -> pl.Series:
     return _from_numpy(name, np.asarray(values))
 
 
+def is_unordered(values: Any) -> bool:
+    """Whether it is a pandas category without an order. Its categories still come in a sequence."""
+    return getattr(getattr(values, "dtype", None), "ordered", None) is False
+
+
 def from_arrow(name: str, values: Any) -> pl.Series:
     if getattr(values.type, "ordered", False) and values.num_chunks:
         values = values.unify_dictionaries()

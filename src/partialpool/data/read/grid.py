@@ -3,8 +3,8 @@
 import io
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from tempfile import TemporaryFile
 
@@ -33,6 +33,7 @@ class Grid:
     header: Sequence[str]
     blocks: Callable[[], Iterator[Block]]
     separator: str = ","
+    merged: Mapping[int, int] = field(default_factory=dict)  # by column, a line with merged cells
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,17 @@ import os
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import narwhals as nw
 import polars as pl
 
 from partialpool.data.read import parquet
-from partialpool.data.read.columns import frame_of
+from partialpool.data.read.columns import frame_of, is_unordered
 from partialpool.data.read.files import open_file
 from partialpool.data.read.grid import LINE, Grid, names_of, read_grid
-from partialpool.data.read.names import match_columns
+from partialpool.data.read.names import folded, match_columns
 from partialpool.errors import InputError, plain, quoted
 from partialpool.spec.options import Reading
 
@@ -33,6 +33,10 @@ class Origin:
     separator: str = ","
     text: frozenset[str] = frozenset()  # the columns that have no type of their own
     names: Sequence[str] = ()  # of all the table's columns
+    unordered: frozenset[str] = (
+        frozenset()
+    )  # categories whose sequence is declared to be no ranking
+    merged: Mapping[str, int] = field(default_factory=dict)  # by column, a line with merged cells
 
 
 @dataclass(frozen=True)
@@ -77,11 +81,20 @@ def _reading(path: str) -> Iterator[None]:
         raise InputError(f"Can't read {quoted(path)}: {plain(error)}") from None
 
 
-def _places(wanted: Sequence[str], names: Sequence[str], every: bool) -> dict[str, int]:
-    """Of the wanted columns; or of all, under the table's own names."""
-    found = match_columns(wanted, names)
-    pairs = zip(names, names, strict=True) if every else zip(wanted, found, strict=True)
-    return {name: names.index(own) for name, own in pairs if own}
+@dataclass(frozen=True)
+class _Choice:
+    """Which of a table's columns to take."""
+
+    wanted: Sequence[str]
+    optional: Sequence[str] = ()  # taken if the table has them
+    every: bool = False  # whether to take all, under the table's own names
+
+    def places(self, names: Sequence[str]) -> dict[str, int]:
+        present = set(map(folded, names))
+        chosen = [*self.wanted, *(name for name in self.optional if folded(name) in present)]
+        found = match_columns(chosen, names)
+        pairs = zip(names, names, strict=True) if self.every else zip(chosen, found, strict=True)
+        return {name: names.index(own) for name, own in pairs if own}
 
 
 def _selected(places: Mapping[str, int]) -> list[pl.Expr]:
@@ -93,25 +106,28 @@ def _source(frame: Any, columns: Sequence[str], origin: Origin, **more: Any) -> 
     return Source(nw.from_native(frame), aliases, origin, **more)
 
 
-def _from_grid(grid: Grid, wanted: Sequence[str], every: bool, origin: Origin) -> Source:
+def _from_grid(grid: Grid, choice: _Choice, origin: Origin) -> Source:
     names = names_of(grid)
-    places = _places(wanted, names, every)
-    cells = read_grid(grid, wanted, [0, *places.values()], origin.path or "")
+    places = choice.places(names)
+    cells = read_grid(grid, choice.wanted, [0, *places.values()], origin.path or "")
     chosen = [pl.col(f"c{place}").alias(f"c{i}") for i, place in enumerate(places.values())]
     chosen += [pl.col(LINE), pl.col("c0").alias(FIRST)]
-    origin = replace(origin, separator=grid.separator, text=frozenset(places), names=names)
+    merged = {name: grid.merged[place] for name, place in places.items() if place in grid.merged}
+    origin = replace(
+        origin, separator=grid.separator, text=frozenset(places), names=names, merged=merged
+    )
     ends = cells.head.select(chosen), cells.tail.select(chosen)
     return _source(cells.frame.select(chosen), list(places), origin, ends=ends)
 
 
-def _from_file(path: str, wanted: Sequence[str], how: Reading, every: bool) -> Source:
+def _from_file(path: str, choice: _Choice, how: Reading) -> Source:
     with _reading(path):
-        file = open_file(path, wanted, how)
+        file = open_file(path, choice.wanted or choice.optional, how)
         origin = Origin(path, encoding=file.encoding)
         if isinstance(file.table, Grid):
-            return _from_grid(file.table, wanted, every, origin)
+            return _from_grid(file.table, choice, origin)
         names = file.table.collect_schema().names()
-        places = _places(wanted, names, every)
+        places = choice.places(names)
         frame = file.table.select(_selected(places))
         small = frame.select(pl.len()).collect().item() <= parquet.IN_MEMORY_ROWS
         text = frozenset(
@@ -121,22 +137,24 @@ def _from_file(path: str, wanted: Sequence[str], how: Reading, every: bool) -> S
         return _source(frame.collect() if small else frame, list(places), origin)
 
 
-def _from_frame(data: Any, wanted: Sequence[str], every: bool) -> Source:
+def _from_frame(data: Any, choice: _Choice) -> Source:
     pandas = nw.dependencies.is_pandas_dataframe(data)
     if nw.dependencies.is_pyarrow_table(data):
         data = dict(zip(data.column_names, data.columns, strict=True))
     if isinstance(data, Mapping) or pandas:
         keys = list(data.keys())
-        places = _places(wanted, names := [str(key) for key in keys], every)
-        frame = frame_of({name: data[keys[place]] for name, place in places.items()})
-        return _source(frame, list(places), Origin(pandas=pandas, names=names))
+        places = choice.places(names := [str(key) for key in keys])
+        columns = {name: data[keys[place]] for name, place in places.items()}
+        unordered = frozenset(name for name, values in columns.items() if is_unordered(values))
+        origin = Origin(pandas=pandas, names=names, unordered=unordered)
+        return _source(frame_of(columns), list(places), origin)
     table = nw.from_native(data, pass_through=True)
     if not isinstance(table, nw.DataFrame | nw.LazyFrame):
         raise InputError(
             "The data must be a path, a dict of columns or a data frame, "
             f"not {plain(type(data).__name__)}."
         )
-    places = _places(wanted, names := table.collect_schema().names(), every)
+    places = choice.places(names := table.collect_schema().names())
     origin = Origin(names=names)
     if isinstance(table, nw.DataFrame) or table.implementation.is_polars():
         native = table.to_polars() if isinstance(table, nw.DataFrame) else table.to_native()
@@ -148,12 +166,12 @@ def _from_frame(data: Any, wanted: Sequence[str], every: bool) -> Source:
     return _source(table.select(chosen), list(places), origin)
 
 
-def _open(data: Any, wanted: Sequence[str], how: Reading, every: bool) -> Source:
+def _open(data: Any, choice: _Choice, how: Reading) -> Source:
     if isinstance(data, str | os.PathLike):
-        return _from_file(os.fspath(data), wanted, how, every)
+        return _from_file(os.fspath(data), choice, how)
     if how != Reading():
         raise InputError("sheet= and encoding= are for the path of a file. Leave them out.")
-    return _from_frame(data, wanted, every)
+    return _from_frame(data, choice)
 
 
 def _in_utc(frame: Frame) -> Frame:
@@ -171,8 +189,11 @@ def _in_utc(frame: Frame) -> Frame:
     return frame.with_columns(nw.col(zoned).dt.convert_time_zone("UTC").dt.replace_time_zone(None))
 
 
-def open_source(data: Any, wanted: Sequence[str], how: Reading) -> Source:
-    source = _open(data, wanted, how, every=False)
+def open_source(
+    data: Any, wanted: Sequence[str], how: Reading, optional: Sequence[str] = ()
+) -> Source:
+    """The `optional` columns come too, if the table has them."""
+    source = _open(data, _Choice(wanted, optional), how)
     frame = _in_utc(source.frame)
     if frame.implementation.is_polars():  # Narwhals knows durations, but no times of day
         native = frame.to_native().with_columns(pl.col(pl.Time).cast(pl.Duration("ns")))
@@ -182,6 +203,6 @@ def open_source(data: Any, wanted: Sequence[str], how: Reading) -> Source:
 
 def whole_table(data: Any, wanted: Sequence[str], how: Reading) -> tuple[pl.DataFrame, Origin]:
     """A small table with all its columns, of which `wanted` must be some."""
-    source = _open(data, wanted, how, every=True)
+    source = _open(data, _Choice(wanted, every=True), how)
     frame = collect(source.frame)
     return pl.DataFrame([frame[a].alias(name) for name, a in source.columns.items()]), source.origin

@@ -11,7 +11,7 @@ import numpy as np
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.work import chunks, each
-from partialpool.solvers.base import Memory, Reply, own_grams, own_parts
+from partialpool.solvers.base import Memory, Reply
 from partialpool.solvers.elimination import spreads, substitute
 from partialpool.solvers.layout import Sums
 from partialpool.solvers.sparse import SparseSolver
@@ -20,7 +20,7 @@ from partialpool.solvers.sparse import SparseSolver
 class Chained:
     def __init__(self, data: Reduced, z: list[Floats], columns: Floats) -> None:
         self.core = SparseSolver(dict(enumerate(data.factors)), data.linear.codes, columns)
-        self.z, self.own_grams = z, own_grams(z, data.linear.codes)
+        self.z = z
         self.m, self.rows = columns.shape
         width = self.m + self.core.pattern.columns.shape[1]
         self.cost = self.core.cost + self.rows * (2e-8 + 1e-9 * width**2)
@@ -84,8 +84,7 @@ class ChainedSolution:
             return loadings, spreads(core.pattern, factors, dense, Sums(columns, z, x))[0]
 
         loadings, variance = solver.in_batches(self.roots, batch)
-        local = own_parts(solver.own_grams, self.roots, query)[1]
-        return Reply(loadings.transpose(2, 0, 1), variance, local).split(queries)
+        return Reply(loadings.transpose(2, 0, 1), variance, {}).split(queries)
 
     def draw(
         self, weights: Floats, sigma: Floats, wanted: list[Ints], rng: np.random.Generator

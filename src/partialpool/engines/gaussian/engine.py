@@ -31,7 +31,8 @@ from partialpool.numerics.arrays import Floats, Index, Ints, run_starts
 from partialpool.numerics.distributions import Exact
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.request import Request
-from partialpool.solvers.base import as_lanes
+from partialpool.solvers.base import Reply, as_lanes
+from partialpool.solvers.shrinkage import GroupInformation
 from partialpool.spec.priors import Prior, Priors, default
 from partialpool.terms.defaults import scale_prior
 from partialpool.terms.groups import covariances, factor_root, with_inner_blur
@@ -219,6 +220,25 @@ class NormalModel(Family):
     def given(self, theta: Floats) -> Given:
         return partial(self._answer, self.state(theta, _TINY))
 
+    def _uncertain_in(self, asks: Sequence[Ask]) -> int:
+        """How many coefficients have an error. Only groups' own values take plugged-in ones as known."""
+        of_groups = all(ask.factor is not None for ask in asks)
+        return self.uncertain if of_groups else len(self.prepared.columns) - 1
+
+    def _shrinkage(self, state: State, factor: int, query: Linear, reply: Reply) -> Floats:
+        z, codes = query.z[factor], query.codes[factor]
+        if factor not in reply.local:
+            return self._information.shrinkage(
+                factor, codes, z, state.roots, np.ones((1, len(self.data.y)))
+            )
+        prior = lanes.transposed_times(as_lanes(state.roots[factor]), z[:, None])
+        return np.minimum(reply.local[factor] / lanes.dot(prior, prior), 1)
+
+    @cached_property
+    def _information(self) -> GroupInformation:
+        factors = dict(enumerate(self.data.factors))
+        return GroupInformation(factors, self.data.linear.codes, dict(enumerate(self.prepared.z)))
+
     def _answer(self, state: State, asks: Sequence[Ask]) -> list[Answer]:
         queries, constants = zip(*(self.prepared.internal(ask.linear) for ask in asks), strict=True)
         gamma, root = state.coefficients()
@@ -233,17 +253,10 @@ class NormalModel(Family):
             variance = state.sigma[:, None] ** 2 * (
                 reply.variance + (ask.quantity == "observation") / ask.linear.size
             )
-            # Plugged-in coefficients still get a standard error in their own rows.
-            alone = not any(z.any() for z in query.z)
-            variance = variance + spread(
-                root[: None if alone else self.uncertain], reply.loadings[:-1]
+            variance = variance + spread(root[: self._uncertain_in([ask])], reply.loadings[:-1])
+            shrinkage = (
+                None if ask.factor is None else self._shrinkage(state, ask.factor, query, reply)
             )
-            shrinkage = None
-            if ask.factor is not None:
-                prior = lanes.transposed_times(
-                    as_lanes(state.roots[ask.factor]), query.z[ask.factor][:, None]
-                )
-                shrinkage = np.minimum(reply.local[ask.factor] / lanes.dot(prior, prior), 1)
             answer = on_response(self, ask, mean, variance, state.sigma[:, None], self.noise)
             answers.append(replace(answer, shrinkage=shrinkage))
         return answers
@@ -262,7 +275,7 @@ class NormalModel(Family):
     ) -> list[Floats]:
         """One at each node, or all at one."""
         state = self.state(theta)
-        gamma = state.draw(count, self.uncertain, rng)
+        gamma = state.draw(count, self._uncertain_in(asks), rng)
         weights, sigma = np.vstack([gamma, -np.ones(count)]), state.sigma + np.zeros(count)
         queries, constants = zip(*(self.prepared.internal(ask.linear) for ask in asks), strict=True)
         effects = self.draw_effects(state, queries, weights, sigma, rng)

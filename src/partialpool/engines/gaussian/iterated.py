@@ -87,7 +87,7 @@ class IteratedSolution:
         at = core.covariances(core.columns(query.codes, len(query)), used)
         x = np.pad(query.x.T, [(0, 0), (0, 1)])
 
-        def node(k: int) -> tuple[Floats, Floats, Floats]:
+        def node(k: int) -> tuple[Floats, Floats]:
             precision, z = (
                 self.solver.precision(self.nodes[k]),
                 self.solver.slots(query.z, self.nodes[k]),
@@ -95,15 +95,12 @@ class IteratedSolution:
             white, within, loadings = at(precision, z, x)
             small = loadings[:, :n] @ lanes.inverse_triangular(self.lower[k, :n, :n]).T
             variance = np.einsum("mq,mq->m", white, within) + np.einsum("mt,mt->m", small, small)
-            return (loadings[:, n:] - small @ self.lower[k, n:, :n].T).T, variance, white.T**2
+            return (loadings[:, n:] - small @ self.lower[k, n:, :n].T).T, variance
 
         # The latest first, while they are still kept.
         found = zip(*each(node, range(len(self.nodes))[::-1])[::-1], strict=True)
-        loadings, variance, squares = map(np.array, found)
-        local = zip(core.order, core.structure.slots, strict=True)
-        return Reply(
-            loadings.swapaxes(0, 1), variance, {f: squares[:, own].sum(axis=1) for f, own in local}
-        )
+        loadings, variance = map(np.array, found)
+        return Reply(loadings.swapaxes(0, 1), variance, {})
 
     def draw(
         self, weights: Floats, sigma: Floats, wanted: list[Ints], rng: np.random.Generator

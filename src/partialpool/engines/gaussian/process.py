@@ -56,7 +56,9 @@ class WithPaths(NormalModel):
         rows = Linear(prepared.columns * kept, z, data.linear.codes, inputs=inputs)
         start = None if self.paths.rho else self.paths.start
         loads = data.one * np.sqrt(data.size) * kept
-        self.solver = Chains(data.factors, self.paths.factor, rows, loads, start)
+        self.solver = Chains(
+            data.factors, self.paths.factor, rows, loads, start, self.paths.spacing.step
+        )
         self.cost, self.batch, self.simulates = (
             self.solver.cost + 5e-9 * len(rows.x) ** 2,
             4096,
@@ -74,11 +76,9 @@ class WithPaths(NormalModel):
         return len(self.data.y) - len(self.data.factors[self.paths.factor]) - len(self.integrated)
 
     def roots(self, theta: Floats, floor: float = 0.0) -> tuple[Floats, list[Floats]]:
-        (sigma, roots), (sd, rate) = (
-            super().roots(theta, floor),
-            self.paths.values(self.space, theta),
-        )
-        return sigma, [*roots, np.stack([sd / sigma, rate], axis=1)[:, None]]
+        sigma, roots = super().roots(theta, floor)
+        sd, rate, sign = self.paths.values(self.space, theta)
+        return sigma, [*roots, np.stack([sd / sigma, rate, sign], axis=1)[:, None]]
 
     def draw_effects(
         self,

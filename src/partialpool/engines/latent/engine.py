@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
 
 from partialpool.data.reduced import Linear
 from partialpool.engines.glmm_engine import GlmmEngine, Maker
@@ -23,12 +22,11 @@ from partialpool.errors import InputError
 from partialpool.model.base import Answer, Approximate, Ask, Family, Given
 from partialpool.model.effects import distinct_nodes, scale_tails, sum_effects
 from partialpool.model.glmm import Glmm
-from partialpool.numerics import costs, lanes
+from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.links import LOG
-from partialpool.solvers.base import as_lanes, conditional_effect
-from partialpool.solvers.layout import Sums, crossed_effects
-from partialpool.solvers.leaves import membership
+from partialpool.solvers.layout import Gaussian, Sums, crossed_effects
+from partialpool.solvers.shrinkage import GroupInformation
 from partialpool.terms.space import Parameter, Space
 
 _UNSETTLED = 0.007  # what the last sweep leaves, in SDs
@@ -83,12 +81,13 @@ class Latent(GlmmEngine, Approximate):
     def _nodes(self, theta: Floats) -> Node:
         return self.nodes.corrected(theta) if self.corrected else self.nodes.plain(theta)
 
+    def _unplugged(self, at: Node) -> Gaussian:
+        """The same sites, with the coefficients as uncertain as the rows leave them."""
+        return self.solver.solve(at.z, at.precision, self.system.propagation.prior.precision, False)
+
     def _knots(self, at: Node, sums: Sums, ask: Ask) -> tuple[Floats, Floats]:
         """(K, M, SCORES), and the normal approximation's SDs (K, M)."""
         variances, shared = self.solver.spreads(at, sums)
-        if self.system.plugged:  # the coefficients' own rows still get a standard error
-            alone = ~sums.z.any(axis=(0, 2))
-            variances += alone * np.einsum("mp,kpq,mq->km", sums.x, at.shared, sums.x)
         sds, knots = np.sqrt(variances), SCORES
         if self.corrected:
             tilts = tilts_of(
@@ -103,6 +102,10 @@ class Latent(GlmmEngine, Approximate):
             knots = standard_knots(tilts).reshape(*sds.shape, -1)
             for k in range(len(sds) if ask.quantity == "printed" and self.nodes.paired else 0):
                 knots[k] += pair_shifts(self.nodes.witnesses, at.take(slice(k, k + 1)), sums.x)[0]
+        if self.system.plugged and ask.factor is None:
+            # The coefficients' normal errors widen the marginal, and dilute its skew.
+            wider = np.sqrt(self.solver.spreads(self._unplugged(at), sums)[0])
+            knots, sds = SCORES + (knots - SCORES) * (sds / wider)[..., None] ** 3, wider
         means = self.system.total(at.means + at.moves, sums)
         return means[..., None] + sds[..., None] * knots, sds
 
@@ -113,25 +116,16 @@ class Latent(GlmmEngine, Approximate):
         return np.where(sds > 0, sds, np.inf)
 
     def _shrinkage(self, at: Node, roots: list[Floats], ask: Ask) -> Floats:
-        """From the group's own sites, given all else."""
+        """From the precisions of the group's own sites."""
         f = ask.factor
         if f not in self.system.active:
             return np.ones((len(at.means), len(ask.linear)))
-        codes, z = ask.linear.codes[f], self.centrings[f].apply(ask.linear.z[f])[:, None]
-        members, root = self._members[f][np.maximum(codes, 0)], as_lanes(roots[f])
-        grams = np.array(
-            [
-                [(members @ (at.precision * (a * b)).T).T for a in self.system.z[f]]
-                for b in self.system.z[f]
-            ]
-        )
-        left = conditional_effect(lanes.conditional_root(grams * (codes >= 0), root)[0], z)[1]
-        loading = lanes.transposed_times(root, z)
-        return np.minimum(left / lanes.dot(loading, loading), 1)
+        z = self.centrings[f].apply(ask.linear.z[f])
+        return self._information.shrinkage(f, ask.linear.codes[f], z, roots, at.precision)
 
     @cached_property
-    def _members(self) -> dict[int, sparse.csr_array]:
-        return {f: membership(self.system.codes[f]) for f in self.system.active}
+    def _information(self) -> GroupInformation:
+        return GroupInformation(self.system.active, self.system.codes, self.system.z)
 
     def given(self, theta: Floats) -> Given:
         if not self.costly_asks:  # later calls then only look them up
@@ -176,6 +170,8 @@ class Latent(GlmmEngine, Approximate):
         example, kind = distinct_nodes(theta)
         values: list[Floats] = [np.empty((len(theta), len(ask.linear))) for ask in asks]
         streams = rng.spawn(len(example))
+        if any(ask.factor is None for ask in asks):  # draws that go together must share one spread
+            asks = [replace(ask, factor=None) for ask in asks]
         queries = [
             replace(
                 ask.linear,
@@ -188,9 +184,11 @@ class Latent(GlmmEngine, Approximate):
             at, roots = self._nodes(theta[example[part]]), self.system.roots(theta[example[part]])
             sums = [self.system.sums(roots, len(at.means), ask.linear) for ask in asks]
             shapes = [self._knots(at, own, ask) for (own, _), ask in zip(sums, asks, strict=True)]
+            with_errors = self.system.plugged and asks[0].factor is None
+            gaussian = self._unplugged(at) if with_errors else at
             for k, stream in enumerate(streams[part]):
                 places = np.flatnonzero(kind == part.start + k)
-                drawn = self.solver.deviations(at, k, len(places), stream)
+                drawn = self.solver.deviations(gaussian, k, len(places), stream)
                 effects = self._effects(drawn, [root[k] for root in roots], queries, stream)
                 for out, (own, constant), (knots, sds), away in zip(
                     values, sums, shapes, effects, strict=True

@@ -26,7 +26,10 @@ _PANELS, _POINTS = 9, 300
 
 def backtest(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
     """The groups are evenly spaced from the worst forecast to the best."""
-    detail, names = diagnosis.detail, diagnosis.table.sort("rmse", descending=True)["group"]
+    detail, names = (
+        diagnosis.detail,
+        diagnosis.table.sort("rmse", descending=True, nulls_last=True)["group"],
+    )
     chosen = names.gather(spaced(len(names), _PANELS))
     rows, columns = grid_for(len(chosen))
     with canvas(ax, 1.4 + 1.7 * rows, rows, columns, sharex=True, sharey=True) as axes:

@@ -11,7 +11,7 @@ from partialpool.analysis.lives.passage import Passage, Threshold, curve_values
 from partialpool.analysis.question.curves import Curves
 from partialpool.analysis.question.drawing import shared_points
 from partialpool.analysis.question.named import find_group
-from partialpool.analysis.question.scale import Mean
+from partialpool.analysis.question.quantity import Mean, in_unit, unit_name
 from partialpool.inference.result import Result
 from partialpool.likelihoods.outcomes import LEFT, OBSERVED, RIGHT
 from partialpool.present.plots.style import (
@@ -29,7 +29,7 @@ from partialpool.present.plots.style import (
     spaced,
 )
 from partialpool.spec.options import probabilities
-from partialpool.spec.syntax import Name, show
+from partialpool.spec.syntax import Name
 
 _PANELS, _DRAWS, _POINTS = 16, 1500, 300
 _MARKS = {OBSERVED: ("o", "data"), RIGHT: ("^", "above this"), LEFT: ("v", "at most this")}
@@ -44,6 +44,7 @@ def curves(
     level: float,
     ax: Axes | None,
 ) -> Figure:
+    result = result.predictive
     model, observed, wanted = result.model, family.data.observed, probabilities(level)
     codes, (start, end) = observed.linear.codes[family.factor], family.observed_range
     present = np.unique(codes)
@@ -52,10 +53,11 @@ def curves(
         if groups and model.data.factors
         else present[spaced(len(present), _PANELS)]
     )
+    # All the groups decide which way the curves go, although only some are shown.
+    passage = threshold and Passage.of(result, family, threshold, direction, None, None)
     total, family = family.seen, family.only(chosen)
     times = None
-    if threshold is not None:
-        passage = Passage.of(result, family, threshold, direction, None, None)
+    if passage:
         times = crossing(passage, family, level).select("lower", "median", "upper").to_numpy()
         finite = times[:, 1][np.isfinite(times[:, 1])]
         end = max(end, start + 1.15 * (finite.max(initial=start) - start))
@@ -63,13 +65,9 @@ def curves(
     points, likelihood = shared_points(result, _DRAWS), model.likelihood
     values = np.vstack(list(curve_values(result, family, points, x))).swapaxes(1, 2)
     means = Mean.of(model, result.posterior.theta(points)).value(values)
-    bands, counts = np.quantile(means, wanted, axis=-1), likelihood.counts
-    size, y = np.asarray(observed.linear.size), likelihood.scores(observed.y)
-    if counts:
-        y = y / np.where(size > 0, size, np.nan)
-    elif family.offset:
-        moved = family.offset_at(observed.variables[Name(family.x)]) - observed.linear.offset
-        y = likelihood.link.value(likelihood.link.working(y) + moved)
+    bands = np.quantile(means, wanted, axis=-1)
+    offset = family.offset_at(observed.variables[Name(family.x)]) if family.offset else None
+    y = in_unit(likelihood, observed, offset)
     columns = min(4, len(chosen)) if len(chosen) > 6 or len(chosen) == 4 else min(3, len(chosen))
     rows = -(-len(chosen) // columns)
     with canvas(
@@ -110,12 +108,8 @@ def curves(
                     label="crossing",
                 )
             panel.set_xlim(start - 0.04 * (end - start), end + 0.04 * (end - start))
-        response = show(model.request.formula.response) + " per unit" * (
-            counts and model.request.formula.size is not None
-        )
-        label_panels(
-            axes, columns, family.labels.to_list(), model.data.design.axis_name(family.x), response
-        )
+        x_name, y_name = model.data.design.axis_name(family.x), unit_name(model.data)
+        label_panels(axes, columns, family.labels.to_list(), x_name, y_name)
         name = label(family.data.factors[family.factor].name, 30)
         title = f"Each {name}'s curve{showing(len(chosen), total)}" if name else "The fitted curve"
         headline(axes, ax is None, title)

@@ -12,6 +12,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from scipy.special import expit, logit
 
 from partialpool.analysis.answers.overview import amount_of_data, population_and_new, term_table
+from partialpool.analysis.question.held import shown_at
 from partialpool.inference.result import Result
 from partialpool.model.base import Term
 from partialpool.numerics.arrays import Floats
@@ -43,7 +44,7 @@ def axis_names(result: Result, term: Term) -> tuple[str, str]:
     """Of the groups, and of the value."""
     value, at = (
         label(value_name(result, term), 45) + unit_of(result, term)[1],
-        result.model.taken_at(term),
+        shown_at(result.model, term),
     )
     factor = label(result.model.data.factors[term.factor].name, 30)
     return factor, f"{value}\nat {label(at)}" if at else value

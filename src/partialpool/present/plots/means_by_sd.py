@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 from scipy.special import ndtri
 
 from partialpool.analysis.answers.overview import term_table
+from partialpool.analysis.question.held import shown_value
 from partialpool.errors import InputError
 from partialpool.inference.result import Result
 from partialpool.model.base import Term
@@ -55,7 +56,7 @@ def means_by_sd(result: Result, term: Term, ax: Axes | None) -> Figure:
     ]
     x, means = (
         model.value_of(name, theta),
-        model.given(theta)([model.ask(term, groups)])[0].conditional.moments()[0],
+        model.given(theta)([shown_value(model, term, groups)])[0].conditional.moments()[0],
     )
     with canvas(ax, 5, 2, 1, sharex=True, height_ratios=(3, 1)) as axes:
         upper, lower = axes

@@ -89,7 +89,7 @@ def _lines(result: Result, term: Term, level: float, by: str | None, order: str)
             _Line(names[j], "study", tuple(ends[j]), weights[j], tuple(shrunk[j])) for j in ordered
         ]
         lines += [_Line(heading), *studies, *summaries("mean", groups)] if by else studies
-    varied = bool(model.data.factors[term.factor].constant)
+    varied = bool(model.data.variables)
     return [
         *lines,
         _Line(""),
@@ -170,7 +170,7 @@ def forest(
             tick.set_fontweight("bold" if line.kind in ("heading", "mean") else "normal")
         main.tick_params(axis="y", length=0)
         main.spines["left"].set_visible(False)
-        left = "Residual " * bool(result.model.data.factors[term.factor].constant)
+        left = "Residual " * bool(result.model.data.variables)
         main.set(
             ylim=(len(lines) - 0.3, -1.5),
             xlabel=f"exp({value}), on a log scale" if ratios else value,

@@ -1,6 +1,7 @@
 """One look for all pictures, with colours from Okabe and Ito's colour-blind-safe set."""
 
 import io
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -149,7 +150,7 @@ def label_panels(axes: list[Axes], columns: int, names: Sequence[str], x: str, y
         if len(names) - columns <= i < len(names):
             panel.set_xlabel(label(x, 20))
             panel.tick_params(labelbottom=True)
-    axes[len(axes) // columns // 2 * columns].set_ylabel(label(y, 30))
+    axes[len(axes) // columns // 2 * columns].set_ylabel(textwrap.fill(label(y, 60), 30))
 
 
 def headline(axes: list[Axes], own_figure: bool, title: str) -> None:
