@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-engines lint calibrate bench
+.PHONY: demo test test-desktop test-engines lint calibrate bench
 
 .venv/.product: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -25,13 +25,17 @@ demo: .venv/.product
 test: .venv/.dev
 	$(BIN)/pytest -q -n auto
 
+# With CI set, no test skips for want of Chromium or a font.
+test-desktop: .venv/.dev
+	CI=1 $(BIN)/pytest -q -n auto -m desktop
+
 .venv/.engines: .venv/.dev
 	$(BIN)/pip install --quiet --editable ".[engines]"
 	touch $@
 
 # Spark needs Java 17 or later.
 test-engines: .venv/.engines
-	$(BIN)/pytest -q -m cluster -n 2 --dist loadgroup
+	$(BIN)/pytest -q -m cluster -n 2
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

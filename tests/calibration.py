@@ -272,7 +272,7 @@ def replicate(name, method, tolerance, index):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             fit = pp.fit(formula, data, **options)
-            draws, groups = fit.draws(DRAWS), fit.groups(LEVEL)
+            draws, groups = fit.draws(DRAWS, seed=0), fit.groups(LEVEL)
     except Exception as error:
         error.add_note(f"In replicate({name!r}, {method!r}, {tolerance}, {index}), on {data}")
         raise

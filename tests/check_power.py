@@ -82,6 +82,34 @@ def wave(rng, groups, each):
     return "y ~ x + I(x^2) + (x | g)", data | {"y": data["y"] + 3 * data["x"] ** 3}, None
 
 
+def series(rng, groups, each, rho):
+    noise = rng.normal(size=(groups, each))
+    for t in range(1, each):
+        noise[:, t] = rho * noise[:, t - 1] + (1 - rho**2) ** 0.5 * noise[:, t]
+    g, t = np.indices(noise.shape).reshape(2, -1)
+    return (
+        "y ~ t + (1 | g)",
+        {"g": g, "t": t, "y": rng.normal(size=groups)[g] + noise.ravel()},
+        None,
+    )
+
+
+def arms(rng, each, ratio):
+    """Lognormal revenues in ten shops. In the second arm the SD of the logs is `ratio` times as large."""
+    arm, g = np.arange(2 * each) % 2, rng.integers(10, size=2 * each)
+    y = rng.lognormal(rng.normal(3, 0.3, 10)[g], 0.8 * ratio**arm)
+    return "y ~ arm + (1 | g)", {"g": g, "arm": arm, "y": y}, "lognormal"
+
+
+def skewed(rng, groups, each):
+    g = np.repeat(np.arange(groups), each)
+    return (
+        "y ~ (1 | g)",
+        {"g": g, "y": rng.normal(size=groups)[g] + rng.exponential(size=len(g))},
+        None,
+    )
+
+
 def drawn(rng, name, fitted=None, groups=20, each=10, **keywords):
     return formula_of(name), planted(name, groups, each, seed=rng, **keywords), fitted or name
 
@@ -111,6 +139,11 @@ FAULTS = {  # the start of the check's name, and the data
     "family: lognormal rows as normal, 20 x 10": ("family", case(drawn, "lognormal", "normal")),
     "family: four levels as normal, 20 x 10": ("family", case(drawn, "ordinal", "normal")),
     "family: 30% extra zeros, 20 x 10": ("family", case(drawn, "zero-inflated-poisson", "poisson")),
+    "zeros: 30% extra, 20 x 10": ("zeros", case(drawn, "zero-inflated-poisson", "poisson")),
+    "skew: exponential noise, 20 x 20": ("skew", case(skewed, 20, 20)),
+    "noise along an arm: sigma 0.8 and 1, 500 each": ("noise along", case(arms, 500, 1.25)),
+    "serial correlation: 0.5, 10 x 20": ("serial", case(series, 10, 20, 0.5)),
+    "serial correlation: -0.5, 10 x 20": ("serial", case(series, 10, 20, -0.5)),
     "curvature: 1.5 sigma, 10 x 8": ("curvature", case(slopes, 10, 8, bend=1.5)),
     "curvature: a cube beside a square, 10 x 8": ("curvature", case(wave, 10, 8)),
     "curvature: 3 tau in a covariate, 40 groups": ("curvature", case(covariate, 40, bend=3)),
@@ -119,6 +152,7 @@ SOUND = {
     **{f"known errors, {j} groups": case(estimates, j) for j in (5, 100)},
     **{f"raw rows, {j} x 6": case(rows, j, 6) for j in (5, 60)},
     **{f"slopes, {j} x 6": case(slopes, j, 6) for j in (6, 40)},
+    "two lognormal arms, 500 each": case(arms, 500, 1),
     "covariate, 40 groups": case(covariate, 40),
     **{f"{family}, {j} x 3": case(counts, family, j, 3) for family in FAMILIES for j in (6, 60)},
     **{f"{family}, 1,000 with rare events": case(rare, family, 1000) for family in FAMILIES},

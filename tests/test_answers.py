@@ -78,13 +78,13 @@ def test_a_known_group_is_predicted_near_its_rows(three):
 
 def test_new_groups_are_flagged_and_share_one_effect(three):
     new = {"g": ["a", "z", "z", "w"]}
-    table, draws = three.predict(new), three.predict(new, draws=4000).to_numpy()
+    table, draws = three.predict(new), three.predict(new, draws=4000, seed=0).to_numpy()
     assert table["new_group"].to_list() == [False, True, True, True]
     assert table["median"][1:].to_list() == pytest.approx([21] * 3, abs=0.2)
     assert np.allclose(draws[:, 1], draws[:, 2])
     assert np.median(np.abs(draws[:, 1] - draws[:, 3])) > 5
     assert_share((draws < table["upper"].to_numpy()).mean(axis=0), 0.975, 4000)
-    noisy = three.predict(new, target="observation", draws=100).to_numpy()
+    noisy = three.predict(new, target="observation", draws=100, seed=0).to_numpy()
     assert not np.isclose(noisy[:, 1], noisy[:, 2]).any()
 
 
@@ -136,7 +136,7 @@ def test_two_factors_against_dense_algebra(nested):
         assert_same(fit.predict(new, target=target), expected)
     error = np.sqrt((np.outer(variance, variance) + covariance**2) / 4000)
     assert np.all(
-        np.abs(np.cov(fit.predict(new, draws=4000).to_numpy().T) - covariance) < 4 * error
+        np.abs(np.cov(fit.predict(new, draws=4000, seed=0).to_numpy().T) - covariance) < 4 * error
     )
 
 

@@ -6,8 +6,8 @@ import pytest
 from helpers import assert_same, by, example, of_draws
 
 import partialpool as pp
-from partialpool.analysis.answers import averages
-from partialpool.data import averaged
+from partialpool.analysis.question import sums
+from partialpool.analysis.question.rows import QuestionRows
 
 
 def poll(rows, states=8):
@@ -48,7 +48,9 @@ def test_against_the_draws_of_each_row(family, size):
     ]
     shares = shares[:, shares.any(axis=0)] / shares.sum(axis=0)[shares.any(axis=0)]
     both = pl.concat([census, *(census.with_columns(arm=pl.lit(arm)) for arm in "ab")])
-    own, a, b = np.split(fit.predict(both, draws=8000).to_numpy(), 3, axis=1)
+    # A prediction with an offset is a count, and an average is a rate.
+    exposures = both["people"].to_numpy() if "offset" in MODELS[family] else 1
+    own, a, b = np.split(fit.predict(both, draws=8000, seed=0).to_numpy() / exposures, 3, axis=1)
     options = {"rows": census, "weights": "people", "by": "state"}
     assert_same(fit.average(**options), of_draws(own @ shares), within=0.2)
     ratios = fit.effect("arm", kind="ratio", **options).filter(level="b", base="a")
@@ -111,7 +113,7 @@ def test_a_conjugate_family():
     }
     fit = pp.fit("k | trials(n) ~ arm + (1 | g)", data, family="beta-binomial")
     assert fit.average()["mean"][0] == pytest.approx(fit.groups()["mean"].mean(), abs=5e-4)
-    a, b = fit.draws(20_000, groups=False).select("Intercept", "arm").to_numpy().T
+    a, b = fit.draws(20_000, groups=False, seed=0).select("Intercept", "arm").to_numpy().T
     assert_same(
         fit.effect("arm"), of_draws(1 / (1 + np.exp(-a - b)) - 1 / (1 + np.exp(-a))), within=0.1
     )
@@ -156,10 +158,10 @@ def test_coefficients_as_contrasts_chances_and_ratios(method):
 
 def test_a_long_table_gives_what_all_draws_of_all_its_rows_would(monkeypatch):
     fit, table = pp.fit(MODELS["binomial"], poll(500), family="binomial"), poll(40_000)
-    monkeypatch.setattr(averages, "_WORK", 2e7)
+    monkeypatch.setattr(sums, "_WORK", 2e7)
     found = fit.effect("arm", rows=table, weights="people", by="age")
-    monkeypatch.setattr(averages, "_SAMPLE", 10**9)
-    monkeypatch.setattr(averages, "_WORK", 1e9)
+    monkeypatch.setattr(sums, "_SAMPLE", 10**9)
+    monkeypatch.setattr(sums, "_WORK", 1e9)
     assert_same(found, fit.effect("arm", rows=table, weights="people", by="age"), within=0.25)
 
 
@@ -167,7 +169,7 @@ def test_a_long_table_gives_what_all_draws_of_all_its_rows_would(monkeypatch):
 def test_fitted_rows_count_by_their_weights(lazy):
     data = (
         poll(400)
-        .with_columns(w=pl.col("people") / 25)
+        .with_columns(w=pl.col("people") / 30)
         .unique(["state", "arm"], maintain_order=True)
     )
     fit = pp.fit("y | weights(w) ~ arm + (1 | state)", data.lazy() if lazy else data)
@@ -176,9 +178,9 @@ def test_fitted_rows_count_by_their_weights(lazy):
 
 def test_the_columns_of_a_long_table_are_never_all_made_at_once(monkeypatch):
     fit, table = pp.fit(MODELS["binomial"], poll(500), family="binomial"), poll(60_000)
-    lengths, make = [], averaged.Uncoded.at
+    lengths, make = [], QuestionRows.linear
     monkeypatch.setattr(
-        averaged.Uncoded, "at", lambda rows, level: lengths.append(len(rows)) or make(rows, level)
+        QuestionRows, "linear", lambda rows: lengths.append(len(rows)) or make(rows)
     )
     fit.effect("arm", rows=table)
     assert sum(lengths) > 3 * len(table) > 9 * max(lengths)
@@ -190,6 +192,8 @@ def test_a_small_average_in_a_long_table_keeps_its_skew():
     table = pl.concat(
         [poll(40_000).with_columns(part=pl.lit("large")), small], how="vertical_relaxed"
     )
-    found, alone = fit.average(table, by="part")[1], fit.average(small)
+    found = fit.average(table, by="part")[1]
+    with pytest.warns(pp.DataWarning, match="one new group"):
+        alone = fit.average(small)
     for end in ("lower", "median", "upper"):
         assert found[end][0] == pytest.approx(alone[end][0], rel=0.25)

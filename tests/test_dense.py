@@ -350,7 +350,7 @@ def test_joint_draws(terms):
     means, covariances, _ = model.joint(truth.h)
     means, w = np.column_stack([means, truth.h[free]]), truth.weights
     second = np.pad(np.tensordot(w, covariances, 1), (0, 1)) + (w * means.T) @ means
-    draws = pp.fit(formula, data, priors=priors | given).draws(10_000)
+    draws = pp.fit(formula, data, priors=priors | given).draws(10_000, seed=0)
     assert_moments(draws.select(*model.names, free).to_numpy(), w @ means, second)
 
 
@@ -365,7 +365,7 @@ def test_joint_draws_of_counts(family, slope):
     second = np.diag(np.pad(w @ variances, (0, len(truth.free)))) + (w * means.T) @ means
     fit = pp.fit(f"k | {SIZE[family]}(n) ~ w + (1 | g)", COUNTS, family=family, priors=priors)
     assert_moments(
-        fit.draws(20_000).select(*model.names, *truth.free).to_numpy(), w @ means, second
+        fit.draws(20_000, seed=0).select(*model.names, *truth.free).to_numpy(), w @ means, second
     )
 
 

@@ -35,7 +35,7 @@ def test_every_feature(name, tmp_path):
 
     summary, draws = (
         fit.predict(NEW, 0.8, "observation"),
-        fit.predict(NEW, 0.8, "observation", draws=4000),
+        fit.predict(NEW, 0.8, "observation", draws=4000, seed=0),
     )
     for row, drawn in zip(summary.to_dicts(), draws, strict=True):
         for key, share in ("lower", 0.1), ("median", 0.5), ("upper", 0.9):
@@ -52,7 +52,11 @@ def test_every_feature(name, tmp_path):
 @pytest.mark.parametrize("name", NEWER)
 def test_simulated_rows_have_the_stated_mean(name):
     truth, design = truth_of(name, sd=0), pl.DataFrame({"g": [0, 1] * 5000, "x": 1.0, "n": 10})
-    y = pp.simulate(formula_of(name), design, truth, family=name)["y"].cast(pl.String).cast(float)
+    y = (
+        pp.simulate(formula_of(name), design, truth, family=name, seed=0)["y"]
+        .cast(pl.String)
+        .cast(float)
+    )
     size = 10 if "trials" in formula_of(name) else 1
     mean = distribution(name, size, truth.get("Intercept", 0) + truth["x"]).mean()
     assert y.mean() == pytest.approx(mean, abs=4 * y.std() / 100)
@@ -76,10 +80,24 @@ def test_a_weight_is_so_many_rows_and_an_observed_row_is_not_censored(name):
     assert weighted.log_evidence == pytest.approx(repeated.log_evidence, abs=1e-3)
 
 
-def test_survey_weights_get_a_note_until_they_are_scaled():
+@pytest.mark.parametrize("name", ["normal", "binomial"])
+@pytest.mark.parametrize("lazy", [False, True])
+def test_survey_weights_count_as_their_effective_size(name, lazy):
+    data = planted(name).with_columns(w=np.random.default_rng(0).uniform(200, 3000, 72))
+    kish = data["w"].sum() ** 2 / (data["w"] ** 2).sum()
+    scaled = fitted(name, data.with_columns(pl.col("w") * kish / pl.sum("w")), "weights(w)")
+    survey = fitted(name, data.lazy() if lazy else data, "survey(w)")
+    assert_same(survey.population(), scaled.population(), 0.01)
+    assert f"effective size, {kish:.6g} rows" in " ".join(survey.summary().split())
+
+
+def test_weights_that_are_no_counts_point_to_survey():
     data = planted("normal").with_columns(w=800.5 + pl.col("g"))
-    assert noted(fitted("normal", data, "weights(w)"), "Survey weights")
-    assert not noted(fitted("normal", data, "weights(w / 806)"), "Survey weights")
+    for weights in "w", "w / 1e5":
+        with pytest.raises(pp.InputError, match=r"survey\(w"):
+            fitted("normal", data, f"weights({weights})")
+    assert noted(fitted("normal", data, "weights(2 * w)"), "survey()")
+    assert not noted(fitted("normal", data, "weights(w / 806)"), "survey()")
 
 
 @pytest.mark.parametrize("name", ["student-t", "lognormal", "gamma", "weibull"])
@@ -208,7 +226,7 @@ def test_a_hurdle_takes_each_rows_exposure_and_offset_once():
     )
     assert_same(padded.groups(), fit.groups(), 0.05)
     new = {"g": [0, 0], "a": [10, 2], "e": [1, 5]}
-    counts = fit.predict(new, target="observation", draws=20_000).mean().row(0)
+    counts = fit.predict(new, target="observation", draws=20_000, seed=0).mean().row(0)
     assert (fit.predict(new)["mean"] * pl.Series([1, 5])).to_list() == pytest.approx(counts, 0.03)
 
 

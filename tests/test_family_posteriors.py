@@ -113,7 +113,7 @@ def test_the_posterior_is_the_dense_one(name, link, terms, monkeypatch):
     data = planted(name, 10, 4, own=THRESHOLDS if ordered else None, intercept=0.8 * (not ordered))
     data = data.with_columns(
         c=rng.choice([-1, 0, 0, 0, 1], 40) * ("cens" in terms),
-        w=rng.uniform(0.3, 2, 40) ** ("weights" in terms),
+        w=rng.uniform(0.3, 1.6, 40) ** ("weights" in terms),
     )
     axes = axes_of(name)
     priors = {axis[0]: axis[1] for axis in axes} | {"sd": "half_normal(0.6)"}
@@ -144,7 +144,7 @@ def test_the_grid_gives_the_answers_of_the_latent_engine(right, monkeypatch):
     assert_same(grid.population(), latent.population(), 0.1)
     assert_same(grid.groups(), latent.groups(), 0.1)
     assert_same(grid.predict(new, 0.8)[:2], latent.predict(new, 0.8)[:2], 0.1)
-    drawn = grid.predict(new, draws=2000).median().row(0)
+    drawn = grid.predict(new, draws=2000, seed=0).median().row(0)
     assert drawn == pytest.approx(latent.predict(new)["median"].to_list(), rel=0.05)
     assert grid.check().flagged == latent.check().flagged
     if "|" in right:

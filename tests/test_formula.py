@@ -1,4 +1,5 @@
 import formulaic
+import mpmath
 import numpy as np
 import pandas as pd
 import pytest
@@ -64,14 +65,14 @@ def test_the_functions_of_r():
     x, w = DATA["x"].to_numpy(), DATA["w"].to_numpy()
     expected = {
         "log10(x)": np.log10(x),
-        "log2(x)": np.log2(x),
-        "log(x, base = 3)": np.log(x) / np.log(3),
+        "log2(x + 1)": np.log2(x + 1),
+        "log(x + 2, base = 3)": np.log(x + 2) / np.log(3),
         "abs(w)": abs(w),
         "sin(2 * pi * x)": np.sin(2 * np.pi * x),
         "cos(w)": np.cos(w),
         "pmin(x, 2, w + 2)": np.minimum(np.minimum(x, 2), w + 2),
         "pmax(w, 0)": np.maximum(w, 0),
-        "I(x > 2 & w <= 0 | k == 10)": (x > 2) & (w <= 0) | (DATA["k"] == 10),
+        "as.numeric(x > 2 & w <= 0 | k == 10)": (x > 2) & (w <= 0) | (DATA["k"] == 10),
         "I(x * (a != 'u'))": x * (DATA["a"] != "u"),
         "scale(w, scale = FALSE)": w - w.mean(),
     }
@@ -204,3 +205,32 @@ def test_an_offset_is_taken_from_the_response():
 def test_bad_formulas_are_refused(formula, cause):
     with pytest.raises(pp.InputError, match=cause.replace(")", r"\)")):
         pp.fit(formula, DATA)
+
+
+@pytest.mark.parametrize(
+    ("formula", "family", "words"),
+    [
+        ("y ~ I(x > 2):w", None, r"write w \+ I\(x > 2\):w.*as.numeric\(x > 2\)"),
+        ("y ~ 0 + I(a == 'u')", None, "another where it does not"),
+        ("y ~ (0 + I(x > 2) | g)", None, "another where it does not"),
+        ("y ~ s(x, bs = 'tp')", None, "always a cubic regression spline"),
+        ("k | rate(x) ~ 1", "negative-binomial", r"Write exposure\(\)"),
+    ],
+)
+def test_what_means_something_else_in_r_is_refused(formula, family, words):
+    with pytest.raises(pp.InputError, match=words):
+        pp.fit(formula, DATA, family=family)
+
+
+def test_a_comparison_beside_its_margin_is_one_column_as_in_r():
+    assert names("y ~ w + I(x > 2):w") == ["Intercept", "w", "w:I(x > 2)"]
+    assert names("y ~ as.numeric(x > 2):w") == ["Intercept", "I(x > 2):w"]
+
+
+def test_a_polynomial_keeps_its_digits_beside_one_far_value():
+    x = np.append(np.linspace(0, 1, 39), 300)
+    columns = reduce(make_request("y ~ 0 + poly(x, 5)"), {"x": x, "y": np.sin(x)}).linear.x
+    with mpmath.workdps(60):
+        powers = mpmath.matrix([[mpmath.mpf(value) ** k for k in range(6)] for value in x])
+        expected = np.array(mpmath.qr(powers, mode="skinny")[0].tolist(), float).T[1:]
+    np.testing.assert_allclose(np.abs(columns), np.abs(expected), atol=1e-3)

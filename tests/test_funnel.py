@@ -81,7 +81,7 @@ def test_the_audit_of_arrays_names_what_differs(exact):
 
 
 def test_arviz_data_carry_labels(exact):
-    data = exact.to_arviz()
+    data = exact.to_arviz(seed=0)
     means = arviz.summary(data, round_to="none")["mean"]
     for school, row in by(exact.groups(), "group").items():
         assert means[f"Intercept|school[{school}]"] == pytest.approx(
@@ -132,4 +132,4 @@ def test_a_bad_run_is_loud(monkeypatch):
         fit = pp.fit(FORMULA, SCHOOLS, priors=PRIORS, method="nuts", parameterization="centered")
     assert any("DIVERGENCES" in str(warning.message) for warning in caught)
     assert noted(fit, "NOT ACCURATE")
-    assert fit.to_arviz()["sample_stats"]["diverging"].sum() == fit.accuracy.divergences
+    assert fit.to_arviz(seed=0)["sample_stats"]["diverging"].sum() == fit.accuracy.divergences

@@ -141,7 +141,7 @@ own_scale("Student-t, slopes", ("Intercept", "x"), {"x": "normal(0, 1)"}, df=4)
 
 def assert_draws(fit, truth, n=4000):
     """Each margin at five quantiles, and each value's covariance with the hyperparameters."""
-    draws = fit.draws(n)
+    draws = fit.draws(n, seed=0)
     low, high = stats.binom.interval(1 - 1e-7, n, dense.LEVELS)
     for name, row in truth.summaries().items():
         values = draws[name].to_numpy()[:, None]

@@ -205,12 +205,26 @@ def test_a_misspelt_column():
         pp.fit("capcity ~ (1 | g)", {"capacity": [1], "g": [1]})
 
 
-def test_collinear_columns():
+@pytest.mark.parametrize("family", ["normal", "gamma"])
+@pytest.mark.parametrize("lazy", [False, True])
+def test_collinear_columns_are_left_out_and_rows_that_need_them_refused(family, lazy):
     rng = np.random.default_rng(0)
     p = rng.uniform(size=30)
-    data = {"y": rng.normal(size=30), "w": rng.normal(size=30), "p": p, "q": 1 - p}
-    with refused("'Intercept', 'p', 'q' are collinear"):
-        pp.fit("y ~ w + p + q", data)
+    columns = {"y": rng.gamma(5, size=30), "w": rng.normal(size=30), "p": p, "q": 1 - p}
+    data = pl.DataFrame(columns).with_columns(
+        g=pl.int_range(30) % 5, day=1.7e9 + 86_400 * pl.col("w")
+    )
+    with pytest.warns(
+        pp.DataWarning, match="Left out 'q', 'day'.*'q' is collinear with 'Intercept', 'p'"
+    ):
+        fit = pp.fit("y ~ p + q + w + day + (1 | g)", data.lazy() if lazy else data, family=family)
+    without = pp.fit("y ~ p + w + (1 | g)", data, family=family)
+    assert_same(fit.population(), without.population())
+    assert_same(fit.predict(data), without.predict(data))
+    with refused("row 1, 'q' is collinear"):
+        fit.predict(data.with_columns(q=0.5))
+    with refused("'q' is collinear"):
+        fit.effect("q", rows=data)
 
 
 @pytest.mark.parametrize("family", [f for f in COUNTS if "poisson" in f])

@@ -79,7 +79,7 @@ def test_its_draws_have_the_spread_of_its_tables(monkeypatch, response):
     fit = pp.fit(f"{response} ~ x + (1 | user) + (1 | item) + (1 | genre)", ratings(300, 250, 4000))
     assert fit._result.model.simulates
     groups = fit.groups()
-    draws = fit.draws(2000).to_numpy()[:, -len(groups) :]
+    draws = fit.draws(2000, seed=0).to_numpy()[:, -len(groups) :]
     assert np.abs((draws.mean(axis=0) - groups["mean"].to_numpy()) / groups["sd"]).max() < 0.11
     assert draws.std(axis=0) == pytest.approx(groups["sd"].to_numpy(), rel=0.09)
 
@@ -123,7 +123,7 @@ def test_nested_factors_beside_a_crossed_one_keep_their_nesting(monkeypatch):
     groups = dense.groups()
     assert distance(chained.groups(), groups) < 1e-4
     assert distance(chained.predict(new), dense.predict(new)) < 1e-4
-    draws = chained.draws(4000).to_numpy()[:, -len(groups) :]
+    draws = chained.draws(4000, seed=0).to_numpy()[:, -len(groups) :]
     assert np.abs((draws.mean(axis=0) - groups["mean"].to_numpy()) / groups["sd"]).max() < 0.08
     assert draws.std(axis=0) == pytest.approx(groups["sd"].to_numpy(), rel=0.06)
 

@@ -82,7 +82,7 @@ def test_nuts_agrees_with_the_exact_path(formula, options):
     assert_same(sampled.groups(), exact.groups(), within)
     rows = ~pl.col("parameter").is_in(["alpha", "beta"])
     assert_same(sampled.population().filter(rows), exact.population().filter(rows), within)
-    assert sampled.draws(5).columns == exact.draws(5).columns
+    assert sampled.draws(5, seed=0).columns == exact.draws(5, seed=0).columns
 
 
 @pytest.mark.filterwarnings("ignore:DIVERGENCES")  # five groups make a hard funnel
@@ -96,7 +96,7 @@ def test_the_default_method_hands_over_and_says_so(capsys):
     assert noted(fit, "NUTS", "Student-t effects come in several terms")
     assert "sampling by NUTS" in capsys.readouterr().err
     assert "R-hat" in str(fit)
-    assert fit.draws(9).equals(pp.fit(formula, DATA, **options).draws(9))
+    assert fit.draws(9, seed=0).equals(pp.fit(formula, DATA, **options).draws(9, seed=0))
     assert fit.groups(pooling="none")["factor"].equals(fit.groups(pooling="complete")["factor"])
     with pytest.raises(pp.InputError, match="default method"):
         pp.fit(formula, DATA, method="ml", **options)

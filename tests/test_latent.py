@@ -93,7 +93,7 @@ def test_draws_agree_with_skewed_tables():
     data = counts().with_columns(k=pl.when(pl.col("a") == 3).then(0).otherwise(pl.col("k") // 3))
     fit = pp.fit("k | exposure(n) ~ x + (x || a) + (1 | b)", data)
     table = pl.concat([fit.population().select(SUMMARY), fit.groups().select(SUMMARY)])
-    values = fit.draws(40_000).to_numpy()
+    values = fit.draws(40_000, seed=0).to_numpy()
     below = [(values < table[end].to_numpy()).mean(axis=0) for end in ("lower", "median", "upper")]
     assert np.all(np.abs(np.subtract(below, [[0.025], [0.5], [0.975]])).T < [0.008, 0.025, 0.008])
 
@@ -117,7 +117,7 @@ def test_the_answers_of_a_crossed_fit(crossed, tmp_path):
     groups = crossed.groups().filter(factor="a")
     best = crossed.rank(factor="a", best="high")["group"][0]
     assert best == groups.sort("mean")["group"][-1]
-    draws = crossed.draws(20_000)
+    draws = crossed.draws(20_000, seed=0)
     logits = sum(
         np.log(draws[f"{name}/proportion"] / (1 - draws[f"{name}/proportion"]))
         for name in ("a/1", "b/2")
@@ -137,7 +137,7 @@ def test_the_answers_of_a_crossed_fit(crossed, tmp_path):
 
 def test_a_fit_with_three_sds_can_be_pickled():
     fit = pp.fit("k | trials(n) ~ x + (x || a) + (1 | b)", counts())
-    assert pickle.loads(pickle.dumps(fit)).draws(9).equals(fit.draws(9))
+    assert pickle.loads(pickle.dumps(fit)).draws(9, seed=0).equals(fit.draws(9, seed=0))
 
 
 def test_a_prior_that_is_not_normal_gets_a_site():

@@ -138,7 +138,7 @@ def test_a_plug_in_fit_has_the_bayesian_lives_and_flags_far_covariates():
     ml, bayes = (pp.fit("life ~ volts", data, family="weibull", method=m) for m in ("ml", "bayes"))
     assert ml.life().equals(bayes.life()) and not bayes.life()["beyond_data"].any()
     assert bayes.life(at={"volts": -1})["beyond_data"].all()
-    with pytest.raises(pp.InputError, match="each of the covariates"):
+    with pytest.raises(pp.InputError, match="a key of at can't be 'batch'"):
         bayes.life(at={"volts": 1, "batch": 2})
 
 
@@ -146,3 +146,75 @@ def test_a_share_of_a_start_at_zero_is_refused():
     data = pp.example("twelve_cells").with_columns(pl.col("capacity") - 1001.7)
     with pytest.raises(pp.InputError, match="absolute threshold"):
         pp.fit("capacity ~ cycle + (cycle | cell)", data).crossing("cycle", 0.8, relative=True)
+
+
+@pytest.mark.parametrize("family", ["weibull", "lognormal"])
+@pytest.mark.parametrize("side", [1, -1])
+def test_few_observed_values_leave_the_spread_as_the_likelihood_has_it(family, side):
+    """Ten of 2,000, beyond a limit on either side. The reference is the profile likelihood's interval."""
+    true = stats.weibull_min(1) if family == "weibull" else stats.lognorm(1)
+    shares = (np.arange(10) + 0.5) / 2000
+    seen, limit = (
+        (true.ppf if side > 0 else true.isf)(shares),
+        (true.ppf if side > 0 else true.isf)(0.005),
+    )
+    data = {"y": [*seen, limit], "c": [0] * 10 + [side], "w": [1] * 10 + [1990]}
+    found = (
+        pp.fit("y | cens(c) + weights(w) ~ 1", data, family=family)
+        .population(0.9)
+        .row(-1, named=True)
+    )
+    spreads, scales = np.geomspace(0.2, 5, 300)[:, None], np.geomspace(1e-6, 1e8, 4000)
+    tried = true.dist(spreads[..., None], scale=scales[:, None])
+    logs = (
+        tried.logpdf(seen).sum(axis=2)
+        + 1990 * (tried.logsf if side > 0 else tried.logcdf)(limit)[..., 0]
+    )
+    inside = spreads[logs.max(axis=1) > logs.max() - stats.chi2.ppf(0.9, 1) / 2]
+    assert [found["lower"], found["upper"]] == pytest.approx([inside.min(), inside.max()], rel=0.15)
+
+
+@pytest.mark.parametrize("family", ["weibull", "lognormal", "normal"])
+@pytest.mark.parametrize("right", ["1", "(1 | batch)"])
+def test_a_flag_for_failures_is_refused_with_the_remedy(family, right):
+    batch = np.arange(60) % 4
+    hours, end = 1000 * np.random.default_rng(0).weibull(2, 60), 700 + 100 * batch * (right != "1")
+    data = {"hours": np.minimum(hours, end), "failed": hours <= end, "batch": batch}
+    with pytest.raises(pp.InputError, match=r"cens\(1 - failed\)"):
+        pp.fit(f"hours | cens(failed) ~ {right}", data, family=family)
+
+
+def test_failures_found_at_one_inspection_are_no_reversed_flag():
+    data = {"hours": [500] * 4 + [1000] * 16, "running": [0] * 4 + [1] * 16}
+    assert pp.fit("hours | cens(running) ~ 1", data, family="weibull").accuracy.met
+
+
+def test_a_unit_that_has_only_just_started_says_nothing():
+    data = pl.DataFrame({"hours": [3.0, 5, 8, 9, 4, 9, 0], "running": [0, 0, 0, 1, 0, 1, 1]})
+    with pytest.warns(pp.DataWarning, match="1 row censored at 0"):
+        fit = pp.fit("hours | cens(running) ~ 1", data, family="weibull")
+    assert fit.life().equals(
+        pp.fit("hours | cens(running) ~ 1", data[:-1], family="weibull").life()
+    )
+
+
+@pytest.mark.parametrize("rise", [0, 10])
+def test_a_backtest_scores_censored_rows_by_their_tails(rise):
+    rng, (g, t) = np.random.default_rng(0), np.indices((25, 20)).reshape(2, -1)
+    y = rng.normal(5 + rise * (t > 12))
+    fit = pp.fit(
+        "y | cens(over) ~ t + (1 | g)",
+        {"g": g, "t": t, "y": y.clip(max=7.5 if rise else 5.5), "over": y > (7.5 if rise else 5.5)},
+    )
+    found = fit.backtest("t")
+    assert bool(found.flagged) == bool(rise)
+    assert found.table["covered"].mean() == pytest.approx(0.12 if rise else 0.95, abs=0.06)
+
+
+@pytest.mark.parametrize("later", [0.2, 0.6])
+def test_a_backtest_scores_binary_rows_by_their_chances(later):
+    rng, (g, t) = np.random.default_rng(0), np.indices((40, 20)).reshape(2, -1)
+    y = rng.random(800) < np.where(t > 11, later, 0.2)
+    found = pp.fit("y ~ t + (1 | g)", {"g": g, "t": t, "y": y}, family="binomial").backtest("t")
+    assert noted(found, "too low") == (later > 0.2)
+    assert found.table["covered"].mean() < 0.97

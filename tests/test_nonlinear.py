@@ -77,7 +77,7 @@ def test_a_one_sided_posterior(bend):
 def test_its_draws(bend):
     fit, truth = bend
     _, sd, *quantiles, _ = truth.summaries()["g/2/k.Intercept"]
-    found = np.quantile(fit.draws(20_000)["g/2/k.Intercept"], dense.LEVELS)
+    found = np.quantile(fit.draws(20_000, seed=0)["g/2/k.Intercept"], dense.LEVELS)
     assert found == pytest.approx(quantiles, abs=0.1 * sd)
 
 
@@ -107,3 +107,23 @@ def test_a_start_that_leads_nowhere():
             Bend().data,
             priors={"a.Intercept": "normal(1, 1)", "k.Intercept": "normal(-50, 1)"},
         )
+
+
+@pytest.mark.parametrize("unit", [1, 1e-9])
+@pytest.mark.parametrize(
+    "mean", ["top / (1 + (ed / dose)^h)", "top / (1 + exp(h * (log(ed) - log(dose))))"]
+)
+def test_a_mean_takes_its_limit_at_a_dose_of_zero(mean, unit):
+    rng, dose = np.random.default_rng(0), np.tile([0, 1, 3, 10, 30, 100], 6)
+    g = np.arange(36) // 6
+    y = rng.normal(rng.normal(10, 1, 6)[g] * dose**1.5 / (10**1.5 + dose**1.5), 0.3)
+    priors = {"top.Intercept": "normal(10, 5)", "h.Intercept": "log_normal(0, 0.5)"}
+    priors["ed.Intercept"] = f"log_normal({np.log(10 * unit)}, 1)"
+
+    def fit(mean):
+        rows = {"g": g, "dose": dose * unit, "y": y}
+        return pp.fit(f"y ~ {mean}; top ~ (1 | g); ed + h ~ 1", rows, priors=priors)
+
+    assert_same(fit(mean).population(), fit("top * dose^h / (ed^h + dose^h)").population())
+    with pytest.raises(pp.InputError, match="division by zero"):
+        fit("top + h * ed / dose")

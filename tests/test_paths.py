@@ -39,7 +39,8 @@ def paths(kind, rows):
     g, t = rows["g"].to_numpy(), rows["t"].to_numpy()
     if kind == "rw":
         return lambda h: h["sd(rw|g)"] ** 2 * same(g) * (np.minimum.outer(t, t) - 2)
-    apart = np.abs(np.subtract.outer(t, t))
+    gaps = uneven().sort("t").select(pl.col("t").diff().over("g")).filter(pl.col("t") > 0)["t"]
+    apart = np.abs(np.subtract.outer(t, t)) / gaps.quantile(0.5, "lower")
     return lambda h: h["sd(ar1|g)"] ** 2 * same(g) * h["rho(ar1|g)"] ** apart
 
 
@@ -107,7 +108,7 @@ def test_draws_of_a_path_hang_together(kind):
     means, covariances = truth.model.joint(truth.h)
     away = means - truth.weights @ means
     expected = np.tensordot(truth.weights, covariances + away[:, :, None] * away[:, None], 1)
-    draws = fitted(kind, LAYOUTS["crossed"]).predict(labelled(NEW), draws=count)
+    draws = fitted(kind, LAYOUTS["crossed"]).predict(labelled(NEW), draws=count, seed=0)
     sds = np.sqrt(expected.diagonal())
     assert np.abs((np.cov(np.asarray(draws).T) - expected) / np.outer(sds, sds)).max() < 0.06
 
@@ -176,7 +177,7 @@ def test_weights_that_repeat_rows_are_refused_as_the_rows_would_be():
         "y": rng.normal(size=40),
         "w": [1, 3] * 20,
     }
-    with pytest.raises(pp.InputError, match="Divide the weights"):
+    with pytest.raises(pp.InputError, match="write survey"):
         pp.fit("y | weights(w) ~ t + rw(t | g)", data)
     assert pp.fit("y | weights(w / 2) ~ t + rw(t | g)", data).population()["lower"][-1] > 0.1
 
@@ -203,3 +204,55 @@ def test_levels_far_apart_leave_a_pure_walk_as_it_is(terms):
     )
     assert_same(far.population()[-2:], near.population()[-2:], within=0.15)
     assert holds(far.population()[-2], 1)
+
+
+def alternating(gaps=(1,), rho=-0.7, groups=6, times=12):
+    rng = np.random.default_rng(0)
+    t = rng.choice(gaps, (groups, times)).cumsum(axis=1)
+    paths = [
+        rng.multivariate_normal(0 * own, rho ** np.abs(np.subtract.outer(own, own))) for own in t
+    ]
+    y = np.ravel(paths) + 0.3 * rng.normal(size=t.size)
+    return pl.DataFrame({"g": np.arange(t.size) // times, "t": t.ravel(), "y": y})
+
+
+def test_a_negative_rho_over_gaps_of_one_step_and_two():
+    data, new = alternating((1, 1, 1, 2)), pl.DataFrame({"g": [0, 0, 3, 9], "t": [16, 17, 4, 2]})
+    g, t = pl.concat([data.drop("y"), new]).to_numpy().T
+    priors = {"sd(ar1|g)": "half_normal(1)", "sigma": 0.3, "rho(ar1|g)": "uniform(-1, 1)"}
+
+    def kernel(h):
+        correlations = h["rho(ar1|g)"] ** np.abs(np.subtract.outer(t, t))
+        return 16 + h["sd(ar1|g)"] ** 2 * same(g) * correlations
+
+    truth = Truth(Kriging(data["y"].to_numpy(), kernel, len(new)), priors)
+    fit = pp.fit("y ~ ar1(t | g)", data, priors=priors | {"Intercept": "normal(0, 4)"})
+    assert fit.log_evidence == pytest.approx(truth.log_evidence, abs=fit.accuracy.tolerance)
+    error, where = prediction_error(fit, new, truth)
+    assert error <= fit.accuracy.tolerance, where
+
+
+@pytest.mark.parametrize("method", ["bayes", "reml"])
+@pytest.mark.parametrize("rho", [-0.7, 0.7])
+def test_rho_is_for_the_median_gap_in_any_unit_of_time(rho, method):
+    data = alternating(rho=rho, groups=15, times=20)
+    minutes = data.with_columns(t=pl.datetime(2024, 1, 1) + pl.duration(minutes=pl.col("t")))
+    counted, timed = (pp.fit("y ~ ar1(t | g)", rows, method=method) for rows in (data, minutes))
+    found = timed.population().filter(parameter="rho(ar1|g)")["median"][0]
+    assert found == pytest.approx(rho, abs=0.15)
+    assert found == pytest.approx(counted.population()["median"][2], abs=0.005)
+    assert "itself 1 minute later" in " ".join(timed.summary().split())
+
+
+def test_a_negative_rho_needs_a_lattice_of_times():
+    with pytest.raises(pp.InputError, match="whole multiples"):
+        pp.fit("y ~ ar1(t | g)", uneven().with_columns(pl.col("t").sqrt()), priors={"rho": -0.5})
+
+
+@pytest.mark.parametrize("late", [0, 10])
+def test_first_readings_that_tie_by_chance_are_measurements(late):
+    """Of two groups, or of twelve of which ten start later."""
+    g, t = np.indices((2 + late, 15)).reshape(2, -1)
+    y = np.where((g < 2) & (t == 0), 21, np.random.default_rng(0).normal(20, 2, len(g)).round())
+    fit = pp.fit("y ~ ar1(t | g)", {"g": g, "t": t + (g >= 2), "y": y}, method="reml")
+    assert not noted(fit, "by definition")

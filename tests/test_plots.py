@@ -36,9 +36,11 @@ def cells():
 
 
 def drawn(figure):
-    """Its texts. A letter that no font has would warn."""
+    """Its texts. Any warning is an error, as is a letter that no font has."""
     with warnings.catch_warnings():
         warnings.simplefilter("error")
+        if not os.environ.get("CI"):  # where the font is sure to be
+            warnings.filterwarnings("ignore", "Glyph")
         figure.savefig(io.BytesIO(), format="png", dpi=40)
     return [text.get_text() for text in figure.findobj(Text) if text.get_visible()]
 
@@ -90,7 +92,7 @@ def test_contours_hold_their_share_of_the_draws():
     formula, rats = "tumours | trials(rats) ~ (1 | experiment)", example("rat_tumours")
     fit = pp.fit(formula, rats, family="beta-binomial")
     outlines = fit.plot.joint("alpha", "beta").findobj(ContourSet)[-1].get_paths()
-    draws = fit.draws(10_000, groups=False).select("alpha", "beta").to_numpy()
+    draws = fit.draws(10_000, groups=False, seed=0).select("alpha", "beta").to_numpy()
     shares = [Path(outline.vertices).contains_points(draws).mean() for outline in outlines]
     assert shares == pytest.approx([0.95, 0.8, 0.6, 0.4, 0.2], abs=0.02)
 
@@ -126,9 +128,7 @@ def test_a_picture_keeps_to_the_axes_that_it_is_given(picture, schools):
 
 
 @pytest.mark.parametrize("picture", ["forest", "shrinkage", "ranks", "means_by_sd"])
-@pytest.mark.filterwarnings(
-    f"{'error' if os.environ.get('CI') else 'ignore'}:Glyph"
-)  # CI has the font
+@pytest.mark.desktop
 def test_labels_stay_text(picture):
     labels = ["서울", "$x^$", "a" * 300 + "z", "<b>", "d"]
     fit = pp.fit("값 | se(s) ~ (1 | 공장)", {"값": range(5), "s": [1, 2, 3, 4, 5], "공장": labels})

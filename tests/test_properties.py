@@ -97,7 +97,7 @@ def test_the_same_call_and_its_pickle_give_the_same_numbers(formula, family):
     str(again)  # so that all that is cached is pickled too
     again = pickle.loads(pickle.dumps(again))
     assert again.groups(0.8).equals(fit.groups(0.8))
-    assert again.draws(20).equals(fit.draws(20))
+    assert again.draws(20, seed=0).equals(fit.draws(20, seed=0))
 
 
 def test_a_fit_is_immutable():
@@ -117,7 +117,9 @@ def test_a_fit_is_immutable():
 def test_pandas_in_gives_pandas_out():
     data = example("eight_schools")
     fit = pp.fit("effect | se(se) ~ (1 | school)", pd.DataFrame(data.to_dict(as_series=False)))
-    assert all(isinstance(t, pd.DataFrame) for t in (fit.groups(), fit.population(), fit.draws(3)))
+    assert all(
+        isinstance(t, pd.DataFrame) for t in (fit.groups(), fit.population(), fit.draws(3, seed=0))
+    )
     assert_same(
         pl.from_pandas(fit.groups()), pp.fit("effect | se(se) ~ (1 | school)", data).groups()
     )

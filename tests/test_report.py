@@ -17,6 +17,7 @@ import partialpool as pp
 from partialpool.cli.main import main
 from partialpool.present.story import findings
 
+pytestmark = pytest.mark.desktop
 HOSTILE = "</td><script>window.ran=1</script><img src=x onerror='window.ran=1'>"
 FORMULA = "y | se(s) ~ (1 | g)"
 DATA = {"y": [9, -20, 100, 3, -4], "s": [1] * 5, "g": ["a2", "a10", HOSTILE, "서울", "b"]}
@@ -134,7 +135,7 @@ def test_the_call_reproduces_the_fit_and_hides_the_folder(tmp_path, monkeypatch)
     exec(re.search(r"import .*\n\)", section(path, "call"), re.S)[0], names := {})
     priors = {"sd": "half_normal(4.123456789)", "Intercept": 3}
     expected = pp.fit(formula, example("eight_schools"), priors=priors, seed=5)
-    assert names["fit"].draws(5).equals(expected.draws(5))
+    assert names["fit"].draws(5, seed=0).equals(expected.draws(5, seed=0))
 
 
 def test_a_failed_check_is_among_the_notes_of_a_plug_in_fit(tmp_path):

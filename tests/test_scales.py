@@ -60,7 +60,7 @@ def test_a_new_observation_of_a_logged_response_is_lognormal():
     exact = stats.lognorm(0.7, scale=np.e)
     expected = [exact.mean(), exact.std(), *exact.ppf([0.025, 0.5, 0.975])]
     np.testing.assert_allclose(row[:5], expected, rtol=1e-3)
-    draws = fit.predict({"g": [0]}, target="observation", scale="data", draws=2000)["row 1"]
+    draws = fit.predict({"g": [0]}, target="observation", scale="data", draws=2000, seed=0)["row 1"]
     assert stats.kstest(draws, exact.cdf).pvalue > 0.001
 
 

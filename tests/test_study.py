@@ -107,7 +107,9 @@ def test_the_truth_may_come_from_a_fit():
     formula, cells = "capacity ~ cycle + (cycle | cell)", example("twelve_cells")
     fit, design = pp.fit(formula, cells, tolerance=0.1), cells.drop("capacity")
     medians = dict(fit.population().select("parameter", "median").rows())
-    found, expected = (pp.simulate(formula, design, truth)["capacity"] for truth in (fit, medians))
+    found, expected = (
+        pp.simulate(formula, design, truth, seed=0)["capacity"] for truth in (fit, medians)
+    )
     assert np.allclose(found, expected, atol=0.5)
     table = pp.study(formula, design, fit, replicates=2, tolerance=0.2).table
     assert table["term"].to_list() == ["Intercept"] * 4 + ["cycle"] * 4
@@ -155,7 +157,9 @@ def pairs_by_hand(kind, rng, groups):
 def test_simulate_draws_from_the_family(kind, response, truth, options):
     groups = 10_000
     design = pl.DataFrame({"g": np.tile(np.arange(groups), 2), "n": 20, "s": 0.5})
-    table = pp.simulate(f"{response} ~ (1 | g)", design, {"Intercept": -1, **truth}, **options)
+    table = pp.simulate(
+        f"{response} ~ (1 | g)", design, {"Intercept": -1, **truth}, seed=0, **options
+    )
     assert table.drop("y").equals(design)
     found = table["y"].to_numpy().reshape(2, groups)
     expected = pairs_by_hand(kind, np.random.default_rng(1), 10 * groups)
@@ -177,7 +181,9 @@ def test_simulated_slopes_have_the_covariance_asked_for():
         "cor": -0.6,
         "sigma": 1e-3,
     }
-    first, second = pp.simulate("y ~ x + (x | g)", design, truth)["y"].to_numpy().reshape(2, groups)
+    first, second = (
+        pp.simulate("y ~ x + (x | g)", design, truth, seed=0)["y"].to_numpy().reshape(2, groups)
+    )
     a, b = first - 10 * (second - first) - 5, second - first + 2
     for values, expected in ((a, 0), (b, 0), (a * a, 9), (b * b, 0.25), (a * b, -0.9)):
         assert expected == mean_of(values)
@@ -186,7 +192,7 @@ def test_simulated_slopes_have_the_covariance_asked_for():
 def test_a_pilot_s_truth_keeps_its_units():
     pilot = pp.fit("capacity ~ scale(cycle) + (1 | cell)", example("twelve_cells"))
     design = {"cycle": [0, 1000] * 200, "cell": np.arange(400) // 2}
-    simulated = pp.simulate("capacity ~ scale(cycle) + (1 | cell)", design, pilot)
+    simulated = pp.simulate("capacity ~ scale(cycle) + (1 | cell)", design, pilot, seed=0)
     expected = pilot.predict({"cycle": [0, 1000], "cell": ["new"] * 2})["mean"]
     means = simulated["capacity"].to_numpy().reshape(200, 2).mean(axis=0)
     np.testing.assert_allclose(means, expected, atol=4 * 10 / 200**0.5)
@@ -196,11 +202,13 @@ def test_a_design_from_a_file_keeps_its_numbers(tmp_path):
     design = pl.DataFrame({"g": list("aabbcc"), "cycle": [0, 100] * 3})
     design.write_csv(path := tmp_path / "design.csv")
     truth = {"coef": 1, "sd": 1, "sigma": 1}
-    from_file, from_frame = (pp.simulate("y ~ cycle + (1 | g)", d, truth) for d in (path, design))
+    from_file, from_frame = (
+        pp.simulate("y ~ cycle + (1 | g)", d, truth, seed=0) for d in (path, design)
+    )
     assert from_file.equals(from_frame)
 
 
 def test_a_design_comes_back_as_it_was_read(tmp_path):
     (path := tmp_path / "design.csv").write_text("g;n\n1.10;1.200\n1.2;2.500\n1.3;1.000\n")
-    found = pp.simulate("y | trials(n) ~ (1 | g)", path, {"coef": 0, "sd": 1})
+    found = pp.simulate("y | trials(n) ~ (1 | g)", path, {"coef": 0, "sd": 1}, seed=0)
     assert found.select("g", "n").rows() == [("1.10", 1200), ("1.2", 2500), ("1.3", 1000)]

@@ -55,7 +55,7 @@ def test_rat_tumours():
 
 def test_the_peak_of_the_rats_density():
     fit = pp.fit(RATS, example("rat_tumours"), family="beta-binomial", priors=RAT_PRIORS)
-    draws = fit.draws(400_000, groups=False)
+    draws = fit.draws(400_000, groups=False, seed=0)
     # A polynomial through the log histogram of the logs, over the Jacobian alpha * beta.
     a, b = np.log(draws["alpha"].to_numpy()), np.log(draws["beta"].to_numpy())
     counts, u, v = np.histogram2d(a, b - a, 30, [[0.1, 1.3], [1.55, 2.05]])

@@ -275,3 +275,32 @@ def test_an_answer_that_needs_another_fit_warns_if_that_misses(monkeypatch):
     )
     with pytest.warns(pp.AccuracyWarning, match="another fit.* 0.7"):
         fit.probability(above=0, term="Intercept", factor="population")
+
+
+def test_a_fit_without_a_score_leaves_no_winner():
+    rows = example("eight_schools")
+    fits = {right: pp.fit(f"effect | se(se) ~ {right}", rows) for right in ("1", "(1 | school)")}
+    found = pp.compare(fits)
+    assert not noted(found, "best") and noted(found, "'1' can't be scored")
+    assert found.table["difference"].is_null().all()
+
+
+@pytest.mark.parametrize(
+    ("response", "options"),
+    [
+        ("y", {"family": "lognormal"}),
+        ("y", {"family": "lognormal", "method": "ml"}),
+        ("log(y)", {}),
+        ("y", {}),
+    ],
+)
+def test_a_lift_that_unequal_noise_would_falsify_gets_a_note_with_the_fit(response, options):
+    """The two arms have the same mean."""
+    rng, arm = np.random.default_rng(0), np.arange(4000) % 2
+    sigma = 0.7 + 0.3 * arm
+    data = {
+        "y": rng.lognormal(-(sigma**2) / 2, sigma),
+        "arm": arm,
+        "g": rng.integers(10, size=4000),
+    }
+    assert noted(pp.fit(f"{response} ~ arm + (1 | g)", data, **options), "'; sigma ~ arm'")

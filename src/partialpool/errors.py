@@ -8,6 +8,9 @@ from difflib import get_close_matches
 class InputError(ValueError):
     """The data, formula or options can't be used; the message names the cause and the remedy."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
 
 class DataWarning(UserWarning):
     """Rows or columns were left out, or may not mean what the call takes them for."""
@@ -21,10 +24,19 @@ class ExtrapolationWarning(UserWarning):
     """An answer lies beyond anything that the data cover."""
 
 
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a terminal obeys none of them."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def plain(text: object, width: int = 200) -> str:
-    """Users' text on one short line, with control characters spelt out."""
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text)[: width + 1])
-    return shown if len(shown) <= width else shown[: width - 1] + "…"
+    """Users' text on one short line."""
+    shown = printable(str(text)[: width + 1])
+    return shown if len(shown) <= width else shown[: width - 3] + "..."
 
 
 def quoted(text: object) -> str:

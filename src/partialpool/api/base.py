@@ -11,12 +11,21 @@ from partialpool.api.findings import Findings, Table, as_table
 from partialpool.errors import DataWarning
 from partialpool.inference.result import Result
 from partialpool.model.base import Term
+from partialpool.numerics.work import refuse_fork
 
 
 @dataclass(frozen=True, eq=False)
-class Fitted:
-    _result: Result
+class HoldsResult:
+    _fitted: Result
 
+    @property
+    def _result(self) -> Result:
+        """Every answer and picture starts here, so none can hang in a forked process."""
+        refuse_fork()
+        return self._fitted
+
+
+class Fitted(HoldsResult):
     def _table(self, table: pl.DataFrame) -> Table:
         return as_table(table, self._result.model.data.origin.pandas)
 

@@ -1,6 +1,6 @@
 """The small tables that come with the package."""
 
-from importlib.resources import files
+from pathlib import Path
 
 import polars as pl
 
@@ -10,6 +10,11 @@ from partialpool.spec.options import choice
 
 def example(name: str) -> pl.DataFrame:
     """A small table, such as "eight_cells", "knee_cells", "eight_schools" or "rat_tumours"."""
-    tables = {f.name.removesuffix(".csv"): f for f in (files("partialpool") / "examples").iterdir()}
+    package = Path(__file__).parents[1]
+    # A build copies the tables into the package. An editable install finds them in its clone.
+    folder = (
+        package / "examples" if (package / "examples").is_dir() else package.parents[1] / "examples"
+    )
+    tables = {path.stem: path for path in folder.glob("*.csv")}
     with working("Reading"):
         return pl.read_csv(tables[choice("example", name, sorted(tables))].read_bytes())

@@ -8,6 +8,7 @@ import polars as pl
 from partialpool.analysis.findings import Diagnosis
 from partialpool.data.output import to_pandas
 from partialpool.errors import InputError
+from partialpool.numerics.work import refuse_fork
 from partialpool.present.summary import diagnosis_text
 
 if TYPE_CHECKING:
@@ -28,9 +29,14 @@ def as_table(table: pl.DataFrame, pandas: bool, index: Any = None) -> Table:
 class Findings:
     """A table, and what it means in words. Print it for both."""
 
-    _diagnosis: Diagnosis
+    _found: Diagnosis
     _pandas: bool = False
     _picture: str = ""
+
+    @property
+    def _diagnosis(self) -> Diagnosis:
+        refuse_fork()
+        return self._found
 
     @property
     def table(self) -> Table:

@@ -13,7 +13,7 @@ from partialpool.engines.choose import build, joint_parts
 from partialpool.errors import InputError
 from partialpool.inference.draws import draw_names
 from partialpool.numerics.arrays import Floats
-from partialpool.numerics.work import working
+from partialpool.numerics.work import refuse_fork, working
 from partialpool.request import make_request
 
 if TYPE_CHECKING:
@@ -53,6 +53,7 @@ class JointDensity:
         """Points as parameters and groups' own values, in the columns of `Fit.draws`."""
         from partialpool.mcmc.sampled import Sampled
 
+        refuse_fork()
         model = Sampled(self._joint, self._points(points))
         own = model.draw(model.thetas, [*map(model.ask, model.terms)], np.random.default_rng(0))
         values = np.hstack([model.report(model.thetas).T, *own])
@@ -71,8 +72,9 @@ def joint_density(
     from partialpool.mcmc.samplers import tune  # compiled, so only when needed
 
     request = make_request(formula, **options)
-    joint = Joint(joint_parts(build(request, reduce(request, data))))
-    tune(joint, request.parameterization, request.seed, pilot=False)
+    with working("Compiling"):
+        joint = Joint(joint_parts(build(request, reduce(request, data))))
+        tune(joint, request.parameterization, request.seed, pilot=False)
     if centering is not None:
         degrees = np.asarray(centering, dtype=np.float64)
         if (
@@ -120,7 +122,7 @@ def funnel(
         )
         options["priors"] = options.get("priors") or {"sd": "log_normal(0, 1.5)"}
     request = replace(make_request(formula or "", **options), method="bayes")
-    reduced = reduce(request, data)
     with working("Sampling"):
+        reduced = reduce(request, data)
         diagnosis = run(request, reduced, sampler, prior_only, draws, step, neck, parameter)
     return Findings(diagnosis, reduced.origin.pandas, "funnel")

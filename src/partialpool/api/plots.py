@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from numbers import Real
 
 from matplotlib.axes import Axes
@@ -15,8 +14,8 @@ from partialpool.analysis.question.held import is_meta_analysis, numeric_columns
 from partialpool.analysis.question.named import curve_factor, find_term, main_term
 from partialpool.analysis.trust.checks import check
 from partialpool.analysis.trust.sensitivity import Alternatives, sensitivity
+from partialpool.api.base import HoldsResult
 from partialpool.errors import InputError
-from partialpool.inference.result import Result
 from partialpool.model.base import Term
 from partialpool.present.plots import curves as of_curves
 from partialpool.present.plots import findings, population, studies
@@ -27,10 +26,7 @@ from partialpool.present.story import value_name
 from partialpool.spec.options import choice, whole
 
 
-@dataclass(frozen=True)
-class Plots:
-    _result: Result
-
+class Plots(HoldsResult):
     def _term(self, term: str | None, factor: str | None) -> Term:
         model = self._result.model
         return main_term(model, factor) if term is None else find_term(model, term, factor)

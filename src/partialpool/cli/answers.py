@@ -6,6 +6,9 @@ from typing import Annotated, Literal
 import polars as pl
 from cyclopts import Parameter
 
+from partialpool.analysis.question.quantity import unit_name
+from partialpool.analysis.question.scale import transform_for
+from partialpool.api.fitted import Fit
 from partialpool.cli.options import (
     Data,
     Factor,
@@ -16,8 +19,16 @@ from partialpool.cli.options import (
     Term,
     places_of,
 )
+from partialpool.data.cells import with_numbers
 from partialpool.data.read.source import whole_table
 from partialpool.data.table import wanted_columns
+
+
+def _unit_notes(fitted: Fit, target: str, scale: str | None) -> list[str]:
+    """Where the values are not simply the response."""
+    model = fitted._result.model
+    unit = unit_name(model.data, transform_for(model, scale, "model"), in_offset=True)
+    return [f"Each value is {unit}."] * (target == "mean" and " per " in unit)
 
 
 def predict(
@@ -50,12 +61,14 @@ def predict(
     if draws is None:  # beside the rows that they are for
         request = fitted._result.request
         wanted = wanted_columns(replace(request.formula, size=None), response=False)
-        rows = whole_table(new, wanted, request.reading.for_rows(new))[0]
+        rows, origin = whole_table(new, wanted, request.reading.for_rows(new))
+        if origin.separator != ",":  # so that no decimal comma stands beside our points
+            rows = with_numbers(rows, origin, {}, fitted._result.model.data.design.levels)
         rows = pl.DataFrame([column for column in rows if column.name not in table.columns])
         if target == "probability" and rows.width:
             rows = rows[table["row"] - 1]
         table = rows.hstack(table)
-    output.table(table, fitted.notes)
+    output.table(table, [*_unit_notes(fitted, target, scale), *fitted.notes])
 
 
 def rank(

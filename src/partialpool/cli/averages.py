@@ -6,7 +6,15 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 
 from partialpool.api import effect_sizes as sizes
-from partialpool.cli.options import Data, Formula, Model, Output, Scale, parse_pairs
+from partialpool.cli.options import (
+    Data,
+    Formula,
+    Model,
+    Output,
+    Scale,
+    parse_pairs,
+    warnings_as_notes,
+)
 
 
 @Parameter(name="*", group="Rows", negative=())
@@ -15,7 +23,7 @@ class Over:
     rows: str | None = None
     """A file of the rows to average over; by default the fitted ones."""
     weights: str | None = None
-    """The column of that file that says how much each row counts."""
+    """The column of that file that says how much each row counts; by default its trials, exposure or weight."""
     by: list[str] | None = None
     """One answer for each value of this column. May be repeated."""
     scale: Scale = None
@@ -42,7 +50,9 @@ def average(
     """
     output.check(data, *filter(None, [over.rows]))
     fitted = model.fit(data, formula)
-    output.table(fitted.average(level=output.level, **over.keywords()), fitted.notes)
+    with warnings_as_notes() as notes:
+        table = fitted.average(level=output.level, **over.keywords())
+    output.table(table, [*notes, *fitted.notes])
 
 
 def effect(
@@ -67,9 +77,9 @@ def effect(
     """
     output.check(data, *filter(None, [over.rows]))
     fitted = model.fit(data, formula)
-    output.table(
-        fitted.effect(column, kind=kind, level=output.level, **over.keywords()), fitted.notes
-    )
+    with warnings_as_notes() as notes:
+        table = fitted.effect(column, kind=kind, level=output.level, **over.keywords())
+    output.table(table, [*notes, *fitted.notes])
 
 
 def heterogeneity(

@@ -12,7 +12,7 @@ from partialpool.cli import answers, averages, over_time, trust
 from partialpool.cli.fit import fit
 from partialpool.cli.mcmc import funnel
 from partialpool.cli.plot import plot
-from partialpool.errors import InputError
+from partialpool.errors import InputError, printable_lines
 from partialpool.version import __version__
 
 app = App(
@@ -52,10 +52,12 @@ for heading, commands in _COMMANDS.items():
 def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8", newline="")
+    elif isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack the letters of a label
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, exit_on_error=False, print_error=False)
     except (InputError, CycloptsError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {printable_lines(str(error))}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)

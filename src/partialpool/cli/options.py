@@ -2,8 +2,8 @@
 
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -15,7 +15,7 @@ from partialpool.api.findings import Findings
 from partialpool.api.fitted import Fit, fit
 from partialpool.data.output import check_destination, csv_text, json_text, write_table, write_whole
 from partialpool.data.read.files import input_paths
-from partialpool.errors import AccuracyWarning, DataWarning, InputError, quoted
+from partialpool.errors import AccuracyWarning, DataWarning, InputError, printable_lines, quoted
 from partialpool.present.summary import note_lines, places
 from partialpool.present.text import table_lines
 from partialpool.spec.options import probabilities
@@ -67,6 +67,16 @@ def places_of(fitted: Fit, term: str | None, factor: str | None) -> list[str]:
 def print_notes(notes: Sequence[str]) -> None:
     for line in note_lines(notes):
         print(line, file=sys.stderr)
+
+
+@contextmanager
+def warnings_as_notes() -> Iterator[list[str]]:
+    """The list has the messages of the block's warnings once it has ended."""
+    notes: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", DataWarning)
+        yield notes
+    notes += [str(warning.message) for warning in caught]
 
 
 def check_picture(path: Path, *inputs: str) -> None:
@@ -147,8 +157,12 @@ class Output:
             write_table(self.out, table, document)
         if self.format == "table":
             print(text)
-        else:
-            sys.stdout.write(csv_text(table) if self.format == "csv" else json_text(document))
+        elif self.format == "json":
+            sys.stdout.write(json_text(document))
+        else:  # a pipe must get the labels unchanged
+            sys.stdout.write(
+                printable_lines(csv_text(table)) if sys.stdout.isatty() else csv_text(table)
+            )
         sys.stdout.flush()
         print_notes(() if notes_in_text and self.format == "table" else document["notes"])
 

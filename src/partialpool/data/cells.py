@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, TypeAlias
@@ -20,6 +21,7 @@ from partialpool.data.notation import (
     evidence,
     find_notation,
 )
+from partialpool.data.read.names import folded
 from partialpool.data.read.source import Frame, Origin, Source, collect, place_of
 from partialpool.data.times import Dates, Durations
 from partialpool.errors import InputError, listing, quoted
@@ -130,16 +132,11 @@ def _dated(
     source: Source, column: Column, filled: int, fitted: Reader | None, optional: bool
 ) -> Column:
     """In the one order that fits every cell; or, of several, in the one that was `fitted`."""
-    *matched, named = totals(
-        source.frame,
-        [
-            *(Dates(order).matches(column.text) for order in times.ORDERS),
-            column.text.str.contains(times.NAMED_MONTH),
-        ],
-    )
+    patterns = [reader.matches(column.text) for reader in times.date_readers(True)]
+    *matched, named = totals(source.frame, [*patterns, column.text.str.contains(times.NAMED_MONTH)])
     tried = [
-        replace(column, reader=Dates(order, bool(named)))
-        for order, count in zip(times.ORDERS, matched, strict=True)
+        replace(column, reader=reader)
+        for reader, count in zip(times.date_readers(bool(named)), matched, strict=True)
         if count == max(matched)
     ]
     counts = totals(source.frame, [own.readable() for own in tried])
@@ -222,17 +219,39 @@ def find_numeric(
     return numeric | {c.name: c for c in written if c not in codes}
 
 
+def _marked(
+    table: pl.DataFrame, name: str, origin: Origin, readers: Mapping[str, Reader]
+) -> Reader:
+    """How a column that no model read writes its numbers, if it is numbers with decimal commas."""
+    cells = table[name].alias("c0")
+    if origin.separator == "," or not cells.str.contains(",", literal=True).any():
+        return PLAIN
+    source = Source(nw.from_native(cells.to_frame()), {name: "c0"}, origin)
+    with suppress(InputError):  # it is text after all
+        for column in find_numeric(
+            source, [], [Column(name, "c0", nw.String())], (), readers
+        ).values():
+            return column.reader
+    return PLAIN
+
+
 def with_numbers(
-    table: pl.DataFrame, origin: Origin, readers: Mapping[str, Reader]
+    table: pl.DataFrame, origin: Origin, readers: Mapping[str, Reader], labels: Collection[str] = ()
 ) -> pl.DataFrame:
-    """A file's table, to hand back as a frame.
+    """A file's table, to hand back as a frame or to write beside our own numbers.
 
     There, text that is all whole numbers would pass for categories, and the file's marks for
     decimals and thousands would be forgotten. So such columns become numbers: the first kind if that
-    changes no label, and the second if they were read, by these `readers`.
+    changes no label, and the second unless they are `labels`. `readers` are of the columns that were read.
     """
+    known, labels = (
+        {folded(name): reader for name, reader in readers.items()},
+        set(map(folded, labels)),
+    )
     for name in origin.text:
-        reader = readers.get(name, PLAIN)
+        reader = known.get(folded(name), PLAIN)
+        if reader == PLAIN and folded(name) not in labels:
+            reader = _marked(table, name, origin, readers)
         column, frame = Column(name, name, nw.String(), reader), nw.from_native(table[[name]])
         marked = isinstance(reader, Notation) and reader != PLAIN
         if marked or totals(frame, [column.filled() & ~column.text.str.contains(_WHOLE)]) == [0]:

@@ -23,6 +23,7 @@ from partialpool.spec.syntax import Call, Name, Node, show
 
 MAX_COLUMNS = 1_000
 MAX_EFFECTS = 30  # varying coefficients in one factor
+MAX_OWN_COLUMNS = 60  # in the formulas for a family's own parameters; each is a hyperparameter
 INTERCEPT = "Intercept"
 
 Monomial: TypeAlias = frozenset[Node]  # a product of numeric variables
@@ -302,6 +303,11 @@ def make_design(
         name: tuple(_estimable(_distinct(expander.columns(terms), f"for {quoted(name)}"), cells))
         for name, terms in formula.own.items()
     }
+    if (count := sum(map(len, own.values()))) > MAX_OWN_COLUMNS:
+        raise InputError(
+            f"There are {count:,} coefficients for {listing(own)}, past the limit of {MAX_OWN_COLUMNS}. Merge some levels."
+            + " For each group's own noise, use noise='per-group'." * ("sigma" in own)
+        )
     smooths = {
         smooth.name: tuple(expander.columns([t for t in smooth.terms if coding.constants[t[0]]]))
         for smooth in formula.smooths

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import polars as pl
+import polars.selectors as cs
 
+from partialpool.data.read.inert import inert
 from partialpool.errors import InputError, listing, quoted
 
-# A spreadsheet runs a cell that starts with one of these, unless it is a plain number.
-_FORMULA = r"^[=+\-@\t\r]"
-_PLAIN_NUMBER = r"^[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?$"
 REPORT_ENDINGS = [".html", ".htm"]
 _EXCEL_ROWS, _EXCEL_COLUMNS = 1 << 20, 1 << 14
 
@@ -36,18 +35,20 @@ def to_pandas(table: pl.DataFrame) -> Any:
     return pandas.DataFrame({column.name: values(column) for column in table})
 
 
-def _inert(text: pl.Series) -> pl.Series:
-    risky = text.str.contains(_FORMULA) & ~text.str.contains(_PLAIN_NUMBER)
-    return ("'" + text).zip_with(risky.fill_null(False), text).alias(text.name)
-
-
 def csv_text(table: pl.DataFrame, separator: str = ",") -> str:
-    names = _inert(pl.Series(table.columns, dtype=pl.String))
+    table = table.with_columns((cs.categorical() | cs.enum()).cast(pl.String))
+    names = inert(pl.Series(table.columns, dtype=pl.String))
     columns = [
-        (_inert(c) if c.dtype == pl.String else c).alias(name)
+        (inert(c) if c.dtype == pl.String else c).alias(name)
         for c, name in zip(table, names, strict=True)
     ]
-    return pl.DataFrame(columns).write_csv(separator=separator)
+    # Without quotation marks, a label that starts with # would make its line a comment.
+    like_comments = (
+        columns and columns[0].dtype == pl.String and columns[0].str.starts_with("#").any()
+    )
+    return pl.DataFrame(columns).write_csv(
+        separator=separator, quote_style="non_numeric" if like_comments else "necessary"
+    )
 
 
 def _workbook(table: pl.DataFrame) -> bytes:
@@ -62,7 +63,8 @@ def _workbook(table: pl.DataFrame) -> bytes:
         sheet.freeze_panes(1, 0)
         for r, row in enumerate(chain([table.columns], table.iter_rows())):
             for c, value in enumerate(row):
-                if isinstance(value, int | float) and math.isfinite(value):
+                long_id = isinstance(value, int) and abs(value) >= 10**15  # past a cell's digits
+                if isinstance(value, int | float) and math.isfinite(value) and not long_id:
                     sheet.write(r, c, value)
                 elif value is not None and value == value:  # as text, so never a formula or a link
                     sheet.write_string(r, c, str(value))

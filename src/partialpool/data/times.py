@@ -18,7 +18,11 @@ _ORDERS = {
     "dmy": f"{_DAY}{_GAP}{_ANY_MONTH}{_GAP}{_YEAR}",
     "mdy": f"{_ANY_MONTH}{_GAP}{_DAY}{_GAP}{_YEAR}",
 }
-DATE_LIKE = f"(?i)^{_WEEKDAY}(?:{'|'.join(_ORDERS.values())})(?:[t, ].*)?$"
+# As in 20240120T080000, which is ISO 8601's basic format.
+COMPACT = (
+    f"(?i)^[12][0-9]{{7}}[t_ ](?:[01][0-9]|2[0-4])[0-5][0-9](?:[0-6][0-9](?:[.][0-9]+)?)?{_ZONE}?$"
+)
+DATE_LIKE = f"(?i)^{_WEEKDAY}(?:{'|'.join(_ORDERS.values())})(?:[t, ].*)?$|{COMPACT}"
 _DAYS, _SPAN = "-?[0-9]+ ?(?:d|days?)", "[0-9]+:[0-5][0-9]:[0-5][0-9](?:[.][0-9]+)?"
 DURATION = f"^(?:{_DAYS}(?:,? [+]?{_SPAN})?|{_SPAN})$"
 _ORDINAL_OF_1970 = 719_163
@@ -84,14 +88,17 @@ class Dates:
         length = _first_of(year, month + 1) - _first_of(year, month)
         return self.matches(text) & (month >= 1) & (month <= 12) & (day >= 1) & (day <= length)
 
-    def value(self, text: nw.Expr) -> nw.Expr:
-        year, month, day = self._date(text)
+    def _time(self, text: nw.Expr) -> tuple[nw.Expr, nw.Expr]:
+        """The time of day in days, and the text after the date."""
         time = text.str.to_lowercase().str.replace_all(
             f"^{_WEEKDAY}{_ORDERS[self.order]}[t, ]*", ""
         )
         clock = _clock_days(time.str.replace_all("[^0-9:.].*$", ""))
         noon, after = (clock >= 0.5).cast(nw.Float64), time.str.contains("pm").cast(nw.Float64)
-        clock = clock + time.str.contains("[ap]m").cast(nw.Float64) * (after - noon) / 2
+        return clock + time.str.contains("[ap]m").cast(nw.Float64) * (after - noon) / 2, time
+
+    def value(self, text: nw.Expr) -> nw.Expr:
+        (year, month, day), (clock, time) = self._date(text), self._time(text)
         zone = time.str.replace_all("^[^-+]*", "").str.replace_all(":", "")
         shift = _number(zone, 0).fill_null(0)
         shift = nw.when(zone.str.len_chars() > 3).then(shift / 100).otherwise(shift)
@@ -103,7 +110,36 @@ class Dates:
         return "is a date that does not exist, or is not written like the rest"
 
 
-ORDERS = tuple(_ORDERS)
+@dataclass(frozen=True)
+class CompactDates(Dates):
+    """Moments without dashes and colons."""
+
+    order: str = "ymd"
+    named_months: bool = False
+
+    def _time(self, text: nw.Expr) -> tuple[nw.Expr, nw.Expr]:
+        time = text.str.to_lowercase().str.slice(9, 40)
+        digits = time.str.replace_all("[^0-9.].*$", "")
+        clock = digits.cast(nw.Float64) * (1 + 99 * (digits.str.len_chars() == 4).cast(nw.Float64))
+        hours, minutes = (clock / 10_000).floor(), (clock / 100).floor()
+        seconds = 3600 * hours + 60 * (minutes - 100 * hours) + (clock - 100 * minutes)
+        return seconds / 86_400, time
+
+    def matches(self, text: nw.Expr) -> nw.Expr:
+        return text.str.contains(COMPACT)
+
+    def _date(self, text: nw.Expr) -> tuple[nw.Expr, nw.Expr, nw.Expr]:
+        digits = nw.when(text.str.contains("^[0-9]{8}")).then(text)
+        year, month, day = (
+            digits.str.slice(*at).cast(nw.Float64) for at in ((0, 4), (4, 2), (6, 2))
+        )
+        return year, month, day
+
+
+def date_readers(named_months: bool) -> list[Dates]:
+    return [*(Dates(order, named_months) for order in _ORDERS), CompactDates()]
+
+
 NAMED_MONTH = f"(?i){_MONTH}"
 
 

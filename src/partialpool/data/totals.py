@@ -18,7 +18,16 @@ _CHANCE, _CERTAIN = 0.01, 1e-8  # that sums match by accident: all through a tab
 _TOTAL = re.compile(
     r"(?i).*\b(sub-?)?(totals?|totale|sum|summe|gesamt|insgesamt|합계|총계|소계|合計|合计)\b\W*"
 )
-_SUMMARY = re.compile(r"(?i)(mean|average|avg|overall|평균)\W*")
+_SUMMARY = re.compile(
+    r"(?i)(?:(?:grand|weighted) )?(?:mean|average|avg|median|overall|pooled|combined|summary|mittelwert|평균|"
+    r"(?:re|fe|random|fixed|common)(?:[- ]effects?)? model|(?:random|fixed|common)[- ]effects?)"
+    r"(?:[ ,-]+(?:estimate|effect|result|mean|random|fixed)s?)*\W*(?:\(.*\))?"
+)
+# Any one of these could be a state or a name, so it takes two rows to give a summary away.
+_STATISTIC = re.compile(
+    r"(?i)(?:s\.?d|st(?:an)?d(?:ard)?\.? ?(?:dev(?:iation)?|err(?:or)?)?|stdev|sem|"
+    r"min(?:imum)?|max(?:imum)?|range|count|var(?:iance)?|cv)\W*"
+)
 
 
 def _resolution(values: Floats) -> float:
@@ -61,6 +70,30 @@ def _subtotal(values: Floats, fresh: Bools, steps: Floats, whole: bool, above: b
     return None
 
 
+def _named_summary(source: Source, labels: Sequence[str]) -> tuple[pl.DataFrame, int] | None:
+    """A row of means or a pooled estimate is no sum, so only its name shows it: once, and at an end."""
+    assert source.ends is not None
+    head, tail = source.ends
+    for name in labels:
+        first, last = (end[name].str.strip_chars().fill_null("") for end in source.ends)
+        lone = [
+            i
+            for i, label in enumerate(last)
+            if max((first == label).sum(), (last == label).sum()) == 1
+        ]
+        summaries = [i for i in lone if _SUMMARY.fullmatch(last[i])]
+        statistics = summaries + [i for i in lone if _STATISTIC.fullmatch(last[i])]
+        if len(statistics) > 1 or (summaries and summaries[0] >= len(tail) - 3):
+            return tail, min(statistics)
+        if (
+            _SUMMARY.fullmatch(first[0])
+            and (first == first[0]).sum() == 1
+            and not first.is_sorted()
+        ):
+            return head, 0
+    return None
+
+
 def _suspect(
     source: Source, sums: Sequence[Column], labels: Sequence[str], rows: int, totals: Floats
 ) -> tuple[pl.DataFrame, int] | None:
@@ -80,7 +113,7 @@ def _suspect(
         return head, int(row)
     named = text.select(pl.any_horizontal(pl.all().str.contains(f"^{_TOTAL.pattern}$"))).to_series()
     inner = [(head, first, row) for row in [0, *named.arg_true()[:3]]]
-    for end, values, row in [*inner, *((tail, last, i) for i in range(len(tail)))]:
+    for end, values, row in [*inner, *((tail, last, i) for i in range(len(tail))[-3:])]:
         value, at_an_end = values[:, [row]], end is tail or row == 0
         chance = _chance(value, totals[:, None] - value, rows, steps)[0]
         # An empty cell spoils its own column's sum, but not the others'.
@@ -88,11 +121,10 @@ def _suspect(
         for name in labels:
             label, others = (end[name][row] or "").strip(), text[name]
             summed, total = chance < _CHANCE and rows > 3, _TOTAL.fullmatch(label)
-            summary = _SUMMARY.fullmatch(label) and end is tail
-            if not (summed or total or summary) or (others == label).sum() > 1:
+            if not (summed or total) or (others == label).sum() > 1:
                 continue
             alone = 2 * others.n_unique() <= len(others) + 1  # where other labels have several rows
-            if summed or summary or (alone and at_an_end) or chance <= 1 or (each < _CHANCE).any():
+            if summed or (alone and at_an_end) or chance <= 1 or (each < _CHANCE).any():
                 return end, row
     return None
 
@@ -109,11 +141,14 @@ def refuse_totals(
         return
     numeric = source.ends[0][FIRST].str.contains(r"^[-\d.,\s]*$").all()
     names = [column.alias for column in labels] + [FIRST] * (not numeric)
-    if names and (found := _suspect(source, sums, names, rows, np.array(totals, float))):
+    if not names:
+        return
+    found = _suspect(source, sums, names, rows, np.array(totals, float))
+    if found := found or _named_summary(source, names):
         row = found[0].row(found[1], named=True)
         if all(map(math.isfinite, totals)):
             label = next(filter(None, (row[name] for name in names)), "").strip()
             raise InputError(
                 f"Line {row[LINE]:,} of {quoted(source.origin.path)}, {quoted(label)}, looks like a row of "
-                "totals or of means, not of data. Delete such rows; or, if it is data, pass the table as a data frame."
+                "totals or a summary, not of data. Delete such rows; or, if it is data, pass the table as a data frame."
             )

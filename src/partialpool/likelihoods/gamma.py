@@ -39,4 +39,4 @@ class Gamma(Positive):
 
     def describe(self, y: str, size: str, centre: str) -> tuple[str, str]:
         words = f"Each {y} is positive, with noise in proportion to its mean."
-        return words, f"{y} ~ Gamma(shape 1 / dispersion², {centre})"
+        return words, f"{y} ~ Gamma(shape 1 / dispersion^2, {centre})"

@@ -12,7 +12,7 @@ from partialpool.numerics.links import IDENTITY, LOG
 class Located(Likelihood):
     """y is its mean plus noise. Known errors give the size, and then take the place of sigma."""
 
-    links, size_terms, size_name = (IDENTITY, LOG), ("se", "var"), "precision, 1 / error²"
+    links, size_terms, size_name = (IDENTITY, LOG), ("se", "var"), "precision, 1 / error^2"
 
     @property
     def own(self) -> tuple[Own, ...]:

@@ -9,7 +9,7 @@ from partialpool.likelihoods.poisson import draw_counts
 from partialpool.numerics.arrays import Floats
 from partialpool.numerics.special import log1p, log_multichoose
 
-_MEANING = "A count with the mean m has the variance m + (dispersion·m)²."
+_MEANING = "A count with the mean m has the variance m + (dispersion*m)^2."
 
 
 def _shape(dispersion: Floats) -> Floats:
@@ -62,4 +62,4 @@ class NegativeBinomial(Events):
         words = (
             f"In each row, {y} counts events, which vary more than chance alone would make them."
         )
-        return words, f"{y} ~ NegativeBinomial({size}{'·' * bool(size)}{centre}, dispersion)"
+        return words, f"{y} ~ NegativeBinomial({size}{'*' * bool(size)}{centre}, dispersion)"

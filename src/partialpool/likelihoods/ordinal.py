@@ -111,4 +111,4 @@ class Ordinal(Successes):
         words = f"Each {y} is one of {len(self.labels)} ordered levels."
         if f"{self._scores[-1]:g}" != self.labels[-1]:
             words += " In a mean, they count as 1, 2, 3 and so on."
-        return words, f"{self.link.name}(P({y} ≤ k)) = threshold[k] - {centre}"
+        return words, f"{self.link.name}(P({y} <= k)) = threshold[k] - {centre}"

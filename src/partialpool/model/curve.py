@@ -26,6 +26,11 @@ from partialpool.terms.space import Parameter, Scale, Space
 from partialpool.terms.tape import Program, Tape
 
 _ROUGH_ROWS, _TRIED = 2_000, 200
+_STEEPEST = 1e30  # of the mean in a parameter. Only a division by zero with no limit gives more
+_UNDEFINED = (
+    "The mean is undefined or infinite in some rows, at the priors' centres and near them. "
+    "Look for a log or a root of a negative number, or a division by zero; and check the priors."
+)
 
 
 class Values(NamedTuple):
@@ -189,10 +194,7 @@ class _Pooled:
             tried = centre + np.pad(even_normals(len(centre), 0, _TRIED).T, [(1, 0), (0, 0)])
         values = self.log_density(tried)
         if not np.isfinite(values).any():
-            raise InputError(
-                "The mean is undefined or infinite in some rows, at the priors' centres and near them. "
-                "Look for a log or a root of a negative number, or a division by zero; and check the priors."
-            )
+            raise InputError(_UNDEFINED)
         if not len(centre):
             return centre
         chosen = sorted({int(values.argmax()), *([] if knee else [0])})
@@ -209,6 +211,8 @@ class _Pooled:
         slopes = np.nan_to_num(
             [own[0, :, 0] for own in self.mean.at(self.rows, beta, slopes=True)[1:]]
         )
+        if refuse and np.abs(slopes).max(initial=0) > _STEEPEST * (spread or 1):
+            raise InputError(_UNDEFINED)
         idle = [
             parameter.name
             for parameter, k in zip(self.space.parameters, self.mean.x_owners, strict=True)

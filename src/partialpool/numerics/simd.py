@@ -9,8 +9,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
@@ -187,3 +188,16 @@ def log(x: Vector) -> Vector:
     mantissa = x * _power_of_two(_ROUNDER - power)
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
     return power * _LOG_TWO + ratio * _series(ratio * ratio, _LOG_SERIES)
+
+
+if config.DISABLE_JIT:  # the kernels then run as Python, with arrays for vectors
+
+    def _load(array: Any, at: int) -> Vector:
+        return array.reshape(-1)[at : at + WIDTH].copy()
+
+    def _store(array: Any, at: int, value: Vector) -> None:
+        array.reshape(-1)[at : at + WIDTH] = value
+
+    load, store, full, lane = _load, _store, partial(np.full, WIDTH), operator.getitem
+    globals().update(total=np.sum, sqrt=np.sqrt, maximum=np.fmax, log=np.log)
+    globals().update(exp=lambda x: np.exp(np.clip(x, -700, 700)))

@@ -90,12 +90,34 @@ def one_blas_thread(wanted: bool) -> AbstractContextManager[object]:
     return _blas_threads(1) if wanted else nullcontext()
 
 
-def _blas_threads(count: int) -> AbstractContextManager[object]:
-    """SciPy has a BLAS of its own, so the controller is made anew once that has loaded."""
-    limit: AbstractContextManager[object] = _controller("scipy.linalg" in sys.modules).limit(
-        limits=count, user_api="blas"
-    )
-    return limit
+class _BlasLimits:
+    """BLAS's threads are set for the whole process, so calls that overlap must restore them only once."""
+
+    def __init__(self) -> None:
+        self.lock, self.counts = threading.Lock(), list[int]()
+        self.undo = ExitStack()
+
+    def _apply(self) -> None:
+        self.undo.close()
+        if self.counts:
+            # SciPy has a BLAS of its own, so the controller is made anew once that has loaded.
+            controller = _controller("scipy.linalg" in sys.modules)
+            self.undo.enter_context(controller.limit(limits=min(self.counts), user_api="blas"))
+
+    @contextmanager
+    def __call__(self, count: int) -> Iterator[None]:
+        with self.lock:
+            self.counts.append(count)
+            self._apply()
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.counts.remove(count)
+                self._apply()
+
+
+_blas_threads = _BlasLimits()
 
 
 @cache
@@ -127,14 +149,18 @@ class _Bar:
 _bar: ContextVar[_Bar | None] = ContextVar("bar", default=None)
 
 
-@contextmanager
-def working(label: str) -> Iterator[None]:
-    """Around each thing that a user asks for."""
+def refuse_fork() -> None:
     if _fork.spoilt:
         raise RuntimeError(
             "partialpool can't run in a process that was forked after Polars had started. Use "
             "multiprocessing.get_context('spawn').Pool(), under an `if __name__ == '__main__':` guard."
         )
+
+
+@contextmanager
+def working(label: str) -> Iterator[None]:
+    """Around each thing that a user asks for."""
+    refuse_fork()
     if limited := setting("PARTIALPOOL_THREADS"):
         import_module("scipy.linalg")  # so that its BLAS is limited too
     with _blas_threads(thread_count()) if limited else nullcontext(), _progress(label):
@@ -210,7 +236,11 @@ def each(
 
 def in_processes(task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """As `each`, for work that holds the GIL. The workers neither fork nor import the user's script."""
+    import multiprocessing  # only studies need it
+
     workers = min(thread_count(), len(items) // _WORTH_A_PROCESS)
+    if multiprocessing.current_process().daemon:  # a pool's worker may have no children
+        workers = 1
     results: list[Result] = []
     with ExitStack() as stack:
         found: Iterable[Result] = map(task, items)

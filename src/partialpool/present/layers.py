@@ -17,8 +17,8 @@ from partialpool.terms.process import Spacing
 
 _TIME_UNITS = ("day", 1), ("hour", 1 / 24), ("minute", 1 / 1440), ("second", 1 / 86_400)
 _POPULATIONS = {
-    "beta-binomial": "Beta(alpha, beta), alpha + beta = 1 / dispersion²",
-    "gamma-poisson": "Gamma(alpha, beta), alpha = 1 / dispersion², mean = alpha / beta",
+    "beta-binomial": "Beta(alpha, beta), alpha + beta = 1 / dispersion^2",
+    "gamma-poisson": "Gamma(alpha, beta), alpha = 1 / dispersion^2, mean = alpha / beta",
 }
 
 
@@ -37,8 +37,8 @@ def _few(names: Sequence[str]) -> str:
 
 
 def _sum_of(columns: Sequence[Column], symbol: str) -> list[str]:
-    names = [symbol if c.name == INTERCEPT else f"{symbol}·{plain(c.name, 40)}" for c in columns]
-    return names if len(names) <= 6 else [*names[:5], "…"]
+    names = [symbol if c.name == INTERCEPT else f"{symbol}*{plain(c.name, 40)}" for c in columns]
+    return names if len(names) <= 6 else [*names[:5], "..."]
 
 
 def _curve_text(data: Reduced) -> str:
@@ -47,7 +47,7 @@ def _curve_text(data: Reduced) -> str:
     if not curve.knee:
         return plain(curve.text, 300)
     t, last = plain(show(curve.inputs[0]), 40), data.design.coding.constants[curve.inputs[1]][1]
-    return f"level + fade·({t} / {last:.6g})^power + drop·width·softplus(({t} - knee) / width)"
+    return f"level + fade*({t} / {last:.6g})^power + drop*width*softplus(({t} - knee) / width)"
 
 
 def _median_gap(data: Reduced) -> str:
@@ -95,7 +95,7 @@ def _path(data: Reduced, f: int) -> list[str]:
 
 
 def _predictor(data: Reduced, effects: bool = True) -> str:
-    """Such as: Intercept + b·cycle + u[cell] + u[cell]·cycle"""
+    """Such as: Intercept + b*cycle + u[cell] + u[cell]*cycle"""
     formula = data.design.formula
     if formula.curve:
         return _curve_text(data)
@@ -148,7 +148,7 @@ def _observations(data: Reduced, mean: str) -> tuple[str, str]:
     size = plain(show(formula.size)) if formula.size else ""
     size = f"sqrt({size})" if formula.size_kind == "var" else size
     if likelihood.offset_in_size and formula.offset:
-        size = "·".join(filter(None, [size, f"exp({plain(show(formula.offset))})"]))
+        size = "*".join(filter(None, [size, f"exp({plain(show(formula.offset))})"]))
     words, symbols = likelihood.describe(plain(show(formula.response)), size, mean)
     if formula.own:
         words = words.replace("the same noise, sigma, in every row", "the noise sigma")
@@ -236,7 +236,7 @@ def layers(request: Request, data: Reduced) -> Layers:
         groups.append(
             (
                 "Their noises are pooled too.",
-                f"1 / {each}² ~ Gamma(k, k·sigma²), k = 1 / sigma_spread²",
+                f"1 / {each}^2 ~ Gamma(k, k*sigma^2), k = 1 / sigma_spread^2",
             )
         )
     return Layers((words, symbols), groups, remarks)

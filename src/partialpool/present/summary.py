@@ -7,7 +7,7 @@ import polars as pl
 
 from partialpool.analysis.findings import Diagnosis
 from partialpool.data.times import as_date
-from partialpool.errors import counted, plain
+from partialpool.errors import counted, plain, printable
 from partialpool.inference.posterior import Accuracy
 from partialpool.inference.result import Result
 from partialpool.model.base import Term
@@ -29,7 +29,11 @@ _GLOSSES = {
 def _wrapped(text: str, first: str = "", rest: str | None = None) -> list[str]:
     indent = " " * len(first) if rest is None else rest
     return textwrap.wrap(
-        text, WIDTH, initial_indent=first, subsequent_indent=indent, break_on_hyphens=False
+        printable(text),
+        WIDTH,
+        initial_indent=first,
+        subsequent_indent=indent,
+        break_on_hyphens=False,
     )
 
 

@@ -79,7 +79,10 @@ def table_lines(
 ) -> list[str]:
     rows = cells(ends(table, most))
     if len(rows) < len(table):
-        rows.insert(len(rows) // 2, ["…"] * table.width)
+        rows.insert(len(rows) // 2, ["..."] * table.width)
     kept = [i for i, name in enumerate(table.columns) if name not in hide]
     left = [table.dtypes[i] == pl.String for i in kept]
-    return align([[row[i] for i in kept] for row in [table.columns, *rows]], left)
+    return align(
+        [[row[i] for i in kept] for row in [[plain(name, 60) for name in table.columns], *rows]],
+        left,
+    )

@@ -22,6 +22,7 @@ from partialpool.spec.syntax import (
 
 MAX_PARAMETERS = 12
 KNEE = ("level", "fade", "knee", "power", "drop", "width")  # the first three vary by group
+_LOGS = ("log", "log10", "log2")
 _KNEE_MEAN = "level + fade * input(1)^power + drop * width * softplus((input(0) - knee) / width)"
 
 
@@ -56,13 +57,19 @@ def is_nonlinear(mean: Node, parts: Sequence[Node]) -> bool:
     return _has_knee(mean) or any(name in columns_of(mean) for name, _ in _formulas(parts))
 
 
-def _with_inputs(node: Node, parameters: Collection[str], inputs: list[Node]) -> Node:
-    """Moves each part without a parameter to `inputs`."""
-    columns = columns_of(node)
-    if columns and not set(columns) & set(parameters):
+def _with_inputs(
+    node: Node, parameters: Collection[str], inputs: list[Node], in_exponent: bool = False
+) -> Node:
+    """Moves each part without a parameter to `inputs`.
+
+    A log within an exponent stays, since the mean may have a limit where that log is of zero.
+    """
+    columns, function = columns_of(node), node.function if isinstance(node, Call) else ""
+    if columns and not set(columns) & set(parameters) and not (in_exponent and function in _LOGS):
         inputs += [node] * (node not in inputs)
         return Call("input", (Number(inputs.index(node)),))
-    inner = [_with_inputs(child, parameters, inputs) for child in children(node)]
+    in_exponent |= function in ("exp", "inv_logit")
+    inner = [_with_inputs(child, parameters, inputs, in_exponent) for child in children(node)]
     match node:
         case Call("center" | "scale"):
             raise InputError(f"{node.function}() is for columns, not for {quoted(show(node))}.")

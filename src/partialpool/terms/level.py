@@ -17,6 +17,8 @@ from partialpool.spec.syntax import show
 from partialpool.terms.defaults import ROUNDS, response_spread
 
 _MORE = 15  # chosen by tests/default_coverage.py
+# Few failures leave the distance from the limits to the level uncertain by a factor of about this.
+_REACH = 3.0
 _MOST_ROWS = 2_000  # of each kind of censoring, for the level and spread
 _LOG_SPREAD_RANGE = (
     5.0  # an SD so wide that it counts only where the rows say nothing of the spread
@@ -36,7 +38,7 @@ class Level:
     centre: float
     spread: float
     unit: float = 1.0  # of the default priors
-    reach: float = 0.0  # how far beyond the recorded values the level lies, where those are limits
+    reach: float = 0.0  # the unit of the intercept's prior, if the level lies far beyond the limits
 
     @classmethod
     def of(cls, data: Reduced) -> "Level":
@@ -75,7 +77,7 @@ class Level:
         if data.censored is not None:
             value, unit = _beyond_limits(data, value, unit)
         level = value + float(data.offset @ data.row_weights)
-        return cls(level, level, 0.0, unit, abs(value - recorded))
+        return cls(level, level, 0.0, unit, _REACH * abs(value - recorded))
 
     @classmethod
     def _of_groups(cls, y: Floats, size: Floats, bounded: bool) -> "Level":

@@ -22,6 +22,8 @@ from partialpool.terms.space import Block, Parameter, Scale, Space
 from partialpool.terms.thresholds import Thresholds
 
 THRESHOLD = "threshold"
+LEANING = "leaning to offset censoring"
+_CENSORED_WIDTH = 2.0  # of the prior on the log of a spread or shape
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,18 @@ def _spread_rows(x: Floats, zero: Bools, weights: Floats) -> Ints:
     return rows[chosen]
 
 
+def _censored_prior(data: Reduced, own: Own, fitted: float) -> Prior:
+    """On the spread or shape of censored measurements. It leans toward a smaller spread.
+
+    Where few values are observed, the rows fix the level only in units of the spread. The level's wide
+    prior would then favour a large spread by one power of it, and the lean takes that power back.
+    tests/default_coverage.py measures the result.
+    """
+    censored = float(data.row_weights @ (data.censored != 0))
+    lean = censored * _CENSORED_WIDTH**2 * (1 if own.kind == "shape" else -1)
+    return default("log_normal", round(math.log(fitted) + lean, 2), _CENSORED_WIDTH)
+
+
 def _scale(
     data: Reduced, own: Own, given: Priors, alone: float, fitted: float, noise: float
 ) -> Scale:
@@ -92,8 +106,11 @@ def _scale(
     if own.kind == "probability":
         prior = given.find(own.name, None, "probability") or default("uniform", 0, 1)
         return Probability(Parameter(own.name, prior), fitted, 1 / (data.weight + 1) ** 0.5)
+    leaning = None
     if own.levels_off:  # degrees of freedom, nine times in ten from 2 to 50
         usual = default("log_normal", 2.3, 1)
+    elif data.censored is not None and own.kind != "excess":
+        usual = leaning = _censored_prior(data, own, fitted)
     elif own.kind == "shape":
         usual = default("log_normal", round(math.log(fitted), 2), 1)
     elif data.two_sided:
@@ -101,7 +118,10 @@ def _scale(
     else:
         usual = scale_prior(max(alone, fitted), on_link=True)
     prior = given.find(own.name, None, "scale") or usual
-    return Scale(Parameter(own.name, prior), fitted, alone * noise * (own.kind == "excess"))
+    remark = LEANING * (prior is leaning)
+    return Scale(
+        Parameter(own.name, prior, remark=remark), fitted, alone * noise * (own.kind == "excess")
+    )
 
 
 def _coefficients(data: Reduced, own: Own, x: Floats, given: Priors, fitted: float) -> Coefficients:

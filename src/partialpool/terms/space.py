@@ -18,7 +18,9 @@ class Parameter:
     name: str
     prior: Prior | None  # None for one that is derived from others
     group: str | None = None  # its class: coef, sd, cor, rho or threshold
-    remark: str = ""  # what the prior applies to, where that is not the printed parameter
+    remark: str = (
+        ""  # on the prior, such as what it applies to where that is not the printed parameter
+    )
     by_log: bool = False  # whether its error is that of its log, as it may span orders of magnitude
 
     @property

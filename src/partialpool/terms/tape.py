@@ -13,6 +13,9 @@ from partialpool.spec.syntax import Call, Chain, Name, Negative, Node, Number
 
 LEAF, ADD, SUBTRACT, MULTIPLY, DIVIDE, LARGER, EXP, LOG, SOFTPLUS, STEP, SINE = range(11)
 LEAST_LOG = -745.0  # of zero, so that t^power and its derivatives are zero at t = 0
+# At a dose of zero, (ed / dose)^h is huge and not infinite, so that the mean and its derivatives
+# reach their limits where infinity over infinity would be undefined.
+LARGEST_EXPONENT, _LEAST_DIVISOR = 300.0, 1e-40
 
 _OPERATIONS: dict[int, Callable[[Floats, Floats], Floats]] = {
     ADD: np.add,
@@ -20,7 +23,7 @@ _OPERATIONS: dict[int, Callable[[Floats, Floats], Floats]] = {
     MULTIPLY: np.multiply,
     DIVIDE: np.divide,
     LARGER: np.maximum,
-    EXP: lambda a, _: np.exp(np.clip(a, -700, 700)),
+    EXP: lambda a, _: np.exp(np.clip(a, -700, LARGEST_EXPONENT)),
     LOG: lambda a, _: np.maximum(np.log(a), LEAST_LOG),
     SOFTPLUS: lambda a, _: np.maximum(a, 0) + np.log1p(np.exp(-np.abs(a).clip(0, 700))),
     STEP: lambda a, _: (a > 0) * 1.0,
@@ -127,6 +130,8 @@ class Tape:
         found = self._compile(node.first)
         for symbol, operand in node.rest:
             other = self._compile(operand)
+            if symbol == "/" and other not in self.constants and not self.uses(other):
+                other = self.step(ADD, other, self.number(_LEAST_DIVISOR))
             found = (
                 self._power(found, other)
                 if symbol == "^"

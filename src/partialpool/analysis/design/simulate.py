@@ -160,7 +160,7 @@ class Simulator:
         )
         return cls(
             request,
-            with_numbers(frame, origin, table.coding.readers),
+            with_numbers(frame, origin, table.coding.readers, table.labels),
             replace(table, frame=nw.from_native(pl.DataFrame())),
             rows,
             linear,

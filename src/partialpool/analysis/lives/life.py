@@ -15,10 +15,12 @@ from partialpool.analysis.question.drawing import all_draws, order_statistics, s
 from partialpool.analysis.question.held import outside, populations, read_settings
 from partialpool.analysis.question.named import find_factor
 from partialpool.analysis.question.rows import QuestionRows
+from partialpool.data.labels import distinct
+from partialpool.data.reduced import Linear
 from partialpool.errors import InputError, quoted
 from partialpool.inference.result import Result
 from partialpool.model.base import Ask
-from partialpool.numerics.arrays import Floats
+from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.spec.options import probabilities
 from partialpool.spec.syntax import show
@@ -103,11 +105,11 @@ def from_curves(passage: Passage, curves: Curves, wanted: Wanted) -> pl.DataFram
     return pl.concat(tables)
 
 
-def _units(rows: QuestionRows, groups: int) -> QuestionRows:
+def _units(rows: QuestionRows, groups: int) -> tuple[QuestionRows, Ints]:
     """The population as units, each in new groups of its own and with its share as its weight.
 
     There are at least so many `groups`. The rows come in the order of their values, so an even
-    sample of very many stands for them all.
+    sample of very many stands for them all. The second result numbers the units' distinct rows.
     """
     shares = rows.weights / rows.weights.sum()
     if len(rows) > _MOST_ROWS:
@@ -115,16 +117,22 @@ def _units(rows: QuestionRows, groups: int) -> QuestionRows:
         rows = rows.take(np.searchsorted(shares.cumsum(), steps))
         shares = np.full(_MOST_ROWS, 1 / _MOST_ROWS)
     copies = np.ceil(groups * shares).astype(np.int64)
-    units = rows.take(np.repeat(np.arange(len(rows)), copies))
+    units = rows.take(kinds := np.repeat(np.arange(len(rows)), copies))
     units = replace(units, weights=np.repeat(shares / copies, copies))
-    return units.in_new_groups(np.arange(len(units)))
+    return units.in_new_groups(np.arange(len(units))), kinds
 
 
 @np.errstate(all="ignore")
-def _draw_lives(result: Result, units: QuestionRows, points: Floats, wanted: Wanted) -> Floats:
+def _draw_lives(
+    result: Result, units: QuestionRows, kinds: Ints, points: Floats, wanted: Wanted
+) -> Floats:
     """(shares and then ages, points)"""
     model, rows = result.model, units.linear()
-    (etas,) = all_draws(result, points, [Ask(rows)])
+    # The two parts are drawn apart, since the first may be skewed and the new groups' effects are not.
+    typical = replace(units, typical=frozenset(range(len(rows.z)))).take(distinct([kinds])[0])
+    effects = Linear(0 * rows.x, rows.z, rows.codes)
+    centres, departures = all_draws(result, points, [Ask(typical.linear()), Ask(effects)])
+    etas = centres[:, kinds] + departures
     own = model.own_at(result.posterior.theta(points), rows)
 
     def at_points(part: slice) -> Floats:
@@ -154,9 +162,9 @@ def from_lives(result: Result, wanted: Wanted, at: Mapping[str, object] | None) 
     settings, groups, tables = read_settings(data, at), _new_groups(result), []
     last = -math.inf if outside(data, settings) else float(data.observed.y.max())
     for label, rows in populations(data, settings):
-        units = _units(rows, groups)
+        units, kinds = _units(rows, groups)
         points = _points(result, len(units) * (_HALVINGS + len(wanted.ages)))
-        tables.append(wanted.table(_draw_lives(result, units, points, wanted), last, label))
+        tables.append(wanted.table(_draw_lives(result, units, kinds, points, wanted), last, label))
     return pl.concat(tables)
 
 

@@ -114,6 +114,8 @@ def advice(
     single = likelihood.bounded and not data.singles and data.merging
     if not isinstance(response, Name) or likelihood.ordered or single or request.formula.inputs:
         return []
+    if noisy and likelihood.scale:  # the rough fits have one noise, so they would blame the family
+        return []
     rows, name = (data.singles or data.observed).sample(_ROWS), quoted(show(response))
     y, plain = rows.y, not request.formula.size and rows.censored is None
     values = _few_values(y) if plain and len(y) >= 30 else y[:0]

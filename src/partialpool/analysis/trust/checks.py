@@ -9,13 +9,14 @@ from partialpool.analysis.findings import Diagnosis
 from partialpool.analysis.trust.advice import FAMILY, advice
 from partialpool.analysis.trust.faults import NOISE, SERIAL, UNEQUAL, Check
 from partialpool.analysis.trust.group_checks import group_checks
-from partialpool.analysis.trust.noise import noise_checks, noise_enters_the_mean
+from partialpool.analysis.trust.noise import noise_checks, noise_enters_the_mean, noise_parameter
 from partialpool.analysis.trust.row_checks import (
     RESIDUAL_DRAWS,
     draw_residuals,
     extra_variation,
     normal_scores,
     row_checks,
+    scores_above_zero,
     zeros,
 )
 from partialpool.analysis.trust.scores import drawn_scores
@@ -44,7 +45,11 @@ def run_checks(result: Result, seconds: float) -> tuple[list[Check], CheckDetail
         rows = data.observed.sample(_ROWS if data.merging else _ROWS // 4)
         fitted, residuals, weights = draw_residuals(result, rows)
         of_rows += row_checks(result, rows, residuals, weights)
-        of_rows += noise_checks(model, rows, residuals)
+        extra_zeros = any(own.kind == "probability" for own in data.likelihood.own)
+        if extra_zeros and noise_parameter(data.likelihood) and rows.y.any():
+            of_rows += noise_checks(model, *scores_above_zero(result, rows))
+        else:
+            of_rows += noise_checks(model, rows, residuals)
         detail = CheckDetail(rows, fitted[0], residuals[0], scores)
         if data.likelihood.offset_in_size and data.censored is None:
             of_rows.append(zeros(result, data.singles.sample(_ROWS // 4) if data.singles else rows))

@@ -193,7 +193,7 @@ def loo(result: Result, factor: int) -> Diagnosis:
     score, error = total(table["elpd"])
     flagged = table.filter("flagged").sort("p_value")["group"].to_list()
     notes = [
-        f"The log score of each group given the others sums to {score:.1f} ± {error:.1f}; higher is better."
+        f"The log score of each group given the others sums to {score:.1f} +/- {error:.1f}; higher is better."
     ]
     if lost := table.filter(pl.col("elpd").is_null())["group"].to_list():
         notes.append(

@@ -85,6 +85,17 @@ def normal_scores(result: Result, rows: Observed) -> Floats:
     )
 
 
+@np.errstate(all="ignore")
+def scores_above_zero(result: Result, rows: Observed) -> tuple[Observed, Floats]:
+    """The counts above zero, and their normal scores given that. Extra zeros would hide their noise."""
+    rows, likelihood = rows.take(np.flatnonzero(rows.y > 0)), result.model.likelihood
+    eta, own = draw_arguments(result, rows.linear, shared_points(result, _FEW_DRAWS))
+    outcomes = Outcomes(likelihood, rows.y, rows.linear.size + 0 * rows.y, rows.censored)
+    beyond = ndtr(-_quantile_residuals(outcomes, eta, own))
+    positive = likelihood.tail(0 * rows.y, outcomes.size, eta, *own, above=True)
+    return rows, -ndtri(np.clip(beyond / positive, 1e-15, 1 - 1e-15))
+
+
 def _skew(residuals: Floats) -> Check:
     away = residuals - residuals.mean(axis=1, keepdims=True)
     # The mean less the median, since one wild row would decide a third moment.

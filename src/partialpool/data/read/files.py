@@ -5,7 +5,8 @@ import glob
 import gzip
 import io
 import sys
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice, takewhile
@@ -23,6 +24,7 @@ from partialpool.spec.options import Reading
 
 STDIN = "-"
 MAX_UNPACKED = 2_000_000_000  # bytes of gzip or of standard input
+_GREATEST_RATIO = 1032  # by which gzip can compress
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 ENCODINGS = (*_UNICODE, "cp1252", "euc-kr", "cp949")
 _GZIP, _PARQUET, _WORKBOOKS = b"\x1f\x8b", b"PAR1", (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -50,20 +52,30 @@ def input_paths(path: str) -> list[Path]:
     return sorted(file for file in found if is_own(file, folder) and not file.is_dir())
 
 
-def _limited(stream: IO[bytes] | gzip.GzipFile, path: str) -> bytes:
-    content = b"".join(islice(iter(lambda: stream.read(1 << 24), b""), (MAX_UNPACKED >> 24) + 1))
-    if len(content) > MAX_UNPACKED:
-        raise InputError(
-            f"{quoted(path)} holds more than the limit of {MAX_UNPACKED / 1e9:g} GB that is read into memory. "
-            "Save it as plain CSV or as Parquet, which are streamed."
-        )
-    return content
+def _limited(stream: IO[bytes] | gzip.GzipFile, path: str) -> Iterator[bytes]:
+    size = 0
+    while part := stream.read(1 << 24):
+        if (size := size + len(part)) > MAX_UNPACKED:
+            raise InputError(
+                f"{quoted(path)} holds more than the limit of {MAX_UNPACKED / 1e9:g} GB that is read into memory. "
+                "Save it as plain CSV or as Parquet, which are streamed."
+            )
+        yield part
+
+
+def _unzipped(stream: IO[bytes], path: str) -> bytes:
+    """Measured first, so that a small file can't fill the memory before it is refused."""
+    if stream.seek(0, io.SEEK_END) * _GREATEST_RATIO > MAX_UNPACKED:
+        stream.seek(0)
+        deque(_limited(gzip.GzipFile(fileobj=stream), path), maxlen=0)
+    stream.seek(0)
+    return gzip.GzipFile(fileobj=stream).read()
 
 
 @cache
 def _standard_input() -> bytes:
     """Kept, because a command may fit several formulas to it."""
-    return _limited(sys.stdin.buffer, "standard input")
+    return b"".join(_limited(sys.stdin.buffer, "standard input"))
 
 
 def _is_parquet(stream: IO[bytes]) -> bool:
@@ -90,7 +102,7 @@ def _open(opened: Callable[[], IO[bytes]], path: str, wanted: Sequence[str], how
         start = stream.read(4)
         stream.seek(0)
         if start.startswith(_GZIP):
-            content = _limited(gzip.GzipFile(fileobj=stream), path)
+            content = _unzipped(stream, path)
             return _open(lambda: io.BytesIO(content), path, wanted, how)
         if start.startswith(_WORKBOOKS):
             return File(workbook_grid(stream.read(), path, wanted, how.sheet))
@@ -121,7 +133,7 @@ def open_file(path: str, wanted: Sequence[str], how: Reading) -> File:
         raise InputError(f"There is no file {quoted(path)}.{suggestion(path, nearby)}")
     with paths[0].open("rb") as stream:
         if paths[0].is_fifo():
-            content = _limited(stream, path)
+            content = b"".join(_limited(stream, path))
             return _open(lambda: io.BytesIO(content), path, wanted, how)
         if _is_parquet(stream) and how.sheet is None:
             frame, text_columns = scan_parquet(paths, Path(path).expanduser())

@@ -18,7 +18,8 @@ from partialpool.numerics.arrays import Ints
 HEAD_ROWS = 200  # among which the header is sought
 IN_MEMORY_BYTES = 500_000_000  # of the cells that are used; past this they wait on disk
 LINE = "line"
-END_ROWS = 20_000  # at a table's start, among which totals are sought; at its end, three
+END_ROWS = 20_000  # at a table's start, among which totals are sought
+_LAST_ROWS = 12  # the same, at its end
 
 
 @dataclass(frozen=True)
@@ -87,9 +88,8 @@ def _refuse_extra_cells(block: Block, cells: pl.DataFrame, width: int, path: str
     extra = range(width, block.width)
     if all(cells[f"c{i}"].null_count() == len(cells) for i in extra):
         return
-    rows = block.cells([0, *extra]).with_columns(pl.Series(LINE, block.lines))
-    comment = pl.col("c0").str.contains(r"^\s*#").fill_null(False)
-    for _, *texts, line in rows.filter((_filled(extra) > 0) & ~comment).head(1).rows():
+    rows = block.cells(extra).with_columns(pl.Series(LINE, block.lines))
+    for *texts, line in rows.filter(_filled(extra) > 0).head(1).rows():
         raise InputError(
             f"Line {line:,} of {quoted(path)} has more cells than the header's {width}, ending in "
             f"{quoted(''.join(filter(None, texts)).strip())}. Put a cell that holds the separator, such as "
@@ -165,7 +165,7 @@ def read_grid(grid: Grid, wanted: Sequence[str], kept: Sequence[int], path: str)
     parts, size, spill = [head], 0.0, None
     for part in _tidy(grid, used, kept, path):
         head = pl.concat([head, part.head(END_ROWS - len(head))]) if len(head) < END_ROWS else head
-        tail = pl.concat([tail, part]).tail(3)
+        tail = pl.concat([tail, part]).tail(_LAST_ROWS)
         parts.append(part)
         size += part.estimated_size() + 16 * part.width * len(part)  # and each cell's address
         if size > IN_MEMORY_BYTES:

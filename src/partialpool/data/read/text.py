@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from typing import TextIO
@@ -13,6 +14,7 @@ import numpy as np
 import polars as pl
 
 from partialpool.data.read.grid import HEAD_ROWS, Block, Grid, block_of, find_header
+from partialpool.data.read.inert import as_typed
 from partialpool.errors import InputError, plain, quoted
 from partialpool.numerics.arrays import Ints
 
@@ -22,6 +24,15 @@ _SEPARATORS = "\t,;|"  # a tab wins a tie, so that one column of decimal commas 
 _SPARE = 3  # cells past the header's last that are looked at
 
 Opener = Callable[[], TextIO]
+
+
+@dataclass(frozen=True)
+class _Layout:
+    path: str
+    separator: str
+    width: int  # of the header
+    quotes_text: bool  # as R does. A bare NA is then no text, but a missing value
+    comments: bool  # whether a line that starts with # is one, which it isn't where most lines do
 
 
 def text_grid(opened: Opener, path: str, wanted: Sequence[str]) -> Grid:
@@ -42,52 +53,99 @@ def text_grid(opened: Opener, path: str, wanted: Sequence[str]) -> Grid:
     with opened() as stream:  # a name may span lines
         reader = csv.reader(islice(stream, place, None), delimiter=separator, skipinitialspace=True)
         header, skipped = next(reader), place + reader.line_num
-    blocks = partial(_blocks, opened, separator, skipped, len(header) + _SPARE, path)
-    return Grid(header, blocks, separator)
+    quoted_names = re.fullmatch(f'"[^"]*"(?:[{separator}]"[^"]*")*', lines[place].strip())
+    body = [line for line in lines[skipped:] if line.strip()]
+    comments = 2 * sum(line.startswith("#") for line in body) <= len(body)
+    layout = _Layout(path, separator, len(header), bool(quoted_names), comments)
+    header = as_typed(pl.Series(header, dtype=pl.String)).to_list()
+    return Grid(header, partial(_blocks, opened, layout, skipped), separator)
 
 
-def _blocks(opened: Opener, separator: str, skipped: int, width: int, path: str) -> Iterator[Block]:
-    names = [f"c{i}" for i in range(width)]
+def _blocks(opened: Opener, layout: _Layout, skipped: int) -> Iterator[Block]:
+    separator, names = layout.separator, [f"c{i}" for i in range(layout.width + _SPARE)]
     cell = f'(?:[^"\n{separator}]*|"(?:[^"\n]|"")*")'
     standard = f"^{cell}(?:[\n{separator}]{cell})*$"
     with opened() as stream:
         line = 1 + sum(1 for _ in islice(stream, skipped))
         while text := stream.read(BLOCK) + stream.readline():
             text += "\n" * (not text.endswith("\n"))
+            if layout.comments and (text.startswith("#") or "\n#" in text):
+                text = _without_comments(text, layout, line)
+            if layout.quotes_text and "NA" in text:
+                cells_or_na = f'("[^"]*")|NA([\n{separator}])|([^"\n{separator}]+)'
+                text = pl.Series([text]).str.replace_all(cells_or_na, "${1}${2}${3}").item()
             lines: Ints = np.arange(text.count("\n") + 1)
-            if '"' in text and not pl.Series([text]).str.contains(standard).item():
-                text, lines = _requoted(text, stream, separator, line, path)
+            if '"' in text:
+                regular = pl.Series([text]).str.contains(standard).item()
+                two_dittos = f'{separator}"{separator}"' in text or f'\n"{separator}"' in text
+                if two_dittos or not regular:
+                    text, lines = _requoted(text, stream, layout, line)
             content = f"{separator.join(names)}\n{text}".encode()
 
             def cells(columns: Sequence[int], content: bytes = content) -> pl.DataFrame:
                 options = {"infer_schema": False, "truncate_ragged_lines": True}
-                return pl.read_csv(content, separator=separator, columns=columns, **options)  # type: ignore[arg-type]
+                found = pl.read_csv(content, separator=separator, columns=columns, **options)  # type: ignore[arg-type]
+                return pl.DataFrame(list(map(as_typed, found))) if b"'" in content else found
 
-            yield Block(cells, width, line + lines[:-1])
+            yield Block(cells, len(names), line + lines[:-1])
             line += int(lines[-1])
 
 
-def _requoted(text: str, rest: TextIO, separator: str, line: int, path: str) -> tuple[str, Ints]:
+def _without_comments(text: str, layout: _Layout, line: int) -> str:
+    """Each becomes a blank line, so that the others keep their numbers."""
+
+    def kept(found: re.Match[str]) -> str:
+        if found[0].startswith('"'):
+            return found[0]
+        like_a_row = len(next(csv.reader([found[0]], delimiter=layout.separator))) == layout.width
+        if like_a_row and not re.match(r"#[#\s]", found[0]):
+            number = line + text.count("\n", 0, found.start())
+            raise InputError(
+                f"Line {number:,} of {quoted(layout.path)} starts with #, so it could be a comment or a row. "
+                "Delete it, or put its first cell in quotation marks."
+            )
+        return ""
+
+    # A quoted cell may span lines that start with #; and #N/A is a spreadsheet's missing value.
+    quoted_cell = f'(?<![^\n{layout.separator}])"(?:[^"]|"")*"'
+    return re.sub(f"{quoted_cell}|^#(?!N/A).*", kept, text, flags=re.MULTILINE)
+
+
+def _swallows(row: Sequence[str], layout: _Layout) -> bool:
+    """Whether a lone quotation mark, such as a ditto mark, has taken in other cells or rows."""
+    separator = layout.separator
+    for cell in row:
+        after_lone_mark = cell.startswith((separator, "\n")) and separator in cell
+        if after_lone_mark and ("\n" in cell or len(row) < layout.width):
+            return True
+        if "\n" in cell and cell.count(separator) >= len(row):
+            return True
+    return False
+
+
+def _requoted(text: str, rest: TextIO, layout: _Layout, line: int) -> tuple[str, Ints]:
     """With quotation marks as Polars needs them: to it, the inch mark in 5" opens a cell.
 
     Also gives each row's first line, from 0, and then the line after the last row.
     """
+    separator = layout.separator
     reader = csv.reader(chain(io.StringIO(text), rest), delimiter=separator, skipinitialspace=True)
     writer = csv.writer(out := io.StringIO(), delimiter=separator, lineterminator="\n")
     lines, last = [0], text.count("\n")
     try:
         while lines[-1] < last:
             row = next(reader)
-            if (reader.line_num > lines[-1] + 1 or "\n" in "".join(row[-1:])) and any(
-                cell.count(separator) >= len(row) and "\n" in cell for cell in row
-            ):
-                raise csv.Error("a quotation mark opens there, and swallows the rows after it")
+            unusual = len(row) < layout.width or reader.line_num > lines[-1] + 1 or "\n" in row[-1]
+            if unusual and _swallows(row, layout):
+                raise csv.Error(
+                    "a quotation mark opens there, and swallows the cells or rows after it"
+                )
             writer.writerow(row)
             lines.append(reader.line_num)
     except csv.Error as error:
         raise InputError(
-            f"Can't read line {line + lines[-1]:,} of {quoted(path)}: {error}. "
-            "Check its quotation marks."
+            f"Can't read line {line + lines[-1]:,} of {quoted(layout.path)}: {error}. "
+            "Check its quotation marks, and write out any ditto marks."
         ) from None
     return out.getvalue(), np.array(lines)
 
@@ -104,6 +162,9 @@ def _records(
                 for piece in pieces:
                     line += 1
                     value = decode(piece) if piece.strip() else []
+                    if type(value) is dict and "notes" in value:  # as the command writes a table
+                        tables = (value.get(key) for key in ("table", "groups"))
+                        value = next((own for own in tables if type(own) is list), value)
                     records += [
                         (line, dict(r)) for r in (value if type(value) is list else [value])
                     ]

@@ -14,8 +14,32 @@ from partialpool.data.read.names import folded
 from partialpool.errors import InputError, listing, plain, quoted, suggestion
 
 MAX_UNPACKED = 1_000_000_000  # bytes
-MAX_CELLS = 100_000_000  # in the rectangle that a sheet uses
+# A sheet is read as the whole rectangle that its cells span, however few of them are filled.
+MAX_EMPTY_CELLS = 5_000_000
 _EXTENT = re.compile(rb'<dimension ref="[A-Z]+[0-9]+:([A-Z]+)([0-9]+)"')
+_FILLED = re.compile(rb'<c r="([A-Z]+)([0-9]+)"[^>/]*>')
+
+
+def _cells_up_to(column: bytes, row: bytes) -> int:
+    return int(sum((c - 64) * 26**i for i, c in enumerate(column[::-1])) * int(row))
+
+
+def _far_corner(archive: zipfile.ZipFile, sheet: zipfile.ZipInfo) -> str | None:
+    """That of a sheet whose rectangle is too large for what it holds."""
+    most = MAX_EMPTY_CELLS + sheet.file_size // 10  # a filled cell takes more bytes than that
+    with archive.open(sheet) as part:
+        extent = _EXTENT.search(text := part.read(1 << 22))
+        if extent and _cells_up_to(extent[1], extent[2]) <= most:
+            return None
+        # The stated extent may be missing, or count cells that have only a format.
+        column, row = b"A", b"0"
+        while text:
+            if cells := _FILLED.findall(text):
+                column = max({column, *(own for own, _ in cells)}, key=lambda c: (len(c), c))
+                row = cells[-1][1]
+            more = part.read(1 << 22)
+            text = text[-200:] + more if more else b""  # a cell may straddle two parts
+    return (column + row).decode() if _cells_up_to(column, row) > most else None
 
 
 def _check_size(content: bytes, path: str) -> None:
@@ -27,17 +51,13 @@ def _check_size(content: bytes, path: str) -> None:
                 f"{quoted(path)} unpacks to {size / 1e9:.1f} GB, past the limit of {MAX_UNPACKED / 1e9:g} GB. "
                 "Save the sheet as CSV."
             )
-        for name in (name for name in archive.namelist() if name.startswith("xl/worksheets/")):
-            with archive.open(name) as part:
-                extent = _EXTENT.search(part.read(4096))
-            if (
-                extent
-                and sum((c - 64) * 26**i for i, c in enumerate(extent[1][::-1])) * int(extent[2])
-                > MAX_CELLS
-            ):
+        for sheet in (
+            own for own in archive.infolist() if own.filename.startswith("xl/worksheets/")
+        ):
+            if corner := _far_corner(archive, sheet):
                 raise InputError(
-                    f"A sheet of {quoted(path)} reaches to the cell {(extent[1] + extent[2]).decode()}, past the limit "
-                    f"of {MAX_CELLS:,} cells. Delete what is far from the table, or save it as CSV."
+                    f"A sheet of {quoted(path)} reaches to the cell {corner}, past the limit of "
+                    f"{MAX_EMPTY_CELLS:,} empty cells. Delete what is far from the table, or save it as CSV."
                 )
 
 
@@ -93,11 +113,12 @@ def workbook_grid(
     except (CalamineError, zipfile.BadZipFile) as error:
         raise InputError(f"Can't read {quoted(path)} as a workbook: {plain(error)}") from None
     place = find_header(rows[:HEAD_ROWS], wanted)[0]
-    merged = chosen.merged_cell_ranges if excel else None
-    for (top, left), (bottom, _) in merged or ():  # a label that spans its rows
-        for row in rows[top + 1 : bottom + 1]:
-            if left < len(row) and top > place:
+    merged: dict[int, int] = {}
+    for (top, left), (bottom, _) in (chosen.merged_cell_ranges if excel else None) or ():
+        for row in rows[top + 1 : bottom + 1]:  # as for a label that spans its rows
+            if left < len(row) and top > place and rows[top][left]:
                 row[left] = rows[top][left]
+                merged.setdefault(left, top + 1)
     header, body = rows[place] if rows else [], rows[place + 1 :]
     block = block_of(body, len(header), place + 2 + np.arange(len(body)))
-    return Grid(header, lambda: iter([block]))
+    return Grid(header, lambda: iter([block]), merged=merged)

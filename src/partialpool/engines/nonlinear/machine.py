@@ -94,7 +94,8 @@ def run(machine: Machine, first: Any, end: Any, registers: Floats, rows: Any) ->
             elif code == codes.DIVIDE:
                 store(registers, out, x / y)
             elif code == codes.EXP:
-                store(registers, out, simd.exp(x) + x * 0.0)
+                capped = 0.0 - maximum(0.0 - x, -codes.LARGEST_EXPONENT)
+                store(registers, out, simd.exp(capped) + x * 0.0)
             elif code == codes.SOFTPLUS:
                 store(registers, out, _softplus(x))
             elif code == codes.LARGER:

@@ -19,6 +19,7 @@ from partialpool.present.plots.style import (
     RAW,
     SERIES,
     canvas,
+    entitle,
     few_ticks,
     figure_of,
     grid_for,
@@ -66,10 +67,7 @@ def funnel(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
                 ls="--",
                 label=f"the neck, exact share {row['exact_share']:.1%}",
             )
-            panel.set_title(
-                f"{form}\n{row['neck_share']:.1%} in the neck",
-                fontsize=9,
-            )
+            entitle(panel, f"{form}\n{row['neck_share']:.1%} in the neck", 9)
             panel.set(xlim=box[0], ylim=box[1], xlabel=f"group {label(detail.group, 16)}")
             few_ticks(panel)
         axes[0].fill([], [], color=RAW, alpha=0.4, label="exact density")
@@ -138,7 +136,8 @@ def checks(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
                 color=ACCENT,
                 lw=1.6,
             )
-        axes[0].set(title="Any pattern?", xlabel=label(name, 24), ylabel="residual, in SDs")
+        entitle(axes[0], "Any pattern?")
+        axes[0].set(xlabel=label(name, 24), ylabel="residual, in SDs")
         few_ticks(axes[0], 3)
         _against_normal(axes[1], detail.residuals, POOLED, "rows")
         _sound_band(axes[1], len(detail.residuals))
@@ -152,9 +151,10 @@ def checks(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
             strict=False,
         ):
             panel.axline((0, 0), slope=1, color=INK, lw=0.8, ls="--")
-            panel.set(title=title, xlabel="expected of a normal", ylabel=f"{what}, in SDs")
+            entitle(panel, title)
+            panel.set(xlabel="expected of a normal", ylabel=f"{what}, in SDs")
         if len(detail.scores) > 1:
-            axes[2].legend(fontsize=7.5, handletextpad=0)
+            axes[2].legend(frameon=False, fontsize=7.5, handletextpad=0)
     return figure_of(axes)
 
 
@@ -182,7 +182,7 @@ def sensitivity(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
             panel.scatter(own["median"], y, c=colours, s=18, zorder=3)
             panel.set_yticks(range(len(priors)), [label(prior, 26) for prior in priors])
             panel.set_ylim(len(priors) - 0.4, -0.6)
-            panel.set_title(label(name, 24), fontsize=9)
+            entitle(panel, label(name, 24), 9)
             panel.tick_params(axis="y", length=0)
             panel.tick_params(axis="x", labelsize=8)
             few_ticks(panel, 3)
@@ -225,10 +225,10 @@ def study(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
                     xlabel=label(by or ""),
                 )
             axes[2 * i].axhline(100 * diagnosis.detail, color=INK, lw=0.8, ls="--")
-            axes[2 * i].set(
-                title=f"Coverage of {label(f'{term}|{factor}', 24)}", ylabel="% of intervals"
-            )
-            axes[2 * i + 1].set(title="Error", ylabel="RMSE")
+            entitle(axes[2 * i], f"Coverage of {label(f'{term}|{factor}', 24)}")
+            axes[2 * i].set(ylabel="% of intervals")
+            entitle(axes[2 * i + 1], "Error")
+            axes[2 * i + 1].set(ylabel="RMSE")
         legend(axes, ax is None)
     return figure_of(axes)
 

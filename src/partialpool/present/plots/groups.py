@@ -23,6 +23,7 @@ from partialpool.present.plots.style import (
     POOLED,
     RAW,
     canvas,
+    entitle,
     figure_of,
     label,
     legend,
@@ -115,7 +116,8 @@ def forest(result: Result, term: Term, level: float, most: int, ax: Axes | None)
             fontsize=9 if size > 3 else 8,
         )
         main.tick_params(axis="y", length=0)
-        main.set(ylim=(below[1] + 0.9, -0.9), xlabel=value, title=title)
+        entitle(main, title)
+        main.set(ylim=(below[1] + 0.9, -0.9), xlabel=value)
         inner = np.concatenate([floats(pooled, "lower"), floats(pooled, "upper"), new[2:]])
         _keep_in_view(
             main.set_xlim, inner, alone.select("lower", "upper").cast(pl.Float64).to_numpy()
@@ -162,7 +164,7 @@ def shrinkage(result: Result, term: Term, ax: Axes | None) -> Figure:
                 label(group, 18), (at[0], at[1]), (4, 3), textcoords="offset points", fontsize=7.5
             )
         main.set(xlabel=f"{unit} in each {groups}", ylabel=value)
-        main.set_title(f"Groups with little data lean on the rest{showing(len(x), len(table))}")
+        entitle(main, f"Groups with little data lean on the rest{showing(len(x), len(table))}")
         main.margins(x=0.08)
         in_units(main.yaxis, result, term)
         plain_log(main, distinct)
@@ -199,7 +201,8 @@ def intervals(result: Result, term: Term, level: float, ax: Axes | None) -> Figu
                 panel.axline((x[0], x[0]), slope=1, color=ACCENT, lw=0.9, ls="--")
             in_units(panel.xaxis, result, term)
             in_units(panel.yaxis, result, term)
-            panel.set(title=name, xlabel=textwrap.fill(f"observed {value}", 40))
+            entitle(panel, name)
+            panel.set(xlabel=textwrap.fill(f"observed {value}", 40))
         axes[0].set_ylabel(f"{100 * level:g}% interval{showing(len(x), len(raw))}")
     return figure_of(axes)
 
@@ -238,8 +241,7 @@ def ranks(table: pl.DataFrame, title: str, most: int, ax: Axes | None) -> Figure
         main.set_yticks(y, [label(group, 30) for group in table["group"]], fontsize=8.5)
         main.tick_params(axis="y", length=0)
         _rank_axis(main, total)
-        main.set(
-            ylim=(y[-1] + 0.8, -0.8), xlabel="rank", title=label(title) + showing(len(table), total)
-        )
+        entitle(main, label(title) + showing(len(table), total))
+        main.set(ylim=(y[-1] + 0.8, -0.8), xlabel="rank")
         legend(axes, ax is None)
     return figure_of(axes)

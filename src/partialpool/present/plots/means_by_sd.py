@@ -16,6 +16,7 @@ from partialpool.present.plots.style import (
     POOLED,
     SERIES,
     canvas,
+    entitle,
     figure_of,
     label,
     showing,
@@ -76,10 +77,8 @@ def means_by_sd(result: Result, term: Term, ax: Axes | None) -> Figure:
                     fontsize=8,
                     annotation_clip=False,
                 )
-        upper.set(
-            ylabel=label(value_name(result, term), 45),
-            title=f"Each group, if the SD were known{showing(len(groups), len(factor))}",
-        )
+        entitle(upper, f"Each group, if the SD were known{showing(len(groups), len(factor))}")
+        upper.set(ylabel=label(value_name(result, term), 45))
         fill_density(lower, *curves[name])
         lower.set(
             xlabel=label(name),

@@ -22,13 +22,16 @@ from partialpool.present.plots.style import (
     POOLED,
     RAW,
     canvas,
+    entitle,
     few_ticks,
     figure_of,
     grid_for,
+    inset,
     label,
     legend,
 )
 from partialpool.spec.options import choice
+from partialpool.terms.own import LEANING
 from partialpool.terms.space import Parameter
 
 _SCORES = np.linspace(-2.9, 2.9, 73)
@@ -57,7 +60,7 @@ def marginals(result: Result) -> dict[str, tuple[Floats, Floats]]:
 
 def _prior(result: Result, parameter: Parameter, x: Floats) -> Floats | None:
     prior = parameter.prior
-    if prior is None or prior.kind == "flat" or parameter.remark:
+    if prior is None or prior.kind == "flat" or parameter.remark not in ("", LEANING):
         return None
     if prior.kind != "lkj":
         return np.exp(prior.log_density(x))
@@ -120,7 +123,7 @@ def hyperparameters(result: Result, names: Sequence[str] | None, ax: Axes | None
                     fontsize=7.5,
                 )
             panel.set(yticks=[], ylim=(0, 1.25 * np.quantile(density, 0.95)))
-            panel.set_title(label(parameter.name, 28), fontsize=9.5)
+            entitle(panel, label(parameter.name, 28), 9.5)
             panel.spines["left"].set_visible(False)
             few_ticks(panel, 3 if columns == 3 else 5)
         for panel in axes[len(chosen) :]:
@@ -174,10 +177,10 @@ def joint(result: Result, first: str | None, second: str | None, ax: Axes | None
     with canvas(ax, 5.4) as axes:
         (frame,) = axes
         frame.set_axis_off()
-        main = frame.inset_axes((0.02, 0.02, 0.81, 0.78))
+        main = inset(frame, (0.02, 0.02, 0.81, 0.78))
         top, side = (
-            frame.inset_axes((0.02, 0.82, 0.81, 0.17), sharex=main),
-            frame.inset_axes((0.85, 0.02, 0.14, 0.78), sharey=main),
+            inset(frame, (0.02, 0.82, 0.81, 0.17), sharex=main),
+            inset(frame, (0.85, 0.02, 0.14, 0.78), sharey=main),
         )
         with np.errstate(all="ignore"):
             contours(main, _joint_mesh(result, names, box))
@@ -187,5 +190,5 @@ def joint(result: Result, first: str | None, second: str | None, ax: Axes | None
         side.set_axis_off()
         main.set(xlim=box[0], ylim=box[1], xlabel=label(names[0]), ylabel=label(names[1]))
         few_ticks(main, 6)
-        frame.set_title("Joint posterior; the contours hold 20, 40, 60, 80 and 95%")
+        entitle(frame, "Joint posterior; the contours hold 20, 40, 60, 80 and 95%")
     return figure_of(axes)

@@ -18,6 +18,7 @@ from partialpool.present.plots.style import (
     POOLED,
     RAW,
     canvas,
+    entitle,
     figure_of,
     label,
     legend,
@@ -133,8 +134,8 @@ def precision(result: Result, term: Term, ax: Axes | None) -> Figure:
         else:
             main.set(ylim=grid[::-1], xlabel=value, ylabel="standard error")
         in_units(main.yaxis if exact else main.xaxis, result, term)
-        main.set_title(
-            f"Each {groups}'s own estimate, by its precision{showing(len(dots), len(labels))}"
+        entitle(
+            main, f"Each {groups}'s own estimate, by its precision{showing(len(dots), len(labels))}"
         )
         legend(axes, ax is None)
     return figure_of(axes)

@@ -21,6 +21,7 @@ from partialpool.present.plots.style import (
     POOLED,
     RAW,
     canvas,
+    entitle,
     figure_of,
     label,
     legend,
@@ -175,7 +176,7 @@ def forest(
             ylim=(len(lines) - 0.3, -1.5),
             xlabel=f"exp({value}), on a log scale" if ratios else value,
         )
-        main.set_title(f"{left}τ = {tau:.2g}, I² = {share:.0%}", fontsize=9)
+        entitle(main, f"{left}τ = {tau:.2g}, I² = {share:.0%}", 9)
         if ratios:
             plain_log(main, np.geomspace(*main.get_xlim()))
         main.plot([], [], "s-", color=INK, lw=0.9, ms=4, label=f"each {groups} alone")

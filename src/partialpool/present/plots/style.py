@@ -13,6 +13,7 @@ from matplotlib import font_manager, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ft2font import FT2Font
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.text import Text
 
 from partialpool.errors import plain
@@ -31,28 +32,7 @@ MARKERS = "osD^vP"
 WIDTH = 7.2  # inches
 
 _BASE_FONT = "DejaVu Sans"
-_SETTINGS: dict[Any, Any] = {
-    "font.size": 9.5,
-    "axes.titlesize": 10.5,
-    "axes.titlelocation": "left",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.edgecolor": RAW,
-    "axes.axisbelow": True,
-    "axes.formatter.useoffset": False,
-    "axes.formatter.limits": (-4, 6),
-    "xtick.color": RAW,
-    "ytick.color": RAW,
-    "xtick.labelcolor": INK,
-    "ytick.labelcolor": INK,
-    "figure.constrained_layout.wspace": 0.06,
-    "figure.constrained_layout.w_pad": 0.07,
-    "figure.constrained_layout.h_pad": 0.06,
-    "legend.frameon": False,
-    "legend.fontsize": 8.5,
-    "text.color": INK,
-    "text.usetex": False,
-}
+_TEXT_SIZE, _TITLE_SIZE, _LEGEND_SIZE = 9.5, 10.5, 8.5
 
 
 class Picture(Figure):
@@ -98,39 +78,63 @@ def _families(letters: frozenset[str]) -> list[str]:
     return families
 
 
+def _prepare(panel: Axes) -> None:
+    """What a picture may go on to change. matplotlib's own settings belong to the host, so they stay as they are."""
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.spines[:].set_edgecolor(RAW)
+    panel.set_axisbelow(True)
+    panel.tick_params(which="both", color=RAW, labelcolor=INK, labelsize=_TEXT_SIZE)
+    for axis in (panel.xaxis, panel.yaxis):
+        axis.label.set_fontsize(_TEXT_SIZE)
+
+
+def _finish(axes: list[Axes], texts: list[Text]) -> None:
+    for panel in axes:
+        for axis in (panel.xaxis, panel.yaxis):
+            if isinstance(formatter := axis.get_major_formatter(), ticker.ScalarFormatter):
+                formatter.set_useOffset(False)
+                formatter.set_powerlimits((-4, 6))
+    letters = frozenset(c for text in texts for c in text.get_text() if not c.isascii())
+    families = _families(letters)
+    for text in texts:
+        text.set_usetex(False)
+        if text.get_color() == matplotlib.rcParams["text.color"]:
+            text.set_color(INK)
+        if len(families) > 1:
+            text.set_fontfamily(families)
+
+
 @contextmanager
 def canvas(
     ax: Axes | None, height: float, rows: int = 1, columns: int = 1, **layout: Any
 ) -> Iterator[list[Axes]]:
     """Axes in our style: in a new figure, or in the place of `ax`."""
-    with matplotlib.rc_context(_SETTINGS):
-        if ax is None:
-            axes = list(
-                Picture((WIDTH, height), layout="constrained")
-                .subplots(rows, columns, squeeze=False, **layout)
-                .flat
-            )
-        elif rows * columns == 1:
-            axes = [ax]
-        else:
-            ax.set_axis_off()
-            wide, high = 1 / columns, 1 / rows
-            axes = [
-                ax.inset_axes(
-                    (c * wide, (rows - 1 - r) * high, 0.84 * wide, (0.72 if rows > 1 else 1) * high)
-                )
-                for r in range(rows)
-                for c in range(columns)
-            ]
-        yield axes
-        texts = [
-            text
-            for part in ([axes[0].figure] if ax is None else axes)
-            for text in part.findobj(Text)
-        ]
-        letters = frozenset(c for text in texts for c in text.get_text() if not c.isascii())
-        for text in texts if len(families := _families(letters)) > 1 else ():
-            text.set_fontfamily(families)
+    if ax is None:
+        engine = ConstrainedLayoutEngine(w_pad=0.07, h_pad=0.06, wspace=0.06)
+        figure = Picture((WIDTH, height), layout=engine)
+        axes = list(figure.subplots(rows, columns, squeeze=False, **layout).flat)
+    elif rows * columns == 1:
+        axes = [ax]
+    else:
+        ax.set_axis_off()
+        wide, high = 1 / columns, 1 / rows
+        size = 0.84 * wide, (0.72 if rows > 1 else 1) * high
+        corners = ((c * wide, (rows - 1 - r) * high) for r in range(rows) for c in range(columns))
+        axes = [ax.inset_axes((*corner, *size)) for corner in corners]
+    for panel in axes if axes != [ax] else ():
+        _prepare(panel)
+    yield axes
+    parts = [axes[0].figure] if ax is None else axes
+    _finish(axes, [text for part in parts for text in part.findobj(Text)])
+
+
+def inset(frame: Axes, bounds: tuple[float, float, float, float], **shared: Any) -> Axes:
+    _prepare(panel := frame.inset_axes(bounds, **shared))
+    return panel
+
+
+def entitle(panel: Axes, title: str, size: float = _TITLE_SIZE) -> None:
+    panel.set_title(title, loc="left", fontsize=size)
 
 
 def grid_for(panels: int) -> tuple[int, int]:
@@ -142,7 +146,7 @@ def grid_for(panels: int) -> tuple[int, int]:
 def label_panels(axes: list[Axes], columns: int, names: Sequence[str], x: str, y: str) -> None:
     """Of a grid with a panel for each of `names`."""
     for panel, name in zip(axes, names, strict=False):
-        panel.set_title(label(name, 60 // columns), fontsize=9)
+        entitle(panel, label(name, 60 // columns), 9)
         panel.tick_params(labelsize=8)
         few_ticks(panel, 3)
     for i, panel in enumerate(axes):
@@ -155,7 +159,7 @@ def label_panels(axes: list[Axes], columns: int, names: Sequence[str], x: str, y
 
 def headline(axes: list[Axes], own_figure: bool, title: str) -> None:
     if own_figure:
-        figure_of(axes).suptitle(title, x=0.01, ha="left", fontsize=10.5)
+        figure_of(axes).suptitle(title, x=0.01, ha="left", fontsize=_TITLE_SIZE)
 
 
 def figure_of(axes: list[Axes]) -> Figure:
@@ -167,10 +171,13 @@ def figure_of(axes: list[Axes]) -> Figure:
 def legend(axes: list[Axes], own_figure: bool, source: int = 0) -> None:
     """Below a figure of our own, where it hides nothing."""
     handles, names = axes[source].get_legend_handles_labels()
+    look: dict[str, Any] = {"frameon": False, "fontsize": _LEGEND_SIZE}
     if own_figure:
-        figure_of(axes).legend(handles, names, loc="outside lower center", ncols=min(len(names), 4))
+        figure_of(axes).legend(
+            handles, names, loc="outside lower center", ncols=min(len(names), 4), **look
+        )
     else:
-        axes[source].legend(handles, names)
+        axes[source].legend(handles, names, **look)
 
 
 def plain_log(ax: Axes, values: Floats) -> None:
