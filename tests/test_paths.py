@@ -256,3 +256,11 @@ def test_first_readings_that_tie_by_chance_are_measurements(late):
     y = np.where((g < 2) & (t == 0), 21, np.random.default_rng(0).normal(20, 2, len(g)).round())
     fit = pp.fit("y ~ ar1(t | g)", {"g": g, "t": t + (g >= 2), "y": y}, method="reml")
     assert not noted(fit, "by definition")
+
+
+def test_calendar_months_are_a_lattice():
+    data = alternating(groups=6, times=48)
+    month = pl.col("t") - 1
+    dated = data.with_columns(t=pl.date(2020 + month // 12, month % 12 + 1, 1))
+    counted, found = (pp.fit("y ~ ar1(t | g)", rows).population() for rows in (data, dated))
+    assert_same(found, counted, within=0.4)

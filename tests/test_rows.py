@@ -182,3 +182,30 @@ def test_an_ordinal_hazard_ratio_is_that_of_the_hazards():
     ratio = by(fit.population(transform="exp"), "parameter")["treated"]
     assert ratio["lower"] < ratio["median"] < ratio["mean"] < ratio["upper"]
     assert ratio["median"] == pytest.approx(3, rel=0.03)
+
+
+@pytest.mark.parametrize("formula", ["y ~ (1 | g)", "y | weights(w) ~ arm + (1 | g)"])
+@pytest.mark.parametrize("family", ["normal", "lognormal"])
+def test_rows_that_were_merged_while_reading_count_as_before(formula, family):
+    y = [1.0, 1.2, 0.8, 1.1, 0.9, 1, 1.3, 0.7, 5, 5.2, 9, 9.1]
+    data = pl.DataFrame(
+        {"g": list("aaaaaaaabbcc"), "y": y, "arm": list("ab") * 6, "w": [0.5, 1, 1] * 4}
+    )
+    eager, lazy = (pp.fit(formula, rows, family=family) for rows in (data, data.lazy()))
+    assert_same(lazy.average(), eager.average(), within=0.15)
+
+
+@pytest.mark.parametrize(
+    ("ratings", "codes"),
+    [
+        ([1, 2, 3, 4, 5], [8]),
+        ([1, 2, 3, 4, 5], [8, 9]),
+        ([1, 2, 3, 4], [-1]),
+        ([-3, -2, -1, 1, 2, 3], []),
+    ],
+)
+def test_codes_for_no_answer_are_told_from_ratings(ratings, codes, recwarn):
+    y = np.random.default_rng(0).choice(ratings + codes, 200)
+    fit = pp.fit("y ~ 1", {"y": y}, family="ordinal")
+    assert len(fit.population()) == len(ratings) - 1
+    assert any("missing answer" in str(warning.message) for warning in recwarn) == bool(codes)

@@ -55,6 +55,8 @@ def test_a_bare_na_is_missing_only_where_text_is_quoted(separator, tmp_path):
         "Pooled estimate (random),5.1\n",
         "RE Model,5.1\n",
         "#d,5.5\n",
+        "# 4,5.5\n",
+        "Total (95% CI),3.3\n",
     ],
 )
 def test_rows_that_may_be_no_data_are_refused_with_their_line(rows, tmp_path):

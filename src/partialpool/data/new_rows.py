@@ -111,7 +111,8 @@ def observed(
     variables = rows.variables | {v: code.astype(float) for v, code in categories.items()}
     # A whole weight is so many rows. Any other is taken for a survey's, which is not.
     whole = not design.formula.weights or (rows.count % 1 == 0).all()
-    return Observed(linear, rows.y, variables, rows.censored, rows.count if whole else rows.number)
+    repeats = rows.count if whole else rows.number
+    return Observed(linear, rows.y, variables, rows.censored, repeats, rows.count)
 
 
 def rows_with(

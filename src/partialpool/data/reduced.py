@@ -122,6 +122,7 @@ class Observed:
     variables: dict[Node, Floats]
     censored: Floats | None = None
     repeats: Floats | None = None  # how often each occurs
+    weights: Floats | None = None  # how much each counts, which need not be a whole number
 
     def sample(self, most: int) -> "Observed":
         """Each of its rows occurs once."""

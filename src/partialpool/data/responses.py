@@ -73,7 +73,7 @@ def ordered(
 def missing_codes(frame: Frame, response: nw.Expr) -> dict[object, str]:
     """Values such as 99 among ratings from 1 to 5, with their labels. Questionnaires use them for no answer.
 
-    Such a code is a usual one, and lies as far from the ratings as those reach in all.
+    Such a code is a usual one, and lies more than one unused value above the ratings, or below zero.
     """
     values = collect(frame.select(y=response).drop_nulls().unique().head(2 * MAX_LEVELS))["y"]
     labels = as_text(values)
@@ -82,17 +82,19 @@ def missing_codes(frame: Frame, response: nw.Expr) -> dict[object, str]:
     ratings = numbers.filter(~usual).to_numpy()
     if numbers.has_nulls() or len(ratings) < 3:
         return {}
+    if numbers.is_in((-numbers).implode()).all():  # a scale such as -3 to 3, which may have no zero
+        return {}
     # Ratings such as 7, 8 and 9 that carry on from the others belong to the scale.
     low, high = ratings.min(), ratings.max()
     while low - 1 in numbers or high + 1 in numbers:
         low, high = low - (low - 1 in numbers), high + (high + 1 in numbers)
-    far = (numbers >= 2 * high - low) | (numbers <= 2 * low - high)
+    far = (numbers > high + 2) | (numbers < (low - 2 if low < 0 else 0))
     return dict(zip(values.filter(usual & far), labels.filter(usual & far), strict=True))
 
 
 def code_warnings(name: str, codes: dict[object, str]) -> list[str]:
     return [
-        f"In {quoted(name)}, {listing(sorted(codes.values()))} lies far from the other ratings, so it was taken as a code "
+        f"In {quoted(name)}, {listing(sorted(codes.values()))} lies apart from the other ratings, so it was taken as a code "
         f"for a missing answer. If it is a rating, list all the levels: ordered({plain(name)}, levels = c(...)) ~ ..."
     ]
 

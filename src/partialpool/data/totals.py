@@ -22,6 +22,7 @@ _SUMMARY = re.compile(
     r"(?i)(?:(?:grand|weighted) )?(?:mean|average|avg|median|overall|pooled|combined|summary|mittelwert|평균|"
     r"(?:re|fe|random|fixed|common)(?:[- ]effects?)? model|(?:random|fixed|common)[- ]effects?)"
     r"(?:[ ,-]+(?:estimate|effect|result|mean|random|fixed)s?)*\W*(?:\(.*\))?"
+    r"|(?:sub-?)?total ?\(.*\)"  # as RevMan names its pooled estimate
 )
 # Any one of these could be a state or a name, so it takes two rows to give a summary away.
 _STATISTIC = re.compile(

@@ -68,7 +68,8 @@ def _with_inputs(
     if columns and not set(columns) & set(parameters) and not (in_exponent and function in _LOGS):
         inputs += [node] * (node not in inputs)
         return Call("input", (Number(inputs.index(node)),))
-    in_exponent |= function in ("exp", "inv_logit")
+    is_power = isinstance(node, Chain) and node.operator == "^"
+    in_exponent |= is_power or function in ("exp", "inv_logit")
     inner = [_with_inputs(child, parameters, inputs, in_exponent) for child in children(node)]
     match node:
         case Call("center" | "scale"):

@@ -13,7 +13,8 @@ from partialpool.spec.syntax import show
 from partialpool.terms.space import Block, Parameter, Scale, Space
 
 _BASELINES, _BY_CHANCE = (0, 1, 100), 1e-3
-_OFF_LATTICE = 1e-3  # of the least gap, by which a gap may miss a whole multiple of it
+# The share of a step by which a gap may miss a whole number of steps, as calendar months do.
+_OFF_LATTICE = 0.15
 
 
 class Persistence(Scale):
@@ -67,10 +68,11 @@ class Spacing:
             raise InputError(
                 f"{process.kind}() needs groups with rows at several values of {quoted(show(process.time))}."
             )
-        gap, steps = float(np.quantile(gaps, 0.5, method="lower")), gaps / gaps.min()
-        on_lattice = np.abs(steps - steps.round()).max() < _OFF_LATTICE
-        odd = round(gap / gaps.min()) % 2 == 1
-        return cls(gap, float(gaps.min()) if on_lattice and odd else None, len(gaps))
+        gap = float(np.quantile(gaps, 0.5, method="lower"))
+        step = float(gaps[gaps < 1.5 * gaps.min()].mean())
+        on_lattice = np.abs(gaps / step - np.round(gaps / step)).max() < _OFF_LATTICE
+        odd = round(gap / step) % 2 == 1
+        return cls(gap, step if on_lattice and odd else None, len(gaps))
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,8 @@ def heterogeneity(result: Result, level: float) -> pl.DataFrame:
     model, posterior = result.model, result.posterior
     if not is_meta_analysis(model):
         raise InputError(
-            "heterogeneity() is for estimates with known errors, as in 'yi | var(vi) ~ (1 | study)', whose effects have a variance."
+            "heterogeneity() is for estimates with known errors, as in 'yi | var(vi) ~ (1 | study)', "
+            "whose effects have a variance and no slopes."
         )
     within = _typical_variance(model)
 

@@ -117,10 +117,8 @@ class QuestionRows:
             repeats = 1.0 if data.merging == "sums" else data.count  # a sum has them in its size
             weights = data.size * repeats if data.likelihood.counts else data.count
             return rows(kept.linear, kept.variables, weights)
-        if len(kept.y) == data.rows and not data.ranges:
-            return rows(kept.linear, kept.variables, data.count)
-        if len(kept.y) == data.rows and not data.design.formula.weights:
-            return rows(kept.linear, kept.variables, np.ones(data.rows))
+        if len(kept.y) == data.rows and kept.weights is not None:
+            return rows(kept.linear, kept.variables, kept.weights)
         cells = np.flatnonzero(data.count > 0)
         ranges = {v: [own[cells] for own in data.range_of(v)] for v in data.variables}
         differ = ((low < high).any() for v, (low, _, high) in ranges.items() if v not in may_differ)

@@ -144,7 +144,7 @@ def backtest(result: Result, factor: int, x: str, keep: float, level: float) -> 
     probabilities(level)
     if not numeric_columns(data) or model.request.formula.weights or not model.has_curves:
         raise InputError(
-            "A backtest needs rows without weights(), and a numeric predictor that varies within groups."
+            "A backtest needs rows without weights(), and in the formula a numeric predictor that varies within groups."
         )
     if not (isinstance(keep, Real) and 0 < keep < 1):
         raise InputError(f"keep is a share of each group's range, such as 0.6; not {quoted(keep)}.")

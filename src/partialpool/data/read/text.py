@@ -98,7 +98,7 @@ def _without_comments(text: str, layout: _Layout, line: int) -> str:
         if found[0].startswith('"'):
             return found[0]
         like_a_row = len(next(csv.reader([found[0]], delimiter=layout.separator))) == layout.width
-        if like_a_row and not re.match(r"#[#\s]", found[0]):
+        if like_a_row and not re.match(r"#(#|\s+[^\s\d])", found[0]):
             number = line + text.count("\n", 0, found.start())
             raise InputError(
                 f"Line {number:,} of {quoted(layout.path)} starts with #, so it could be a comment or a row. "
