@@ -22,8 +22,6 @@ def on_response(
     free = any(p.free and p.group == "sd" for p in model.parameters)
     unseen = ask.linear.unseen(range(len(ask.linear.z) * free))
     bound = mean_bound(model.data, [noise.guess], [not noise.axes], range(len(model.data.factors)))
-    # With several factors, one's mean holds the doubt about the others' average, which has a long tail.
-    wild = len(model.data.factors) > 1
-    return Answer(
-        Normal(mean, variance, likelihood.link), None, np.where(unseen, 0, bound), wild=wild
-    )
+    # The doubt about sigma, or about another factor's average, may give the mean a long tail.
+    bounds = np.where(unseen, 0, bound)
+    return Answer(Normal(mean, variance, likelihood.link), None, bounds, wild=True)
