@@ -13,7 +13,7 @@ from partialpool.data.reduce import reduce
 from partialpool.engines.choose import for_glmm
 from partialpool.engines.latent.engine import Latent
 from partialpool.engines.one_effect.engine import OneEffect
-from partialpool.inference.posterior import integrate_model
+from partialpool.inference.posterior import integrate_engine
 from partialpool.inference.probes import misses
 from partialpool.inference.result import Result
 from partialpool.inference.tables import population_summary, term_summaries
@@ -50,8 +50,8 @@ def result(engine, formula, data, **options):
     request = make_request(formula, **options)
     model = engine(Glmm.of(request, reduce(request, data)), for_glmm)
     model.alternative = lambda missed: None
-    posterior = integrate_model(model)
-    return Result(posterior.model, posterior, request)
+    posterior = integrate_engine(model)
+    return Result(posterior.engine, posterior, request)
 
 
 def numbers(found):

@@ -92,7 +92,7 @@ def test_a_polynomial_and_an_interaction_ignore_their_origins():
 
 
 def scale_of_prior(fit):
-    return fit._result.model.parameters[-1].prior.arguments[-1]
+    return fit._result.engine.parameters[-1].prior.arguments[-1]
 
 
 def test_equal_errors_give_the_plain_spread():

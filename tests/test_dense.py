@@ -83,7 +83,7 @@ def test_every_prior_on_a_scale(prior):
 def test_default_prior_with_known_errors(tolerance):
     data, model = schools()
     fit = pp.fit(META, data, tolerance=tolerance)
-    scale = fit._result.model.parameters[-1].prior.arguments[-1]
+    scale = fit._result.engine.parameters[-1].prior.arguments[-1]
     assert_close(fit, Truth(model, {SD: f"half_t(3, {scale})"}))
 
 

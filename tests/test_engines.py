@@ -163,5 +163,5 @@ def test_rows_sorted_by_time_are_sampled_throughout(monkeypatch):
 
 def test_each_engine_thins_large_groups(frame, monkeypatch):
     monkeypatch.setattr("partialpool.data.compress.SAMPLE_ROWS", 40)
-    sampled = pp.fit("wide ~ x + (1 | g)", frame)._result.model.data.observed
+    sampled = pp.fit("wide ~ x + (1 | g)", frame)._result.engine.data.observed
     assert abs(len(sampled.y) - 160) < 4 * (360 * 0.25) ** 0.5

@@ -32,7 +32,7 @@ def both(monkeypatch, formula, data, **options):
     monkeypatch.setattr(costs, "ITERATED", 0)
     monkeypatch.setattr(costs, "MOST_DENSE", 0)
     iterated = pp.fit(formula, data, **options)
-    assert iterated._result.model.simulates and not exact._result.model.simulates
+    assert iterated._result.engine.simulates and not exact._result.engine.simulates
     return exact, iterated
 
 
@@ -77,7 +77,7 @@ def test_it_agrees_with_the_exact_solver_within_its_stated_error(monkeypatch, fo
 def test_its_draws_have_the_spread_of_its_tables(monkeypatch, response):
     monkeypatch.setattr(costs, "ITERATED", 0)
     fit = pp.fit(f"{response} ~ x + (1 | user) + (1 | item) + (1 | genre)", ratings(300, 250, 4000))
-    assert fit._result.model.simulates
+    assert fit._result.engine.simulates
     groups = fit.groups()
     draws = fit.draws(2000, seed=0).to_numpy()[:, -len(groups) :]
     assert np.abs((draws.mean(axis=0) - groups["mean"].to_numpy()) / groups["sd"]).max() < 0.11
@@ -91,7 +91,7 @@ def test_factors_that_barely_cross_are_factored_exactly(monkeypatch):
     y = rng.normal(size=300)[worker] + rng.normal(size=301)[firm] + rng.normal(0, 0.3, 3000)
     monkeypatch.setattr(costs, "ITERATED", 0)
     fit = pp.fit("y ~ (1 | worker) + (1 | firm)", {"y": y, "worker": worker, "firm": firm})
-    assert not fit._result.model.simulates and fit.accuracy.met
+    assert not fit._result.engine.simulates and fit.accuracy.met
 
 
 def test_too_many_crossed_effects_are_refused(monkeypatch):
@@ -107,7 +107,7 @@ def test_the_evidence_has_none_of_its_noise(monkeypatch, response):
     exact = pp.fit(formula, data, priors={"coef": "normal(0, 1)"})
     monkeypatch.setattr(costs, "ITERATED", 0)
     fit = pp.fit(formula, data, priors={"coef": "normal(0, 1)"})
-    assert fit._result.model.simulates
+    assert fit._result.engine.simulates
     assert fit.log_evidence == pytest.approx(exact.log_evidence, abs=0.02)
 
 
@@ -119,7 +119,7 @@ def test_nested_factors_beside_a_crossed_one_keep_their_nesting(monkeypatch):
     dense = pp.fit(formula, data, method="reml")
     monkeypatch.setattr(costs, "CHAINED", 0)
     chained = pp.fit(formula, data, method="reml")
-    assert chained._result.model.prepared.chained and not dense._result.model.prepared.chained
+    assert chained._result.engine.prepared.chained and not dense._result.engine.prepared.chained
     groups = dense.groups()
     assert distance(chained.groups(), groups) < 1e-4
     assert distance(chained.predict(new), dense.predict(new)) < 1e-4
@@ -138,7 +138,7 @@ def test_nested_factors_are_solved_exactly_whichever_has_more_effects(
     data |= {"y": rng.normal(size=1300), "k": rng.poisson(3, 1300)}
     formula, known = f"{response} ~ x + (x | school) + (1 | room)", {"sd": 0.2, "cor": 0}
     fit = pp.fit(formula, data, family=family, priors=known)
-    assert not fit._result.model.simulates
+    assert not fit._result.engine.simulates
     if family == "normal":
         monkeypatch.setattr(costs, "ITERATED", 1000)
         assert fit.groups().equals(pp.fit(formula, data, priors=known).groups())

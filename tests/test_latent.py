@@ -178,7 +178,7 @@ def test_among_many_groups_loo_holds_the_other_sites(formula, monkeypatch):
     a, b, x = np.arange(240) // 4, rng.integers(9, size=240), rng.normal(size=240)
     y = rng.binomial(1, expit(rng.normal(0, 1.5, 60)[a] + x))
     data = {"y": y, "x": x, "a": a, "b": b, "c": a // 5}
-    model = pp.fit(f"y ~ {formula}", data, family="binomial")._result.model
+    model = pp.fit(f"y ~ {formula}", data, family="binomial")._result.engine
     if not hasattr(model, "nodes"):
         model = build(make_request(f"y ~ {formula}", family="binomial"), model.data)
     factor = [len(own) for own in model.data.factors].index(60)

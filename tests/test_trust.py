@@ -231,7 +231,7 @@ def test_one_solve_leaves_out_every_group_as_a_solver_for_each_does(groups):
     y = rng.normal(rng.normal(size=40)[a] + rng.normal(size=25)[b] + x)
     data = {"y": y, "x": x, "a": a, "b": b, "c": a // 4}
     result = pp.fit(f"y ~ x + {groups}", data, priors={"x": "normal(2, 0.1)"})._result
-    model, theta = result.model, result.posterior.theta(result.posterior.integral.nodes.points[:3])
+    model, theta = result.engine, result.posterior.theta(result.posterior.integral.nodes.points[:3])
     factor, some = [len(own) for own in model.data.factors].index(40), np.array([0, 17, 39])
     fast = model.log_likelihood_without(theta, factor, some)
     assert model.leaving.by_factor[factor]

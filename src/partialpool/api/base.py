@@ -10,7 +10,7 @@ from partialpool.analysis.question.named import find_term
 from partialpool.api.findings import Findings, Table, as_table
 from partialpool.errors import DataWarning
 from partialpool.inference.result import Result
-from partialpool.model.base import Term
+from partialpool.model.values import GroupValue
 from partialpool.numerics.work import refuse_fork
 
 
@@ -27,7 +27,7 @@ class HoldsResult:
 
 class Fitted(HoldsResult):
     def _table(self, table: pl.DataFrame) -> Table:
-        return as_table(table, self._result.model.data.origin.pandas)
+        return as_table(table, self._result.engine.data.origin.pandas)
 
     def _warned(
         self, table: pl.DataFrame, messages: list[str], kind: type[Warning] = DataWarning
@@ -40,7 +40,7 @@ class Fitted(HoldsResult):
         if self._result.posterior.plugin:
             note = f"This is of the full Bayesian fit, not of the {self._result.request.method} estimates."
             diagnosis = replace(diagnosis, notes=[*diagnosis.notes, note])
-        return Findings(diagnosis, self._result.model.data.origin.pandas, picture)
+        return Findings(diagnosis, self._result.engine.data.origin.pandas, picture)
 
-    def _term(self, term: str | None, factor: str | None) -> Term:
-        return find_term(self._result.model, term, factor)
+    def _term(self, term: str | None, factor: str | None) -> GroupValue:
+        return find_term(self._result.engine, term, factor)

@@ -21,9 +21,9 @@ def _simulator(
 ) -> Simulator:
     units = bends = None
     if isinstance(truth, Fit):
-        units = truth._result.model.data.design.coding
+        units = truth._result.engine.data.design.coding
         bends = fitted_bends(truth._result)
-        request, table = truth._result.model.request, truth._result.population(0.5, "partial")
+        request, table = truth._result.engine.request, truth._result.population(0.5, "partial")
         inherited = {
             "family": request.family,
             "noise": "per-group" if request.own_noise else "shared",
@@ -32,7 +32,7 @@ def _simulator(
         if options.get("family", request.family) == request.family:
             inherited["link"] = request.likelihood.link.name
         options = inherited | options
-        named = {p.name for p in truth._result.model.parameters if p.prior}
+        named = {p.name for p in truth._result.engine.parameters if p.prior}
         truth = {
             name: value
             for name, value in table.select("parameter", "median").rows()
@@ -96,8 +96,8 @@ def compare(*fits: Fit | Mapping[str, Fit] | list[Fit], factor: str | None = Non
     results = [fit._result for fit in values if isinstance(fit, Fit)]
     if len(results) < len(values):
         raise InputError("compare takes fits, or one dict of named fits.")
-    names = [f"{i + 1}: {r.model.request.formula.text}" for i, r in enumerate(results)]
+    names = [f"{i + 1}: {r.engine.request.formula.text}" for i, r in enumerate(results)]
     names = list(map(str, given)) if isinstance(given, Mapping) else names
     with working("Comparing"):
         diagnosis = comparing.compare(dict(zip(names, results, strict=True)), factor)
-    return Findings(diagnosis, results[0].model.data.origin.pandas)
+    return Findings(diagnosis, results[0].engine.data.origin.pandas)

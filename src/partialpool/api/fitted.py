@@ -68,7 +68,7 @@ class Fit(Averages, OverTime):
             return self._warned(table, self._result.pooling_notes(pooling), AccuracyWarning)
 
     def _seed(self, seed: Seed) -> int:
-        return fit_seed(self._result.request, self._result.model.data, seed)
+        return fit_seed(self._result.request, self._result.engine.data, seed)
 
     def draws(self, n: int = 4000, *, groups: bool = True, seed: Seed = None) -> Table:
         """Independent joint draws, with a column for each parameter and each factor/group/term.
@@ -108,7 +108,7 @@ class Fit(Averages, OverTime):
                 )
             table = predict(result, new, level, target, scale)
             index = None if target == "probability" else index_of(new)
-            return as_table(table, self._result.model.data.origin.pandas, index)
+            return as_table(table, self._result.engine.data.origin.pandas, index)
 
     def rank(
         self,
@@ -139,7 +139,11 @@ class Fit(Averages, OverTime):
         They may also be two coefficients, such as "arm[b]" and "arm[c]".
         """
         with working("Drawing"):
-            if term is None and factor is None and coefficients.are_named(self._result.model, a, b):
+            if (
+                term is None
+                and factor is None
+                and coefficients.are_named(self._result.engine, a, b)
+            ):
                 return self._table(
                     coefficients.contrast(self._result.bayesian, str(a), str(b), level)
                 )
@@ -161,7 +165,7 @@ class Fit(Averages, OverTime):
         "data" or "model".
         """
         low, high = decide.limits(above, below)
-        if coefficients.is_meant(self._result.model, term, factor):
+        if coefficients.is_meant(self._result.engine, term, factor):
             choice("for a parameter, scale", scale or "model", ["model"])
             return self._table(
                 coefficients.probability(self._result.bayesian, term or INTERCEPT, low, high)
@@ -177,13 +181,13 @@ class Fit(Averages, OverTime):
 
     def loo(self, factor: str | None = None) -> Findings:
         """Predict each group from all the others. By default, the factor with the fewest groups."""
-        model = self._result.model
-        sizes = [len(own) for own in model.data.factors]
+        engine = self._result.engine
+        sizes = [len(own) for own in engine.data.factors]
         with working("Leaving groups out"):
             return self._findings(
                 loo(
                     self._result,
-                    find_factor(model, factor, sizes.index(min(sizes)) if sizes else None),
+                    find_factor(engine, factor, sizes.index(min(sizes)) if sizes else None),
                 )
             )
 
@@ -242,7 +246,7 @@ class Fit(Averages, OverTime):
         """Write one self-contained HTML file, to hand to a colleague."""
         from partialpool.present.report import report  # loads matplotlib
 
-        source, path = self._result.model.data.origin.path, Path(path).expanduser()
+        source, path = self._result.engine.data.origin.path, Path(path).expanduser()
         check_destination(path, input_paths(source or ""), REPORT_ENDINGS)
         with working("Writing the report"):
             page = report(self._result, self._notes, level)
@@ -315,7 +319,7 @@ def fit(
     )
     with working("Fitting"):
         result = fit_data(request, data)
-    for message in result.model.data.warnings:
+    for message in result.engine.data.warnings:
         warnings.warn(message, DataWarning, stacklevel=2)
     for message in result.accuracy_notes:
         warnings.warn(message, AccuracyWarning, stacklevel=2)

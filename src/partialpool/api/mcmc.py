@@ -54,11 +54,13 @@ class JointDensity:
         from partialpool.mcmc.sampled import Sampled
 
         refuse_fork()
-        model = Sampled(self._joint, self._points(points))
-        own = model.draw(model.thetas, [*map(model.ask, model.terms)], np.random.default_rng(0))
-        values = np.hstack([model.report(model.thetas).T, *own])
-        table = pl.DataFrame(values, schema=draw_names(model, model.terms), orient="row")
-        return as_table(table, model.data.origin.pandas)
+        engine = Sampled(self._joint, self._points(points))
+        own = engine.draw(
+            engine.thetas, [*map(engine.ask, engine.group_values)], np.random.default_rng(0)
+        )
+        values = np.hstack([engine.report(engine.thetas).T, *own])
+        table = pl.DataFrame(values, schema=draw_names(engine, engine.group_values), orient="row")
+        return as_table(table, engine.data.origin.pandas)
 
 
 def joint_density(

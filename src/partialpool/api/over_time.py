@@ -43,11 +43,11 @@ class OverTime(Fitted):
         """
         with working("Drawing curves"):
             result = self._result.predictive
-            model = result.model
+            engine = result.engine
             curves = Curves.of(
-                model.data, find_factor(model, factor) if model.data.factors else 0, x, at
+                engine.data, find_factor(engine, factor) if engine.data.factors else 0, x, at
             )
-            limit = Threshold.of(model, threshold, relative, scale)
+            limit = Threshold.of(engine, threshold, relative, scale)
             passage = Passage.of(result, curves, limit, direction, start, horizon)
             table = crossing(passage, curves, level)
         return self._warned(table, beyond_notes(table, x), ExtrapolationWarning)
@@ -74,7 +74,7 @@ class OverTime(Fitted):
         `crossing`. Without them the response is the life itself, as in a Weibull or lognormal fit.
         """
         result, wanted = self._result.bayesian, life.Wanted.of(shares, ages, level)
-        model, along = result.model, (scale, direction, start, horizon, factor)
+        engine, along = result.engine, (scale, direction, start, horizon, factor)
         if x is None and (relative or any(option is not None for option in along)):
             raise InputError(
                 "Without x and threshold, life() takes only shares, ages, at and level."
@@ -87,8 +87,8 @@ class OverTime(Fitted):
             if x is None or threshold is None:
                 table = life.from_lives(result, wanted, at)
             else:
-                curves = Curves.of(model.data, curve_factor(model, factor), x, at)
-                limit = Threshold.of(model, threshold, relative, scale)
+                curves = Curves.of(engine.data, curve_factor(engine, factor), x, at)
+                limit = Threshold.of(engine, threshold, relative, scale)
                 passage = Passage.of(result, curves, limit, direction, start, horizon)
                 table = life.from_curves(passage, curves, wanted)
         return self._warned(table, life.life_notes(result, table, x), ExtrapolationWarning)
@@ -98,5 +98,7 @@ class OverTime(Fitted):
     ) -> Findings:
         """Refit to the first `keep` of each group's range of `x`, and score the forecasts of the rest."""
         with working("Backtesting"):
-            found = backtest(self._result, curve_factor(self._result.model, factor), x, keep, level)
-        return Findings(found, self._result.model.data.origin.pandas, "backtest")
+            found = backtest(
+                self._result, curve_factor(self._result.engine, factor), x, keep, level
+            )
+        return Findings(found, self._result.engine.data.origin.pandas, "backtest")

@@ -16,7 +16,7 @@ from partialpool.analysis.trust.checks import check
 from partialpool.analysis.trust.sensitivity import Alternatives, sensitivity
 from partialpool.api.base import HoldsResult
 from partialpool.errors import InputError
-from partialpool.model.base import Term
+from partialpool.model.values import GroupValue
 from partialpool.present.plots import curves as of_curves
 from partialpool.present.plots import findings, population, studies
 from partialpool.present.plots import groups as of_groups
@@ -27,9 +27,9 @@ from partialpool.spec.options import choice, whole
 
 
 class Plots(HoldsResult):
-    def _term(self, term: str | None, factor: str | None) -> Term:
-        model = self._result.model
-        return main_term(model, factor) if term is None else find_term(model, term, factor)
+    def _term(self, term: str | None, factor: str | None) -> GroupValue:
+        engine = self._result.engine
+        return main_term(engine, factor) if term is None else find_term(engine, term, factor)
 
     def forest(
         self,
@@ -56,7 +56,7 @@ class Plots(HoldsResult):
             null: where no effect lies; by default 0, or a ratio of 1.
         """
         result, own, most = self._result, self._term(term, factor), whole("most", most, 2)
-        if is_meta_analysis(result.model) and result.model.groups(own) <= most:
+        if is_meta_analysis(result.engine) and result.engine.groups(own) <= most:
             order = choice("order", order or "estimate", ("estimate", "data", "label"))
             ratios = bool(transform and choice("transform", transform, ["exp"]))
             if null is not None and not (
@@ -150,12 +150,12 @@ class Plots(HoldsResult):
         ax: Axes | None = None,
     ) -> Figure:
         """Each group's curve with its data and band, and its crossing of a `threshold`."""
-        model = self._result.model
-        if not model.has_curves:
+        engine = self._result.engine
+        if not engine.has_curves:
             raise InputError("In this family a group has no curve. Use binomial or poisson.")
-        x = x or next(iter(numeric_columns(model.data)), "")
-        family = Curves.of(model.data, curve_factor(model, factor), x, at)
-        limit = None if threshold is None else Threshold.of(model, threshold, relative, scale)
+        x = x or next(iter(numeric_columns(engine.data)), "")
+        family = Curves.of(engine.data, curve_factor(engine, factor), x, at)
+        limit = None if threshold is None else Threshold.of(engine, threshold, relative, scale)
         return of_curves.curves(self._result, family, limit, direction, groups, level, ax)
 
     def checks(self, *, ax: Axes | None = None) -> Figure:
@@ -175,8 +175,8 @@ class Plots(HoldsResult):
         """
         from partialpool.analysis.trust.funnel import funnel  # compiled, so only when needed
 
-        model = self._result.bayesian.model
+        engine = self._result.bayesian.engine
         return findings.funnel(
-            funnel(model.request, model.data, sampler, False, None, 0.5, None, None),
+            funnel(engine.request, engine.data, sampler, False, None, 0.5, None, None),
             ax,
         )

@@ -26,7 +26,7 @@ from partialpool.data.table import wanted_columns
 
 def _unit_notes(fitted: Fit, target: str, scale: str | None) -> list[str]:
     """Where the values are not simply the response."""
-    model = fitted._result.model
+    model = fitted._result.engine
     unit = unit_name(model.data, transform_for(model, scale, "model"), in_offset=True)
     return [f"Each value is {unit}."] * (target == "mean" and " per " in unit)
 
@@ -63,7 +63,7 @@ def predict(
         wanted = wanted_columns(replace(request.formula, size=None), response=False)
         rows, origin = whole_table(new, wanted, request.reading.for_rows(new))
         if origin.separator != ",":  # so that no decimal comma stands beside our points
-            rows = with_numbers(rows, origin, {}, fitted._result.model.data.design.levels)
+            rows = with_numbers(rows, origin, {}, fitted._result.engine.data.design.levels)
         rows = pl.DataFrame([column for column in rows if column.name not in table.columns])
         if target == "probability" and rows.width:
             rows = rows[table["row"] - 1]

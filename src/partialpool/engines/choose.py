@@ -1,17 +1,17 @@
 """Which engine takes a model. docs/method.md has the table."""
 
 from partialpool.data.reduced import Reduced
+from partialpool.engines.base import Engine
 from partialpool.engines.conjugate.beta_binomial import BetaBinomial
 from partialpool.engines.conjugate.gamma_poisson import GammaPoisson
-from partialpool.engines.gaussian.engine import NormalModel
+from partialpool.engines.gaussian.engine import GaussianEngine
 from partialpool.engines.glmm_engine import GlmmEngine
+from partialpool.engines.joint_parts import HasJoint, JointParts
 from partialpool.engines.scale_mixture.engine import ScaledNormal
 from partialpool.engines.uncollapsed import Uncollapsed
 from partialpool.errors import InputError
-from partialpool.model.base import Family
 from partialpool.model.curve import CurveModel
 from partialpool.model.glmm import Glmm
-from partialpool.model.joint_parts import HasJoint, JointParts
 from partialpool.numerics import costs
 from partialpool.request import Request
 from partialpool.spec.options import DEFAULT_LIMIT
@@ -19,7 +19,7 @@ from partialpool.spec.options import DEFAULT_LIMIT
 _CONJUGATE = {"beta-binomial": BetaBinomial, "gamma-poisson": GammaPoisson}
 
 
-def build(request: Request, data: Reduced) -> Family:
+def build(request: Request, data: Reduced) -> Engine:
     if request.family in _CONJUGATE:
         return _CONJUGATE[request.family](request, data)
     if request.formula.curve:
@@ -33,10 +33,10 @@ def build(request: Request, data: Reduced) -> Family:
     if data.merging != "squares":
         return for_glmm(Glmm.of(request, data))
     own_scales = request.own_noise or request.effects_df
-    return (ScaledNormal if own_scales else NormalModel)(request, data)
+    return (ScaledNormal if own_scales else GaussianEngine)(request, data)
 
 
-def for_glmm(model: Glmm) -> Family:
+def for_glmm(model: Glmm) -> Engine:
     """The exact rule has the coefficients as hyperparameters, so it pays only where they are few.
 
     Many groups make their posterior nearly normal, and then it is the faster of the two.
@@ -54,7 +54,7 @@ def for_glmm(model: Glmm) -> Family:
     return (Uncollapsed if request.effects_df else Latent)(model, for_glmm)
 
 
-def joint_parts(model: Family) -> JointParts:
+def joint_parts(model: Engine) -> JointParts:
     """From an engine that has the coefficients among its hyperparameters."""
     if not model.has_joint:
         raise InputError(

@@ -11,31 +11,30 @@ import numpy as np
 from partialpool.data.design import INTERCEPT
 from partialpool.data.labels import rank_integers
 from partialpool.data.reduced import Linear
+from partialpool.engines.base import Ask, Collapsed, Engine
+from partialpool.engines.unpooled_counts import CountsUnpooled
 from partialpool.likelihoods.outcomes import of_rows
-from partialpool.model.base import Ask, Family, Model, Term
-from partialpool.model.count_data import (
-    CountsUnpooled,
-    count_notes,
-    counts_of,
-    ratio,
-    repeat_statistic,
-    totals,
-)
+from partialpool.model.count_data import count_notes, counts_of, ratio, repeat_statistic, totals
 from partialpool.model.effects import few_groups_notes
 from partialpool.model.glmm import Glmm
 from partialpool.model.moments import group_bounds, mean_bound
+from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Bools, Floats, Index, Ints, sum_by
 from partialpool.numerics.links import IDENTITY, LOG, Link
 from partialpool.terms.rough_fit import own_estimates
 from partialpool.terms.space import Parameter, Scale
 
-Maker: TypeAlias = Callable[[Glmm], Family]  # chooses the engine for another pooling
+Maker: TypeAlias = Callable[[Glmm], Engine]  # chooses the engine for another pooling
 
 
-class GlmmEngine(Family):
+class GlmmEngine(Engine):
     def __init__(self, model: Glmm, make: Maker) -> None:
         self.model, self.make, self.request, self.data = model, make, model.request, model.data
-        self.terms, self.centrings, self.pinned = model.terms, model.centrings, not model.varying
+        self.group_values, self.centrings, self.pinned = (
+            model.group_values,
+            model.centrings,
+            not model.varying,
+        )
         self.smooths = model.smooths
 
     @abstractmethod
@@ -50,7 +49,7 @@ class GlmmEngine(Family):
         if not self.model.derived:
             self.check(self.model.scales)
 
-    def ask(self, term: Term, groups: Index = slice(None)) -> Ask:
+    def ask(self, term: GroupValue, groups: Index = slice(None)) -> Ask:
         return Ask(self.model.own_values(term, groups), term.quantity, term.factor)
 
     @property
@@ -110,10 +109,10 @@ class GlmmEngine(Family):
             bounds = np.where(named & (codes >= 0), np.minimum(bounds, own[codes.clip(0)]), bounds)
         return bounds
 
-    def alike(self, term: Term) -> tuple[Ints, Ints] | None:
+    def alike(self, term: GroupValue) -> tuple[Ints, Ints] | None:
         return self.data.same_covariates(term.factor) if self.pinned else None
 
-    def traits(self, term: Term) -> list[Floats]:
+    def traits(self, term: GroupValue) -> list[Floats]:
         if self.pinned:
             return []
         events, size = totals(self.data, term.factor)
@@ -121,25 +120,25 @@ class GlmmEngine(Family):
             return [size, events / size]
         return [events, size, (events + 0.5) / (size + size.mean() / 100)]
 
-    def raw(self, term: Term, theta: Floats) -> Floats:
+    def raw(self, term: GroupValue, theta: Floats) -> Floats:
         if self.model.by_totals(term.factor):
             return ratio(*totals(self.data, term.factor))
         return self.model.raw(term, self.coefficients_at(theta), self.own_values(theta))
 
-    def unpooled(self, factor: int) -> Model:
+    def unpooled(self, factor: int) -> Collapsed:
         if not self.model.by_totals(factor):
             return self.make(self.model.unpooled(factor))
-        (term,) = (term for term in self.terms if term.factor == factor)
+        (term,) = (term for term in self.group_values if term.factor == factor)
         return CountsUnpooled(self.request, self.data, term)
 
-    def complete(self) -> Model:
+    def complete(self) -> Collapsed:
         return self.make(self.model.complete())
 
     def notes(self, theta: Floats) -> list[str]:
         few = few_groups_notes(self.data, self.model.scales, self.request.method)
         return [*few, *count_notes(self.data, self.model.coefficients)]
 
-    def score_limit(self, theta: Floats, term: Term, groups: Ints) -> Floats | float:
+    def score_limit(self, theta: Floats, term: GroupValue, groups: Ints) -> Floats | float:
         """The root of each group's likelihood ratio, which allows for the skew of a few rows."""
         if self.data.factors[term.factor].effects.columns[term.column].name != INTERCEPT:
             return math.inf

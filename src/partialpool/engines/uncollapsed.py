@@ -8,19 +8,19 @@ from typing import NoReturn
 
 import numpy as np
 
+from partialpool.engines.base import Ask, Given
+from partialpool.engines.coefficients_in_theta import CoefficientsInTheta
 from partialpool.engines.glmm_engine import GlmmEngine, Maker
+from partialpool.engines.joint_parts import HasJoint, JointParts
 from partialpool.errors import InputError
-from partialpool.model.base import Ask, Given
 from partialpool.model.glmm import Glmm
-from partialpool.model.joint_parts import HasJoint, JointParts
-from partialpool.model.mixed_model import MixedModel
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.work import CHUNK, chunks
 from partialpool.terms.glmm_coefficients import GlmmCoefficients
 from partialpool.terms.space import Parameter, Scale
 
 
-class Uncollapsed(MixedModel, GlmmEngine, HasJoint):
+class Uncollapsed(CoefficientsInTheta, GlmmEngine, HasJoint):
     coefficients: GlmmCoefficients
     obstacle = "Student-t effects come in several terms, with s(), or with rows that are not plain logistic or Poisson counts"
 

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from partialpool.engines.base import Ask, Collapsed
 from partialpool.errors import InputError
 from partialpool.inference.result import Result
-from partialpool.model.base import Ask, Model, Term
+from partialpool.model.values import GroupValue
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.numerics.work import CHUNK, chunks, each
@@ -34,7 +35,7 @@ def _stand_ins(points: Floats, count: int, rng: np.random.Generator) -> tuple[In
 
 def few_points(result: Result, count: int) -> Floats:
     """Up to so many that, equally weighted, stand for the posterior better than as many draws."""
-    seed = result.model.request.seed
+    seed = result.engine.request.seed
     points = draw_points(result, 16 * count, seed)
     return points[np.unique(_stand_ins(points, count, np.random.default_rng(seed))[1])]
 
@@ -50,26 +51,26 @@ def joint_draws(
 
     `finish` may turn each batch's values into something else, on its own thread.
     """
-    model, rng = result.model, np.random.default_rng([seed, 2])
+    engine, rng = result.engine, np.random.default_rng([seed, 2])
     order: Ints = np.arange(len(points))
     chosen = order
-    most = min(max(model.batch, 16), 512 if model.cost > costs.THREADED else 1 << 14)
-    if model.draw_nodes:
-        (order, chosen), most = _stand_ins(points, model.draw_nodes, rng), len(points)
+    most = min(max(engine.batch, 16), 512 if engine.cost > costs.THREADED else 1 << 14)
+    if engine.draw_nodes:
+        (order, chosen), most = _stand_ins(points, engine.draw_nodes, rng), len(points)
     theta = result.posterior.theta(points)[chosen]
-    width = sum(len(ask.linear) for ask in asks) * (1 if model.draw_nodes else model.ask_size)
+    width = sum(len(ask.linear) for ask in asks) * (1 if engine.draw_nodes else engine.ask_size)
     parts = chunks(
-        len(points), min(most, (128 if model.draw_nodes else 16) * CHUNK / max(width, 1))
+        len(points), min(most, (128 if engine.draw_nodes else 16) * CHUNK / max(width, 1))
     )
     tasks = list(zip(parts, rng.spawn(len(parts)), strict=True))
     for some in chunks(len(tasks), _ROUND):
         yield from each(
             lambda task: (
                 order[task[0]],
-                finish(model.draw(theta[task[0]], asks, task[1]) if asks else [], task[1]),
+                finish(engine.draw(theta[task[0]], asks, task[1]) if asks else [], task[1]),
             ),
             tasks[some],
-            threads=not model.costly_asks and not model.iterative,
+            threads=not engine.costly_asks and not engine.iterative,
         )
 
 
@@ -81,30 +82,30 @@ def check_size(count: int, width: int) -> None:
         )
 
 
-def draw_matrix(result: Result, points: Floats, terms: Sequence[Term], seed: int) -> Floats:
+def draw_matrix(result: Result, points: Floats, terms: Sequence[GroupValue], seed: int) -> Floats:
     """(parameters and then each term's groups, points)"""
-    model = result.model
-    width = len(model.parameters) + sum(map(model.groups, terms))
+    engine = result.engine
+    width = len(engine.parameters) + sum(map(engine.groups, terms))
     check_size(len(points), width)
-    first = [model.ask_coefficients()] if model.integrated else []
+    first = [engine.ask_coefficients()] if engine.integrated else []
     table, theta = np.empty((width, len(points))), result.posterior.theta(points)
-    for some, values in joint_draws(result, points, [*first, *map(model.ask, terms)], seed):
-        reported = model.report(theta[some]).T
+    for some, values in joint_draws(result, points, [*first, *map(engine.ask, terms)], seed):
+        reported = engine.report(theta[some]).T
         table[:, some] = np.hstack([*values[: len(first)], reported, *values[len(first) :]]).T
     return table
 
 
-def draw_names(model: Model, terms: Sequence[Term]) -> list[str]:
-    names = [parameter.name for parameter in model.parameters]
+def draw_names(engine: Collapsed, terms: Sequence[GroupValue]) -> list[str]:
+    names = [parameter.name for parameter in engine.parameters]
     for term in terms:
-        factor = model.data.factors[term.factor]
+        factor = engine.data.factors[term.factor]
         names += (f"{factor.name}/" + factor.labels + f"/{term.name}").to_list()
     return names
 
 
 def draw_table(result: Result, count: int, seed: int, groups: bool) -> pl.DataFrame:
-    model = result.model
-    terms = model.terms if groups else []
-    check_size(count, len(model.parameters) + sum(map(model.groups, terms)))
+    engine = result.engine
+    terms = engine.group_values if groups else []
+    check_size(count, len(engine.parameters) + sum(map(engine.groups, terms)))
     values = draw_matrix(result, draw_points(result, count, seed), terms, seed)
-    return pl.DataFrame(values.T, schema=draw_names(model, terms), orient="row")
+    return pl.DataFrame(values.T, schema=draw_names(engine, terms), orient="row")

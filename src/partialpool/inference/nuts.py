@@ -7,6 +7,7 @@ from itertools import chain, repeat
 
 import numpy as np
 
+from partialpool.engines.base import Engine
 from partialpool.engines.choose import joint_parts
 from partialpool.errors import InputError
 from partialpool.inference.posterior import Accuracy, Posterior
@@ -17,7 +18,6 @@ from partialpool.mcmc import chains
 from partialpool.mcmc.joint import Joint
 from partialpool.mcmc.sampled import Sampled
 from partialpool.mcmc.samplers import Run, nuts, tune
-from partialpool.model.base import Family
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats
 
@@ -52,26 +52,26 @@ class Draws:
         return rng.choice(size, count, replace=count > size)[:, None].astype(np.float64)
 
 
-def _judge(model: Sampled, run: Run) -> Accuracy:
+def _judge(engine: Sampled, run: Run) -> Accuracy:
     """By the free parameters and a few groups of each term, on the link's scale."""
     rng = np.random.default_rng(0)
     asks = [
-        model.ask(term, np.unique(pick(model.groups(term), model.traits(term))[0]))
-        for term in model.terms
+        engine.ask(term, np.unique(pick(engine.groups(term), engine.traits(term))[0]))
+        for term in engine.group_values
     ]
     linear = [
         replace(ask, quantity="linear") if ask.quantity == "response" else ask for ask in asks
     ]
-    watched = [model.report(model.thetas)[[p.free for p in model.reported]]]
-    watched += [values.T for values in model.draw(model.thetas, linear, rng)]
+    watched = [engine.report(engine.thetas)[[p.free for p in engine.reported]]]
+    watched += [values.T for values in engine.draw(engine.thetas, linear, rng)]
     draws = np.vstack(watched).reshape(-1, *run.diverging.shape)
-    units = chain((p.least_unit for p in model.reported if p.free), repeat(0.0))
+    units = chain((p.least_unit for p in engine.reported if p.free), repeat(0.0))
     return Accuracy(
         "nuts",
-        model.joint.hyperparameters,
+        engine.joint.hyperparameters,
         run.evaluations,
         max(map(chains.monte_carlo_error, draws, units)),
-        model.request.limit,
+        engine.request.limit,
         ess=float(chains.bulk_ess(draws).min()),
         draws=run.diverging.size,
         rhat=float(chains.rhat(draws).max()),
@@ -79,7 +79,7 @@ def _judge(model: Sampled, run: Run) -> Accuracy:
     )
 
 
-def sample_model(family: Family, reason: str) -> Posterior:
+def sample_engine(family: Engine, reason: str) -> Posterior:
     request, joint = family.request, Joint(joint_parts(family))
     if not joint.dimension:
         raise InputError("Every parameter is known, so there is nothing to sample.")
@@ -96,8 +96,8 @@ def sample_model(family: Family, reason: str) -> Posterior:
     low_rank = joint.dimension + _LOW_RANK.start * bool(family.data.design.bends) in _LOW_RANK
     while True:
         run = nuts(joint, CHAINS, draws, seed, 600, targets[0], low_rank)
-        model = Sampled(joint, run.points.reshape(-1, joint.dimension), family.obstacle)
-        accuracy = _judge(model, run)
+        engine = Sampled(joint, run.points.reshape(-1, joint.dimension), family.obstacle)
+        accuracy = _judge(engine, run)
         spent = run.evaluations * (len(family.data.y) + costs.GRADIENT_ROWS)
         work += spent
         room = min(MAX_DRAWS, MAX_NUMBERS / joint.dimension) / (CHAINS * draws)
@@ -108,19 +108,19 @@ def sample_model(family: Family, reason: str) -> Posterior:
             break
         if retry:
             targets = targets[1:]
-            joint.tune(model.coordinates, request.parameterization, neck=0.005)
+            joint.tune(engine.coordinates, request.parameterization, neck=0.005)
         draws = math.ceil(draws * min(growth, room, 2 if retry else 8))
     density = Draws(run.diverging)
     integral = Integral(
         "nuts", density.cloud(), density, math.nan, accuracy.error, accuracy.error, run.evaluations
     )
-    centre = model.space.values(model.coordinates.mean(axis=0)[None])
+    centre = engine.space.values(engine.coordinates.mean(axis=0)[None])
     return Posterior(
-        model,
+        engine,
         integral,
         integral.nodes,
         replace(accuracy, reason=reason),
-        model.look_up,
+        engine.look_up,
         centre,
-        coordinates=model.coordinates_of,
+        coordinates=engine.coordinates_of,
     )

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from partialpool.engines.base import Collapsed, Engine
 from partialpool.errors import InputError, listing, plain
 from partialpool.integrate.modes import Mode, climb
 from partialpool.integrate.target import finite
-from partialpool.model.base import Family, Model
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats
 from partialpool.request import Request
@@ -33,12 +33,12 @@ def only_known(request: Request) -> Request:
     )
 
 
-def estimate(model: Family) -> Estimate:
-    space, unknown = model.space, np.full(len(model.reported), np.nan)
-    if model.request.method == "james-stein":
-        return Estimate(theta := model.james_stein(), unknown, theta)
-    if model.request.method == "reml" and (
-        model.data.merging != "squares" or any(p.group == "coef" for p in model.reported)
+def estimate(engine: Engine) -> Estimate:
+    space, unknown = engine.space, np.full(len(engine.reported), np.nan)
+    if engine.request.method == "james-stein":
+        return Estimate(theta := engine.james_stein(), unknown, theta)
+    if engine.request.method == "reml" and (
+        engine.data.merging != "squares" or any(p.group == "coef" for p in engine.reported)
     ):
         raise InputError(
             "reml is for normal or lognormal data without censoring, whose coefficients integrate out. Use method='ml'."
@@ -47,16 +47,16 @@ def estimate(model: Family) -> Estimate:
         return Estimate(theta := space.decode_plugin(np.zeros((1, 0))), unknown, theta)
 
     def objective(points: Floats) -> Floats:
-        return finite(lambda u: model.log_likelihood(space.decode_plugin(u)), points)
+        return finite(lambda u: engine.log_likelihood(space.decode_plugin(u)), points)
 
     modes: list[Mode] = []
     cautious = space.axes != "linear"
-    for stretch in (1.0, 0.05, 8.0) if model.cost < costs.COSTLY else (1.0,):
+    for stretch in (1.0, 0.05, 8.0) if engine.cost < costs.COSTLY else (1.0,):
         found = climb(
             objective,
             space.start(stretch, plugin=True),
             cautious,
-            *((1e-4, 0.15) if model.iterative or model.simulates else (_GAIN, 0.01)),
+            *((1e-4, 0.15) if engine.iterative or engine.simulates else (_GAIN, 0.01)),
         )
         modes += [found] if found else []
     if not modes:
@@ -70,26 +70,26 @@ def estimate(model: Family) -> Estimate:
         here, there = objective(np.array([point, trial]))
         point = (
             trial
-            if there >= here - (1e-3 if model.iterative else 1e-9) - 1e-14 * abs(here)
+            if there >= here - (1e-3 if engine.iterative else 1e-9) - 1e-14 * abs(here)
             else point
         )
-    values = model.report(space.decode_plugin(np.vstack([point, point + 1e-3 * best.root.T])))
+    values = engine.report(space.decode_plugin(np.vstack([point, point + 1e-3 * best.root.T])))
     with np.errstate(invalid="ignore"):
         errors = 1e3 * np.linalg.norm(values[:, 1:] - values[:, :1], axis=1)
-    errors = np.where([p.group == "coef" for p in model.reported], errors, np.nan)
+    errors = np.where([p.group == "coef" for p in engine.reported], errors, np.nan)
     around = space.decode_plugin(np.vstack([point, point + best.root.T]))
     return Estimate(around[:1], errors, around, best.converged)
 
 
-def plugin_notes(model: Model, theta: Floats) -> list[str]:
-    method = model.request.method
+def plugin_notes(engine: Collapsed, theta: Floats) -> list[str]:
+    method = engine.request.method
     notes = [
         f"{method} plugs in estimates as if they were known, so its intervals are too narrow, "
         "above all with few groups. The default method, bayes, allows for that."
     ]
-    for parameter, value in zip(model.reported, model.report(theta)[:, 0], strict=True):
+    for parameter, value in zip(engine.reported, engine.report(theta)[:, 0], strict=True):
         name = plain(parameter.name)
-        own = parameter.name in (p.name for p in model.likelihood.own)
+        own = parameter.name in (p.name for p in engine.likelihood.own)
         if (
             parameter.free
             and parameter.group not in ("coef", "cor", "rho")
@@ -102,6 +102,6 @@ def plugin_notes(model: Model, theta: Floats) -> list[str]:
             )
         if parameter.free and parameter.group == "cor" and abs(value) > 1 - 1e-6:
             notes.append(f"{name} has collapsed to {value:+.0f}: the fit is singular.")
-    if unused := [key for key, prior in model.request.priors.given.items() if prior is None]:
+    if unused := [key for key, prior in engine.request.priors.given.items() if prior is None]:
         notes.append(f"{method} uses no priors, so those on {listing(unused)} had no effect.")
     return notes

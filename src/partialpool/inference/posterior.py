@@ -6,6 +6,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from partialpool.engines.base import POINT_ERROR, Approximate, Collapsed, Engine
 from partialpool.errors import InputError
 from partialpool.inference.plugin import Estimate, estimate
 from partialpool.inference.probes import Probes
@@ -14,7 +15,6 @@ from partialpool.integrate.choose import at_point, integrate
 from partialpool.integrate.modes import Mode, find_modes
 from partialpool.integrate.normal import NormalDensity
 from partialpool.integrate.target import Function, Integral, Nodes, Point, Target
-from partialpool.model.base import POINT_ERROR, Approximate, Family, Model
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats, triangular_root
 
@@ -51,7 +51,7 @@ class Accuracy:
 
 @dataclass(frozen=True)
 class Posterior:
-    model: Model
+    engine: Collapsed
     integral: Integral
     table_nodes: Nodes  # few, and good for every group's own values
     accuracy: Accuracy
@@ -63,38 +63,38 @@ class Posterior:
     @cached_property
     def log_value(self) -> float:
         """The log of the integral. One exact node removes a simulating solver's offset; NaN if too large for that."""
-        model, value = self.model, float(self.integral.log_value)
-        if not model.simulates or math.isnan(value):
+        engine, value = self.engine, float(self.integral.log_value)
+        if not engine.simulates or math.isnan(value):
             return value
-        if not (exact := model.factored):
+        if not (exact := engine.factored):
             return math.nan
         return value + float(
-            (exact.log_likelihood(self.centre) - model.log_likelihood(self.centre))[0]
+            (exact.log_likelihood(self.centre) - engine.log_likelihood(self.centre))[0]
         )
 
     @property
     def log_evidence(self) -> float | None:
-        flat = any(p.flat for p in self.model.parameters)
+        flat = any(p.flat for p in self.engine.parameters)
         return None if flat or math.isnan(self.log_value) else self.log_value
 
 
-def plug_in(model: Family) -> Posterior:
-    found, request, noise = estimate(model.refined() or model), model.request, 0.0
-    if model.simulates:
-        noise = model.anchor(found.around, SIMULATION_SHARE * request.limit)
-        found = estimate(model)
+def plug_in(engine: Engine) -> Posterior:
+    found, request, noise = estimate(engine.refined() or engine), engine.request, 0.0
+    if engine.simulates:
+        noise = engine.anchor(found.around, SIMULATION_SHARE * request.limit)
+        found = estimate(engine)
     integral = at_point(f"plug-in ({request.method})", Point(found.theta[0]), np.nan)
     error = QUANTILE_SHARE * request.tolerance if found.converged else np.inf
     error = math.hypot(error, noise)
     reached = request.tolerance if error <= request.tolerance or not noise else request.limit
-    accuracy = Accuracy(integral.method, len(model.space.axes), 1, error, reached)
-    return Posterior(model, integral, integral.nodes, accuracy, np.asarray, found.theta, found)
+    accuracy = Accuracy(integral.method, len(engine.space.axes), 1, error, reached)
+    return Posterior(engine, integral, integral.nodes, accuracy, np.asarray, found.theta, found)
 
 
 def with_coefficient_errors(posterior: Posterior) -> Posterior:
     """A plug-in posterior in which the coefficients among theta have Wald's normal distribution."""
     assert posterior.plugin is not None
-    space, (estimate, *others) = posterior.model.space, posterior.plugin.around
+    space, (estimate, *others) = posterior.engine.space, posterior.plugin.around
     is_coefficient = [all(p.group == "coef" for p in block.parameters) for block in space.blocks]
     moving = np.repeat(is_coefficient, [block.width for block in space.blocks]).astype(bool)
     if not moving.any():
@@ -108,10 +108,10 @@ def with_coefficient_errors(posterior: Posterior) -> Posterior:
 
 
 def _integrate(
-    target: Target, modes: list[Mode], model: Model, tolerance: float, direct: bool = False
+    target: Target, modes: list[Mode], engine: Collapsed, tolerance: float, direct: bool = False
 ) -> Integral:
-    spare = THINNING_SHARE**2 * tolerance + QUANTILE_SHARE * model.request.tolerance
-    return integrate(target, modes, tolerance, spare, model.request.seed, direct)
+    spare = THINNING_SHARE**2 * tolerance + QUANTILE_SHARE * engine.request.tolerance
+    return integrate(target, modes, tolerance, spare, engine.request.seed, direct)
 
 
 def _modes(target: Target) -> list[Mode]:
@@ -123,58 +123,58 @@ def _modes(target: Target) -> list[Mode]:
     )
 
 
-def _anchor(model: Model, modes: list[Mode]) -> float:
+def _anchor(engine: Collapsed, modes: list[Mode]) -> float:
     """The error of a solver that simulates."""
-    if not model.simulates:
+    if not engine.simulates:
         return 0.0
     points: Floats = np.zeros((1, 0))
     if modes:
         points = modes[0].point + np.pad(modes[0].root.T, [(1, 0), (0, 0)])
-    return model.anchor(model.space.values(points), SIMULATION_SHARE * model.request.limit)
+    return engine.anchor(engine.space.values(points), SIMULATION_SHARE * engine.request.limit)
 
 
 def _table_nodes(
-    model: Model, probes: Probes, integral: Integral, tolerance: float
+    engine: Collapsed, probes: Probes, integral: Integral, tolerance: float
 ) -> tuple[Nodes, float]:
     """Few nodes, and the error of the integral with them."""
-    own = integral.node_error + QUANTILE_SHARE * model.request.tolerance
-    own = math.hypot(own, POINT_ERROR / (model.points or math.inf) ** 0.5)
+    own = integral.node_error + QUANTILE_SHARE * engine.request.tolerance
+    own = math.hypot(own, POINT_ERROR / (engine.points or math.inf) ** 0.5)
     allowed = np.sqrt(np.clip(0.99 - (own / tolerance) ** 2, THINNING_SHARE**2, 0.16)) * tolerance
-    values = sum(map(model.groups, model.terms)) + model.node_values
+    values = sum(map(engine.groups, engine.group_values)) + engine.node_values
     nodes, thinning_error = probes.thinned(integral.nodes, values, float(allowed))
     return nodes, max(integral.error, math.hypot(own, thinning_error))
 
 
-def _posterior(model: Model, integral: Integral, nodes: Nodes, error: float) -> Posterior:
-    request, theta = model.request, model.space.values
+def _posterior(engine: Collapsed, integral: Integral, nodes: Nodes, error: float) -> Posterior:
+    request, theta = engine.request, engine.space.values
     reached = request.tolerance if error <= request.tolerance else request.limit
-    d, count = len(model.space.axes), integral.evaluations
+    d, count = len(engine.space.axes), integral.evaluations
     accuracy = Accuracy(integral.method, d, count, float(error), reached, integral.ess)
     centre = theta((integral.nodes.weights @ integral.nodes.points)[None])
-    return Posterior(model, integral, nodes, accuracy, theta, centre)
+    return Posterior(engine, integral, nodes, accuracy, theta, centre)
 
 
-def integrate_model(model: Model) -> Posterior:
-    if isinstance(model, Approximate):
-        return _approximately(model)
-    theta, finer, inner_error = model.space.values, model.refined(), 0.0
-    probes, tolerance = Probes.of_tables(model), model.request.tolerance
-    target, outer = target_of(model, probes), (1 - INNER_SHARE * bool(finer)) * tolerance
+def integrate_engine(engine: Collapsed) -> Posterior:
+    if isinstance(engine, Approximate):
+        return _approximately(engine)
+    theta, finer, inner_error = engine.space.values, engine.refined(), 0.0
+    probes, tolerance = Probes.of_tables(engine), engine.request.tolerance
+    target, outer = target_of(engine, probes), (1 - INNER_SHARE * bool(finer)) * tolerance
     modes = _modes(target)
-    noise = _anchor(model, modes)
-    outer *= math.sqrt(max(1 - (noise / model.request.limit) ** 2, 0.5))
-    integral = _integrate(replace(target, cost=model.cost), modes, model, outer)
+    noise = _anchor(engine, modes)
+    outer *= math.sqrt(max(1 - (noise / engine.request.limit) ** 2, 0.5))
+    integral = _integrate(replace(target, cost=engine.cost), modes, engine, outer)
     if finer:
-        count = 2 + int(min(10, 1e5 / len(model.data.y)))
+        count = 2 + int(min(10, 1e5 / len(engine.data.y)))
         points = integral.nodes.points[integral.nodes.spaced(count)]
-        change = finer.log_likelihood(theta(points)) - model.log_likelihood(theta(points))
+        change = finer.log_likelihood(theta(points)) - engine.log_likelihood(theta(points))
         inner_error = 2 * change.std() + max(probes.differences(finer, points), default=0)
         if not inner_error <= INNER_SHARE * max(tolerance, integral.error) and finer.refined():
-            return integrate_model(finer)
+            return integrate_engine(finer)
         integral = replace(integral, log_value=integral.log_value + change.mean())
-    settled = max(outer, min(integral.node_error, 0.9 * model.request.limit))
-    nodes, error = _table_nodes(model, probes, integral, settled)
-    return _posterior(model, integral, nodes, math.hypot(error + inner_error, noise))
+    settled = max(outer, min(integral.node_error, 0.9 * engine.request.limit))
+    nodes, error = _table_nodes(engine, probes, integral, settled)
+    return _posterior(engine, integral, nodes, math.hypot(error + inner_error, noise))
 
 
 def _spread(values: Floats) -> float:
@@ -186,44 +186,44 @@ def _worst(integral: Integral) -> float:
     return float(np.nan_to_num(np.maximum(integral.error, integral.node_error), nan=np.inf))
 
 
-def _approximately(model: Approximate) -> Posterior:
+def _approximately(engine: Approximate) -> Posterior:
     """The approximation's error is found first, at the mode. The integral gets what that leaves."""
-    theta, plain, limit = model.space.values, model.uncorrected(), model.request.limit
+    theta, plain, limit = engine.space.values, engine.uncorrected(), engine.request.limit
     probes = Probes.of_tables(plain)
     target = replace(target_of(plain, probes), slack=1)
     modes = _modes(target)
-    noise = _anchor(model, modes)
+    noise = _anchor(engine, modes)
     points: Floats = np.zeros((1, 0))
     if modes:
         points = modes[0].point + np.outer(
             [-1, 0, 1], step := np.linalg.norm(modes[0].root, axis=1).clip(0, 1)
         )
-        if model.likelihood.own:  # the corrections follow the groups' SD over the noise
+        if engine.likelihood.own:  # the corrections follow the groups' SD over the noise
             step[0] *= -1
             points = np.vstack([modes[0].point - step, points, modes[0].point + step])
     sharp = np.ptp(points, axis=0).max(initial=0) < 0.1  # then the shapes are the same at all
     with np.errstate(all="ignore"):
-        change = model.log_likelihood(theta(points)) - plain.log_likelihood(theta(points))
+        change = engine.log_likelihood(theta(points)) - plain.log_likelihood(theta(points))
         moved, shaped = (
             2 * _spread(change),
-            probes.differences(model, points[len(points) // 2][None] if sharp else points),
+            probes.differences(engine, points[len(points) // 2][None] if sharp else points),
         )
-        own = float(np.nan_to_num(model.error(theta(points), moved, shaped), nan=np.inf))
+        own = float(np.nan_to_num(engine.error(theta(points), moved, shaped), nan=np.inf))
     own = math.hypot(own, noise)
-    slower = model.alternative(own > limit) if own > 0.9 * limit else None
-    exact = integrate_model(slower) if slower else None
+    slower = engine.alternative(own > limit) if own > 0.9 * limit else None
+    exact = integrate_engine(slower) if slower else None
     if exact and exact.accuracy.error <= max(limit, own):
         return exact
     left = math.sqrt(limit**2 - own**2) if own < 0.95 * limit else max(limit / 2, min(own, 0.1) / 3)
     if skipped := moved < left / 5:
         own, left = math.hypot(own, moved), 0.97 * left
     else:
-        target = replace(target, log_density=partial(log_posterior, model))
-    integral = _integrate(target, modes, model, 0.97 * left)
-    affordable = target.dimension > 2 and model.cost < costs.UNSAMPLED
+        target = replace(target, log_density=partial(log_posterior, engine))
+    integral = _integrate(target, modes, engine, 0.97 * left)
+    affordable = target.dimension > 2 and engine.cost < costs.UNSAMPLED
     if own < limit < _worst(integral) and affordable:
         # No polynomial follows a narrow, bent ridge, so the density itself is sampled, noise and all.
-        integral = min(integral, _integrate(target, modes, model, 0.97 * left, True), key=_worst)
+        integral = min(integral, _integrate(target, modes, engine, 0.97 * left, True), key=_worst)
     method = (
         "expectation propagation"
         + f" and {'a ' * (not integral.ess)}{integral.method}" * bool(modes)
@@ -231,24 +231,24 @@ def _approximately(model: Approximate) -> Posterior:
     integral = replace(
         integral, method=method, log_value=integral.log_value + skipped * change.mean()
     )
-    nodes, error = _table_nodes(model, probes, integral, 0.97 * left)
-    model.close()
+    nodes, error = _table_nodes(engine, probes, integral, 0.97 * left)
+    engine.close()
     if (
         (error := math.hypot(error, own)) > limit
         and not exact
-        and (slower := model.alternative(True))
+        and (slower := engine.alternative(True))
     ):
-        exact = integrate_model(slower)
+        exact = integrate_engine(slower)
     return (
         exact
         if exact and exact.accuracy.error < error
-        else _posterior(model, integral, nodes, error)
+        else _posterior(engine, integral, nodes, error)
     )
 
 
-def at_mode(model: Model) -> Posterior:
+def at_mode(engine: Collapsed) -> Posterior:
     """One node, with no error estimate. It serves for means where the data all but fix the hyperparameters."""
-    plain = model.uncorrected() if isinstance(model, Approximate) else model
-    modes = _modes(target_of(plain, Probes(plain, model.space.values, [], [], [])))
+    plain = engine.uncorrected() if isinstance(engine, Approximate) else engine
+    modes = _modes(target_of(plain, Probes(plain, engine.space.values, [], [], [])))
     integral = at_point("mode", Point(modes[0].point if modes else np.zeros(0)), math.nan)
     return _posterior(plain, integral, integral.nodes, math.inf)

@@ -7,10 +7,10 @@ from itertools import groupby
 import numpy as np
 
 from partialpool.data.reduced import Linear
+from partialpool.engines.base import Answer, Ask, Collapsed
 from partialpool.inference import mixture
 from partialpool.integrate.target import CHECKED, NORMAL_WIDTH, Nodes
 from partialpool.integrate.thin import thin
-from partialpool.model.base import Answer, Ask, Model
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats, Ints
 from partialpool.numerics.distributions import Exact
@@ -41,16 +41,16 @@ def unpicked(total: int, picked: Ints) -> Ints:
 
 
 def moment_bounds(
-    model: Model, theta: Callable[[Floats], Floats], point: Floats, asks: Sequence[Ask]
+    engine: Collapsed, theta: Callable[[Floats], Floats], point: Floats, asks: Sequence[Ask]
 ) -> list[Floats]:
     """For each value, the order below which its moments exist: a scale's, if it grows with it."""
     bounds = [np.full(len(ask.linear), np.inf) for ask in asks]
-    for tail in model.tails:
+    for tail in engine.tails:
         if not tail.axes or tail.bound >= 2 + MARGIN:
             continue
         far = np.tile(point, (2, 1))
         far[:, list(tail.axes)] += np.array([[7], [8]])
-        for bound, answer in zip(bounds, model.roughly_given(theta(far))(asks), strict=True):
+        for bound, answer in zip(bounds, engine.roughly_given(theta(far))(asks), strict=True):
             near, farther = np.broadcast_to(answer.conditional.moments()[1], (2, len(bound)))
             bound[farther > 3 * near] = np.minimum(bound[farther > 3 * near], tail.bound)
     return bounds
@@ -162,38 +162,38 @@ class Probes:
 
     def __init__(
         self,
-        model: Model,
+        engine: Collapsed,
         theta: Callable[[Floats], Floats],
         asks: list[Ask],
         held_out: list[Bools],
         candidates: list[Ask],
     ) -> None:
-        self.model, self.theta, self.asks = model, theta, asks
+        self.engine, self.theta, self.asks = engine, theta, asks
         self.held_out, self.candidates = held_out, candidates
-        self.sharp_mass, self.given = 0.0, model.roughly_given
+        self.sharp_mass, self.given = 0.0, engine.roughly_given
         self.last: tuple[Nodes, Floats] | None = None
 
     @classmethod
-    def of_tables(cls, model: Model) -> "Probes":
+    def of_tables(cls, engine: Collapsed) -> "Probes":
         asks, held_out, candidates = [], [], []
-        for _, same_factor in groupby(model.terms, lambda t: t.factor):
+        for _, same_factor in groupby(engine.group_values, lambda t: t.factor):
             terms = list(same_factor)
-            traits = [trait for term in terms[:2] for trait in model.traits(term)]
-            groups, held = pick(model.groups(terms[0]), traits)
-            others = unpicked(model.groups(terms[0]), groups)
-            asks += [model.ask(term, groups) for term in terms]
-            candidates += [model.ask(term, others) for term in terms]
+            traits = [trait for term in terms[:2] for trait in engine.traits(term)]
+            groups, held = pick(engine.groups(terms[0]), traits)
+            others = unpicked(engine.groups(terms[0]), groups)
+            asks += [engine.ask(term, groups) for term in terms]
+            candidates += [engine.ask(term, others) for term in terms]
             held_out += [held] * len(terms)
-        if model.integrated:
-            asks.append(model.ask_coefficients())
-            held_out.append(np.zeros(len(model.integrated), dtype=bool))
-        return cls(model, model.space.values, asks, held_out, candidates)
+        if engine.integrated:
+            asks.append(engine.ask_coefficients())
+            held_out.append(np.zeros(len(engine.integrated), dtype=bool))
+        return cls(engine, engine.space.values, asks, held_out, candidates)
 
     def _add_sensitive(self, nodes: Nodes) -> None:
         """The values that hang most on the hyperparameters are those that few nodes get wrong."""
         some = [i for i, ask in enumerate(self.candidates) if len(ask.linear)]
         asks, self.candidates = [self.candidates[i] for i in some], []
-        points = nodes.points[nodes.spaced(6 if self.model.node_values else 16)]
+        points = nodes.points[nodes.spaced(6 if self.engine.node_values else 16)]
         given = self.given(self.theta(points)) if asks else None
         for i, ask, answer in zip(some, asks, given(asks) if given else (), strict=True):
             mean, variance = np.broadcast_arrays(*answer.conditional.cumulants()[:2])
@@ -213,18 +213,18 @@ class Probes:
         return self.last[1]
 
     def exact_influence(self, nodes: Nodes) -> Floats:
-        self.given = self.model.given
+        self.given = self.engine.given
         return self.influence(nodes)
 
     def _influence(self, nodes: Nodes, repeats: int = 1) -> Floats:
-        model, theta, asks = self.model, self.theta(nodes.points), self.asks
+        engine, theta, asks = self.engine, self.theta(nodes.points), self.asks
         if repeats > 1:
             asks = [
                 replace(a, linear=a.linear.take(np.arange(len(a.linear)).repeat(repeats)))
                 for a in asks
             ]
-        bounds = moment_bounds(model, self.theta, nodes.points[nodes.weights.argmax()], asks)
-        whole = len(nodes) <= min(6 * _ROUGH_NODES, model.batch)
+        bounds = moment_bounds(engine, self.theta, nodes.points[nodes.weights.argmax()], asks)
+        whole = len(nodes) <= min(6 * _ROUGH_NODES, engine.batch)
         sharp = np.zeros(len(nodes), dtype=bool)
         rough = nodes.spaced(_ROUGH_NODES)
         weights = nodes.weights if whole else np.full(_ROUGH_NODES, 1 / _ROUGH_NODES)
@@ -241,30 +241,32 @@ class Probes:
                 for r, answer, bound in pieces
             ]
             for row, answer in zip(rows, answers, strict=True):
-                if model.iterative or answer.wild:  # a far node's tail must not decide
+                if engine.iterative or answer.wild:  # a far node's tail must not decide
                     row[:2] = row[:2].clip(-30, 30)
             return np.vstack([row.swapaxes(1, 2).reshape(-1, count) for row in rows])
 
         with np.errstate(all="ignore"):
             first = self.given(theta if whole else theta[rough])(asks)
             first = (blunt := _blunting(first, weights))(first)
-            references = [_Reference.of(answer, weights, model.points > 0) for answer in first]
-            parts = chunks(len(nodes), model.batch if model.costly_asks else min(model.batch, 2048))
+            references = [_Reference.of(answer, weights, engine.points > 0) for answer in first]
+            parts = chunks(
+                len(nodes), engine.batch if engine.costly_asks else min(engine.batch, 2048)
+            )
             rows = np.hstack(
                 each(
                     batch,
                     parts,
-                    threads=(model.cost < costs.THREADED or model.inner_nodes > 1)
+                    threads=(engine.cost < costs.THREADED or engine.inner_nodes > 1)
                     and len(parts) > 3,
                 )
             )
         self.sharp_mass = float(np.abs(nodes.weights[sharp]).sum())
         return rows
 
-    def differences(self, other: Model, points: Floats) -> list[float]:
+    def differences(self, other: Collapsed, points: Floats) -> list[float]:
         """For each ask, the most that another rule for the model moves it at these points, in SDs."""
         worst, theta, weights = [], self.theta(points), np.full(len(points), 1 / len(points))
-        for pair in zip(*(m.given(theta)(self.asks) for m in (self.model, other)), strict=True):
+        for pair in zip(*(m.given(theta)(self.asks) for m in (self.engine, other)), strict=True):
             a, b = (mixture.summarise(x.conditional, weights, list(CHECKED), 1e-4) for x in pair)
             bounds = np.minimum(*(bounds_of(answer, weights) for answer in pair))
             worst.append(float(misses(a, b, existing(bounds + np.zeros(a.shape[1]))).max()))
@@ -272,17 +274,17 @@ class Probes:
 
     def thinned(self, nodes: Nodes, values: int, tolerance: float) -> tuple[Nodes, float]:
         """Few nodes for a table of so many `values`, and the error that this adds."""
-        work = len(nodes) * values * self.model.inner_nodes
+        work = len(nodes) * values * self.engine.inner_nodes
         # An inner rule's tails are the hardest to thin, and a small table costs no more than probes.
-        small = self.model.inner_nodes > 1 and values <= 2 * sum(len(a.linear) for a in self.asks)
+        small = self.engine.inner_nodes > 1 and values <= 2 * sum(len(a.linear) for a in self.asks)
         # Few groups with a nonlinear mean hang so much on the nodes that few nodes won't do.
         small |= (
-            self.model.points > 0
-            and work * self.model.cost / len(self.model.data.factors[0]) < 6 * costs.DRAWS
+            self.engine.points > 0
+            and work * self.engine.cost / len(self.engine.data.factors[0]) < 6 * costs.DRAWS
         )
         if (
             len(nodes) == 1
-            or work < _WORTH_THINNING / (10 if self.model.costly_values else 1)
+            or work < _WORTH_THINNING / (10 if self.engine.costly_values else 1)
             or small
         ):
             return nodes, 0.0

@@ -10,6 +10,7 @@ import polars as pl
 from partialpool.data.design import design_notes
 from partialpool.data.labels import label_notes
 from partialpool.data.reduced import Reduced
+from partialpool.engines.base import Approximate, Engine
 from partialpool.engines.choose import build
 from partialpool.errors import AccuracyWarning, counted
 from partialpool.inference.plugin import plugin_notes
@@ -17,12 +18,11 @@ from partialpool.inference.posterior import (
     MAX_RHAT,
     Posterior,
     at_mode,
-    integrate_model,
+    integrate_engine,
     with_coefficient_errors,
 )
 from partialpool.inference.route import posterior_of
 from partialpool.inference.tables import group_table, population_table, term_means, term_summaries
-from partialpool.model.base import Approximate, Family
 from partialpool.model.count_data import success_notes
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats
@@ -32,25 +32,25 @@ from partialpool.spec.options import POOLINGS, choice, probabilities
 
 @dataclass(frozen=True)
 class Result:
-    model: Family
+    engine: Engine
     posterior: Posterior
     request: Request  # as it was given; a plug-in model has set its priors aside
     _last_groups: dict[tuple[float, str], pl.DataFrame] = field(default_factory=dict, init=False)
 
-    def _refitted(self, find: Callable[[Family], Posterior]) -> "Result":
-        model = build(replace(self.request, method="bayes"), self.model.data)
-        found = find(model)
+    def _refitted(self, find: Callable[[Engine], Posterior]) -> "Result":
+        engine = build(replace(self.request, method="bayes"), self.engine.data)
+        found = find(engine)
         if not found.accuracy.met:
             message = f"This answer needs another fit, whose numerical error may be {found.accuracy.error:.2g} posterior SDs."
             warnings.warn(message, AccuracyWarning, stacklevel=2)
-        assert isinstance(found.model, Family)
-        return Result(found.model, found, model.request)
+        assert isinstance(found.engine, Engine)
+        return Result(found.engine, found, engine.request)
 
     @cached_property
     def exact(self) -> "Result":
         """This fit with its groups integrated out, for what an estimate or a sample can't answer."""
         return (
-            self._refitted(integrate_model)
+            self._refitted(integrate_engine)
             if self.bayesian.posterior.accuracy.draws
             else self.bayesian
         )
@@ -63,57 +63,61 @@ class Result:
     @cached_property
     def predictive(self) -> "Result":
         """This fit for predictions and draws, in which even plugged-in coefficients keep their errors."""
-        if not self.posterior.plugin or self.model.integrated:
+        if not self.posterior.plugin or self.engine.integrated:
             return self
-        return Result(self.model, with_coefficient_errors(self.posterior), self.request)
+        return Result(self.engine, with_coefficient_errors(self.posterior), self.request)
 
     @cached_property
     def complete(self) -> Posterior:
-        return integrate_model(self.model.complete())
+        return integrate_engine(self.engine.complete())
 
     @cached_property
     def _pooled(self) -> list[Floats]:
         """Only means are needed, and their errors are a fraction of the quantiles'."""
-        model = self.model.complete()
-        if self.model.points or (model.iterative and model.data.rows > costs.MANY_ROWS):
-            return term_means(at_mode(model), model.terms)
-        request, slack = model.request, 16 if model.iterative and len(model.space.axes) > 2 else 4
-        model.request = replace(
+        engine = self.engine.complete()
+        if self.engine.points or (engine.iterative and engine.data.rows > costs.MANY_ROWS):
+            return term_means(at_mode(engine), engine.group_values)
+        request, slack = (
+            engine.request,
+            16 if engine.iterative and len(engine.space.axes) > 2 else 4,
+        )
+        engine.request = replace(
             request,
             tolerance=min(slack * request.tolerance, 1),
             limit=min(slack * request.limit, 1),
         )
-        return term_means(integrate_model(model), model.terms)
+        return term_means(integrate_engine(engine), engine.group_values)
 
     @cached_property
     def unpooled(self) -> list[Posterior]:
-        factors = range(len(self.model.data.factors))
-        models = (self.model.unpooled(f) for f in factors)
+        factors = range(len(self.engine.data.factors))
+        models = (self.engine.unpooled(f) for f in factors)
         # As a yardstick, it is not worth a sampler's minutes.
         return [
-            (integrate_model if isinstance(m, Approximate) else posterior_of)(m) for m in models
+            (integrate_engine if isinstance(m, Approximate) else posterior_of)(m) for m in models
         ]
 
     def _posteriors(self, pooling: str) -> list[Posterior]:
-        if choice("pooling", pooling, POOLINGS) == "partial" or not self.model.terms:
+        if choice("pooling", pooling, POOLINGS) == "partial" or not self.engine.group_values:
             return [self.posterior]
         return [self.complete] if pooling == "complete" else self.unpooled
 
     def population(self, level: float, pooling: str) -> pl.DataFrame:
         """Without pooling, what is left: sigma and the slopes within the finest factor's groups."""
         finest = max(
-            self._posteriors(pooling), key=lambda p: sum(map(p.model.groups, p.model.terms[:1]))
+            self._posteriors(pooling),
+            key=lambda p: sum(map(p.engine.groups, p.engine.group_values[:1])),
         )
         table = population_table(finest, probabilities(level))
         return table.drop_nulls("median") if pooling == "none" else table
 
     def groups(self, level: float, pooling: str) -> pl.DataFrame:
         wanted, posteriors = probabilities(level), self._posteriors(pooling)
-        if not self.model.terms:
-            return group_table(self.model, self.posterior.centre, [], [])
+        if not self.engine.group_values:
+            return group_table(self.engine, self.posterior.centre, [], [])
         if (level, pooling) not in self._last_groups:
             summaries = [s for posterior in posteriors for s in term_summaries(posterior, wanted)]
-            table = group_table(self.model, self.posterior.centre, summaries, self._pooled)
+            table = group_table(self.engine, self.posterior.centre, summaries, self._pooled)
             if len(self._last_groups) >= 2:
                 del self._last_groups[next(iter(self._last_groups))]
             self._last_groups[level, pooling] = table
@@ -136,7 +140,7 @@ class Result:
                 f"NOT ACCURATE: the numerical error may be {accuracy.error:.2g} posterior SDs, above "
                 f"the tolerance of {accuracy.tolerance:g}. Simplify the model, or give it tighter priors."
                 + " Or sample it, with method='nuts'."
-                * self.posterior.model.iterative
+                * self.posterior.engine.iterative
             )
         if (accuracy.rhat or 1) > MAX_RHAT:
             notes.append(
@@ -146,7 +150,7 @@ class Result:
         if accuracy.divergences:
             remedy = (
                 "Give the SDs tighter priors."
-                if self.model.request.parameterization == "auto"
+                if self.engine.request.parameterization == "auto"
                 else "Try parameterization='auto'."
             )
             notes.append(
@@ -157,7 +161,7 @@ class Result:
 
     @cached_property
     def notes(self) -> tuple[str, ...]:
-        data, plugin = self.model.data, self.posterior.plugin
+        data, plugin = self.engine.data, self.posterior.plugin
         return (
             *self.accuracy_notes,
             *(
@@ -178,11 +182,11 @@ class Result:
                 for note in label_notes(name, levels)
             ),
             *(
-                plugin_notes(self.model, plugin.theta)
-                if plugin and len(self.model.space.axes)
+                plugin_notes(self.engine, plugin.theta)
+                if plugin and len(self.engine.space.axes)
                 else ()
             ),
-            *self.model.notes(self.posterior.centre),
+            *self.engine.notes(self.posterior.centre),
             *success_notes(data),
             *_weight_notes(data),
         )

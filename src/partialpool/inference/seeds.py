@@ -31,6 +31,6 @@ def fit_seed(request: Request, data: Reduced, seed: Seed) -> int:
     sums = [f"{column @ place:.9g} {(column * place) @ column:.9g}" for column in columns]
     priors = sorted((name, str(prior)) for name, prior in request.priors.given.items())
     options = request.method, request.own_noise, request.effects_df, request.seed
-    model = request.formula.text, request.family, request.likelihood.link.name, priors, options
-    digest = hashlib.sha256(repr((as_number(seed), model, sums)).encode()).digest()
+    engine = request.formula.text, request.family, request.likelihood.link.name, priors, options
+    digest = hashlib.sha256(repr((as_number(seed), engine, sums)).encode()).digest()
     return int.from_bytes(digest[:8]) >> 1

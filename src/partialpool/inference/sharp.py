@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from partialpool.engines.base import Answer, Ask, Collapsed
 from partialpool.engines.latent.skewed import SCORES, Skewed
 from partialpool.inference import mixture
 from partialpool.integrate.regression import Regression
 from partialpool.integrate.target import Integral, Nodes
-from partialpool.model.base import Answer, Ask, Model
 from partialpool.numerics.arrays import Floats
 from partialpool.numerics.work import chunks
 
@@ -49,16 +49,19 @@ def widened(answer: Answer, factors: Floats) -> Answer:
     )
 
 
-def _carried(model: Model, integral: Integral, ask: Ask) -> Floats:
+def _carried(engine: Collapsed, integral: Integral, ask: Ask) -> Floats:
     """(SCORES, M)"""
-    nodes, cloud, smooth = integral.nodes, integral.density.cloud(), model.space.smooth
+    nodes, cloud, smooth = integral.nodes, integral.density.cloud(), engine.space.smooth
     if len(cloud) > 4 * _POINTS:
         cloud = Nodes(cloud.points[cloud.spaced(4 * _POINTS)], np.full(4 * _POINTS, 0.25 / _POINTS))
-    (answer,), weights = model.given(model.space.values(nodes.points))([ask]), np.abs(nodes.weights)
+    (answer,), weights = (
+        engine.given(engine.space.values(nodes.points))([ask]),
+        np.abs(nodes.weights),
+    )
     old = _skewed(answer)
-    count = min(2 * len(nodes), 80 * len(model.space.axes))
+    count = min(2 * len(nodes), 80 * len(engine.space.axes))
     fit = Regression(
-        smooth(nodes.points), weights / weights.sum(), count, guides=model.space.guides
+        smooth(nodes.points), weights / weights.sum(), count, guides=engine.space.guides
     )
     carry = fit.basis.at(fit.basis.scaled(smooth(cloud.points))).T @ (fit.fit * fit.scale)
     found = np.empty((len(SCORES), old.knots.shape[1]))
@@ -69,7 +72,9 @@ def _carried(model: Model, integral: Integral, ask: Ask) -> Floats:
     return found
 
 
-def smoothed(model: Model, integral: Integral, nodes: Nodes, ask: Ask, answer: Answer) -> Answer:
+def smoothed(
+    engine: Collapsed, integral: Integral, nodes: Nodes, ask: Ask, answer: Answer
+) -> Answer:
     old = _skewed(answer)
     with np.errstate(all="ignore"):
         within, total = _variances(old, nodes.weights)
@@ -80,7 +85,7 @@ def smoothed(model: Model, integral: Integral, nodes: Nodes, ask: Ask, answer: A
         )
         if len(skewed := np.flatnonzero(~(error < _MILD))):
             own = replace(ask, linear=ask.linear.take(sharp[skewed]))
-            marginal[:, skewed] = _carried(model, integral, own)
+            marginal[:, skewed] = _carried(engine, integral, own)
     knots = old.knots.copy()
     knots[:, sharp] = np.sort(marginal.T)
     return replace(answer, conditional=replace(old, knots=knots))

@@ -7,11 +7,12 @@ import numpy as np
 import polars as pl
 from scipy.special import ndtri
 
+from partialpool.engines.base import Answer, Ask, Engine
 from partialpool.inference import mixture
 from partialpool.inference.posterior import QUANTILE_SHARE, Posterior
 from partialpool.inference.probes import bounds_of, existing, moment_bounds
 from partialpool.integrate.target import Nodes
-from partialpool.model.base import Answer, Ask, Family, Term
+from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.numerics.distributions import Exact
 from partialpool.numerics.work import CHUNK, chunks, each
@@ -40,8 +41,8 @@ def over_asks(
     only_moments: bool = False,
 ) -> list[Floats]:
     """`finish` on every value, as (rows, M) for each asker."""
-    model = posterior.model
-    given = model.given(posterior.theta(nodes.points))
+    engine = posterior.engine
+    given = engine.given(posterior.theta(nodes.points))
 
     def answers(asks: Sequence[Ask]) -> list[Answer]:
         found = given(asks)
@@ -52,18 +53,18 @@ def over_asks(
         ):
             from partialpool.inference.sharp import smoothed  # compiled, so only when needed
 
-            found[i] = smoothed(model, posterior.integral, nodes, asks[i], found[i])
+            found[i] = smoothed(engine, posterior.integral, nodes, asks[i], found[i])
         return found
 
-    if model.costly_asks:
+    if engine.costly_asks:
         asks = [ask(slice(0, total)) for total, ask in askers]
         return each(lambda pair: finish(*pair), list(zip(asks, answers(asks), strict=True)))
     # Askers of one length are a factor's terms, which share work if they are asked together.
     teams: dict[int, list[int]] = {}
     for i, (total, _) in enumerate(askers):
         teams.setdefault(total, []).append(i)
-    size = 2 * CHUNK / (len(nodes) * model.ask_size)
-    size = min(size, 8 * CHUNK / max(model.points, 1))
+    size = 2 * CHUNK / (len(nodes) * engine.ask_size)
+    size = min(size, 8 * CHUNK / max(engine.points, 1))
     tasks = [
         (team, part) for total, team in teams.items() for part in chunks(total, size / len(team))
     ]
@@ -84,8 +85,8 @@ def summarise_asks(
     posterior: Posterior, nodes: Nodes, askers: Sequence[Asker], probabilities: Sequence[float]
 ) -> list[Floats]:
     """(3 + P, M) for each asker: mean, SD, quantiles and shrinkage."""
-    model, weights = posterior.model, nodes.weights
-    tolerance = QUANTILE_SHARE * model.request.tolerance
+    engine, weights = posterior.engine, nodes.weights
+    tolerance = QUANTILE_SHARE * engine.request.tolerance
 
     def finish(ask: Ask, answer: Answer) -> Floats:
         if posterior.accuracy.draws:
@@ -98,7 +99,7 @@ def summarise_asks(
         bounds = bounds_of(answer, weights) + np.zeros(len(ask.linear))
         if len(posterior.integral.nodes) > 1:
             heaviest = nodes.points[weights.argmax()]
-            bounds = np.minimum(bounds, moment_bounds(model, posterior.theta, heaviest, [ask])[0])
+            bounds = np.minimum(bounds, moment_bounds(engine, posterior.theta, heaviest, [ask])[0])
         mark_missing_moments(summary, bounds, answer.conditional.link.name != "identity")
         shrinkage = np.ones(summary[:1].shape) if answer.shrinkage is None else answer.shrinkage
         return np.vstack([summary, mixture.mix(weights, shrinkage)])
@@ -113,7 +114,9 @@ def _pinned_summary(posterior: Posterior, ask: Ask, probabilities: Sequence[floa
         def values(points: Floats) -> Floats:
             some = replace(ask, linear=ask.linear.take(part))
             return (
-                posterior.model.given(posterior.theta(points))([some])[0].conditional.moments()[0].T
+                posterior.engine.given(posterior.theta(points))([some])[0]
+                .conditional.moments()[0]
+                .T
             )
 
         return posterior.integral.density.summarise(values, probabilities).T
@@ -121,24 +124,28 @@ def _pinned_summary(posterior: Posterior, ask: Ask, probabilities: Sequence[floa
     return np.hstack([summary(part) for part in chunks(len(ask.linear), 32)])
 
 
-def term_askers(posterior: Posterior, terms: Sequence[Term]) -> tuple[list[Asker], list[Index]]:
+def term_askers(
+    posterior: Posterior, terms: Sequence[GroupValue]
+) -> tuple[list[Asker], list[Index]]:
     """Asks for one group of each kind. Also gives each group's place among the answers."""
-    model = posterior.model
+    engine = posterior.engine
     askers: list[Asker] = []
     places: list[Index] = []
     for term in terms:
-        alike = model.alike(term)
+        alike = engine.alike(term)
 
-        def ask(part: slice, term: Term = term, alike: tuple[Ints, Ints] | None = alike) -> Ask:
-            return model.ask(term, part if alike is None else alike[0][part])
+        def ask(
+            part: slice, term: GroupValue = term, alike: tuple[Ints, Ints] | None = alike
+        ) -> Ask:
+            return engine.ask(term, part if alike is None else alike[0][part])
 
-        askers.append((model.groups(term) if alike is None else len(alike[0]), ask))
+        askers.append((engine.groups(term) if alike is None else len(alike[0]), ask))
         places.append(slice(None) if alike is None else alike[1])
     return askers, places
 
 
 def term_summaries(posterior: Posterior, probabilities: Sequence[float]) -> list[Floats]:
-    askers, places = term_askers(posterior, posterior.model.terms)
+    askers, places = term_askers(posterior, posterior.engine.group_values)
     summaries = summarise_asks(posterior, posterior.table_nodes, askers, probabilities)
     return [
         s if isinstance(p, slice) else s.take(p, axis=1)
@@ -146,7 +153,7 @@ def term_summaries(posterior: Posterior, probabilities: Sequence[float]) -> list
     ]
 
 
-def term_means(posterior: Posterior, terms: Sequence[Term]) -> list[Floats]:
+def term_means(posterior: Posterior, terms: Sequence[GroupValue]) -> list[Floats]:
     askers, places = term_askers(posterior, terms)
     nodes = posterior.table_nodes
 
@@ -161,15 +168,15 @@ def term_means(posterior: Posterior, terms: Sequence[Term]) -> list[Floats]:
 
 
 def group_table(
-    model: Family, theta: Floats, summaries: list[Floats], pooled: list[Floats]
+    engine: Engine, theta: Floats, summaries: list[Floats], pooled: list[Floats]
 ) -> pl.DataFrame:
-    if not model.terms:
+    if not engine.group_values:
         columns = {"factor": pl.String, "group": pl.String, "term": pl.String, "n": pl.Int64}
         floats = dict.fromkeys((*SUMMARY, "shrinkage", "unpooled", "pooled"), pl.Float64)
         return pl.DataFrame(schema=columns | floats)
     pieces = []
-    for term, summary, common in zip(model.terms, summaries, pooled, strict=True):
-        factor = model.data.factors[term.factor]
+    for term, summary, common in zip(engine.group_values, summaries, pooled, strict=True):
+        factor = engine.data.factors[term.factor]
         undetermined = np.flatnonzero(np.isnan(summary[3]))
         numbers = [
             pl.Series(name, row) for name, row in zip((*SUMMARY, "shrinkage"), summary, strict=True)
@@ -181,21 +188,21 @@ def group_table(
                 factor.labels.alias("group"),
                 pl.Series("n", factor.rows),
                 *numbers,
-                pl.Series("unpooled", model.raw(term, theta), nan_to_null=True),
+                pl.Series("unpooled", engine.raw(term, theta), nan_to_null=True),
                 pl.Series("pooled", common),
             ]
         )
         names = pl.lit(factor.name).alias("factor"), "group", pl.lit(term.name).alias("term")
         pieces.append(piece.select(*names, pl.exclude("group")))
-    return with_places(pl.concat(pieces), model, model.terms)
+    return with_places(pl.concat(pieces), engine, engine.group_values)
 
 
-def with_places(table: pl.DataFrame, model: Family, terms: Sequence[Term]) -> pl.DataFrame:
+def with_places(table: pl.DataFrame, engine: Engine, terms: Sequence[GroupValue]) -> pl.DataFrame:
     """Adds the column `at`, if a predictor is held at its mean. The terms' rows follow each other."""
-    if not any(map(model.off_zero, terms)):
+    if not any(map(engine.off_zero, terms)):
         return table
-    counts = [model.groups(term) for term in terms] if len(terms) > 1 else len(table)
-    places = pl.Series([model.taken_at(term) or None for term in terms], dtype=pl.String)
+    counts = [engine.groups(term) for term in terms] if len(terms) > 1 else len(table)
+    places = pl.Series([engine.taken_at(term) or None for term in terms], dtype=pl.String)
     return table.with_columns(at=places[np.repeat(np.arange(len(terms)), counts)])
 
 
@@ -206,32 +213,34 @@ def _wald(estimates: Floats, errors: Floats, probabilities: Sequence[float]) -> 
 
 def population_summary(posterior: Posterior, probabilities: Sequence[float]) -> Floats:
     """(2 + P, parameters)"""
-    model, integral = posterior.model, posterior.integral
+    engine, integral = posterior.engine, posterior.integral
     with np.errstate(all="ignore"):
         summary = integral.density.summarise(
-            lambda u: model.report(posterior.theta(u)), probabilities
+            lambda u: engine.report(posterior.theta(u)), probabilities
         ).T
-        centre = model.report(posterior.theta(integral.nodes.points[:1]))[:, 0]
+        centre = engine.report(posterior.theta(integral.nodes.points[:1]))[:, 0]
     summary[:, np.isinf(centre)] = np.inf  # such as alpha at a dispersion of zero
     if posterior.plugin:
         summary = _wald(summary[0], posterior.plugin.errors, probabilities)
-    elif len(model.space.axes):
-        coefficient = np.array([p.group in ("coef", "threshold") for p in model.reported], bool)
-        bounds = model.moment_bounds()
+    elif len(engine.space.axes):
+        coefficient = np.array([p.group in ("coef", "threshold") for p in engine.reported], bool)
+        bounds = engine.moment_bounds()
         mark_missing_moments(summary, np.where(coefficient, np.inf, bounds), positive=True)
         mark_missing_moments(summary, np.where(coefficient, bounds, np.inf), positive=False)
-    if model.integrated:
-        asker = asker_for(model.ask_coefficients())
-        nodes = posterior.table_nodes if model.costly_asks or model.node_values else integral.nodes
+    if engine.integrated:
+        asker = asker_for(engine.ask_coefficients())
+        nodes = (
+            posterior.table_nodes if engine.costly_asks or engine.node_values else integral.nodes
+        )
         coefficients = summarise_asks(posterior, nodes, [asker], probabilities)[0][:-1]
-        if posterior.plugin and not model.data.merging:
+        if posterior.plugin and not engine.data.merging:
             # They move with the family's own parameters, and glmmTMB and clmm count that too.
-            around = model.given(posterior.plugin.around)([model.ask_coefficients()])
+            around = engine.given(posterior.plugin.around)([engine.ask_coefficients()])
             moved = around[0].conditional.moments()[0]
             errors = np.hypot(coefficients[1], np.linalg.norm(moved[1:] - moved[0], axis=0))
             coefficients = _wald(coefficients[0], errors, probabilities)
         summary = np.hstack([coefficients, summary])
-    for column, parameter in zip(summary.T, model.parameters, strict=True):
+    for column, parameter in zip(summary.T, engine.parameters, strict=True):
         if parameter.known is not None:
             column[:], column[1] = parameter.known, 0
     return summary
@@ -239,7 +248,7 @@ def population_summary(posterior: Posterior, probabilities: Sequence[float]) -> 
 
 def population_table(posterior: Posterior, probabilities: Sequence[float]) -> pl.DataFrame:
     summary = population_summary(posterior, probabilities)
-    names = pl.Series("parameter", [p.name for p in posterior.model.parameters], dtype=pl.String)
+    names = pl.Series("parameter", [p.name for p in posterior.engine.parameters], dtype=pl.String)
     undefined_mean = pl.Series(np.isnan(summary[0]) & np.isinf(summary[1]))
     columns = [
         pl.Series(name, row, nan_to_null=True) for name, row in zip(SUMMARY, summary, strict=True)

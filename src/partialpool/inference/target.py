@@ -4,34 +4,34 @@ from functools import partial
 
 import numpy as np
 
+from partialpool.engines.base import Collapsed
 from partialpool.inference.probes import Probes, existing
 from partialpool.integrate.target import Target
-from partialpool.model.base import Model
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats
 
 
-def log_posterior(model: Model, points: Floats) -> Floats:
-    theta, log_prior = model.space.decode(points)
-    return model.log_likelihood(theta) + log_prior
+def log_posterior(engine: Collapsed, points: Floats) -> Floats:
+    theta, log_prior = engine.space.decode(points)
+    return engine.log_likelihood(theta) + log_prior
 
 
-def _cheap_part(model: Model, points: Floats) -> Floats:
-    theta, log_prior = model.space.decode(points)
-    return log_prior + model.rough_log_likelihood(theta)
+def _cheap_part(engine: Collapsed, points: Floats) -> Floats:
+    theta, log_prior = engine.space.decode(points)
+    return log_prior + engine.rough_log_likelihood(theta)
 
 
-def target_of(model: Model, probes: Probes) -> Target:
-    space, theta = model.space, model.space.values
+def target_of(engine: Collapsed, probes: Probes) -> Target:
+    space, theta = engine.space, engine.space.values
     # A known value has no error, and a derived one, being a power of a scale, is judged by its log.
-    free = np.array([p.free and not p.by_log for p in model.reported], bool)
-    derived = np.array([p.prior is None or p.by_log for p in model.reported], bool)
-    floors = np.array([p.least_unit for p in model.reported])
-    moments = existing(model.moment_bounds())
-    groups = min(map(len, model.data.factors), default=model.data.rows)
+    free = np.array([p.free and not p.by_log for p in engine.reported], bool)
+    derived = np.array([p.prior is None or p.by_log for p in engine.reported], bool)
+    floors = np.array([p.least_unit for p in engine.reported])
+    moments = existing(engine.moment_bounds())
+    groups = min(map(len, engine.data.factors), default=engine.data.rows)
 
     def report(points: Floats) -> Floats:
-        values = model.report(theta(points))
+        values = engine.report(theta(points))
         if not derived.any():
             return np.asarray(values[free])
         with np.errstate(divide="ignore"):
@@ -40,16 +40,16 @@ def target_of(model: Model, probes: Probes) -> Target:
     def watch(points: Floats) -> Floats:
         values, heavy = theta(points), derived & (moments > 0)
         if not heavy.any():
-            return model.watch(values)
-        powers = np.abs(model.report(values)[heavy]) ** (moments[heavy, None] / 2)
-        return np.vstack([model.watch(values), powers])
+            return engine.watch(values)
+        powers = np.abs(engine.report(values)[heavy]) ** (moments[heavy, None] / 2)
+        return np.vstack([engine.watch(values), powers])
 
     return Target(
-        log_density=partial(log_posterior, model),
-        cheap_part=partial(_cheap_part, model),
+        log_density=partial(log_posterior, engine),
+        cheap_part=partial(_cheap_part, engine),
         smooth=space.smooth,
         guides=space.guides,
-        starts=model.starts(),
+        starts=engine.starts(),
         logarithmic=space.axes == "log",
         logistic=space.axes == "logit",
         report=report,
@@ -60,9 +60,9 @@ def target_of(model: Model, probes: Probes) -> Target:
         exact_influence=probes.exact_influence,
         regular=groups >= costs.MANY_GROUPS,
         heavy=groups < costs.FEW_GROUPS,
-        cost=model.cost,
-        approximate=model.iterative,
-        shelf=model.shelf,
-        sketched=model.sketched,
-        slack=model.request.limit / model.request.tolerance,
+        cost=engine.cost,
+        approximate=engine.iterative,
+        shelf=engine.shelf,
+        sketched=engine.sketched,
+        slack=engine.request.limit / engine.request.tolerance,
     )

@@ -7,10 +7,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from partialpool.engines.joint_parts import NO_FACTOR, EffectBlock, JointParts
 from partialpool.mcmc import joint_kernel as kernel
 from partialpool.mcmc.rows import OwnDifferences, plain_rows
 from partialpool.model.count_data import counts_of
-from partialpool.model.joint_parts import NO_FACTOR, EffectBlock, JointParts
 from partialpool.numerics.arrays import Floats, Ints, group_grams, sum_by
 from partialpool.terms.groups import Covariance
 from partialpool.terms.space import Block, Scale
@@ -44,8 +44,8 @@ class Joint:
     """
 
     def __init__(self, parts: JointParts, prior_only: bool = False) -> None:
-        self.parts, self.model, self.prior_only = parts, parts.model, prior_only
-        self.space, data = parts.model.space, parts.model.data
+        self.parts, self.engine, self.prior_only = parts, parts.engine, prior_only
+        self.space, data = parts.engine.space, parts.engine.data
         self.hyperparameters = len(self.space.axes)
         self.shapes = [(block.groups(data), len(block.scales)) for block in parts.blocks]
         ends = np.cumsum([0, *(groups * q for groups, q in self.shapes)])
@@ -57,7 +57,7 @@ class Joint:
 
     def row_information(self, block: EffectBlock) -> Floats:
         """(R,): what each row says of its eta, at unit noise."""
-        data, likelihood = self.model.data, self.model.likelihood
+        data, likelihood = self.engine.data, self.engine.likelihood
         if data.merging != "sums" or block.population == "beta":
             return data.size if self.parts.information is None else self.parts.information
         mean = (data.y.sum() + 0.5) / (data.size.sum() + likelihood.bounded)
@@ -69,14 +69,14 @@ class Joint:
         return data.outcomes.derivatives(likelihood.link.working(mean + 0 * data.size))[1]
 
     def _codes(self, block: EffectBlock) -> Ints:
-        data = self.model.data
+        data = self.engine.data
         bends = block.factor == NO_FACTOR
         return np.zeros(len(data.y), np.int64) if bends else data.linear.codes[block.factor]
 
     @cached_property
     def information(self) -> list[Floats]:
         """(q, q, J) for each block: what a group's rows say of its effects, at unit noise."""
-        data, found = self.model.data, list[Floats]()
+        data, found = self.engine.data, list[Floats]()
         for block, (groups, _) in zip(self.parts.blocks, self.shapes, strict=True):
             if block.columns is None:
                 found.append(data.factors[block.factor].weight[None, None] / 2)
@@ -175,7 +175,7 @@ class Joint:
 
     def _means(self, block: EffectBlock, groups: int, q: int) -> tuple[Floats, Floats]:
         """The population's mean for each effect, as loadings on gamma (J q, p) and a constant."""
-        basis, data = self.parts.coefficients.basis, self.model.data
+        basis, data = self.parts.coefficients.basis, self.engine.data
         # If every factor were centred on the mean, they would fight over it.
         spreads = {
             b.factor: t[0] ** 2 / shape[0]
@@ -204,7 +204,7 @@ class Joint:
     @cached_property
     def layout(self) -> tuple[kernel.Layout, float]:
         """And the log density's constant."""
-        parts, data = self.parts, self.model.data
+        parts, data = self.parts, self.engine.data
         basis, p = parts.coefficients.basis, parts.coefficients.width
         hyper: list[list[float]] = []
         loadings: list[Floats] = [np.zeros((0, p))]
@@ -244,14 +244,14 @@ class Joint:
             x=floats(data.linear.x.T @ basis.transform),
             z=floats(np.vstack(z).T),
             places=np.ascontiguousarray(np.vstack(places).T, dtype=np.int64),
-            df=float(self.model.request.effects_df or 0),
+            df=float(self.engine.request.effects_df or 0),
             noise=noise,
         )
         return layout, constant_term + data.log_constant * (not self.prior_only)
 
     def density(self) -> Callable[[Floats], tuple[float, Floats]]:
         """The log density and its gradient, for one thread."""
-        (layout, constant), data = self.layout, self.model.data
+        (layout, constant), data = self.layout, self.engine.data
         state = kernel.State.of(layout, np.empty(len(self.centering)))
         eta, own = state.rows[0], self.parts.own
         if self.prior_only or data.merging == "squares":

@@ -6,12 +6,13 @@ from functools import partial
 import numpy as np
 
 from partialpool.data.reduced import Linear
+from partialpool.engines.base import Answer, Ask, Collapsed, Given
+from partialpool.engines.coefficients_in_theta import CoefficientsInTheta
 from partialpool.engines.glmm_engine import GlmmEngine
+from partialpool.engines.joint_parts import NO_FACTOR, HasJoint, JointParts
 from partialpool.engines.uncollapsed import Uncollapsed
 from partialpool.mcmc.joint import Joint
-from partialpool.model.base import Answer, Ask, Given, Model, Term
-from partialpool.model.joint_parts import NO_FACTOR, HasJoint, JointParts
-from partialpool.model.mixed_model import MixedModel
+from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.numerics.distributions import Exact
 from partialpool.numerics.links import IDENTITY, LOG
@@ -24,12 +25,12 @@ _SHRINKAGE_DRAWS = 400
 class Sampled(HasJoint):
     def __init__(self, joint: Joint, points: Floats, obstacle: str = "") -> None:
         """`points` (N, dimension) are draws of the joint density."""
-        self.joint, self.base = joint, joint.model
-        self.request, self.data, self.space, self.terms = (
+        self.joint, self.base = joint, joint.engine
+        self.request, self.data, self.space, self.group_values = (
             self.base.request,
             self.base.data,
             self.base.space,
-            self.base.terms,
+            self.base.group_values,
         )
         self.cost, self.obstacle = 1e-7, obstacle
         self.has_curves = self.base.has_curves
@@ -108,7 +109,7 @@ class Sampled(HasJoint):
     def _bounds(self, ask: Ask) -> Floats:
         """Draws always have moments, but a new group's value lacks those that its SD lacks."""
         base, bounds = self.base, np.full(len(ask.linear), np.inf)
-        if not isinstance(base, MixedModel):
+        if not isinstance(base, CoefficientsInTheta):
             return bounds
         for f, scales in enumerate(base.scales):
             names = {scale.parameters[0].name for scale in scales}
@@ -144,13 +145,13 @@ class Sampled(HasJoint):
     def moment_bounds(self) -> Floats:
         return self.base.moment_bounds()
 
-    def ask(self, term: Term, groups: Index = slice(None)) -> Ask:
+    def ask(self, term: GroupValue, groups: Index = slice(None)) -> Ask:
         return self.base.ask(term, groups)
 
     def own_at(self, theta: Floats, linear: Linear) -> list[Floats]:
         return self.base.own_at(theta, linear)
 
-    def ask_effect(self, term: Term, groups: Ints, new: bool = False) -> Ask:
+    def ask_effect(self, term: GroupValue, groups: Ints, new: bool = False) -> Ask:
         return self.base.ask_effect(term, groups, new)
 
     def extra_variation(self, theta: Floats) -> tuple[float, float]:
@@ -159,13 +160,13 @@ class Sampled(HasJoint):
     def notes(self, theta: Floats) -> list[str]:
         return self.base.notes(theta)
 
-    def raw(self, term: Term, theta: Floats) -> Floats:
+    def raw(self, term: GroupValue, theta: Floats) -> Floats:
         return self.base.raw(term, theta)
 
-    def unpooled(self, factor: int) -> Model:
+    def unpooled(self, factor: int) -> Collapsed:
         return self.base.unpooled(factor)
 
-    def complete(self) -> Model:
+    def complete(self) -> Collapsed:
         return self.base.complete()
 
     def joint_parts(self) -> JointParts:

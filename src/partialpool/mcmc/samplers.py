@@ -57,7 +57,7 @@ def nuts(
         from nutpie.compiled_pyfunc import from_pyfunc
 
     joint.density()(joint.initial_point(0))  # compiles outside the sampler's threads
-    model = from_pyfunc(
+    engine = from_pyfunc(
         joint.dimension,
         partial(_density_for_thread, joint),
         lambda *_: lambda point: {"point": point.copy()},
@@ -67,7 +67,7 @@ def nuts(
         make_initial_point_fn=joint.initial_point,
     )
     # Small gradients would only queue for the GIL.
-    cores = thread_count() if len(joint.model.data.y) > 3000 else 1
+    cores = thread_count() if len(joint.engine.data.y) > 3000 else 1
     options: dict[str, object] = {
         "chains": chains,
         "draws": draws,
@@ -80,7 +80,7 @@ def nuts(
     else:  # the last nutpie for Python 3.11
         options["low_rank_modified_mass_matrix"] = low_rank
     running = nutpie.sample(
-        model, seed=seed + 1, save_warmup=False, progress_bar=False, blocking=False, **options
+        engine, seed=seed + 1, save_warmup=False, progress_bar=False, blocking=False, **options
     )
     try:
         trace = _wait(running)

@@ -9,13 +9,12 @@ from partialpool.data.reduced import Reduced
 from partialpool.errors import InputError, listing, plain, quoted
 from partialpool.likelihoods.base import Likelihood
 from partialpool.likelihoods.counts import Counts
-from partialpool.model.base import Answer, Ask, Given, Model, Tail, Term
+from partialpool.model.effects import Tail
 from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.request import Request
 from partialpool.spec.options import PLUG_INS
 from partialpool.spec.syntax import show
 from partialpool.terms.glmm_coefficients import GlmmCoefficients
-from partialpool.terms.space import Space
 
 
 def totals(data: Reduced, factor: int) -> tuple[Floats, Floats]:
@@ -30,29 +29,6 @@ def counts_of(data: Reduced) -> Counts:
 
 def ratio(y: Floats, size: Floats) -> Floats:
     return np.asarray(np.divide(y, size, out=np.full(len(y), np.nan), where=size > 0))
-
-
-class CountsUnpooled(Model):
-    """Each group's counts on their own."""
-
-    cost = 1e-7
-
-    def __init__(self, request: Request, data: Reduced, term: Term) -> None:
-        self.request, self.data, self.terms, self.space = request, data, [term], Space([])
-        self.y, self.size = totals(data, term.factor)
-
-    def log_likelihood(self, theta: Floats) -> Floats:
-        return np.zeros(len(theta))
-
-    def given(self, theta: Floats) -> Given:
-        return self._answer
-
-    def _answer(self, asks: Sequence[Ask]) -> list[Answer]:
-        groups = [ask.linear.codes[self.terms[0].factor][None] for ask in asks]
-        return [
-            Answer(counts_of(self.data).alone(self.y[g], self.size[g]), np.zeros(g.shape))
-            for g in groups
-        ]
 
 
 def _escape(x: Floats, sign: Floats) -> Floats | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
@@ -9,7 +10,6 @@ import numpy as np
 from partialpool.data.labels import distinct, rank_integers
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.errors import counted, plain, quoted
-from partialpool.model.base import Tail
 from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.spec.options import PLUG_INS
@@ -17,6 +17,15 @@ from partialpool.terms.groups import Covariance
 from partialpool.terms.space import Scale, Space
 
 FEW_GROUPS = 4
+
+
+@dataclass(frozen=True)
+class Tail:
+    """Along `axes` together, the posterior has moments only of orders below `bound`."""
+
+    axes: tuple[int, ...]
+    names: tuple[str, ...]  # the parameters that grow
+    bound: float
 
 
 def named_groups(queries: Iterable[Linear], factor: int = 0) -> Ints:

@@ -10,9 +10,9 @@ import numpy as np
 from partialpool.data.design import INTERCEPT
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.likelihoods.base import Likelihood
-from partialpool.model.base import Tail, Term, terms_of
 from partialpool.model.count_data import counts_of, separation_tails, totals
-from partialpool.model.effects import effect_rank
+from partialpool.model.effects import Tail, effect_rank
+from partialpool.model.values import GroupValue, group_values_of
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats, Index, sum_by
 from partialpool.numerics.links import LOG, LOGIT
@@ -53,7 +53,7 @@ class Glmm:
     coefficients: GlmmCoefficients
     centrings: list[Centring]
     blocks: list[list[Covariance]]  # by factor
-    terms: list[Term]
+    group_values: list[GroupValue]
     level: Level
     smooths: Smooths
     derived: bool = False  # whether it is another pooling of the user's model
@@ -84,7 +84,9 @@ class Glmm:
         rough = coefficients.defaults.rough
         error = (rough.information.sum() + level.unit**-2) ** -0.5 if rough else level.unit
         smooths = Smooths(data, request.priors, usual, error)
-        return cls(request, data, coefficients, centrings, blocks, terms_of(data), level, smooths)
+        return cls(
+            request, data, coefficients, centrings, blocks, group_values_of(data), level, smooths
+        )
 
     @property
     def likelihood(self) -> Likelihood:
@@ -126,7 +128,7 @@ class Glmm:
 
     @property
     def has_one_effect(self) -> bool:
-        return (len(self.terms) == 1 or not self.varying) and not self.smooths.count
+        return (len(self.group_values) == 1 or not self.varying) and not self.smooths.count
 
     @property
     def many_groups_differ(self) -> bool:
@@ -136,7 +138,7 @@ class Glmm:
         scale = self.scales[0][0]
         return scale.guess**2 * math.sqrt(groups) > 4 * scale.blur**2
 
-    def own_values(self, term: Term, groups: Index) -> Linear:
+    def own_values(self, term: GroupValue, groups: Index) -> Linear:
         if self.source:
             return self.source(
                 self.source.full.own_values(replace(term, factor=self.source.factor), groups)
@@ -157,7 +159,9 @@ class Glmm:
         if any(not spec.levels_off for spec in own):
             return float(self.data.count @ (outcomes.sides == 0)) - sum(flat)
         columns = [
-            (t.factor, t.column) for t in self.terms if self.scales[t.factor][t.column] in grown
+            (t.factor, t.column)
+            for t in self.group_values
+            if self.scales[t.factor][t.column] in grown
         ]
         if self.data.two_sided or not columns:
             return effect_rank(self.data, columns, self.data.linear.x[flat]) + self.smooths.decay(
@@ -175,7 +179,7 @@ class Glmm:
 
     def by_totals(self, f: int) -> bool:
         """Whether a group's own rows say no more than their sums do."""
-        own = [term.quantity for term in self.terms if term.factor == f]
+        own = [term.quantity for term in self.group_values if term.factor == f]
         shared = self._shared(f).any() or self.smooths.count
         plain = self.data.merging and not shared and not self.data.offset.any()
         return own == ["response"] and bool(plain)
@@ -190,7 +194,7 @@ class Glmm:
             factors=(replace(factor, effects=effects, enclosing=()),),
         )
 
-    def raw(self, term: Term, beta: Floats, values: Floats) -> Floats:
+    def raw(self, term: GroupValue, beta: Floats, values: Floats) -> Floats:
         """From the maximum likelihood of all the group's own terms.
 
         The bends and the shared slopes are `beta`, and the family's own parameters have these `values` (1, W).
@@ -258,7 +262,7 @@ class Glmm:
     def _with_prior_rows(self, data: Reduced, source: _Source) -> Reduced:
         """For counts that add up, one more row in each group carries the intercept's prior."""
         intercepts = [
-            t for t in self.terms if t.factor == source.factor and t.quantity == "response"
+            t for t in self.group_values if t.factor == source.factor and t.quantity == "response"
         ]
         parts = [self.data.linear, *(self.own_values(t, slice(None)) for t in intercepts)]
         linear, (events, size) = source(Linear.concatenate(parts)), counts_of(data).prior_row

@@ -24,22 +24,22 @@ def to_arviz(result: Result, count: int, seed: int) -> Any:
             "to_arviz needs the extra 'arviz'. Install it with: pip install \".[arviz]\" in the partialpool folder."
         ) from None
 
-    model, posterior, groups = result.model, result.posterior, {}
+    engine, posterior, groups = result.engine, result.posterior, {}
     diverging = getattr(posterior.integral.density, "diverging", None)
     if diverging is None:
-        check_size(count, len(model.parameters) + sum(map(model.groups, model.terms)))
+        check_size(count, len(engine.parameters) + sum(map(engine.groups, engine.group_values)))
         points = draw_points(result, _CHAINS * -(-count // _CHAINS), seed)
     else:  # the chains as they ran
         points, groups["sample_stats"] = posterior.integral.nodes.points, {"diverging": diverging}
-    values = draw_matrix(result, points, model.terms, seed).T.reshape(
+    values = draw_matrix(result, points, engine.group_values, seed).T.reshape(
         _CHAINS, len(points) // _CHAINS, -1
     )
     variables = {
-        _safe(p.name): values[..., i] for i, p in enumerate(model.parameters) if p.known is None
+        _safe(p.name): values[..., i] for i, p in enumerate(engine.parameters) if p.known is None
     }
-    coords, dims, at = {}, {}, len(model.parameters)
-    for term in model.terms:
-        factor = model.data.factors[term.factor]
+    coords, dims, at = {}, {}, len(engine.parameters)
+    for term in engine.group_values:
+        factor = engine.data.factors[term.factor]
         name, dimension = _safe(f"{term.name}|{factor.name}"), _safe(factor.name)
         dimension += " group" * (dimension in ("chain", "draw", "sample", *variables))
         variables[name], at = values[..., at : at + len(factor)], at + len(factor)

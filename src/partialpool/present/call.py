@@ -8,7 +8,7 @@ from partialpool.spec.options import DEFAULT_LIMIT, DEFAULT_TOLERANCE
 
 def call(result: Result) -> str:
     """Only the file's name is given: its folder is the author's own business."""
-    request, origin = result.request, result.model.data.origin
+    request, origin = result.request, result.engine.data.origin
     options: dict[str, object] = {"family": request.family}
     if request.likelihood.link != request.likelihood.links[0]:
         options["link"] = request.likelihood.link.name

@@ -45,13 +45,13 @@ def table_context(table: pl.DataFrame, most: int | None = None) -> dict[str, Any
 
 
 def fit_context(result: Result, level: float, notes: Sequence[str]) -> dict[str, Any]:
-    model = result.model
+    engine = result.engine
     return {
-        "formula": model.request.formula.text,
-        "family": model.request.family,
+        "formula": engine.request.formula.text,
+        "family": engine.request.family,
         "data": data_text(result),
         "level": f"{100 * level:g}%",
-        "layers": layers(model.request, model.data),
+        "layers": layers(engine.request, engine.data),
         "priors": prior_rows(result),
         "population": table_context(result.population(level, "partial")),
         "remarks": remarks(result),

@@ -22,8 +22,8 @@ from partialpool.analysis.trust.sensitivity import sensitivity, usual_alternativ
 from partialpool.errors import InputError, plain
 from partialpool.inference.result import Result
 from partialpool.inference.tables import SUMMARY
-from partialpool.model.base import Term
 from partialpool.model.count_data import totals
+from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Floats
 from partialpool.present import story
 from partialpool.present.call import call
@@ -68,24 +68,24 @@ def _picture(figure: Figure, caption: str) -> dict[str, str]:
 
 
 def _curves(result: Result, factor: int, x: str, level: float) -> Figure:
-    family = Curves.of(result.model.data, factor, x, None)
+    family = Curves.of(result.engine.data, factor, x, None)
     return curves.curves(result, family, None, None, None, level, None)
 
 
 def _drawings(result: Result, level: float) -> Iterator[Drawing]:
-    model, data = result.model, result.model.data
-    for term in model.terms[:_FORESTS]:
+    engine, data = result.engine, result.engine.data
+    for term in engine.group_values[:_FORESTS]:
         caption = (
             f"Each group's {story.value_name(result, term)}: from its own data, in grey, "
             "and after learning from the other groups, in blue. The grey band is the interval for the population's centre."
         )
         yield partial(groups.forest, result, term, level, 50, None), caption
-    if model.terms:
-        term = main_term(model, None)
+    if engine.group_values:
+        term = main_term(engine, None)
         caption = "The less data a group has, the further its estimate moves toward the rest."
         yield partial(groups.shrinkage, result, term, None), caption
-    if model.has_curves and (data.factors or data.design.smooths or model.request.formula.curve):
-        factor = curve_factor(model, None)
+    if engine.has_curves and (data.factors or data.design.smooths or engine.request.formula.curve):
+        factor = curve_factor(engine, None)
         for x in [
             x
             for x in numeric_columns(data)
@@ -107,9 +107,9 @@ def _pictures(result: Result, level: float) -> list[dict[str, str]]:
     return pictures
 
 
-def _behind(result: Result, term: Term) -> dict[str, Floats]:
+def _behind(result: Result, term: GroupValue) -> dict[str, Floats]:
     """Each group's data in the user's words, where the number of its rows says little."""
-    data, formula = result.model.data, result.request.formula
+    data, formula = result.engine.data, result.request.formula
     if data.likelihood.counts and not data.likelihood.ordered:
         events, size = totals(data, term.factor)
         sized = {plain(show(formula.size), 30): size} if formula.size and not formula.offset else {}
@@ -119,7 +119,7 @@ def _behind(result: Result, term: Term) -> dict[str, Floats]:
 
 def _group_rows(result: Result, table: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
     """Of too many groups, each term's lowest and highest. And what the key must add."""
-    terms, kept, key = result.model.terms, [], []
+    terms, kept, key = result.engine.group_values, [], []
     for term, part in zip(terms, table.partition_by("factor", "term"), strict=True):
         (times, per), behind = story.unit_of(result, term), _behind(result, term)
         behind = {
@@ -136,7 +136,7 @@ def _group_rows(result: Result, table: pl.DataFrame) -> tuple[pl.DataFrame, list
             if len(part) <= MOST_ROWS // len(terms)
             else ends(part.sort("median"), MOST_ROWS // len(terms))
         )
-        if scale := result.model.likelihood.scale * (term.quantity == "linear"):
+        if scale := result.engine.likelihood.scale * (term.quantity == "linear"):
             per = f" in {scale}"
         key += [f"Each {plain(term.name)} is{per}."] * bool(per)
         key += [
@@ -156,7 +156,7 @@ def _group_rows(result: Result, table: pl.DataFrame) -> tuple[pl.DataFrame, list
 def _population_rows(result: Result, level: float) -> pl.DataFrame:
     """alpha and beta say nothing that the intercept and the dispersion do not, and have no mean."""
     derived = [
-        p.name for p in result.model.parameters if p.prior is None and not result.model.has_curves
+        p.name for p in result.engine.parameters if p.prior is None and not result.engine.has_curves
     ]
     return result.population(level, "partial").filter(~pl.col("parameter").is_in(derived))
 
@@ -171,7 +171,7 @@ def _largest_shifts(moved: Diagnosis) -> pl.DataFrame:
 
 
 def report(result: Result, notes: Sequence[str], level: float) -> str:
-    model, table, checked = result.model, result.groups(level, "partial"), check(result)
+    engine, table, checked = result.engine, result.groups(level, "partial"), check(result)
     faults, priors = checked.notes if checked.flagged else [], None
     if usual_alternatives(result.bayesian):
         moved = sensitivity(result, None, level, _SLACK)
@@ -179,12 +179,12 @@ def report(result: Result, notes: Sequence[str], level: float) -> str:
         if moved.flagged and not any("sensitivity()" in note for note in notes):
             faults = [*faults, "Some results depend on the prior; see Prior sensitivity below."]
     rows, key = _group_rows(result, table)
-    names = " and ".join(factor.name for factor in model.data.factors)
+    names = " and ".join(factor.name for factor in engine.data.factors)
     return render(
         "report.html",
         **fit_context(result, level, list(dict.fromkeys([*notes, *faults])))
         | {"population": table_context(_population_rows(result, level))},
-        title=show(model.request.formula.response) + f" by {names}" * bool(names),
+        title=show(engine.request.formula.response) + f" by {names}" * bool(names),
         findings=story.findings(result, level),
         pictures=_pictures(result, level),
         groups=table_context(rows),

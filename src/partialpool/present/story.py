@@ -20,7 +20,7 @@ from partialpool.data.design import INTERCEPT, Column
 from partialpool.errors import plain, quoted
 from partialpool.inference.result import Result
 from partialpool.inference.tables import SUMMARY
-from partialpool.model.base import Term
+from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Floats
 from partialpool.present.summary import data_text, is_departure
 from partialpool.present.text import number
@@ -31,16 +31,16 @@ _NAMED = 5  # groups on each side
 _SMALL = 0.002  # a proportion or rate that is given per 100,000
 
 
-def _is_baseline(result: Result, term: Term) -> bool:
-    data = result.model.data
+def _is_baseline(result: Result, term: GroupValue) -> bool:
+    data = result.engine.data
     moving = set(data.design.formula.variables) - data.factors[term.factor].constant
     intercept = term.name == INTERCEPT or term.quantity == "response"
     held = moving or np.any(data.observed.linear.offset)
-    return intercept and bool(held) and not at_own_moderators(result.model, term)
+    return intercept and bool(held) and not at_own_moderators(result.engine, term)
 
 
-def value_name(result: Result, term: Term) -> str:
-    response = response_name(result.model.data)
+def value_name(result: Result, term: GroupValue) -> str:
+    response = response_name(result.engine.data)
     if term.quantity == "sigma":
         return f"noise in {response}"
     if result.request.formula.curve:
@@ -48,18 +48,18 @@ def value_name(result: Result, term: Term) -> str:
     if is_departure(result, term):
         return f"departure in {plain(term.name)}"
     if term.quantity == "linear" and term.name != INTERCEPT:
-        scale = result.model.likelihood.scale
+        scale = result.engine.likelihood.scale
         return f"effect of {plain(term.name)} on {response}" + f" (in {scale})" * bool(scale)
     name = f"{term.name} of {response}" if term.quantity == "response" else response
     return f"baseline {name}" if _is_baseline(result, term) else name
 
 
-def unit_of(result: Result, term: Term) -> tuple[float, str]:
+def unit_of(result: Result, term: GroupValue) -> tuple[float, str]:
     """By how much a small proportion or rate is multiplied, and the words for that."""
-    counted = term.quantity == "response" and result.model.likelihood.counts
+    counted = term.quantity == "response" and result.engine.likelihood.counts
     small = (
         counted
-        and result.model.data.response_sums[0].sum()
+        and result.engine.data.response_sums[0].sum()
         < _SMALL * amount_of_data(result, term)[0].sum()
     )
     return (1e5, " per 100,000") if small else (1.0, "")
@@ -78,7 +78,7 @@ def _change(result: Result, column: Column, row: Mapping[str, Any]) -> tuple[str
 
     None unless the coefficient is a plain slope or difference, whose sign is clear.
     """
-    model, design = result.model, result.model.data.design
+    engine, design = result.engine, result.engine.data.design
     mixed = any(
         other != column and {v for v, _ in other.parts} > {v for v, _ in column.parts}
         for other in design.fixed
@@ -89,7 +89,7 @@ def _change(result: Result, column: Column, row: Mapping[str, Any]) -> tuple[str
     related = (v for v in (*design.formula.variables, design.formula.offset) if v and v != variable)
     if any(set(columns_of(v)) & set(columns_of(variable)) for v in related):
         return None  # as x beside I(x^2), whose coefficient is not the slope
-    response, scale = response_name(result.model.data), model.likelihood.scale
+    response, scale = response_name(result.engine.data), engine.likelihood.scale
     amount = f"{_estimate(row, sign)}{f', in {scale},' * bool(scale)}"
     if level is not None:
         own, base = (plain(design.setting(variable, n)) for n in (level, 0))
@@ -137,8 +137,8 @@ def _apart(table: pl.DataFrame, sides: Floats, words: tuple[str, str]) -> str:
     return f"Of the {len(table):,}, {count:,} {'differs' if count == 1 else 'differ'} clearly from their average: {'; '.join(parts)}."
 
 
-def _of_term(result: Result, term: Term, level: float) -> str:
-    table, factor = term_table(result, term, level), result.model.data.factors[term.factor]
+def _of_term(result: Result, term: GroupValue, level: float) -> str:
+    table, factor = term_table(result, term, level), result.engine.data.factors[term.factor]
     if is_departure(result, term):
         return (
             f"Each {plain(factor.name)}'s {plain(term.name)} in the table is not its whole value, since the formula has no fixed "
@@ -162,7 +162,7 @@ def _of_term(result: Result, term: Term, level: float) -> str:
         )
         (lowest, highest), sides = (lowest, highest)[:: int(times)], sides * times
         table = table.with_columns(pl.col("estimate") * times)
-    if at := shown_at(result.model, term):
+    if at := shown_at(result.engine, term):
         typical += f", at {plain(at, 300)}"
     ends = (
         _at_end(table, chances, draws, title, times)
@@ -177,17 +177,17 @@ def _of_term(result: Result, term: Term, level: float) -> str:
 
 def _of_coefficients(result: Result, level: float) -> list[str]:
     """Those that don't vary by group."""
-    model = result.model
+    engine = result.engine
     varying = {
-        model.data.factors[t.factor].effects.columns[t.column].name
-        for t in model.terms
+        engine.data.factors[t.factor].effects.columns[t.column].name
+        for t in engine.group_values
         if t.quantity != "sigma" and not is_departure(result, t)
     }
-    columns = {c.name: c for c in model.data.design.fixed if c.name not in varying}
+    columns = {c.name: c for c in engine.data.design.fixed if c.name not in varying}
     rows = result.population(level, "partial").filter(
         pl.col("parameter").is_in(list(columns)[:_MOST])
     )
-    scale = f", in {model.likelihood.scale}" * bool(model.likelihood.scale)
+    scale = f", in {engine.likelihood.scale}" * bool(engine.likelihood.scale)
 
     def sentence(row: Mapping[str, Any]) -> str:
         if change := _change(result, columns[row["parameter"]], row):
@@ -199,9 +199,9 @@ def _of_coefficients(result: Result, level: float) -> list[str]:
 
 def findings(result: Result, level: float) -> list[str]:
     """Paragraphs."""
-    terms = [_of_term(result, term, level) for term in result.model.terms[:_MOST]]
+    terms = [_of_term(result, term, level) for term in result.engine.group_values[:_MOST]]
     shared = " ".join(_of_coefficients(result, level))
     basis = f"This rests on {data_text(result)}. Ranges are {100 * level:g}% intervals."
-    if any(factor.constant for factor in result.model.data.factors):
+    if any(factor.constant for factor in result.engine.data.factors):
         basis += " A typical or new group has the groups' average covariates."
     return [*terms, *filter(None, [shared]), basis]

@@ -10,7 +10,7 @@ from partialpool.data.times import as_date
 from partialpool.errors import counted, plain, printable
 from partialpool.inference.posterior import Accuracy
 from partialpool.inference.result import Result
-from partialpool.model.base import Term
+from partialpool.model.values import GroupValue
 from partialpool.present.layers import layers
 from partialpool.present.text import align, table_lines
 from partialpool.terms.space import Parameter
@@ -46,18 +46,18 @@ def prior_rows(result: Result) -> list[list[str]]:
         if prior.known is not None:
             return [name, f"= {prior}", "known"]
         if result.posterior.plugin:
-            return [name, f"estimated by {result.model.request.method}", ""]
+            return [name, f"estimated by {result.engine.request.method}", ""]
         return [
             name,
             f"~ {prior}",
             ", ".join(filter(None, ["default" * prior.default, parameter.remark])),
         ]
 
-    return [row(parameter) for parameter in result.model.parameters if parameter.prior is not None]
+    return [row(parameter) for parameter in result.engine.parameters if parameter.prior is not None]
 
 
 def data_text(result: Result) -> str:
-    data = result.model.data
+    data = result.engine.data
     groups = [f"{counted(len(factor), 'group')} of {plain(factor.name)}" for factor in data.factors]
     read = f", read as {data.origin.encoding}" if data.origin.encoding else ""
     return f"{counted(data.rows, 'row')}{' in ' * bool(groups)}{' and '.join(groups)}{read}"
@@ -82,17 +82,19 @@ def accuracy_text(accuracy: Accuracy) -> str:
 
 def remarks(result: Result) -> list[str]:
     """How to read the parameters."""
-    model = result.model
-    glosses = [_GLOSSES[name] for name in dict.fromkeys(model.classes.values()) if name in _GLOSSES]
+    engine = result.engine
+    glosses = [
+        _GLOSSES[name] for name in dict.fromkeys(engine.classes.values()) if name in _GLOSSES
+    ]
     units = [
         f"{plain(name)} is in days{'' if first is None else f' since {as_date(first)}'}."
-        for name, first in model.data.design.coding.days.items()
+        for name, first in engine.data.design.coding.days.items()
     ]
-    return [*units, *glosses, *layers(model.request, model.data).remarks]
+    return [*units, *glosses, *layers(engine.request, engine.data).remarks]
 
 
 def _model_lines(result: Result) -> list[str]:
-    own = layers(result.model.request, result.model.data)
+    own = layers(result.engine.request, result.engine.data)
     lines = [
         *_wrapped(own.observations[0], "1. Observations  "),
         *_wrapped(own.observations[1], " " * 19),
@@ -112,13 +114,13 @@ def _model_lines(result: Result) -> list[str]:
     return [*lines, f"3. Population    {heading}", *(" " * 19 + line for line in priors)]
 
 
-def places(result: Result, terms: Sequence[Term] | None = None) -> list[str]:
+def places(result: Result, terms: Sequence[GroupValue] | None = None) -> list[str]:
     """Where the groups' values are taken. It goes beside every table of them."""
-    model = result.model
+    engine = result.engine
     return [
-        f"Each {plain(model.data.factors[term.factor].name)}'s {plain(term.name)} is taken at {plain(at, 300)}."
-        for term in (model.terms if terms is None else terms)
-        if (at := model.taken_at(term))
+        f"Each {plain(engine.data.factors[term.factor].name)}'s {plain(term.name)} is taken at {plain(at, 300)}."
+        for term in (engine.group_values if terms is None else terms)
+        if (at := engine.taken_at(term))
     ]
 
 
@@ -127,9 +129,9 @@ def shown_groups(result: Result, level: float) -> pl.DataFrame:
     return result.groups(level, "partial").drop("median", "at", strict=False)
 
 
-def is_departure(result: Result, term: Term) -> bool:
+def is_departure(result: Result, term: GroupValue) -> bool:
     """Whether it lacks a fixed coefficient of the same meaning, so that it is no value of the group's own."""
-    design = result.model.data.design
+    design = result.engine.data.design
     own = design.effects[term.factor].columns
     if term.quantity != "linear":
         return False
@@ -141,16 +143,16 @@ def is_departure(result: Result, term: Term) -> bool:
 
 
 def _group_lines(result: Result, level: float, most: int | None) -> list[str]:
-    model, lines = result.model, []
+    engine, lines = result.engine, []
     parts = shown_groups(result, level).drop("sd").partition_by("factor", "term")
-    for term, part in zip(model.terms, parts, strict=True):
-        factor, at = model.data.factors[term.factor].name, model.taken_at(term)
+    for term, part in zip(engine.group_values, parts, strict=True):
+        factor, at = engine.data.factors[term.factor].name, engine.taken_at(term)
         own = "departure in" if is_departure(result, term) else "own"
         heading = (
             f"Each {plain(factor)}'s {own} {plain(term.name)}{f' at {plain(at, 300)}' * bool(at)}"
         )
-        if term.quantity == "linear" and model.likelihood.scale:
-            heading += f", in {model.likelihood.scale}"
+        if term.quantity == "linear" and engine.likelihood.scale:
+            heading += f", in {engine.likelihood.scale}"
         lines += ["", *_wrapped(f"{heading}, with its {100 * level:g}% interval")]
         lines += ["  " + line for line in table_lines(part, most, hide=("factor", "term"))]
     return [*lines, *_wrapped(GROUP_KEY, "  ")] if lines else []
@@ -169,10 +171,10 @@ def summary(
     result: Result, level: float = 0.95, most: int | None = 12, notes: Sequence[str] = ()
 ) -> str:
     """`most` limits the rows of each group table."""
-    model = result.model
+    engine = result.engine
     lines = [
-        plain(model.request.formula.text, 1000),
-        f"{model.request.family}; {data_text(result)}",
+        plain(engine.request.formula.text, 1000),
+        f"{engine.request.family}; {data_text(result)}",
         "",
         *_model_lines(result),
         "",

@@ -14,9 +14,9 @@ from partialpool.analysis.question.rows import QuestionRows, straight_variables
 from partialpool.analysis.question.scale import Transform, transform_for
 from partialpool.analysis.question.sums import Strata, draw_averages
 from partialpool.analysis.question.unseen import unmatched_warnings
+from partialpool.engines.base import Engine
 from partialpool.errors import InputError, listing, quoted
 from partialpool.inference.result import Result
-from partialpool.model.base import Family
 from partialpool.spec.options import choice, probabilities
 from partialpool.spec.syntax import columns_of
 
@@ -36,13 +36,13 @@ class Over:
             raise InputError("by is the name of a column, or a list of names.")
         return names
 
-    def strata(self, model: Family, transform: Transform | None, changed: str | None) -> Strata:
-        data, by = model.data, self.names
+    def strata(self, engine: Engine, transform: Transform | None, changed: str | None) -> Strata:
+        data, by = engine.data, self.names
         if self.rows is not None:
-            return Strata.of(QuestionRows.to_average(model, self.rows, self.weights, by), by)
+            return Strata.of(QuestionRows.to_average(engine, self.rows, self.weights, by), by)
         if self.weights is not None:
             raise InputError("weights names a column of the rows, so give those too: rows=data.")
-        straight = not (transform or model.likelihood.scale)
+        straight = not (transform or engine.likelihood.scale)
         fitted = QuestionRows.fitted(
             data, straight_variables(data, by, changed) if straight else ()
         )
@@ -60,8 +60,8 @@ def _labelled(labels: pl.DataFrame, table: pl.DataFrame) -> pl.DataFrame:
     return named.hstack(table) if named.width else table
 
 
-def _predictor_warnings(model: Family, by: Sequence[str]) -> list[str]:
-    formula = model.request.formula
+def _predictor_warnings(engine: Engine, by: Sequence[str]) -> list[str]:
+    formula = engine.request.formula
     columns = (name for variable in formula.variables for name in columns_of(variable))
     predictors = {formula.matches.get(name, (name,))[0] for name in columns}
     predictors -= {key for keys in formula.factors for key in keys}
@@ -75,18 +75,18 @@ def _predictor_warnings(model: Family, by: Sequence[str]) -> list[str]:
 
 def average(result: Result, over: Over, scale: str, level: float) -> tuple[pl.DataFrame, list[str]]:
     """And what to warn of."""
-    model, wanted = result.model, probabilities(level)
-    transform = transform_for(model, scale)
-    strata = over.strata(model, transform, None)
-    warnings = unmatched_warnings(model.data, strata.rows.codes)
+    engine, wanted = result.engine, probabilities(level)
+    transform = transform_for(engine, scale)
+    strata = over.strata(engine, transform, None)
+    warnings = unmatched_warnings(engine.data, strata.rows.codes)
     draws = draw_averages(result, strata, [as_they_are], transform)
     table = {
         **summary_columns(np.hstack([summarise_draws(some[:, 0], wanted) for some in draws])),
         "weight": strata.totals,
         "new_group_share": strata.unseen_shares,
-        "unit": unit_name(model.data, transform),
+        "unit": unit_name(engine.data, transform),
     }
-    warnings += _predictor_warnings(model, over.names)
+    warnings += _predictor_warnings(engine, over.names)
     return _labelled(strata.labels, pl.DataFrame(table)), warnings
 
 
@@ -94,12 +94,12 @@ def effect(
     result: Result, column: str, over: Over, kind: str, scale: str, level: float
 ) -> tuple[pl.DataFrame, list[str]]:
     """And what to warn of."""
-    model, wanted = result.model, probabilities(level)
-    refuse_column(model.data, column)
+    engine, wanted = result.engine, probabilities(level)
+    refuse_column(engine.data, column)
     ratios = choice("kind", kind, ("difference", "ratio")) == "ratio"
-    transform, levels = transform_for(model, scale), levels_of(model.data, column)
-    strata, summaries = over.strata(model, transform, column), []
-    warnings = unmatched_warnings(model.data, strata.rows.codes)
+    transform, levels = transform_for(engine, scale), levels_of(engine.data, column)
+    strata, summaries = over.strata(engine, transform, column), []
+    warnings = unmatched_warnings(engine.data, strata.rows.codes)
     for some in draw_averages(result, strata, list(levels.values()), transform):
         base, others = some[:, :1].swapaxes(1, 2), some[:, 1:].swapaxes(1, 2)
         if ratios and (base <= 0).mean(axis=0).max() > 0.01:
@@ -120,7 +120,7 @@ def effect(
         **summary_columns(summary),
         "p_greater": summary[-1],
         "new_group_share": strata.unseen_shares[part],
-        "unit": "ratio of " * ratios + unit_name(model.data, transform),
+        "unit": "ratio of " * ratios + unit_name(engine.data, transform),
     }
     labels = strata.labels[part] if strata.labels.width else strata.labels
     return _labelled(labels, pl.DataFrame(table)), warnings

@@ -12,9 +12,9 @@ from partialpool.analysis.question.drawing import (
     summarise_draws,
     summary_columns,
 )
+from partialpool.engines.base import Collapsed
 from partialpool.errors import InputError, quoted
 from partialpool.inference.result import Result
-from partialpool.model.base import Model
 from partialpool.numerics.arrays import Floats
 from partialpool.spec.options import choice, probabilities
 from partialpool.spec.syntax import show
@@ -24,32 +24,32 @@ _WIDEST = 2.0  # SD of a log, beyond which the far tail decides the mean of its 
 _RATIOS = {"logit": ("odds", "odds ratio"), "cloglog": ("cumulative hazard", "hazard ratio")}
 
 
-def names_of(model: Model) -> list[str]:
-    return [parameter.name for parameter in model.parameters]
+def names_of(engine: Collapsed) -> list[str]:
+    return [parameter.name for parameter in engine.parameters]
 
 
-def are_named(model: Model, *given: object) -> bool:
+def are_named(engine: Collapsed, *given: object) -> bool:
     """Whether some of these is a parameter's name, and none of those also a group's label."""
-    named = [name for name in given if isinstance(name, str) and name in names_of(model)]
-    return bool(named) and not any(n in own.labels for n in named for own in model.data.factors)
+    named = [name for name in given if isinstance(name, str) and name in names_of(engine)]
+    return bool(named) and not any(n in own.labels for n in named for own in engine.data.factors)
 
 
-def is_meant(model: Model, term: str | None, factor: str | None) -> bool:
+def is_meant(engine: Collapsed, term: str | None, factor: str | None) -> bool:
     """Whether a question is about a parameter of the population, and not about groups."""
     if factor is None:
-        return term in names_of(model) and all(own.name != term for own in model.terms)
-    return factor == "population" and all(own.name != factor for own in model.data.factors)
+        return term in names_of(engine) and all(own.name != term for own in engine.group_values)
+    return factor == "population" and all(own.name != factor for own in engine.data.factors)
 
 
 def _draws(result: Result, names: Sequence[str], count: int = _DRAWS) -> Floats:
     """(draws, names)"""
-    model, every = result.model, names_of(result.model)
+    engine, every = result.engine, names_of(result.engine)
     places = np.array([every.index(choice("parameter", name, every)) for name in names])
-    points, first = shared_points(result, count), len(model.integrated)
+    points, first = shared_points(result, count), len(engine.integrated)
     found, inner = np.empty((len(points), len(places))), places < first
-    found[:, ~inner] = model.report(result.posterior.theta(points))[places[~inner] - first].T
+    found[:, ~inner] = engine.report(result.posterior.theta(points))[places[~inner] - first].T
     if inner.any():
-        ask = model.ask_coefficients()
+        ask = engine.ask_coefficients()
         (found[:, inner],) = all_draws(
             result, points, [replace(ask, linear=ask.linear.take(places[inner]))]
         )
@@ -75,10 +75,10 @@ def probability(result: Result, name: str, low: float, high: float) -> pl.DataFr
 
 def exponentiated(result: Result, table: pl.DataFrame) -> pl.DataFrame:
     """The population table with each coefficient as a ratio, and a column that names the scales."""
-    model, design = result.model, result.model.data.design
+    engine, design = result.engine, result.engine.data.design
     link, value = (
-        model.likelihood.link.name,
-        model.likelihood.centre if model.likelihood.scale else "value",
+        engine.likelihood.link.name,
+        engine.likelihood.centre if engine.likelihood.scale else "value",
     )
     # Estimates with known errors may be logs already.
     logged = design.formula.size or show(design.formula.response).startswith("log(")
@@ -87,7 +87,7 @@ def exponentiated(result: Result, table: pl.DataFrame) -> pl.DataFrame:
             "These coefficients are no logs, so exp() gives no ratios. Use effect(column, kind='ratio')."
         )
     base, ratio = _RATIOS.get(
-        link, (value, f"{value} ratio" if model.likelihood.scale else "ratio")
+        link, (value, f"{value} ratio" if engine.likelihood.scale else "ratio")
     )
     scales = {
         c.name: base
@@ -102,7 +102,7 @@ def exponentiated(result: Result, table: pl.DataFrame) -> pl.DataFrame:
             numbers[own.to_numpy()],
             _draws(result, table["parameter"].filter(own).to_list(), 20_000),
         )
-        if model.likelihood.ordered and link == "cloglog":
+        if engine.likelihood.ordered and link == "cloglog":
             # A positive coefficient goes with later levels, and so with a lower hazard.
             logs, drawn = logs[:, [0, 1, 4, 3, 2]] * [-1, 1, -1, -1, -1], -drawn
         with np.errstate(all="ignore"):

@@ -16,13 +16,14 @@ from partialpool.analysis.question.drawing import (
 from partialpool.analysis.question.named import find_group
 from partialpool.analysis.question.scale import transform_for
 from partialpool.data.design import INTERCEPT
+from partialpool.engines.base import Answer, Ask
 from partialpool.errors import InputError, quoted
 from partialpool.inference import mixture
 from partialpool.inference.draws import joint_draws
 from partialpool.inference.result import Result
 from partialpool.inference.tables import over_asks, term_askers, term_means, with_places
-from partialpool.model.base import Answer, Ask, Term
 from partialpool.model.count_data import totals
+from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.spec.options import choice, probabilities, whole
 
@@ -49,16 +50,16 @@ class _Smallest:
         return np.asarray(self.parts[0][-1])
 
 
-def rank(result: Result, term: Term, best: str, top: int, level: float) -> pl.DataFrame:
+def rank(result: Result, term: GroupValue, best: str, top: int, level: float) -> pl.DataFrame:
     """Rank 1 is the best. Only the tails of each group's ranks are held, never all the draws."""
-    model, sign = result.model, -1 if choice("best", best, ("high", "low")) == "high" else 1
+    engine, sign = result.engine, -1 if choice("best", best, ("high", "low")) == "high" else 1
     factor, tail, top = (
-        model.data.factors[term.factor],
+        engine.data.factors[term.factor],
         probabilities(level)[0],
         whole("top", top, 1),
     )
     groups = len(factor)
-    enough = enough_draws(model, groups)
+    enough = enough_draws(engine, groups)
     count = np.clip(min(enough, _RANK_NUMBERS / groups), _FEWEST_RANK_DRAWS, _RANK_DRAWS)
     points = shared_points(result, int(count))
     lowest, highest = (_Smallest(math.ceil(tail * len(points))) for _ in range(2))
@@ -75,7 +76,7 @@ def rank(result: Result, term: Term, best: str, top: int, level: float) -> pl.Da
         np.put_along_axis(ranks, order, np.arange(1, groups + 1, dtype=np.int32), axis=1)
         return order, ranks
 
-    asks, seed = [model.ask(term)], model.request.seed
+    asks, seed = [engine.ask(term)], engine.request.seed
     for _, (order, ranks) in joint_draws(result, points, asks, seed, ranked):
         sums[0] += ranks.sum(axis=0)
         for row, chosen in zip(sums[1:], (order[:, 0], order[:, -1], order[:, :top]), strict=True):
@@ -83,11 +84,11 @@ def rank(result: Result, term: Term, best: str, top: int, level: float) -> pl.Da
         lowest.add(ranks)
         highest.add(-ranks)
     expected, first, last, leading = sums / len(points)
-    raw = pl.Series(model.raw(term, result.posterior.centre), nan_to_null=True)
-    likelihood = model.likelihood
+    raw = pl.Series(engine.raw(term, result.posterior.centre), nan_to_null=True)
+    likelihood = engine.likelihood
     sized = {}
     if likelihood.counts and likelihood.size_terms:
-        sized = {likelihood.size_name: totals(model.data, term.factor)[1]}
+        sized = {likelihood.size_name: totals(engine.data, term.factor)[1]}
     table = {
         "group": factor.labels,
         "rank": expected,
@@ -101,20 +102,22 @@ def rank(result: Result, term: Term, best: str, top: int, level: float) -> pl.Da
         "unpooled": raw,
         "n": factor.rows,
     }
-    return with_places(pl.DataFrame(table | sized), model, [term]).sort("rank", maintain_order=True)
+    return with_places(pl.DataFrame(table | sized), engine, [term]).sort(
+        "rank", maintain_order=True
+    )
 
 
-def contrast(result: Result, term: Term, a: object, b: object, level: float) -> pl.DataFrame:
-    model, wanted = result.model, probabilities(level)
-    pair = np.array([find_group(model, term.factor, label) for label in (a, b)])
+def contrast(result: Result, term: GroupValue, a: object, b: object, level: float) -> pl.DataFrame:
+    engine, wanted = result.engine, probabilities(level)
+    pair = np.array([find_group(engine, term.factor, label) for label in (a, b)])
     if pair[0] == pair[1]:
         raise InputError(f"A contrast needs two groups, but both are {quoted(a)}.")
-    (values,) = all_draws(result, shared_points(result, _CONTRAST_DRAWS), [model.ask(term, pair)])
-    difference, labels = values[:, :1] - values[:, 1:], model.data.factors[term.factor].labels
+    (values,) = all_draws(result, shared_points(result, _CONTRAST_DRAWS), [engine.ask(term, pair)])
+    difference, labels = values[:, :1] - values[:, 1:], engine.data.factors[term.factor].labels
     names = {"a": labels[pair[:1]], "b": labels[pair[1:]], "term": [term.name]}
     greater = (np.sign(difference).mean(axis=0) + 1) / 2
     table = {**names, **summary_columns(summarise_draws(difference, wanted)), "p_greater": greater}
-    return with_places(pl.DataFrame(table), model, [term])
+    return with_places(pl.DataFrame(table), engine, [term])
 
 
 def limits(above: float | None, below: float | None) -> tuple[float, float]:
@@ -127,10 +130,10 @@ def limits(above: float | None, below: float | None) -> tuple[float, float]:
 
 
 def probability(
-    result: Result, term: Term, low: float, high: float, scale: str | None
+    result: Result, term: GroupValue, low: float, high: float, scale: str | None
 ) -> pl.DataFrame:
     posterior, nodes = result.posterior, result.posterior.table_nodes
-    transform = transform_for(result.model, scale, None if term.name == INTERCEPT else "model")
+    transform = transform_for(result.engine, scale, None if term.name == INTERCEPT else "model")
     if transform and term.name != INTERCEPT:
         raise InputError(f"{quoted(term.name)} has a meaning only with scale='model'.")
     if transform:
@@ -148,7 +151,7 @@ def probability(
         return np.clip(cdf(high) - cdf(low), 0, 1)[None]
 
     askers, (place,) = term_askers(posterior, [term])
-    factor = result.model.data.factors[term.factor]
+    factor = result.engine.data.factors[term.factor]
     chances = over_asks(posterior, nodes, askers, finish)[0][0, place]
     table = pl.DataFrame({"group": factor.labels, "n": factor.rows, "probability": chances})
-    return with_places(table, result.model, [term])
+    return with_places(table, result.engine, [term])

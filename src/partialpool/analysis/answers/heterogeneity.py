@@ -8,18 +8,20 @@ from partialpool.analysis.question.drawing import summary_columns
 from partialpool.analysis.question.held import is_meta_analysis
 from partialpool.analysis.question.named import main_term
 from partialpool.data.design import INTERCEPT
+from partialpool.engines.base import Collapsed
 from partialpool.errors import InputError
 from partialpool.inference.result import Result
 from partialpool.inference.tables import SUMMARY
-from partialpool.model.base import Model
 from partialpool.numerics.arrays import Floats, sum_by
 from partialpool.spec.options import probabilities
 
 
-def _between_variances(model: Model, theta: Floats) -> Floats:
+def _between_variances(engine: Collapsed, theta: Floats) -> Floats:
     """(factors, K): each one's tau squared."""
-    sds = [model.value_of(f"sd({INTERCEPT}|{factor.name})", theta) for factor in model.data.factors]
-    df = model.request.effects_df
+    sds = [
+        engine.value_of(f"sd({INTERCEPT}|{factor.name})", theta) for factor in engine.data.factors
+    ]
+    df = engine.request.effects_df
     return np.square(sds) * (df / (df - 2) if df else 1)
 
 
@@ -28,9 +30,9 @@ def study_weights(result: Result, factor: int) -> Floats:
     from scipy import sparse  # slow to load, so only when needed
     from scipy.sparse.linalg import spsolve
 
-    model, rows = result.model, result.model.data.observed.linear
+    engine, rows = result.engine, result.engine.data.observed.linear
     taus, precision = (
-        np.sqrt(_between_variances(model, result.posterior.centre)[:, 0]),
+        np.sqrt(_between_variances(engine, result.posterior.centre)[:, 0]),
         rows.size + np.zeros(len(rows)),
     )
     members = (
@@ -45,32 +47,32 @@ def study_weights(result: Result, factor: int) -> Floats:
     return np.asarray(weights / weights.sum())
 
 
-def _typical_variance(model: Model) -> float:
+def _typical_variance(engine: Collapsed) -> float:
     """Within a study: that of Higgins and Thompson (2002), with moderators as metafor has them."""
-    rows = model.data.observed.linear
+    rows = engine.data.observed.linear
     weights = rows.size + np.zeros(len(rows))
     hat = np.linalg.qr((rows.x * np.sqrt(weights)).T)[0]
     return float((len(rows) - len(rows.x)) / (weights @ (1 - (hat**2).sum(axis=1))))
 
 
 def heterogeneity(result: Result, level: float) -> pl.DataFrame:
-    model, posterior = result.model, result.posterior
-    if not is_meta_analysis(model):
+    engine, posterior = result.engine, result.posterior
+    if not is_meta_analysis(engine):
         raise InputError(
             "heterogeneity() is for estimates with known errors, as in 'yi | var(vi) ~ (1 | study)', "
             "whose effects have a variance and no slopes."
         )
-    within = _typical_variance(model)
+    within = _typical_variance(engine)
 
     def values(points: Floats) -> Floats:
-        between = _between_variances(model, posterior.theta(points)).sum(axis=0)
+        between = _between_variances(engine, posterior.theta(points)).sum(axis=0)
         return np.array([np.sqrt(between), between / (between + within)])
 
     found = posterior.integral.density.summarise(values, probabilities(level))
     if posterior.plugin:
         found[:, [SUMMARY.index(name) for name in ("sd", "lower", "upper")]] = np.nan
-    found[0, :2] = np.where(model.moment_bounds().min() > np.array([1, 2]), found[0, :2], np.inf)
-    summary = np.vstack([found, population_and_new(result, main_term(model, None), level)[1]]).T
+    found[0, :2] = np.where(engine.moment_bounds().min() > np.array([1, 2]), found[0, :2], np.inf)
+    summary = np.vstack([found, population_and_new(result, main_term(engine, None), level)[1]]).T
     return pl.DataFrame(
         {"quantity": ["tau", "I^2", "new study"], **summary_columns(summary)}, nan_to_null=True
     )

@@ -10,11 +10,12 @@ from partialpool.analysis.question.drawing import all_draws, shared_points, summ
 from partialpool.analysis.question.each_row import summarise_rows
 from partialpool.analysis.question.held import at_own_moderators, shown_value, study_means
 from partialpool.data.reduced import Linear
+from partialpool.engines.base import Ask
 from partialpool.inference.draws import joint_draws
 from partialpool.inference.result import Result
 from partialpool.inference.tables import asker_for, summarise_asks
-from partialpool.model.base import Ask, Term
 from partialpool.model.count_data import totals
+from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.spec.options import probabilities
 
@@ -22,10 +23,10 @@ _DRAWS, _MOST_DRAWN = 4_000, 1_000
 ESTIMATE = pl.when(pl.col("mean").is_finite()).then("mean").otherwise("median")
 
 
-def _studies(result: Result, term: Term, level: float, pooling: str) -> dict[str, Floats]:
+def _studies(result: Result, term: GroupValue, level: float, pooling: str) -> dict[str, Floats]:
     """The columns of the group table, with each study at the moderators of its own rows."""
-    data, wanted = result.model.data, probabilities(level)
-    ask, codes = shown_value(result.model, term), data.linear.codes[term.factor]
+    data, wanted = result.engine.data, probabilities(level)
+    ask, codes = shown_value(result.engine, term), data.linear.codes[term.factor]
     (raw,) = study_means(data, term.factor, data.y[None])
     if pooling == "none":
         errors = sum_by(codes, data.precisions * data.one**2) ** -0.5
@@ -37,26 +38,28 @@ def _studies(result: Result, term: Term, level: float, pooling: str) -> dict[str
     return summary_columns(summary) | {"unpooled": raw, "pooled": pooled}
 
 
-def term_table(result: Result, term: Term, level: float, pooling: str = "partial") -> pl.DataFrame:
+def term_table(
+    result: Result, term: GroupValue, level: float, pooling: str = "partial"
+) -> pl.DataFrame:
     """With an `estimate`: the mean, where there is one."""
-    name = result.model.data.factors[term.factor].name
+    name = result.engine.data.factors[term.factor].name
     table = result.groups(level, pooling).filter(factor=name, term=term.name)
-    if at_own_moderators(result.model, term):
+    if at_own_moderators(result.engine, term):
         table = table.with_columns(**_studies(result, term, level, pooling))
     return table.with_columns(estimate=ESTIMATE)
 
 
 def population_and_new(
-    result: Result, term: Term, level: float, groups: Ints | None = None
+    result: Result, term: GroupValue, level: float, groups: Ints | None = None
 ) -> tuple[Floats, Floats]:
     """Summaries (5,) of the population's centre and of a new group, at the groups' mean covariates.
 
     Of some `groups` that share an enclosing one, it is the population within that.
     """
     result = result.predictive
-    model, posterior, wanted = result.model, result.posterior, probabilities(level)
-    some = slice(None, None, model.groups(term) // 10_000 + 1) if groups is None else groups
-    own = shown_value(model, term, some).linear
+    engine, posterior, wanted = result.engine, result.posterior, probabilities(level)
+    some = slice(None, None, engine.groups(term) // 10_000 + 1) if groups is None else groups
+    own = shown_value(engine, term, some).linear
     within = [
         groups is not None and f != term.factor and np.ptp(c) == 0 for f, c in enumerate(own.codes)
     ]
@@ -69,7 +72,7 @@ def population_and_new(
         own.x.mean(axis=1, keepdims=True), z, codes, float(np.mean(own.offset)), own.size, **extras
     )
     new = summarise_rows(result, Ask(linear, term.quantity), wanted)[:, 0]
-    if model.integrated or extras or not model.likelihood.plain_mean:
+    if engine.integrated or extras or not engine.likelihood.plain_mean:
         typical = Ask(
             replace(linear, z=tuple(kept * part for part, kept in zip(z, within, strict=True))),
             term.quantity,
@@ -79,16 +82,16 @@ def population_and_new(
     def centre(points: Floats) -> Floats:
         theta = posterior.theta(points)
         if term.quantity == "sigma":
-            return model.value_of("sigma", theta)[None]
-        mean = linear.x.T @ model.report(theta)[: len(linear.x)] + linear.offset
-        return model.likelihood.link.value(mean) if term.quantity == "response" else mean
+            return engine.value_of("sigma", theta)[None]
+        mean = linear.x.T @ engine.report(theta)[: len(linear.x)] + linear.offset
+        return engine.likelihood.link.value(mean) if term.quantity == "response" else mean
 
     return posterior.integral.density.summarise(centre, wanted)[0], new
 
 
-def chances_at_ends(result: Result, term: Term) -> tuple[Floats, int]:
+def chances_at_ends(result: Result, term: GroupValue) -> tuple[Floats, int]:
     """(2, J): each group's chance of being the lowest, and the highest; and from how many draws."""
-    model, groups = result.model, result.model.groups(term)
+    engine, groups = result.engine, result.engine.groups(term)
     points, counts = (
         shared_points(result, int(np.clip(2e7 / groups, 20, _DRAWS))),
         np.zeros((2, groups)),
@@ -101,22 +104,22 @@ def chances_at_ends(result: Result, term: Term) -> tuple[Floats, int]:
         )  # all tied
 
     for _, found in joint_draws(
-        result, points, [shown_value(model, term)], model.request.seed, ends
+        result, points, [shown_value(engine, term)], engine.request.seed, ends
     ):
         np.add.at(counts, ([[0], [1]], found), 1)
     return counts / len(points), len(points)
 
 
-def clearly_apart(result: Result, term: Term, level: float) -> Floats:
+def clearly_apart(result: Result, term: GroupValue, level: float) -> Floats:
     """(J,): 1 or -1 where a group's interval for its distance from the groups' average excludes zero."""
-    model = result.model
-    if model.groups(term) > _MOST_DRAWN:  # then the average is as good as known
+    engine = result.engine
+    if engine.groups(term) > _MOST_DRAWN:  # then the average is as good as known
         table = term_table(result, term, level)
         low, high = (
             table.select("lower", "upper").to_numpy().T - table["estimate"].to_numpy().mean()
         )
     else:
-        (values,) = all_draws(result, shared_points(result, _DRAWS), [shown_value(model, term)])
+        (values,) = all_draws(result, shared_points(result, _DRAWS), [shown_value(engine, term)])
         distances = values - values.mean(axis=1, keepdims=True)
         low, _, high = np.quantile(distances, probabilities(level), axis=0)
         low, high = (
@@ -125,23 +128,23 @@ def clearly_apart(result: Result, term: Term, level: float) -> Floats:
     return np.asarray(1.0 * (low > 0) - (high < 0))
 
 
-def amount_of_data(result: Result, term: Term) -> tuple[Floats, str]:
+def amount_of_data(result: Result, term: GroupValue) -> tuple[Floats, str]:
     """For each group, and its name."""
-    model, data = result.model, result.model.data
+    engine, data = result.engine, result.engine.data
     counted = data.likelihood.counts and data.likelihood.size_terms
-    if not counted and model.request.formula.size is None:
+    if not counted and engine.request.formula.size is None:
         return data.factors[term.factor].weight, "rows"
     weights = 1 if data.merging == "sums" else data.count
     amounts = np.bincount(data.linear.codes[term.factor], data.size * weights)
-    return amounts.astype(float), model.likelihood.size_name
+    return amounts.astype(float), engine.likelihood.size_name
 
 
-def standardised_rates(result: Result, term: Term) -> tuple[Floats, Floats, float]:
+def standardised_rates(result: Result, term: GroupValue) -> tuple[Floats, Floats, float]:
     """Each group's proportion or rate, its size, and the overall one, as if all rows had the same covariates.
 
     Its events differ from those expected without group effects by as many SDs as they really do.
     """
-    data = result.model.data
+    data = result.engine.data
     rows, weighted = data.observed.linear, data.outcomes.weighted
     (events, sizes), codes = totals(data, term.factor), rows.codes[term.factor]
     centre = events.sum() / sizes.sum()

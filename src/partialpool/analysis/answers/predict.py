@@ -14,30 +14,30 @@ from partialpool.analysis.question.each_row import (
 from partialpool.analysis.question.quantity import offset_factor
 from partialpool.analysis.question.rows import QuestionRows
 from partialpool.analysis.question.scale import transform_for
+from partialpool.engines.base import Ask, Engine
 from partialpool.errors import InputError
 from partialpool.inference.draws import check_size, draw_points
 from partialpool.inference.result import Result
-from partialpool.model.base import Ask, Family
 from partialpool.numerics.arrays import Floats
 from partialpool.spec.options import choice, probabilities
 
 
-def _rows(model: Family, new: Any, target: str) -> QuestionRows:
-    if target == "probability" and not model.likelihood.ordered:
+def _rows(engine: Engine, new: Any, target: str) -> QuestionRows:
+    if target == "probability" and not engine.likelihood.ordered:
         raise InputError(
             "target='probability' is for the levels of an ordinal response. Use 'mean' or 'observation'."
         )
-    choice("target", target, ["mean", "observation", *["probability"] * model.likelihood.ordered])
-    return QuestionRows.to_predict(model, new, sized=target == "observation")
+    choice("target", target, ["mean", "observation", *["probability"] * engine.likelihood.ordered])
+    return QuestionRows.to_predict(engine, new, sized=target == "observation")
 
 
 def predict(result: Result, new: Any, level: float, target: str, scale: str) -> pl.DataFrame:
-    wanted, rows = probabilities(level), _rows(result.model, new, target)
-    linear, transform = rows.linear(), transform_for(result.model, scale, "model")
+    wanted, rows = probabilities(level), _rows(result.engine, new, target)
+    linear, transform = rows.linear(), transform_for(result.engine, scale, "model")
     if target == "probability":
         from partialpool.analysis.question.new_values import level_chances
 
-        levels = result.model.data.design.coding.levels
+        levels = result.engine.data.design.coding.levels
         row, number = np.divmod(np.arange(len(rows) * len(levels)), len(levels))
         names = {"row": row + 1, "level": pl.Series(levels).gather(number)}
         chances = summary_columns(level_chances(result, linear, wanted))
@@ -57,7 +57,7 @@ def predict(result: Result, new: Any, level: float, target: str, scale: str) -> 
 def predictive_draws(
     result: Result, new: Any, count: int, target: str, scale: str, seed: int
 ) -> pl.DataFrame:
-    rows = _rows(result.model, new, target)
+    rows = _rows(result.engine, new, target)
     if target == "probability":
         raise InputError(
             "Draws are of target='mean' or 'observation'. Count the levels among the second."
@@ -69,6 +69,6 @@ def predictive_draws(
     else:
         (values,) = all_draws(result, points, [Ask(rows.linear(), "response")], seed)
         values = values * offset_factor(rows)
-    if transform := transform_for(result.model, scale, "model"):
+    if transform := transform_for(result.engine, scale, "model"):
         values = transform.value(values)
     return pl.DataFrame(values, schema=[f"row {i + 1}" for i in range(len(rows))], orient="row")

@@ -18,14 +18,14 @@ from partialpool.data.reduce import assemble
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.data.responses import censoring
 from partialpool.data.table import Coding, Table, prepare, wanted_columns
+from partialpool.engines.base import Ask, Engine
 from partialpool.engines.choose import build, joint_parts
+from partialpool.engines.joint_parts import NO_FACTOR, JointParts
 from partialpool.errors import InputError, listing, quoted
 from partialpool.inference.result import Result
 from partialpool.likelihoods.base import Likelihood
 from partialpool.likelihoods.ordinal import levels_named
 from partialpool.likelihoods.outcomes import RIGHT
-from partialpool.model.base import Ask, Family
-from partialpool.model.joint_parts import NO_FACTOR, JointParts
 from partialpool.numerics.arrays import Floats
 from partialpool.request import Request
 from partialpool.spec.formula import Formula
@@ -74,7 +74,7 @@ def _limits(design: pl.DataFrame, formula: Formula) -> tuple[Floats, Floats] | N
 
 def fitted_bends(result: Result) -> Floats | None:
     """The posterior means of the splines' coefficients."""
-    linear, count = result.model.data.linear, len(result.model.data.design.bends)
+    linear, count = result.engine.data.linear, len(result.engine.data.design.bends)
     if not count:
         return None
     rows = linear.take(np.zeros(count, np.int64))
@@ -89,7 +89,7 @@ class Simulator:
     table: Table
     rows: Rows
     linear: Linear
-    model: Family
+    engine: Engine
     parts: JointParts | None  # without them, the model draws new groups itself
     bends: Floats | None  # the splines' coefficients, if they are not to be drawn
     pandas: bool
@@ -147,8 +147,8 @@ class Simulator:
             for block in factor.effects.blocks
         )
         given = Priors({**({"cor": known(0)} if correlated else {}), **given.given})
-        model = build(replace(request, priors=given, method="bayes"), data)
-        if missing := [p.name for p in model.parameters if p.free]:
+        engine = build(replace(request, priors=given, method="bayes"), data)
+        if missing := [p.name for p in engine.parameters if p.free]:
             raise InputError(f"The truth needs a number for {listing(missing)}.")
         if bends is not None and len(bends) != len(data.design.bends):
             raise InputError(
@@ -156,7 +156,7 @@ class Simulator:
             )
         linear, parts = (
             coded(data, table, rows).linear,
-            joint_parts(model) if model.has_joint else None,
+            joint_parts(engine) if engine.has_joint else None,
         )
         return cls(
             request,
@@ -164,7 +164,7 @@ class Simulator:
             replace(table, frame=nw.from_native(pl.DataFrame())),
             rows,
             linear,
-            parts.model if parts else model,
+            parts.engine if parts else engine,
             parts,
             bends,
             origin.pandas,
@@ -173,14 +173,14 @@ class Simulator:
 
     def draw(self, rng: np.random.Generator) -> tuple[Floats, list[Floats]]:
         """A response, and each term's true own values."""
-        parts, model, bends = self.parts, self.model, self.bends
+        parts, engine, bends = self.parts, self.engine, self.bends
         theta, asks = (
-            model.space.values(np.zeros((1, 0))),
-            [Ask(self.linear), *map(model.ask, model.terms)],
+            engine.space.values(np.zeros((1, 0))),
+            [Ask(self.linear), *map(engine.ask, engine.group_values)],
         )
         if self.linear.bends is not None:
             if bends is None:
-                bends = model.smooths.sds(model.space, theta)[0] * rng.standard_normal(
+                bends = engine.smooths.sds(engine.space, theta)[0] * rng.standard_normal(
                     len(self.linear.bends)
                 )
             asks = [
@@ -199,19 +199,19 @@ class Simulator:
             new = [
                 replace(a.linear, codes=tuple(-1 - codes for codes in a.linear.codes)) for a in asks
             ]
-            eta, *values = model.draw(
+            eta, *values = engine.draw(
                 theta, [replace(a, linear=own) for a, own in zip(asks, new, strict=True)], rng
             )
-            y = model.likelihood.sample(
-                rng, np.asarray(self.linear.size), eta, *model.own_at(theta, self.linear)
+            y = engine.likelihood.sample(
+                rng, np.asarray(self.linear.size), eta, *engine.own_at(theta, self.linear)
             )
             return y[0], [own[0] for own in values]
         effects = []
         for block, root in zip(parts.blocks, parts.roots(theta), strict=True):
-            means: Floats = np.zeros((1, block.groups(model.data)))
+            means: Floats = np.zeros((1, block.groups(engine.data)))
             if block.factor != NO_FACTOR:
-                means = parts.fixed(theta, model.data.own_values(block.factor, 0, slice(None), {}))
-            effects.append(block.draw(root, means, model.request.effects_df, rng))
+                means = parts.fixed(theta, engine.data.own_values(block.factor, 0, slice(None), {}))
+            effects.append(block.draw(root, means, engine.request.effects_df, rng))
 
         def value(ask: Ask) -> Floats:
             own = [

@@ -13,7 +13,7 @@ from partialpool.data.read.names import match_columns
 from partialpool.errors import InputError, plain, quoted
 from partialpool.inference.methods import fit_reduced
 from partialpool.inference.tables import term_summaries
-from partialpool.model.base import Term
+from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Floats
 from partialpool.numerics.work import in_processes
 from partialpool.spec.options import probabilities
@@ -52,10 +52,10 @@ def _replicate(plan: _Plan, number: int) -> tuple[Floats, float, str]:
             p.free
             and p.group in ("sd", None)
             and p.name not in (own.name for own in data.likelihood.own)
-            for p in plugin.model.reported
+            for p in plugin.engine.reported
         ]
         collapsed = float(
-            (plugin.model.report(plugin.posterior.centre)[scales] <= plan.collapse).any()
+            (plugin.engine.report(plugin.posterior.centre)[scales] <= plan.collapse).any()
         )
     except InputError as error:
         refusal = str(error)
@@ -78,7 +78,9 @@ def _replicate(plan: _Plan, number: int) -> tuple[Floats, float, str]:
     return found, collapsed, refusal
 
 
-def _cells(simulator: Simulator, term: Term, by: str | None) -> tuple[list[str | None], Floats]:
+def _cells(
+    simulator: Simulator, term: GroupValue, by: str | None
+) -> tuple[list[str | None], Floats]:
     """A factor within whose groups `by` varies is reported as a whole."""
     codes = simulator.linear.codes[term.factor]
     if by is not None:
@@ -94,15 +96,17 @@ def _cells(simulator: Simulator, term: Term, by: str | None) -> tuple[list[str |
 def study(
     simulator: Simulator, replicates: int, by: str | None, level: float, collapse: float
 ) -> Diagnosis:
-    model = simulator.model
-    if not model.terms:
+    engine = simulator.engine
+    if not engine.group_values:
         raise InputError("A study needs groups. Add a term such as (1 | group) to the formula.")
     if simulator.rows.count.max() > 1 and not (simulator.rows.count % 1).any():
         raise InputError(
             "A simulated row is one observation, whatever its weight. Repeat each row of the design "
             "that many times, and leave out weights()."
         )
-    levels, members = zip(*(_cells(simulator, term, by) for term in model.terms), strict=True)
+    levels, members = zip(
+        *(_cells(simulator, term, by) for term in engine.group_values), strict=True
+    )
     if by is not None and all(own == [None] for own in levels):
         raise InputError(f"{quoted(by)} varies within groups, so the groups can't be sorted by it.")
     plan = _Plan(simulator, probabilities(level), list(members), collapse)
@@ -122,8 +126,8 @@ def study(
     means[:, 0] = np.sqrt(means[:, 0])
     errors[:, 0] /= 2 * means[:, 0] + 1e-300
     keys = [
-        (model.data.factors[t.factor].name, t.name, cell)
-        for t, own in zip(model.terms, levels, strict=True)
+        (engine.data.factors[t.factor].name, t.name, cell)
+        for t, own in zip(engine.group_values, levels, strict=True)
         for cell in own
     ]
     fitted = np.array([c for c in collapses if not np.isnan(c)])

@@ -24,12 +24,16 @@ def none_reached(curves: Curves, medians: Floats) -> bool:
 
 
 def crossing(passage: Passage, curves: Curves, level: float) -> pl.DataFrame:
-    wanted, model, (least, most) = probabilities(level), passage.result.model, curves.observed_range
+    wanted, engine, (least, most) = (
+        probabilities(level),
+        passage.result.engine,
+        curves.observed_range,
+    )
     count, steps = len(curves.labels), passage.steps(curves)
     affordable = max(
         20 * NUMBERS / count / steps ** (1.3 if curves.pointwise else 0.5), _FEWEST_DRAWS
     )
-    enough = enough_draws(model, count * (steps if curves.pointwise else 1))
+    enough = enough_draws(engine, count * (steps if curves.pointwise else 1))
     points = shared_points(passage.result, int(min(enough, affordable, _DRAWS)))
     lower, median, upper, never = np.hstack(
         [

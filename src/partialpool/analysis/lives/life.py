@@ -17,9 +17,9 @@ from partialpool.analysis.question.named import find_factor
 from partialpool.analysis.question.rows import QuestionRows
 from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear
+from partialpool.engines.base import Ask
 from partialpool.errors import InputError, quoted
 from partialpool.inference.result import Result
-from partialpool.model.base import Ask
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.spec.options import probabilities
@@ -66,19 +66,19 @@ class Wanted:
 
 def _new_groups(result: Result) -> int:
     """How many stand for the population: so many that their own noise hardly shows."""
-    groups = max(map(len, result.model.data.factors), default=0)
+    groups = max(map(len, result.engine.data.factors), default=0)
     return int(np.clip(12 * groups, 400, 6000)) if groups else 1
 
 
 def _points(result: Result, values: int) -> Floats:
     """Draws of the hyperparameters, at each of which so many values are worked out."""
-    most = 4000 if result.model.data.factors else 20_000
+    most = 4000 if result.engine.data.factors else 20_000
     return shared_points(result, int(np.clip(_WORK / values, 600, most)))
 
 
 def from_curves(passage: Passage, curves: Curves, wanted: Wanted) -> pl.DataFrame:
     result, kinds = passage.result, range(curves.seen, len(curves.labels))
-    find_factor(result.model, None, 0)  # a population needs groups
+    find_factor(result.engine, None, 0)  # a population needs groups
     if not kinds:
         raise InputError(
             "The groups' covariates take many values. Say which are meant, with at={...}."
@@ -127,18 +127,18 @@ def _draw_lives(
     result: Result, units: QuestionRows, kinds: Ints, points: Floats, wanted: Wanted
 ) -> Floats:
     """(shares and then ages, points)"""
-    model, rows = result.model, units.linear()
+    engine, rows = result.engine, units.linear()
     # The two parts are drawn apart, since the first may be skewed and the new groups' effects are not.
     typical = replace(units, typical=frozenset(range(len(rows.z)))).take(distinct([kinds])[0])
     effects = Linear(0 * rows.x, rows.z, rows.codes)
     centres, departures = all_draws(result, points, [Ask(typical.linear()), Ask(effects)])
     etas = centres[:, kinds] + departures
-    own = model.own_at(result.posterior.theta(points), rows)
+    own = engine.own_at(result.posterior.theta(points), rows)
 
     def at_points(part: slice) -> Floats:
         def failed(age: Floats) -> Floats:
             arguments = np.ones(1), etas[part], *(values[part] for values in own)
-            return model.likelihood.tail(age[:, None], *arguments, above=False) @ units.weights
+            return engine.likelihood.tail(age[:, None], *arguments, above=False) @ units.weights
 
         def age_at(share: float) -> Floats:
             log_age, step = etas[part] @ units.weights, 64.0
@@ -153,7 +153,7 @@ def _draw_lives(
 
 
 def from_lives(result: Result, wanted: Wanted, at: Mapping[str, object] | None) -> pl.DataFrame:
-    data, likelihood = result.model.data, result.model.likelihood
+    data, likelihood = result.engine.data, result.engine.likelihood
     if likelihood.counts or likelihood.link.name != "log" or not likelihood.pins:
         raise InputError(
             "life() takes the x and the threshold of curves, as in life('cycle', 0.8, relative=True). "

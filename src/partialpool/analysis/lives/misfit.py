@@ -11,8 +11,8 @@ from scipy.special import fdtrc
 
 from partialpool.analysis.question.drawing import all_draws
 from partialpool.analysis.trust.faults import ALARM
+from partialpool.engines.base import Ask
 from partialpool.inference.result import Result
-from partialpool.model.base import Ask
 from partialpool.numerics.arrays import Floats
 
 _ROWS = 4_000
@@ -21,7 +21,7 @@ _NEAR, _FEWEST = 0.08, 12  # a share of the curves' range; and rows, if that has
 
 def misfit_near(result: Result, points: Floats, height: float) -> float:
     """The SD by which the rows near this height miss their curves beyond the others, if clearly."""
-    rows = result.model.data.observed.sample(_ROWS)
+    rows = result.engine.data.observed.sample(_ROWS)
     (fitted,) = all_draws(result, points, [Ask(rows.linear)])
     squares = ((rows.y - fitted) ** 2).mean(axis=0) * rows.linear.size
     heights = fitted.mean(axis=0)

@@ -12,10 +12,10 @@ from partialpool.analysis.question.curves import Curves
 from partialpool.analysis.question.drawing import all_draws, shared_points
 from partialpool.analysis.question.quantity import Mean
 from partialpool.analysis.question.scale import Transform, transform_for
+from partialpool.engines.base import Engine
 from partialpool.errors import InputError, quoted
 from partialpool.inference.draws import joint_draws
 from partialpool.inference.result import Result
-from partialpool.model.base import Family
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.links import Link
 from partialpool.numerics.work import CHUNK, chunks, each
@@ -37,22 +37,22 @@ class Threshold:
     link: Link | Transform  # from the curves' scale to its own
 
     @classmethod
-    def of(cls, model: Family, value: float, relative: bool, scale: str | None) -> "Threshold":
+    def of(cls, engine: Engine, value: float, relative: bool, scale: str | None) -> "Threshold":
         if not isinstance(value, Real) or not math.isfinite(value):
             raise InputError("The threshold must be a finite number.")
-        transform = transform_for(model, scale, "data" if relative else None)
-        if transform and model.likelihood.scale:
+        transform = transform_for(engine, scale, "data" if relative else None)
+        if transform and engine.likelihood.scale:
             raise InputError(
                 "In this family, give the threshold for the response as modelled: scale='model'."
             )
-        return cls(float(value), relative, transform or model.likelihood.link)
+        return cls(float(value), relative, transform or engine.likelihood.link)
 
     def at(self, result: Result, theta: Floats) -> "Threshold":
         """For curves that were drawn at these nodes."""
         return (
             self
             if isinstance(self.link, Transform)
-            else replace(self, link=Mean.of(result.model, theta))
+            else replace(self, link=Mean.of(result.engine, theta))
         )
 
     def height(self, first: Floats) -> Floats:
@@ -128,10 +128,10 @@ class Passage:
         start: float | None,
         horizon: float | None,
     ) -> "Passage":
-        model, (least, most) = result.model, curves.observed_range
-        if not model.has_curves:
+        engine, (least, most) = result.engine, curves.observed_range
+        if not engine.has_curves:
             raise InputError(
-                f"In the family {quoted(model.request.family)} a group has no curve. Use binomial or poisson."
+                f"In the family {quoted(engine.request.family)} a group has no curve. Use binomial or poisson."
             )
         if not all(
             n is None or (isinstance(n, Real) and math.isfinite(n)) for n in (start, horizon)
@@ -163,7 +163,7 @@ class Passage:
         if direction is not None:
             down = choice("direction", direction, ("up", "down")) == "down"
             down = down == (isinstance(limit.link, Link) or limit.link.rises)
-        nonlinear = model.request.formula.curve
+        nonlinear = engine.request.formula.curve
         misfit = misfit_near(result, rough[::3], float(np.median(height))) if nonlinear else 0.0
         return cls(result, limit, 1.0 if down else -1.0, start, horizon, misfit, rough)
 
@@ -197,20 +197,20 @@ class Passage:
         )
 
     def _by_points(self, curves: Curves, part: slice, points: Floats, x: Floats) -> Floats:
-        model, found = self.result.model, np.empty((len(x), len(points)))
-        theta, rng = self.result.posterior.theta(points), np.random.default_rng(model.request.seed)
-        process, ask = model.request.formula.process, curves.ask_points(part, x)
+        engine, found = self.result.engine, np.empty((len(x), len(points)))
+        theta, rng = self.result.posterior.theta(points), np.random.default_rng(engine.request.seed)
+        process, ask = engine.request.formula.process, curves.ask_points(part, x)
         steps = None
         if process and ask.linear.inputs is not None and curves.x in columns_of(process.time):
             steps = np.abs(np.diff(ask.linear.inputs.reshape(x.shape)))
-        for some, (values,) in joint_draws(self.result, points, [ask], model.request.seed):
+        for some, (values,) in joint_draws(self.result, points, [ask], engine.request.seed):
             own, values = theta[some], values.reshape(len(values), *x.shape)
             first = values[..., 0].T
             height = np.broadcast_to(self.limit.at(self.result, own).height(first), first.shape)
             height = height + self.misfit * rng.standard_normal(height.shape)
             gaps = self.side * (values - height.T[..., None])
             found[:, some] = _on_points(
-                gaps, x, None if steps is None else model.wander(own, steps), rng
+                gaps, x, None if steps is None else engine.wander(own, steps), rng
             ).T
         return found
 

@@ -21,8 +21,8 @@ from partialpool.data.design import Column, Monomial
 from partialpool.data.expressions import evaluate
 from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear, Reduced
+from partialpool.engines.base import Ask
 from partialpool.errors import InputError, listing, quoted
-from partialpool.model.base import Ask
 from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.spec.options import choice
 from partialpool.spec.syntax import Name, Node, columns_of, show

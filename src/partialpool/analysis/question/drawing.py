@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from partialpool.engines.base import Ask, Collapsed
 from partialpool.inference.draws import draw_points, joint_draws
 from partialpool.inference.result import Result
 from partialpool.inference.tables import SUMMARY
-from partialpool.model.base import Ask, Model
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats
 
@@ -15,9 +15,9 @@ _QUICK = 2e6  # draws times values
 _TAIL_ERROR = 2.7  # in SDs, of an interval's end from one draw
 
 
-def enough_draws(model: Model, values: int) -> int:
+def enough_draws(engine: Collapsed, values: int) -> int:
     """For an interval's ends to meet the tolerance, or more where so few values make that quick."""
-    return int(max(_QUICK / values, (_TAIL_ERROR / model.request.limit) ** 2))
+    return int(max(_QUICK / values, (_TAIL_ERROR / engine.request.limit) ** 2))
 
 
 def shared_points(result: Result, count: int) -> Floats:
@@ -25,14 +25,14 @@ def shared_points(result: Result, count: int) -> Floats:
 
     Crossed factors pay for every draw, and so get fewer.
     """
-    model = result.model
+    engine = result.engine
     distinct = (
         count
-        if result.posterior.accuracy.draws or model.draw_nodes
-        else min(count, max(400, int(costs.DRAWS / model.cost)))
+        if result.posterior.accuracy.draws or engine.draw_nodes
+        else min(count, max(400, int(costs.DRAWS / engine.cost)))
     )
-    points = draw_points(result, distinct, model.request.seed)
-    return points if model.costly_asks else points[np.arange(count) * distinct // count]
+    points = draw_points(result, distinct, engine.request.seed)
+    return points if engine.costly_asks else points[np.arange(count) * distinct // count]
 
 
 def all_draws(

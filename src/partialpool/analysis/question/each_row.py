@@ -8,11 +8,11 @@ from scipy.special import ndtr
 from partialpool.analysis.question.drawing import all_draws
 from partialpool.analysis.question.new_counts import SCORES, summarise_counts
 from partialpool.data.reduced import Linear
+from partialpool.engines.base import Ask
 from partialpool.inference.posterior import THINNING_SHARE
 from partialpool.inference.probes import Probes, pick, unpicked
 from partialpool.inference.result import Result
 from partialpool.inference.tables import asker_for, summarise_asks
-from partialpool.model.base import Ask
 from partialpool.model.count_data import counts_of
 from partialpool.numerics.arrays import Floats
 from partialpool.numerics.work import CHUNK, chunks, each
@@ -22,16 +22,16 @@ def draw_arguments(
     result: Result, rows: Linear, points: Floats, seed: int | None = None
 ) -> tuple[Floats, list[Floats]]:
     """Each row's eta (points, M), and the family's own parameters."""
-    model = result.model
-    if not model.has_curves:
-        return model.likelihood.link.working(
+    engine = result.engine
+    if not engine.has_curves:
+        return engine.likelihood.link.working(
             *all_draws(result, points, [Ask(rows, "response")], seed)
         ), []
-    if model.request.own_noise:
+    if engine.request.own_noise:
         eta, sigma = all_draws(result, points, [Ask(rows), Ask(rows, "sigma")], seed)
         return eta, [sigma]
     (eta,) = all_draws(result, points, [Ask(rows)], seed)
-    return eta, model.own_at(result.posterior.theta(points), rows)
+    return eta, engine.own_at(result.posterior.theta(points), rows)
 
 
 def summarise_rows(result: Result, ask: Ask, wanted: tuple[float, ...]) -> Floats:
@@ -44,18 +44,18 @@ def summarise_rows(result: Result, ask: Ask, wanted: tuple[float, ...]) -> Float
         probed, others = (
             replace(ask, linear=rows.take(i)) for i in (chosen, unpicked(len(rows), chosen))
         )
-        probes = Probes(posterior.model, posterior.theta, [probed], [held_out], [others])
+        probes = Probes(posterior.engine, posterior.theta, [probed], [held_out], [others])
         if posterior.accuracy.ess:  # then a model's sketch was too poor to integrate by
-            probes.given = posterior.model.given
+            probes.given = posterior.engine.given
         nodes = probes.thinned(
-            nodes, len(rows), THINNING_SHARE * posterior.model.request.tolerance
+            nodes, len(rows), THINNING_SHARE * posterior.engine.request.tolerance
         )[0]
     return summarise_asks(posterior, nodes, [asker_for(ask)], wanted)[0][:-1]
 
 
 def _new_counts(result: Result, rows: Linear, wanted: tuple[float, ...]) -> Floats:
     mean = summarise_rows(result, Ask(rows, "response"), tuple(ndtr(SCORES)))
-    likelihood, size = counts_of(result.model.data), rows.size + np.zeros(len(rows))
+    likelihood, size = counts_of(result.engine.data), rows.size + np.zeros(len(rows))
     parts = chunks(len(rows), CHUNK / 32)
     return np.hstack(
         each(lambda i: summarise_counts(likelihood, size[i], mean[:, i], wanted), parts)
@@ -63,8 +63,8 @@ def _new_counts(result: Result, rows: Linear, wanted: tuple[float, ...]) -> Floa
 
 
 def new_observations(result: Result, rows: Linear, wanted: tuple[float, ...]) -> Floats:
-    ask, likelihood = Ask(rows, "response"), result.model.likelihood
-    if result.model.data.merging == "squares" or result.request.formula.curve:
+    ask, likelihood = Ask(rows, "response"), result.engine.likelihood
+    if result.engine.data.merging == "squares" or result.request.formula.curve:
         return summarise_rows(result, Ask(rows, "observation"), wanted)
     if likelihood.counts and not likelihood.own:
         return _new_counts(result, rows, wanted)
@@ -75,6 +75,6 @@ def new_observations(result: Result, rows: Linear, wanted: tuple[float, ...]) ->
 
 def draw_observations(result: Result, rows: Linear, points: Floats, seed: int) -> Floats:
     """(points, M), as users know the values."""
-    likelihood, (eta, own) = result.model.likelihood, draw_arguments(result, rows, points, seed)
+    likelihood, (eta, own) = result.engine.likelihood, draw_arguments(result, rows, points, seed)
     drawn = likelihood.sample(np.random.default_rng(seed), np.asarray(rows.size), eta, *own)
     return likelihood.scores(drawn)

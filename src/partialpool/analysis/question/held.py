@@ -22,8 +22,9 @@ from partialpool.data.labels import distinct, find_labels
 from partialpool.data.read.source import collect, open_source
 from partialpool.data.reduced import Reduced
 from partialpool.data.table import prepare
+from partialpool.engines.base import Ask, Collapsed, Engine
 from partialpool.errors import InputError, listing, quoted, suggestion
-from partialpool.model.base import Ask, Family, Model, Term
+from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Floats, Index, Ints, sum_by
 from partialpool.spec.options import Reading, choice
 from partialpool.spec.syntax import Name, Node, columns_of
@@ -139,17 +140,19 @@ def populations(data: Reduced, settings: Settings) -> list[tuple[str | None, Que
     return [(label(row), rows.take(np.flatnonzero(kinds == k))) for k, row in enumerate(examples)]
 
 
-def is_meta_analysis(model: Model) -> bool:
+def is_meta_analysis(engine: Collapsed) -> bool:
     """Estimates with known errors, whose groups differ in level alone, with a finite variance."""
-    known = model.request.formula.size_kind in ("se", "var") and not model.likelihood.scale
-    plain = model.data.linear.inputs is None and all(term.name == INTERCEPT for term in model.terms)
-    return known and plain and bool(model.terms) and (model.request.effects_df or 3) > 2
+    known = engine.request.formula.size_kind in ("se", "var") and not engine.likelihood.scale
+    plain = engine.data.linear.inputs is None and all(
+        term.name == INTERCEPT for term in engine.group_values
+    )
+    return known and plain and bool(engine.group_values) and (engine.request.effects_df or 3) > 2
 
 
-def at_own_moderators(model: Model, term: Term) -> bool:
+def at_own_moderators(engine: Collapsed, term: GroupValue) -> bool:
     """Whether pictures show a study as its rows are, where the group table holds a moderator at zero."""
-    data = model.data
-    return is_meta_analysis(model) and bool(
+    data = engine.data
+    return is_meta_analysis(engine) and bool(
         data.held_variables(term.factor, 0) or data.offset.any()
     )
 
@@ -163,10 +166,10 @@ def study_means(data: Reduced, factor: int, columns: Floats) -> Floats:
     ) / sum_by(codes, weights * data.one)
 
 
-def shown_value(model: Family, term: Term, groups: Index = slice(None)) -> Ask:
+def shown_value(engine: Engine, term: GroupValue, groups: Index = slice(None)) -> Ask:
     """For each group's value, as the pictures and the report's words have it."""
-    ask, data = model.ask(term, groups), model.data
-    if not at_own_moderators(model, term):
+    ask, data = engine.ask(term, groups), engine.data
+    if not at_own_moderators(engine, term):
         return ask
     columns = {"x": data.linear.x, **data.linear.extras(), "offset": data.offset[None]}
     means = {name: study_means(data, term.factor, own)[:, groups] for name, own in columns.items()}
@@ -174,9 +177,11 @@ def shown_value(model: Family, term: Term, groups: Index = slice(None)) -> Ask:
     return replace(ask, linear=linear)
 
 
-def shown_at(model: Family, term: Term) -> str:
+def shown_at(engine: Engine, term: GroupValue) -> str:
     """Where `shown_value` holds the predictors that differ within groups."""
-    return "the studies' own moderators" if at_own_moderators(model, term) else model.taken_at(term)
+    return (
+        "the studies' own moderators" if at_own_moderators(engine, term) else engine.taken_at(term)
+    )
 
 
 def refuse_column(data: Reduced, column: str) -> None:

@@ -3,13 +3,14 @@
 from partialpool.data.design import INTERCEPT
 from partialpool.data.labels import find_labels
 from partialpool.data.read.columns import series_of
+from partialpool.engines.base import Collapsed
 from partialpool.errors import InputError, listing, quoted, suggestion
-from partialpool.model.base import Model, Term
+from partialpool.model.values import GroupValue
 from partialpool.spec.options import choice
 
 
-def find_factor(model: Model, factor: str | None, default: int | None = None) -> int:
-    names = [f.name for f in model.data.factors]
+def find_factor(engine: Collapsed, factor: str | None, default: int | None = None) -> int:
+    names = [f.name for f in engine.data.factors]
     if not names:
         raise InputError("This needs groups. Add a term such as (1 | group) to the formula.")
     if factor is None and len(names) > 1 and default is None:
@@ -17,10 +18,10 @@ def find_factor(model: Model, factor: str | None, default: int | None = None) ->
     return (default or 0) if factor is None else names.index(choice("factor", factor, names))
 
 
-def find_term(model: Model, term: str | None, factor: str | None) -> Term:
-    having = {t.factor for t in model.terms if t.name == term}
-    f = find_factor(model, factor, having.pop() if len(having) == 1 else None)
-    terms = {t.name: t for t in model.terms if t.factor == f}
+def find_term(engine: Collapsed, term: str | None, factor: str | None) -> GroupValue:
+    having = {t.factor for t in engine.group_values if t.name == term}
+    f = find_factor(engine, factor, having.pop() if len(having) == 1 else None)
+    terms = {t.name: t for t in engine.group_values if t.factor == f}
     if not terms:
         raise InputError(
             "These groups have only their paths, and no value of their own. Add (1 | group)."
@@ -31,30 +32,30 @@ def find_term(model: Model, term: str | None, factor: str | None) -> Term:
     return terms[choice("term", term or next(iter(terms)), terms)]
 
 
-def main_term(model: Model, factor: str | None) -> Term:
+def main_term(engine: Collapsed, factor: str | None) -> GroupValue:
     """What a picture shows unless told: of the factor with most groups, the knee or the last coefficient."""
-    terms = [term for term in model.terms if term.quantity != "sigma"]
-    f = find_factor(model, factor, max(terms, key=model.groups).factor if terms else 0)
-    own, curve = [term for term in terms if term.factor == f], model.request.formula.curve
+    terms = [term for term in engine.group_values if term.quantity != "sigma"]
+    f = find_factor(engine, factor, max(terms, key=engine.groups).factor if terms else 0)
+    own, curve = [term for term in terms if term.factor == f], engine.request.formula.curve
     return (
         own[0 if curve and curve.knee else -1]
         if own
-        else find_term(model, None, model.data.factors[f].name)
+        else find_term(engine, None, engine.data.factors[f].name)
     )
 
 
-def curve_factor(model: Model, factor: str | None) -> int:
+def curve_factor(engine: Collapsed, factor: str | None) -> int:
     """Whose curves a picture shows unless told. Without groups there is one curve."""
-    sizes = [len(own) for own in model.data.factors]
+    sizes = [len(own) for own in engine.data.factors]
     return (
-        find_factor(model, factor, sizes.index(max(sizes)) if sizes else None)
+        find_factor(engine, factor, sizes.index(max(sizes)) if sizes else None)
         if sizes or factor
         else 0
     )
 
 
-def find_group(model: Model, factor: int, label: object) -> int:
-    own = model.data.factors[factor]
+def find_group(engine: Collapsed, factor: int, label: object) -> int:
+    own = engine.data.factors[factor]
     text, (group,) = find_labels(own.name, series_of(own.name, [label]), own.labels)
     if group < 0:
         raise InputError(

@@ -10,10 +10,10 @@ from scipy.special import ndtri
 
 from partialpool.analysis.question.drawing import enough_draws, order_statistics, summarise_draws
 from partialpool.data.reduced import Linear
+from partialpool.engines.base import Ask
 from partialpool.engines.latent.skewed import Skewed
 from partialpool.inference.draws import draw_points, few_points
 from partialpool.inference.result import Result
-from partialpool.model.base import Ask
 from partialpool.numerics.arrays import Floats
 from partialpool.numerics.distributions import Conditional
 from partialpool.numerics.work import CHUNK, chunks, each
@@ -26,19 +26,19 @@ Finish = Callable[[np.random.Generator, Floats, Floats, list[Floats]], Floats]
 
 def _over_rows(result: Result, rows: Linear, finish: Finish) -> Floats:
     """`finish` takes some rows' sizes, etas (n, K, m) and own parameters, and gives (..., m)."""
-    model, sampled = result.model, result.posterior.accuracy.draws
+    engine, sampled = result.engine, result.posterior.accuracy.draws
     total, rng = (
-        min(enough_draws(model, len(rows)), _MOST_DRAWS),
-        np.random.default_rng(model.request.seed),
+        min(enough_draws(engine, len(rows)), _MOST_DRAWS),
+        np.random.default_rng(engine.request.seed),
     )
     points = (
         draw_points(result, min(total, sampled), 0)
         if sampled
-        else few_points(result, model.draw_nodes or 2048)
+        else few_points(result, engine.draw_nodes or 2048)
     )
     theta, repeats = result.posterior.theta(points), -(-total // len(points))
     shares = np.arange(repeats)[:, None] + (rng.permutation(len(theta)) + 0.5) / len(theta)
-    scores, given, found = ndtri(shares / repeats)[..., None], model.given(theta), []
+    scores, given, found = ndtri(shares / repeats)[..., None], engine.given(theta), []
     for block in map(rows.take, chunks(len(rows), _ROWS * 24 / len(theta))):
         conditional = given([Ask(block)])[0].conditional
 
@@ -50,7 +50,7 @@ def _over_rows(result: Result, rows: Linear, finish: Finish) -> Floats:
             part = block.take(task[0])
             eta = _etas(conditional, task[0], scores + np.zeros(len(part)))
             with np.errstate(all="ignore"):
-                return finish(task[1], np.asarray(part.size), eta, model.own_at(theta, part))
+                return finish(task[1], np.asarray(part.size), eta, engine.own_at(theta, part))
 
         parts = chunks(len(block), 8 * CHUNK / total)
         found += each(some, list(zip(parts, rng.spawn(len(parts)), strict=True)))
@@ -65,7 +65,7 @@ def _etas(conditional: Conditional, columns: slice, scores: Floats) -> Floats:
 
 def new_values(result: Result, rows: Linear, mean: Floats, wanted: Sequence[float]) -> Floats:
     """(2 + P, M), given the `mean` and the SD (2, M) of each row's own mean."""
-    likelihood = result.model.likelihood
+    likelihood = result.engine.likelihood
 
     def finish(rng: np.random.Generator, size: Floats, eta: Floats, own: list[Floats]) -> Floats:
         drawn = likelihood.scores(likelihood.sample(rng, size, eta, *own))
@@ -79,7 +79,7 @@ def new_values(result: Result, rows: Linear, mean: Floats, wanted: Sequence[floa
 
 def level_chances(result: Result, rows: Linear, wanted: Sequence[float]) -> Floats:
     """(2 + P, M levels), with each row's levels together."""
-    likelihood, levels = result.model.likelihood, result.model.data.design.coding.levels
+    likelihood, levels = result.engine.likelihood, result.engine.data.design.coding.levels
 
     def finish(rng: np.random.Generator, size: Floats, eta: Floats, own: list[Floats]) -> Floats:
         logs = (likelihood.log_density(np.full(1, k), size, eta, *own) for k in range(len(levels)))

@@ -9,9 +9,9 @@ from numpy.polynomial.hermite_e import hermegauss
 from partialpool.analysis.question.rows import QuestionRows
 from partialpool.analysis.question.scale import Transform
 from partialpool.data.reduced import Linear, Observed, Reduced
+from partialpool.engines.base import Collapsed
 from partialpool.errors import InputError, listing, plain, quoted
 from partialpool.likelihoods.base import Likelihood
-from partialpool.model.base import Model
 from partialpool.model.count_data import success_notes
 from partialpool.numerics.arrays import Floats
 from partialpool.numerics.links import Link
@@ -62,7 +62,7 @@ def in_unit(likelihood: Likelihood, rows: Observed, offset: Floats | None = None
 
 
 def means_from(
-    model: Model,
+    engine: Collapsed,
     rows: Linear,
     theta: Floats,
     eta: Floats,
@@ -70,9 +70,9 @@ def means_from(
     sigma: Sequence[Floats] = (),
 ) -> Floats:
     """(K, M). Through a transform it is y's mean over normal noise, and under any other noise its centre."""
-    likelihood = model.likelihood
-    noisy = transform and model.request.family == "normal" and not model.request.formula.size
-    own = sigma or (model.own_at(theta, rows) if noisy or not likelihood.plain_mean else [])
+    likelihood = engine.likelihood
+    noisy = transform and engine.request.family == "normal" and not engine.request.formula.size
+    own = sigma or (engine.own_at(theta, rows) if noisy or not likelihood.plain_mean else [])
     means = likelihood.mean(np.asarray(rows.size), eta, *own)
     if not transform:
         return means
@@ -94,15 +94,15 @@ class Mean(Link):
     own: Sequence[Floats]
 
     @classmethod
-    def of(cls, model: Model, theta: Floats) -> Link:
-        data = model.data
+    def of(cls, engine: Collapsed, theta: Floats) -> Link:
+        data = engine.data
         if data.likelihood.plain_mean:
             return data.likelihood.link
         if data.design.own:
             raise InputError(
                 f"With a formula for {listing(data.design.own)}, the mean has no simple curve. Use predict()."
             )
-        own = [values[:, 0] for values in model.own_at(theta, data.linear)]
+        own = [values[:, 0] for values in engine.own_at(theta, data.linear)]
         return cls(data.likelihood, np.array(data.usual_size), own)
 
     def value(self, x: Floats) -> Floats:

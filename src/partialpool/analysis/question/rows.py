@@ -19,8 +19,8 @@ from partialpool.data.labels import distinct, encode
 from partialpool.data.new_rows import find_codes, observed, read_rows, rows_with
 from partialpool.data.read.source import collect
 from partialpool.data.reduced import Linear, Observed, Reduced
+from partialpool.engines.base import Engine
 from partialpool.errors import InputError, listing, quoted
-from partialpool.model.base import Family
 from partialpool.numerics.arrays import Bools, Floats, Index, Ints, sum_by
 from partialpool.spec.expansion import Varying
 from partialpool.spec.formula import Formula
@@ -45,46 +45,46 @@ class QuestionRows:
     labels: Mapping[str, Coded] = field(default_factory=dict)  # given columns to sum by
 
     @classmethod
-    def to_predict(cls, model: Family, new: Any, sized: bool) -> Self:
+    def to_predict(cls, engine: Engine, new: Any, sized: bool) -> Self:
         """Only `sized` rows need the errors, trials or exposure that the formula names."""
-        formula = replace(model.request.formula, weights=None)
+        formula = replace(engine.request.formula, weights=None)
         if formula.offset:  # as a variable too, since a count's offset goes into its size
             formula = replace(formula, fixed=(*formula.fixed, (formula.offset,)))
-        sized |= model.likelihood.size_matters
-        return cls._given(model, new, formula if sized else replace(formula, size=None))
+        sized |= engine.likelihood.size_matters
+        return cls._given(engine, new, formula if sized else replace(formula, size=None))
 
     @classmethod
-    def to_average(cls, model: Family, new: Any, weights: str | None, by: Sequence[str]) -> Self:
+    def to_average(cls, engine: Engine, new: Any, weights: str | None, by: Sequence[str]) -> Self:
         """The column `weights` says how much each row counts.
 
         Without it they count as the fitted rows do, as far as they have the columns for that.
         """
-        formula, likelihood = model.request.formula, model.likelihood
+        formula, likelihood = engine.request.formula, engine.likelihood
         sizes = ["size", *["offset"] * likelihood.offset_in_size] * (not likelihood.size_matters)
         formula = replace(formula, varying=(*formula.varying, *(Varying((), (n,)) for n in by)))
         if weights is None and likelihood.counts:
-            rows = cls._given(model, new, formula, ["weights", *sizes], by)
+            rows = cls._given(engine, new, formula, ["weights", *sizes], by)
             return replace(rows, weights=rows.weights * rows.size)
         unused: dict[str, Any] = dict.fromkeys(sizes)
         if weights is None:
-            return cls._given(model, new, replace(formula, **unused), ["weights"], by)
-        if not isinstance(weights, str) or Name(weights) in model.data.design.coding.categorical:
+            return cls._given(engine, new, replace(formula, **unused), ["weights"], by)
+        if not isinstance(weights, str) or Name(weights) in engine.data.design.coding.categorical:
             raise InputError(
                 "weights is the name of a column of numbers in the rows, such as weights='people'."
             )
-        return cls._given(model, new, replace(formula, weights=Name(weights), **unused), (), by)
+        return cls._given(engine, new, replace(formula, weights=Name(weights), **unused), (), by)
 
     @classmethod
     def _given(
         cls,
-        model: Family,
+        engine: Engine,
         new: Any,
         formula: Formula,
         optional: Sequence[str] = (),
         by: Sequence[str] = (),
     ) -> Self:
-        data = model.data
-        table = read_rows(data, new, model.request, formula, optional)
+        data = engine.data
+        table = read_rows(data, new, engine.request, formula, optional)
         given = as_rows(collect(table.frame), table, [])
         columns = {name: given.labels[alias] for name, alias in table.labels.items()}
         codes, categories = find_codes(data, table, given)
@@ -95,7 +95,7 @@ class QuestionRows:
         refuse_inestimable(data.design, variables, numbered=True)
         labels = {name: encode(columns[name]) for name in by}
         rows = cls(data, variables, tuple(codes), given.offset, given.size, given.count)
-        if not model.has_curves:
+        if not engine.has_curves:
             refuse_moved_groups(data, rows.linear())
         return replace(rows, labels=labels)
 

@@ -11,8 +11,8 @@ from scipy.special import ndtr
 
 from partialpool.data.expressions import evaluate
 from partialpool.data.table import Coding
+from partialpool.engines.base import Collapsed
 from partialpool.errors import InputError, quoted
-from partialpool.model.base import Model
 from partialpool.numerics.arrays import Floats
 from partialpool.spec.options import choice
 from partialpool.spec.syntax import Call, Chain, Name, Negative, Node, children, columns_of, show
@@ -167,17 +167,19 @@ class Transform:
         return np.vstack([np.where(settled, moments[1], np.inf), asked])
 
 
-def transform_for(model: Model, scale: str | None, default: str | None = None) -> Transform | None:
+def transform_for(
+    engine: Collapsed, scale: str | None, default: str | None = None
+) -> Transform | None:
     """None where numbers are on the model's scale. Without a `default`, a user must choose."""
-    response = model.request.formula.response
+    response = engine.request.formula.response
     scale = default if scale is None else choice("scale", scale, ("data", "model"))
-    if scale == "model" or model.likelihood.counts:
+    if scale == "model" or engine.likelihood.counts:
         return None
-    steps = _steps(response, model.data.design.coding)
+    steps = _steps(response, engine.data.design.coding)
     if steps == []:
         return None
     name, own = quoted(show(response)), quoted(" and ".join(columns_of(response)))
-    transform = None if steps is None else Transform(steps).with_pole(model.data.observed.y)
+    transform = None if steps is None else Transform(steps).with_pole(engine.data.observed.y)
     if transform is None:
         raise InputError(
             f"{name} can't be turned back into {own}. Say scale='model' to work in {name} itself."

@@ -18,10 +18,10 @@ from partialpool.analysis.question.rows import QuestionRows
 from partialpool.analysis.question.scale import Transform
 from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear
+from partialpool.engines.base import Ask
 from partialpool.errors import InputError, listing
 from partialpool.inference.draws import joint_draws
 from partialpool.inference.result import Result
-from partialpool.model.base import Ask
 from partialpool.numerics.arrays import Floats, Index, Ints, sum_by
 from partialpool.numerics.work import CHUNK, chunks, each
 
@@ -105,7 +105,7 @@ def _loadings(rows: Linear, places: Sequence[Ints], unknowns: int) -> sparse.csr
 def _gathered(result: Result, asked: Linear, points: Floats) -> Iterator[tuple[Ints, Floats]]:
     """Which of the points, and draws (M, K) at them: as many at a time as can be held."""
     every, held, done = np.arange(len(points)), [], 0
-    for some, (values,) in joint_draws(result, points, [Ask(asked)], result.model.request.seed):
+    for some, (values,) in joint_draws(result, points, [Ask(asked)], result.engine.request.seed):
         held.append((every[some], values))
         done += len(values)
         if done == len(points) or len(held) * values.size > _HELD:
@@ -124,12 +124,12 @@ def _row_by_row(
     result: Result, rows: Linear, points: Floats, transform: Transform | None
 ) -> Iterator[tuple[Index, Floats]]:
     """Which of the points, and draws (K, M) of each row's mean."""
-    model, theta = result.model, result.posterior.theta(points)
-    noises = [Ask(rows, "sigma")] * bool(transform and model.request.own_noise)
-    asks = [Ask(rows), *noises] if model.has_curves else [Ask(rows, "response")]
-    for some, (values, *sigma) in joint_draws(result, points, asks, model.request.seed):
-        if model.has_curves:
-            values = means_from(model, rows, theta[some], values, transform, sigma)
+    engine, theta = result.engine, result.posterior.theta(points)
+    noises = [Ask(rows, "sigma")] * bool(transform and engine.request.own_noise)
+    asks = [Ask(rows), *noises] if engine.has_curves else [Ask(rows, "response")]
+    for some, (values, *sigma) in joint_draws(result, points, asks, engine.request.seed):
+        if engine.has_curves:
+            values = means_from(engine, rows, theta[some], values, transform, sigma)
         yield some, values
 
 
@@ -147,10 +147,10 @@ def _sums(
     transform: Transform | None,
 ) -> Floats:
     """(points, levels, averages), under the `shares` (averages, M)."""
-    model, formula = result.model, result.request.formula
+    engine, formula = result.engine, result.request.formula
     found = np.zeros((len(points), len(levels), shares.shape[0]))
-    plain_sums = model.has_curves and not (formula.process or formula.curve)
-    noisy = transform and model.request.own_noise
+    plain_sums = engine.has_curves and not (formula.process or formula.curve)
+    noisy = transform and engine.request.own_noise
     if not plain_sums or noisy or len(rows) * len(levels) <= _FEW_ROWS:
         for some, values in _row_by_row(result, _at_levels(rows, levels), points, transform):
             found[some] = _summed(values, shares)
@@ -165,19 +165,19 @@ def _sums(
         for total, level in zip(totals, levels, strict=True):
             linear = level(some_rows).linear()
             matrix = _loadings(linear, [term[block] for term in places], len(asked))
-            if not transform and not model.likelihood.scale:  # the mean is eta itself
+            if not transform and not engine.likelihood.scale:  # the mean is eta itself
                 total += (weights @ matrix) @ drawn + (weights @ offset)[:, None]
                 continue
             for part in chunks(len(linear), 8 * CHUNK / len(own)):
                 eta, counted = matrix[part] @ drawn, weights[:, part]
                 if offset.any():
                     eta += offset[part, None]
-                means = means_from(model, linear.take(part), own, eta.T, transform)
+                means = means_from(engine, linear.take(part), own, eta.T, transform)
                 reached = _reach(counted)
                 total[reached] += counted[reached] @ means.T
         return reach, totals.transpose(2, 0, 1)
 
-    blocks = chunks(len(rows), min(16 * CHUNK / (len(model.data.columns) + 16), len(rows) / 4 + 1))
+    blocks = chunks(len(rows), min(16 * CHUNK / (len(engine.data.columns) + 16), len(rows) / 4 + 1))
     for which, drawn in _gathered(result, asked, points):
         for reach, sums in each(partial(add_up, theta[which], drawn), blocks):
             found[which, :, reach] += sums
@@ -192,13 +192,13 @@ def _population_sums(
     points: Floats,
 ) -> Floats:
     """In a conjugate family a group keeps its covariates, so a change moves the population's mean."""
-    model, (examples, kinds) = (
-        result.model,
-        distinct([rows.variables[v] for v in result.model.data.variables]),
+    engine, (examples, kinds) = (
+        result.engine,
+        distinct([rows.variables[v] for v in result.engine.data.variables]),
     )
     merged = shares @ sparse.csr_array((np.ones(len(kinds)), kinds, np.arange(len(kinds) + 1)))
-    x, link = _at_levels(rows.take(examples), levels).x, model.likelihood.link
-    beta = model.report(result.posterior.theta(points))[: len(x)].T
+    x, link = _at_levels(rows.take(examples), levels).x, engine.likelihood.link
+    beta = engine.report(result.posterior.theta(points))[: len(x)].T
     parts = chunks(len(beta), 8 * CHUNK / x.shape[1])
     return np.vstack(each(lambda k: _summed(link.value(beta[k] @ x), merged), parts))
 
@@ -243,15 +243,15 @@ def draw_averages(
     result: Result, strata: Strata, levels: Sequence[Level], transform: Transform | None
 ) -> Iterator[Floats]:
     """(draws, levels, averages), for some of the averages at a time."""
-    model, size = result.model, len(levels) * len(strata.rows)
-    conjugate_effect = len(levels) > 1 and not model.has_curves
+    engine, size = result.engine, len(levels) * len(strata.rows)
+    conjugate_effect = len(levels) > 1 and not engine.has_curves
     # One row in `step` is sampled.
     step = len(strata.rows) // max(_SAMPLE, _LEAST_SAMPLED * len(strata.totals))
     step = step if step >= 8 and not conjugate_effect else 1
     count = min(
-        enough_draws(model, size // 20 + 1), max(_WORK * step / size, _FEWEST_DRAWS), _MOST_DRAWS
+        enough_draws(engine, size // 20 + 1), max(_WORK * step / size, _FEWEST_DRAWS), _MOST_DRAWS
     )
-    points, rng = shared_points(result, int(count)), np.random.default_rng(model.request.seed)
+    points, rng = shared_points(result, int(count)), np.random.default_rng(engine.request.seed)
     for part in chunks(len(strata.totals), _HELD / (len(points) * len(levels))):
         span = slice(*np.searchsorted(strata.parts, [part.start, part.stop]))
         rows, places = strata.rows.take(span), strata.parts[span] - part.start

@@ -48,13 +48,15 @@ def _matched(
     result: Result, draws: Any, names: Mapping[str, str] | None, exact: Mapping[str, Floats]
 ) -> dict[str, Floats]:
     """Draws (chains, n) by our names."""
-    variables, model = _variables(draws), result.model
-    factors = [model.data.factors[term.factor] for term in model.terms]
-    vectors = {f"{t.name}|{f.name}": (f, t) for t, f in zip(model.terms, factors, strict=True)}
+    variables, engine = _variables(draws), result.engine
+    factors = [engine.data.factors[term.factor] for term in engine.group_values]
+    vectors = {
+        f"{t.name}|{f.name}": (f, t) for t, f in zip(engine.group_values, factors, strict=True)
+    }
     pairs = {name: name for name in variables if name in exact or name in vectors}
     for theirs, ours in (names or {}).items():
         if theirs not in variables or (ours not in exact and ours not in vectors):
-            known = [*(p.name for p in model.parameters if p.name in exact), *vectors]
+            known = [*(p.name for p in engine.parameters if p.name in exact), *vectors]
             raise InputError(
                 f"Can't match {quoted(theirs)} to {quoted(ours)}.{suggestion(ours, known)} names maps your "
                 f"variables, {listing(variables)}, to ours, {listing(known)}."
@@ -85,20 +87,22 @@ def _matched(
 
 def _exact(result: Result) -> dict[str, Floats]:
     """Mean, SD and quantiles of everything that is not known."""
-    model, levels = result.model, list(_LEVELS)
+    engine, levels = result.engine, list(_LEVELS)
     summary = population_summary(result.posterior, levels).T
     exact = {
-        p.name: row for p, row in zip(model.parameters, summary, strict=True) if p.known is None
+        p.name: row for p, row in zip(engine.parameters, summary, strict=True) if p.known is None
     }
-    for term, rows in zip(model.terms, term_summaries(result.posterior, levels), strict=True):
-        factor = model.data.factors[term.factor]
+    for term, rows in zip(
+        engine.group_values, term_summaries(result.posterior, levels), strict=True
+    ):
+        factor = engine.data.factors[term.factor]
         exact |= zip(f"{factor.name}/" + factor.labels + f"/{term.name}", rows[:-1].T, strict=True)
     return exact
 
 
 def audit(result: Result, draws: Any, names: Mapping[str, str] | None) -> Diagnosis:
     """The share of draws below each exact quantile is binomial, in as many trials as are effective."""
-    if result.model.request.method != "bayes" or result.posterior.accuracy.draws:
+    if result.engine.request.method != "bayes" or result.posterior.accuracy.draws:
         raise InputError(
             "An audit needs the exact posterior, which this fit's method does not give."
         )

@@ -61,7 +61,7 @@ def _chances_inside(refit: Result, later: Observed, some: Ints, level: float) ->
     (first, _, last), chances = probabilities(level), []
     for part in chunks(len(some), _ROWS):
         rows = later.take(some[part])
-        y = refit.model.likelihood.scores(rows.y)
+        y = refit.engine.likelihood.scores(rows.y)
         low, high = _rank_spans(_replicates(refit, rows), y, rows.censored)
         overlap = high.clip(first, last) - low.clip(first, last)
         within = (first < low) & (low < last)
@@ -77,7 +77,7 @@ def _shift(refit: Result, later: Observed) -> float:
     rows = later.sample(_ROWS)
     drawn = _replicates(refit, rows)
     ranks = np.mean(
-        _rank_spans(drawn, refit.model.likelihood.scores(rows.y), rows.censored), axis=0
+        _rank_spans(drawn, refit.engine.likelihood.scores(rows.y), rows.censored), axis=0
     )
     replicated = np.transpose(
         [
@@ -119,7 +119,7 @@ def _fault(side: float, x: str, plain: bool) -> str:
 
 def _scored(refit: Result, later: Observed, level: float) -> pl.DataFrame:
     """For each later row: its forecast, its `chance` of lying inside that, and by how much it was missed."""
-    likelihood, y = refit.model.likelihood, refit.model.likelihood.scores(later.y)
+    likelihood, y = refit.engine.likelihood, refit.engine.likelihood.scores(later.y)
     mean, _, lower, median, upper = new_observations(refit, later.linear, probabilities(level))
     censored = np.zeros(len(y), bool) if later.censored is None else later.censored != OBSERVED
     chances = 1.0 * ((lower <= y) & (y <= upper))
@@ -140,9 +140,9 @@ def _scored(refit: Result, later: Observed, level: float) -> pl.DataFrame:
 
 
 def backtest(result: Result, factor: int, x: str, keep: float, level: float) -> Diagnosis:
-    model, data = result.model, result.model.data.with_a_factor()
+    engine, data = result.engine, result.engine.data.with_a_factor()
     probabilities(level)
-    if not numeric_columns(data) or model.request.formula.weights or not model.has_curves:
+    if not numeric_columns(data) or engine.request.formula.weights or not engine.has_curves:
         raise InputError(
             "A backtest needs rows without weights(), and in the formula a numeric predictor that varies within groups."
         )
@@ -160,7 +160,7 @@ def backtest(result: Result, factor: int, x: str, keep: float, level: float) -> 
     if kept.all():
         raise InputError(f"{quoted(x)} does not vary within the groups, so no row comes later.")
     try:
-        earlier, held = split(model.data, kept)
+        earlier, held = split(engine.data, kept)
         refit = fit_reduced(result.request, earlier).predictive
     except InputError as error:
         raise InputError(f"The earlier rows alone can't be fitted, so keep more. {error}") from None
@@ -184,7 +184,7 @@ def backtest(result: Result, factor: int, x: str, keep: float, level: float) -> 
         f"Fitted to the first {keep:.0%} of each group's {quoted(x)}, the {100 * level:g}% intervals held {covered:.0%} of the "
         f"{len(repeated):,} later rows"
         + ("." if rmse is None else f", and the forecasts were off by about {rmse:.3g}."),
-        _fault(side, x, not model.request.formula.inputs)
+        _fault(side, x, not engine.request.formula.inputs)
         if failed
         else "That is as many as they should. It says nothing of what lies beyond all the data.",
         *refit.accuracy_notes,

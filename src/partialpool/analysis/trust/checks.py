@@ -37,9 +37,9 @@ class CheckDetail:
 
 def run_checks(result: Result, seconds: float) -> tuple[list[Check], CheckDetail | None]:
     """Those that fit within so many rough seconds."""
-    model, data, detail = result.model, result.model.data, None
+    engine, data, detail = result.engine, result.engine.data, None
     of_rows, of_groups, scores = list(extra_variation(result)), list[Check](), dict[str, Floats]()
-    if affordable := (RESIDUAL_DRAWS + 16 * len(model.terms)) * model.cost < seconds:
+    if affordable := (RESIDUAL_DRAWS + 16 * len(engine.group_values)) * engine.cost < seconds:
         for f in range(len(data.factors)):
             of_groups += group_checks(result, f, seconds, scores)
         rows = data.observed.sample(_ROWS if data.merging else _ROWS // 4)
@@ -47,20 +47,20 @@ def run_checks(result: Result, seconds: float) -> tuple[list[Check], CheckDetail
         of_rows += row_checks(result, rows, residuals, weights)
         extra_zeros = any(own.kind == "probability" for own in data.likelihood.own)
         if extra_zeros and noise_parameter(data.likelihood) and rows.y.any():
-            of_rows += noise_checks(model, *scores_above_zero(result, rows))
+            of_rows += noise_checks(engine, *scores_above_zero(result, rows))
         else:
-            of_rows += noise_checks(model, rows, residuals)
+            of_rows += noise_checks(engine, rows, residuals)
         detail = CheckDetail(rows, fitted[0], residuals[0], scores)
         if data.likelihood.offset_in_size and data.censored is None:
             of_rows.append(zeros(result, data.singles.sample(_ROWS // 4) if data.singles else rows))
-    elif noise_enters_the_mean(model) and data.variables:
+    elif noise_enters_the_mean(engine) and data.variables:
         # This fault makes the answers wrong, and not just too sure, so it is sought at any cost.
         rows = data.observed.sample(_ROWS)
-        of_rows += noise_checks(model, rows, draw_residuals(result, rows, _FEWEST_DRAWS)[1])
+        of_rows += noise_checks(engine, rows, draw_residuals(result, rows, _FEWEST_DRAWS)[1])
     noisy = [c.predictor for c in of_rows if c.failed and c.name.startswith(NOISE)]
     misfit = any(c.failed and not c.of_shape for c in of_rows) or (False if affordable else None)
     return [
-        *advice(model.request, data, misfit, math.isinf(seconds), noisy),
+        *advice(engine.request, data, misfit, math.isinf(seconds), noisy),
         *of_groups,
         *of_rows,
     ], detail
@@ -82,17 +82,17 @@ def sentences(checks: list[Check]) -> list[str]:
 
 def _for_counts(result: Result, detail: CheckDetail) -> CheckDetail:
     """With values that a sound model makes normal, as the picture's band assumes."""
-    model, scores = result.model, dict(detail.scores)
-    for term in () if result.posterior.accuracy.draws else model.terms:
-        if (name := f"{term.name}|{model.data.factors[term.factor].name}") in scores:
+    engine, scores = result.engine, dict(detail.scores)
+    for term in () if result.posterior.accuracy.draws else engine.group_values:
+        if (name := f"{term.name}|{engine.data.factors[term.factor].name}") in scores:
             scores[name] = drawn_scores(result, term)
-    residuals = normal_scores(result, detail.rows) if model.data.merging else detail.residuals
+    residuals = normal_scores(result, detail.rows) if engine.data.merging else detail.residuals
     return replace(detail, residuals=residuals, scores=scores)
 
 
 def check(result: Result) -> Diagnosis:
     checks, detail = run_checks(result.bayesian, math.inf)
-    if detail and result.model.likelihood.counts:
+    if detail and result.engine.likelihood.counts:
         detail = _for_counts(result.bayesian, detail)
     schema = {"check": pl.String, "p_value": pl.Float64, "failed": pl.Boolean}
     table = pl.DataFrame(

@@ -15,7 +15,7 @@ from partialpool.spec.options import choice
 
 
 def _fingerprint(result: Result, factor: str | None) -> Floats:
-    data = result.model.data
+    data = result.engine.data
     names = [f.name for f in data.factors]
     codes = (
         data.linear.codes[names.index(factor)]
@@ -28,13 +28,15 @@ def _fingerprint(result: Result, factor: str | None) -> Floats:
 
 
 def _same_data(a: Result, b: Result, factor: str | None) -> bool:
-    both = factor if all(factor in [f.name for f in r.model.data.factors] for r in (a, b)) else None
+    both = (
+        factor if all(factor in [f.name for f in r.engine.data.factors] for r in (a, b)) else None
+    )
     first, second = _fingerprint(a, both), _fingerprint(b, both)
-    ours, theirs = a.model.likelihood, b.model.likelihood
+    ours, theirs = a.engine.likelihood, b.engine.likelihood
     alike = ours.counts == theirs.counts
     if ours.bounded and theirs.bounded:
         alike = math.isclose(
-            *(r.model.data.outcomes.weighted(r.model.data.size).sum() for r in (a, b))
+            *(r.engine.data.outcomes.weighted(r.engine.data.size).sum() for r in (a, b))
         )
     scale = np.abs(first).max(axis=1, keepdims=True)
     return (
@@ -47,7 +49,7 @@ def _same_data(a: Result, b: Result, factor: str | None) -> bool:
 def compare(results: Mapping[str, Result], factor: str | None) -> Diagnosis:
     if len(results) < 2:
         raise InputError("Give two or more fits to compare.")
-    grouped = [r.model.data.factors for r in results.values() if r.model.data.factors]
+    grouped = [r.engine.data.factors for r in results.values() if r.engine.data.factors]
     shared = (
         [
             f.name
@@ -67,9 +69,9 @@ def compare(results: Mapping[str, Result], factor: str | None) -> Diagnosis:
                 "A family of counts or ordered levels can't be compared with one of measurements."
             )
     scores = {
-        name: loo_table(result, [f.name for f in result.model.data.factors].index(factor))["elpd"]
+        name: loo_table(result, [f.name for f in result.engine.data.factors].index(factor))["elpd"]
         for name, result in results.items()
-        if factor and result.model.data.factors
+        if factor and result.engine.data.factors
     }
     common = pl.DataFrame(scores).drop_nulls()
     best = max(scores, key=lambda name: common[name].sum()) if len(common) else None

@@ -22,10 +22,10 @@ from partialpool.analysis.trust.loo import (
     threshold,
 )
 from partialpool.analysis.trust.scores import group_scores
+from partialpool.engines.base import Engine
 from partialpool.errors import plain, quoted
 from partialpool.inference.result import Result
 from partialpool.likelihoods.counts import Counts
-from partialpool.model.base import Family
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats, sum_by
 from partialpool.spec.syntax import Name
@@ -33,9 +33,9 @@ from partialpool.spec.syntax import Name
 _FEWEST_GROUPS, _FEWEST_EVENTS = 15, 5  # to judge the tails; a group's expected events
 
 
-def _nearly_normal(model: Family, f: int) -> Bools:
+def _nearly_normal(engine: Engine, f: int) -> Bools:
     """The groups whose scores can be: those of few counts come in lumps."""
-    data = model.data
+    data = engine.data
     if not isinstance(likelihood := data.likelihood, Counts):
         return np.ones(len(data.factors[f]), dtype=bool)
     y, size = data.outcomes.weighted(np.array(likelihood.tally(data.y, data.size)))
@@ -47,13 +47,13 @@ def _nearly_normal(model: Family, f: int) -> Bools:
 def group_checks(
     result: Result, f: int, seconds: float, shown: dict[str, Floats]
 ) -> Iterator[Check]:
-    model, factor = result.model, result.model.data.factors[f]
-    terms = [t for t in model.terms if t.factor == f and t.quantity != "sigma"]
-    if len(factor) < 3 or not terms or model.pinned:
+    engine, factor = result.engine, result.engine.data.factors[f]
+    terms = [t for t in engine.group_values if t.factor == f and t.quantity != "sigma"]
+    if len(factor) < 3 or not terms or engine.pinned:
         return
-    if math.isinf(seconds) and result.request.method == "nuts" and not model.obstacle:
+    if math.isinf(seconds) and result.request.method == "nuts" and not engine.obstacle:
         result = result.exact
-    if result.posterior.accuracy.draws and (model.request.effects_df or not model.has_curves):
+    if result.posterior.accuracy.draws and (engine.request.effects_df or not engine.has_curves):
         return  # draws are scored only against a normal population
     scores, each = group_scores(result, terms)
     shown |= {
@@ -63,7 +63,7 @@ def group_checks(
     # Among few groups a wild one hides by widening the SD, so there it must be left out.
     if (
         len(factor) <= 30
-        and not (result.posterior.accuracy.draws or model.simulates)
+        and not (result.posterior.accuracy.draws or engine.simulates)
         and 30 * loo_cost(result, f) < min(seconds, costs.LEAVING_OUT)
     ):
         chances = loo_table(result, f)["p_value"].fill_null(1).to_numpy()
@@ -74,14 +74,14 @@ def group_checks(
         f"exchangeable groups of {plain(factor.name)}",
         family_wise,
         bool(labels),
-        outlier_note(model, factor.name, labels),
+        outlier_note(engine, factor.name, labels),
     )
-    usable = _nearly_normal(model, f)
-    if usable.sum() >= _FEWEST_GROUPS and not model.request.effects_df and model.has_joint:
+    usable = _nearly_normal(engine, f)
+    if usable.sum() >= _FEWEST_GROUPS and not engine.request.effects_df and engine.has_joint:
         excess, tails = heaviness(scores[:, usable])
         sentence = (
             f"The groups of {quoted(factor.name)} have heavier tails than the population assumed, so those that really "
-            f"differ are pulled too far in. Try effects='student_t(4)'{model.heavier_family}."
+            f"differ are pulled too far in. Try effects='student_t(4)'{engine.heavier_family}."
         )
         chance = float(min(1, len(terms) * tails.min()))
         yield Check(
@@ -91,14 +91,14 @@ def group_checks(
             sentence,
         )
     for name in (
-        name for name in map(Name, numeric_columns(model.data)) if name in factor.constant
+        name for name in map(Name, numeric_columns(engine.data)) if name in factor.constant
     ):
-        if any(name in model.data.factors[outer].constant for outer in factor.enclosing):
+        if any(name in engine.data.factors[outer].constant for outer in factor.enclosing):
             continue
-        x, own = model.data.variables[name][factor.example], model.ask(terms[0]).linear
+        x, own = engine.data.variables[name][factor.example], engine.ask(terms[0]).linear
         columns, remedy = (
-            own.with_bends(len(model.data.design.bends)),
-            curve_remedy(model.request.formula, name.text, None),
+            own.with_bends(len(engine.data.design.bends)),
+            curve_remedy(engine.request.formula, name.text, None),
         )
         columns = np.vstack([columns, standard_powers(x)])
         yield from curvature(name.text, remedy, scores[0][None], columns, columns)

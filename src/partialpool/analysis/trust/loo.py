@@ -9,11 +9,11 @@ from scipy.special import ndtr
 
 from partialpool.analysis.findings import Diagnosis
 from partialpool.analysis.trust.scores import effect_scores
+from partialpool.engines.base import Collapsed, Engine, Given
 from partialpool.errors import InputError, listing, quoted
-from partialpool.inference.posterior import Posterior, integrate_model
+from partialpool.inference.posterior import Posterior, integrate_engine
 from partialpool.inference.result import Result
 from partialpool.integrate.target import Nodes
-from partialpool.model.base import Family, Given, Model
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.work import CHUNK, chunks, each
@@ -22,13 +22,18 @@ from partialpool.terms.space import Parameter
 FALSE_ALARM = 0.05  # of flagging any group, where all are exchangeable
 
 
-class _LeftOut(Model):
+class _LeftOut(Collapsed):
     """The hyperparameters given all groups but one, under the very same priors."""
 
-    def __init__(self, full: Family, factor: int, group: int, centre: Floats) -> None:
+    def __init__(self, full: Engine, factor: int, group: int, centre: Floats) -> None:
         self.centre = centre
         self.full, self.factor, self.group = full, factor, np.array([group])
-        self.request, self.data, self.space, self.terms = full.request, full.data, full.space, []
+        self.request, self.data, self.space, self.group_values = (
+            full.request,
+            full.data,
+            full.space,
+            [],
+        )
         self.cost, self.iterative = 2 * full.cost, full.iterative
 
     def log_likelihood(self, theta: Floats) -> Floats:
@@ -58,12 +63,12 @@ class _LeftOut(Model):
         return np.zeros(len(self.reported))
 
 
-def surprise(model: Family, factor: int, theta: Floats, weights: Floats, groups: Ints) -> Floats:
+def surprise(engine: Engine, factor: int, theta: Floats, weights: Floats, groups: Ints) -> Floats:
     """(M,): the chance of a group as far out on any of its terms, under `weights` (K, M)."""
-    terms = [t for t in model.terms if t.factor == factor and t.quantity != "sigma"]
+    terms = [t for t in engine.group_values if t.factor == factor and t.quantity != "sigma"]
     if not terms:  # the groups have only paths
         return np.ones(len(groups))
-    below = (weights * ndtr(effect_scores(model, theta, terms, groups))).sum(axis=1)
+    below = (weights * ndtr(effect_scores(engine, theta, terms, groups))).sum(axis=1)
     return np.asarray(np.clip(2 * len(terms) * np.minimum(below, 1 - below).min(axis=0), 0, 1))
 
 
@@ -73,10 +78,10 @@ def _nodes(posterior: Posterior) -> Nodes:
     The table's own would not do: they may ignore a hyperparameter that no group's value depends on.
     These are weighted to keep every hyperparameter's mean and variance.
     """
-    model, nodes = posterior.model, posterior.integral.nodes
-    if not model.iterative or len(nodes) <= (count := 12 + 6 * len(model.space.axes)):
+    engine, nodes = posterior.engine, posterior.integral.nodes
+    if not engine.iterative or len(nodes) <= (count := 12 + 6 * len(engine.space.axes)):
         return nodes
-    away = model.space.smooth(nodes.points)
+    away = engine.space.smooth(nodes.points)
     away = away - (away @ nodes.weights)[:, None]
     moments, chosen = np.vstack([np.ones(len(nodes)), away, away**2]), nodes.spaced(count)
     missing = moments @ nodes.weights - moments[:, chosen].mean(axis=1)
@@ -84,67 +89,67 @@ def _nodes(posterior: Posterior) -> Nodes:
 
 
 def _reweighted(
-    model: Family, posterior: Posterior, factor: int, groups: Ints, full: Floats
+    engine: Engine, posterior: Posterior, factor: int, groups: Ints, full: Floats
 ) -> Floats:
     """(3, M): the score, the surprise, and the weights' squared coefficient of variation."""
     nodes = _nodes(posterior)
     theta = posterior.theta(nodes.points)
     with np.errstate(all="ignore"):
-        ratios = model.log_likelihood_without(theta, factor, groups) - full[:, None]
+        ratios = engine.log_likelihood_without(theta, factor, groups) - full[:, None]
         top = ratios.max(axis=0)
         ratios = np.exp(ratios - top)
         mean = nodes.weights @ ratios
         weights = nodes.weights[:, None] * ratios / mean
         spread = np.abs(nodes.weights) @ (ratios / mean - 1) ** 2
         return np.array(
-            [-top - np.log(mean), surprise(model, factor, theta, weights, groups), spread]
+            [-top - np.log(mean), surprise(engine, factor, theta, weights, groups), spread]
         )
 
 
-def _refitted(model: Family, posterior: Posterior, factor: int, group: int) -> tuple[float, float]:
+def _refitted(engine: Engine, posterior: Posterior, factor: int, group: int) -> tuple[float, float]:
     """NaN where the other groups alone leave the posterior improper."""
-    if any(tail.bound <= 1 for tail in model.tails) or model.needs_group(factor, group):
+    if any(tail.bound <= 1 for tail in engine.tails) or engine.needs_group(factor, group):
         return math.nan, math.nan
     centre = posterior.integral.nodes.weights @ posterior.integral.nodes.points
-    rest = integrate_model(_LeftOut(model, factor, group, centre[None]))
+    rest = integrate_engine(_LeftOut(engine, factor, group, centre[None]))
     nodes: Nodes = rest.integral.nodes
-    count = 16 if model.iterative else 200
-    if model.iterative or rest.accuracy.ess:
+    count = 16 if engine.iterative else 200
+    if engine.iterative or rest.accuracy.ess:
         nodes = Nodes(nodes.points[nodes.spaced(count)], np.full(count, 1 / count))
     chance = surprise(
-        model, factor, rest.theta(nodes.points), nodes.weights[:, None], np.array([group])
+        engine, factor, rest.theta(nodes.points), nodes.weights[:, None], np.array([group])
     )
     return posterior.log_value - rest.integral.log_value, float(chance[0])
 
 
 def loo_cost(result: Result, factor: int) -> float:
     """Rough seconds, without refits."""
-    if not (model := result.model.factored):
+    if not (engine := result.engine.factored):
         return math.inf
-    per_node = model.leaving_cost(factor)
-    return (per_node + 1e-6 * model.inner_nodes * len(model.data.factors[factor])) * len(
+    per_node = engine.leaving_cost(factor)
+    return (per_node + 1e-6 * engine.inner_nodes * len(engine.data.factors[factor])) * len(
         _nodes(result.posterior)
     )
 
 
 def loo_table(result: Result, factor: int) -> pl.DataFrame:
-    if result.model.obstacle:
+    if result.engine.obstacle:
         raise InputError(
-            f"loo needs the groups integrated out, which can't be done when {result.model.obstacle}. Use check()."
+            f"loo needs the groups integrated out, which can't be done when {result.engine.obstacle}. Use check()."
         )
     result = result.exact
-    model, posterior = result.model.factored or result.model, result.posterior
-    own, nodes = model.data.factors[factor], _nodes(posterior)
+    engine, posterior = result.engine.factored or result.engine, result.posterior
+    own, nodes = engine.data.factors[factor], _nodes(posterior)
     if len(own) < 2 or loo_cost(result, factor) > costs.LEAVING_OUT:
         raise InputError(
             f"{quoted(own.name)} has too {'few' if len(own) < 2 else 'many'} groups to leave out each in turn. Use check()."
         )
-    full = model.log_likelihood(posterior.theta(nodes.points))
-    room = 64 if len(model.data.factors) > 1 or model.iterative else 2  # each part solves anew
-    size = room * CHUNK / (len(nodes) * model.ask_size)
+    full = engine.log_likelihood(posterior.theta(nodes.points))
+    room = 64 if len(engine.data.factors) > 1 or engine.iterative else 2  # each part solves anew
+    size = room * CHUNK / (len(nodes) * engine.ask_size)
     parts = [np.arange(part.start, part.stop) for part in chunks(len(own), size)]
     found = np.hstack(
-        each(lambda groups: _reweighted(model, posterior, factor, groups, full), parts)
+        each(lambda groups: _reweighted(engine, posterior, factor, groups, full), parts)
     )
     # A rule is accurate for any smooth ratio that stays on its nodes; sampled nodes ask for more.
     limit = 1.0 if posterior.accuracy.method == "quadrature" else 0.3
@@ -152,12 +157,12 @@ def loo_table(result: Result, factor: int) -> pl.DataFrame:
         limit = len(nodes) * 4 * posterior.accuracy.tolerance**2
     refit = (
         ~(found[2] <= min(limit, 1))
-        | model.needs_group(factor, slice(None))
-        | any(tail.bound <= 2 for tail in model.tails)
+        | engine.needs_group(factor, slice(None))
+        | any(tail.bound <= 2 for tail in engine.tails)
     )
     again = np.flatnonzero(refit)
     refits: Sequence[tuple[float, float]] = each(
-        lambda j: _refitted(model, posterior, factor, j), again.tolist(), threads=False
+        lambda j: _refitted(engine, posterior, factor, j), again.tolist(), threads=False
     )
     found[:2, again] = np.reshape(refits, (-1, 2)).T
     columns = {"group": own.labels, "n": own.rows, "elpd": found[0], "p_value": found[1]}
@@ -171,12 +176,12 @@ def threshold(groups: int) -> float:
     return FALSE_ALARM / (groups - 1)
 
 
-def outlier_note(model: Family, factor: str, labels: list[str]) -> str:
-    heavy = f", or allow for it with effects='student_t(4)'{model.heavier_family}"
+def outlier_note(engine: Engine, factor: str, labels: list[str]) -> str:
+    heavy = f", or allow for it with effects='student_t(4)'{engine.heavier_family}"
     return (
         f"{listing(labels, 6)} {'does' if len(labels) == 1 else 'do'} not look exchangeable with the other groups of "
         f"{quoted(factor)}. Check the data. If they are right, add a covariate that explains the difference"
-        f"{'' if model.request.effects_df or not model.has_joint else heavy}."
+        f"{'' if engine.request.effects_df or not engine.has_joint else heavy}."
     )
 
 
@@ -189,7 +194,7 @@ def total(scores: pl.Series) -> tuple[float, float]:
 
 
 def loo(result: Result, factor: int) -> Diagnosis:
-    table, name = loo_table(result, factor), result.model.data.factors[factor].name
+    table, name = loo_table(result, factor), result.engine.data.factors[factor].name
     score, error = total(table["elpd"])
     flagged = table.filter("flagged").sort("p_value")["group"].to_list()
     notes = [
@@ -200,7 +205,7 @@ def loo(result: Result, factor: int) -> Diagnosis:
             f"{listing(lost)} can't be predicted from the rest under a flat prior, and is not counted."
         )
     notes.append(
-        outlier_note(result.model, name, flagged)
+        outlier_note(result.engine, name, flagged)
         if flagged
         else "No group stands apart from the rest."
     )

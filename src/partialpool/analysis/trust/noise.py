@@ -12,9 +12,9 @@ from partialpool.analysis.question.held import numeric_columns
 from partialpool.analysis.trust.faults import ALARM, NOISE, Check
 from partialpool.data.labels import rank_integers
 from partialpool.data.reduced import Observed
+from partialpool.engines.base import Collapsed
 from partialpool.errors import plain, quoted
 from partialpool.likelihoods.base import Likelihood
-from partialpool.model.base import Model
 from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.spec.syntax import Name, Node, show
 
@@ -30,10 +30,10 @@ def noise_parameter(likelihood: Likelihood) -> str | None:
     return next((p.name for p in own if not p.levels_off), None)
 
 
-def noise_enters_the_mean(model: Model) -> bool:
+def noise_enters_the_mean(engine: Collapsed) -> bool:
     """As it does in a lognormal, or when log(y) is turned back into y."""
-    transformed = not isinstance(model.request.formula.response, Name)
-    return not model.likelihood.counts and (transformed or not model.likelihood.plain_mean)
+    transformed = not isinstance(engine.request.formula.response, Name)
+    return not engine.likelihood.counts and (transformed or not engine.likelihood.plain_mean)
 
 
 def _bins(x: Floats) -> Ints:
@@ -60,16 +60,16 @@ def _compare(sizes: Floats, kinds: Ints) -> tuple[float, float]:
     return float(chdtrc(len(rows) - 1, statistic).mean()), float(share)
 
 
-def noise_checks(model: Model, rows: Observed, residuals: Floats) -> Iterator[Check]:
+def noise_checks(engine: Collapsed, rows: Observed, residuals: Floats) -> Iterator[Check]:
     """One for each predictor. `residuals` (draws, rows) are standard normals if the model is right."""
-    design, parameter = model.data.design, noise_parameter(model.likelihood)
-    if parameter is None or model.request.own_noise or len(rows.y) < _FEWEST_ROWS:
+    design, parameter = engine.data.design, noise_parameter(engine.likelihood)
+    if parameter is None or engine.request.own_noise or len(rows.y) < _FEWEST_ROWS:
         return
     predictors: dict[Node, Ints] = {
-        Name(name): _bins(rows.variables[Name(name)]) for name in numeric_columns(model.data)
+        Name(name): _bins(rows.variables[Name(name)]) for name in numeric_columns(engine.data)
     }
     predictors |= {v: rows.variables[v].astype(np.int64) for v in design.coding.categorical}
-    to_mean, formula = noise_enters_the_mean(model), design.formula
+    to_mean, formula = noise_enters_the_mean(engine), design.formula
     for variable, kinds in predictors.items():
         levels, kinds = rank_integers(kinds)
         if not 2 <= len(levels) <= len(kinds) / _FEWEST_EACH:

@@ -7,10 +7,10 @@ from partialpool.numerics import costs
 
 
 def all_notes(result: Result) -> list[str]:
-    model, notes = result.model, list(result.notes)
+    engine, notes = result.engine, list(result.notes)
     # A plug-in SD of zero would make every group look wild, so such fits get only the cheapest check.
     seconds = 0.0 if result.posterior.plugin else costs.NOTES
     notes += sentences(run_checks(result, seconds)[0])
-    if 20 * len(result.posterior.integral.nodes) * model.cost < seconds:
+    if 20 * len(result.posterior.integral.nodes) * engine.cost < seconds:
         notes += prior_notes(result)
     return notes

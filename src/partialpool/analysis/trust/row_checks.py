@@ -60,7 +60,7 @@ def draw_residuals(
     result: Result, rows: Observed, most: int = RESIDUAL_DRAWS
 ) -> tuple[Floats, Floats, Floats]:
     """Fitted values and standardised residuals (draws, rows), and each row's weight in the fit."""
-    likelihood, merging = result.model.likelihood, result.model.data.merging
+    likelihood, merging = result.engine.likelihood, result.engine.data.merging
     points = shared_points(result, most if merging else min(most, _FEW_DRAWS))
     (eta, own), size = draw_arguments(result, rows.linear, points), rows.linear.size + 0 * rows.y
     mean = likelihood.mean(size, eta, *own)
@@ -80,7 +80,7 @@ def normal_scores(result: Result, rows: Observed) -> Floats:
     eta, own = draw_arguments(result, rows.linear, shared_points(result, 1))
     return np.asarray(
         _quantile_residuals(
-            Outcomes(result.model.likelihood, rows.y, rows.linear.size + 0 * rows.y), eta, own
+            Outcomes(result.engine.likelihood, rows.y, rows.linear.size + 0 * rows.y), eta, own
         )[0]
     )
 
@@ -88,7 +88,7 @@ def normal_scores(result: Result, rows: Observed) -> Floats:
 @np.errstate(all="ignore")
 def scores_above_zero(result: Result, rows: Observed) -> tuple[Observed, Floats]:
     """The counts above zero, and their normal scores given that. Extra zeros would hide their noise."""
-    rows, likelihood = rows.take(np.flatnonzero(rows.y > 0)), result.model.likelihood
+    rows, likelihood = rows.take(np.flatnonzero(rows.y > 0)), result.engine.likelihood
     eta, own = draw_arguments(result, rows.linear, shared_points(result, _FEW_DRAWS))
     outcomes = Outcomes(likelihood, rows.y, rows.linear.size + 0 * rows.y, rows.censored)
     beyond = ndtr(-_quantile_residuals(outcomes, eta, own))
@@ -153,7 +153,7 @@ def _spread(residuals: Floats) -> Check:
 def zeros(result: Result, rows: Observed) -> Check:
     """`rows` are counts of events, as the user gave them."""
     eta, own = draw_arguments(result, rows.linear, shared_points(result, _FEW_DRAWS))
-    none = Outcomes(result.model.likelihood, 0 * rows.y, rows.linear.size + 0 * rows.y)
+    none = Outcomes(result.engine.likelihood, 0 * rows.y, rows.linear.size + 0 * rows.y)
     chances, seen = np.exp(none.log_density(eta, own)), int((rows.y == 0).sum())
     excess = seen - chances.sum(axis=1)
     spread = np.sqrt((chances * (1 - chances)).sum(axis=1) + 0.25)
@@ -172,8 +172,8 @@ def zeros(result: Result, rows: Observed) -> Check:
 def row_checks(
     result: Result, rows: Observed, residuals: Floats, weights: Floats
 ) -> Iterator[Check]:
-    model, linear = result.model, rows.linear
-    factors, request = model.data.factors, model.request
+    engine, linear = result.engine, rows.linear
+    factors, request = engine.data.factors, engine.request
     finest = max(range(len(factors)), key=lambda f: len(factors[f]), default=None)
     codes = (
         np.zeros(len(rows.y), dtype=np.int64)
@@ -181,8 +181,8 @@ def row_checks(
         else np.unique(linear.codes[finest], return_inverse=True)[1]
     )
     counts = np.bincount(codes)
-    fixed = linear.with_bends(len(model.data.design.bends))
-    for name in map(Name, numeric_columns(model.data)):
+    fixed = linear.with_bends(len(engine.data.design.bends))
+    for name in map(Name, numeric_columns(engine.data)):
         x, own = rows.variables[name], None if finest is None else factors[finest]
         columns = np.vstack([fixed, standard_powers(x)]) * weights
         if own is None or finest is None:
@@ -201,13 +201,13 @@ def row_checks(
             yield from curvature(
                 name.text, remedy, kept, columns, part.residual, part.residual_codes
             )
-    if model.data.merging == "squares" and not request.formula.process:
-        yield from _serial_checks(model.data, rows, residuals)
+    if engine.data.merging == "squares" and not request.formula.process:
+        yield from _serial_checks(engine.data, rows, residuals)
     likelihood, normal = (
-        model.likelihood,
-        model.data.merging == "squares" and not model.likelihood.scale,
+        engine.likelihood,
+        engine.data.merging == "squares" and not engine.likelihood.scale,
     )
-    if likelihood.counts and not model.data.merging and not likelihood.ordered:
+    if likelihood.counts and not engine.data.merging and not likelihood.ordered:
         yield _spread(residuals)
     if likelihood.counts or counts.max() < 2:
         return
@@ -219,7 +219,7 @@ def row_checks(
             "Check them for errors"
             + (
                 "; if they belong to a few noisy groups, try noise='per-group', and else family='student-t'."
-                if normal and model.has_joint
+                if normal and engine.has_joint
                 else "."
             )
         )
@@ -238,7 +238,7 @@ def row_checks(
         remedy = "Use noise='per-group'."
         if request.formula.size:
             remedy = "Check the errors that you gave."
-        elif not model.has_joint:
+        elif not engine.has_joint:
             remedy = "If the noise grows with the mean, fit its log."
         elif not normal:
             remedy = f"Give the noise a formula, as in '...; {likelihood.own[0].name} ~ x'."
@@ -248,7 +248,7 @@ def row_checks(
 
 def extra_variation(result: Result) -> Iterator[Check]:
     """The excess must be both certain and large enough to matter."""
-    statistic, freedom = result.model.extra_variation(result.posterior.centre)
+    statistic, freedom = result.engine.extra_variation(result.posterior.centre)
     if freedom >= 1:
         chance = float(chdtrc(freedom, statistic))
         finding = (

@@ -13,8 +13,9 @@ from scipy.special import ndtr, ndtri
 
 from partialpool.analysis.answers.overview import term_table
 from partialpool.analysis.question.drawing import all_draws, shared_points
+from partialpool.engines.base import Answer, Engine
 from partialpool.inference.result import Result
-from partialpool.model.base import Answer, Family, Term
+from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.distributions import Conditional
 from partialpool.numerics.work import CHUNK, chunks
@@ -32,11 +33,13 @@ def _as_score(value: Conditional, population: Conditional) -> tuple[Floats, Floa
     return middle, (high - low) ** 2 / 4
 
 
-def effect_scores(model: Family, theta: Floats, terms: Sequence[Term], groups: Ints) -> Floats:
+def effect_scores(
+    engine: Engine, theta: Floats, terms: Sequence[GroupValue], groups: Ints
+) -> Floats:
     """(terms, K, M), at each node."""
-    asks = [model.ask_effect(term, groups, new) for term in terms for new in (False, True)]
-    answers = model.roughly_given(theta)(asks)
-    limits = [model.score_limit(theta, term, groups) for term in terms]
+    asks = [engine.ask_effect(term, groups, new) for term in terms for new in (False, True)]
+    answers = engine.roughly_given(theta)(asks)
+    limits = [engine.score_limit(theta, term, groups) for term in terms]
     return np.array(list(map(_scores, answers[::2], answers[1::2], limits)))
 
 
@@ -52,12 +55,12 @@ def _scores(own: Answer, new: Answer, limit: Floats | float) -> Floats:
     return np.asarray(np.clip(np.nan_to_num(scores), -limit, limit))
 
 
-def _sampled_scores(result: Result, term: Term) -> Floats:
+def _sampled_scores(result: Result, term: GroupValue) -> Floats:
     """For normal effects, whose SD at each draw is taken from many new groups."""
-    model, groups = result.model, np.arange(result.model.groups(term))
-    one = model.ask_effect(term, np.zeros(_NEW_GROUPS, dtype=np.int64))
+    engine, groups = result.engine, np.arange(result.engine.groups(term))
+    one = engine.ask_effect(term, np.zeros(_NEW_GROUPS, dtype=np.int64))
     unseen = (-1 - np.arange(_NEW_GROUPS),) * len(one.linear.codes)
-    asks = [model.ask_effect(term, groups), replace(one, linear=replace(one.linear, codes=unseen))]
+    asks = [engine.ask_effect(term, groups), replace(one, linear=replace(one.linear, codes=unseen))]
     own, new = all_draws(result, shared_points(result, _DRAWS), asks)
     standard = own / (np.sqrt((new**2).mean(axis=1, keepdims=True)) + 1e-300)
     expected = 1 - term_table(result, term, 0.95)["shrinkage"].to_numpy()
@@ -65,28 +68,28 @@ def _sampled_scores(result: Result, term: Term) -> Floats:
     return np.asarray(standard.mean(axis=0) / np.sqrt(removed))
 
 
-def group_scores(result: Result, terms: Sequence[Term]) -> tuple[Floats, Floats]:
+def group_scores(result: Result, terms: Sequence[GroupValue]) -> tuple[Floats, Floats]:
     """(terms, J): each group's score, averaged over the posterior, and its two-sided chance."""
-    model, posterior = result.model, result.posterior
+    engine, posterior = result.engine, result.posterior
     if posterior.accuracy.draws:
         scores = np.array([_sampled_scores(result, term) for term in terms])
         return scores, 2 * ndtr(-np.abs(scores))
-    nodes, groups = posterior.table_nodes, np.arange(model.groups(terms[0]))
+    nodes, groups = posterior.table_nodes, np.arange(engine.groups(terms[0]))
     theta = posterior.theta(nodes.points[nodes.spaced(min(len(nodes), _NODES))])
-    size = len(groups) if model.costly_asks else 2 * CHUNK / (len(theta) * model.ask_size)
-    each = [effect_scores(model, theta, terms, groups[part]) for part in chunks(len(groups), size)]
+    size = len(groups) if engine.costly_asks else 2 * CHUNK / (len(theta) * engine.ask_size)
+    each = [effect_scores(engine, theta, terms, groups[part]) for part in chunks(len(groups), size)]
     below = np.hstack([ndtr(part).mean(axis=1) for part in each])
     return np.hstack([part.mean(axis=1) for part in each]), 2 * np.minimum(below, 1 - below)
 
 
-def drawn_scores(result: Result, term: Term) -> Floats:
+def drawn_scores(result: Result, term: GroupValue) -> Floats:
     """(J,): at one draw. In a sound model these are normal, even where few counts make `group_scores` skewed."""
-    model, groups = (
-        result.model,
-        np.arange(0, result.model.groups(term), result.model.groups(term) // 20_000 + 1),
+    engine, groups = (
+        result.engine,
+        np.arange(0, result.engine.groups(term), result.engine.groups(term) // 20_000 + 1),
     )
     theta = result.posterior.theta(shared_points(result, 1))
-    (own,) = model.draw(theta, [model.ask_effect(term, groups)], np.random.default_rng(0))
-    new = model.given(theta)([model.ask_effect(term, groups, True)])[0].conditional
+    (own,) = engine.draw(theta, [engine.ask_effect(term, groups)], np.random.default_rng(0))
+    new = engine.given(theta)([engine.ask_effect(term, groups, True)])[0].conditional
     below = new.distribution(new.link.working(own[0]), slice(None))[0][0]
     return np.asarray(ndtri(np.clip(below, 1e-15, 1 - 1e-15)))

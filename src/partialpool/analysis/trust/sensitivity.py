@@ -10,6 +10,7 @@ import polars as pl
 from partialpool.analysis.findings import Diagnosis
 from partialpool.analysis.question.drawing import summary_columns
 from partialpool.data.design import INTERCEPT
+from partialpool.engines.base import Approximate, Engine
 from partialpool.engines.choose import build, joint_parts
 from partialpool.errors import InputError, listing, plain, quoted
 from partialpool.inference.draws import draw_names
@@ -27,7 +28,6 @@ from partialpool.integrate.target import (
     mean_and_sd,
     weighted_quantiles,
 )
-from partialpool.model.base import Approximate, Family
 from partialpool.numerics.arrays import Floats, normalised
 from partialpool.spec.options import probabilities
 from partialpool.spec.priors import Prior, Priors, default
@@ -74,21 +74,23 @@ def _tilted(density: Density, log_ratio: Function) -> Density:
 
 
 def usual_alternatives(result: Result) -> dict[str, Priors]:
-    model = result.model
-    return _scale_alternatives(model) | _coefficient_alternatives(result) | _own_alternatives(model)
+    engine = result.engine
+    return (
+        _scale_alternatives(engine) | _coefficient_alternatives(result) | _own_alternatives(engine)
+    )
 
 
-def _own_alternatives(model: Family) -> dict[str, Priors]:
+def _own_alternatives(engine: Engine) -> dict[str, Priors]:
     """For a family's shape, or its chance of a zero."""
-    free = {p.name for p in model.parameters if p.free}
+    free = {p.name for p in engine.parameters if p.free}
     wider = {
         own.name: default("beta", 0.5, 0.5)
         if own.kind == "probability"
         else default("log_normal", 1, WIDTH)
-        for own in model.likelihood.own
+        for own in engine.likelihood.own
         if own.kind in ("shape", "probability") and own.name in free
     }
-    return {f"wider {' and '.join(wider)}": model.request.priors.replacing(wider)} if wider else {}
+    return {f"wider {' and '.join(wider)}": engine.request.priors.replacing(wider)} if wider else {}
 
 
 def _coefficient_alternatives(result: Result) -> dict[str, Priors]:
@@ -96,13 +98,13 @@ def _coefficient_alternatives(result: Result) -> dict[str, Priors]:
 
     The default prior on a count's intercept is off centre by design, so it is only widened.
     """
-    model, data, given = result.model, result.model.data, result.model.request.priors
+    engine, data, given = result.engine, result.engine.data, result.engine.request.priors
     medians = population_summary(result.posterior, (0.5,))[2]
     unit = response_spread(data) if data.merging == "squares" else Level.of(data).unit
     found: dict[str, dict[str, Prior | None]] = {"default": {}, "narrower": {}, "wider": {}}
-    (usual, narrower, wider), curve = found.values(), model.request.formula.curve
+    (usual, narrower, wider), curve = found.values(), engine.request.formula.curve
     columns = {column.name: x for column, x in zip(data.design.fixed, data.linear.x, strict=True)}
-    for parameter, median in zip(model.parameters, medians, strict=True):
+    for parameter, median in zip(engine.parameters, medians, strict=True):
         name, prior = parameter.name, parameter.prior
         if prior is None or not parameter.free or parameter.group not in ("coef", "threshold"):
             continue
@@ -121,23 +123,25 @@ def _coefficient_alternatives(result: Result) -> dict[str, Priors]:
     return {f"{label} coefficients": given.replacing(own) for label, own in found.items() if own}
 
 
-def _scale_alternatives(model: Family) -> dict[str, Priors]:
+def _scale_alternatives(engine: Engine) -> dict[str, Priors]:
     """For the groups' scales, in units of their default priors. Like those, they apply centred."""
-    own = [p.name for p in model.likelihood.own if p.kind != "excess"]
+    own = [p.name for p in engine.likelihood.own if p.kind != "excess"]
     names = [
-        p.name for p in model.parameters if p.free and p.group in ("sd", None) and p.name not in own
+        p.name
+        for p in engine.parameters
+        if p.free and p.group in ("sd", None) and p.name not in own
     ]
-    given = model.request.priors
+    given = engine.request.priors
     bare = given.replacing(dict.fromkeys(names))
     usual = {
         p.name: p.prior
-        for p in build(replace(model.request, priors=bare), model.data).parameters
+        for p in build(replace(engine.request, priors=bare), engine.data).parameters
         if p.prior and p.name in names
     }
     units = {name: prior.arguments[-1] for name, prior in usual.items()}
     found = {
         "default": usual
-        if any(not p.prior.default for p in model.parameters if p.prior and p.name in names)
+        if any(not p.prior.default for p in engine.parameters if p.prior and p.name in names)
         else {},
         "narrower": {name: default("half_normal", 0.4 * unit) for name, unit in units.items()},
         "wider": {name: prior.times(3) for name, prior in usual.items()},
@@ -146,24 +150,24 @@ def _scale_alternatives(model: Family) -> dict[str, Priors]:
     return {label: given.replacing(changes) for label, changes in found.items() if changes}
 
 
-def _reweighted(result: Result, other: Family) -> tuple[Posterior, float] | None:
+def _reweighted(result: Result, other: Engine) -> tuple[Posterior, float] | None:
     """And the factor by which its error may grow. None if the coordinates differ."""
-    posterior, model, sampled = result.posterior, result.model, result.posterior.accuracy.draws
-    other, nodes = joint_parts(other).model if sampled else other, posterior.integral.nodes
-    if isinstance(other, Approximate) and not isinstance(model, Approximate):
+    posterior, engine, sampled = result.posterior, result.engine, result.posterior.accuracy.draws
+    other, nodes = joint_parts(other).engine if sampled else other, posterior.integral.nodes
+    if isinstance(other, Approximate) and not isinstance(engine, Approximate):
         other = other.alternative(True) or other
-    same = [p.prior for p in other.integrated] == [p.prior for p in model.integrated]
-    if not same or list(other.space.axes) != list(model.space.axes):
+    same = [p.prior for p in other.integrated] == [p.prior for p in engine.integrated]
+    if not same or list(other.space.axes) != list(engine.space.axes):
         return None
     ours, theirs = (
-        m.report(m.space.values(posterior.coordinates(nodes.points))) for m in (model, other)
+        m.report(m.space.values(posterior.coordinates(nodes.points))) for m in (engine, other)
     )
     if not np.allclose(ours, theirs, rtol=1e-9, atol=0):
         return None
 
     def log_ratio(points: Floats) -> Floats:
         u = posterior.coordinates(points)
-        return other.space.log_prior(u) - model.space.log_prior(u)
+        return other.space.log_prior(u) - engine.space.log_prior(u)
 
     with np.errstate(all="ignore"):
         ratios = np.exp((logs := log_ratio(nodes.points)) - logs.max())
@@ -173,22 +177,22 @@ def _reweighted(result: Result, other: Family) -> tuple[Posterior, float] | None
     density = _tilted(posterior.integral.density, log_ratio)
     integral = replace(posterior.integral, nodes=nodes, density=density)
     return replace(
-        posterior, model=model if sampled else other, integral=integral, table_nodes=nodes
+        posterior, engine=engine if sampled else other, integral=integral, table_nodes=nodes
     ), float(1 / mean)
 
 
 def _under(result: Result, priors: Priors, slack: float) -> Posterior:
-    request, accuracy = result.model.request, result.posterior.accuracy
+    request, accuracy = result.engine.request, result.posterior.accuracy
     exact, sampled = (min(slack * t, 1.0) for t in (request.tolerance, request.limit))
     request = replace(request, priors=priors, tolerance=exact, limit=sampled)
     affordable = (
         accuracy.draws
-        or len(result.posterior.integral.nodes) * sum(map(len, result.model.data.factors)) < 1e6
+        or len(result.posterior.integral.nodes) * sum(map(len, result.engine.data.factors)) < 1e6
     )
-    found = _reweighted(result, build(request, result.model.data)) if affordable else None
+    found = _reweighted(result, build(request, result.engine.data)) if affordable else None
     if found and accuracy.error * found[1] <= slack * accuracy.tolerance:
         return found[0]
-    return fit_reduced(request, result.model.data).posterior
+    return fit_reduced(request, result.engine.data).posterior
 
 
 def _shifts(summary: Floats, base: Floats, rows: slice = slice(2, 5)) -> Floats:
@@ -209,19 +213,19 @@ def _sentence(label: str, name: str, shift: float) -> str:
 
 def prior_notes(result: Result) -> list[str]:
     """A quick look, by reweighting. A scale's own upper end always follows its prior, so it is left out."""
-    model, wanted = result.model, probabilities(0.9)
-    judged = np.array([p.free and p.name != "sigma" for p in model.parameters], dtype=bool)
-    if not judged.any() or min(map(len, model.data.factors), default=1000) > 100:
+    engine, wanted = result.engine, probabilities(0.9)
+    judged = np.array([p.free and p.name != "sigma" for p in engine.parameters], dtype=bool)
+    if not judged.any() or min(map(len, engine.data.factors), default=1000) > 100:
         return []
     base, worst = population_summary(result.posterior, wanted), (0.0, "", "")
-    scales = np.array([p.group not in ("coef", "threshold") for p in model.parameters])
-    for label, priors in _scale_alternatives(model).items():
-        if found := _reweighted(result, build(replace(model.request, priors=priors), model.data)):
+    scales = np.array([p.group not in ("coef", "threshold") for p in engine.parameters])
+    for label, priors in _scale_alternatives(engine).items():
+        if found := _reweighted(result, build(replace(engine.request, priors=priors), engine.data)):
             summary = population_summary(found[0], wanted)
             medians = _shifts(summary, base, slice(3, 4))
             shifts = np.where(judged, np.where(scales, medians, _shifts(summary, base)), 0)
             worst = max(
-                worst, (float(shifts.max()), label, model.parameters[int(shifts.argmax())].name)
+                worst, (float(shifts.max()), label, engine.parameters[int(shifts.argmax())].name)
             )
     return (
         [f"{_sentence(worst[1], worst[2], worst[0])} See sensitivity()."]
@@ -235,7 +239,7 @@ def sensitivity(
 ) -> Diagnosis:
     """`slack` multiplies the tolerance."""
     result, wanted = result.bayesian, probabilities(level)
-    model = result.model
+    engine = result.engine
     if alternatives is None:
         choices = usual_alternatives(result)
     else:
@@ -248,15 +252,15 @@ def sensitivity(
                 ", ".join(f"{k}={v}" for k, v in dict(a).items()): a for a in alternatives
             }
         choices = {
-            label: model.request.priors.overridden(Priors.parse(a), model.classes)
+            label: engine.request.priors.overridden(Priors.parse(a), engine.classes)
             for label, a in alternatives.items()
         }
     if not choices:
         raise InputError("This fit has nothing unknown whose prior could be changed.")
-    names = draw_names(model, model.terms)
+    names = draw_names(engine, engine.group_values)
     kinds = [
         "coefficient" if p.group in ("coef", "threshold") else "scale" if p.prior else "derived"
-        for p in model.parameters
+        for p in engine.parameters
     ]
     kinds += ["group"] * (len(names) - len(kinds))
     tables, base = [], None

@@ -10,11 +10,12 @@ import numpy as np
 from partialpool.data.design import INTERCEPT
 from partialpool.data.labels import distinct
 from partialpool.data.reduced import Reduced
+from partialpool.engines.base import Answer, Ask, Collapsed, Given
+from partialpool.engines.joint_parts import EffectBlock, HasJoint, JointParts
+from partialpool.engines.unpooled_counts import CountsUnpooled
 from partialpool.errors import InputError, listing, quoted
 from partialpool.likelihoods import CONJUGATE
-from partialpool.model.base import Answer, Ask, Given, Model, Term
 from partialpool.model.count_data import (
-    CountsUnpooled,
     count_notes,
     counts_of,
     rate_tails,
@@ -27,7 +28,7 @@ from partialpool.model.effects import (
     few_groups_notes,
     scale_tails,
 )
-from partialpool.model.joint_parts import EffectBlock, HasJoint, JointParts
+from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.distributions import Conditional, Exact
 from partialpool.numerics.special import log_multichoose
@@ -118,7 +119,7 @@ class Conjugate(HasJoint):
         self.dispersion = Scale(Parameter("dispersion", prior), *self._guess(level.value))
         self.space = Space([self.coefficients, self.dispersion])
         self.pinned = prior.known == 0
-        self.terms = [Term(0, 0, self.likelihood.value, "response")]
+        self.group_values = [GroupValue(0, 0, self.likelihood.value, "response")]
         groups, self.pattern = data.same_covariates(0)
         rows = data.factors[0].example[groups]
         self.x, self.offset = self.coefficients.x[:, rows], self.coefficients.offset[rows]
@@ -181,9 +182,12 @@ class Conjugate(HasJoint):
         y, size = self.y[groups], self.size[groups]
         constants = self.data.group_constants(0, groups)
         constants -= self.likelihood.constant(y, size)
-        return self.each_marginal(*self._pieces(theta, self.ask(self.terms[0], groups))) + constants
+        return (
+            self.each_marginal(*self._pieces(theta, self.ask(self.group_values[0], groups)))
+            + constants
+        )
 
-    def ask_effect(self, term: Term, groups: Ints, new: bool = False) -> Ask:
+    def ask_effect(self, term: GroupValue, groups: Ints, new: bool = False) -> Ask:
         return Ask(self.ask(term, groups).linear.as_new(0, new), "response")
 
     def starts(self) -> Floats:
@@ -243,23 +247,23 @@ class Conjugate(HasJoint):
         bounds[-2:] = self.dispersion.prior.inverse_moments / 2
         return bounds
 
-    def alike(self, term: Term) -> tuple[Ints, Ints]:
+    def alike(self, term: GroupValue) -> tuple[Ints, Ints]:
         return (
             self.data.same_covariates(0)
             if self.pinned
             else distinct([self.pattern, self.size, self.y])
         )
 
-    def traits(self, term: Term) -> list[Floats]:
+    def traits(self, term: GroupValue) -> list[Floats]:
         return [self.size, self.y, (self.y + 0.5) / (self.size + self.size.mean() / 100)]
 
-    def raw(self, term: Term, theta: Floats) -> Floats:
+    def raw(self, term: GroupValue, theta: Floats) -> Floats:
         return ratio(self.y, self.size)
 
-    def unpooled(self, factor: int) -> Model:
-        return CountsUnpooled(self.request, self.data, self.terms[0])
+    def unpooled(self, factor: int) -> Collapsed:
+        return CountsUnpooled(self.request, self.data, self.group_values[0])
 
-    def complete(self) -> Model:
+    def complete(self) -> Collapsed:
         given = Priors().replacing(self.coefficients.given_priors() | {"dispersion": known(0)})
         return type(self)(replace(self.request, priors=given, method="bayes"), self.data)
 

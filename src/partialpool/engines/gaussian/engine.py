@@ -11,21 +11,22 @@ import numpy as np
 
 from partialpool.data.design import INTERCEPT
 from partialpool.data.reduced import Linear, Reduced
+from partialpool.engines.base import Answer, Ask, Collapsed, Engine, Given
 from partialpool.engines.gaussian.james_stein import james_stein
 from partialpool.engines.gaussian.left_out import Leaving
-from partialpool.engines.gaussian.prepared import NormalData
 from partialpool.engines.gaussian.refusals import error_notes, refuse_without_noise
 from partialpool.engines.gaussian.response import on_response
 from partialpool.engines.gaussian.state import State, spread
 from partialpool.engines.gaussian.unpooled import NormalUnpooled
 from partialpool.errors import InputError
-from partialpool.model.base import Answer, Ask, Family, Given, Model, Term, terms_of
 from partialpool.model.effects import (
     effect_rank,
     few_groups_notes,
     scale_tails,
     sum_effects,
 )
+from partialpool.model.normal_data import NormalData
+from partialpool.model.values import GroupValue, group_values_of
 from partialpool.numerics import costs, lanes
 from partialpool.numerics.arrays import Floats, Index, Ints, run_starts
 from partialpool.numerics.distributions import Exact
@@ -42,7 +43,7 @@ from partialpool.terms.space import Block, Parameter, Scale, Space
 _TINY = 1e-100  # stands for an SD of zero, so that shrinkage has its limit there
 
 
-class NormalModel(Family):
+class GaussianEngine(Engine):
     def __init__(self, request: Request, data: Reduced, prepared: NormalData | None = None) -> None:
         self.request, self.data = request, data
         self.weight, self.log_constant = data.weight, data.log_constant
@@ -79,7 +80,7 @@ class NormalModel(Family):
         self.scales = [
             [scale for block in blocks for scale in block.scales] for blocks in self.blocks
         ]
-        self.terms = terms_of(data)
+        self.group_values = group_values_of(data)
         self.tails = scale_tails(self.space, self.decay)
         self.check(self.scales)
         self.leaving = Leaving(self)
@@ -156,7 +157,9 @@ class NormalModel(Family):
         if any(scale is self.noise for scale in grown):
             return self.data.weight - len(flat)
         columns = [
-            (t.factor, t.column) for t in self.terms if self.scales[t.factor][t.column] in grown
+            (t.factor, t.column)
+            for t in self.group_values
+            if self.scales[t.factor][t.column] in grown
         ]
         x = self.prepared.columns[:-1]
         x = x / np.sqrt(self.data.size) if len(flat) == len(x) else self.data.linear.x[flat]
@@ -304,12 +307,14 @@ class NormalModel(Family):
             rng.standard_normal,
         )
 
-    def traits(self, term: Term) -> list[Floats]:
+    def traits(self, term: GroupValue) -> list[Floats]:
         part, t = self.prepared.projections[term.factor], term.column
         return [part.r[t, t], part.c[t, -1], part.c[t, -1] / (np.abs(part.r[t, t]) + _TINY)]
 
-    def raw(self, term: Term, theta: Floats) -> Floats:
-        unpooled = NormalUnpooled(self.request, self.prepared, term.factor, self.noise, self.terms)
+    def raw(self, term: GroupValue, theta: Floats) -> Floats:
+        unpooled = NormalUnpooled(
+            self.request, self.prepared, term.factor, self.noise, self.group_values
+        )
         parts = chunks(len(self.data.factors[term.factor]), CHUNK)
         found = np.concatenate(
             each(lambda part: unpooled.estimate(self.ask(term, part).linear)[0], parts)
@@ -318,10 +323,10 @@ class NormalModel(Family):
             return self.likelihood.mean(np.ones(1), found, self.value_of("sigma", theta))
         return found
 
-    def unpooled(self, factor: int) -> Model:
-        return NormalUnpooled(self.request, self.prepared, factor, self.noise, self.terms)
+    def unpooled(self, factor: int) -> Collapsed:
+        return NormalUnpooled(self.request, self.prepared, factor, self.noise, self.group_values)
 
-    def complete(self) -> Model:
+    def complete(self) -> Collapsed:
         priors = {p.name: p.prior for p in self.integrated if p.prior}
         priors |= self.smooths.given_priors()
         prepared = None
@@ -345,23 +350,23 @@ class NormalModel(Family):
         ]
 
 
-class _Complete(NormalModel):
+class _Complete(GaussianEngine):
     """A plain regression that answers for the groups of the full model."""
 
-    def __init__(self, request: Request, full: NormalModel, prepared: NormalData | None) -> None:
+    def __init__(self, request: Request, full: GaussianEngine, prepared: NormalData | None) -> None:
         super().__init__(
             request, prepared.data if prepared else full.data.without_groups(), prepared
         )
-        self.full, self.terms = full, full.terms
+        self.full, self.group_values = full, full.group_values
 
-    def groups(self, term: Term) -> int:
+    def groups(self, term: GroupValue) -> int:
         return self.full.groups(term)
 
-    def ask(self, term: Term, groups: Index = slice(None)) -> Ask:
+    def ask(self, term: GroupValue, groups: Index = slice(None)) -> Ask:
         return replace(self.full.ask(term, groups), factor=None)
 
-    def traits(self, term: Term) -> list[Floats]:
+    def traits(self, term: GroupValue) -> list[Floats]:
         return []  # the groups' own data play no part
 
-    def alike(self, term: Term) -> tuple[Ints, Ints] | None:
+    def alike(self, term: GroupValue) -> tuple[Ints, Ints] | None:
         return self.full.data.same_covariates(term.factor)

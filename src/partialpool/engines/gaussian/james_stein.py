@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from partialpool.data.design import INTERCEPT
-from partialpool.engines.gaussian.prepared import NormalData
 from partialpool.errors import InputError
+from partialpool.model.normal_data import NormalData
 from partialpool.numerics.arrays import Floats
 from partialpool.terms.space import Scale
 

@@ -32,27 +32,31 @@ def _group_shares(part: Projection, root: Floats, groups: Ints) -> tuple[Floats,
 
 
 class Leaving:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, engine: Any) -> None:
         """`model` is the engine that this serves."""
-        self.model = model
+        self.engine = engine
         self.by_factor: dict[int, LeftOut | None] = {}
 
     def together(self, factor: int) -> "LeftOut | None":
         """With several factors: one solve for all groups, where that beats a solver for each."""
-        model, data, factors = self.model, self.model.data, dict(enumerate(self.model.data.factors))
+        engine, data, factors = (
+            self.engine,
+            self.engine.data,
+            dict(enumerate(self.engine.data.factors)),
+        )
         if len(factors) > 1 and factor not in self.by_factor:
             from partialpool.solvers.left_out import LeftOut  # compiled, so only when needed
 
-            found, each_alone = None, (model.cost + 1e-7 * len(data.y)) * len(factors[factor])
+            found, each_alone = None, (engine.cost + 1e-7 * len(data.y)) * len(factors[factor])
             if crossed_effects(factors, factor) <= costs.MOST_LEFT_DENSE and not data.design.bends:
-                x = model.prepared.columns[:-1]
+                x = engine.prepared.columns[:-1]
                 found = LeftOut(factors, data.linear.codes, x, factor, len(data.y))
             self.by_factor[factor] = found if found and found.cost < each_alone else None
         return self.by_factor.get(factor)
 
     def log_likelihood(self, theta: Floats, factor: int, groups: Ints) -> Floats:
         """(K, M)"""
-        model, data = self.model, self.model.data
+        engine, data = self.engine, self.engine.data
         rows = data.factors[factor].weight[groups]
         constants = data.group_constants(factor, groups)
         if len(data.factors) == 1:
@@ -60,24 +64,24 @@ class Leaving:
         if len(groups) > 1 and (together := self.together(factor)):
             parts = [theta[part] for part in chunks(len(theta), together.at_once)]
             own = np.vstack(each(partial(self._given_others, together, factor, groups), parts))
-            found = model.log_likelihood(theta)[:, None] - own
+            found = engine.log_likelihood(theta)[:, None] - own
         else:
             found = np.transpose([self._without(factor, j).log_likelihood(theta) for j in groups])
-        return np.asarray(found + rows * np.log(model.roots(theta)[0])[:, None] - constants)
+        return np.asarray(found + rows * np.log(engine.roots(theta)[0])[:, None] - constants)
 
     def _less_shares(self, theta: Floats, groups: Ints, rows: Floats) -> Floats:
-        state, prepared = self.model.state(theta), self.model.prepared
+        state, prepared = self.engine.state(theta), self.engine.prepared
         shares, logs = _group_shares(prepared.projections[0], state.roots[0], groups)
         sigma, prior = state.sigma[:, None], state.prior[..., None]
         gram = (state.solution.gram[..., None] - shares) / sigma**2 + prior
         logs = state.solution.log_determinant[:, None] - logs
-        return np.asarray(self.model.value(lanes.cholesky(gram), prior, logs, rows, sigma))
+        return np.asarray(self.engine.value(lanes.cholesky(gram), prior, logs, rows, sigma))
 
     def _given_others(
         self, together: "LeftOut", factor: int, groups: Ints, theta: Floats
     ) -> Floats:
         """(K, M): each group's log density given the other groups, but for its constant and sigma's power."""
-        (sigma, roots), prepared = self.model.roots(theta), self.model.prepared
+        (sigma, roots), prepared = self.engine.roots(theta), self.engine.prepared
         sigma, y, priors = sigma[:, None], prepared.columns[-1], prepared.prior_rows
         z = {f: prepared.z[f].T @ (root * sigma[..., None]) for f, root in enumerate(roots)}
         weights = np.ones(len(y)) / sigma**2
@@ -87,7 +91,7 @@ class Leaving:
         return np.asarray(logs - (members @ (weights * (y - etas) ** 2).T).T / 2)
 
     def _without(self, factor: int, group: int) -> Any:
-        others, prepared = copy.copy(self.model), self.model.prepared
+        others, prepared = copy.copy(self.engine), self.engine.prepared
         kept = prepared.data.linear.codes[factor] != group
         others.prepared = replace(
             prepared, columns=prepared.columns * kept, z=[z * kept for z in prepared.z]

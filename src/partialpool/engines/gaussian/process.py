@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from partialpool.data.reduced import Linear, Reduced
-from partialpool.engines.gaussian.engine import NormalModel
+from partialpool.engines.gaussian.engine import GaussianEngine
 from partialpool.engines.gaussian.state import State
 from partialpool.errors import InputError, counted, quoted
 from partialpool.numerics import costs
@@ -22,7 +22,7 @@ from partialpool.terms.space import Block, Scale
 MOST_SHARED = 1_000
 
 
-class WithPaths(NormalModel):
+class WithPaths(GaussianEngine):
     has_joint = False
     paths: Paths
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from partialpool.data.design import INTERCEPT
 from partialpool.data.reduced import Reduced
-from partialpool.engines.gaussian.prepared import NormalData, typical
 from partialpool.engines.gaussian.unpooled import OwnNoiseUnpooled
 from partialpool.errors import InputError, listing, quoted
+from partialpool.model.normal_data import NormalData, typical
 from partialpool.numerics import lanes
 from partialpool.solvers.base import Solver
 from partialpool.spec.syntax import Name, show

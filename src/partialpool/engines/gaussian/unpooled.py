@@ -8,11 +8,12 @@ import numpy as np
 from scipy.special import chdtri, gammaln, stdtrit
 
 from partialpool.data.reduced import Linear
-from partialpool.engines.gaussian.prepared import NormalData
+from partialpool.engines.base import Answer, Ask, Collapsed, Given
 from partialpool.engines.gaussian.response import on_response
 from partialpool.errors import InputError
-from partialpool.model.base import Answer, Ask, Given, Model, Term
 from partialpool.model.effects import scale_tails
+from partialpool.model.normal_data import NormalData
+from partialpool.model.values import GroupValue
 from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Floats, sum_by
 from partialpool.numerics.distributions import Closed
@@ -23,7 +24,7 @@ from partialpool.terms.space import Parameter, Scale, Space
 _UNDETERMINED = 1e-7
 
 
-class NormalUnpooled(Model):
+class NormalUnpooled(Collapsed):
     cost = 1e-7
 
     def __init__(
@@ -32,7 +33,7 @@ class NormalUnpooled(Model):
         prepared: NormalData,
         factor: int,
         noise: Scale | None,
-        terms: list[Term],
+        terms: list[GroupValue],
     ) -> None:
         self.request, self.data, self.prepared, self.factor = (
             request,
@@ -42,7 +43,7 @@ class NormalUnpooled(Model):
         )
         self.within, self.noise = prepared.withins[factor], noise
         self.space = Space([noise] if noise else [])
-        self.terms = [term for term in terms if term.factor == factor]
+        self.group_values = [term for term in terms if term.factor == factor]
         self.tails = scale_tails(self.space, lambda _: self.within.freedom)
         self.integrated = [Parameter(c.name, default("flat")) for c in self.data.design.fixed]
 
@@ -99,7 +100,7 @@ class OwnNoiseUnpooled(NormalUnpooled):
     """Each group also has its own sigma, with a flat prior on its log."""
 
     def __init__(
-        self, request: Request, prepared: NormalData, factor: int, terms: list[Term]
+        self, request: Request, prepared: NormalData, factor: int, terms: list[GroupValue]
     ) -> None:
         super().__init__(request, prepared, factor, None, terms)
         self.integrated = []

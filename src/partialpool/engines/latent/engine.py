@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from partialpool.data.reduced import Linear
+from partialpool.engines.base import Answer, Approximate, Ask, Engine, Given
 from partialpool.engines.glmm_engine import GlmmEngine, Maker
 from partialpool.engines.latent.corrections import pair_shifts
 from partialpool.engines.latent.nodes import Node, Nodes
@@ -19,7 +20,6 @@ from partialpool.engines.latent.skewed import SCORES, Skewed, mapped, standard_k
 from partialpool.engines.latent.system import System
 from partialpool.engines.one_effect.engine import OneEffect
 from partialpool.errors import InputError
-from partialpool.model.base import Answer, Approximate, Ask, Family, Given
 from partialpool.model.effects import distinct_nodes, scale_tails, sum_effects
 from partialpool.model.glmm import Glmm
 from partialpool.numerics import costs
@@ -231,7 +231,10 @@ class Latent(GlmmEngine, Approximate):
 
     def error(self, theta: Floats, moved: float, shaped: Sequence[float]) -> float:
         """What the corrections leave is a share of their size: tests/latent_error.py measures it."""
-        groups, own = shaped[: len(self.terms)], max(shaped[len(self.terms) :], default=0)
+        groups, own = (
+            shaped[: len(self.group_values)],
+            max(shaped[len(self.group_values) :], default=0),
+        )
         shape = max(groups, default=0)
         # A large skew alone leaves less. Only where the SDs are free can `moved` show that it is alone.
         if self.model.canonical and all(s.axes for own in self.model.scales for s in own):
@@ -249,7 +252,7 @@ class Latent(GlmmEngine, Approximate):
     def close(self) -> None:
         self.nodes.close()
 
-    def alternative(self, missed: bool) -> Family | None:
+    def alternative(self, missed: bool) -> Engine | None:
         model = self.model
         if self.nodes.noisy and self.factored:
             return self.factored

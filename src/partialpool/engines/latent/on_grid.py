@@ -10,10 +10,10 @@ from scipy import sparse
 from scipy.special import logsumexp, ndtri
 
 from partialpool.data.labels import rank_integers
+from partialpool.engines.base import Answer, Ask, Given
 from partialpool.engines.glmm_engine import Maker
 from partialpool.engines.latent.skewed import SCORES, Skewed, mapped
 from partialpool.engines.uncollapsed import Uncollapsed
-from partialpool.model.base import Answer, Ask, Given
 from partialpool.model.effects import distinct_nodes, named_groups
 from partialpool.model.glmm import Glmm
 from partialpool.numerics.arrays import Floats, Ints

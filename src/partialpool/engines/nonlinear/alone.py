@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from partialpool.model.base import Answer, Ask, Given, Model, Term
+from partialpool.engines.base import Answer, Ask, Collapsed, Given
 from partialpool.model.curve import CurveModel
+from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Floats, group_grams, sum_by
 from partialpool.numerics.distributions import Normal
 from partialpool.terms.space import Space
@@ -14,21 +15,21 @@ _WIDE = 100.0  # population SDs, of a prior that stands for a flat one
 _STEPS = 40
 
 
-class Alone(Model):
+class Alone(Collapsed):
     cost = 1e-7
 
     @np.errstate(all="ignore")
     def __init__(
         self,
         model: CurveModel,
-        terms: list[Term],
+        terms: list[GroupValue],
         beta: Floats,
         sigma: float,
         sds: Floats,
         start: Floats,
     ) -> None:
         """By damped Gauss-Newton steps from the effects `start` (q, J), whose population has these `sds`."""
-        self.request, self.data, self.space, self.terms = (
+        self.request, self.data, self.space, self.group_values = (
             model.request,
             model.data,
             Space([]),

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from partialpool.data.reduced import Linear
+from partialpool.engines.base import POINT_ERROR, Answer, Ask, Collapsed, Engine, Given
 from partialpool.engines.nonlinear.alone import Alone
 from partialpool.engines.nonlinear.groups import MOST_POINTS, GroupRule
 from partialpool.engines.nonlinear.points import Points, resampled
@@ -15,9 +16,9 @@ from partialpool.engines.nonlinear.sketch import Sketch
 from partialpool.errors import InputError, quoted
 from partialpool.integrate.modes import climb
 from partialpool.integrate.target import finite
-from partialpool.model.base import POINT_ERROR, Answer, Ask, Family, Given, Model, Term, terms_of
 from partialpool.model.curve import CurveModel, Values, without_knee
 from partialpool.model.effects import distinct_nodes, few_groups_notes, named_groups, scale_tails
+from partialpool.model.values import GroupValue, group_values_of
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.distributions import Conditional, Exact, Normal
@@ -31,16 +32,19 @@ _POINT_SHARE = 0.45  # of the error limit, that an answer's weighted points may 
 _WIDEN = 1.25  # those points are spread wider than the posterior, so that they reach its tails
 
 
-class Nonlinear(Family):
+class Nonlinear(Engine):
     has_joint = False
 
     def __init__(self, model: CurveModel, whole: bool = True) -> None:
         """Unless it is the `whole` model, its groups do not differ."""
         self.model, self.request, self.data = model, model.request, model.data
-        self.blocks, self.terms = model.blocks * whole, terms_of(model.data)
+        self.blocks, self.group_values = model.blocks * whole, group_values_of(model.data)
         self.space = Space([*model.coefficients.blocks, *self.blocks, *filter(None, [model.noise])])
         self.scales = [scale for block in self.blocks for scale in block.scales]
-        self.pinned, q = all(scale.prior.known == 0 for scale in self.scales), len(self.terms)
+        self.pinned, q = (
+            all(scale.prior.known == 0 for scale in self.scales),
+            len(self.group_values),
+        )
         self.centrings = [Centring(np.eye(q), np.ones(q), np.eye(q))] * bool(q)
         groups = len(self.data.factors[0]) if q else 0
         self.tails = scale_tails(
@@ -94,7 +98,7 @@ class Nonlinear(Family):
         return point[None]
 
     def values(self, theta: Floats) -> Values:
-        noise, q = self.model.noise, len(self.terms)
+        noise, q = self.model.noise, len(self.group_values)
         return Values(
             self.model.coefficients.beta(theta),
             factor_root(self.blocks, self.space, theta)
@@ -254,7 +258,7 @@ class Nonlinear(Family):
 
         return [values(ask.linear) for ask in asks]
 
-    def alike(self, term: Term) -> tuple[Ints, Ints] | None:
+    def alike(self, term: GroupValue) -> tuple[Ints, Ints] | None:
         return self.data.same_covariates(0) if self.pinned else None
 
     def unpooled(self, factor: int) -> Alone:
@@ -265,17 +269,19 @@ class Nonlinear(Family):
             if not self.pinned:
                 start = self._sketch.effects
                 sds = np.maximum(np.linalg.norm(self.values(self.centre).root[0], axis=1), sds / 10)
-            self._alone = Alone(self.model, self.terms, beta, sigma, sds, start)
+            self._alone = Alone(self.model, self.group_values, beta, sigma, sds, start)
         return self._alone
 
-    def raw(self, term: Term, theta: Floats) -> Floats:
+    def raw(self, term: GroupValue, theta: Floats) -> Floats:
         return self.unpooled(0).estimate(self.ask(term))[0]
 
-    def complete(self) -> Model:
+    def complete(self) -> Collapsed:
         return Nonlinear(self.model, whole=False)
 
     def notes(self, theta: Floats) -> list[str]:
-        notes = few_groups_notes(self.data, [self.scales] * bool(self.terms), self.request.method)
+        notes = few_groups_notes(
+            self.data, [self.scales] * bool(self.group_values), self.request.method
+        )
         curve = self.request.formula.curve
         return (
             [*notes, *self._knee_notes(theta), *self._clock_notes()]
@@ -296,7 +302,7 @@ class Nonlinear(Family):
         )
 
     def _knee_notes(self, theta: Floats) -> list[str]:
-        (term,) = (term for term in self.terms if term.name == "knee.Intercept")
+        (term,) = (term for term in self.group_values if term.name == "knee.Intercept")
         data, last = self.data, np.zeros(self.groups(term))
         assert data.linear.inputs is not None
         np.maximum.at(last, data.linear.codes[0], data.linear.inputs[0])

@@ -6,13 +6,14 @@ from functools import cached_property, partial
 import numpy as np
 
 from partialpool.data.labels import distinct
+from partialpool.engines.base import Answer, Ask, Given
 from partialpool.engines.glmm_engine import Maker
 from partialpool.engines.one_effect import inner
 from partialpool.engines.one_effect.grouped import Effect, Grouped
 from partialpool.engines.uncollapsed import Uncollapsed
-from partialpool.model.base import Answer, Ask, Given, Term
 from partialpool.model.effects import named_groups
 from partialpool.model.glmm import Glmm
+from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Floats, Ints, normalised, run_starts, sum_by
 from partialpool.numerics.distributions import Exact
 from partialpool.numerics.inner_scales import Mixed, choose, student_scales
@@ -184,5 +185,5 @@ class OneEffect(Uncollapsed):
                 value += u[:, np.searchsorted(named, linear.codes[0])] * linear.z[0]
         return [self.link(ask).value(value) for ask, value in zip(asks, values, strict=True)]
 
-    def alike(self, term: Term) -> tuple[Ints, Ints] | None:
+    def alike(self, term: GroupValue) -> tuple[Ints, Ints] | None:
         return super().alike(term) if self.pinned else self.kinds

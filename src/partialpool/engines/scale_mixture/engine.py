@@ -12,19 +12,20 @@ from functools import cached_property, partial
 import numpy as np
 
 from partialpool.data.reduced import Reduced
-from partialpool.engines.gaussian.engine import NormalModel
+from partialpool.engines.base import Answer, Ask, Collapsed, Given
+from partialpool.engines.coefficients_in_theta import CoefficientsInTheta
+from partialpool.engines.gaussian.engine import GaussianEngine
 from partialpool.engines.gaussian.refusals import refuse_silent_groups
 from partialpool.engines.gaussian.unpooled import OwnNoiseUnpooled
+from partialpool.engines.joint_parts import EffectBlock, HasJoint, JointParts
 from partialpool.engines.scale_mixture.group_scales import (
     GroupFits,
     InnerNodes,
     noise_nodes,
     student_nodes,
 )
-from partialpool.model.base import Answer, Ask, Given, Model, Term
 from partialpool.model.effects import named_groups
-from partialpool.model.joint_parts import EffectBlock, HasJoint, JointParts
-from partialpool.model.mixed_model import MixedModel
+from partialpool.model.values import GroupValue
 from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Floats, Ints, normalised
 from partialpool.numerics.distributions import Normal
@@ -42,17 +43,17 @@ _TO_SUM, _TO_INTERPOLATE = 0.8, 1.4  # the fineness of the inner nodes
 _PAIRS = CHUNK / 4  # of a node and a group, at once; with fewer, threads only queue for the GIL
 
 
-class ScaledNormal(MixedModel, HasJoint):
+class ScaledNormal(CoefficientsInTheta, HasJoint):
     def __init__(self, request: Request, data: Reduced) -> None:
         self.request, self.data = request, data
         given = {
             k: p for k, p in request.priors.given.items() if k != SPREAD or not request.own_noise
         }
-        self.plain = plain = NormalModel(replace(request, priors=Priors(given)), data)
-        self.centrings, self.blocks, self.terms = (
+        self.plain = plain = GaussianEngine(replace(request, priors=Priors(given)), data)
+        self.centrings, self.blocks, self.group_values = (
             plain.prepared.centrings,
             plain.blocks,
-            list(plain.terms),
+            list(plain.group_values),
         )
         self.centre, self.spread = plain.coefficient_guess()
         basis, bends, self.smooths = plain.prepared.basis, plain.prepared.bends, plain.smooths
@@ -69,8 +70,8 @@ class ScaledNormal(MixedModel, HasJoint):
             prior = request.priors.find(SPREAD, None, "scale") or default("half_normal", 1)
             blur = math.sqrt(2 * len(data.factors[self.noise_factor]) / data.weight)
             others.append(Scale(Parameter(SPREAD, prior), 0.4, blur))
-            self.terms.append(Term(self.noise_factor, 0, "sigma", "sigma"))
-            self.terms.sort(key=lambda term: term.factor)
+            self.group_values.append(GroupValue(self.noise_factor, 0, "sigma", "sigma"))
+            self.group_values.sort(key=lambda term: term.factor)
         self.assemble(others)
         self.check(self.scales)
         if len(data.factors) > 1:
@@ -85,7 +86,7 @@ class ScaledNormal(MixedModel, HasJoint):
     def decay(self, grown: tuple[Scale, ...]) -> float:
         """As sigma_spread grows, each group with a residual costs its square."""
         scales = tuple(scale for scale in grown if scale.parameters[0].name != SPREAD)
-        informed = int((self.data.factors[-1].rows > len(self.plain.terms)).sum())
+        informed = int((self.data.factors[-1].rows > len(self.plain.group_values)).sum())
         return self.plain.decay(scales) if scales else 2.0 * informed
 
     @cached_property
@@ -199,26 +200,26 @@ class ScaledNormal(MixedModel, HasJoint):
             values.append(sigma[:, places] if ask.quantity == "sigma" else own)
         return values
 
-    def traits(self, term: Term) -> list[Floats]:
+    def traits(self, term: GroupValue) -> list[Floats]:
         _, _, within, rows = self.statistics
         return [*self.plain.traits(term), within[-1, -1, :-1] / rows[:-1]]
 
-    def raw(self, term: Term, theta: Floats) -> Floats:
+    def raw(self, term: GroupValue, theta: Floats) -> Floats:
         if term.quantity == "sigma":
-            return self._own_noise_unpooled(self.terms).raw_sigmas()
+            return self._own_noise_unpooled(self.group_values).raw_sigmas()
         return self.plain.raw(term, theta)
 
-    def _own_noise_unpooled(self, terms: list[Term]) -> OwnNoiseUnpooled:
+    def _own_noise_unpooled(self, terms: list[GroupValue]) -> OwnNoiseUnpooled:
         return OwnNoiseUnpooled(self.request, self.plain.prepared, self.noise_factor, terms)
 
-    def unpooled(self, factor: int) -> Model:
+    def unpooled(self, factor: int) -> Collapsed:
         if self.request.own_noise and factor == self.noise_factor:
-            return self._own_noise_unpooled(self.terms)
+            return self._own_noise_unpooled(self.group_values)
         return self.plain.unpooled(factor)
 
-    def complete(self) -> Model:
+    def complete(self) -> Collapsed:
         model = self.plain.complete()
-        model.terms = self.terms
+        model.group_values = self.group_values
         return model
 
     def joint_parts(self) -> JointParts:

@@ -45,12 +45,12 @@ def curves(
     ax: Axes | None,
 ) -> Figure:
     result = result.predictive
-    model, observed, wanted = result.model, family.data.observed, probabilities(level)
+    engine, observed, wanted = result.engine, family.data.observed, probabilities(level)
     codes, (start, end) = observed.linear.codes[family.factor], family.observed_range
     present = np.unique(codes)
     chosen = (
-        np.array([find_group(model, family.factor, g) for g in groups])
-        if groups and model.data.factors
+        np.array([find_group(engine, family.factor, g) for g in groups])
+        if groups and engine.data.factors
         else present[spaced(len(present), _PANELS)]
     )
     # All the groups decide which way the curves go, although only some are shown.
@@ -62,9 +62,9 @@ def curves(
         finite = times[:, 1][np.isfinite(times[:, 1])]
         end = max(end, start + 1.15 * (finite.max(initial=start) - start))
     x = np.linspace(start, end, 60)
-    points, likelihood = shared_points(result, _DRAWS), model.likelihood
+    points, likelihood = shared_points(result, _DRAWS), engine.likelihood
     values = np.vstack(list(curve_values(result, family, points, x))).swapaxes(1, 2)
-    means = Mean.of(model, result.posterior.theta(points)).value(values)
+    means = Mean.of(engine, result.posterior.theta(points)).value(values)
     bands = np.quantile(means, wanted, axis=-1)
     offset = family.offset_at(observed.variables[Name(family.x)]) if family.offset else None
     y = in_unit(likelihood, observed, offset)
@@ -94,7 +94,7 @@ def curves(
                     label=name,
                 )
             if times is not None and threshold is not None:
-                link = Mean.of(model, result.posterior.centre)
+                link = Mean.of(engine, result.posterior.centre)
                 height = link.value(
                     threshold.at(result, result.posterior.centre).height(link.working(middle[:1]))
                 ).item()
@@ -108,7 +108,7 @@ def curves(
                     label="crossing",
                 )
             panel.set_xlim(start - 0.04 * (end - start), end + 0.04 * (end - start))
-        x_name, y_name = model.data.design.axis_name(family.x), unit_name(model.data)
+        x_name, y_name = engine.data.design.axis_name(family.x), unit_name(engine.data)
         label_panels(axes, columns, family.labels.to_list(), x_name, y_name)
         name = label(family.data.factors[family.factor].name, 30)
         title = f"Each {name}'s curve{showing(len(chosen), total)}" if name else "The fitted curve"

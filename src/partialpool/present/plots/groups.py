@@ -14,7 +14,7 @@ from scipy.special import expit, logit
 from partialpool.analysis.answers.overview import amount_of_data, population_and_new, term_table
 from partialpool.analysis.question.held import shown_at
 from partialpool.inference.result import Result
-from partialpool.model.base import Term
+from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Floats
 from partialpool.present.plots.style import (
     ACCENT,
@@ -41,17 +41,17 @@ def floats(table: pl.DataFrame, name: str) -> Floats:
     return table[name].cast(pl.Float64).to_numpy()
 
 
-def axis_names(result: Result, term: Term) -> tuple[str, str]:
+def axis_names(result: Result, term: GroupValue) -> tuple[str, str]:
     """Of the groups, and of the value."""
     value, at = (
         label(value_name(result, term), 45) + unit_of(result, term)[1],
-        shown_at(result.model, term),
+        shown_at(result.engine, term),
     )
-    factor = label(result.model.data.factors[term.factor].name, 30)
+    factor = label(result.engine.data.factors[term.factor].name, 30)
     return factor, f"{value}\nat {label(at)}" if at else value
 
 
-def in_units(axis: Axis, result: Result, term: Term) -> None:
+def in_units(axis: Axis, result: Result, term: GroupValue) -> None:
     if (times := unit_of(result, term)[0]) != 1:
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value * times:g}"))
 
@@ -64,7 +64,7 @@ def _keep_in_view(limits: Callable[..., object], main: Floats, others: Floats) -
     limits(low - 0.03 * span, high + 0.03 * span)
 
 
-def forest(result: Result, term: Term, level: float, most: int, ax: Axes | None) -> Figure:
+def forest(result: Result, term: GroupValue, level: float, most: int, ax: Axes | None) -> Figure:
     pooled, alone = term_table(result, term, level), term_table(result, term, level, "none")
     alone = alone.with_columns(estimate=pl.coalesce("unpooled", "estimate"))
     order = np.argsort(-floats(pooled, "estimate"), kind="stable")[spaced(len(pooled), most)]
@@ -126,7 +126,7 @@ def forest(result: Result, term: Term, level: float, most: int, ax: Axes | None)
     return figure_of(axes)
 
 
-def shrinkage(result: Result, term: Term, ax: Axes | None) -> Figure:
+def shrinkage(result: Result, term: GroupValue, ax: Axes | None) -> Figure:
     table, (amounts, unit) = term_table(result, term, 0.95), amount_of_data(result, term)
     shown = np.flatnonzero(amounts > 0)
     shown = shown[np.argsort(amounts[shown], kind="stable")][spaced(len(shown), 400)]
@@ -172,7 +172,7 @@ def shrinkage(result: Result, term: Term, ax: Axes | None) -> Figure:
     return figure_of(axes)
 
 
-def intervals(result: Result, term: Term, level: float, ax: Axes | None) -> Figure:
+def intervals(result: Result, term: GroupValue, level: float, ax: Axes | None) -> Figure:
     tables = {
         "Unpooled": term_table(result, term, level, "none"),
         "Partially pooled": term_table(result, term, level),

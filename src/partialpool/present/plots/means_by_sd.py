@@ -9,7 +9,7 @@ from partialpool.analysis.answers.overview import term_table
 from partialpool.analysis.question.held import shown_value
 from partialpool.errors import InputError
 from partialpool.inference.result import Result
-from partialpool.model.base import Term
+from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Floats
 from partialpool.present.plots.population import fill_density, marginals
 from partialpool.present.plots.style import (
@@ -25,25 +25,25 @@ from partialpool.present.plots.style import (
 from partialpool.present.story import value_name
 
 
-def means_by_sd(result: Result, term: Term, ax: Axes | None) -> Figure:
+def means_by_sd(result: Result, term: GroupValue, ax: Axes | None) -> Figure:
     """The other hyperparameters follow the SD, at their means given it."""
-    if result.model.obstacle:
+    if result.engine.obstacle:
         raise InputError(
-            f"This picture needs the groups integrated out, which can't be done when {result.model.obstacle}."
+            f"This picture needs the groups integrated out, which can't be done when {result.engine.obstacle}."
         )
     result = result.exact
-    model, posterior, curves = result.model, result.posterior, marginals(result)
-    factor = model.data.factors[term.factor]
+    engine, posterior, curves = result.engine, result.posterior, marginals(result)
+    factor = engine.data.factors[term.factor]
     own = (
         "sigma_spread"
         if term.quantity == "sigma"
         else f"sd({factor.effects.columns[term.column].name}|{factor.name})"
     )
-    name = own if own in model.classes else "dispersion"
+    name = own if own in engine.classes else "dispersion"
     if name not in curves:
         raise InputError("The SD is known, so there is nothing to vary.")
     cloud = posterior.integral.density.cloud()
-    order = np.argsort(model.value_of(name, posterior.theta(cloud.points)))
+    order = np.argsort(engine.value_of(name, posterior.theta(cloud.points)))
     scores = ndtri(
         np.clip(np.cumsum(cloud.weights[order]) - cloud.weights[order] / 2, 1e-9, 1 - 1e-9)
     )
@@ -56,8 +56,8 @@ def means_by_sd(result: Result, term: Term, ax: Axes | None) -> Figure:
         spaced(len(factor), 60)
     ]
     x, means = (
-        model.value_of(name, theta),
-        model.given(theta)([shown_value(model, term, groups)])[0].conditional.moments()[0],
+        engine.value_of(name, theta),
+        engine.given(theta)([shown_value(engine, term, groups)])[0].conditional.moments()[0],
     )
     with canvas(ax, 5, 2, 1, sharex=True, height_ratios=(3, 1)) as axes:
         upper, lower = axes

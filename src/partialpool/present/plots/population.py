@@ -42,7 +42,7 @@ def marginals(result: Result) -> dict[str, tuple[Floats, Floats]]:
     found, posterior = {}, result.posterior
     quantiles = population_summary(posterior, list(ndtr(_SCORES)))[2:].T
     blur = 4 if posterior.accuracy.draws else 2 if posterior.accuracy.ess else 0.5
-    for parameter, values in zip(result.model.parameters, quantiles, strict=True):
+    for parameter, values in zip(result.engine.parameters, quantiles, strict=True):
         if parameter.known is None and np.isfinite(values).all() and values[-1] > values[0]:
             slope = np.maximum(
                 np.gradient(values, _SCORES, edge_order=2), 1e-6 * np.diff(values).min() + 1e-300
@@ -65,7 +65,7 @@ def _prior(result: Result, parameter: Parameter, x: Floats) -> Floats | None:
     if prior.kind != "lkj":
         return np.exp(prior.log_density(x))
     block = next(
-        b for b in result.model.space.blocks if any(p.name == parameter.name for p in b.parameters)
+        b for b in result.engine.space.blocks if any(p.name == parameter.name for p in b.parameters)
     )
     shape = prior.arguments[0] - 1 + math.isqrt(block.width) / 2
     return np.asarray(
@@ -82,7 +82,7 @@ def hyperparameters(result: Result, names: Sequence[str] | None, ax: Axes | None
     estimates = result.population(0.5, "partial") if result.posterior.plugin else None
     method, result = result.request.method, result.bayesian
     curves = marginals(result)
-    by_name = {p.name: p for p in result.model.parameters}
+    by_name = {p.name: p for p in result.engine.parameters}
     chosen = (
         [by_name[choice("parameter", name, curves)] for name in names]
         if names
@@ -133,11 +133,11 @@ def hyperparameters(result: Result, names: Sequence[str] | None, ax: Axes | None
 
 
 def _joint_mesh(result: Result, names: Sequence[str], box: Sequence[Sequence[float]]) -> Mesh:
-    model, posterior = result.model, result.posterior
-    density, reported = posterior.integral.density, [p.name for p in model.reported]
+    engine, posterior = result.engine, result.posterior
+    density, reported = posterior.integral.density, [p.name for p in engine.reported]
     if not set(names) <= set(reported):
-        rows = [[p.name for p in model.parameters].index(name) for name in names]
-        count = posterior.accuracy.draws or int(np.clip(3 / model.cost, 2_000, 200_000))
+        rows = [[p.name for p in engine.parameters].index(name) for name in names]
+        count = posterior.accuracy.draws or int(np.clip(3 / engine.cost, 2_000, 200_000))
         x, y = draw_matrix(result, draw_points(result, count, 0), [], 0)[rows]
         return smooth_histogram(x, y, box)
     rows = [reported.index(name) for name in names]
@@ -145,13 +145,13 @@ def _joint_mesh(result: Result, names: Sequence[str], box: Sequence[Sequence[flo
         isinstance(density, Grid) and len(density.axes) == 2
     ):  # exact: each cell's mass over its area
         points, mass = density.cells
-        x, y = model.report(posterior.theta(points))[rows].reshape(2, *mass.shape)
+        x, y = engine.report(posterior.theta(points))[rows].reshape(2, *mass.shape)
         (x0, x1), (y0, y1) = np.gradient(x), np.gradient(y)
         return Mesh(
             x, y, np.where(mass > 1e-12, mass / (np.abs(x0 * y1 - x1 * y0) + 1e-300), 0), mass
         )
     cloud = density.cloud()
-    x, y = model.report(posterior.theta(cloud.points))[rows]
+    x, y = engine.report(posterior.theta(cloud.points))[rows]
     return smooth_histogram(x, y, box, cloud.weights)
 
 
@@ -163,7 +163,7 @@ def _in_view(x: Floats, density: Floats) -> tuple[float, float]:
 
 def _free(result: Result, curves: Container[str]) -> list[Parameter]:
     """Scales first."""
-    free = [p for p in result.model.parameters if p.name in curves and p.prior]
+    free = [p for p in result.engine.parameters if p.name in curves and p.prior]
     return sorted(free, key=lambda p: p.group == "coef")
 
 

@@ -8,7 +8,7 @@ from scipy.special import bdtrik, ndtri, pdtrik
 from partialpool.analysis.answers.overview import standardised_rates, term_table
 from partialpool.errors import InputError
 from partialpool.inference.result import Result
-from partialpool.model.base import Term
+from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Floats
 from partialpool.present.plots.groups import axis_names, floats, in_units
 from partialpool.present.plots.style import (
@@ -40,15 +40,15 @@ def _count_limit(bounded: bool, chance: Floats | float, size: Floats, centre: fl
     )
 
 
-def precision(result: Result, term: Term, ax: Axes | None) -> Figure:
+def precision(result: Result, term: GroupValue, ax: Axes | None) -> Figure:
     """What the covariates explain is taken out, so that all share one centre."""
-    labels, likelihood = result.model.data.factors[term.factor].labels, result.model.likelihood
+    labels, likelihood = result.engine.data.factors[term.factor].labels, result.engine.likelihood
     exact = term.quantity == "response" and likelihood.counts and not likelihood.own
     (groups, value), unit = axis_names(result, term), likelihood.size_name
     if exact:
         raw, amounts, centre = standardised_rates(result, term)
         value = value.partition("\n")[0]
-        adjusted = bool(result.model.data.variables)
+        adjusted = bool(result.engine.data.variables)
     else:
         table = term_table(result, term, 0.95, "none")
         expected = floats(table, "pooled")

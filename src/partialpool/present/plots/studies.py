@@ -12,7 +12,7 @@ from partialpool.analysis.answers.heterogeneity import heterogeneity, study_weig
 from partialpool.analysis.answers.overview import population_and_new, term_table
 from partialpool.errors import InputError, quoted
 from partialpool.inference.result import Result
-from partialpool.model.base import Term
+from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.present.plots.groups import axis_names
 from partialpool.present.plots.style import (
@@ -41,8 +41,8 @@ class _Line:
     pooled: tuple[float, ...] = ()
 
 
-def _subgroups(result: Result, term: Term, by: str | None) -> list[tuple[str, Ints]]:
-    data = result.model.data
+def _subgroups(result: Result, term: GroupValue, by: str | None) -> list[tuple[str, Ints]]:
+    data = result.engine.data
     own = data.factors[term.factor]
     if by is None:
         return [("", np.arange(len(own)))]
@@ -64,14 +64,16 @@ def _subgroups(result: Result, term: Term, by: str | None) -> list[tuple[str, In
     ]
 
 
-def _lines(result: Result, term: Term, level: float, by: str | None, order: str) -> list[_Line]:
-    model, lines = result.model, []
+def _lines(
+    result: Result, term: GroupValue, level: float, by: str | None, order: str
+) -> list[_Line]:
+    engine, lines = result.engine, []
     alone, pooled = (term_table(result, term, level, pooling) for pooling in ("none", "partial"))
     ends, shrunk = (
         table.select("lower", "estimate", "upper").to_numpy() for table in (alone, pooled)
     )
     weights, names = study_weights(result, term.factor), alone["group"]
-    first_rows = np.unique(model.data.linear.codes[term.factor], return_index=True)[1]
+    first_rows = np.unique(engine.data.linear.codes[term.factor], return_index=True)[1]
     places = {"estimate": ends[:, 1], "data": first_rows, "label": np.arange(len(ends))}[order]
 
     def summaries(name: str, groups: Ints | None) -> list[_Line]:
@@ -90,7 +92,7 @@ def _lines(result: Result, term: Term, level: float, by: str | None, order: str)
             _Line(names[j], "study", tuple(ends[j]), weights[j], tuple(shrunk[j])) for j in ordered
         ]
         lines += [_Line(heading), *studies, *summaries("mean", groups)] if by else studies
-    varied = bool(model.data.variables)
+    varied = bool(engine.data.variables)
     return [
         *lines,
         _Line(""),
@@ -100,7 +102,7 @@ def _lines(result: Result, term: Term, level: float, by: str | None, order: str)
 
 def forest(
     result: Result,
-    term: Term,
+    term: GroupValue,
     level: float,
     by: str | None,
     order: str,
@@ -171,7 +173,7 @@ def forest(
             tick.set_fontweight("bold" if line.kind in ("heading", "mean") else "normal")
         main.tick_params(axis="y", length=0)
         main.spines["left"].set_visible(False)
-        left = "Residual " * bool(result.model.data.variables)
+        left = "Residual " * bool(result.engine.data.variables)
         main.set(
             ylim=(len(lines) - 0.3, -1.5),
             xlabel=f"exp({value}), on a log scale" if ratios else value,

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, Self
 
-from partialpool.model.base import Model, Tail
+from partialpool.engines.base import Collapsed
+from partialpool.engines.joint_parts import NO_FACTOR, EffectBlock
 from partialpool.model.effects import (
+    Tail,
     scale_tails,
 )
-from partialpool.model.joint_parts import NO_FACTOR, EffectBlock
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats
 from partialpool.terms.fixed import Coefficients
@@ -22,7 +23,7 @@ from partialpool.terms.space import Block, Scale, Space
 _FINEST = 4.0
 
 
-class MixedModel(Model):
+class CoefficientsInTheta(Collapsed):
     coefficients: Coefficients
     centrings: list[Centring]
     blocks: list[list[Covariance]]

@@ -4,14 +4,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self, TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 
-from partialpool.data.design import INTERCEPT
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.errors import InputError, listing, quoted
 from partialpool.likelihoods.base import Likelihood
+from partialpool.model.effects import Tail
+from partialpool.model.values import GroupValue, Quantity
 from partialpool.numerics.arrays import Bools, Floats, Index, Ints, sum_by
 from partialpool.numerics.distributions import Conditional
 from partialpool.request import Request
@@ -21,9 +22,6 @@ from partialpool.terms.smooth import Smooths
 from partialpool.terms.space import Parameter, Scale, Space
 
 POINT_ERROR = 3.5  # in SDs, of an interval's end from one of a model's `points`
-
-# "printed" is a coefficient or a threshold.
-Quantity: TypeAlias = Literal["linear", "response", "observation", "sigma", "printed"]
 
 
 @dataclass(frozen=True)
@@ -49,44 +47,13 @@ class Answer:
 Given: TypeAlias = Callable[[Sequence[Ask]], list[Answer]]
 
 
-@dataclass(frozen=True)
-class Term:
-    """One value that every group of a factor has."""
-
-    factor: int
-    column: int
-    name: str
-    quantity: Quantity = "linear"
-
-
-def terms_of(data: Reduced) -> list[Term]:
-    """Under a link, a group's intercept is given as its mean."""
-    value = data.likelihood.value
-    return [
-        Term(f, t, value, "response")
-        if column.name == INTERCEPT and data.likelihood.scale
-        else Term(f, t, column.name)
-        for f, factor in enumerate(data.factors)
-        for t, column in enumerate(factor.effects.columns)
-    ]
-
-
-@dataclass(frozen=True)
-class Tail:
-    """Along `axes` together, the posterior has moments only of orders below `bound`."""
-
-    axes: tuple[int, ...]
-    names: tuple[str, ...]  # the parameters that grow
-    bound: float
-
-
-class Model(ABC):
+class Collapsed(ABC):
     """theta is (K, D): the hyperparameters' values at K nodes, as `space` decodes them."""
 
     request: Request
     data: Reduced
     space: Space
-    terms: list[Term]
+    group_values: list[GroupValue]
     cost: float  # rough seconds to evaluate one node
     integrated: Sequence[Parameter] = ()  # coefficients that are not hyperparameters
     tails: Sequence[Tail] = ()
@@ -177,10 +144,10 @@ class Model(ABC):
     def starts(self) -> Floats:
         return np.array([self.space.start(stretch) for stretch in self.stretches])
 
-    def groups(self, term: Term) -> int:
+    def groups(self, term: GroupValue) -> int:
         return len(self.data.factors[term.factor])
 
-    def ask(self, term: Term, groups: Index = slice(None)) -> Ask:
+    def ask(self, term: GroupValue, groups: Index = slice(None)) -> Ask:
         linear = self.data.own_values(term.factor, term.column, groups, self.data.reference)
         return Ask(linear, term.quantity, term.factor)
 
@@ -188,7 +155,7 @@ class Model(ABC):
         """(K, M or 1): each of the family's own parameters, in these rows."""
         return [self.value_of(own.name, theta)[:, None] for own in self.likelihood.own]
 
-    def taken_at(self, term: Term) -> str:
+    def taken_at(self, term: GroupValue) -> str:
         """Such as "year = 2017, arm = a": where predictors that differ within groups are held."""
         data = self.data
         held = [] if term.quantity == "sigma" else data.held_variables(term.factor, term.column)
@@ -198,7 +165,7 @@ class Model(ABC):
             settings += [f"the trend of {s}" for s, (c, *_) in bent if c.monomial & set(held)]
         return ", ".join([*settings, *self._also_held(term)])
 
-    def _also_held(self, term: Term) -> list[str]:
+    def _also_held(self, term: GroupValue) -> list[str]:
         """With another factor's effect at zero, a value on the response's scale is a median over it."""
         data, own = self.data, self.data.factors[term.factor]
         if term.quantity != "response":
@@ -210,7 +177,7 @@ class Model(ABC):
             data.design.formula.offset and not self.likelihood.offset_in_size
         )
 
-    def off_zero(self, term: Term) -> bool:
+    def off_zero(self, term: GroupValue) -> bool:
         """Whether anything is held at its mean, or its median."""
         held = self.data.held_variables(term.factor, term.column)
         return any(map(self.data.reference.get, held)) or bool(self._also_held(term))
@@ -222,11 +189,11 @@ class Model(ABC):
         codes = tuple(np.zeros(p, dtype=np.int64) for _ in z)
         return Ask(Linear(np.eye(len(linear.x), p), z, codes))
 
-    def alike(self, term: Term) -> tuple[Ints, Ints] | None:
+    def alike(self, term: GroupValue) -> tuple[Ints, Ints] | None:
         """Where many groups share a posterior: one group of each kind, and each group's kind."""
         return None
 
-    def traits(self, term: Term) -> list[Floats]:
+    def traits(self, term: GroupValue) -> list[Floats]:
         """Numbers (J,) whose extremes mark the groups that are hardest to integrate."""
         return [self.data.factors[term.factor].rows.astype(float)]
 
@@ -249,7 +216,7 @@ class Model(ABC):
                 )
 
 
-class Family(Model):
+class Engine(Collapsed):
     """A model that a user can fit."""
 
     centrings: list[Centring]
@@ -268,15 +235,15 @@ class Family(Model):
         """What a user should know about these data under this model, at a central theta."""
 
     @abstractmethod
-    def raw(self, term: Term, theta: Floats) -> Floats:
+    def raw(self, term: GroupValue, theta: Floats) -> Floats:
         """(J,) each group's estimate from its own rows; NaN where they don't determine it."""
 
     @abstractmethod
-    def unpooled(self, factor: int) -> Model:
+    def unpooled(self, factor: int) -> Collapsed:
         """The model in which this factor's groups share nothing."""
 
     @abstractmethod
-    def complete(self) -> Model:
+    def complete(self) -> Collapsed:
         """The model in which groups do not differ."""
 
     def log_likelihood_without(self, theta: Floats, factor: int, groups: Ints) -> Floats:
@@ -302,14 +269,14 @@ class Family(Model):
             needed[group] = np.linalg.norm(basis[codes == group], 2) > 1 - 1e-9
         return np.asarray(needed[groups])
 
-    def ask_effect(self, term: Term, groups: Ints, new: bool = False) -> Ask:
+    def ask_effect(self, term: GroupValue, groups: Ints, new: bool = False) -> Ask:
         """For the groups' deviations from the population, or those of `new` groups in their place."""
         own = self.ask(term, groups).linear
         z = [0 * z for z in own.z]
         z[term.factor] += np.linalg.inv(self.centrings[term.factor].uncentre)[term.column, :, None]
         return Ask(Linear(0 * own.x, tuple(z), own.codes).as_new(term.factor, new))
 
-    def score_limit(self, theta: Floats, term: Term, groups: Ints) -> Floats | float:
+    def score_limit(self, theta: Floats, term: GroupValue, groups: Ints) -> Floats | float:
         """(K, M): how many SDs out these groups' data would be if groups did not differ."""
         return math.inf
 
@@ -330,7 +297,7 @@ class Family(Model):
         raise InputError("james-stein is for normal estimates with equal errors. Use method='ml'.")
 
 
-class Approximate(Family):
+class Approximate(Engine):
     """An approximation with corrections, by whose size its error is judged."""
 
     @abstractmethod
@@ -341,7 +308,7 @@ class Approximate(Family):
         """From how far the corrections move the hyperparameters and each probed ask, in SDs."""
 
     @abstractmethod
-    def alternative(self, missed: bool) -> Family | None:
+    def alternative(self, missed: bool) -> Engine | None:
         """A slower engine for the same model, should this one have `missed` the tolerance, or nearly."""
 
     @abstractmethod

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import expit
 
 from partialpool.data.reduced import Linear, Reduced
-from partialpool.model.base import Ask, Family
+from partialpool.engines.base import Ask, Engine
 from partialpool.numerics.arrays import Floats
 from partialpool.terms.fixed import Coefficients
 from partialpool.terms.groups import Covariance
@@ -89,7 +89,7 @@ class EffectBlock:
 class JointParts:
     """`model` has the coefficients first among its hyperparameters, and independent priors."""
 
-    model: Family
+    engine: Engine
     coefficients: Coefficients
     blocks: list[EffectBlock]
     noise: Scale | None = None  # of normal rows
@@ -97,14 +97,14 @@ class JointParts:
     information: Floats | None = None  # in each of those, where they do not add up
 
     def roots(self, theta: Floats) -> list[Floats]:
-        return [block.root(self.model.space.of(block.scale, theta)) for block in self.blocks]
+        return [block.root(self.engine.space.of(block.scale, theta)) for block in self.blocks]
 
     def sigma(self, theta: Floats) -> Floats:
-        return self.model.space.of(self.noise, theta)[:, 0] if self.noise else np.ones(len(theta))
+        return self.engine.space.of(self.noise, theta)[:, 0] if self.noise else np.ones(len(theta))
 
     def fixed(self, theta: Floats, linear: Linear) -> Floats:
         return (
-            self.coefficients.predict(self.model.space.of(self.coefficients, theta), linear.x)
+            self.coefficients.predict(self.engine.space.of(self.coefficients, theta), linear.x)
             + linear.offset
         )
 
@@ -121,8 +121,8 @@ class JointParts:
             else:
                 value += np.einsum("kmq,qm->km", drawn, block.z(linear))
         likelihood, own = (
-            self.model.likelihood,
-            self.model.own_at(theta, linear) if self.own else [sigma],
+            self.engine.likelihood,
+            self.engine.own_at(theta, linear) if self.own else [sigma],
         )
         if ask.quantity == "observation":
             return likelihood.sample(rng, np.asarray(linear.size), value, *own)
@@ -133,7 +133,7 @@ class JointParts:
         return value
 
 
-class HasJoint(Family):
+class HasJoint(Engine):
     @abstractmethod
     def joint_parts(self) -> JointParts:
         """The same model with nothing integrated out."""
