@@ -10,9 +10,9 @@ import polars as pl
 from scipy.special import expit
 
 from partialpool.data.reduce import reduce
-from partialpool.engines.choose import for_glmm
+from partialpool.engines.by_group.engine import ByGroup
+from partialpool.engines.by_group.linear import linear_rule
 from partialpool.engines.latent.engine import Latent
-from partialpool.engines.one_effect.engine import OneEffect
 from partialpool.inference.posterior import integrate_engine
 from partialpool.inference.probes import misses
 from partialpool.inference.result import Result
@@ -46,12 +46,13 @@ def problem(seed):
     return problem_and_sd(seed)[:2]
 
 
+def by_group(model):
+    return ByGroup(model, linear_rule(model))
+
+
 def result(engine, formula, data, **options):
     request = make_request(formula, **options)
-    model = engine(Glmm.of(request, reduce(request, data)), for_glmm)
-    model.alternative = lambda missed: None
-    posterior = integrate_engine(model)
-    return Result(posterior.engine, posterior, request)
+    return Result.of(integrate_engine(engine(Glmm.of(request, reduce(request, data)))), request)
 
 
 def numbers(found):
@@ -65,7 +66,7 @@ def errors(seed, known=False):
     """The true error, and the stated one."""
     formula, data, sd = problem_and_sd(seed)
     priors = {"sd": sd} if known else {}
-    exact = result(OneEffect, formula, data, priors=priors, tolerance=0.015)
+    exact = result(by_group, formula, data, priors=priors, tolerance=0.015)
     latent = result(Latent, formula, data, priors=priors)
     return misses(numbers(latent), numbers(exact)).max(), latent.posterior.accuracy.error
 

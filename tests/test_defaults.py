@@ -12,7 +12,7 @@ from scipy.special import expit, logit
 import partialpool as pp
 from partialpool.cli.main import main
 from partialpool.data.reduce import reduce
-from partialpool.engines.choose import build
+from partialpool.model.build import build_model
 from partialpool.request import make_request
 
 G = np.repeat(np.arange(10), 40)
@@ -238,11 +238,9 @@ def test_a_slopes_sd_has_one_default_however_the_fixed_slope_is_written(fixed):
     data = {"g": g, "x": rng.normal(size=200), "k": rng.poisson(3, 200)}
 
     def width(fixed):
-        model = build(
-            request := make_request(f"k ~ {fixed} + (x | g)", family="poisson"),
-            reduce(request, data),
-        )
-        return next(p.prior.arguments[0] for p in model.parameters if p.name == "sd(x|g)")
+        request = make_request(f"k ~ {fixed} + (x | g)", family="poisson")
+        model = build_model(request, reduce(request, data))
+        return next(p.prior.arguments[0] for p in model.hyperparameters if p.name == "sd(x|g)")
 
     assert width(fixed) == pytest.approx(width("x"), rel=0.01)
 

@@ -19,7 +19,6 @@ from scipy import stats
 from scipy.interpolate import CubicSpline
 
 import partialpool as pp
-from partialpool.engines.latent.engine import Latent
 
 SHARES = [0.025, 0.5, 0.975]
 THRESHOLDS = -0.8, 0.6
@@ -122,7 +121,7 @@ def test_the_posterior_is_the_dense_one(name, link, terms, monkeypatch):
     expected, first, log_evidence = dense(name, data, link)
     for on_grid in False, True:
         if on_grid:
-            monkeypatch.setattr(Latent, "error", lambda *_: np.inf)
+            monkeypatch.setattr("partialpool.engines.latent.engine.error_left", lambda *_: np.inf)
         fit = pp.fit(formula, data, family=name, link=link, priors=priors)
         assert fit.accuracy.met and fit.accuracy.method != "nuts"
         population = by(fit.population(), "parameter")
@@ -137,7 +136,7 @@ def test_the_posterior_is_the_dense_one(name, link, terms, monkeypatch):
 def test_the_grid_gives_the_answers_of_the_latent_engine(right, monkeypatch):
     data, new = planted("hurdle-poisson", 10, 12), {"g": [0, 1, 99], "x": [0.5, -1.0, 1.0]}
     latent = pp.fit(f"y ~ {right}", data, family="hurdle-poisson")
-    monkeypatch.setattr(Latent, "error", lambda *_: np.inf)
+    monkeypatch.setattr("partialpool.engines.latent.engine.error_left", lambda *_: np.inf)
     grid = pp.fit(f"y ~ {right}", data, family="hurdle-poisson")
     assert latent.accuracy.method.startswith("expectation")
     assert not grid.accuracy.method.startswith(("expectation", "nuts"))

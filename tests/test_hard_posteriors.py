@@ -8,9 +8,10 @@ from scipy import linalg, stats
 
 import partialpool as pp
 from partialpool.data.reduce import reduce
-from partialpool.engines.choose import build
+from partialpool.engines.choose import first_engine
 from partialpool.integrate.modes import climb
 from partialpool.integrate.target import finite
+from partialpool.model.build import build_model
 from partialpool.request import make_request
 
 SD, SLOPE, COR = "sd(Intercept|g)", "sd(x|g)", "cor(Intercept,x|g)"
@@ -148,7 +149,7 @@ def test_rounding_far_out_makes_no_second_mode():
     a, b, x = rng.integers(4, size=900), rng.integers(3, size=900), rng.normal(0, 4, 900)
     y = rng.normal(rng.normal(0, 0.2, 12)[3 * a + b] + 0.02 * x)
     request = make_request("y ~ x + (x | a) + (x | b) + (x | a:b)")
-    model = build(request, reduce(request, {"y": y, "x": x, "a": a, "b": b}))
+    model = first_engine(build_model(request, reduce(request, {"y": y, "x": x, "a": a, "b": b})))
     start = model.space.start()
     far = start + np.concatenate(
         [step * np.eye(10) for step in np.arange(-14.0, 15) if abs(step) > 8]

@@ -9,7 +9,7 @@ from helpers import grouped, noted
 from scipy import optimize, special, stats
 
 import partialpool as pp
-from partialpool.numerics import simd
+from partialpool.numerics import elementary
 
 SD, SLOPE_SD, T4 = "sd(Intercept|g)", "sd(x|g)", {"effects": "student_t(4)"}
 G = np.repeat(np.arange(8), 3)
@@ -357,14 +357,10 @@ def test_many_groups_agree_with_a_dense_reference(family, free):
 
 @numba.njit
 def exp_and_log(x, y):
-    exps, logs = np.empty_like(x), np.empty_like(y)
-    for at in range(0, len(x), simd.WIDTH):
-        simd.store(exps, at, simd.exp(simd.load(x, at)))
-        simd.store(logs, at, simd.log(simd.load(y, at)))
-    return exps, logs
+    return np.array([elementary.exp(v) for v in x]), np.array([elementary.log(v) for v in y])
 
 
-def test_vector_exp_and_log_agree_with_numpy():
+def test_compiled_exp_and_log_agree_with_numpy():
     x = np.r_[np.linspace(-700, 700, 8000), np.linspace(-2, 2, 7994), 0, 1e-300]
     x = np.r_[x, -np.inf, -800, 800, np.inf]
     y = np.r_[np.geomspace(1e-300, 1e300, 8000), np.linspace(0.5, 2, 7996)]

@@ -111,23 +111,6 @@ def test_the_evidence_has_none_of_its_noise(monkeypatch, response):
     assert fit.log_evidence == pytest.approx(exact.log_evidence, abs=0.02)
 
 
-def test_nested_factors_beside_a_crossed_one_keep_their_nesting(monkeypatch):
-    data = ratings(420, 8, 3000)
-    data["school"] = data["user"] // 6
-    formula = "y ~ x + (x || school) + (1 | user) + (1 | item)"
-    new = {name: values[:50] for name, values in data.items()} | {"item": np.arange(50)}
-    dense = pp.fit(formula, data, method="reml")
-    monkeypatch.setattr(costs, "CHAINED", 0)
-    chained = pp.fit(formula, data, method="reml")
-    assert chained._result.engine.prepared.chained and not dense._result.engine.prepared.chained
-    groups = dense.groups()
-    assert distance(chained.groups(), groups) < 1e-4
-    assert distance(chained.predict(new), dense.predict(new)) < 1e-4
-    draws = chained.draws(4000, seed=0).to_numpy()[:, -len(groups) :]
-    assert np.abs((draws.mean(axis=0) - groups["mean"].to_numpy()) / groups["sd"]).max() < 0.08
-    assert draws.std(axis=0) == pytest.approx(groups["sd"].to_numpy(), rel=0.06)
-
-
 @pytest.mark.parametrize(("response", "family"), [("y", "normal"), ("k", "poisson")])
 def test_nested_factors_are_solved_exactly_whichever_has_more_effects(
     response, family, monkeypatch

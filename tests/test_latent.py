@@ -12,7 +12,8 @@ from scipy.special import expit, logsumexp
 
 import partialpool as pp
 from partialpool.data.reduce import reduce
-from partialpool.engines.choose import build
+from partialpool.engines.latent.engine import Latent
+from partialpool.model.build import build_model
 from partialpool.request import make_request
 
 CROSSED = "k | trials(n) ~ x + (1 | a) + (1 | b)"
@@ -32,26 +33,6 @@ def crossed():
     return pp.fit(CROSSED, counts())
 
 
-@pytest.mark.parametrize(
-    "groups",
-    ["(x | a)", "(1 | c/a) + (1 | row)", "(x | a) + (x | b) + (1 | c)", "(1 | b) + (1 | row)"],
-)
-def test_the_solver_against_a_dense_inverse(groups):
-    request = make_request(f"k | trials(n) ~ x + {groups}")
-    solver, rng = build(request, reduce(request, counts(rows=60))).solver, np.random.default_rng(1)
-    columns, x = solver.pattern.columns, solver.pattern.x
-    z, weights, scores = rng.normal(size=(1, *columns.shape)), *rng.uniform(0, 3, (2, 1, len(x)))
-    a = np.hstack([np.zeros((len(x), solver.effects)), x])
-    np.put_along_axis(a, columns, z[0], axis=1)
-    covariance = np.linalg.inv(a.T * weights @ a + np.eye(a.shape[1]))
-    found = solver.solve(z, weights, np.eye(2), plugged=False)
-    assert found.log_determinant[0] == pytest.approx(-np.linalg.slogdet(covariance)[1])
-    assert found.variances[0] == pytest.approx(np.diag(a @ covariance @ a.T))
-    assert solver.mean(found, scores, np.zeros(2))[0][0] == pytest.approx(
-        covariance @ a.T @ scores[0]
-    )
-
-
 def test_the_stated_error_holds_on_hard_problems():
     """The SD is known here, which keeps the exact rule quick. latent_error.py has the full test."""
     true, stated = np.array([latent_error.errors(seed, known=True) for seed in range(18)]).T
@@ -65,7 +46,7 @@ def test_the_corrections_find_the_sd(name):
     problem = latent_error.problem(6 + latent_error.KINDS.index(name))
     exact, latent = (
         latent_error.result(engine, *problem, tolerance=0.03).population(0.95, "partial")[-1]
-        for engine in (latent_error.OneEffect, latent_error.Latent)
+        for engine in (latent_error.by_group, latent_error.Latent)
     )
     assert_same(latent, exact, within=0.04)
 
@@ -153,7 +134,7 @@ def test_a_prior_that_is_not_normal_gets_a_site():
 
 def test_a_level_without_events_needs_no_other_engine():
     problem = latent_error.problem(3)
-    exact = latent_error.result(latent_error.OneEffect, *problem, tolerance=0.03)
+    exact = latent_error.result(latent_error.by_group, *problem, tolerance=0.03)
     fit = pp.fit(*problem)
     assert fit.accuracy.method.startswith("expectation")
     assert_same(fit.population(), exact.population(0.95, "partial"), within=0.04)
@@ -178,15 +159,14 @@ def test_among_many_groups_loo_holds_the_other_sites(formula, monkeypatch):
     a, b, x = np.arange(240) // 4, rng.integers(9, size=240), rng.normal(size=240)
     y = rng.binomial(1, expit(rng.normal(0, 1.5, 60)[a] + x))
     data = {"y": y, "x": x, "a": a, "b": b, "c": a // 5}
-    model = pp.fit(f"y ~ {formula}", data, family="binomial")._result.engine
-    if not hasattr(model, "nodes"):
-        model = build(make_request(f"y ~ {formula}", family="binomial"), model.data)
-    factor = [len(own) for own in model.data.factors].index(60)
-    theta, groups = model.space.values(model.starts()), np.arange(60)
-    held = model.log_likelihood_without(theta, factor, groups)
-    assert model.nodes.left_out(factor)
-    monkeypatch.setattr(model.nodes, "left_out", lambda _: None)
-    assert held == pytest.approx(model.log_likelihood_without(theta, factor, groups), abs=0.02)
+    request = make_request(f"y ~ {formula}", family="binomial")
+    engine = Latent(build_model(request, reduce(request, data)))
+    factor = [len(own) for own in engine.data.factors].index(60)
+    theta, groups = engine.space.values(engine.starts()), np.arange(60)
+    held = engine.without(theta, factor, groups)
+    assert engine.evidence_without(factor).downdate
+    monkeypatch.setattr(engine.evidence_without(factor), "downdate", None)
+    assert held == pytest.approx(engine.without(theta, factor, groups), abs=0.02)
 
 
 def test_where_the_polynomial_fails_the_density_itself_is_sampled(monkeypatch):

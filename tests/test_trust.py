@@ -233,10 +233,10 @@ def test_one_solve_leaves_out_every_group_as_a_solver_for_each_does(groups):
     result = pp.fit(f"y ~ x + {groups}", data, priors={"x": "normal(2, 0.1)"})._result
     model, theta = result.engine, result.posterior.theta(result.posterior.integral.nodes.points[:3])
     factor, some = [len(own) for own in model.data.factors].index(40), np.array([0, 17, 39])
-    fast = model.log_likelihood_without(theta, factor, some)
-    assert model.leaving.by_factor[factor]
-    model.leaving.by_factor[factor] = None
-    assert fast == pytest.approx(model.log_likelihood_without(theta, factor, some), abs=1e-7)
+    fast = model.without(theta, factor, some)
+    assert model._left_out.cost(factor) < model._left_out._cost_of_solving(factor)
+    one_by_one = np.hstack([model.without(theta, factor, group[None]) for group in some])
+    assert fast == pytest.approx(one_by_one, abs=1e-7)
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,10 @@ from partialpool.likelihoods import CONJUGATE, FAMILIES, SPELLINGS
 from partialpool.likelihoods.base import Likelihood
 from partialpool.spec.formula import Formula, parse_formula
 from partialpool.spec.options import (
-    DEFAULT_LIMIT,
-    DEFAULT_TOLERANCE,
     METHODS,
     PARAMETERIZATIONS,
     Reading,
+    Tolerance,
     choice,
     whole,
 )
@@ -28,12 +27,11 @@ class Request:
     family: str
     priors: Priors
     method: str
-    tolerance: float  # the error to aim at
+    tolerance: Tolerance
     seed: int
     own_noise: bool
     effects_df: float | None  # None for normal effects
     parameterization: str
-    limit: float  # the error to settle for
     reading: Reading
     likelihood: Likelihood  # `Reduced` has it with what only the data tell, such as their levels
 
@@ -94,28 +92,26 @@ def _likelihood(family: str, link: str | None, formula: Formula) -> Likelihood:
 
 def _refuse_curves(request: Request) -> None:
     formula, likelihood = request.formula, request.likelihood
-    if formula.smooths and request.family in CONJUGATE:
-        raise InputError(f"For s(), use family='{CONJUGATE[request.family]}'.")
-    if formula.curve and (request.family != "normal" or likelihood.scale or formula.censored):
+    if request.family in CONJUGATE and (formula.smooths or formula.processes or formula.curve):
+        kinds = ["s"] * bool(formula.smooths) + [process.kind for process in formula.processes]
+        term = f"{kinds[0]}()" if kinds else "a nonlinear mean"
+        raise InputError(f"For {term}, use family='{CONJUGATE[request.family]}'.")
+    if not formula.curve:
+        return
+    if likelihood.ordered:
         raise InputError(
-            "A nonlinear mean, such as knee(), is for normal rows without censoring. For noise that "
-            "grows with the mean, fit log(y)."
+            "An ordinal model's thresholds take the place of its intercept, which a nonlinear mean "
+            "lacks. For a curve, use s()."
         )
-    if formula.process and (likelihood.merges != "squares" or formula.censored or formula.own):
-        raise InputError(
-            f"{formula.process.kind}() is for normal or lognormal rows, uncensored and with no formula "
-            "for sigma. In other families, try s(t) or (t | group)."
-        )
-    if formula.curve and len(formula.factors) > 1:
+    if len(formula.factors) > 1:
         names = listing(map(":".join, formula.factors))
         raise InputError(
             f"The parameters of a nonlinear mean may vary by one factor, not by {names}. Keep one, "
             "and give the others coefficients."
         )
-    sampled = request.method == "nuts" or request.own_noise or request.effects_df
-    if (formula.curve or formula.process) and sampled:
+    if request.method == "nuts" or request.own_noise or request.effects_df:
         raise InputError(
-            "rw(), ar1(), knee() and nonlinear means are integrated, with normal effects and one sigma. "
+            "knee() and nonlinear means are integrated, with normal effects and one sigma. "
             "Leave out method='nuts', effects= and noise=."
         )
 
@@ -174,12 +170,11 @@ def make_request(
         family,
         Priors.parse(priors),
         choice("method", method, METHODS),
-        float(tolerance or DEFAULT_TOLERANCE),
+        Tolerance() if tolerance is None else Tolerance(*[float(tolerance)] * 3),
         whole("seed", seed, 0),
         _own_noise(noise, parsed, likelihood),
         _effects_df(effects, parsed, family),
         choice("parameterization", parameterization, PARAMETERIZATIONS),
-        float(tolerance or DEFAULT_LIMIT),
         Reading(sheet, encoding),
         likelihood,
     )

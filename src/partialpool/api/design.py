@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from partialpool.analysis.design import study as studying
-from partialpool.analysis.design.simulate import Simulator, fitted_bends
+from partialpool.analysis.design.simulate import Simulator, fitted_splines
 from partialpool.analysis.trust import compare as comparing
 from partialpool.api.findings import Findings, Table, as_table
 from partialpool.api.fitted import Fit
@@ -19,10 +19,10 @@ from partialpool.spec.options import whole
 def _simulator(
     formula: str, design: Any, truth: Mapping[str, float] | Fit, options: dict[str, Any]
 ) -> Simulator:
-    units = bends = None
+    units = penalised = None
     if isinstance(truth, Fit):
         units = truth._result.engine.data.design.coding
-        bends = fitted_bends(truth._result)
+        penalised = fitted_splines(truth._result)
         request, table = truth._result.engine.request, truth._result.population(0.5, "partial")
         inherited = {
             "family": request.family,
@@ -38,7 +38,7 @@ def _simulator(
             for name, value in table.select("parameter", "median").rows()
             if name in named
         }
-    return Simulator.of(make_request(formula, **options), design, truth, units, bends)
+    return Simulator.of(make_request(formula, **options), design, truth, units, penalised)
 
 
 def simulate(

@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 
 from partialpool.api.findings import Findings, Table, as_table
 from partialpool.data.reduce import reduce
-from partialpool.engines.choose import build, joint_parts
+from partialpool.engines.choose import joint_parts
 from partialpool.errors import InputError
 from partialpool.inference.draws import draw_names
+from partialpool.model.build import build_model
 from partialpool.numerics.arrays import Floats
 from partialpool.numerics.work import refuse_fork, working
 from partialpool.request import make_request
@@ -56,7 +57,7 @@ class JointDensity:
         refuse_fork()
         engine = Sampled(self._joint, self._points(points))
         own = engine.draw(
-            engine.thetas, [*map(engine.ask, engine.group_values)], np.random.default_rng(0)
+            engine.thetas, [*map(engine.model.ask, engine.group_values)], np.random.default_rng(0)
         )
         values = np.hstack([engine.report(engine.thetas).T, *own])
         table = pl.DataFrame(values, schema=draw_names(engine, engine.group_values), orient="row")
@@ -75,7 +76,7 @@ def joint_density(
 
     request = make_request(formula, **options)
     with working("Compiling"):
-        joint = Joint(joint_parts(build(request, reduce(request, data))))
+        joint = Joint(joint_parts(build_model(request, reduce(request, data))))
         tune(joint, request.parameterization, request.seed, pilot=False)
     if centering is not None:
         degrees = np.asarray(centering, dtype=np.float64)

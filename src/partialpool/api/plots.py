@@ -151,7 +151,7 @@ class Plots(HoldsResult):
     ) -> Figure:
         """Each group's curve with its data and band, and its crossing of a `threshold`."""
         engine = self._result.engine
-        if not engine.has_curves:
+        if engine.model.conjugate:
             raise InputError("In this family a group has no curve. Use binomial or poisson.")
         x = x or next(iter(numeric_columns(engine.data)), "")
         family = Curves.of(engine.data, curve_factor(engine, factor), x, at)

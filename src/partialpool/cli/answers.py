@@ -13,7 +13,7 @@ from partialpool.cli.options import (
     Data,
     Factor,
     Formula,
-    Model,
+    ModelOptions,
     Output,
     Scale,
     Term,
@@ -40,7 +40,7 @@ def predict(
     target: Literal["mean", "observation", "probability"] = "mean",
     draws: int | None = None,
     scale: Scale = "model",
-    model: Model = Model(),
+    model: ModelOptions = ModelOptions(),
     output: Output = Output(),
 ) -> None:
     """Predict rows of known or new groups.
@@ -80,7 +80,7 @@ def rank(
     factor: Factor = None,
     best: Literal["high", "low"] = "high",
     top: int = 3,
-    model: Model = Model(),
+    model: ModelOptions = ModelOptions(),
     output: Output = Output(),
 ) -> None:
     """Rank the groups, with each one's chance of being best or worst.
@@ -112,7 +112,7 @@ def contrast(
     *,
     term: Term = None,
     factor: Factor = None,
-    model: Model = Model(),
+    model: ModelOptions = ModelOptions(),
     output: Output = Output(),
 ) -> None:
     """The difference between two groups, or two coefficients.
@@ -138,7 +138,7 @@ def probability(
     scale: Scale = None,
     term: Term = None,
     factor: Factor = None,
-    model: Model = Model(),
+    model: ModelOptions = ModelOptions(),
     output: Output = Output(),
 ) -> None:
     """Each group's chance, or a coefficient's, of lying above or below a value, or between two.

@@ -9,7 +9,7 @@ from partialpool.api import effect_sizes as sizes
 from partialpool.cli.options import (
     Data,
     Formula,
-    Model,
+    ModelOptions,
     Output,
     Scale,
     parse_pairs,
@@ -38,7 +38,7 @@ def average(
     /,
     *,
     over: Over = Over(),
-    model: Model = Model(),
+    model: ModelOptions = ModelOptions(),
     output: Output = Output(),
 ) -> None:
     """The weighted mean prediction over a table, such as a census.
@@ -63,7 +63,7 @@ def effect(
     *,
     kind: Literal["difference", "ratio"] = "difference",
     over: Over = Over(),
-    model: Model = Model(),
+    model: ModelOptions = ModelOptions(),
     output: Output = Output(),
 ) -> None:
     """What a predictor does to the average: the lift of an A/B test.
@@ -83,7 +83,12 @@ def effect(
 
 
 def heterogeneity(
-    data: Data, formula: Formula, /, *, model: Model = Model(), output: Output = Output()
+    data: Data,
+    formula: Formula,
+    /,
+    *,
+    model: ModelOptions = ModelOptions(),
+    output: Output = Output(),
 ) -> None:
     """Of a meta-analysis: tau, I^2 and a new study's true value.
 

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Literal
 
-from partialpool.cli.options import ROWS, Data, Formula, Model, Output
+from partialpool.cli.options import ROWS, Data, Formula, ModelOptions, Output
 from partialpool.data.output import REPORT_ENDINGS, check_destination
 from partialpool.data.read.files import input_paths
 from partialpool.present.summary import places
@@ -18,7 +18,7 @@ def fit(
     *,
     report: Path | None = None,
     transform: Literal["exp"] | None = None,
-    model: Model = Model(),
+    model: ModelOptions = ModelOptions(),
     output: Output = Output(),
 ) -> None:
     """Estimate each group's value, with an interval.
@@ -43,7 +43,8 @@ def fit(
     document = {
         "population": fitted.population(output.level),
         "groups": groups,
-        "accuracy": asdict(fitted.accuracy) | {"met": fitted.accuracy.met},
+        "accuracy": asdict(fitted.accuracy)
+        | {"met": fitted.accuracy.met, "route": [step._asdict() for step in fitted.accuracy.route]},
         "notes": [*([] if printed else places(fitted._result)), *fitted.notes],
     }
     text = fitted.summary(output.level, ROWS, notes=False) if output.format == "table" else ""

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from partialpool.api import mcmc
-from partialpool.cli.options import Data, Formula, Model, Output
+from partialpool.cli.options import Data, Formula, ModelOptions, Output
 
 
 def funnel(
@@ -17,7 +17,7 @@ def funnel(
     step: float = 0.5,
     neck: float | None = None,
     parameter: str | None = None,
-    model: Model = Model(),
+    model: ModelOptions = ModelOptions(),
     output: Output = Output(),
 ) -> None:
     """Show what MCMC misses in the centered and the non-centered form.

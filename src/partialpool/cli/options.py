@@ -91,7 +91,7 @@ def save_picture(figure: Any, path: Path) -> None:
 
 @Parameter(name="*", group="Model", negative=())
 @dataclass(frozen=True, kw_only=True)
-class Model:
+class ModelOptions:
     family: str | None = None
     """Such as normal, lognormal, weibull, binomial, poisson, negative-binomial or ordinal. A wrong name lists all."""
     link: str | None = None

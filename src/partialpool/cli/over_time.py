@@ -14,7 +14,7 @@ from partialpool.cli.options import (
     Direction,
     Factor,
     Formula,
-    Model,
+    ModelOptions,
     Output,
     Scale,
     check_picture,
@@ -55,7 +55,7 @@ def crossing(
     /,
     *,
     along: Along = Along(),
-    model: Model = Model(),
+    model: ModelOptions = ModelOptions(),
     output: Output = Output(),
 ) -> None:
     """The x at which each group's curve, and a new one's, reaches a threshold.
@@ -81,7 +81,7 @@ def life(
     share: Numbers = None,
     age: Numbers = None,
     along: Along = Along(),
-    model: Model = Model(),
+    model: ModelOptions = ModelOptions(),
     output: Output = Output(),
 ) -> None:
     """B10, the median life and the share failed by an age, from curves or from lives.
@@ -112,7 +112,7 @@ def backtest(
     keep: float = 0.6,
     factor: Factor = None,
     picture: Path | None = None,
-    model: Model = Model(),
+    model: ModelOptions = ModelOptions(),
     output: Output = Output(),
 ) -> None:
     """Refit without the groups' later rows, and score the forecasts of them.

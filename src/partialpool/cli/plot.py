@@ -12,7 +12,7 @@ from partialpool.cli.options import (
     Direction,
     Factor,
     Formula,
-    Model,
+    ModelOptions,
     Scale,
     Term,
     check_picture,
@@ -58,7 +58,7 @@ def plot(
     order: Literal["estimate", "data", "label"] | None = None,
     transform: Literal["exp"] | None = None,
     null: float | None = None,
-    model: Model = Model(),
+    model: ModelOptions = ModelOptions(),
 ) -> None:
     """Draw one picture of a fit.
 

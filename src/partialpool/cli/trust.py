@@ -6,7 +6,7 @@ from cyclopts import Parameter
 
 from partialpool.api import design as designing
 from partialpool.api.fitted import Fit
-from partialpool.cli.options import Data, Factor, Formula, Model, Output, parse_pairs
+from partialpool.cli.options import Data, Factor, Formula, ModelOptions, Output, parse_pairs
 from partialpool.errors import InputError
 
 Design = Annotated[str, Parameter(help="A file of the planned rows, without the response.")]
@@ -19,7 +19,12 @@ Pilot = Annotated[
 
 
 def check(
-    data: Data, formula: Formula, /, *, model: Model = Model(), output: Output = Output()
+    data: Data,
+    formula: Formula,
+    /,
+    *,
+    model: ModelOptions = ModelOptions(),
+    output: Output = Output(),
 ) -> None:
     """Look for wild groups, heavy tails, unequal noise, extra variation, curvature and serial correlation.
 
@@ -37,7 +42,7 @@ def loo(
     /,
     *,
     factor: Factor = None,
-    model: Model = Model(),
+    model: ModelOptions = ModelOptions(),
     output: Output = Output(),
 ) -> None:
     """Predict each group from the others.
@@ -55,7 +60,7 @@ def compare(
     /,
     *formulas: str,
     factor: Factor = None,
-    model: Model = Model(),
+    model: ModelOptions = ModelOptions(),
     output: Output = Output(),
 ) -> None:
     """Compare two or more formulas on one file.
@@ -78,7 +83,7 @@ def sensitivity(
     /,
     *,
     instead: list[str] | None = None,
-    model: Model = Model(),
+    model: ModelOptions = ModelOptions(),
     output: Output = Output(),
 ) -> None:
     """Show how the results move under other priors.
@@ -98,7 +103,7 @@ def sensitivity(
 
 
 def _truth(
-    formula: str, truth: list[str] | None, pilot: str | None, model: Model
+    formula: str, truth: list[str] | None, pilot: str | None, model: ModelOptions
 ) -> dict[str, float] | Fit:
     if bool(truth) == bool(pilot):
         raise InputError("Give either --truth NAME=NUMBER for each parameter, or --pilot FILE.")
@@ -116,7 +121,7 @@ def simulate(
     *,
     truth: Truth = None,
     pilot: Pilot = None,
-    model: Model = Model(),
+    model: ModelOptions = ModelOptions(),
     output: Output = Output(),
 ) -> None:
     """Add a simulated response to a design.
@@ -144,7 +149,7 @@ def study(
     replicates: int = 500,
     by: str | None = None,
     collapse: float = 0.0,
-    model: Model = Model(),
+    model: ModelOptions = ModelOptions(),
     output: Output = Output(),
 ) -> None:
     """Simulate a design many times, and compare the kinds of pooling on it.

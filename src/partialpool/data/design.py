@@ -18,7 +18,7 @@ from partialpool.errors import InputError, listing, plain, quoted
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.spec.expansion import Term
 from partialpool.spec.formula import Formula
-from partialpool.spec.functions import is_bend
+from partialpool.spec.functions import is_penalised
 from partialpool.spec.syntax import Call, Name, Node, show
 
 MAX_COLUMNS = 1_000
@@ -83,7 +83,7 @@ class Design:
     aliases: tuple[Alias, ...] = ()
 
     @property
-    def bends(self) -> tuple[Column, ...]:
+    def penalised(self) -> tuple[Column, ...]:
         return tuple(column for columns in self.smooths.values() for column in columns)
 
     @property
@@ -107,7 +107,7 @@ class Design:
             match variable:
                 case Call("center", (x,)) if any(x == s.x for s in self.formula.smooths):
                     found.append(self.setting(x, value + self.coding.constants[variable][0]))
-                case _ if not is_bend(variable):
+                case _ if not is_penalised(variable):
                     found.append(self.setting(variable, value))
         return found
 

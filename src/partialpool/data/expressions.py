@@ -15,7 +15,7 @@ from partialpool.data.read.source import Frame, collect
 from partialpool.data.splines import bend, learn_spline
 from partialpool.errors import InputError, quoted
 from partialpool.numerics.arrays import Floats
-from partialpool.spec.functions import is_bend
+from partialpool.spec.functions import is_penalised
 from partialpool.spec.syntax import Call, Chain, Name, Negative, Node, Number, show, walk
 
 LARGEST = 1e100  # so that squares and their products stay finite
@@ -172,7 +172,7 @@ def learn_constants(
 
 def evaluate(node: Node, values: Mapping[str, Floats], constants: Constants) -> Floats:
     """At these values of its columns, which broadcast together."""
-    if isinstance(node, Call) and is_bend(node):  # so long an expression is slow to plan
+    if isinstance(node, Call) and is_penalised(node):  # so long an expression is slow to plan
         return bend(evaluate(node.arguments[0], values, constants), constants[node])
     names = {name: f"c{i}" for i, name in enumerate(values)}
     frame = pl.DataFrame(

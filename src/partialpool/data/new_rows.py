@@ -98,15 +98,15 @@ def coded(data: Reduced, table: Table, rows: Rows) -> Observed:
 def observed(
     design: Design, rows: Rows, codes: list[Ints], categories: dict[Node, Ints]
 ) -> Observed:
-    fixed = design.fixed, design.own_columns, design.bends
-    x, own, bends, *z = (
+    fixed = design.fixed, design.own_columns, design.penalised
+    x, own, penalised, *z = (
         matrix(columns, rows.monomials, categories)
         for columns in (*fixed, *(e.columns for e in design.effects))
     )
     inputs = np.reshape([rows.variables[v] for v in design.formula.inputs], (-1, x.shape[1]))
-    extras = (values if len(values) else None for values in (own, bends))
+    extras = (values if len(values) else None for values in (own, penalised))
     linear = Linear(x, tuple(z), tuple(codes), rows.offset, rows.size, *extras)
-    if design.formula.process or design.formula.curve:
+    if design.formula.processes or design.formula.curve:
         linear = replace(linear, inputs=inputs)
     variables = rows.variables | {v: code.astype(float) for v, code in categories.items()}
     # A whole weight is so many rows. Any other is taken for a survey's, which is not.

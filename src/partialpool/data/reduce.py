@@ -69,9 +69,10 @@ def reduce(request: Request, data: Any) -> Reduced:
     whole = isinstance(table.frame, nw.DataFrame) or (
         merging == "squares" and formula.size and table.frame.implementation.is_polars()
     )
-    if formula.process:  # it needs every row's time
+    needs_times = merging == "squares" and formula.processes  # which sums of squares would lose
+    if needs_times:
         check_memory(table.rows, width)
-    if formula.process or (merging and whole and bytes_needed(table.rows, width) < usable_bytes()):
+    if needs_times or (merging and whole and bytes_needed(table.rows, width) < usable_bytes()):
         return assemble(request, table, as_rows(collect(table.frame), table, products))
     if merging != "squares":
         return assemble(request, table, as_rows(distinct_rows(table, width), table, products))
@@ -90,10 +91,15 @@ def assemble(request: Request, table: Table, rows: Rows, compressed: bool = Fals
     levels = {name: own for name, (own, _) in encoded.items()}
     categories = {v: encoded[name][1] for v, name in table.coding.categorical.items()}
     reserved = [*_RESERVED[merging], *(own.name for own in likelihood.own)]
-    reserved += ["threshold"] * likelihood.ordered + ["rho"] * bool(formula.process)
+    reserved += ["threshold"] * likelihood.ordered + ["rho"] * bool(formula.processes)
     design = make_design(formula, table.coding, levels, categories, reserved)
     _refuse_saturated(request, design, table.rows)
-    columns = design.fixed, design.own_columns, design.bends, *(e.columns for e in design.effects)
+    columns = (
+        design.fixed,
+        design.own_columns,
+        design.penalised,
+        *(e.columns for e in design.effects),
+    )
     check_memory(len(rows.y), sum(map(len, columns)))
     groups = [encode_keys([encoded[key] for key in effects.keys]) for effects in design.effects]
     parts = table.origin, likelihood, merging, rows, groups, categories, compressed

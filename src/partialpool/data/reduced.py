@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -32,23 +32,24 @@ class Linear:
     offset: Floats | float = 0.0
     size: Floats | float = 1.0  # of new observations: their precision, trials or exposure
     own: Floats | None = None  # (m, M): the columns of the family's own parameters
-    bends: Floats | None = None  # (b, M): the splines' penalised columns
-    # (c, M): a process's time, or the columns of a nonlinear mean. Without them it is a plain sum.
+    penalised: Floats | None = None  # (b, M): the splines' penalised columns
+    # (c, M): each process's time, or the columns of a nonlinear mean. Without them it is a plain
+    # sum, and a time of NaN leaves that process out.
     inputs: Floats | None = None
 
     def __len__(self) -> int:
         return int(self.x.shape[1])
 
     def extras(self) -> dict[str, Floats]:
-        found = {name: getattr(self, name) for name in ("own", "bends", "inputs")}
+        found = {name: getattr(self, name) for name in ("own", "penalised", "inputs")}
         return {name: values for name, values in found.items() if values is not None}
 
-    def with_bends(self, count: int) -> Floats:
+    def with_penalised(self, count: int) -> Floats:
         """(count + p, M): the bends and then x."""
         if not count:
             return self.x
         return np.vstack(
-            [np.zeros((count, len(self))) if self.bends is None else self.bends, self.x]
+            [np.zeros((count, len(self))) if self.penalised is None else self.penalised, self.x]
         )
 
     @classmethod
@@ -66,6 +67,10 @@ class Linear:
         """With a group never seen in the place of each of a factor's."""
         codes = (-1 - c if f == factor and new else c for f, c in enumerate(self.codes))
         return replace(self, codes=tuple(codes))
+
+    def in_new_groups(self) -> "Linear":
+        """The same for every factor."""
+        return replace(self, codes=tuple(-1 - codes for codes in self.codes))
 
     def unseen(self, factors: Iterable[int]) -> Bools:
         """Which sums hold an effect of a group never seen, in any of these factors."""
@@ -276,7 +281,7 @@ class Reduced:
     @property
     def columns(self) -> list[Column]:
         effects = (c for f in self.factors for c in f.effects.columns)
-        return [*self.design.fixed, *self.design.bends, *effects]
+        return [*self.design.fixed, *self.design.penalised, *effects]
 
     def same_covariates(self, factor: int) -> tuple[Ints, Ints]:
         """By the variables constant in its groups: one group of each kind, and each one's kind."""
@@ -301,8 +306,14 @@ class Reduced:
         sampled = self.sampled and replace(self.sampled, linear=grouped(self.sampled.linear))
         return replace(self, factors=(factor,), linear=grouped(self.linear), sampled=sampled)
 
-    def without_groups(self) -> "Reduced":
-        return replace(self, linear=replace(self.linear, z=(), codes=(), inputs=None), factors=())
+    def without_effects(self, rows: Linear, factors: Collection[int]) -> Linear:
+        """These sums with a typical group of some factors, whose effects and paths are zero."""
+        formula, inputs = self.design.formula, rows.inputs
+        if inputs is not None and formula.processes:
+            left_out = [formula.factors.index(own.keys) in factors for own in formula.processes]
+            inputs = np.where(np.array(left_out)[:, None], np.nan, inputs)
+        z = tuple(0 * z if f in factors else z for f, z in enumerate(rows.z))
+        return replace(rows, z=z, inputs=inputs)
 
     def held_variables(self, factor: int, term: int) -> list[Node]:
         """Those that a varying term's value depends on, and that differ within the groups."""
@@ -338,5 +349,5 @@ class Reduced:
         ]
         z[factor][term] = 1
         codes = tuple(codes[example] for codes in self.linear.codes)
-        extras = (loadings(c, True) if c else None for c in (design.own_columns, design.bends))
+        extras = (loadings(c, True) if c else None for c in (design.own_columns, design.penalised))
         return Linear(loadings(design.fixed, True), tuple(z), codes, 0.0, self.usual_size, *extras)

@@ -1,67 +1,114 @@
-"""Which engine takes a model. docs/method.md has the table."""
+"""Which engines take a model, and in what order they are tried. docs/method.md has the table.
 
-from partialpool.data.reduced import Reduced
+Those that are compiled are imported only when a model needs them.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
 from partialpool.engines.base import Engine
+from partialpool.engines.by_group.engine import ByGroup
+from partialpool.engines.by_group.scales import ScaleRule
 from partialpool.engines.conjugate.beta_binomial import BetaBinomial
 from partialpool.engines.conjugate.gamma_poisson import GammaPoisson
 from partialpool.engines.gaussian.engine import GaussianEngine
-from partialpool.engines.glmm_engine import GlmmEngine
-from partialpool.engines.joint_parts import HasJoint, JointParts
-from partialpool.engines.scale_mixture.engine import ScaledNormal
+from partialpool.engines.joint_parts import JointParts
 from partialpool.engines.uncollapsed import Uncollapsed
+from partialpool.engines.unpooled.normal import refuse_silent_groups
 from partialpool.errors import InputError
+from partialpool.model.base import Model
+from partialpool.model.conjugate import ConjugateModel
 from partialpool.model.curve import CurveModel
 from partialpool.model.glmm import Glmm
+from partialpool.model.normal import NormalModel
 from partialpool.numerics import costs
-from partialpool.request import Request
-from partialpool.spec.options import DEFAULT_LIMIT
-
-_CONJUGATE = {"beta-binomial": BetaBinomial, "gamma-poisson": GammaPoisson}
+from partialpool.spec.options import Tolerance
 
 
-def build(request: Request, data: Reduced) -> Engine:
-    if request.family in _CONJUGATE:
-        return _CONJUGATE[request.family](request, data)
-    if request.formula.curve:
-        from partialpool.engines.nonlinear.engine import Nonlinear  # compiled, so only when needed
-
-        return Nonlinear(CurveModel.of(request, data))
-    if request.formula.process:
-        from partialpool.engines.gaussian.process import WithPaths  # compiled, so only when needed
-
-        return WithPaths(request, data)
-    if data.merging != "squares":
-        return for_glmm(Glmm.of(request, data))
-    own_scales = request.own_noise or request.effects_df
-    return (ScaledNormal if own_scales else GaussianEngine)(request, data)
+class Choice(NamedTuple):
+    engine: Engine
+    name: str
+    reason: str  # why it suits the model
 
 
-def for_glmm(model: Glmm) -> Engine:
-    """The exact rule has the coefficients as hyperparameters, so it pays only where they are few.
+def choices(model: Model) -> Iterator[Choice]:
+    """The quickest comes first. Each later one is slower and more exact, and is built only if asked for."""
+    if model.obstacle:
+        yield Choice(_uncollapsed(model), "no engine", model.obstacle)
+    elif isinstance(model, ConjugateModel):
+        yield Choice(_uncollapsed(model), "conjugate engine", "the groups have a closed form")
+    elif isinstance(model, CurveModel):
+        from partialpool.engines.by_group.nonlinear import Nonlinear
 
-    Many groups make their posterior nearly normal, and then it is the faster of the two.
-    """
-    from partialpool.engines.latent.engine import Latent  # compiled, so only when needed
-    from partialpool.engines.one_effect.engine import OneEffect
-
-    request, coefficients = model.request, model.coefficients.width
-    scales = sum(len(block.axes) for blocks in model.blocks for block in blocks)
-    fine = request.limit < DEFAULT_LIMIT / 2 or request.method == "ml"
-    few = coefficients <= costs.MOST_EXACT_COEFFICIENTS
-    exact = coefficients + scales <= 2 or (few and (fine or model.many_groups_differ))
-    if model.canonical and model.has_one_effect and (exact or request.effects_df):
-        return OneEffect(model, for_glmm)
-    return (Uncollapsed if request.effects_df else Latent)(model, for_glmm)
-
-
-def joint_parts(model: Engine) -> JointParts:
-    """From an engine that has the coefficients among its hyperparameters."""
-    if not model.has_joint:
-        raise InputError(
-            "rw(), ar1(), knee() and nonlinear means have no sampler: they are only integrated."
+        yield Choice(Nonlinear(model), "engine by group", "the mean is nonlinear")
+    elif isinstance(model, NormalModel) and model.has_group_scales:
+        rule = ScaleRule(model, GaussianEngine(model))
+        yield Choice(ByGroup(model, rule), "engine by group", "each group has a scale of its own")
+    elif isinstance(model, NormalModel):
+        yield from _by_solver(
+            GaussianEngine(model), "gaussian engine", "rows and effects are normal"
         )
-    if isinstance(model, HasJoint):
-        return model.joint_parts()
-    if isinstance(model, GlmmEngine):
-        return Uncollapsed(model.model, for_glmm).joint_parts()
-    return ScaledNormal(model.request, model.data).joint_parts()
+    else:
+        assert isinstance(model, Glmm)
+        yield from _for_glmm(model)
+
+
+def first_engine(model: Model) -> Engine:
+    return next(choices(model)).engine
+
+
+def _by_solver(engine: Engine, name: str, reason: str) -> Iterator[Choice]:
+    if not engine.simulates:
+        yield Choice(engine, name, reason)
+        return
+    yield Choice(engine, f"{name}, by iteration", f"{reason}, and many effects are crossed")
+    if engine.factored:
+        yield Choice(engine.factored, name, "the crossed effects are few enough to factor")
+
+
+def _for_glmm(model: Glmm) -> Iterator[Choice]:
+    from partialpool.engines.by_group.linear import linear_rule
+    from partialpool.engines.latent.engine import Latent
+
+    exact_first = _is_quickest_by_group(model)
+    if not exact_first:
+        yield from _by_solver(Latent(model), "latent engine", "the rows are not normal")
+    affordable = model.coefficients.width <= costs.MOST_HYPERPARAMETERS
+    affordable &= model.canonical or (
+        len(model.data.y) <= costs.MOST_GRID_ROWS and not model.derived
+    )
+    if exact_first or (model.has_one_effect and affordable):
+        engine = ByGroup(model, linear_rule(model))
+        yield Choice(engine, "engine by group", "a group has at most one effect")
+
+
+def _is_quickest_by_group(model: Glmm) -> bool:
+    """That engine has the coefficients as hyperparameters, so it pays only where they are few.
+
+    Many groups make their posterior nearly normal, and a fine tolerance is beyond the latent engine.
+    """
+    if not model.canonical or not model.has_one_effect:
+        return False
+    request, coefficients = model.request, model.coefficients.width
+    if request.effects_df or coefficients + len(model.space.axes) <= 2:
+        return True
+    fine = request.tolerance.limit < Tolerance().usual / 2 or request.method == "ml"
+    return coefficients <= costs.MOST_EXACT_COEFFICIENTS and (fine or model.many_groups_differ)
+
+
+def _uncollapsed(model: Model) -> Uncollapsed:
+    if isinstance(model, ConjugateModel):
+        return (BetaBinomial if model.likelihood.bounded else GammaPoisson)(model)
+    if isinstance(model, NormalModel):
+        refuse_silent_groups(model)
+        return Uncollapsed(model, GaussianEngine(model).coefficient_block())
+    assert isinstance(model, Glmm)
+    return Uncollapsed(model, model.coefficients)
+
+
+def joint_parts(model: Model) -> JointParts:
+    """The model with nothing integrated out."""
+    if not model.can_sample:
+        raise InputError("knee() and nonlinear means have no sampler: they are only integrated.")
+    # The sampler changes the covariances' axes, so it gets blocks of its own.
+    return JointParts.of(_uncollapsed(model.under(model.request)))

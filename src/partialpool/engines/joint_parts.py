@@ -1,67 +1,59 @@
-"""A model with nothing integrated out, as each family describes it."""
+"""A model with nothing integrated out, as the sampler and the simulator take it."""
 
-from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 from scipy.special import expit
 
-from partialpool.data.reduced import Linear, Reduced
-from partialpool.engines.base import Ask, Engine
-from partialpool.numerics.arrays import Floats
+from partialpool.data.reduced import Linear
+from partialpool.engines.uncollapsed import Uncollapsed
+from partialpool.model.base import Model
+from partialpool.model.values import Ask
+from partialpool.numerics.arrays import Floats, Ints, consecutive, split_like
+from partialpool.solvers.base import Design
+from partialpool.terms.base import Term
+from partialpool.terms.collection import fitted_levels, sum_of_effects
+from partialpool.terms.covariance import Covariance
 from partialpool.terms.fixed import Coefficients
-from partialpool.terms.groups import Covariance
-from partialpool.terms.own import OwnParameters
+from partialpool.terms.groups import new_groups
 from partialpool.terms.space import Scale
 
-NO_FACTOR = -1
+Population: TypeAlias = Literal["normal", "student", "beta", "gamma"]
+# From a block's place and some of its levels, their effects (q, K, levels).
+FittedEffects: TypeAlias = Callable[[int, Ints], Floats]
 
 
 @dataclass(frozen=True)
 class EffectBlock:
-    """Some correlated effects of a factor's groups, each group's log precision, or a spline's bends."""
+    """Those of a term's effects that are correlated with each other, on the axes that their priors are on."""
 
-    factor: int  # NO_FACTOR for bends
-    columns: slice | None  # among the factor's or the bends; None for the log precision
+    term: Term
     scale: Covariance | Scale
-    population: Literal["normal", "student", "beta", "gamma"]
+    columns: slice  # among the term's q effects
+    population: Population
+    in_noise: bool = False  # whether they are log precisions, and no part of eta
 
     @property
     def scales(self) -> list[Scale]:
-        return self.scale.scales if isinstance(self.scale, Covariance) else [self.scale]
+        return self.term.scales[self.columns]
 
     @property
-    def turn(self) -> Floats:
+    def to_printed(self) -> Floats:
         """(q, q): from the effects on the block's own axes to the printed ones."""
         if isinstance(self.scale, Covariance) and not self.scale.axes_at_zero:
             return self.scale.uncentre
         return np.eye(len(self.scales))
 
-    def z(self, linear: Linear) -> Floats:
-        """The rows' loadings: on their own group's effects (q, M), or on all the bends."""
-        assert self.columns is not None
-        if self.factor != NO_FACTOR:
-            return np.asarray(self.turn.T @ linear.z[self.factor][self.columns])
-        if linear.bends is None:
-            return np.zeros((self.columns.stop - self.columns.start, len(linear)))
-        return linear.bends[self.columns]
-
-    def groups(self, data: Reduced) -> int:
-        """Each bend counts as one."""
-        if self.factor != NO_FACTOR:
-            return len(data.factors[self.factor])
-        return len(self.z(data.linear))
-
-    def in_rows(self, effects: Floats, linear: Linear) -> Floats:
-        """From (K, groups, q), what `z` multiplies: (K, M or 1, .)."""
-        if self.factor == NO_FACTOR:
-            return effects.swapaxes(1, 2)
-        return effects[:, linear.codes[self.factor]]
+    def on_own_axes(self, design: Design) -> Design:
+        z = design.z[self.columns] * self.term.unit
+        if isinstance(self.scale, Covariance) and self.scale.axes_at_zero:
+            z = np.linalg.inv(self.scale.uncentre).T @ z
+        return design._replace(z=z)
 
     def root(self, values: Floats) -> Floats:
-        """(K, q, q), lower triangular, on the block's own axes."""
+        """(K, q, q), lower triangular, from the values of `scale`."""
         root = values.reshape(len(values), len(self.scales), -1)
         if isinstance(self.scale, Covariance) and self.scale.axes_at_zero:
             return np.asarray(self.scale.uncentre @ root)
@@ -73,7 +65,8 @@ class EffectBlock:
         """(K, M, q): effects from the population, for groups whose linear predictor is `mean`."""
         if self.population in ("normal", "student"):
             standard = rng.standard_normal((*mean.shape, root.shape[1]))
-            standard /= np.sqrt(rng.chisquare(df, (*mean.shape, 1)) / df) if df else 1
+            if self.population == "student" and df:
+                standard /= np.sqrt(rng.chisquare(df, (*mean.shape, 1)) / df)
             return standard @ root.swapaxes(1, 2)
         size = np.maximum(root[:, 0], 1e-14) ** -2 + 0 * mean
 
@@ -85,16 +78,41 @@ class EffectBlock:
         return (log_gamma(size * expit(mean)) - log_gamma(size * expit(-mean)) - mean)[..., None]
 
 
+def _blocks(model: Model) -> list[EffectBlock]:
+    population: Population = "student" if model.request.effects_df else "normal"
+    if model.conjugate:
+        population = "beta" if model.likelihood.bounded else "gamma"
+    blocks = []
+    for groups in model.terms.groups:
+        spans = consecutive(covariance.q for covariance in groups.covariances)
+        for covariance, columns in zip(groups.covariances, spans, strict=True):
+            covariance.axes_at_zero = (
+                covariance.priors_at_zero
+            )  # each prior needs an axis of its own
+            blocks.append(EffectBlock(groups, covariance, columns, population))
+    for term in (*model.terms.smooths, *model.terms.processes):
+        blocks.append(EffectBlock(term, term.scales[0], slice(0, 1), "normal"))
+    if noise := model.group_noise:
+        blocks.append(EffectBlock(noise, noise.scales[0], slice(0, 1), "gamma", in_noise=True))
+    return blocks
+
+
 @dataclass(frozen=True)
 class JointParts:
-    """`model` has the coefficients first among its hyperparameters, and independent priors."""
-
-    engine: Engine
+    engine: Uncollapsed  # whose space has independent priors on its axes
     coefficients: Coefficients
     blocks: list[EffectBlock]
-    noise: Scale | None = None  # of normal rows
-    own: OwnParameters | None = None  # of other rows
-    information: Floats | None = None  # in each of those, where they do not add up
+
+    @classmethod
+    def of(cls, engine: Uncollapsed) -> "JointParts":
+        assert isinstance(engine.coefficients, Coefficients)
+        return cls(engine, engine.coefficients, _blocks(engine.model))
+
+    @property
+    def noise(self) -> Scale | None:
+        """Of normal rows."""
+        model = self.engine.model
+        return model.own.noise if model.data.merging == "squares" else None
 
     def roots(self, theta: Floats) -> list[Floats]:
         return [block.root(self.engine.space.of(block.scale, theta)) for block in self.blocks]
@@ -102,38 +120,63 @@ class JointParts:
     def sigma(self, theta: Floats) -> Floats:
         return self.engine.space.of(self.noise, theta)[:, 0] if self.noise else np.ones(len(theta))
 
-    def fixed(self, theta: Floats, linear: Linear) -> Floats:
-        return (
-            self.coefficients.predict(self.engine.space.of(self.coefficients, theta), linear.x)
-            + linear.offset
-        )
+    def fixed(self, theta: Floats, rows: Linear) -> Floats:
+        return self.coefficients.predict(self.engine.gamma(theta), rows.x) + rows.offset
 
-    def value(
-        self, theta: Floats, ask: Ask, effects: Sequence[Floats], rng: np.random.Generator
-    ) -> Floats:
-        """(K, M), given each block's effects (K, M, q) in the groups that are asked for."""
-        linear = ask.linear
-        value = self.fixed(theta, linear)
-        sigma = self.sigma(theta)[:, None] + 0 * value
-        for block, drawn in zip(self.blocks, effects, strict=True):
-            if block.columns is None:
-                sigma *= np.exp(-drawn[..., 0] / 2)
+    def draw(
+        self,
+        theta: Floats,
+        asks: Sequence[Ask],
+        rng: np.random.Generator,
+        fitted: FittedEffects,
+    ) -> list[Floats]:
+        """One joint draw (K, M) of all the asks at each node, given the `fitted` levels' effects there."""
+        queries = [ask.linear for ask in asks]
+        means = [self.fixed(theta, rows) for rows in queries]
+        etas = [mean.copy() for mean in means]
+        log_precisions = [np.zeros(mean.shape) for mean in means]
+        for place, block in enumerate(self.blocks if asks else ()):
+            values = theta[:, self.engine.space.places_of(block.term.blocks)]
+            designs = [block.on_own_axes(block.term.design(rows, values)) for rows in queries]
+            if block.term.links is None:
+                unseen = self._new_groups(place, theta, designs, means, rng)
             else:
-                value += np.einsum("kmq,qm->km", drawn, block.z(linear))
-        likelihood, own = (
-            self.engine.likelihood,
-            self.engine.own_at(theta, linear) if self.own else [sigma],
-        )
-        if ask.quantity == "observation":
-            return likelihood.sample(rng, np.asarray(linear.size), value, *own)
+                unseen = block.term.unseen(queries, values, len(theta), rng)
+            levels = fitted_levels(designs)
+            effects = fitted(place, levels)
+            totals = log_precisions if block.in_noise else etas
+            for total, design, new in zip(totals, designs, unseen, strict=True):
+                total += new + sum_of_effects(design, levels, effects)
+        sigmas = (self.sigma(theta)[:, None] * np.exp(-logs / 2) for logs in log_precisions)
+        return [self._value(theta, *of_ask, rng) for of_ask in zip(asks, etas, sigmas, strict=True)]
+
+    def _new_groups(
+        self,
+        place: int,
+        theta: Floats,
+        designs: list[Design],
+        means: list[Floats],
+        rng: np.random.Generator,
+    ) -> list[Floats]:
+        """Each is drawn once for all the sums."""
+        codes = np.concatenate([design.levels[0] for design in designs])
+        drawn = np.zeros((len(theta), len(codes)))
+        new, groups = new_groups(codes)
+        if len(new):
+            examples = new[np.unique(groups, return_index=True)[1]]
+            root, df = self.roots(theta)[place], self.engine.request.effects_df
+            effects = self.blocks[place].draw(root, np.hstack(means)[:, examples], df, rng)
+            z = np.hstack([design.z for design in designs])
+            drawn[:, new] = np.einsum("kmq,qm->km", effects[:, groups], z[:, new])
+        return split_like(drawn, (design.z.shape[1] for design in designs))
+
+    def _value(
+        self, theta: Floats, ask: Ask, eta: Floats, sigma: Floats, rng: np.random.Generator
+    ) -> Floats:
         if ask.quantity == "sigma":
             return sigma
-        if ask.quantity == "response":
-            return likelihood.mean(np.asarray(linear.size), value, *own)
-        return value
-
-
-class HasJoint(Engine):
-    @abstractmethod
-    def joint_parts(self) -> JointParts:
-        """The same model with nothing integrated out."""
+        likelihood, size = self.engine.likelihood, np.asarray(ask.linear.size)
+        own = [sigma] if self.noise else self.engine.own_at(theta, ask.linear)
+        if ask.quantity == "observation":
+            return likelihood.sample(rng, size, eta, *own)
+        return likelihood.mean(size, eta, *own) if ask.quantity == "response" else eta

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from partialpool.engines.base import Ask, Collapsed
+from partialpool.engines.base import Collapsed
 from partialpool.errors import InputError
 from partialpool.inference.result import Result
-from partialpool.model.values import GroupValue
+from partialpool.model.values import Ask, GroupValue
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.numerics.work import CHUNK, chunks, each
@@ -54,13 +54,17 @@ def joint_draws(
     engine, rng = result.engine, np.random.default_rng([seed, 2])
     order: Ints = np.arange(len(points))
     chosen = order
-    most = min(max(engine.batch, 16), 512 if engine.cost > costs.THREADED else 1 << 14)
-    if engine.draw_nodes:
-        (order, chosen), most = _stand_ins(points, engine.draw_nodes, rng), len(points)
+    most = min(
+        max(engine.effort.batch, 16), 512 if engine.effort.node > costs.THREADED else 1 << 14
+    )
+    if engine.effort.draw_nodes:
+        (order, chosen), most = _stand_ins(points, engine.effort.draw_nodes, rng), len(points)
     theta = result.posterior.theta(points)[chosen]
-    width = sum(len(ask.linear) for ask in asks) * (1 if engine.draw_nodes else engine.ask_size)
+    width = sum(len(ask.linear) for ask in asks) * (
+        1 if engine.effort.draw_nodes else engine.numbers_per_value
+    )
     parts = chunks(
-        len(points), min(most, (128 if engine.draw_nodes else 16) * CHUNK / max(width, 1))
+        len(points), min(most, (128 if engine.effort.draw_nodes else 16) * CHUNK / max(width, 1))
     )
     tasks = list(zip(parts, rng.spawn(len(parts)), strict=True))
     for some in chunks(len(tasks), _ROUND):
@@ -70,7 +74,7 @@ def joint_draws(
                 finish(engine.draw(theta[task[0]], asks, task[1]) if asks else [], task[1]),
             ),
             tasks[some],
-            threads=not engine.costly_asks and not engine.iterative,
+            threads=not engine.effort.solves_each_ask and not engine.noisy,
         )
 
 
@@ -87,9 +91,9 @@ def draw_matrix(result: Result, points: Floats, terms: Sequence[GroupValue], see
     engine = result.engine
     width = len(engine.parameters) + sum(map(engine.groups, terms))
     check_size(len(points), width)
-    first = [engine.ask_coefficients()] if engine.integrated else []
+    first = [engine.model.ask_coefficients()] if engine.integrated else []
     table, theta = np.empty((width, len(points))), result.posterior.theta(points)
-    for some, values in joint_draws(result, points, [*first, *map(engine.ask, terms)], seed):
+    for some, values in joint_draws(result, points, [*first, *map(engine.model.ask, terms)], seed):
         reported = engine.report(theta[some]).T
         table[:, some] = np.hstack([*values[: len(first)], reported, *values[len(first) :]]).T
     return table

@@ -7,7 +7,6 @@ from itertools import chain, repeat
 
 import numpy as np
 
-from partialpool.engines.base import Engine
 from partialpool.engines.choose import joint_parts
 from partialpool.errors import InputError
 from partialpool.inference.posterior import Accuracy, Posterior
@@ -18,6 +17,7 @@ from partialpool.mcmc import chains
 from partialpool.mcmc.joint import Joint
 from partialpool.mcmc.sampled import Sampled
 from partialpool.mcmc.samplers import Run, nuts, tune
+from partialpool.model.base import Model
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats
 
@@ -56,7 +56,7 @@ def _judge(engine: Sampled, run: Run) -> Accuracy:
     """By the free parameters and a few groups of each term, on the link's scale."""
     rng = np.random.default_rng(0)
     asks = [
-        engine.ask(term, np.unique(pick(engine.groups(term), engine.traits(term))[0]))
+        engine.model.ask(term, np.unique(pick(engine.groups(term), engine.model.traits(term))[0]))
         for term in engine.group_values
     ]
     linear = [
@@ -66,12 +66,13 @@ def _judge(engine: Sampled, run: Run) -> Accuracy:
     watched += [values.T for values in engine.draw(engine.thetas, linear, rng)]
     draws = np.vstack(watched).reshape(-1, *run.diverging.shape)
     units = chain((p.least_unit for p in engine.reported if p.free), repeat(0.0))
+    error, tolerance = max(map(chains.monte_carlo_error, draws, units)), engine.request.tolerance
     return Accuracy(
         "nuts",
         engine.joint.hyperparameters,
         run.evaluations,
-        max(map(chains.monte_carlo_error, draws, units)),
-        engine.request.limit,
+        error,
+        max(tolerance.reached(error), tolerance.usual),
         ess=float(chains.bulk_ess(draws).min()),
         draws=run.diverging.size,
         rhat=float(chains.rhat(draws).max()),
@@ -79,8 +80,12 @@ def _judge(engine: Sampled, run: Run) -> Accuracy:
     )
 
 
-def sample_engine(family: Engine, reason: str) -> Posterior:
-    request, joint = family.request, Joint(joint_parts(family))
+def _growth(error: float, aim: float) -> float:
+    return max(2, 1.4 * (error / aim) ** 2)
+
+
+def sample_model(model: Model, reason: str) -> Posterior:
+    request, joint = model.request, Joint(joint_parts(model))
     if not joint.dimension:
         raise InputError("Every parameter is known, so there is nothing to sample.")
     if CHAINS * FIRST_DRAWS * joint.dimension > MAX_NUMBERS:
@@ -89,22 +94,26 @@ def sample_engine(family: Engine, reason: str) -> Posterior:
             f"{MAX_NUMBERS // (CHAINS * FIRST_DRAWS):,}. Keep one varying effect, or use fewer groups."
         )
     # Chains on similar posteriors would run side by side if they shared their random numbers.
-    seed = fit_seed(request, family.data, request.seed)
+    seed = fit_seed(request, model.data, request.seed)
     tune(joint, request.parameterization, seed)
     draws, targets, work = FIRST_DRAWS, list(_TARGETS), 0.0
     # A spline's bends trade off too, once the rows weigh unequally.
-    low_rank = joint.dimension + _LOW_RANK.start * bool(family.data.design.bends) in _LOW_RANK
+    low_rank = joint.dimension + _LOW_RANK.start * bool(model.data.design.penalised) in _LOW_RANK
     while True:
         run = nuts(joint, CHAINS, draws, seed, 600, targets[0], low_rank)
-        engine = Sampled(joint, run.points.reshape(-1, joint.dimension), family.obstacle)
+        engine = Sampled(joint, run.points.reshape(-1, joint.dimension))
         accuracy = _judge(engine, run)
-        spent = run.evaluations * (len(family.data.y) + costs.GRADIENT_ROWS)
-        work += spent
+        seconds = run.evaluations * costs.GRADIENT * (len(model.data.y) + costs.GRADIENT_ROWS)
+        work += seconds
         room = min(MAX_DRAWS, MAX_NUMBERS / joint.dimension) / (CHAINS * draws)
-        room = min(room, (costs.SAMPLER_WORK - work) / spent)
-        growth = max(2, 1.4 * (accuracy.error / accuracy.tolerance) ** 2) if not accuracy.met else 1
+        room = min(room, (costs.SAMPLING - work) / seconds)
+        # A longer run starts anew, and aims at the usual tolerance only if that is quick.
+        usual, limit = request.tolerance.usual, request.tolerance.limit
+        aim = limit if seconds * _growth(accuracy.error, usual) > costs.SECOND else usual
+        settled = accuracy.met and accuracy.error <= aim
+        growth = 1 if settled else _growth(accuracy.error, aim)
         retry = accuracy.divergences and len(targets) > 1 and room >= 1
-        if not retry and (accuracy.met or room < 1.3):
+        if not retry and (settled or room < 1.3):
             break
         if retry:
             targets = targets[1:]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from partialpool.engines.base import Collapsed, Engine
+from partialpool.engines.gaussian.james_stein import james_stein
 from partialpool.errors import InputError, listing, plain
 from partialpool.integrate.modes import Mode, climb
 from partialpool.integrate.target import finite
@@ -36,7 +37,7 @@ def only_known(request: Request) -> Request:
 def estimate(engine: Engine) -> Estimate:
     space, unknown = engine.space, np.full(len(engine.reported), np.nan)
     if engine.request.method == "james-stein":
-        return Estimate(theta := engine.james_stein(), unknown, theta)
+        return Estimate(theta := james_stein(engine.model), unknown, theta)
     if engine.request.method == "reml" and (
         engine.data.merging != "squares" or any(p.group == "coef" for p in engine.reported)
     ):
@@ -51,12 +52,12 @@ def estimate(engine: Engine) -> Estimate:
 
     modes: list[Mode] = []
     cautious = space.axes != "linear"
-    for stretch in (1.0, 0.05, 8.0) if engine.cost < costs.COSTLY else (1.0,):
+    for stretch in (1.0, 0.05, 8.0) if engine.effort.node < costs.COSTLY else (1.0,):
         found = climb(
             objective,
             space.start(stretch, plugin=True),
             cautious,
-            *((1e-4, 0.15) if engine.iterative or engine.simulates else (_GAIN, 0.01)),
+            *((1e-4, 0.15) if engine.noisy or engine.simulates else (_GAIN, 0.01)),
         )
         modes += [found] if found else []
     if not modes:
@@ -69,9 +70,7 @@ def estimate(engine: Engine) -> Estimate:
         trial = np.where(np.arange(len(point)) == axis, 0, point)
         here, there = objective(np.array([point, trial]))
         point = (
-            trial
-            if there >= here - (1e-3 if engine.iterative else 1e-9) - 1e-14 * abs(here)
-            else point
+            trial if there >= here - (1e-3 if engine.noisy else 1e-9) - 1e-14 * abs(here) else point
         )
     values = engine.report(space.decode_plugin(np.vstack([point, point + 1e-3 * best.root.T])))
     with np.errstate(invalid="ignore"):

@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
-from partialpool.engines.base import POINT_ERROR, Approximate, Collapsed, Engine
+from partialpool.engines.base import POINT_ERROR, Around, Collapsed, Engine
 from partialpool.errors import InputError
 from partialpool.inference.plugin import Estimate, estimate
 from partialpool.inference.probes import Probes
@@ -14,15 +15,20 @@ from partialpool.inference.target import log_posterior, target_of
 from partialpool.integrate.choose import at_point, integrate
 from partialpool.integrate.modes import Mode, find_modes
 from partialpool.integrate.normal import NormalDensity
-from partialpool.integrate.target import Function, Integral, Nodes, Point, Target
-from partialpool.numerics import costs
+from partialpool.integrate.target import Function, Integral, Leeway, Nodes, Point, Target
 from partialpool.numerics.arrays import Floats, triangular_root
 
 THINNING_SHARE = 0.25  # of the tolerance
 QUANTILE_SHARE = 0.08
-INNER_SHARE = 0.05
-SIMULATION_SHARE = 0.6  # of the limit
 MAX_RHAT = 1.01
+_MARGIN = 0.96  # of the tolerance, so that the errors that are added later still fit within it
+
+
+class Step(NamedTuple):
+    """One thing that a fit tried."""
+
+    name: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,7 @@ class Accuracy:
     """How the integral was done.
 
     `error` estimates the largest numerical error of a reported number, in posterior SDs; for NUTS it is
-    a Monte Carlo standard error. `tolerance` is the aim if that was met, and else the limit.
+    a Monte Carlo standard error. `tolerance` is the finest aim that was met, and else the limit.
     """
 
     method: str
@@ -43,6 +49,7 @@ class Accuracy:
     rhat: float | None = None
     divergences: int | None = None
     reason: str = ""  # why the default method handed over to NUTS
+    route: tuple[Step, ...] = ()
 
     @property
     def met(self) -> bool:
@@ -79,16 +86,15 @@ class Posterior:
 
 
 def plug_in(engine: Engine) -> Posterior:
-    found, request, noise = estimate(engine.refined() or engine), engine.request, 0.0
+    request, tolerance = engine.request, engine.request.tolerance
+    best, simulated = estimate(engine), 0.0
     if engine.simulates:
-        noise = engine.anchor(found.around, SIMULATION_SHARE * request.limit)
-        found = estimate(engine)
-    integral = at_point(f"plug-in ({request.method})", Point(found.theta[0]), np.nan)
-    error = QUANTILE_SHARE * request.tolerance if found.converged else np.inf
-    error = math.hypot(error, noise)
-    reached = request.tolerance if error <= request.tolerance or not noise else request.limit
-    accuracy = Accuracy(integral.method, len(engine.space.axes), 1, error, reached)
-    return Posterior(engine, integral, integral.nodes, accuracy, np.asarray, found.theta, found)
+        simulated = engine.calibrate(best.around)
+        best = estimate(engine)
+    integral = at_point(f"plug-in ({request.method})", Point(best.theta[0]), np.nan)
+    error = math.hypot(QUANTILE_SHARE * tolerance.finest if best.converged else np.inf, simulated)
+    accuracy = Accuracy(integral.method, len(engine.space.axes), 1, error, tolerance.reached(error))
+    return Posterior(engine, integral, integral.nodes, accuracy, np.asarray, best.theta, best)
 
 
 def with_coefficient_errors(posterior: Posterior) -> Posterior:
@@ -107,13 +113,6 @@ def with_coefficient_errors(posterior: Posterior) -> Posterior:
     return replace(posterior, integral=integral)
 
 
-def _integrate(
-    target: Target, modes: list[Mode], engine: Collapsed, tolerance: float, direct: bool = False
-) -> Integral:
-    spare = THINNING_SHARE**2 * tolerance + QUANTILE_SHARE * engine.request.tolerance
-    return integrate(target, modes, tolerance, spare, engine.request.seed, direct)
-
-
 def _modes(target: Target) -> list[Mode]:
     if (modes := find_modes(target)) or not target.dimension:
         return modes
@@ -123,132 +122,64 @@ def _modes(target: Target) -> list[Mode]:
     )
 
 
-def _anchor(engine: Collapsed, modes: list[Mode]) -> float:
-    """The error of a solver that simulates."""
-    if not engine.simulates:
-        return 0.0
-    points: Floats = np.zeros((1, 0))
-    if modes:
-        points = modes[0].point + np.pad(modes[0].root.T, [(1, 0), (0, 0)])
-    return engine.anchor(engine.space.values(points), SIMULATION_SHARE * engine.request.limit)
+class Integration:
+    """The engine's own error is found first, at the mode. The integral gets what that leaves."""
+
+    def __init__(self, engine: Collapsed) -> None:
+        self.engine = engine
+        self.probes = Probes.of_tables(engine.uncorrected())
+        self.target = target_of(self.probes.engine, self.probes)
+        self.modes = _modes(self.target)
+        mode = self.modes[0] if self.modes else Mode(np.zeros(0), 0, np.zeros((0, 0)))
+        self.tuning = engine.tune(Around(mode.point, mode.root, self.probes.differences))
+
+    def finish(self) -> Posterior:
+        engine, tolerance = self.engine, self.engine.request.tolerance
+        left = tolerance.left_beside(self.tuning.error).times(_MARGIN)
+        aim = left.usual if engine.noisy else left.finest  # sweeps always take more than a moment
+        target = replace(
+            self.target,
+            log_density=partial(log_posterior, engine.space, self.tuning.log_likelihood),
+            cost=engine.effort.node,
+            leeway=Leeway(left.usual / aim, left.limit / aim),
+        )
+        spare = THINNING_SHARE**2 * aim + QUANTILE_SHARE * tolerance.finest
+        integral = integrate(target, self.modes, aim, spare, engine.request.seed)
+        if engine.method:
+            rule = f" and {'a ' * (not integral.ess)}{integral.method}" if self.modes else ""
+            integral = replace(integral, method=engine.method + rule)
+        # Thinning may use what the integral has left of the aim that it reached.
+        reached = left.limit if integral.worst > left.usual else max(aim, integral.node_error)
+        nodes, error = self._table_nodes(integral, min(reached, 0.95 * left.limit))
+        engine.close()
+        return _posterior(engine, integral, nodes, math.hypot(error, self.tuning.error))
+
+    def _table_nodes(self, integral: Integral, tolerance: float) -> tuple[Nodes, float]:
+        """Few nodes, and the error of the integral with them."""
+        engine = self.engine
+        of_nodes = integral.node_error + QUANTILE_SHARE * engine.request.tolerance.finest
+        of_nodes = math.hypot(of_nodes, POINT_ERROR / (engine.effort.points or math.inf) ** 0.5)
+        share = np.sqrt(np.clip(0.99 - (of_nodes / tolerance) ** 2, THINNING_SHARE**2, 0.16))
+        values = sum(map(engine.groups, engine.group_values)) + engine.effort.node_values
+        nodes, of_thinning = self.probes.thinned(integral.nodes, values, float(share * tolerance))
+        return nodes, max(integral.error, math.hypot(of_nodes, of_thinning))
 
 
-def _table_nodes(
-    engine: Collapsed, probes: Probes, integral: Integral, tolerance: float
-) -> tuple[Nodes, float]:
-    """Few nodes, and the error of the integral with them."""
-    own = integral.node_error + QUANTILE_SHARE * engine.request.tolerance
-    own = math.hypot(own, POINT_ERROR / (engine.points or math.inf) ** 0.5)
-    allowed = np.sqrt(np.clip(0.99 - (own / tolerance) ** 2, THINNING_SHARE**2, 0.16)) * tolerance
-    values = sum(map(engine.groups, engine.group_values)) + engine.node_values
-    nodes, thinning_error = probes.thinned(integral.nodes, values, float(allowed))
-    return nodes, max(integral.error, math.hypot(own, thinning_error))
+def integrate_engine(engine: Collapsed) -> Posterior:
+    return Integration(engine).finish()
 
 
 def _posterior(engine: Collapsed, integral: Integral, nodes: Nodes, error: float) -> Posterior:
-    request, theta = engine.request, engine.space.values
-    reached = request.tolerance if error <= request.tolerance else request.limit
+    theta, reached = engine.space.values, engine.request.tolerance.reached(error)
     d, count = len(engine.space.axes), integral.evaluations
     accuracy = Accuracy(integral.method, d, count, float(error), reached, integral.ess)
     centre = theta((integral.nodes.weights @ integral.nodes.points)[None])
     return Posterior(engine, integral, nodes, accuracy, theta, centre)
 
 
-def integrate_engine(engine: Collapsed) -> Posterior:
-    if isinstance(engine, Approximate):
-        return _approximately(engine)
-    theta, finer, inner_error = engine.space.values, engine.refined(), 0.0
-    probes, tolerance = Probes.of_tables(engine), engine.request.tolerance
-    target, outer = target_of(engine, probes), (1 - INNER_SHARE * bool(finer)) * tolerance
-    modes = _modes(target)
-    noise = _anchor(engine, modes)
-    outer *= math.sqrt(max(1 - (noise / engine.request.limit) ** 2, 0.5))
-    integral = _integrate(replace(target, cost=engine.cost), modes, engine, outer)
-    if finer:
-        count = 2 + int(min(10, 1e5 / len(engine.data.y)))
-        points = integral.nodes.points[integral.nodes.spaced(count)]
-        change = finer.log_likelihood(theta(points)) - engine.log_likelihood(theta(points))
-        inner_error = 2 * change.std() + max(probes.differences(finer, points), default=0)
-        if not inner_error <= INNER_SHARE * max(tolerance, integral.error) and finer.refined():
-            return integrate_engine(finer)
-        integral = replace(integral, log_value=integral.log_value + change.mean())
-    settled = max(outer, min(integral.node_error, 0.9 * engine.request.limit))
-    nodes, error = _table_nodes(engine, probes, integral, settled)
-    return _posterior(engine, integral, nodes, math.hypot(error + inner_error, noise))
-
-
-def _spread(values: Floats) -> float:
-    """Their SD along one line of three points, or the larger of two that cross in the middle."""
-    return float(max(values[::2].std(), values[1:-1].std()) if len(values) == 5 else values.std())
-
-
-def _worst(integral: Integral) -> float:
-    return float(np.nan_to_num(np.maximum(integral.error, integral.node_error), nan=np.inf))
-
-
-def _approximately(engine: Approximate) -> Posterior:
-    """The approximation's error is found first, at the mode. The integral gets what that leaves."""
-    theta, plain, limit = engine.space.values, engine.uncorrected(), engine.request.limit
-    probes = Probes.of_tables(plain)
-    target = replace(target_of(plain, probes), slack=1)
-    modes = _modes(target)
-    noise = _anchor(engine, modes)
-    points: Floats = np.zeros((1, 0))
-    if modes:
-        points = modes[0].point + np.outer(
-            [-1, 0, 1], step := np.linalg.norm(modes[0].root, axis=1).clip(0, 1)
-        )
-        if engine.likelihood.own:  # the corrections follow the groups' SD over the noise
-            step[0] *= -1
-            points = np.vstack([modes[0].point - step, points, modes[0].point + step])
-    sharp = np.ptp(points, axis=0).max(initial=0) < 0.1  # then the shapes are the same at all
-    with np.errstate(all="ignore"):
-        change = engine.log_likelihood(theta(points)) - plain.log_likelihood(theta(points))
-        moved, shaped = (
-            2 * _spread(change),
-            probes.differences(engine, points[len(points) // 2][None] if sharp else points),
-        )
-        own = float(np.nan_to_num(engine.error(theta(points), moved, shaped), nan=np.inf))
-    own = math.hypot(own, noise)
-    slower = engine.alternative(own > limit) if own > 0.9 * limit else None
-    exact = integrate_engine(slower) if slower else None
-    if exact and exact.accuracy.error <= max(limit, own):
-        return exact
-    left = math.sqrt(limit**2 - own**2) if own < 0.95 * limit else max(limit / 2, min(own, 0.1) / 3)
-    if skipped := moved < left / 5:
-        own, left = math.hypot(own, moved), 0.97 * left
-    else:
-        target = replace(target, log_density=partial(log_posterior, engine))
-    integral = _integrate(target, modes, engine, 0.97 * left)
-    affordable = target.dimension > 2 and engine.cost < costs.UNSAMPLED
-    if own < limit < _worst(integral) and affordable:
-        # No polynomial follows a narrow, bent ridge, so the density itself is sampled, noise and all.
-        integral = min(integral, _integrate(target, modes, engine, 0.97 * left, True), key=_worst)
-    method = (
-        "expectation propagation"
-        + f" and {'a ' * (not integral.ess)}{integral.method}" * bool(modes)
-    )
-    integral = replace(
-        integral, method=method, log_value=integral.log_value + skipped * change.mean()
-    )
-    nodes, error = _table_nodes(engine, probes, integral, 0.97 * left)
-    engine.close()
-    if (
-        (error := math.hypot(error, own)) > limit
-        and not exact
-        and (slower := engine.alternative(True))
-    ):
-        exact = integrate_engine(slower)
-    return (
-        exact
-        if exact and exact.accuracy.error < error
-        else _posterior(engine, integral, nodes, error)
-    )
-
-
 def at_mode(engine: Collapsed) -> Posterior:
     """One node, with no error estimate. It serves for means where the data all but fix the hyperparameters."""
-    plain = engine.uncorrected() if isinstance(engine, Approximate) else engine
+    plain = engine.uncorrected()
     modes = _modes(target_of(plain, Probes(plain, engine.space.values, [], [], [])))
     integral = at_point("mode", Point(modes[0].point if modes else np.zeros(0)), math.nan)
     return _posterior(plain, integral, integral.nodes, math.inf)

@@ -7,10 +7,11 @@ from itertools import groupby
 import numpy as np
 
 from partialpool.data.reduced import Linear
-from partialpool.engines.base import Answer, Ask, Collapsed
+from partialpool.engines.base import Answer, Collapsed
 from partialpool.inference import mixture
 from partialpool.integrate.target import CHECKED, NORMAL_WIDTH, Nodes
 from partialpool.integrate.thin import thin
+from partialpool.model.values import Ask
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats, Ints
 from partialpool.numerics.distributions import Exact
@@ -178,14 +179,14 @@ class Probes:
         asks, held_out, candidates = [], [], []
         for _, same_factor in groupby(engine.group_values, lambda t: t.factor):
             terms = list(same_factor)
-            traits = [trait for term in terms[:2] for trait in engine.traits(term)]
+            traits = [trait for term in terms[:2] for trait in engine.model.traits(term)]
             groups, held = pick(engine.groups(terms[0]), traits)
             others = unpicked(engine.groups(terms[0]), groups)
-            asks += [engine.ask(term, groups) for term in terms]
-            candidates += [engine.ask(term, others) for term in terms]
+            asks += [engine.model.ask(term, groups) for term in terms]
+            candidates += [engine.model.ask(term, others) for term in terms]
             held_out += [held] * len(terms)
         if engine.integrated:
-            asks.append(engine.ask_coefficients())
+            asks.append(engine.model.ask_coefficients())
             held_out.append(np.zeros(len(engine.integrated), dtype=bool))
         return cls(engine, engine.space.values, asks, held_out, candidates)
 
@@ -193,7 +194,7 @@ class Probes:
         """The values that hang most on the hyperparameters are those that few nodes get wrong."""
         some = [i for i, ask in enumerate(self.candidates) if len(ask.linear)]
         asks, self.candidates = [self.candidates[i] for i in some], []
-        points = nodes.points[nodes.spaced(6 if self.engine.node_values else 16)]
+        points = nodes.points[nodes.spaced(6 if self.engine.effort.node_values else 16)]
         given = self.given(self.theta(points)) if asks else None
         for i, ask, answer in zip(some, asks, given(asks) if given else (), strict=True):
             mean, variance = np.broadcast_arrays(*answer.conditional.cumulants()[:2])
@@ -212,10 +213,6 @@ class Probes:
             self.last = nodes, self._influence(nodes) if self.asks else np.zeros((0, len(nodes)))
         return self.last[1]
 
-    def exact_influence(self, nodes: Nodes) -> Floats:
-        self.given = self.engine.given
-        return self.influence(nodes)
-
     def _influence(self, nodes: Nodes, repeats: int = 1) -> Floats:
         engine, theta, asks = self.engine, self.theta(nodes.points), self.asks
         if repeats > 1:
@@ -224,7 +221,7 @@ class Probes:
                 for a in asks
             ]
         bounds = moment_bounds(engine, self.theta, nodes.points[nodes.weights.argmax()], asks)
-        whole = len(nodes) <= min(6 * _ROUGH_NODES, engine.batch)
+        whole = len(nodes) <= min(6 * _ROUGH_NODES, engine.effort.batch)
         sharp = np.zeros(len(nodes), dtype=bool)
         rough = nodes.spaced(_ROUGH_NODES)
         weights = nodes.weights if whole else np.full(_ROUGH_NODES, 1 / _ROUGH_NODES)
@@ -241,22 +238,27 @@ class Probes:
                 for r, answer, bound in pieces
             ]
             for row, answer in zip(rows, answers, strict=True):
-                if engine.iterative or answer.wild:  # a far node's tail must not decide
+                if engine.noisy or answer.wild:  # a far node's tail must not decide
                     row[:2] = row[:2].clip(-30, 30)
             return np.vstack([row.swapaxes(1, 2).reshape(-1, count) for row in rows])
 
         with np.errstate(all="ignore"):
             first = self.given(theta if whole else theta[rough])(asks)
             first = (blunt := _blunting(first, weights))(first)
-            references = [_Reference.of(answer, weights, engine.points > 0) for answer in first]
+            references = [
+                _Reference.of(answer, weights, engine.effort.points > 0) for answer in first
+            ]
             parts = chunks(
-                len(nodes), engine.batch if engine.costly_asks else min(engine.batch, 2048)
+                len(nodes),
+                engine.effort.batch
+                if engine.effort.solves_each_ask
+                else min(engine.effort.batch, 2048),
             )
             rows = np.hstack(
                 each(
                     batch,
                     parts,
-                    threads=(engine.cost < costs.THREADED or engine.inner_nodes > 1)
+                    threads=(engine.effort.node < costs.THREADED or engine.effort.inner_nodes > 1)
                     and len(parts) > 3,
                 )
             )
@@ -274,17 +276,19 @@ class Probes:
 
     def thinned(self, nodes: Nodes, values: int, tolerance: float) -> tuple[Nodes, float]:
         """Few nodes for a table of so many `values`, and the error that this adds."""
-        work = len(nodes) * values * self.engine.inner_nodes
+        work = len(nodes) * values * self.engine.effort.inner_nodes
         # An inner rule's tails are the hardest to thin, and a small table costs no more than probes.
-        small = self.engine.inner_nodes > 1 and values <= 2 * sum(len(a.linear) for a in self.asks)
+        small = self.engine.effort.inner_nodes > 1 and values <= 2 * sum(
+            len(a.linear) for a in self.asks
+        )
         # Few groups with a nonlinear mean hang so much on the nodes that few nodes won't do.
         small |= (
-            self.engine.points > 0
-            and work * self.engine.cost / len(self.engine.data.factors[0]) < 6 * costs.DRAWS
+            self.engine.effort.points > 0
+            and work * self.engine.effort.node / len(self.engine.data.factors[0]) < 6 * costs.DRAWS
         )
         if (
             len(nodes) == 1
-            or work < _WORTH_THINNING / (10 if self.engine.costly_values else 1)
+            or work < _WORTH_THINNING / (10 if self.engine.effort.costly_values else 1)
             or small
         ):
             return nodes, 0.0

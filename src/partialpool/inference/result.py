@@ -5,13 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
 import polars as pl
 
 from partialpool.data.design import design_notes
 from partialpool.data.labels import label_notes
 from partialpool.data.reduced import Reduced
-from partialpool.engines.base import Approximate, Engine
-from partialpool.engines.choose import build
+from partialpool.engines.base import Engine
+from partialpool.engines.choose import first_engine
+from partialpool.engines.no_pooling import closed_form
 from partialpool.errors import AccuracyWarning, counted
 from partialpool.inference.plugin import plugin_notes
 from partialpool.inference.posterior import (
@@ -21,13 +23,20 @@ from partialpool.inference.posterior import (
     integrate_engine,
     with_coefficient_errors,
 )
-from partialpool.inference.route import posterior_of
+from partialpool.inference.route import posterior_of, without_sampling
 from partialpool.inference.tables import group_table, population_table, term_means, term_summaries
+from partialpool.model.base import Model
+from partialpool.model.build import build_model
 from partialpool.model.count_data import success_notes
+from partialpool.model.glmm import Glmm
+from partialpool.model.knee_notes import knee_notes
+from partialpool.model.pooling import complete, unpooled
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats
 from partialpool.request import Request
 from partialpool.spec.options import POOLINGS, choice, probabilities
+
+_KNEE_DRAWS = 40
 
 
 @dataclass(frozen=True)
@@ -37,20 +46,24 @@ class Result:
     request: Request  # as it was given; a plug-in model has set its priors aside
     _last_groups: dict[tuple[float, str], pl.DataFrame] = field(default_factory=dict, init=False)
 
-    def _refitted(self, find: Callable[[Engine], Posterior]) -> "Result":
-        engine = build(replace(self.request, method="bayes"), self.engine.data)
-        found = find(engine)
-        if not found.accuracy.met:
-            message = f"This answer needs another fit, whose numerical error may be {found.accuracy.error:.2g} posterior SDs."
+    @classmethod
+    def of(cls, posterior: Posterior, request: Request) -> "Result":
+        assert isinstance(posterior.engine, Engine)
+        return cls(posterior.engine, posterior, request)
+
+    def _refitted(self, find: Callable[[Model], Posterior]) -> "Result":
+        request = replace(self.request, method="bayes")
+        posterior = find(build_model(request, self.engine.data))
+        if not posterior.accuracy.met:
+            message = f"This answer needs another fit, whose numerical error may be {posterior.accuracy.error:.2g} posterior SDs."
             warnings.warn(message, AccuracyWarning, stacklevel=2)
-        assert isinstance(found.engine, Engine)
-        return Result(found.engine, found, engine.request)
+        return Result.of(posterior, request)
 
     @cached_property
     def exact(self) -> "Result":
         """This fit with its groups integrated out, for what an estimate or a sample can't answer."""
         return (
-            self._refitted(integrate_engine)
+            self._refitted(without_sampling)
             if self.bayesian.posterior.accuracy.draws
             else self.bayesian
         )
@@ -69,33 +82,30 @@ class Result:
 
     @cached_property
     def complete(self) -> Posterior:
-        return integrate_engine(self.engine.complete())
+        return without_sampling(complete(self.engine.model))
 
     @cached_property
     def _pooled(self) -> list[Floats]:
         """Only means are needed, and their errors are a fraction of the quantiles'."""
-        engine = self.engine.complete()
-        if self.engine.points or (engine.iterative and engine.data.rows > costs.MANY_ROWS):
-            return term_means(at_mode(engine), engine.group_values)
-        request, slack = (
-            engine.request,
-            16 if engine.iterative and len(engine.space.axes) > 2 else 4,
-        )
-        engine.request = replace(
-            request,
-            tolerance=min(slack * request.tolerance, 1),
-            limit=min(slack * request.limit, 1),
-        )
-        return term_means(integrate_engine(engine), engine.group_values)
+        model = complete(self.engine.model)
+        many_axes = len(model.space.axes) > 2 and model.data.merging is None
+        tolerance = model.request.tolerance.times(16 if many_axes else 4)
+        engine = first_engine(replace(model, request=replace(model.request, tolerance=tolerance)))
+        if self.engine.effort.points or (engine.noisy and model.data.rows > costs.MANY_ROWS):
+            return term_means(at_mode(engine), model.group_values)
+        return term_means(integrate_engine(engine), model.group_values)
 
     @cached_property
     def unpooled(self) -> list[Posterior]:
-        factors = range(len(self.engine.data.factors))
-        models = (self.engine.unpooled(f) for f in factors)
-        # As a yardstick, it is not worth a sampler's minutes.
-        return [
-            (integrate_engine if isinstance(m, Approximate) else posterior_of)(m) for m in models
-        ]
+        """As a yardstick, it is not worth a sampler's minutes."""
+        posteriors = []
+        for factor in dict.fromkeys(value.factor for value in self.engine.group_values):
+            if engine := closed_form(self.engine, factor):
+                posteriors.append(integrate_engine(engine))
+            else:
+                assert isinstance(self.engine.model, Glmm)
+                posteriors.append(without_sampling(unpooled(self.engine.model, factor)))
+        return posteriors
 
     def _posteriors(self, pooling: str) -> list[Posterior]:
         if choice("pooling", pooling, POOLINGS) == "partial" or not self.engine.group_values:
@@ -140,7 +150,7 @@ class Result:
                 f"NOT ACCURATE: the numerical error may be {accuracy.error:.2g} posterior SDs, above "
                 f"the tolerance of {accuracy.tolerance:g}. Simplify the model, or give it tighter priors."
                 + " Or sample it, with method='nuts'."
-                * self.posterior.engine.iterative
+                * self.posterior.engine.noisy
             )
         if (accuracy.rhat or 1) > MAX_RHAT:
             notes.append(
@@ -158,6 +168,15 @@ class Result:
                 f"missed part of the posterior, such as a small SD. {remedy}"
             )
         return notes
+
+    def _knee_notes(self) -> list[str]:
+        engine, curve = self.engine, self.request.formula.curve
+        if not curve or not curve.knee:
+            return []
+        (knee,) = (value for value in engine.group_values if value.name == "knee.Intercept")
+        theta = np.repeat(self.posterior.centre, _KNEE_DRAWS, axis=0)
+        (knees,) = engine.draw(theta, [engine.model.ask(knee)], np.random.default_rng(0))
+        return knee_notes(engine.data, knees)
 
     @cached_property
     def notes(self) -> tuple[str, ...]:
@@ -186,7 +205,8 @@ class Result:
                 if plugin and len(self.engine.space.axes)
                 else ()
             ),
-            *self.engine.notes(self.posterior.centre),
+            *self.engine.model.notes(),
+            *self._knee_notes(),
             *success_notes(data),
             *_weight_notes(data),
         )

@@ -1,55 +1,102 @@
-"""Whether a posterior is integrated or sampled."""
+"""The one route from a model to its posterior: each engine that suits it in turn, and last NUTS."""
 
 import sys
+from dataclasses import replace
+from itertools import chain
 
-from partialpool.engines.base import Approximate, Collapsed, Engine
-from partialpool.errors import InputError
-from partialpool.inference.posterior import Posterior, integrate_engine
+from partialpool.engines.base import Engine
+from partialpool.engines.choose import choices, first_engine
+from partialpool.errors import InputError, counted
+from partialpool.inference.posterior import Integration, Posterior, Step
+from partialpool.model.base import Model
 from partialpool.numerics import costs
-from partialpool.spec.options import DEFAULT_LIMIT
 
-_POOR_ESS = 0.3
+_ROOM = (
+    0.9  # of a tolerance: an engine whose own error takes more leaves too little for the integral
+)
 _DRAW_ERROR = 5.0  # in SDs, of a tail quantile from one independent draw
 
 
-def posterior_of(engine: Collapsed) -> Posterior:
-    if not isinstance(engine, Engine):
-        return integrate_engine(engine)
-    if engine.request.method == "nuts" or engine.obstacle:
-        return _sample(engine, "" if engine.request.method == "nuts" else engine.obstacle, None)
-    found = integrate_engine(engine)
-    accuracy = found.accuracy
-    if isinstance(found.engine, Approximate):
-        # Where the rows are many, the sampler's own error would be the larger one.
-        draws = (
-            costs.SAMPLER_WORK
-            / (len(engine.data.y) + costs.GRADIENT_ROWS)
-            / costs.GRADIENTS_PER_DRAW
-        )
-        if accuracy.met or accuracy.error < _DRAW_ERROR / draws**0.5:
-            return found
-        return _sample(engine, "expectation propagation did not reach the tolerance", found)
-    poor = accuracy.ess is not None and (accuracy.ess < _POOR_ESS or accuracy.error > DEFAULT_LIMIT)
-    if not accuracy.met and poor and engine.has_joint:
-        return _sample(engine, "importance sampling did not reach the tolerance", found)
-    return found
+def posterior_of(model: Model) -> Posterior:
+    if model.request.method == "nuts":
+        return _sample(model, [Step("NUTS", "it was asked for")], reason="")
+    if model.obstacle:
+        return _sample(model, [Step("NUTS", model.obstacle)], model.obstacle)
+    integrated = without_sampling(model)
+    accuracy = integrated.accuracy
+    if accuracy.met or not model.can_sample or accuracy.error < _error_of_nuts(model):
+        return integrated
+    reason = f"{integrated.engine.method or accuracy.method} did not reach the tolerance"
+    return _sample(model, [*accuracy.route, Step("NUTS", reason)], reason, integrated)
 
 
-def _sample(engine: Engine, reason: str, fallback: Posterior | None) -> Posterior:
-    from partialpool.inference.nuts import sample_engine  # compiled, so only when needed
+def without_sampling(model: Model) -> Posterior:
+    """A slower engine is tried where the last one's error is too large for what that one would cost."""
+    tolerance, route = model.request.tolerance, list[Step]()
+    pending: list[Integration] = []  # whose own error is known, but not yet their integral
+    done: list[Posterior] = []
+    error, later = 0.0, choices(model)
+    while not done or not done[-1].accuracy.met:
+        is_good = pending and error <= _ROOM * tolerance.usual
+        choice = None if is_good else next(later, None)
+        if choice and pending and error <= _ROOM * tolerance.limit and _is_slow(choice.engine):
+            later, choice = chain([choice], later), None
+        if choice:
+            missed = f"the error so far is {error:.2g}, and " if route else ""
+            route.append(Step(choice.name, missed + choice.reason))
+            pending.append(Integration(choice.engine))
+            error = pending[-1].tuning.error
+            continue
+        best = min(pending, key=lambda integration: integration.tuning.error, default=None)
+        if not best or any(posterior.accuracy.error <= best.tuning.error for posterior in done):
+            break
+        pending.remove(best)
+        done.append(best.finish())
+        error = done[-1].accuracy.error
+        route.append(Step(done[-1].accuracy.method, _over(done[-1])))
+    return with_route(min(done, key=lambda posterior: posterior.accuracy.error), route)
+
+
+def _over(posterior: Posterior) -> str:
+    count = counted(posterior.accuracy.hyperparameters, "hyperparameter")
+    return f"it suits the cost of {count}, and leaves an error of {posterior.accuracy.error:.2g}"
+
+
+def _is_slow(engine: Engine) -> bool:
+    points = costs.POINTS_BY_SQUARE * len(engine.space.axes) ** 2
+    return points * (engine.effort.node + costs.FITTED_POINT) > costs.SECOND
+
+
+def _error_of_nuts(model: Model) -> float:
+    """Within its budget, which many rows use up."""
+    gradients = costs.SAMPLING / (costs.GRADIENT * (len(model.data.y) + costs.GRADIENT_ROWS))
+    return float(_DRAW_ERROR / (gradients / costs.GRADIENTS_PER_DRAW) ** 0.5)
+
+
+def with_route(posterior: Posterior, route: list[Step]) -> Posterior:
+    return replace(posterior, accuracy=replace(posterior.accuracy, route=tuple(route)))
+
+
+def _sample(
+    model: Model, route: list[Step], reason: str, integrated: Posterior | None = None
+) -> Posterior:
+    from partialpool.inference.nuts import sample_model  # compiled, so only when needed
     from partialpool.mcmc.samplers import INSTALL, has_nuts
 
     if reason and not has_nuts():
-        if fallback is not None:
-            return fallback
+        if integrated:
+            return integrated
+        first_engine(model)  # which may have a better reason to refuse
         raise InputError(f"This model needs NUTS, because {reason}. Install it with: {INSTALL}.")
     if reason:
         print(f"partialpool: sampling by NUTS, because {reason}.", file=sys.stderr)
-    sampled = sample_engine(engine, reason)
+    sampled = sample_model(model, reason)
     if (
-        fallback is not None
+        integrated
         and not sampled.accuracy.met
-        and sampled.accuracy.error > fallback.accuracy.error / 2
+        and sampled.accuracy.error > integrated.accuracy.error / 2
     ):
-        return fallback
-    return sampled
+        return with_route(
+            integrated, [*route, Step(integrated.accuracy.method, "NUTS did no better")]
+        )
+    return with_route(sampled, route)

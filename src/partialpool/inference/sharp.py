@@ -9,12 +9,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from partialpool.engines.base import Answer, Ask, Collapsed
-from partialpool.engines.latent.skewed import SCORES, Skewed
+from partialpool.engines.base import Answer, Collapsed
 from partialpool.inference import mixture
 from partialpool.integrate.regression import Regression
 from partialpool.integrate.target import Integral, Nodes
+from partialpool.model.values import Ask
 from partialpool.numerics.arrays import Floats
+from partialpool.numerics.skewed import SCORES, Skewed
 from partialpool.numerics.work import chunks
 
 _SHARE = 0.5  # of the variance, below which a conditional is sharp

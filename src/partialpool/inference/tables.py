@@ -7,12 +7,13 @@ import numpy as np
 import polars as pl
 from scipy.special import ndtri
 
-from partialpool.engines.base import Answer, Ask, Engine
+from partialpool.engines.base import Answer, Engine
+from partialpool.engines.no_pooling import unpooled_estimates
 from partialpool.inference import mixture
 from partialpool.inference.posterior import QUANTILE_SHARE, Posterior
 from partialpool.inference.probes import bounds_of, existing, moment_bounds
 from partialpool.integrate.target import Nodes
-from partialpool.model.values import GroupValue
+from partialpool.model.values import Ask, GroupValue, is_off_zero, taken_at
 from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.numerics.distributions import Exact
 from partialpool.numerics.work import CHUNK, chunks, each
@@ -56,15 +57,15 @@ def over_asks(
             found[i] = smoothed(engine, posterior.integral, nodes, asks[i], found[i])
         return found
 
-    if engine.costly_asks:
+    if engine.effort.solves_each_ask:
         asks = [ask(slice(0, total)) for total, ask in askers]
         return each(lambda pair: finish(*pair), list(zip(asks, answers(asks), strict=True)))
     # Askers of one length are a factor's terms, which share work if they are asked together.
     teams: dict[int, list[int]] = {}
     for i, (total, _) in enumerate(askers):
         teams.setdefault(total, []).append(i)
-    size = 2 * CHUNK / (len(nodes) * engine.ask_size)
-    size = min(size, 8 * CHUNK / max(engine.points, 1))
+    size = 2 * CHUNK / (len(nodes) * engine.numbers_per_value)
+    size = min(size, 8 * CHUNK / max(engine.effort.points, 1))
     tasks = [
         (team, part) for total, team in teams.items() for part in chunks(total, size / len(team))
     ]
@@ -86,7 +87,7 @@ def summarise_asks(
 ) -> list[Floats]:
     """(3 + P, M) for each asker: mean, SD, quantiles and shrinkage."""
     engine, weights = posterior.engine, nodes.weights
-    tolerance = QUANTILE_SHARE * engine.request.tolerance
+    tolerance = QUANTILE_SHARE * engine.request.tolerance.finest
 
     def finish(ask: Ask, answer: Answer) -> Floats:
         if posterior.accuracy.draws:
@@ -137,7 +138,7 @@ def term_askers(
         def ask(
             part: slice, term: GroupValue = term, alike: tuple[Ints, Ints] | None = alike
         ) -> Ask:
-            return engine.ask(term, part if alike is None else alike[0][part])
+            return engine.model.ask(term, part if alike is None else alike[0][part])
 
         askers.append((engine.groups(term) if alike is None else len(alike[0]), ask))
         places.append(slice(None) if alike is None else alike[1])
@@ -188,7 +189,7 @@ def group_table(
                 factor.labels.alias("group"),
                 pl.Series("n", factor.rows),
                 *numbers,
-                pl.Series("unpooled", engine.raw(term, theta), nan_to_null=True),
+                pl.Series("unpooled", unpooled_estimates(engine, term, theta), nan_to_null=True),
                 pl.Series("pooled", common),
             ]
         )
@@ -199,10 +200,10 @@ def group_table(
 
 def with_places(table: pl.DataFrame, engine: Engine, terms: Sequence[GroupValue]) -> pl.DataFrame:
     """Adds the column `at`, if a predictor is held at its mean. The terms' rows follow each other."""
-    if not any(map(engine.off_zero, terms)):
+    if not any(is_off_zero(engine.data, term) for term in terms):
         return table
     counts = [engine.groups(term) for term in terms] if len(terms) > 1 else len(table)
-    places = pl.Series([engine.taken_at(term) or None for term in terms], dtype=pl.String)
+    places = pl.Series([taken_at(engine.data, term) or None for term in terms], dtype=pl.String)
     return table.with_columns(at=places[np.repeat(np.arange(len(terms)), counts)])
 
 
@@ -228,14 +229,16 @@ def population_summary(posterior: Posterior, probabilities: Sequence[float]) -> 
         mark_missing_moments(summary, np.where(coefficient, np.inf, bounds), positive=True)
         mark_missing_moments(summary, np.where(coefficient, bounds, np.inf), positive=False)
     if engine.integrated:
-        asker = asker_for(engine.ask_coefficients())
+        asker = asker_for(engine.model.ask_coefficients())
         nodes = (
-            posterior.table_nodes if engine.costly_asks or engine.node_values else integral.nodes
+            posterior.table_nodes
+            if engine.effort.solves_each_ask or engine.effort.node_values
+            else integral.nodes
         )
         coefficients = summarise_asks(posterior, nodes, [asker], probabilities)[0][:-1]
         if posterior.plugin and not engine.data.merging:
             # They move with the family's own parameters, and glmmTMB and clmm count that too.
-            around = engine.given(posterior.plugin.around)([engine.ask_coefficients()])
+            around = engine.given(posterior.plugin.around)([engine.model.ask_coefficients()])
             moved = around[0].conditional.moments()[0]
             errors = np.hypot(coefficients[1], np.linalg.norm(moved[1:] - moved[0], axis=0))
             coefficients = _wald(coefficients[0], errors, probabilities)

@@ -6,19 +6,15 @@ import numpy as np
 
 from partialpool.engines.base import Collapsed
 from partialpool.inference.probes import Probes, existing
-from partialpool.integrate.target import Target
+from partialpool.integrate.target import Function, Target
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats
+from partialpool.terms.space import Space
 
 
-def log_posterior(engine: Collapsed, points: Floats) -> Floats:
-    theta, log_prior = engine.space.decode(points)
-    return engine.log_likelihood(theta) + log_prior
-
-
-def _cheap_part(engine: Collapsed, points: Floats) -> Floats:
-    theta, log_prior = engine.space.decode(points)
-    return log_prior + engine.rough_log_likelihood(theta)
+def log_posterior(space: Space, log_likelihood: Function, points: Floats) -> Floats:
+    theta, log_prior = space.decode(points)
+    return log_likelihood(theta) + log_prior
 
 
 def target_of(engine: Collapsed, probes: Probes) -> Target:
@@ -45,8 +41,8 @@ def target_of(engine: Collapsed, probes: Probes) -> Target:
         return np.vstack([engine.watch(values), powers])
 
     return Target(
-        log_density=partial(log_posterior, engine),
-        cheap_part=partial(_cheap_part, engine),
+        log_density=partial(log_posterior, space, engine.log_likelihood),
+        log_prior=space.log_prior,
         smooth=space.smooth,
         guides=space.guides,
         starts=engine.starts(),
@@ -57,12 +53,9 @@ def target_of(engine: Collapsed, probes: Probes) -> Target:
         floors=np.append(floors[free], np.zeros(derived.sum())),
         watch=watch,
         influence=probes.influence,
-        exact_influence=probes.exact_influence,
         regular=groups >= costs.MANY_GROUPS,
         heavy=groups < costs.FEW_GROUPS,
-        cost=engine.cost,
-        approximate=engine.iterative,
-        shelf=engine.shelf,
-        sketched=engine.sketched,
-        slack=engine.request.limit / engine.request.tolerance,
+        cost=engine.effort.node,
+        noisy=engine.noisy,
+        approximation=engine.approximation and partial(log_posterior, space, engine.approximation),
     )

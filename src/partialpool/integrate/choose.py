@@ -1,6 +1,5 @@
 """Picks the cheapest rule that meets the tolerance."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -19,33 +18,39 @@ def at_point(method: str, point: Point, log_value: float) -> Integral:
 
 
 def integrate(
-    target: Target,
-    modes: list[Mode],
-    tolerance: float,
-    spare: float,
-    seed: int,
-    direct: bool = False,
+    target: Target, modes: list[Mode], tolerance: float, spare: float, seed: int
 ) -> Integral:
-    """Integrals over the nodes leave `spare` of the tolerance. A `direct` rule takes no stand-in."""
+    """Integrals over the nodes leave `spare` of the tolerance."""
     d = target.dimension
     if d == 0:
         value = float(target.evaluate(np.zeros((1, 0)))[0])
         return at_point("closed form", Point(np.zeros(0)), value)
-    least = costs.TRIVIAL * (d / 3) ** 2 * (not target.regular)
-    if target.heavy:
-        least = max(least, costs.CHEAP)
-    if d <= 2:  # a grid needs no more than some hundreds of nodes
-        least = math.inf if len(modes) > 1 else costs.CHEAP if target.regular else costs.STAND_IN
-    worthwhile = len(modes) == 1 if target.sketched else target.approximate or target.cost > least
-    proposal = first_proposal(target, modes)
-    if worthwhile and not direct:
-        found, proposal = integrate_by_stand_in(target, modes, proposal, tolerance, spare, seed)
-        if found:
-            return found
+    proposal, by_polynomial = first_proposal(target, modes), None
+    if _polynomial_pays(target, modes):
+        by_polynomial, proposal = integrate_by_stand_in(
+            target, modes, proposal, tolerance, spare, seed
+        )
+    # No polynomial follows a narrow, bent ridge. There even a noisy density is sampled itself.
+    can_sample = d > 2 and target.cost < costs.UNSAMPLED
+    if by_polynomial and (
+        not can_sample or by_polynomial.worst <= tolerance * target.leeway.after_a_second
+    ):
+        return by_polynomial
     if d <= 2:
         return integrate_on_grid(target, modes, 0.95 * (tolerance - spare))
     proposal, evaluations = adapt(target, proposal, seed)
-    if target.sketched:
-        target = replace(target, influence=target.exact_influence)
-    found = integrate_by_sampling(target, proposal, tolerance, spare, seed)
-    return replace(found, evaluations=found.evaluations + evaluations)
+    sampled = integrate_by_sampling(target, proposal, tolerance, spare, seed)
+    sampled = replace(sampled, evaluations=sampled.evaluations + evaluations)
+    return by_polynomial if by_polynomial and by_polynomial.worst < sampled.worst else sampled
+
+
+def _polynomial_pays(target: Target, modes: list[Mode]) -> bool:
+    """Whether a point costs more than the polynomial rule spends on sparing one."""
+    if target.approximation:
+        return len(modes) == 1
+    if target.noisy:
+        return True
+    if target.dimension <= 2:  # a grid needs no more than some hundreds of nodes
+        return len(modes) == 1 and target.cost > (costs.CHEAP if target.regular else costs.STAND_IN)
+    least = 0.0 if target.regular else costs.TRIVIAL * (target.dimension / 3) ** 2
+    return target.cost > (max(least, costs.CHEAP) if target.heavy else least)

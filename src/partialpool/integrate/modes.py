@@ -121,49 +121,25 @@ def _other_peaks(target: Target, mode: Mode) -> list[Floats]:
     return list(lines[:, 1:-1][peaks])
 
 
-def _on_shelf(target: Target, shelf: Floats, mode: Mode) -> list[Mode]:
-    """A stand-in for a mode where the likelihood levels off.
-
-    The axes that `shelf` gives are left to their priors, which are about 1 wide. Its NaN axes climb.
-    """
-    free, point = np.isnan(shelf), np.where(np.isnan(shelf), mode.point, shelf)
-
-    def along(points: Floats) -> Floats:
-        whole = np.tile(point, (len(points), 1))
-        whole[:, free] = points
-        return target.evaluate(whole)
-
-    if not (target.evaluate(point[None])[0] > mode.value - 200 and free.any()):
-        return []
-    if not (found := climb(along, point[free], target.bent[free], 0.1, 0.3)):
-        return []
-    point[free], root = found.point, 0.7 * np.eye(len(point))
-    root[np.ix_(free, free)] = found.root
-    own = Mode(point, found.value, root)
-    return [own] if own.log_mass > mode.log_mass - 10 else []
-
-
 def find_modes(target: Target) -> list[Mode]:
     """The modes that matter, the heaviest first."""
     modes: list[Mode] = []
     starts = list(target.starts) if target.dimension else []
-    costly = target.approximate or target.cost > costs.UNSAMPLED
-    rough = (
-        (max(0.2, target.dimension / 2 - 1), 0.6) if costly else (0.01, 0.1)
-    )  # the gain and the spacing
-    if target.sketched and not costly:
-        rough, costly = (0.1, 0.3), True
+    costly = target.noisy or target.cost > costs.UNSAMPLED
+    gain, spacing = 0.01, 0.1
+    if costly:
+        gain, spacing = max(0.2, target.dimension / 2 - 1), 0.6
+    elif target.approximation:
+        gain, spacing, costly = 0.1, 0.3, True
     while starts:
         start = starts.pop(0)
         if any(mode.holds(start) for mode in modes):
             continue
         cautious = target.bent
-        mode = climb(target.evaluate, start, cautious, *rough, known=tuple(modes))
+        mode = climb(target.evaluate, start, cautious, gain, spacing, known=tuple(modes))
         if mode is not None and not any(other.holds(mode.point) for other in modes):
             if not modes and not ((costly or target.regular) and len(target.starts) == 1):
                 starts += _other_peaks(target, mode)
             modes.append(mode)
-    if modes and target.shelf is not None:
-        modes += _on_shelf(target, target.shelf, max(modes, key=lambda mode: mode.log_mass))
     modes.sort(key=lambda mode: -mode.log_mass)
     return [mode for mode in modes if mode.log_mass > modes[0].log_mass - _NEGLIGIBLE]

@@ -23,9 +23,9 @@ from partialpool.integrate.target import (
     Density,
     Function,
     Integral,
+    Leeway,
     Nodes,
     Target,
-    finite,
     mean_and_sd,
     weighted_quantiles,
 )
@@ -80,17 +80,6 @@ class _Design:
         self.drawn += count
         self._add(points, log_weights)
 
-    def resample(self, proposal: Proposal, stand_in: Function, count: int) -> None:
-        """By points chosen from many, so that they follow the stand-in, and a little wider."""
-        z = even_normals(self.d, self.drawn, self.drawn + 12 * count)
-        base = (1 + 0.6 / math.sqrt(self.d)) * z, -(z * z).sum(axis=0) / 2
-        _, points, log_weights, _ = proposal.weigh(lambda points: np.zeros(len(points)), base)
-        wanted = normalised(log_weights + 0.8 * finite(stand_in, points))[0]
-        chances = np.minimum(count * wanted, 1)
-        chosen = np.diff(np.floor(np.cumsum(chances) + 0.5), prepend=0) > 0
-        self.drawn += len(points)
-        self._add(points[chosen], log_weights[chosen] - np.log(chances[chosen]))
-
     def _add(self, points: Floats, log_weights: Floats) -> None:
         values, self.count = self.target.evaluate(points), self.count + len(points)
         if (alive := np.isfinite(log_weights + values)).any():
@@ -107,7 +96,7 @@ class _Design:
         while True:
             points, values, weights = self.points[kept], raised[kept], self.weights[kept]
             terms = min(2 * len(points), 80 * self.d)
-            terms = min(terms, 30 * self.d) if self.target.sketched else terms
+            terms = min(terms, 30 * self.d) if self.target.approximation else terms
             regression = Regression(
                 self.target.smooth(points),
                 weights / weights.sum(),
@@ -189,7 +178,8 @@ class _Rule:
             log_density=self.stand_in,
             influence=lambda nodes: np.zeros((0, len(nodes))),
             cost=costs.TERM * self.stand_in.basis.count,
-            slack=1,
+            leeway=Leeway(1, self.target.leeway.after_a_second / self.target.leeway.after_a_moment),
+            approximation=None,
         )
         # Where the weights are uneven, a flow that is fitted to few points misses a tail.
         design.uneven |= design.d > 4 and effective_size(design.weights) < 0.4 * len(design.weights)
@@ -274,19 +264,28 @@ def integrate_by_stand_in(
     """No integral if sampling would do better. The proposal is adapted in any case."""
     design, d = _Design(target), target.dimension
     # A density with noise is sampled only as a last resort, so it gets more points.
-    doublings = (target.cost > costs.COSTLY and d > 8) + 2 * (target.approximate and d > 2)
+    doublings = (target.cost > costs.COSTLY and d > 8) + 2 * (target.noisy and d > 2)
     most = min(_MOST_POINTS << doublings, costs.GRID / target.cost)
-    can_sample = target.cost < costs.UNSAMPLED and not target.approximate
-    if (d > 2 or target.approximate) and target.slack > 1:
-        tolerance, spare = 0.95 * target.slack * tolerance, 0.7 * target.slack * spare
-        target = replace(target, slack=1)
+    can_sample = target.cost < costs.UNSAMPLED and not target.noisy
+    first_factor, last_factor = target.leeway
+    if d > 2 and first_factor > 1:  # this rule then always takes more than a moment
+        tolerance, spare = first_factor * tolerance, 0.75 * first_factor * spare
+        design.target = target = replace(target, leeway=Leeway(1, last_factor / first_factor))
     # The polynomial is sampled with what it leaves of the tolerance, which beside costly points is quick.
     share = 0.9 if d <= 2 or target.cost > costs.UNSAMPLED else 0.7
     first = 5 * d + d * d // 2
     # Where the cheap part is nearly all, points cost less than the rounds that would spare them.
-    if lean := target.sketched and d > 2 and can_sample:
+    if lean := bool(target.approximation) and d > 2 and can_sample:
         proposal = adapt(replace(target, log_density=target.cheap_part), proposal, seed)[0]
         first, most = 10 * d * d, 40 * d * d
+
+    def settles(error: float, aim: float) -> bool:
+        """The error falls about as fast as the points grow."""
+        seconds = design.count * (target.cost + costs.FITTED_POINT)
+        return Leeway(1, target.leeway.after_a_second / target.leeway.after_a_moment).settles(
+            error, aim, lambda factor: seconds * (factor - 1)
+        )
+
     unspoilt = proposal
     design.extend(proposal, first, with_tails=True)
     for turn in count(int(lean)):
@@ -300,23 +299,25 @@ def integrate_by_stand_in(
             break
         with one_blas_thread(True):  # threads would change the rounding, and so the next points
             rule = _Rule(design, proposal, rounds, seed)
-            if judged := (turn > 0 or target.regular) and (rule.error < tolerance or last):
+            if judged := (turn > 0 or target.regular) and (settles(rule.error, tolerance) or last):
                 rule.judge(modes, tolerance)
         proposal, shortfall = rule.proposal, rule.error / (share * tolerance)
+        good_enough = judged and settles(rule.error, share * tolerance)
         reach = 1 if last else (most / design.count) ** 1.2  # how far the error may yet fall
         if (
             can_sample
+            and not good_enough
             and (shortfall > reach or (last and math.isnan(shortfall)))
             and (turn > 1 or last or (lean and shortfall > 2 * reach))
         ):
             break
-        if judged and shortfall < 1 and lean and not target.regular:
+        if good_enough and lean and not target.regular:
             return rule.integral(tolerance, 0, 0.88 * tolerance), proposal
-        if judged and (shortfall < 1 or last):
+        if good_enough or (judged and last):
             influence, enough = target.influence(rule.nodes), 0.92 * (tolerance - spare)
             with one_blas_thread(True):
                 shortfall = (node_error := rule.node_error(influence, enough)) / enough
-                if shortfall < 1 or (last and not can_sample):
+                if settles(node_error, enough) or (last and not can_sample):
                     return rule.integral(tolerance, node_error), proposal
             if can_sample and shortfall > reach:
                 if d <= 2:
@@ -328,8 +329,6 @@ def integrate_by_stand_in(
         if rule.outliers and rule.unchecked > 0.6 * rule.error:
             growth = 0.12
         more = int(growth * design.count) + 1 if turn else 5 * d
-        if rule.uneven and turn > 1:
-            design.resample(proposal, rule.stand_in, more)
-        else:
-            design.extend(proposal, more, turn % 2 == (d <= 2) and not rule.outliers, rule.outliers)
+        with_tails = turn % 2 == (d <= 2) and not rule.outliers
+        design.extend(proposal, more, with_tails=with_tails, also=rule.outliers)
     return None, unspoilt if lean else proposal

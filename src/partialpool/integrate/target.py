@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats, Ints
 
 Function: TypeAlias = Callable[[Floats], Floats]
@@ -31,13 +32,34 @@ class Nodes:
         )
 
 
+class Leeway(NamedTuple):
+    """The factors by which an error may stay above the tolerance, where going on would take long."""
+
+    after_a_moment: float = 1.0
+    after_a_second: float = 1.0
+
+    def factor(self, seconds: float) -> float:
+        """Where it would take so long to meet the tolerance itself."""
+        return self.after_a_moment if seconds > costs.MOMENT else 1.0
+
+    def settles(self, error: float, tolerance: float, seconds: Callable[[float], float]) -> bool:
+        """Whether to stop here. `seconds` gives the work of dividing the error by some factor."""
+        if error <= tolerance * self.factor(seconds(2)):
+            return True
+        shortfall = error / (tolerance * self.after_a_moment)
+        return error <= tolerance * self.after_a_second and seconds(shortfall) > costs.SECOND
+
+
+NO_LEEWAY = Leeway()
+
+
 @dataclass(frozen=True)
 class Target:
     """A density to integrate, and the results that must come out right."""
 
     log_density: Function  # -> (K,)
-    cheap_part: Function  # -> (K,): a term of the log density that costs little
-    smooth: Function  # -> (n, K): coordinates in which the rest is close to a polynomial
+    log_prior: Function  # -> (K,): a term of it that costs little
+    smooth: Function  # -> (n, K): coordinates in which the likelihood is close to a polynomial
     starts: Floats  # where modes may be, the likeliest first
     logarithmic: Bools  # (d,) axes that are the log of a positive number
     logistic: Bools  # (d,) axes that are the logit of a bounded one
@@ -46,19 +68,18 @@ class Target:
     floors: Floats  # (r,) the least posterior SD by which each one's error is judged
     watch: Function  # -> (w, K): more quantities whose variances the range must hold
     influence: Callable[[Nodes], Floats]  # -> (F, K): integrands, scaled to units of the tolerance
-    exact_influence: Callable[
-        [Nodes], Floats
-    ]  # the same, should the `cheap_part` prove a poor sketch
     regular: bool  # whether so many groups inform every axis that the density may be near normal
     cost: float  # rough seconds for one point, from the problem's size and not from a clock
-    slack: float = 1.0  # how far past the tolerance an error may stay, where going on is costly
+    leeway: Leeway = NO_LEEWAY
     heavy: bool = False  # whether so few groups inform a scale that its tail is long
     guides: int = 0  # how many last rows of `smooth` are not coordinates, but parts of the density
-    approximate: bool = False  # whether the density has a little noise, from an iteration
-    # Whether `cheap_part` is nearly all of it. The rest then has too much noise for close differences.
-    sketched: bool = False
-    # Where it may level off, with mass but no mode: a point, whose NaNs are as at the mode.
-    shelf: Floats | None = None
+    noisy: bool = False  # whether the density has a little noise, from an iteration
+    # A cheap density that is close to this one, if there is one. What it leaves may be a little rough.
+    approximation: Function | None = None
+
+    @property
+    def cheap_part(self) -> Function:
+        return self.approximation or self.log_prior
 
     @property
     def dimension(self) -> int:
@@ -103,6 +124,10 @@ class Integral:
     node_error: float  # of the influence integrals over `nodes`
     evaluations: int
     ess: float | None = None  # as a share of the points
+
+    @property
+    def worst(self) -> float:
+        return float(np.nan_to_num(np.maximum(self.error, self.node_error), nan=np.inf))
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,7 @@ class Likelihood(ABC):
     def derivatives(
         self, y: Floats, size: Floats, eta: Floats, *own: Floats
     ) -> tuple[Floats, Floats] | None:
-        """The score in eta, and the information. Without them, differences serve."""
+        """The score in eta, and the information, which broadcasts to it. Without them, differences serve."""
         return None
 
     def side(self, y: Floats, size: Floats) -> Floats:

@@ -27,6 +27,12 @@ class Lognormal(Positive):
     def log_density(self, y: Floats, size: Floats, eta: Floats, *own: Floats) -> Floats:
         return -0.5 * ((np.log(y) - eta) / own[0]) ** 2 - np.log(own[0])
 
+    def derivatives(
+        self, y: Floats, size: Floats, eta: Floats, *own: Floats
+    ) -> tuple[Floats, Floats]:
+        precision = own[0] ** -2 + 0 * y
+        return (np.log(y) - eta) * precision, precision
+
     def tail(self, y: Floats, size: Floats, eta: Floats, *own: Floats, above: bool) -> Floats:
         return ndtr((np.log(y) - eta) / (-own[0] if above else own[0]))
 

@@ -20,6 +20,14 @@ class Normal(Located):
         error = self.error(size, own)
         return -0.5 * ((y - self.link.value(eta)) / error) ** 2 - np.log(error * size**0.5)
 
+    def derivatives(
+        self, y: Floats, size: Floats, eta: Floats, *own: Floats
+    ) -> tuple[Floats, Floats] | None:
+        if self.link != IDENTITY:
+            return None
+        precision = self.error(size, own) ** -2 + 0 * y
+        return (y - eta) * precision, precision
+
     def tail(self, y: Floats, size: Floats, eta: Floats, *own: Floats, above: bool) -> Floats:
         return ndtr((y - self.link.value(eta)) / self.error(size, own) * (-1 if above else 1))
 

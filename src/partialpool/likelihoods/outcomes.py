@@ -25,7 +25,7 @@ def of_rows(values: Any, rows: Any) -> Any:
 
 @dataclass(frozen=True)
 class Outcomes:
-    """eta is (..., R), and each of `own` broadcasts with it."""
+    """eta ends in the shape of y, as a rule (R,), and each of `own` broadcasts with it."""
 
     likelihood: Likelihood
     y: Floats
@@ -64,16 +64,23 @@ class Outcomes:
         """Without the `constants`."""
         if self.censored is None:
             return self.weighted(self.likelihood.log_density(self.y, self.size, eta, *own))
-        found = np.empty(np.broadcast_shapes(eta.shape, self.y.shape, *map(np.shape, own)))
+        logs = np.empty(np.broadcast_shapes(eta.shape, self.y.shape, *map(np.shape, own)))
         for kind, rows in self._kinds:
-            given = (of_rows(values, rows) for values in (eta, *own))
-            found[..., rows] = self._of_kind(kind, self.y[rows], self.size[rows], *given)
-        return self.weighted(found)
+            given = (self._in_rows(values, rows) for values in (eta, *own))
+            logs[..., *rows] = self._of_kind(kind, self.y[rows], self.size[rows], *given)
+        return self.weighted(logs)
+
+    def _in_rows(self, values: Floats, rows: Any) -> Floats:
+        if self.y.ndim == 1:
+            return np.asarray(of_rows(values, rows[0]))
+        return np.broadcast_to(values, np.broadcast_shapes(values.shape, self.y.shape))[..., *rows]
 
     @cached_property
-    def _kinds(self) -> list[tuple[int, Ints]]:
-        every = ((kind, np.flatnonzero(self.censored == kind)) for kind in (LEFT, OBSERVED, RIGHT))
-        return [(kind, rows) for kind, rows in every if len(rows)]
+    def _kinds(self) -> list[tuple[int, Any]]:
+        """Each kind of censoring, with its rows' places on each axis."""
+        assert self.censored is not None
+        every = ((kind, np.nonzero(self.censored == kind)) for kind in (LEFT, OBSERVED, RIGHT))
+        return [(kind, rows) for kind, rows in every if len(rows[0])]
 
     def derivatives(self, eta: Floats, own: Sequence[Floats] = ()) -> tuple[Floats, Floats]:
         """The score, and the information. Where the density is convex, that is made positive."""

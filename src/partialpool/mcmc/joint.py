@@ -3,17 +3,23 @@
 import math
 from collections.abc import Callable
 from functools import cached_property, partial
-from itertools import pairwise
+from typing import TypeAlias
 
 import numpy as np
 
-from partialpool.engines.joint_parts import NO_FACTOR, EffectBlock, JointParts
+from partialpool.engines.joint_parts import EffectBlock, JointParts
 from partialpool.mcmc import joint_kernel as kernel
+from partialpool.mcmc.links import Links
 from partialpool.mcmc.rows import OwnDifferences, plain_rows
 from partialpool.model.count_data import counts_of
-from partialpool.numerics.arrays import Floats, Ints, group_grams, sum_by
-from partialpool.terms.groups import Covariance
+from partialpool.model.glmm import Glmm
+from partialpool.numerics.arrays import Floats, consecutive, sum_by
+from partialpool.terms.covariance import Covariance
+from partialpool.terms.groups import Groups
+from partialpool.terms.own import OwnParameters
 from partialpool.terms.space import Block, Scale
+
+Density: TypeAlias = Callable[[Floats], tuple[float, Floats]]
 
 _POPULATIONS = {
     "normal": kernel.NORMAL,
@@ -44,49 +50,53 @@ class Joint:
     """
 
     def __init__(self, parts: JointParts, prior_only: bool = False) -> None:
-        self.parts, self.engine, self.prior_only = parts, parts.engine, prior_only
-        self.space, data = parts.engine.space, parts.engine.data
+        self.parts = parts
+        self.prior_only = prior_only
+        self.engine = parts.engine
+        self.model = parts.engine.model
+        self.space = parts.engine.space
+        self.data = self.model.measured
         self.hyperparameters = len(self.space.axes)
-        self.shapes = [(block.groups(data), len(block.scales)) for block in parts.blocks]
-        ends = np.cumsum([0, *(groups * q for groups, q in self.shapes)])
-        self.spans = [slice(a, b) for a, b in pairwise(ends)]
-        self.dimension = self.hyperparameters + int(ends[-1])
-        self.centering: Floats = np.zeros(ends[-1])
+        self.designs = [block.on_own_axes(block.term.fitted) for block in parts.blocks]
+        self.shapes = [(block.term.count, len(block.scales)) for block in parts.blocks]
+        self.spans = consecutive(levels * q for levels, q in self.shapes)
+        self.centering: Floats = np.zeros(sum(levels * q for levels, q in self.shapes))
+        self.dimension = self.hyperparameters + len(self.centering)
         self.start = self.space.start()
         self.typical = [np.array([scale.guess for scale in block.scales]) for block in parts.blocks]
 
+    @property
+    def own(self) -> OwnParameters | None:
+        """Of rows that are not normal, whose density is not compiled."""
+        return self.model.own if self.model.own.blocks and not self.parts.noise else None
+
     def row_information(self, block: EffectBlock) -> Floats:
         """(R,): what each row says of its eta, at unit noise."""
-        data, likelihood = self.engine.data, self.engine.likelihood
+        data, likelihood = self.data, self.model.likelihood
+        if isinstance(self.model, Glmm) and self.model.rough:
+            return self.model.rough.information
         if data.merging != "sums" or block.population == "beta":
-            return data.size if self.parts.information is None else self.parts.information
+            return data.size
         mean = (data.y.sum() + 0.5) / (data.size.sum() + likelihood.bounded)
-        if block.population != "gamma":  # half an event keeps a group's mean off the edges
-            codes, more = self._codes(block), 0.5 / counts_of(data).unit_variance(mean)
-            mean = ((sum_by(codes, data.y) + more * mean) / (sum_by(codes, data.size) + more))[
-                codes
+        if block.population != "gamma":  # half an event keeps a level's mean off the edges
+            levels, more = block.term.fitted.levels[0], 0.5 / counts_of(data).unit_variance(mean)
+            mean = ((sum_by(levels, data.y) + more * mean) / (sum_by(levels, data.size) + more))[
+                levels
             ]
         return data.outcomes.derivatives(likelihood.link.working(mean + 0 * data.size))[1]
 
-    def _codes(self, block: EffectBlock) -> Ints:
-        data = self.engine.data
-        bends = block.factor == NO_FACTOR
-        return np.zeros(len(data.y), np.int64) if bends else data.linear.codes[block.factor]
-
     @cached_property
     def information(self) -> list[Floats]:
-        """(q, q, J) for each block: what a group's rows say of its effects, at unit noise."""
-        data, found = self.engine.data, list[Floats]()
-        for block, (groups, _) in zip(self.parts.blocks, self.shapes, strict=True):
-            if block.columns is None:
-                found.append(data.factors[block.factor].weight[None, None] / 2)
-                continue
-            z, weights = block.z(data.linear), self.row_information(block)
-            if block.factor == NO_FACTOR:
-                found.append((z**2 @ weights)[None, None])
-            else:
-                found.append(group_grams(z, self._codes(block), groups, weights))
-        return found
+        """(J, q) for each block: what the rows say of each effect, at unit noise."""
+        by_block = []
+        for block, (levels, shares, z) in zip(self.parts.blocks, self.designs, strict=True):
+            weights = self.data.count / 2 if block.in_noise else self.row_information(block)
+            squares = (weights * (shares[0] * column) ** 2 for column in z)
+            sums = [
+                sum_by(levels.ravel(), of_column.ravel(), block.term.count) for of_column in squares
+            ]
+            by_block.append(np.transpose(sums))
+        return by_block
 
     def tune(self, points: Floats, parameterization: str, neck: float = 0.1) -> None:
         """From rough draws of the hyperparameters. Auto centres each effect by one less its shrinkage.
@@ -99,15 +109,13 @@ class Joint:
         ):
             scales = np.einsum("kqq->kq", root)
             self.typical[i] = np.where(scales.any(axis=0), np.median(scales, axis=0), 1)
-            low = np.quantile(
-                scales / (1 if block.columns is None else self.parts.sigma(theta)[:, None]),
-                neck,
-                axis=0,
-            )
-            ratio = np.einsum("qqj->jq", self.information[i]) * low**2 * (not self.prior_only)
-            degree = {"auto": ratio / (1 + ratio), "centered": 1, "noncentered": 0}[
-                parameterization
-            ]
+            noise = 1 if block.in_noise else self.parts.sigma(theta)[:, None]
+            ratio = self.information[i] * np.quantile(scales / noise, neck, axis=0) ** 2
+            if prior := block.term.precision(theta[:, self.space.places_of(block.term.blocks)][:1]):
+                ratio /= prior.diagonal.T
+            ratio *= not self.prior_only
+            degrees = {"auto": ratio / (1 + ratio), "centered": 1, "noncentered": 0}
+            degree = degrees[parameterization]
             self.centering[self.spans[i]] = (np.ones(self.shapes[i]) * degree).ravel()
         self.set_centering(self.centering)
 
@@ -140,10 +148,10 @@ class Joint:
         for unit in np.eye(d)[coefficients.width :]:
             tables.append(_tabulate(partial(self._along, unit)) - [at_start, 0])
         own = float(coefficients.decode(self.start[None, : coefficients.width])[1][0])
-        if self.parts.own and not self.prior_only:  # their priors are added with the rows
-            first = d - len(self.parts.own.space.axes)
+        if self.own and not self.prior_only:  # their priors are added with the rows
+            first = d - len(self.own.space.axes)
             tables[first:] = [np.zeros(table.shape) for table in tables[first:]]
-            own += float(self.parts.own.space.log_prior(self.start[None, first:])[0])
+            own += float(self.own.space.log_prior(self.start[None, first:])[0])
         return (
             np.reshape(tables, (d, -1 if d else 0, 2)),
             rows,
@@ -178,40 +186,39 @@ class Joint:
         basis, data = self.parts.coefficients.basis, self.engine.data
         # If every factor were centred on the mean, they would fight over it.
         spreads = {
-            b.factor: t[0] ** 2 / shape[0]
-            for b, t, shape in zip(
-                self.parts.blocks[::-1], self.typical[::-1], self.shapes[::-1], strict=True
-            )
-            if b.columns and b.factor != NO_FACTOR
+            other.term: typical[0] ** 2 / other.term.count
+            for other, typical in zip(self.parts.blocks[::-1], self.typical[::-1], strict=True)
+            if isinstance(other.term, Groups)
         }
-        if block.columns is None or block.factor != max(
-            spreads, key=spreads.__getitem__, default=None
-        ):
+        term = max(spreads, key=spreads.__getitem__, default=None)
+        if not term or block.term is not term:
             return np.zeros((groups * q, basis.transform.shape[1])), np.zeros(groups * q)
         # At their means, other predictors leave the groups' values independent of their slopes.
-        varying = {v for c in data.factors[block.factor].effects.columns for v, _ in c.parts}
+        varying = {v for c in data.factors[term.factor].effects.columns for v, _ in c.parts}
         means = data.held_at(data.mean_of)
         at = {v: float(mean[0]) for v, mean in means.items() if v not in varying}
         printed = np.array(
             [
-                data.own_values(block.factor, t, slice(None), at).x
+                data.own_values(term.factor, t, slice(None), at).x
                 for t in range(block.columns.start, block.columns.stop)
             ]
         )
-        own = np.einsum("ab,bpj->jap", np.linalg.inv(block.turn), printed).reshape(groups * q, -1)
+        own = np.einsum("ab,bpj->jap", np.linalg.inv(block.to_printed), printed).reshape(
+            groups * q, -1
+        )
         return own @ basis.transform, own @ basis.origin
 
     @cached_property
     def layout(self) -> tuple[kernel.Layout, float]:
         """And the log density's constant."""
-        parts, data = self.parts, self.engine.data
+        parts, data = self.parts, self.data
         basis, p = parts.coefficients.basis, parts.coefficients.width
         hyper: list[list[float]] = []
         loadings: list[Floats] = [np.zeros((0, p))]
         constants: list[Floats] = [np.zeros(0)]
         blocks, z, places = [], [data.linear.x[:0]], [np.zeros((0, len(data.y)))]
-        for block, (groups, q), span, typical in zip(
-            parts.blocks, self.shapes, self.spans, self.typical, strict=True
+        for block, design, (groups, q), span, typical in zip(
+            parts.blocks, self.designs, self.shapes, self.spans, self.typical, strict=True
         ):
             population = (
                 "normal" if block.scales[0].prior.known == 0 and q == 1 else block.population
@@ -221,9 +228,9 @@ class Joint:
             loading, constant = self._means(block, groups, q)
             loadings.append(loading)
             constants.append(constant)
-            z += [block.z(data.linear)] if block.columns else []
-            own = block.in_rows(np.arange(span.start, span.stop).reshape(1, groups, q), data.linear)
-            places.append(own[0].T + np.zeros(len(data.y)))
+            for levels, shares in zip(design.levels, design.shares[0], strict=True):
+                places.append(span.start + q * levels + np.arange(q)[:, None])
+                z += [] if block.in_noise else [shares * design.z]
         noise = len(hyper) if parts.noise else -1
         hyper += self._hyper(parts.noise, np.ones(1)) if parts.noise else []
         priors, prior_rows, constant_term = self._priors()
@@ -249,26 +256,40 @@ class Joint:
         )
         return layout, constant_term + data.log_constant * (not self.prior_only)
 
-    def density(self) -> Callable[[Floats], tuple[float, Floats]]:
+    def density(self) -> Density:
         """The log density and its gradient, for one thread."""
-        (layout, constant), data = self.layout, self.engine.data
-        state = kernel.State.of(layout, np.empty(len(self.centering)))
-        eta, own = state.rows[0], self.parts.own
+        state = kernel.State.of(self.layout[0])
+        independent = self._with_independent_levels(state)
+        links = [
+            Links(block.term, self.space.axes_of(block.term.blocks), span)
+            for block, span in zip(self.parts.blocks, self.spans, strict=True)
+            if block.term.links is not None
+        ]
+
+        @np.errstate(all="ignore")
+        def linked(point: Floats) -> tuple[float, Floats]:
+            kernel.forward(self.layout[0], state, point)
+            of_links = np.zeros(len(point))
+            added = sum(each.add(point, state.standard, state.pulls, of_links) for each in links)
+            value, gradient = independent(point)
+            finite = math.isfinite(value + added + of_links.sum())
+            return value + added if finite else -math.inf, gradient + of_links
+
+        return linked if links else independent
+
+    def _with_independent_levels(self, state: kernel.State) -> Density:
+        (layout, constant), data, own = self.layout, self.data, self.own
         if self.prior_only or data.merging == "squares":
             rows = np.array([data.y, data.size, data.count]) * (not self.prior_only)
             return partial(kernel.with_normal_rows, layout, state, rows, constant)
-        axes = slice(
-            self.hyperparameters - len(own.space.axes if own else ()), self.hyperparameters
-        )
-        rows_at = (
-            OwnDifferences(data, own) if own and own.blocks else partial(plain_rows, data.outcomes)
-        )
+        eta, axes = state.rows[0], self.space.axes_of(self.model.own.blocks)
+        rows_at = OwnDifferences(data, own) if own else partial(plain_rows, data.outcomes)
 
         @np.errstate(all="ignore")
         def at(point: Floats) -> tuple[float, Floats]:
             total = constant + kernel.forward(layout, state, point)
             value, scores, by_own = rows_at(eta, point[axes])
-            prior, gradient = kernel.backward(layout, state, point, scores, scores[:0])
+            prior, gradient = kernel.backward(layout, state, point, scores)
             gradient[axes] += by_own
             total += prior + value
             return total if math.isfinite(total + by_own.sum()) else -math.inf, gradient
@@ -276,9 +297,9 @@ class Joint:
         return at
 
     def effects(self, points: Floats) -> Floats:
-        """(K, effects): each group's deviations, on its block's own axes."""
+        """(K, effects), on their blocks' own axes."""
         effects = np.empty((len(points), len(self.centering)))
-        state = kernel.State.of(self.layout[0], np.empty(len(self.centering)))
+        state = kernel.State.of(self.layout[0])
         for point, out in zip(np.ascontiguousarray(points), effects, strict=True):
             kernel.forward(self.layout[0], state, point)
             out[:] = state.effects

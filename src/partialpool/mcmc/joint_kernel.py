@@ -48,16 +48,18 @@ class State(NamedTuple):
     standard: Floats  # (E,): e
     weights: Floats  # (E,): the derivative of e in x
     means: Floats  # (E,)
+    pulls: Floats  # (E,): the prior precision less the identity, times e. `links` fills it in
     scales: Floats  # (2, scales): values, and derivatives in their coordinates
     roots: Floats  # (2, blocks, q, q): L, and the correlation left for each of its entries
     rows: Floats  # (2, R): eta, and the log of the factor on the row's size
 
     @classmethod
-    def of(cls, layout: Layout, effects: Floats) -> "State":
+    def of(cls, layout: Layout) -> "State":
         q = layout.blocks[:, 1].max(initial=0)
         roots, rows = np.zeros((2, len(layout.blocks), q, q)), np.zeros((2, len(layout.x)))
         scales = np.zeros((2, len(layout.scales)))
-        return cls(effects, effects.copy(), effects.copy(), effects.copy(), scales, roots, rows)
+        by_effect = (np.zeros(len(layout.by_effect)) for _ in range(5))
+        return cls(*by_effect, scales, roots, rows)  # type: ignore[call-arg]
 
 
 @helper
@@ -188,8 +190,8 @@ def _fill_effects(layout: Layout, state: State, point: Floats, n: Any) -> float:
     return total
 
 
-@kernel
-def forward(layout: Layout, state: State, point: Floats) -> float:
+@helper
+def _forward(layout: Layout, state: State, point: Floats) -> float:
     """Gives the log Jacobian of the effects."""
     total, x, z, places = 0.0, layout.x, layout.z, layout.places
     _fill_scales(layout, point, state.scales)
@@ -254,6 +256,7 @@ def _population(
         by_standard = gradient[d + start :]  # until each is scaled to its coordinate
         for t in range(q):
             by_standard[t] = by_effect[start + t] * root[t, t] - precision * standard[start + t]
+            by_standard[t] -= state.pulls[start + t]
         for t in range(q - 1, -1, -1):
             e, centering = start + t, layout.by_effect[start + t, 0]
             by_root[t, t] += by_effect[e] * standard[e]
@@ -269,8 +272,8 @@ def _population(
     return float(total)
 
 
-@kernel
-def backward(
+@helper
+def _backward(
     layout: Layout, state: State, point: Floats, scores: Floats, by_precision: Floats
 ) -> tuple[float, Floats]:
     """The log prior and the whole gradient, from the rows' in eta and in their log precision."""
@@ -298,16 +301,26 @@ def backward(
 
 
 @kernel
+def forward(layout: Layout, state: State, point: Floats) -> float:
+    return _forward(layout, state, point)
+
+
+@kernel
+def backward(layout: Layout, state: State, point: Floats, scores: Floats) -> tuple[float, Floats]:
+    return _backward(layout, state, point, scores, scores[:0])
+
+
+@kernel
 def with_normal_rows(
     layout: Layout, state: State, rows: Floats, constant: float, point: Floats
 ) -> tuple[float, Floats]:
     """A fast path, for small models: `rows` (3, R) holds y, its precision and its count."""
-    total = constant + forward(layout, state, point)
+    total = constant + _forward(layout, state, point)
     scores, by_precision = state.rows[0], state.rows[1]
     for r in range(rows.shape[1]):  # each row's derivatives take the places of its arguments
         residual, log_precision = rows[0, r] - scores[r], by_precision[r]
         scores[r] = rows[1, r] * residual * (math.exp(log_precision) if log_precision else 1.0)
         by_precision[r] = (rows[2, r] - scores[r] * residual) / 2
         total += (rows[2, r] * log_precision - scores[r] * residual) / 2
-    prior, gradient = backward(layout, state, point, scores, by_precision)
+    prior, gradient = _backward(layout, state, point, scores, by_precision)
     return total + prior if math.isfinite(total + prior) else -np.inf, gradient

@@ -57,10 +57,19 @@ def nuts(
         from nutpie.compiled_pyfunc import from_pyfunc
 
     joint.density()(joint.initial_point(0))  # compiles outside the sampler's threads
+    drawn = [0] * chains  # so far, with those of the warm-up
+
+    def recorder(seed1: int, seed2: int, chain: int) -> Callable[[Floats], dict[str, Floats]]:
+        def record(point: Floats) -> dict[str, Floats]:
+            drawn[chain] += 1
+            return {"point": point.copy()}
+
+        return record
+
     engine = from_pyfunc(
         joint.dimension,
         partial(_density_for_thread, joint),
-        lambda *_: lambda point: {"point": point.copy()},
+        recorder,
         [np.dtype("float64")],
         [(joint.dimension,)],
         ["point"],
@@ -83,7 +92,7 @@ def nuts(
         engine, seed=seed + 1, save_warmup=False, progress_bar=False, blocking=False, **options
     )
     try:
-        trace = _wait(running)
+        trace = _wait(running, drawn, chains * (tune + draws))
     except KeyboardInterrupt:
         running.cancel()
         raise
@@ -105,12 +114,13 @@ def nuts(
     )
 
 
-def _wait(running: Any) -> Any:
+def _wait(running: Any, drawn: list[int], total: int) -> Any:
+    """Meanwhile it moves the progress bar, which shows the time that is left."""
     while True:
         try:
             return running.wait(timeout=0.25)
         except TimeoutError:
-            advance()
+            advance(sum(drawn), total)
 
 
 def metropolis(joint: Joint, draws: int, seed: int, step: float) -> Run:

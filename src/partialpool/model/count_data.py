@@ -9,7 +9,7 @@ from partialpool.data.reduced import Reduced
 from partialpool.errors import InputError, listing, plain, quoted
 from partialpool.likelihoods.base import Likelihood
 from partialpool.likelihoods.counts import Counts
-from partialpool.model.effects import Tail
+from partialpool.model.tails import Tail
 from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.request import Request
 from partialpool.spec.options import PLUG_INS

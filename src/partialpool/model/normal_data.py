@@ -8,16 +8,12 @@ from itertools import pairwise
 import numpy as np
 
 from partialpool.data.reduced import Linear, Reduced
-from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats, triangular_root
-from partialpool.solvers.base import NoGroups, Solver
-from partialpool.solvers.layout import crossed_effects, width_of
-from partialpool.solvers.projection import Projection, project
-from partialpool.solvers.tree import Tree
+from partialpool.solvers.tree.projection import Projection, project
 from partialpool.spec.priors import Prior
 from partialpool.terms.basis import Basis, whiten
+from partialpool.terms.covariance import Centring
 from partialpool.terms.defaults import response_spread
-from partialpool.terms.groups import Centring
 
 
 def typical(values: Floats) -> float:
@@ -75,10 +71,10 @@ class NormalData:
         fitted = np.einsum("pr,r,r->p", x, y, weights) + prior_rows[:, -1] @ prior_rows[:, :-1]
         centrings = [Centring.of(data, f) for f in range(len(data.factors))]
         z = [centring.apply(z) for centring, z in zip(centrings, data.linear.z, strict=True)]
-        if bends := len(data.design.bends):
-            x = replace(data.linear, x=x).with_bends(bends)
-            basis, fitted = basis.after(bends), np.pad(fitted, (bends, 0))
-            prior_rows = np.pad(prior_rows, [(0, 0), (bends, 0)])
+        if penalised := len(data.design.penalised):
+            x = replace(data.linear, x=x).with_penalised(penalised)
+            basis, fitted = basis.after(penalised), np.pad(fitted, (penalised, 0))
+            prior_rows = np.pad(prior_rows, [(0, 0), (penalised, 0)])
         columns = np.vstack([x, y])
         if known_errors:
             root = np.sqrt(data.size)
@@ -87,30 +83,27 @@ class NormalData:
         return cls(data, basis, centrings, columns, z, prior_rows, spread).shifted(fitted)
 
     @property
-    def bends(self) -> int:
-        return len(self.data.design.bends)
-
-    def without_groups(self) -> "NormalData":
-        """The plain regression, in as many rows as it has columns."""
-        columns = triangular_root(self.columns).T
-        return replace(self, data=self.data.without_groups(), centrings=[], z=[], columns=columns)
+    def penalised(self) -> int:
+        return len(self.data.design.penalised)
 
     def shifted(self, gamma: Floats) -> "NormalData":
-        """With x.gamma taken out of y, so that sums of squares don't cancel. Uses up this one."""
-        columns, prior_rows = self.columns, self.prior_rows
-        gamma = gamma * (np.arange(len(gamma)) >= self.bends)  # whose prior must stay centred
-        columns[-1] -= np.einsum("p,pr->r", gamma, columns[:-1])
+        """With x.gamma taken out of y, so that sums of squares don't cancel."""
+        gamma = gamma * (np.arange(len(gamma)) >= self.penalised)  # whose prior must stay centred
+        x, y = self.columns[:-1], self.columns[-1]
+        prior_rows = self.prior_rows.copy()
         prior_rows[:, -1] -= prior_rows[:, :-1] @ gamma
-        basis = replace(self.basis, origin=self.basis.origin + self.basis.transform @ gamma)
-        return replace(self, basis=basis, columns=columns, prior_rows=prior_rows)
+        return replace(
+            self,
+            basis=replace(self.basis, origin=self.basis.origin + self.basis.transform @ gamma),
+            columns=np.vstack([x, y - np.einsum("p,pr->r", gamma, x)]),
+            prior_rows=prior_rows,
+        )
 
-    def internal(self, query: Linear) -> tuple[Linear, Floats]:
-        """A query in the solver's terms, and the constant (M,) to add to its answer."""
-        z = tuple(centring.apply(z) for centring, z in zip(self.centrings, query.z, strict=False))
-        transform, given = self.basis.transform, query.with_bends(self.bends)
+    def whitened(self, rows: Linear) -> tuple[Floats, Floats]:
+        """Their loadings (free, M) on gamma, and the constant (M,) to add."""
+        transform, given = self.basis.transform, rows.with_penalised(self.penalised)
         x = transform.T @ given if len(transform) > 6 else np.einsum("pf,pm->fm", transform, given)
-        constant = np.einsum("p,pm->m", self.basis.origin, given) + query.offset
-        return Linear(x, z, query.codes, inputs=query.inputs), constant
+        return x, np.einsum("p,pm->m", self.basis.origin, given) + rows.offset
 
     @cached_property
     def order(self) -> list[int]:
@@ -123,21 +116,6 @@ class NormalData:
         return all(
             outer in self.data.factors[inner].enclosing for inner, outer in pairwise(self.order)
         )
-
-    @cached_property
-    def crossed_effects(self) -> int:
-        """How many the exact solver has to factor densely."""
-        factors = dict(enumerate(self.data.factors))
-        if self.nested or self.chained:
-            return crossed_effects(factors)
-        return sum(sorted(map(width_of, self.data.factors))[:-1])
-
-    @cached_property
-    def chained(self) -> bool:
-        """Whether most effects besides the largest factor's enclose it, and those are many."""
-        others = sum(sorted(map(width_of, self.data.factors))[:-1])
-        left = crossed_effects(dict(enumerate(self.data.factors)))
-        return not self.nested and others > max(costs.CHAINED, 2 * left)
 
     @cached_property
     def projections(self) -> list[Projection]:
@@ -169,7 +147,7 @@ class NormalData:
         return found
 
     def guess_sds(self, f: int, sigma: float) -> list[tuple[float, float]]:
-        """Each SD's guess and blur: by moments, from each group's own regression."""
+        """Each SD's guess and noise floor: by moments, from each group's own regression."""
         part, guesses = self.projections[f], []
         sample = slice(None, None, part.r.shape[2] // 20_000 + 1)
         for t, spread in enumerate(self.centrings[f].spreads):
@@ -184,26 +162,3 @@ class NormalData:
             guess = math.sqrt(max(excess, usual / math.sqrt(len(weights) + 4)))
             guesses.append((guess, math.sqrt(usual)))
         return guesses
-
-    def solver(self, seed: int | None = None) -> Solver:
-        """With a `seed` for its simulations, it is the iterative one."""
-        data, order = self.data, self.order
-        if not order:
-            return NoGroups((self.columns @ self.columns.T)[:, :, None], np.zeros(1))
-        if seed is not None:
-            from partialpool.engines.gaussian.iterated import Iterated
-
-            return Iterated(data, self.z, self.columns, seed)
-        if self.chained:
-            from partialpool.engines.gaussian.chained import Chained
-
-            return Chained(data, self.z, self.columns)
-        if not self.nested:
-            from partialpool.solvers.crossed import Crossed  # compiled code, so only when needed
-
-            return Crossed(self.z, data.linear.codes, self.columns)
-        parents = [
-            data.linear.codes[outer][data.factors[inner].example]
-            for inner, outer in pairwise(order)
-        ]
-        return Tree(self.projections[order[0]], order, [len(self.z[f]) for f in order], parents)

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable
 from itertools import accumulate, pairwise, starmap
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from scipy import sparse
 
 Floats: TypeAlias = NDArray[np.floating[Any]]
 Ints: TypeAlias = NDArray[np.integer[Any]]
@@ -57,3 +60,26 @@ def normalised(log_weights: Floats, axis: int | None = None) -> tuple[Floats, An
     weights = np.exp(log_weights - top)
     total = weights.sum(axis=axis, keepdims=True)
     return weights / total, (top + np.log(total)).squeeze(axis)[()]
+
+
+def membership(parents: Ints, weights: Floats | None = None) -> "sparse.csr_array":
+    """Sums children into their parents; once for each row of `weights`, one below the other."""
+    from scipy import sparse  # slow to import, and one factor has no need of it
+
+    weights = np.ones((1, len(parents))) if weights is None else weights
+    order, counts = np.argsort(parents, kind="stable"), np.bincount(parents)
+    starts = np.append(0, np.cumsum(np.tile(counts, len(weights))))
+    entries = weights[:, order].ravel(), np.tile(order, len(weights)), starts
+    return sparse.csr_array(entries, shape=(len(starts) - 1, len(parents)))
+
+
+def runs(starts: Ints, lengths: Ints) -> Ints:
+    """Runs of consecutive numbers with these starts and lengths, one after the other."""
+    return np.asarray(
+        np.arange(lengths.sum()) + np.repeat(starts - np.cumsum(lengths) + lengths, lengths)
+    )
+
+
+def split_like(values: Floats, lengths: Iterable[int]) -> list[Floats]:
+    """Parts of the last axis that have these lengths."""
+    return [values[..., part] for part in consecutive(lengths)]

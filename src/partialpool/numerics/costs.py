@@ -3,20 +3,25 @@
 A cost is in rough seconds, counted from a problem's size and never read from a clock, so that results repeat.
 """
 
-MOMENT = 0.05  # what the default tolerance spends on going from its limit toward its aim
+MOMENT = 0.05  # what the default tolerance spends on going from its usual aim toward its finest
+SECOND = 1.0  # and on going from its limit to its usual aim
 NOTES = 0.5  # on the checks that go into every fit's notes
 DRAWS = 1.0  # on distinct draws of the hyperparameters
 BATCH = 4e-3  # the least that is worth splitting between threads
 GRID = 100.0  # the most for one rule
 SAMPLING = 240.0
 LEAVING_OUT = 600.0
-SAMPLER_WORK = 2e10  # gradients times rows
+GRADIENT = 1.2e-8  # for each row
 GRADIENT_ROWS = 3_000  # what a gradient costs besides its rows
 GRADIENTS_PER_DRAW = 300  # for one that is as good as independent
+POINTS_BY_SQUARE = (
+    25  # that a polynomial rule takes, over the square of its hyperparameters' number
+)
 
 # Of one node:
 TERM = 1e-9  # of one term of a polynomial
 VALUE = 1e-7  # of one value in a table
+FITTED_POINT = 4e-4  # what the polynomial rule itself spends on it
 POINT = 1.5e-6  # what importance sampling itself spends on it
 TRIVIAL = 2e-6  # below this, no effort to spare nodes pays
 THREADED = 1e-5  # below this, a batch of nodes is too small to split, so threads take whole batches
@@ -26,10 +31,9 @@ UNSAMPLED = 2e-3  # above this, importance sampling is out of reach
 STAND_IN = 3e-4  # above this, a polynomial stands in even for one or two hyperparameters
 
 BLAS_THREADED = 3_000  # dense effects, from which threads share one node, not take one each
-CHAINED = 600  # effects that enclose the largest factor, from which they are not factored densely
 ITERATED = 1_000  # crossed effects besides the largest factor's, from which iteration is tried
 MOST_DENSE = 12_000  # the same, up to which they are factored if iteration is not accurate
-MOST_LEFT_DENSE = 4_000  # besides those of a factor whose groups are left out in one solve
+MOST_FACTORED = 12_000  # the same, where iteration is no choice
 MOST_CROSSED = 2_000_000  # effects in all, for iteration
 DRAW_NODES = 24, 256  # the fewest and most that stand for all draws, where each is costly
 MOST_EXACT_COEFFICIENTS = 5  # with which the exact rule may be tried first

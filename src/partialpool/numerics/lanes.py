@@ -4,6 +4,7 @@ A matrix is (n, n, ...): its entries are whole arrays, so every step is one vect
 """
 
 from collections.abc import Sequence
+from itertools import combinations
 
 import numpy as np
 
@@ -115,3 +116,18 @@ def inverse_triangular(lower: Floats) -> Floats:
         if j:
             inverse[j, :j] = -transposed_times(inverse[:j, :j], lower[j, :j]) * inverse[j, j]
     return inverse
+
+
+def correlation_root(partial: Floats, complements: Floats, size: int) -> Floats:
+    """(size, size, K): the lower root of a correlation matrix (Lewandowski, Kurowicka and Joe, 2009).
+
+    The partial correlations (pairs, K) come column by column; `complements` are the roots of one
+    minus their squares.
+    """
+    root = np.zeros((size, size, partial.shape[1]))
+    unexplained = np.ones((size, partial.shape[1]))
+    for pair, (column, row) in enumerate(combinations(range(size), 2)):
+        root[row, column] = unexplained[row] * partial[pair]
+        unexplained[row] *= complements[pair]
+    root[np.arange(size), np.arange(size)] = unexplained
+    return root

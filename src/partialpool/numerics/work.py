@@ -131,6 +131,7 @@ class _Bar:
     def __init__(self, label: str) -> None:
         self.label = label
         self.start = time.monotonic()
+        self.done = 0
         self.display: Progress | None = None
 
     def update(self, done: int, total: int | None) -> None:
@@ -143,6 +144,9 @@ class _Bar:
             self.display = Progress(console=Console(stderr=True), transient=True)
             self.task = self.display.add_task(self.label, total=total)
             self.display.start()
+        if done < self.done:  # another stage has begun, whose pace is its own
+            self.display.reset(self.task)
+        self.done = done
         self.display.update(self.task, completed=done, total=total)
 
 

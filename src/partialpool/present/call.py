@@ -3,7 +3,6 @@
 from pathlib import PurePath
 
 from partialpool.inference.result import Result
-from partialpool.spec.options import DEFAULT_LIMIT, DEFAULT_TOLERANCE
 
 
 def call(result: Result) -> str:
@@ -21,8 +20,8 @@ def call(result: Result) -> str:
     options |= {name: value for name, value in vars(request.reading).items() if value is not None}
     options |= {"noise": "per-group"} if request.own_noise else {}
     options |= {"effects": f"student_t({request.effects_df:g})"} if request.effects_df else {}
-    if (request.tolerance, request.limit) != (DEFAULT_TOLERANCE, DEFAULT_LIMIT):
-        options["tolerance"] = request.tolerance
+    if request.tolerance.stated:
+        options["tolerance"] = request.tolerance.limit
     arguments = [
         repr(request.formula.text),
         repr(PurePath(origin.path).name) if origin.path else "data",

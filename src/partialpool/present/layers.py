@@ -8,14 +8,12 @@ from partialpool.data.design import INTERCEPT, Column
 from partialpool.data.reduced import Reduced
 from partialpool.errors import plain
 from partialpool.likelihoods.outcomes import LEFT, RIGHT
-from partialpool.request import Request
-from partialpool.spec.functions import is_bend
+from partialpool.model.base import Model
+from partialpool.spec.functions import is_penalised
 from partialpool.spec.syntax import show
-from partialpool.terms.groups import block_names
+from partialpool.terms.covariance import block_names
 from partialpool.terms.own import link_of
-from partialpool.terms.process import Spacing
 
-_TIME_UNITS = ("day", 1), ("hour", 1 / 24), ("minute", 1 / 1440), ("second", 1 / 86_400)
 _POPULATIONS = {
     "beta-binomial": "Beta(alpha, beta), alpha + beta = 1 / dispersion^2",
     "gamma-poisson": "Gamma(alpha, beta), alpha = 1 / dispersion^2, mean = alpha / beta",
@@ -50,29 +48,14 @@ def _curve_text(data: Reduced) -> str:
     return f"level + fade*({t} / {last:.6g})^power + drop*width*softplus(({t} - knee) / width)"
 
 
-def _median_gap(data: Reduced) -> str:
-    gap, process = Spacing.of(data).gap, data.design.formula.process
-    if process and show(process.time) in data.design.coding.days:
-        name, days = next((unit for unit in _TIME_UNITS if gap > 0.999 * unit[1]), _TIME_UNITS[-1])
-        amount = f"{gap / days:.4g}"
-        return f"{amount} {name}{'s' * (amount != '1')}"
-    return f"{gap:.6g}"
-
-
-def _curve_remarks(data: Reduced) -> list[str]:
+def _curve_remarks(model: Model) -> list[str]:
     """How to read the parameters of splines, paths and knees."""
-    formula, remarks = data.design.formula, []
+    data, formula, remarks = model.data, model.request.formula, list[str]()
     if formula.smooths:
         remarks.append(
             "sd(s(...)) is how far that curve bends from a straight line, whose slope is its column's coefficient."
         )
-    if process := formula.process:
-        t = plain(show(process.time), 40)
-        remarks.append(
-            f"Over a span of {t}, a walk moves by sd(rw|...) times the root of the span."
-            if process.kind == "rw"
-            else f"rho(...) is the correlation of a path with itself {_median_gap(data)} later, the median gap in {t}."
-        )
+    remarks += dict.fromkeys(term.describe(data).remark for term in model.terms.processes)
     if formula.curve and formula.curve.knee:
         t, last = (
             plain(show(formula.curve.inputs[0]), 40),
@@ -85,18 +68,16 @@ def _curve_remarks(data: Reduced) -> list[str]:
     return remarks
 
 
-def _path(data: Reduced, f: int) -> list[str]:
-    process, name = data.design.formula.process, plain(data.factors[f].name, 40)
-    if not process or process.keys != data.factors[f].effects.keys:
-        return []
-    if process.kind == "rw":
-        return [f"path[{name}] ~ RandomWalk(sd(rw|{name}))"]
-    return [f"path[{name}] ~ AR1(sd(ar1|{name}), rho(ar1|{name}))"]
+def _processes(model: Model, factor: int) -> list[str]:
+    described = (
+        term.describe(model.data) for term in model.terms.processes if term.factor == factor
+    )
+    return [f"{term.symbol} ~ {term.distribution}" for term in described]
 
 
-def _predictor(data: Reduced, effects: bool = True) -> str:
+def _predictor(model: Model, effects: bool = True) -> str:
     """Such as: Intercept + b*cycle + u[cell] + u[cell]*cycle"""
-    formula = data.design.formula
+    data, formula = model.data, model.request.formula
     if formula.curve:
         return _curve_text(data)
     parts = [INTERCEPT if part == "b" else part for part in _sum_of(data.design.fixed, "b")]
@@ -104,10 +85,7 @@ def _predictor(data: Reduced, effects: bool = True) -> str:
     parts += [plain(name, 40) for name in data.design.smooths]
     for factor in data.factors if effects else ():
         parts += _sum_of(factor.effects.columns, f"u[{plain(factor.name, 40)}]")
-    if formula.process:
-        parts.append(
-            f"path[{plain(':'.join(formula.process.keys), 40)}]({plain(show(formula.process.time), 40)})"
-        )
+    parts += [term.describe(data).symbol for term in model.terms.processes]
     if data.design.formula.offset is not None and data.offset.any():
         parts.append(plain(show(data.design.formula.offset), 40))
     return " + ".join(parts) or "0"
@@ -116,7 +94,9 @@ def _predictor(data: Reduced, effects: bool = True) -> str:
 def _exchangeable(data: Reduced, f: int) -> str:
     factor = data.factors[f]
     given = [
-        show(v) for v in data.design.formula.variables if v in factor.constant and not is_bend(v)
+        show(v)
+        for v in data.design.formula.variables
+        if v in factor.constant and not is_penalised(v)
     ]
     given += [data.factors[outer].name for outer in factor.enclosing]
     apart = f", given {', '.join(map(plain, given))}: nothing else" if given else ": nothing"
@@ -171,10 +151,11 @@ def _observations(data: Reduced, mean: str) -> tuple[str, str]:
     return words, symbols
 
 
-def _conjugate(request: Request, data: Reduced) -> Layers:
+def _conjugate(model: Model) -> Layers:
+    request, data = model.request, model.data
     likelihood, remarks = data.likelihood, _own_value_remarks(data)
     value = f"{likelihood.value}[{plain(data.factors[0].name)}]"
-    mean = f"{likelihood.link.name}(mean) = {_predictor(data, effects=False)}"
+    mean = f"{likelihood.link.name}(mean) = {_predictor(model, effects=False)}"
     if settings := [data.design.setting(*pair) for pair in data.reference.items()]:
         remarks.append(f"alpha and beta are for {_few(settings)}.")
     remarks.append(
@@ -184,9 +165,10 @@ def _conjugate(request: Request, data: Reduced) -> Layers:
     return Layers(_observations(data, value), groups, remarks)
 
 
-def layers(request: Request, data: Reduced) -> Layers:
-    if request.family in _POPULATIONS:
-        return _conjugate(request, data)
+def layers(model: Model) -> Layers:
+    if model.conjugate:
+        return _conjugate(model)
+    request, data = model.request, model.data
     likelihood, remarks, groups = data.likelihood, _own_value_remarks(data), []
     shape = f"StudentT({request.effects_df:g}, 0, {{}})" if request.effects_df else "Normal(0, {})"
     for f, factor in enumerate(data.factors):
@@ -195,14 +177,14 @@ def layers(request: Request, data: Reduced) -> Layers:
         effects = [f"u[{plain(factor.name, 40)}] ~ {' and '.join(parts)}"] * bool(
             factor.effects.blocks
         )
-        groups.append((_exchangeable(data, f), ", ".join([*effects, *_path(data, f)])))
-    remarks += _curve_remarks(data)
+        groups.append((_exchangeable(data, f), ", ".join([*effects, *_processes(model, f)])))
+    remarks += _curve_remarks(model)
     if request.effects_df:
         remarks.append(
             "The effects are Student-t, so sd(...) is their scale, which is below their SD."
         )
     words, symbols = _observations(
-        data, likelihood.centre if likelihood.scale else _predictor(data)
+        data, likelihood.centre if likelihood.scale else _predictor(model)
     )
     if likelihood.scale:
         left = (
@@ -210,7 +192,7 @@ def layers(request: Request, data: Reduced) -> Layers:
             if likelihood.ordered
             else f"{likelihood.link.name}({likelihood.centre})"
         )
-        symbols += f", {left} = {_predictor(data)}"
+        symbols += f", {left} = {_predictor(model)}"
         remarks.append(f"Coefficients and SDs are on the {likelihood.link.name} scale.")
     for name in request.formula.curve.parameters if request.formula.curve else ():
         fixed = [c for c in data.design.fixed if c.owner == name]

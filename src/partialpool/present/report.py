@@ -84,7 +84,9 @@ def _drawings(result: Result, level: float) -> Iterator[Drawing]:
         term = main_term(engine, None)
         caption = "The less data a group has, the further its estimate moves toward the rest."
         yield partial(groups.shrinkage, result, term, None), caption
-    if engine.has_curves and (data.factors or data.design.smooths or engine.request.formula.curve):
+    if not engine.model.conjugate and (
+        data.factors or data.design.smooths or engine.request.formula.curve
+    ):
         factor = curve_factor(engine, None)
         for x in [
             x
@@ -156,7 +158,9 @@ def _group_rows(result: Result, table: pl.DataFrame) -> tuple[pl.DataFrame, list
 def _population_rows(result: Result, level: float) -> pl.DataFrame:
     """alpha and beta say nothing that the intercept and the dispersion do not, and have no mean."""
     derived = [
-        p.name for p in result.engine.parameters if p.prior is None and not result.engine.has_curves
+        p.name
+        for p in result.engine.parameters
+        if p.prior is None and result.engine.model.conjugate
     ]
     return result.population(level, "partial").filter(~pl.col("parameter").is_in(derived))
 

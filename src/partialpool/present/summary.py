@@ -10,7 +10,7 @@ from partialpool.data.times import as_date
 from partialpool.errors import counted, plain, printable
 from partialpool.inference.posterior import Accuracy
 from partialpool.inference.result import Result
-from partialpool.model.values import GroupValue
+from partialpool.model.values import GroupValue, taken_at
 from partialpool.present.layers import layers
 from partialpool.present.text import align, table_lines
 from partialpool.terms.space import Parameter
@@ -75,7 +75,7 @@ def accuracy_text(accuracy: Accuracy) -> str:
         work = f" over {counted(accuracy.hyperparameters, 'hyperparameter')}, {accuracy.evaluations:,} points"
     verdict = "" if accuracy.met else ": NOT MET"
     return (
-        f"{accuracy.method}{work}. Numerical error: about {accuracy.error:.2g} posterior SDs at most "
+        f"{accuracy.method}{work}. Numerical error: about {accuracy.error:.2g} posterior SDs "
         f"(tolerance {accuracy.tolerance:g}{verdict})."
     )
 
@@ -90,11 +90,11 @@ def remarks(result: Result) -> list[str]:
         f"{plain(name)} is in days{'' if first is None else f' since {as_date(first)}'}."
         for name, first in engine.data.design.coding.days.items()
     ]
-    return [*units, *glosses, *layers(engine.request, engine.data).remarks]
+    return [*units, *glosses, *layers(engine.model).remarks]
 
 
 def _model_lines(result: Result) -> list[str]:
-    own = layers(result.engine.request, result.engine.data)
+    own = layers(result.engine.model)
     lines = [
         *_wrapped(own.observations[0], "1. Observations  "),
         *_wrapped(own.observations[1], " " * 19),
@@ -120,7 +120,7 @@ def places(result: Result, terms: Sequence[GroupValue] | None = None) -> list[st
     return [
         f"Each {plain(engine.data.factors[term.factor].name)}'s {plain(term.name)} is taken at {plain(at, 300)}."
         for term in (engine.group_values if terms is None else terms)
-        if (at := engine.taken_at(term))
+        if (at := taken_at(engine.data, term))
     ]
 
 
@@ -146,7 +146,7 @@ def _group_lines(result: Result, level: float, most: int | None) -> list[str]:
     engine, lines = result.engine, []
     parts = shown_groups(result, level).drop("sd").partition_by("factor", "term")
     for term, part in zip(engine.group_values, parts, strict=True):
-        factor, at = engine.data.factors[term.factor].name, engine.taken_at(term)
+        factor, at = engine.data.factors[term.factor].name, taken_at(engine.data, term)
         own = "departure in" if is_departure(result, term) else "own"
         heading = (
             f"Each {plain(factor)}'s {own} {plain(term.name)}{f' at {plain(at, 300)}' * bool(at)}"

@@ -1,147 +1,156 @@
-"""What the solvers for normal effects share.
+"""What every solver takes and gives. A solver integrates the effects b out of rows
 
-The noise has unit variance here, and `roots` holds each factor's Lambda (K, q, q): the root of
-its covariance over sigma. Integrating the effects out leaves the Gram matrix of the columns
-[x, y] under the inverse of the marginal covariance.
+    eta = x w + z b,   row r with the precision weights[r]
+
+for any weights w on the m columns x. For normal rows those columns are the coefficients' and the
+response, and w ends in -1. Each term's effects (J levels, q in each) have the prior covariance
+
+    inverse(precision) kron (root root')
+
+What is left is the Gram matrix of the columns under the inverse of the rows' marginal covariance.
 """
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from partialpool.data.reduced import Linear
-from partialpool.numerics import lanes
-from partialpool.numerics.arrays import Floats, Index, Ints, group_grams
+from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.by_node import ByNode
+from partialpool.numerics.work import batches
+
+_WHOLE = np.ones((1, 1, 1))
+
+
+class Design(NamedTuple):
+    """How M rows load on one term: row m has z[:, m] times a weighted sum of S levels' effects.
+
+    A negative level is one that the data say nothing about.
+    """
+
+    levels: Ints  # (S, M). Those of a row are distinct, unless their share is zero
+    shares: Floats  # (K or 1, S, M or 1)
+    z: Floats  # (q, M)
+
+    @classmethod
+    def of_groups(cls, codes: Ints, z: Floats) -> "Design":
+        return cls(codes[None], _WHOLE, z)
+
+
+class Effects(NamedTuple):
+    """What a solver must know of a term once, before any node."""
+
+    count: int  # type: ignore[assignment]  # J
+    rows: Design  # of the fitted rows
+    links: Ints | None = None  # (2, L): the levels that the prior joins; None if it joins none
+
+    @property
+    def size(self) -> int:
+        return self.count * len(self.rows.z)
 
 
 @dataclass(frozen=True)
-class Reply:
-    """Given gamma, a sum has the mean loadings @ [gamma, -1] and the variance `variance`."""
+class LevelPrecision(ByNode):
+    """The prior precision among a term's levels."""
 
-    loadings: Floats  # (p + 1, K, M)
-    variance: Floats  # (K, M)
-    # From a solver that takes the factors in turn: the variance of each one's part, given those above.
-    local: dict[int, Floats]
-
-    def split(self, queries: Sequence[Linear]) -> list["Reply"]:
-        """From the reply to all of them together."""
-        ends = np.cumsum([len(query) for query in queries])
-        parts = [slice(end - len(query), end) for query, end in zip(queries, ends, strict=True)]
-        return [
-            Reply(
-                self.loadings[..., s],
-                self.variance[:, s],
-                {f: v[:, s] for f, v in self.local.items()},
-            )
-            for s in parts
-        ]
+    diagonal: Floats  # (K, J)
+    links: Floats  # (K, L)
+    log_determinant: Floats  # (K,)
 
 
-class Solution(Protocol):
-    gram: Floats  # (p + 1, p + 1, K)
-    log_determinant: Floats
+@dataclass(frozen=True)
+class EffectPrior(ByNode):
+    """The root is kept apart from the precision, so that an SD of zero stays exact."""
 
-    def reply(self, queries: Sequence[Linear]) -> list[Reply]: ...
+    root: Floats  # (K, q, q)
+    precision: LevelPrecision | None = None  # None for the identity
 
+
+EffectPriors: TypeAlias = tuple[EffectPrior, ...]  # by term
+
+
+class Sums(NamedTuple):
+    """M sums of effects and columns."""
+
+    designs: Sequence[Design]  # by term
+    x: Floats  # (m, M)
+
+
+class Conditionals(NamedTuple):
+    """Given the weights w on the columns, a sum is normal with the mean w . loadings."""
+
+    loadings: Floats  # (m, K, M)
+    variances: Floats  # (K, M)
+    # From a solver that takes the terms in turn: the variance of each one's part, given those above it.
+    by_term: dict[int, Floats]
+
+
+class Solution(ABC):
+    """At K nodes."""
+
+    gram: Floats  # (K, m, m)
+    log_determinant: Floats  # (K,), of the effects' posterior precision over their prior one
+
+    @abstractmethod
+    def conditionals(self, queries: Sequence[Sums]) -> list[Conditionals]: ...
+
+    @abstractmethod
     def draw(
-        self, weights: Floats, sigma: Floats, wanted: list[Ints], rng: np.random.Generator
+        self, weights: Floats, sigma: Floats, wanted: Sequence[Ints], rng: np.random.Generator
     ) -> list[Floats]:
-        """Effects (q, K, wanted) of each factor, given the `weights` [gamma, -1] (p + 1, K).
+        """n draws (q, n, levels) of each term's `wanted` levels: one at each node, or all at one.
 
-        A solution at one node serves all K.
+        Each draw has its own `weights` (m, n) on the columns, and its deviations times its `sigma` (n,).
         """
 
 
-class Solver(Protocol):
-    cost: float
-    batch: int
-    threads: bool  # whether each node may have a thread, or needs them all
+class Solver(ABC):
+    cost: float  # rough seconds for one node
+    batch: int  # the most nodes to solve at once
+    keeps_solutions = False  # whether a solution at many nodes is small enough to hold
+    threads = True  # whether threads should share out the nodes, and not the work at one node
 
-    def solve(self, roots: list[Floats]) -> Solution: ...
+    @abstractmethod
+    def solve(self, priors: EffectPriors) -> Solution:
+        """For rows of unit weight."""
 
+    def tune(self, priors: EffectPriors, weights: Floats | None, aim: float) -> float:
+        """If it simulates: does so until the error meets the `aim`, or can't. Gives that error, in SDs.
 
-class Memory:
-    """Keeps costly results by node: the nodes that are integrated over are then mixed over."""
+        The first node is the mode, and the others lie one SD from it along each axis.
+        """
+        return 0.0
 
-    def __init__(self, worthwhile: bool) -> None:
-        self.room = 600 * worthwhile
-        self.results: dict[bytes, tuple[Floats, ...]] = {}
-
-    def recall(
-        self, nodes: Floats, compute: Callable[[Index], tuple[Floats, ...]]
-    ) -> tuple[Floats, ...]:
-        """`compute` gives arrays (K, ...) for some rows of `nodes`."""
-        if len(nodes) > self.room:
-            return compute(slice(None))
-        keys = [row.tobytes() for row in nodes]
-        found = {key: self.results[key] for key in keys if key in self.results}
-        if missing := {key: i for i, key in enumerate(keys) if key not in found}:
-            fresh = zip(*compute(np.array(list(missing.values()))), strict=True)
-            found |= zip(missing, fresh, strict=True)
-            if len(self.results) < self.room:
-                self.results |= found
-        return tuple(np.array(part) for part in zip(*(found[key] for key in keys), strict=True))
+    def parts(self, nodes: int) -> list[slice]:
+        return batches(nodes, self.cost * self.threads, self.batch)
 
 
-def as_lanes(root: Floats) -> Floats:
-    """(K, q, q) to (q, q, K, 1)"""
-    return root.transpose(1, 2, 0)[..., None]
-
-
-def conditional_effect(spread: Floats, z: Floats) -> tuple[Floats, Floats]:
-    """V z and z' V z, where V = spread' spread is an effect's conditional covariance."""
-    loading = lanes.times(spread, z)
-    return lanes.transposed_times(spread, loading), lanes.dot(loading, loading)
-
-
-def own_grams(z: Sequence[Floats], codes: Sequence[Ints]) -> list[Floats]:
-    """By factor (q, q, 1, J)."""
-    return [group_grams(part, code)[:, :, None] for part, code in zip(z, codes, strict=True)]
-
-
-def own_parts(
-    grams: list[Floats], roots: list[Floats], query: Linear
-) -> tuple[dict[int, Floats], dict[int, Floats]]:
-    """By factor: V z and z' V z, with all other effects given."""
-    carried, local = {}, {}
-    for f, (gram, codes) in enumerate(zip(grams, query.codes, strict=True)):
-        named, places = np.unique(codes, return_inverse=True)
-        block = gram.take(np.maximum(named, 0), axis=3) * (named >= 0)
-        spread = lanes.conditional_root(block, as_lanes(roots[f]))[0].take(places, axis=3)
-        carried[f], local[f] = conditional_effect(spread, query.z[f][:, None])
-    return carried, local
-
-
-def draw_effects(
-    gram: Floats, score: Floats, root: Floats, sigma: Floats, rng: np.random.Generator
-) -> Floats:
-    """(q, K, M), from groups' own Gram matrices (q, q, ., M) and right-hand sides (q, K, M)."""
-    spread, noise = lanes.conditional_root(gram, root)[0], rng.standard_normal(score.shape)
-    return lanes.transposed_times(spread, lanes.times(spread, score) + sigma[:, None] * noise)
-
-
-@dataclass
-class NoGroups:
-    """Its own solution: there is nothing to integrate out."""
+@dataclass(frozen=True)
+class OnlyColumns(Solution):
+    """All that is needed for sums without effects."""
 
     gram: Floats
     log_determinant: Floats
-    cost: float = 1e-7
-    batch: int = 1 << 14
-    threads: bool = True
 
-    def solve(self, roots: list[Floats]) -> "NoGroups":
-        return self
-
-    def reply(self, queries: Sequence[Linear]) -> list[Reply]:
-        return [
-            Reply(np.vstack([q.x, np.zeros(len(q))])[:, None], np.zeros((1, 1)), {})
-            for q in queries
-        ]
+    def conditionals(self, queries: Sequence[Sums]) -> list[Conditionals]:
+        return [Conditionals(query.x[:, None], np.zeros((1, 1)), {}) for query in queries]
 
     def draw(
-        self, weights: Floats, sigma: Floats, wanted: list[Ints], rng: np.random.Generator
+        self, weights: Floats, sigma: Floats, wanted: Sequence[Ints], rng: np.random.Generator
     ) -> list[Floats]:
         return []
+
+
+class NoEffects(Solver):
+    cost = 1e-7
+    batch = 1 << 14
+    keeps_solutions = True
+    threads = False
+
+    def __init__(self, columns: Floats) -> None:
+        self.solution = OnlyColumns((columns @ columns.T)[None], np.zeros(1))
+
+    def solve(self, priors: EffectPriors) -> Solution:
+        return self.solution

@@ -1,76 +1,90 @@
 """A group's shrinkage: the share of its effect's prior variance that its own rows leave.
 
-The coefficients and the effects of enclosing or crossed factors are taken as known. Those of factors
+The coefficients and the effects of enclosing or crossed terms are taken as known. Those of terms
 within the group are not: a school's rows say less about it if they come from few classes.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
-from scipy import sparse
 
-from partialpool.data.labels import rank_integers
-from partialpool.data.reduced import Factor
-from partialpool.numerics import lanes
-from partialpool.numerics.arrays import Floats, Ints
-from partialpool.solvers.base import as_lanes, conditional_effect
-from partialpool.solvers.leaves import membership
+from partialpool.numerics import costs, lanes
+from partialpool.numerics.arrays import Floats, membership
+from partialpool.solvers.base import Design, EffectPriors, Effects, Sums
+from partialpool.solvers.nesting import crossed_effects, largest_chain
+from partialpool.solvers.one_group import as_lanes, conditional_effect
+
+if TYPE_CHECKING:
+    from scipy import sparse
+
+    from partialpool.solvers.sparse.solver import SparseSolution, SparseSolver
+
+# From a term's place and the design of M of its groups' values, their shrinkage (K, M).
+ShrinkageOf: TypeAlias = Callable[[int, Design], Floats]
 
 
-@dataclass(frozen=True)
-class GroupInformation:
-    """Of the factors that vary, by their numbers in the data."""
+class Shrinkage:
+    def __init__(self, terms: Sequence[Effects], enclosing: Sequence[Sequence[int]]) -> None:
+        self.terms, self.enclosing = terms, enclosing
+        self._members: dict[int, sparse.csr_array] = {}
+        self._solvers: dict[int, SparseSolver] = {}
 
-    factors: Mapping[int, Factor]
-    codes: Sequence[Ints]
-    z: Mapping[int, Floats]  # (q, R)
+    def _within(self, t: int) -> list[int]:
+        """Of terms that cross too much to be factored, only the largest count."""
+        inner = [other for other, outer in enumerate(self.enclosing) if t in outer]
+        sizes = [self.terms[other].size for other in inner]
+        enclosing = [[inner.index(o) for o in self.enclosing[i] if o in inner] for i in inner]
+        if crossed_effects(sizes, enclosing) > costs.ITERATED:
+            return [inner[place] for place in largest_chain(sizes, enclosing)]
+        return inner
 
-    @cached_property
-    def _members(self) -> dict[int, sparse.csr_array]:
-        return {f: membership(self.codes[f]) for f in self.factors}
+    def at(self, priors: EffectPriors, weights: Floats) -> ShrinkageOf:
+        """At K nodes, where the rows have the `weights` (K or 1, R)."""
+        solved = cache(partial(self._solved, priors, weights))
 
-    def _grams(self, members: sparse.csr_array, z: Floats, weights: Floats) -> Floats:
-        """(q, q, K, M), over each group's `members` among the rows."""
-        return np.array([[(members @ (weights * (a * b)).T).T for a in z] for b in z])
+        def shrinkage(t: int, design: Design) -> Floats:
+            root = as_lanes(priors[t].root)
+            if inner := self._within(t):
+                count = design.z.shape[1]
+                none = [
+                    Design.of_groups(
+                        np.full(count, -1), np.zeros((len(self.terms[i].rows.z), count))
+                    )
+                    for i in inner
+                ]
+                solution = solved(t)
+                sums = Sums([design, *none], np.zeros((0, count)))
+                left = solution.variances(
+                    solution.solver.slots(sums, solution.priors, root.shape[2])
+                )
+            else:
+                spread = lanes.conditional_root(self._grams(t, design, weights), root)[0]
+                left = conditional_effect(spread, design.z[:, None])[1]
+            loading = lanes.transposed_times(root, design.z[:, None])
+            return np.minimum(left / lanes.dot(loading, loading), 1)
 
-    def _net_of(
-        self, inner: int, factor: int, groups: Ints, root: Floats, rows: Ints, weights: Floats
-    ) -> Floats:
-        """The groups' Gram matrices, once the effects of an `inner` factor are integrated out."""
-        inner_groups, places = rank_integers(self.codes[inner][rows])
-        both = np.vstack([self.z[inner][:, rows], self.z[factor][:, rows]])
-        gram, q = self._grams(membership(places), both, weights), len(self.z[inner])
-        coupling = lanes.product(
-            lanes.conditional_root(gram[:q, :q], as_lanes(root))[0], gram[:q, q:]
-        )
-        left = gram[q:, q:] - lanes.product(coupling.swapaxes(0, 1), coupling)
-        parents = self.codes[factor][self.factors[inner].example[inner_groups]]
-        summed = membership(np.searchsorted(groups, parents)) @ left.reshape(-1, left.shape[3]).T
-        return np.asarray(summed.T.reshape(*left.shape[:3], -1))
+        return shrinkage
 
-    def shrinkage(
-        self, factor: int, codes: Ints, z: Floats, roots: Sequence[Floats], weights: Floats
-    ) -> Floats:
-        """(K, M), of the sums z (q, M) of these groups' effects. The rows have the `weights` (K or 1, R).
+    def _solved(self, priors: EffectPriors, weights: Floats, t: int) -> "SparseSolution":
+        """With only this term and those within it."""
+        from partialpool.solvers.sparse.solver import SparseSolver  # compiled, so only when needed
 
-        Each inner factor adds to the odds of shrinkage what it would add alone. That is exact for
-        one such factor, and for any number in a balanced design.
-        """
-        groups, places = rank_integers(np.maximum(codes, 0))
-        members, root = self._members[factor][groups], as_lanes(roots[factor])
-        rows, loading = members.indices, lanes.transposed_times(root, z[:, None])
-        weights, prior = weights[:, rows], lanes.dot(loading, loading)
+        kept = [t, *self._within(t)]
+        if t not in self._solvers:
+            no_columns = np.zeros((0, weights.shape[1]))
+            self._solvers[t] = SparseSolver([self.terms[i] for i in kept], no_columns)
+        weights = np.broadcast_to(weights, (len(priors[t].root), weights.shape[1]))
+        return self._solvers[t].solve(tuple(priors[i] for i in kept), np.ascontiguousarray(weights))
 
-        def odds(gram: Floats) -> Floats:
-            spread = lanes.conditional_root(gram.take(places, axis=3) * (codes >= 0), root)[0]
-            share = np.minimum(conditional_effect(spread, z[:, None])[1] / prior, 1 - 1e-15)
-            return np.asarray(share / (1 - share))
-
-        own_rows = membership(np.repeat(np.arange(len(groups)), np.diff(members.indptr)))
-        total = alone = odds(self._grams(own_rows, self.z[factor][:, rows], weights))
-        for inner in (f for f, other in self.factors.items() if factor in other.enclosing):
-            net = odds(self._net_of(inner, factor, groups, roots[inner], rows, weights))
-            total = total + np.maximum(net - alone, 0)
-        return total / (1 + total)
+    def _grams(self, t: int, design: Design, weights: Floats) -> Floats:
+        """(q, q, K, M): what each group's rows say of its effects."""
+        (codes,), rows = design.levels, self.terms[t].rows
+        if t not in self._members:
+            self._members[t] = membership(rows.levels[0])
+        members = self._members[t][np.maximum(codes, 0)]
+        weights, z = weights[:, members.indices], rows.z[:, members.indices]
+        starts = members.indptr[:-1]
+        grams = [[np.add.reduceat(weights * (a * b), starts, axis=1) for a in z] for b in z]
+        return np.asarray(np.array(grams) * (codes >= 0))

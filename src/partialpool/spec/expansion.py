@@ -8,7 +8,7 @@ from partialpool.spec.functions import Arithmetic, Category, category, polynomia
 from partialpool.spec.syntax import Call, Chain, Name, Negative, Node, Number, show
 
 MAX_TERMS = 1_000
-PROCESSES = ("rw", "ar1")
+PROCESSES = ("rw", "ar1")  # each has a file of its name in terms/
 
 Term: TypeAlias = tuple[Node, ...]  # a product of variables; () is the intercept
 
@@ -133,13 +133,13 @@ class Expansion:
         )
 
     def smooth(self, call: Call) -> Smooth:
-        x, by, bends = spline(call, self.arithmetic)
+        x, by, penalised = spline(call, self.arithmetic)
         within = self.inner().product(by) if by else [()]
         if len(within) != 1:
             raise InputError(f"In {quoted(show(call))}, by= takes one column.")
         self.arithmetic.logical.difference_update(within[0])  # by= multiplies the curve
         name = show(Call("s", (x,), (("by", by),) if by else ()))
-        return Smooth(name, x, within[0], tuple((bend, *within[0]) for bend in bends))
+        return Smooth(name, x, within[0], tuple((bend, *within[0]) for bend in penalised))
 
     def inner(self) -> "Expansion":
         return Expansion(self.arithmetic, self.categories, self.intercept, self.order)

@@ -26,11 +26,16 @@ EXAMPLE = "'y ~ x + (1 | group)'"
 
 @dataclass(frozen=True)
 class Process:
-    """A path in time that each group has of its own."""
+    """A term that is written kind(time | keys), such as rw(cycle | cell)."""
 
-    kind: str  # rw or ar1
+    kind: str  # one of PROCESSES
     time: Node
     keys: tuple[str, ...]
+
+    @property
+    def label(self) -> str:
+        """As in the names of its parameters."""
+        return f"{self.kind}|{':'.join(self.keys)}"
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class Formula:
     varying: tuple[Varying, ...] = ()
     own: dict[str, tuple[Term, ...]] = field(default_factory=dict)  # of the family's parameters
     smooths: tuple[Smooth, ...] = ()
-    process: Process | None = None
+    processes: tuple[Process, ...] = ()
     curve: Curve | None = None  # a nonlinear mean, which has the fixed terms
 
     @property
@@ -63,8 +68,10 @@ class Formula:
 
     @property
     def inputs(self) -> tuple[Node, ...]:
-        """What a process or a nonlinear mean needs of each row."""
-        return self.curve.inputs if self.curve else (self.process.time,) if self.process else ()
+        """What a nonlinear mean needs of each row; or else one for each process."""
+        return (
+            self.curve.inputs if self.curve else tuple(process.time for process in self.processes)
+        )
 
     @property
     def variables(self) -> list[Node]:
@@ -86,7 +93,7 @@ class Formula:
     @property
     def factors(self) -> list[tuple[str, ...]]:
         keys = [varying.keys for varying in self.varying]
-        return list(dict.fromkeys([*keys, *([self.process.keys] if self.process else [])]))
+        return list(dict.fromkeys(keys + [process.keys for process in self.processes]))
 
 
 def _response_terms(node: Node) -> tuple[Node, dict[str, Node]]:
@@ -167,15 +174,20 @@ def _linear(formula: Formula, mean: Node, others: Sequence[Node], right: Expansi
         for bar in right.bars
         for v in varying_of(bar, right)
     )
-    offset, process = right.offsets[0] if right.offsets else None, None
+    offset = right.offsets[0] if right.offsets else None
     if offset is not None and len(right.offsets) > 1:
         offset = Chain(offset, tuple(("+", more) for more in right.offsets[1:]))
+    processes: dict[str, Process] = {}
     for call in right.processes:
-        if process:
-            raise InputError("A formula takes one rw() or ar1(), not two. Remove one.")
-        time, own = along(call, right)
-        process = Process(call.function, time, keys.get(frozenset(own), own))
-    formula = replace(formula, offset=offset, fixed=fixed, varying=varying, process=process)
+        time, groups = along(call, right)
+        process = Process(call.function, time, keys.setdefault(frozenset(groups), groups))
+        if processes.setdefault(process.label, process) is not process:
+            raise InputError(
+                f"The formula has {call.function}() twice for {quoted(':'.join(groups))}. Remove one."
+            )
+    formula = replace(
+        formula, offset=offset, fixed=fixed, varying=varying, processes=tuple(processes.values())
+    )
     return _with_lines(
         replace(formula, own=_own_formulas(others, right), smooths=tuple(right.smooths))
     )

@@ -246,6 +246,6 @@ def spline(call: Call, arithmetic: Arithmetic) -> tuple[Node, Node | None, list[
     return x, by, [Call("s", (x, k), keywords, part) for part in range(1, int(k.value) - 1)]
 
 
-def is_bend(variable: Node) -> bool:
+def is_penalised(variable: Node) -> bool:
     """Whether it is one of a spline's columns."""
     return isinstance(variable, Call) and variable.function == "s"

@@ -1,8 +1,9 @@
 """Options, and the checks of their values."""
 
+import math
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from numbers import Integral, Real
 
 from partialpool.errors import InputError, listing, quoted, suggestion
@@ -11,8 +12,41 @@ PLUG_INS = ("ml", "reml", "james-stein")
 METHODS = ("bayes", *PLUG_INS, "nuts")
 PARAMETERIZATIONS = ("auto", "centered", "noncentered")
 POOLINGS = ("partial", "none", "complete")
-# By default a fit aims at the first, and settles for the second where going on would take long.
-DEFAULT_TOLERANCE, DEFAULT_LIMIT = 0.01, 0.05
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Numerical errors, in posterior SDs. One that the user states holds for all three."""
+
+    finest: float = 0.01  # the aim where that takes a moment
+    usual: float = 0.05  # the aim where that takes up to about a second more
+    limit: float = 0.15  # twice the standard error of 4,000 draws by NUTS
+
+    @property
+    def stated(self) -> bool:
+        return self.finest == self.limit
+
+    def times(self, factor: float) -> "Tolerance":
+        return Tolerance(*(min(factor * error, 1.0) for error in astuple(self)))
+
+    def left_beside(self, error: float) -> "Tolerance":
+        """What is left of each once an engine's own `error` is added in squares.
+
+        Where that leaves next to nothing, the rest still aims well below the engine's error.
+        """
+
+        def left(total: float, otherwise: float) -> float:
+            return math.sqrt(total**2 - error**2) if error < 0.95 * total else otherwise
+
+        usual = left(self.usual, max(self.usual / 2, min(error, 0.1) / 3))
+        if self.stated:
+            return Tolerance(usual, usual, usual)
+        finest = min(max(left(self.finest, 0), 0.7 * self.finest), usual)
+        return Tolerance(finest, usual, max(left(self.limit, 0), usual))
+
+    def reached(self, error: float) -> float:
+        """The least of the three that this error meets, or else the limit."""
+        return next((aim for aim in (self.finest, self.usual) if error <= aim), self.limit)
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from partialpool.data.design import INTERCEPT
 from partialpool.numerics.arrays import Floats
-from partialpool.spec.priors import Prior
 from partialpool.terms.basis import Basis
 from partialpool.terms.space import Parameter, Space
 
@@ -44,10 +42,8 @@ class Coefficients:
     def start(self, stretch: float, plugin: bool) -> Floats:
         return self.guess
 
-    def starts(self, space: Space, conflict: bool) -> Floats:
-        """Where priors may `conflict` with the data, also at their centre with large scales."""
-        if not conflict:
-            return space.start()[None]
+    def conflicting_starts(self, space: Space) -> Floats:
+        """Priors may conflict with the data: so also start with small scales, and at their centre with large ones."""
         guessed = self.origins + self.rows @ self.guess
         centres = [
             g if p.kind == "flat" else p.typical for p, g in zip(self.priors, guessed, strict=True)
@@ -67,11 +63,3 @@ class Coefficients:
         columns = np.einsum("pf,pm->fm", self.basis.transform, x)
         linear = gamma * columns if self.width == 1 else gamma @ columns
         return np.asarray(linear + np.einsum("p,pm->m", self.basis.origin, x))
-
-    def given_priors(self) -> dict[str, Prior]:
-        """The user's, for another pooling. That always estimates the mean afresh."""
-        return {
-            p.name: p.prior
-            for p in self.parameters
-            if p.prior and not p.prior.default and (p.free or p.name != INTERCEPT)
-        }

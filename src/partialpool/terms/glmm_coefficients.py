@@ -16,9 +16,9 @@ from partialpool.numerics.arrays import Bools, Floats, Ints, sum_by, triangular_
 from partialpool.spec.priors import Prior, Priors, default
 from partialpool.spec.syntax import show
 from partialpool.terms.basis import Basis, whiten
+from partialpool.terms.covariance import CENTRED
 from partialpool.terms.defaults import WIDTH, centred, column_steps
 from partialpool.terms.fixed import Coefficients
-from partialpool.terms.groups import CENTRED
 from partialpool.terms.level import Level
 from partialpool.terms.own import Estimates, OwnParameters
 from partialpool.terms.rough_fit import Rough, RoughModel
@@ -62,7 +62,7 @@ class GlmmDefaults:
             plain = replace(data, linear=replace(data.linear, own=None))
             # A prior that the user gave has no say in the defaults, but a known value has.
             fixed = {key: p for key, p in given.given.items() if p and p.known is not None}
-            space = OwnParameters(plain, Priors(fixed), own).space
+            space = OwnParameters.of(plain, Priors(fixed), own).space
             rough = RoughModel(data.outcomes, x, offset, groups, rows, gamma, unit).fit(space)
             gamma, sd, weights = rough.gamma, rough.variance**0.5, rough.information
             own = replace(own, fitted=rough.own.tolist(), information=_information(data, rough))
@@ -138,11 +138,11 @@ class GlmmCoefficients(Coefficients):
         first = given
         if data.likelihood.ordered:
             alone = data.likelihood.guess(data.y, data.count, 0, 1)
-            first = OwnParameters(data, given, Estimates(alone, alone)).with_intercept(given)
+            first = OwnParameters.of(data, given, Estimates(alone, alone)).with_intercept(given)
         basis, self.x = whiten(data, found(first), data.row_weights / level.unit**2)
         self.offset = data.offset + np.einsum("p,pr->r", basis.origin, data.linear.x)
         self.defaults = defaults or GlmmDefaults.of(data, given, level, basis, self.x, self.offset)
-        self.own = OwnParameters(data, given, self.defaults.own)
+        self.own = OwnParameters.of(data, given, self.defaults.own)
         priors, centring = found(self.own.with_intercept(given)), np.eye(len(self.x))
         parameters = [
             Parameter(column.name, prior, "coef")

@@ -10,9 +10,9 @@ from partialpool.errors import InputError, listing, quoted
 from partialpool.numerics.arrays import Floats
 from partialpool.spec.priors import Prior, Priors, default
 from partialpool.terms.basis import Basis
+from partialpool.terms.covariance import CENTRED
 from partialpool.terms.defaults import WIDTH, column_steps
 from partialpool.terms.fixed import Coefficients
-from partialpool.terms.groups import CENTRED
 from partialpool.terms.knee import Knee
 from partialpool.terms.space import Block, Parameter, Scale, Space
 
@@ -41,7 +41,7 @@ def _block(parameter: Parameter) -> Block:
 
 
 class CurveCoefficients:
-    """Each has a block. The printed ones are `origin` plus `turn` times the blocks' own values."""
+    """A block made of one for each coefficient. The printed ones are `origin` plus `turn` times their values."""
 
     def __init__(self, data: Reduced, given: Priors, knee: Knee | None) -> None:
         self.columns = columns = data.design.fixed
@@ -79,12 +79,27 @@ class CurveCoefficients:
                 )
             by_log = prior.kind in ("log_normal", "gamma") and not self.turn[i, i + 1 :].any()
             parameters.append(Parameter(column.name, prior, "coef", remark, by_log))
-        self.needed, self.blocks = needed, list(map(_block, parameters))
+        self.needed = needed
+        self.parameters = parameters
+        self.blocks = list(map(_block, parameters))
         self.space = Space(self.blocks)
+        self.axes = list(self.space.axes)
+        self.width = sum(block.width for block in self.blocks)
 
-    def beta(self, theta: Floats) -> Floats:
-        """(K, p), from values whose first are the blocks'."""
-        return np.asarray(self.origin + self.space.report(theta).T @ self.turn.T)
+    def decode(self, u: Floats) -> tuple[Floats, Floats]:
+        return self.space.decode(u)
+
+    def decode_plugin(self, u: Floats) -> Floats:
+        return self.space.decode_plugin(u)
+
+    def start(self, stretch: float, plugin: bool) -> Floats:
+        return self.space.start(stretch, plugin)
+
+    def report(self, values: Floats) -> Floats:
+        return np.asarray(self.origin[:, None] + self.turn @ self.space.report(values))
+
+    def smooth(self, values: Floats) -> Floats:
+        return self.space.smooth_coordinates(values)
 
     def point(self, values: dict[str, float]) -> Floats:
         """At which these parameters have these values, as far as their priors allow."""

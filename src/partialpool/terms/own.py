@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 from scipy.special import logit
@@ -15,9 +16,9 @@ from partialpool.numerics.arrays import Bools, Floats, Ints, consecutive, sum_by
 from partialpool.numerics.links import LOG, LOGIT, Link
 from partialpool.spec.priors import Prior, Priors, default
 from partialpool.terms.basis import Basis, whiten
+from partialpool.terms.covariance import CENTRED
 from partialpool.terms.defaults import WIDTH, centred, column_steps, scale_prior
 from partialpool.terms.fixed import Coefficients
-from partialpool.terms.groups import CENTRED
 from partialpool.terms.space import Block, Parameter, Scale, Space
 from partialpool.terms.thresholds import Thresholds
 
@@ -47,7 +48,7 @@ class Probability(Scale):
         return super().start(1, plugin)
 
     def smooth(self, values: Floats) -> Floats:
-        return np.asarray(np.log((values.T + self.blur) / (1 - values.T)))
+        return np.asarray(np.log((values.T + self.noise_floor) / (1 - values.T)))
 
 
 class Chances(Coefficients):
@@ -163,25 +164,55 @@ def _thresholds(data: Reduced, given: Priors, rough: Estimates) -> Thresholds:
     return Thresholds(printed, guess)
 
 
+@dataclass(frozen=True, eq=False)
 class OwnParameters:
-    """Its values (K, W) are those of its blocks, which come last in theta."""
+    """Its values (K, W) are those of its blocks."""
 
-    def __init__(self, data: Reduced, given: Priors, rough: Estimates) -> None:
-        self.specs, design = data.likelihood.own, data.design
-        self.thresholds = _thresholds(data, given, rough) if data.likelihood.ordered else None
-        self.blocks: list[Block] = [self.thresholds] if self.thresholds else []
-        spans = consecutive(map(len, design.own.values()))
-        self.columns = dict(zip(design.own, spans, strict=True))
+    specs: tuple[Own, ...]
+    blocks: list[Block]  # one for each of `specs`, or one for all thresholds
+    thresholds: Thresholds | None = None
+    columns: dict[str, slice] = field(default_factory=dict)  # of each that has a formula
+
+    @classmethod
+    def of(cls, data: Reduced, given: Priors, rough: Estimates) -> "OwnParameters":
+        specs, formulas = data.likelihood.own, data.design.own
+        if data.likelihood.ordered:
+            thresholds = _thresholds(data, given, rough)
+            return cls(specs, [thresholds], thresholds)
+        columns = dict(zip(formulas, consecutive(map(len, formulas.values())), strict=True))
         noise = max(rough.information, 1e-12) ** -0.5
-        for own, alone, fitted in zip(self.specs, rough.alone, rough.fitted, strict=True):
-            if data.linear.own is not None and own.name in self.columns:
-                x = data.linear.own[self.columns[own.name]]
-                start = max(fitted, alone * min(noise, 1) / 3 * (own.kind == "excess"))
-                self.blocks.append(_coefficients(data, own, x, given, start))
-            elif not self.thresholds:
-                self.blocks.append(_scale(data, own, given, alone, fitted, noise))
-        self.space = Space(self.blocks)
-        self.width = sum(block.width for block in self.blocks)
+        blocks: list[Block] = []
+        for own, alone, fitted in zip(specs, rough.alone, rough.fitted, strict=True):
+            if data.linear.own is not None and own.name in columns:
+                start = fitted
+                if own.kind == "excess":  # whose log must not start far below what shows
+                    start = max(fitted, alone * min(noise, 1) / 3)
+                x = data.linear.own[columns[own.name]]
+                blocks.append(_coefficients(data, own, x, given, start))
+            else:
+                blocks.append(_scale(data, own, given, alone, fitted, noise))
+        return cls(specs, blocks, None, columns)
+
+    @cached_property
+    def space(self) -> Space:
+        return Space(self.blocks)
+
+    @property
+    def width(self) -> int:
+        return sum(block.width for block in self.blocks)
+
+    @property
+    def noise(self) -> Scale | None:
+        """sigma, if it is one number for all rows."""
+        pairs = zip(self.specs, self.blocks, strict=False)
+        return next((b for own, b in pairs if own.kind == "spread" and isinstance(b, Scale)), None)
+
+    def with_vanishing_noise(self) -> "OwnParameters":
+        """For beside a term that can pass through every row, and so may take all the noise."""
+        if not (noise := self.noise):
+            return self
+        smaller = Scale(noise.parameters[0], guess=0.5 * noise.guess, noise_floor=0.3 * noise.guess)
+        return replace(self, blocks=[smaller if block is noise else block for block in self.blocks])
 
     def at(self, values: Floats, columns: Floats | None, paired: bool = False) -> list[Floats]:
         """Each parameter (K, M or 1), in rows with these columns; or (K,), if node k goes with row k."""
@@ -199,10 +230,6 @@ class OwnParameters:
             else:
                 found.append(part[:, 0] if paired else part)
         return found
-
-    def given_priors(self) -> dict[str, Prior]:
-        """The user's, for another pooling, but for those on thresholds."""
-        return {p.name: p.prior for p in self.space.parameters if p.prior and not p.prior.default}
 
     def with_intercept(self, given: Priors) -> Priors:
         """Beside thresholds, its prior follows from theirs."""

@@ -75,11 +75,11 @@ class Guided(ABC):
 class Scale:
     width = 1
 
-    def __init__(self, parameter: Parameter, guess: float, blur: float = 0.0) -> None:
-        """`blur` is the size below which noise hides this scale; zero for that of the noise itself."""
+    def __init__(self, parameter: Parameter, guess: float, noise_floor: float = 0.0) -> None:
+        """`noise_floor` is the size below which noise hides this scale; zero for that of the noise itself."""
         assert parameter.prior is not None
         self.parameters, self.prior = [parameter], parameter.prior
-        self.guess, self.blur, self.can_vanish = guess, blur, blur > 0
+        self.guess, self.noise_floor, self.can_vanish = guess, noise_floor, noise_floor > 0
         self.low, self.high = self.prior.support
         bounded = math.isfinite(self.high)
         self.axes = [] if self.prior.known is not None else ["logit" if bounded else "log"]
@@ -126,7 +126,7 @@ class Scale:
         return values.T
 
     def smooth(self, values: Floats) -> Floats:
-        return np.asarray(np.log(values.T**2 + self.blur**2))
+        return np.asarray(np.log(values.T**2 + self.noise_floor**2))
 
 
 class Warp(Protocol):
@@ -170,14 +170,19 @@ class Space:
 
     def smooth(self, points: Floats) -> Floats:
         """Each block's coordinates, and then their guides."""
-        blocks = list(zip(self.blocks, self.split(self.decode(points)[0]), strict=True))
-        coordinates = [block.smooth(values) for block, values in blocks if block.axes]
+        theta = self.decode(points)[0]
+        blocks = zip(self.blocks, self.split(theta), strict=True)
         guides = [
             block.guide(values)
             for block, values in blocks
             if isinstance(block, Guided) and block.guides
         ]
-        return np.vstack([*coordinates, *guides])
+        return np.vstack([self.smooth_coordinates(theta), *guides])
+
+    def smooth_coordinates(self, theta: Floats) -> Floats:
+        """(n, K), in which the log likelihood is close to a polynomial."""
+        blocks = zip(self.blocks, self.split(theta), strict=True)
+        return np.vstack([theta.T[:0], *(b.smooth(values) for b, values in blocks if b.axes)])
 
     def split(self, theta: Floats) -> list[Floats]:
         return [theta[:, place] for place in self.places]
@@ -185,10 +190,19 @@ class Space:
     def of(self, block: Block, theta: Floats) -> Floats:
         return theta[:, self.places[self.blocks.index(block)]]
 
-    def last(self, theta: Floats, width: int) -> Floats:
-        """The values of the last blocks, which have this width together."""
-        end = self.places[-1].stop if self.places else 0
-        return theta[:, end - width : end]
+    def _span(self, slices: list[slice], blocks: Sequence[Block]) -> slice:
+        if not blocks:
+            return slice(0, 0)
+        first, last = (slices[self.blocks.index(block)] for block in (blocks[0], blocks[-1]))
+        return slice(first.start, last.stop)
+
+    def axes_of(self, blocks: Sequence[Block]) -> slice:
+        """The coordinates of some blocks that follow each other."""
+        return self._span(self.coordinates, blocks)
+
+    def places_of(self, blocks: Sequence[Block]) -> slice:
+        """Their values' places in theta."""
+        return self._span(self.places, blocks)
 
     def report(self, theta: Floats) -> Floats:
         blocks = zip(self.blocks, self.split(theta), strict=True)

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +25,7 @@ _OPERATIONS: dict[int, Callable[[Floats, Floats], Floats]] = {
     LARGER: np.maximum,
     EXP: lambda a, _: np.exp(np.clip(a, -700, LARGEST_EXPONENT)),
     LOG: lambda a, _: np.maximum(np.log(a), LEAST_LOG),
-    SOFTPLUS: lambda a, _: np.maximum(a, 0) + np.log1p(np.exp(-np.abs(a).clip(0, 700))),
+    SOFTPLUS: lambda a, _: np.maximum(np.log1p(np.exp(np.clip(a, -700, 40))), a),
     STEP: lambda a, _: (a > 0) * 1.0,
     SINE: lambda a, _: np.sin(a),
 }
@@ -40,6 +40,7 @@ class Tape:
         self.leaves = self.inputs + len(self.names)
         self.steps = [(LEAF, i, i) for i in range(self.leaves)]
         self.constants: dict[int, float] = {}
+        self._plans: dict[tuple[int, ...], list[tuple[int, list[int]]]] = {}
         self._known: dict[object, int] = {}
         self.zero, self.one = self.number(0), self.number(1)
         self.mean = self._compile(curve.mean)
@@ -182,24 +183,23 @@ class Tape:
         """The parameters on which it depends."""
         return {i - self.inputs for i in self.needed([value]) if self.inputs <= i < self.leaves}
 
-    def program(self, values: Sequence[int]) -> "Program":
-        return Program(self, self.needed(values), list(values))
-
-
-@dataclass(frozen=True)
-class Program:
-    tape: Tape
-    order: list[int]
-    wanted: list[int]
+    def _plan(self, wanted: tuple[int, ...]) -> list[tuple[int, list[int]]]:
+        """The steps in order, each with the values that are of no more use after it."""
+        order = [i for i in self.needed(wanted) if self.steps[i][0] != LEAF]
+        last_uses = {argument: i for i in order for argument in self.steps[i][1:]}
+        return [
+            (i, [a for a, use in last_uses.items() if use == i and a not in wanted]) for i in order
+        ]
 
     @np.errstate(all="ignore")
-    def __call__(self, inputs: Floats, parameters: Sequence[Floats]) -> list[Floats]:
-        """The arguments' rows broadcast together."""
-        found = dict(enumerate([*inputs, *parameters]))
-        for i in self.order:
-            code, a, b = self.tape.steps[i]
-            if code != LEAF:
-                found[i] = _OPERATIONS[code](found[a], found[b])
-            elif i in self.tape.constants:
-                found[i] = np.array(self.tape.constants[i])
-        return [found[i] for i in self.wanted]
+    def evaluate(self, wanted: tuple[int, ...], leaves: Sequence[Floats]) -> list[Floats]:
+        """From the inputs and then the parameters, which broadcast together."""
+        if wanted not in self._plans:
+            self._plans[wanted] = self._plan(wanted)
+        values: dict[int, Any] = self.constants | dict(enumerate(leaves))
+        for i, spent in self._plans[wanted]:
+            code, a, b = self.steps[i]
+            values[i] = _OPERATIONS[code](values[a], values[b])
+            for argument in spent:  # so that the next step reuses memory that is still in cache
+                del values[argument]
+        return [np.asarray(values[i]) for i in wanted]

@@ -49,7 +49,7 @@ def _draws(result: Result, names: Sequence[str], count: int = _DRAWS) -> Floats:
     found, inner = np.empty((len(points), len(places))), places < first
     found[:, ~inner] = engine.report(result.posterior.theta(points))[places[~inner] - first].T
     if inner.any():
-        ask = engine.ask_coefficients()
+        ask = engine.model.ask_coefficients()
         (found[:, inner],) = all_draws(
             result, points, [replace(ask, linear=ask.linear.take(places[inner]))]
         )

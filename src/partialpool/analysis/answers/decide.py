@@ -16,14 +16,15 @@ from partialpool.analysis.question.drawing import (
 from partialpool.analysis.question.named import find_group
 from partialpool.analysis.question.scale import transform_for
 from partialpool.data.design import INTERCEPT
-from partialpool.engines.base import Answer, Ask
+from partialpool.engines.base import Answer
+from partialpool.engines.no_pooling import unpooled_estimates
 from partialpool.errors import InputError, quoted
 from partialpool.inference import mixture
 from partialpool.inference.draws import joint_draws
 from partialpool.inference.result import Result
 from partialpool.inference.tables import over_asks, term_askers, term_means, with_places
 from partialpool.model.count_data import totals
-from partialpool.model.values import GroupValue
+from partialpool.model.values import Ask, GroupValue
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.spec.options import choice, probabilities, whole
 
@@ -76,7 +77,7 @@ def rank(result: Result, term: GroupValue, best: str, top: int, level: float) ->
         np.put_along_axis(ranks, order, np.arange(1, groups + 1, dtype=np.int32), axis=1)
         return order, ranks
 
-    asks, seed = [engine.ask(term)], engine.request.seed
+    asks, seed = [engine.model.ask(term)], engine.request.seed
     for _, (order, ranks) in joint_draws(result, points, asks, seed, ranked):
         sums[0] += ranks.sum(axis=0)
         for row, chosen in zip(sums[1:], (order[:, 0], order[:, -1], order[:, :top]), strict=True):
@@ -84,7 +85,7 @@ def rank(result: Result, term: GroupValue, best: str, top: int, level: float) ->
         lowest.add(ranks)
         highest.add(-ranks)
     expected, first, last, leading = sums / len(points)
-    raw = pl.Series(engine.raw(term, result.posterior.centre), nan_to_null=True)
+    raw = pl.Series(unpooled_estimates(engine, term, result.posterior.centre), nan_to_null=True)
     likelihood = engine.likelihood
     sized = {}
     if likelihood.counts and likelihood.size_terms:
@@ -112,7 +113,9 @@ def contrast(result: Result, term: GroupValue, a: object, b: object, level: floa
     pair = np.array([find_group(engine, term.factor, label) for label in (a, b)])
     if pair[0] == pair[1]:
         raise InputError(f"A contrast needs two groups, but both are {quoted(a)}.")
-    (values,) = all_draws(result, shared_points(result, _CONTRAST_DRAWS), [engine.ask(term, pair)])
+    (values,) = all_draws(
+        result, shared_points(result, _CONTRAST_DRAWS), [engine.model.ask(term, pair)]
+    )
     difference, labels = values[:, :1] - values[:, 1:], engine.data.factors[term.factor].labels
     names = {"a": labels[pair[:1]], "b": labels[pair[1:]], "term": [term.name]}
     greater = (np.sign(difference).mean(axis=0) + 1) / 2

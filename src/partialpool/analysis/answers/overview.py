@@ -10,12 +10,11 @@ from partialpool.analysis.question.drawing import all_draws, shared_points, summ
 from partialpool.analysis.question.each_row import summarise_rows
 from partialpool.analysis.question.held import at_own_moderators, shown_value, study_means
 from partialpool.data.reduced import Linear
-from partialpool.engines.base import Ask
 from partialpool.inference.draws import joint_draws
 from partialpool.inference.result import Result
 from partialpool.inference.tables import asker_for, summarise_asks
 from partialpool.model.count_data import totals
-from partialpool.model.values import GroupValue
+from partialpool.model.values import Ask, GroupValue
 from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.spec.options import probabilities
 

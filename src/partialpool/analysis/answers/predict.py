@@ -14,10 +14,11 @@ from partialpool.analysis.question.each_row import (
 from partialpool.analysis.question.quantity import offset_factor
 from partialpool.analysis.question.rows import QuestionRows
 from partialpool.analysis.question.scale import transform_for
-from partialpool.engines.base import Ask, Engine
+from partialpool.engines.base import Engine
 from partialpool.errors import InputError
 from partialpool.inference.draws import check_size, draw_points
 from partialpool.inference.result import Result
+from partialpool.model.values import Ask
 from partialpool.numerics.arrays import Floats
 from partialpool.spec.options import choice, probabilities
 

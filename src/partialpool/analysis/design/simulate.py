@@ -18,21 +18,24 @@ from partialpool.data.reduce import assemble
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.data.responses import censoring
 from partialpool.data.table import Coding, Table, prepare, wanted_columns
-from partialpool.engines.base import Ask, Engine
-from partialpool.engines.choose import build, joint_parts
-from partialpool.engines.joint_parts import NO_FACTOR, JointParts
+from partialpool.engines.base import Engine
+from partialpool.engines.choose import first_engine, joint_parts
+from partialpool.engines.joint_parts import JointParts
 from partialpool.errors import InputError, listing, quoted
 from partialpool.inference.result import Result
 from partialpool.likelihoods.base import Likelihood
 from partialpool.likelihoods.ordinal import levels_named
 from partialpool.likelihoods.outcomes import RIGHT
-from partialpool.numerics.arrays import Floats
+from partialpool.model.build import build_model
+from partialpool.model.values import Ask
+from partialpool.numerics.arrays import Floats, Ints
 from partialpool.request import Request
 from partialpool.spec.formula import Formula
 from partialpool.spec.functions import Category
 from partialpool.spec.options import Reading
 from partialpool.spec.priors import Priors, known
 from partialpool.spec.syntax import Name, columns_of, show
+from partialpool.terms.smooth import Smooth
 
 
 def _filler(likelihood: Likelihood, units: Coding | None, count: int) -> pl.Series:
@@ -72,13 +75,13 @@ def _limits(design: pl.DataFrame, formula: Formula) -> tuple[Floats, Floats] | N
     return limits.fill_null(0).to_numpy(), sides
 
 
-def fitted_bends(result: Result) -> Floats | None:
+def fitted_splines(result: Result) -> Floats | None:
     """The posterior means of the splines' coefficients."""
-    linear, count = result.engine.data.linear, len(result.engine.data.design.bends)
+    linear, count = result.engine.data.linear, len(result.engine.data.design.penalised)
     if not count:
         return None
     rows = linear.take(np.zeros(count, np.int64))
-    rows = Linear(0 * rows.x, tuple(0 * z for z in rows.z), rows.codes, bends=np.eye(count))
+    rows = Linear(0 * rows.x, tuple(0 * z for z in rows.z), rows.codes, penalised=np.eye(count))
     return np.asarray(summarise_rows(result, Ask(rows), (0.5,))[0])
 
 
@@ -90,8 +93,8 @@ class Simulator:
     rows: Rows
     linear: Linear
     engine: Engine
-    parts: JointParts | None  # without them, the model draws new groups itself
-    bends: Floats | None  # the splines' coefficients, if they are not to be drawn
+    parts: JointParts | None  # without them, the engine draws new groups itself
+    penalised: Floats | None  # the splines' coefficients, if they are not to be drawn
     pandas: bool
     limits: tuple[Floats, Floats] | None  # where rows may be censored, and on which side
 
@@ -102,9 +105,9 @@ class Simulator:
         design: Any,
         truth: Mapping[str, float],
         units: Coding | None,
-        bends: Floats | None = None,
+        penalised: Floats | None = None,
     ) -> "Simulator":
-        """`units` and `bends` are those of the fit that the truth came from."""
+        """`units` and `penalised` are those of the fit that the truth came from."""
         formula, name = request.formula, show(request.formula.response)
         if not isinstance(formula.response, Name) or (
             formula.size and name in columns_of(formula.size)
@@ -147,80 +150,56 @@ class Simulator:
             for block in factor.effects.blocks
         )
         given = Priors({**({"cor": known(0)} if correlated else {}), **given.given})
-        engine = build(replace(request, priors=given, method="bayes"), data)
+        model = build_model(replace(request, priors=given, method="bayes"), data)
+        parts = joint_parts(model) if model.can_sample else None
+        engine = parts.engine if parts else first_engine(model)
         if missing := [p.name for p in engine.parameters if p.free]:
             raise InputError(f"The truth needs a number for {listing(missing)}.")
-        if bends is not None and len(bends) != len(data.design.bends):
+        if penalised is not None and len(penalised) != len(data.design.penalised):
             raise InputError(
                 "The design's splines differ from the fit's. Use its formula, and all levels of by=."
             )
-        linear, parts = (
-            coded(data, table, rows).linear,
-            joint_parts(engine) if engine.has_joint else None,
-        )
         return cls(
             request,
             with_numbers(frame, origin, table.coding.readers, table.labels),
             replace(table, frame=nw.from_native(pl.DataFrame())),
             rows,
-            linear,
-            parts.engine if parts else engine,
+            coded(data, table, rows).linear,
+            engine,
             parts,
-            bends,
+            penalised,
             origin.pandas,
             limits,
         )
 
     def draw(self, rng: np.random.Generator) -> tuple[Floats, list[Floats]]:
         """A response, and each term's true own values."""
-        parts, engine, bends = self.parts, self.engine, self.bends
-        theta, asks = (
-            engine.space.values(np.zeros((1, 0))),
-            [Ask(self.linear), *map(engine.ask, engine.group_values)],
-        )
-        if self.linear.bends is not None:
-            if bends is None:
-                bends = engine.smooths.sds(engine.space, theta)[0] * rng.standard_normal(
-                    len(self.linear.bends)
-                )
-            asks = [
-                replace(
-                    a,
-                    linear=replace(
-                        a.linear,
-                        bends=None,
-                        offset=a.linear.offset
-                        + bends @ a.linear.with_bends(len(bends))[: len(bends)],
-                    ),
-                )
-                for a in asks
-            ]
-        if not parts:
-            new = [
-                replace(a.linear, codes=tuple(-1 - codes for codes in a.linear.codes)) for a in asks
-            ]
-            eta, *values = engine.draw(
-                theta, [replace(a, linear=own) for a, own in zip(asks, new, strict=True)], rng
-            )
-            y = engine.likelihood.sample(
-                rng, np.asarray(self.linear.size), eta, *engine.own_at(theta, self.linear)
-            )
-            return y[0], [own[0] for own in values]
-        effects = []
-        for block, root in zip(parts.blocks, parts.roots(theta), strict=True):
-            means: Floats = np.zeros((1, block.groups(engine.data)))
-            if block.factor != NO_FACTOR:
-                means = parts.fixed(theta, engine.data.own_values(block.factor, 0, slice(None), {}))
-            effects.append(block.draw(root, means, engine.request.effects_df, rng))
+        engine, model = self.engine, self.engine.model
+        theta = engine.space.values(np.zeros((1, 0)))
+        asks = [Ask(self.linear), *map(model.ask, model.group_values)]
+        asks = [replace(ask, linear=ask.linear.in_new_groups()) for ask in asks]
+        if not self.parts:
+            eta, *values = engine.draw(theta, asks, rng)
+            own = engine.own_at(theta, self.linear)
+            y = engine.likelihood.sample(rng, np.asarray(self.linear.size), eta, *own)
+            return y[0], [of_groups[0] for of_groups in values]
+        splines, blocks = self.penalised, self.parts.blocks
+        if splines is None:
+            sds = model.terms.spline_sds(engine.of_model(theta))[0]
+            splines = sds * rng.standard_normal(len(sds))
 
-        def value(ask: Ask) -> Floats:
-            own = [
-                block.in_rows(drawn, ask.linear)
-                for block, drawn in zip(parts.blocks, effects, strict=True)
-            ]
-            return np.asarray(parts.value(theta, ask, own, rng)[0])
+        def fitted(block: int, levels: Ints) -> Floats:
+            """Every group is new, so only a spline has levels that are."""
+            term = blocks[block].term
+            return (
+                splines[term.columns][None, None, levels]
+                if isinstance(term, Smooth)
+                else np.zeros(0)
+            )
 
-        return value(replace(asks[0], quantity="observation")), list(map(value, asks[1:]))
+        asks[0] = replace(asks[0], quantity="observation")
+        y, *values = self.parts.draw(theta, asks, rng, fitted)
+        return y[0], [of_groups[0] for of_groups in values]
 
     def _censored(self, y: Floats) -> tuple[Floats, Floats]:
         """The response as it would be recorded, and its marks."""

@@ -16,7 +16,7 @@ from partialpool.inference.tables import term_summaries
 from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Floats
 from partialpool.numerics.work import in_processes
-from partialpool.spec.options import probabilities
+from partialpool.spec.options import Tolerance, probabilities
 
 METHODS = ("no pooling", "complete pooling", "empirical Bayes", "full Bayes")
 _MEASURES = ("rmse", "coverage", "width")
@@ -35,8 +35,10 @@ class _Plan:
 def _replicate(plan: _Plan, number: int) -> tuple[Floats, float, str]:
     """Mean squared error, coverage and width (methods, 3, cells); whether an SD collapsed; a refusal."""
     request = plan.simulator.request
-    if request.tolerance < request.limit:  # unless the user set a tolerance
-        request = replace(request, tolerance=_TOLERANCE, limit=_LIMIT)
+    if not request.tolerance.stated:
+        request = replace(
+            request, tolerance=Tolerance(_TOLERANCE, _LIMIT, max(_LIMIT, request.tolerance.limit))
+        )
     y, truths = plan.simulator.draw(np.random.default_rng([request.seed, number]))
     data, collapsed, refusal = plan.simulator.reduced(y), np.nan, ""
     found = np.full((len(METHODS), len(_MEASURES), sum(map(len, plan.members))), np.nan)

@@ -17,9 +17,9 @@ from partialpool.analysis.question.named import find_factor
 from partialpool.analysis.question.rows import QuestionRows
 from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear
-from partialpool.engines.base import Ask
 from partialpool.errors import InputError, quoted
 from partialpool.inference.result import Result
+from partialpool.model.values import Ask
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.spec.options import probabilities

@@ -11,8 +11,8 @@ from scipy.special import fdtrc
 
 from partialpool.analysis.question.drawing import all_draws
 from partialpool.analysis.trust.faults import ALARM
-from partialpool.engines.base import Ask
 from partialpool.inference.result import Result
+from partialpool.model.values import Ask
 from partialpool.numerics.arrays import Floats
 
 _ROWS = 4_000

@@ -16,11 +16,11 @@ from partialpool.engines.base import Engine
 from partialpool.errors import InputError, quoted
 from partialpool.inference.draws import joint_draws
 from partialpool.inference.result import Result
+from partialpool.model.curve import has_normal_curve
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.links import Link
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.spec.options import choice
-from partialpool.spec.syntax import columns_of
 
 NUMBERS = 1e7  # draws times values, that are held at once
 _SPANS = 10  # the default horizon, in spans of the observed x
@@ -129,7 +129,7 @@ class Passage:
         horizon: float | None,
     ) -> "Passage":
         engine, (least, most) = result.engine, curves.observed_range
-        if not engine.has_curves:
+        if engine.model.conjugate:
             raise InputError(
                 f"In the family {quoted(engine.request.family)} a group has no curve. Use binomial or poisson."
             )
@@ -163,7 +163,7 @@ class Passage:
         if direction is not None:
             down = choice("direction", direction, ("up", "down")) == "down"
             down = down == (isinstance(limit.link, Link) or limit.link.rises)
-        nonlinear = engine.request.formula.curve
+        nonlinear = has_normal_curve(engine.model) and not engine.likelihood.scale
         misfit = misfit_near(result, rough[::3], float(np.median(height))) if nonlinear else 0.0
         return cls(result, limit, 1.0 if down else -1.0, start, horizon, misfit, rough)
 
@@ -199,19 +199,22 @@ class Passage:
     def _by_points(self, curves: Curves, part: slice, points: Floats, x: Floats) -> Floats:
         engine, found = self.result.engine, np.empty((len(x), len(points)))
         theta, rng = self.result.posterior.theta(points), np.random.default_rng(engine.request.seed)
-        process, ask = engine.request.formula.process, curves.ask_points(part, x)
-        steps = None
-        if process and ask.linear.inputs is not None and curves.x in columns_of(process.time):
-            steps = np.abs(np.diff(ask.linear.inputs.reshape(x.shape)))
+        ask, terms = curves.ask_points(part, x), engine.model.terms
+
+        def wander(theta: Floats) -> Floats | None:
+            values = [
+                (term, terms.values(term, engine.of_model(theta))) for term in terms.processes
+            ]
+            variances = [term.step_variances(own, ask.linear, x.shape) for term, own in values]
+            return np.sqrt(sum(variances)) if variances else None
+
         for some, (values,) in joint_draws(self.result, points, [ask], engine.request.seed):
             own, values = theta[some], values.reshape(len(values), *x.shape)
             first = values[..., 0].T
             height = np.broadcast_to(self.limit.at(self.result, own).height(first), first.shape)
             height = height + self.misfit * rng.standard_normal(height.shape)
             gaps = self.side * (values - height.T[..., None])
-            found[:, some] = _on_points(
-                gaps, x, None if steps is None else engine.wander(own, steps), rng
-            ).T
+            found[:, some] = _on_points(gaps, x, wander(own), rng).T
         return found
 
     def _by_sums(self, curves: Curves, part: slice, points: Floats) -> Floats:

@@ -21,8 +21,8 @@ from partialpool.data.design import Column, Monomial
 from partialpool.data.expressions import evaluate
 from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear, Reduced
-from partialpool.engines.base import Ask
 from partialpool.errors import InputError, listing, quoted
+from partialpool.model.values import Ask
 from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.spec.options import choice
 from partialpool.spec.syntax import Name, Node, columns_of, show
@@ -164,8 +164,8 @@ class Curves:
                 return np.asarray(values * np.reshape(multiplied, (-1, 1)))
 
             z = tuple(kept(z, e.columns) for z, e in zip(whole.z, design.effects, strict=True))
-            bends = None if whole.bends is None else kept(whole.bends, design.bends)
-            return Linear(kept(whole.x, design.fixed), z, whole.codes, bends=bends)
+            penalised = None if whole.penalised is None else kept(whole.penalised, design.penalised)
+            return Linear(kept(whole.x, design.fixed), z, whole.codes, penalised=penalised)
 
         asks = [Ask(numbers(function)) for function in self._functions]
         return [*asks, Ask(replace(numbers(None), offset=1.0))] if self.offset else asks

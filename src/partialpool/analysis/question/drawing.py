@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from partialpool.engines.base import Ask, Collapsed
+from partialpool.engines.base import Collapsed
 from partialpool.inference.draws import draw_points, joint_draws
 from partialpool.inference.result import Result
 from partialpool.inference.tables import SUMMARY
+from partialpool.model.values import Ask
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats
 
@@ -17,7 +18,7 @@ _TAIL_ERROR = 2.7  # in SDs, of an interval's end from one draw
 
 def enough_draws(engine: Collapsed, values: int) -> int:
     """For an interval's ends to meet the tolerance, or more where so few values make that quick."""
-    return int(max(_QUICK / values, (_TAIL_ERROR / engine.request.limit) ** 2))
+    return int(max(_QUICK / values, (_TAIL_ERROR / engine.request.tolerance.usual) ** 2))
 
 
 def shared_points(result: Result, count: int) -> Floats:
@@ -28,11 +29,11 @@ def shared_points(result: Result, count: int) -> Floats:
     engine = result.engine
     distinct = (
         count
-        if result.posterior.accuracy.draws or engine.draw_nodes
-        else min(count, max(400, int(costs.DRAWS / engine.cost)))
+        if result.posterior.accuracy.draws or engine.effort.draw_nodes
+        else min(count, max(400, int(costs.DRAWS / engine.effort.node)))
     )
     points = draw_points(result, distinct, engine.request.seed)
-    return points if engine.costly_asks else points[np.arange(count) * distinct // count]
+    return points if engine.effort.solves_each_ask else points[np.arange(count) * distinct // count]
 
 
 def all_draws(

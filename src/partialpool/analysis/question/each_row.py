@@ -8,12 +8,13 @@ from scipy.special import ndtr
 from partialpool.analysis.question.drawing import all_draws
 from partialpool.analysis.question.new_counts import SCORES, summarise_counts
 from partialpool.data.reduced import Linear
-from partialpool.engines.base import Ask
 from partialpool.inference.posterior import THINNING_SHARE
 from partialpool.inference.probes import Probes, pick, unpicked
 from partialpool.inference.result import Result
 from partialpool.inference.tables import asker_for, summarise_asks
 from partialpool.model.count_data import counts_of
+from partialpool.model.curve import has_normal_curve
+from partialpool.model.values import Ask
 from partialpool.numerics.arrays import Floats
 from partialpool.numerics.work import CHUNK, chunks, each
 
@@ -23,7 +24,7 @@ def draw_arguments(
 ) -> tuple[Floats, list[Floats]]:
     """Each row's eta (points, M), and the family's own parameters."""
     engine = result.engine
-    if not engine.has_curves:
+    if engine.model.conjugate:
         return engine.likelihood.link.working(
             *all_draws(result, points, [Ask(rows, "response")], seed)
         ), []
@@ -45,10 +46,10 @@ def summarise_rows(result: Result, ask: Ask, wanted: tuple[float, ...]) -> Float
             replace(ask, linear=rows.take(i)) for i in (chosen, unpicked(len(rows), chosen))
         )
         probes = Probes(posterior.engine, posterior.theta, [probed], [held_out], [others])
-        if posterior.accuracy.ess:  # then a model's sketch was too poor to integrate by
+        if posterior.accuracy.ess:  # then the engine's rough answers were too poor to integrate by
             probes.given = posterior.engine.given
         nodes = probes.thinned(
-            nodes, len(rows), THINNING_SHARE * posterior.engine.request.tolerance
+            nodes, len(rows), THINNING_SHARE * posterior.engine.request.tolerance.finest
         )[0]
     return summarise_asks(posterior, nodes, [asker_for(ask)], wanted)[0][:-1]
 
@@ -64,7 +65,7 @@ def _new_counts(result: Result, rows: Linear, wanted: tuple[float, ...]) -> Floa
 
 def new_observations(result: Result, rows: Linear, wanted: tuple[float, ...]) -> Floats:
     ask, likelihood = Ask(rows, "response"), result.engine.likelihood
-    if result.engine.data.merging == "squares" or result.request.formula.curve:
+    if result.engine.data.merging == "squares" or has_normal_curve(result.engine.model):
         return summarise_rows(result, Ask(rows, "observation"), wanted)
     if likelihood.counts and not likelihood.own:
         return _new_counts(result, rows, wanted)

@@ -22,9 +22,9 @@ from partialpool.data.labels import distinct, find_labels
 from partialpool.data.read.source import collect, open_source
 from partialpool.data.reduced import Reduced
 from partialpool.data.table import prepare
-from partialpool.engines.base import Ask, Collapsed, Engine
+from partialpool.engines.base import Collapsed, Engine
 from partialpool.errors import InputError, listing, quoted, suggestion
-from partialpool.model.values import GroupValue
+from partialpool.model.values import Ask, GroupValue, taken_at
 from partialpool.numerics.arrays import Floats, Index, Ints, sum_by
 from partialpool.spec.options import Reading, choice
 from partialpool.spec.syntax import Name, Node, columns_of
@@ -168,19 +168,23 @@ def study_means(data: Reduced, factor: int, columns: Floats) -> Floats:
 
 def shown_value(engine: Engine, term: GroupValue, groups: Index = slice(None)) -> Ask:
     """For each group's value, as the pictures and the report's words have it."""
-    ask, data = engine.ask(term, groups), engine.data
+    ask, data = engine.model.ask(term, groups), engine.data
     if not at_own_moderators(engine, term):
         return ask
     columns = {"x": data.linear.x, **data.linear.extras(), "offset": data.offset[None]}
     means = {name: study_means(data, term.factor, own)[:, groups] for name, own in columns.items()}
-    linear = replace(ask.linear, x=means["x"], bends=means.get("bends"), offset=means["offset"][0])
+    linear = replace(
+        ask.linear, x=means["x"], penalised=means.get("penalised"), offset=means["offset"][0]
+    )
     return replace(ask, linear=linear)
 
 
 def shown_at(engine: Engine, term: GroupValue) -> str:
     """Where `shown_value` holds the predictors that differ within groups."""
     return (
-        "the studies' own moderators" if at_own_moderators(engine, term) else engine.taken_at(term)
+        "the studies' own moderators"
+        if at_own_moderators(engine, term)
+        else taken_at(engine.data, term)
     )
 
 

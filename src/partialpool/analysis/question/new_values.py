@@ -10,12 +10,13 @@ from scipy.special import ndtri
 
 from partialpool.analysis.question.drawing import enough_draws, order_statistics, summarise_draws
 from partialpool.data.reduced import Linear
-from partialpool.engines.base import Ask
-from partialpool.engines.latent.skewed import Skewed
 from partialpool.inference.draws import draw_points, few_points
 from partialpool.inference.result import Result
+from partialpool.model.values import Ask
 from partialpool.numerics.arrays import Floats
 from partialpool.numerics.distributions import Conditional
+from partialpool.numerics.points import Points
+from partialpool.numerics.skewed import Skewed
 from partialpool.numerics.work import CHUNK, chunks, each
 
 _MOST_DRAWS = 100_000
@@ -34,7 +35,7 @@ def _over_rows(result: Result, rows: Linear, finish: Finish) -> Floats:
     points = (
         draw_points(result, min(total, sampled), 0)
         if sampled
-        else few_points(result, engine.draw_nodes or 2048)
+        else few_points(result, engine.effort.draw_nodes or 2048)
     )
     theta, repeats = result.posterior.theta(points), -(-total // len(points))
     shares = np.arange(repeats)[:, None] + (rng.permutation(len(theta)) + 0.5) / len(theta)
@@ -58,7 +59,7 @@ def _over_rows(result: Result, rows: Linear, finish: Finish) -> Floats:
 
 
 def _etas(conditional: Conditional, columns: slice, scores: Floats) -> Floats:
-    if isinstance(conditional, Skewed):
+    if isinstance(conditional, Skewed | Points):
         return conditional.at_scores(columns, scores)
     return conditional.moments()[0][:, columns] + 0 * scores  # a sampler's draws
 

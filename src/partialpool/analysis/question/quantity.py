@@ -9,7 +9,7 @@ from numpy.polynomial.hermite_e import hermegauss
 from partialpool.analysis.question.rows import QuestionRows
 from partialpool.analysis.question.scale import Transform
 from partialpool.data.reduced import Linear, Observed, Reduced
-from partialpool.engines.base import Collapsed
+from partialpool.engines.base import Engine
 from partialpool.errors import InputError, listing, plain, quoted
 from partialpool.likelihoods.base import Likelihood
 from partialpool.model.count_data import success_notes
@@ -62,7 +62,7 @@ def in_unit(likelihood: Likelihood, rows: Observed, offset: Floats | None = None
 
 
 def means_from(
-    engine: Collapsed,
+    engine: Engine,
     rows: Linear,
     theta: Floats,
     eta: Floats,
@@ -94,7 +94,7 @@ class Mean(Link):
     own: Sequence[Floats]
 
     @classmethod
-    def of(cls, engine: Collapsed, theta: Floats) -> Link:
+    def of(cls, engine: Engine, theta: Floats) -> Link:
         data = engine.data
         if data.likelihood.plain_mean:
             return data.likelihood.link

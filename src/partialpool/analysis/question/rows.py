@@ -95,7 +95,7 @@ class QuestionRows:
         refuse_inestimable(data.design, variables, numbered=True)
         labels = {name: encode(columns[name]) for name in by}
         rows = cls(data, variables, tuple(codes), given.offset, given.size, given.count)
-        if not engine.has_curves:
+        if engine.model.conjugate:
             refuse_moved_groups(data, rows.linear())
         return replace(rows, labels=labels)
 
@@ -192,8 +192,7 @@ class QuestionRows:
         bare = Linear(np.empty((0, len(self))), (), self.codes, self.offset, self.size)
         rows, categories = rows_with(design, Observed(bare, self.weights, {}), self.variables)
         linear = observed(design, rows, list(self.codes), categories).linear
-        z = tuple(0 * z if f in self.typical else z for f, z in enumerate(linear.z))
-        return replace(linear, z=z)
+        return self.data.without_effects(linear, self.typical)
 
     def column(self, name: str) -> Coded:
         """To sum by: a given column, or for the fitted rows a factor or a predictor."""

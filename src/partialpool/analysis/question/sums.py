@@ -18,10 +18,10 @@ from partialpool.analysis.question.rows import QuestionRows
 from partialpool.analysis.question.scale import Transform
 from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear
-from partialpool.engines.base import Ask
 from partialpool.errors import InputError, listing
 from partialpool.inference.draws import joint_draws
 from partialpool.inference.result import Result
+from partialpool.model.values import Ask
 from partialpool.numerics.arrays import Floats, Index, Ints, sum_by
 from partialpool.numerics.work import CHUNK, chunks, each
 
@@ -70,18 +70,20 @@ def _unknowns(rows: QuestionRows) -> tuple[Linear, list[Ints]]:
     For each varying term, it also gives the place among those of each row's own effect.
     """
     first = rows.take(slice(1)).linear()
-    bends = 0 if first.bends is None else len(first.bends)
+    penalised = 0 if first.penalised is None else len(first.penalised)
 
     def empty(examples: Ints) -> Linear:
         some = first.take(0 * examples)
         codes = tuple(own[examples] for own in rows.codes)
-        blank = None if some.bends is None else 0 * some.bends
-        return Linear(0 * some.x, tuple(0 * z for z in some.z), codes, bends=blank)
+        blank = None if some.penalised is None else 0 * some.penalised
+        return Linear(0 * some.x, tuple(0 * z for z in some.z), codes, penalised=blank)
 
-    unit = np.eye(bends + len(first.x))
+    unit = np.eye(penalised + len(first.x))
     places: list[Ints] = []
     coefficients = empty(np.zeros(len(unit), np.int64))
-    asked = [replace(coefficients, x=unit[bends:], bends=unit[:bends] if bends else None)]
+    asked = [
+        replace(coefficients, x=unit[penalised:], penalised=unit[:penalised] if penalised else None)
+    ]
     for f, (z, codes) in enumerate(zip(first.z, rows.codes, strict=True)):
         examples, groups = distinct([codes])
         for t in range(len(z)):
@@ -93,7 +95,7 @@ def _unknowns(rows: QuestionRows) -> tuple[Linear, list[Ints]]:
 
 def _loadings(rows: Linear, places: Sequence[Ints], unknowns: int) -> sparse.csr_array:
     """(M, unknowns): what sums them up to eta."""
-    x = rows.with_bends(0 if rows.bends is None else len(rows.bends))
+    x = rows.with_penalised(0 if rows.penalised is None else len(rows.penalised))
     values = np.vstack([x, *rows.z]).T
     columns = np.vstack([np.indices(x.shape, np.int32)[0], *places]).T
     starts = np.arange(len(rows) + 1, dtype=np.int32) * values.shape[1]
@@ -126,9 +128,9 @@ def _row_by_row(
     """Which of the points, and draws (K, M) of each row's mean."""
     engine, theta = result.engine, result.posterior.theta(points)
     noises = [Ask(rows, "sigma")] * bool(transform and engine.request.own_noise)
-    asks = [Ask(rows), *noises] if engine.has_curves else [Ask(rows, "response")]
+    asks = [Ask(rows), *noises] if not engine.model.conjugate else [Ask(rows, "response")]
     for some, (values, *sigma) in joint_draws(result, points, asks, engine.request.seed):
-        if engine.has_curves:
+        if not engine.model.conjugate:
             values = means_from(engine, rows, theta[some], values, transform, sigma)
         yield some, values
 
@@ -149,7 +151,7 @@ def _sums(
     """(points, levels, averages), under the `shares` (averages, M)."""
     engine, formula = result.engine, result.request.formula
     found = np.zeros((len(points), len(levels), shares.shape[0]))
-    plain_sums = engine.has_curves and not (formula.process or formula.curve)
+    plain_sums = not engine.model.conjugate and not (formula.processes or formula.curve)
     noisy = transform and engine.request.own_noise
     if not plain_sums or noisy or len(rows) * len(levels) <= _FEW_ROWS:
         for some, values in _row_by_row(result, _at_levels(rows, levels), points, transform):
@@ -244,7 +246,7 @@ def draw_averages(
 ) -> Iterator[Floats]:
     """(draws, levels, averages), for some of the averages at a time."""
     engine, size = result.engine, len(levels) * len(strata.rows)
-    conjugate_effect = len(levels) > 1 and not engine.has_curves
+    conjugate_effect = len(levels) > 1 and engine.model.conjugate
     # One row in `step` is sampled.
     step = len(strata.rows) // max(_SAMPLE, _LEAST_SAMPLED * len(strata.totals))
     step = step if step >= 8 and not conjugate_effect else 1

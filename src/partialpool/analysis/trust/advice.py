@@ -41,7 +41,7 @@ def _holds(likelihood: Likelihood, y: Floats, size: Floats) -> bool:
 def _score(data: Reduced, rows: Observed, likelihood: Likelihood, y: Floats) -> float:
     ones, codes = np.ones(len(y)), finest(rows.linear.codes)
     codes = None if codes is None else rank_integers(codes)[1]
-    x = rows.linear.with_bends(len(data.design.bends))
+    x = rows.linear.with_penalised(len(data.design.penalised))
     x = np.vstack([ones, x - x.mean(axis=1, keepdims=True)])
     _, sizes, x = np.linalg.svd(x / (np.linalg.norm(x, axis=1, keepdims=True) + 1e-300), False)
     linear = Linear(x := x[sizes > 1e-6] * len(y) ** 0.5, (), () if codes is None else (codes,))
@@ -54,7 +54,7 @@ def _score(data: Reduced, rows: Observed, likelihood: Likelihood, y: Floats) -> 
     except InputError:
         return -math.inf
     guess = likelihood.guess(y, ones, level.value, level.unit)
-    space = OwnParameters(data, Priors(), Estimates(guess, guess, level=level.value)).space
+    space = OwnParameters.of(data, Priors(), Estimates(guess, guess, level=level.value)).space
     start, loose = x @ (level.value - data.offset) / len(y), np.eye(len(x)) / (25 * level.unit)
     rough = RoughModel(data.outcomes, x, data.offset, codes, loose, start, level.unit).fit(space)
     score = rough.evidence + data.outcomes.constants.sum() - _PRICE * len(space.axes)

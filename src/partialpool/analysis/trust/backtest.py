@@ -142,7 +142,7 @@ def _scored(refit: Result, later: Observed, level: float) -> pl.DataFrame:
 def backtest(result: Result, factor: int, x: str, keep: float, level: float) -> Diagnosis:
     engine, data = result.engine, result.engine.data.with_a_factor()
     probabilities(level)
-    if not numeric_columns(data) or engine.request.formula.weights or not engine.has_curves:
+    if not numeric_columns(data) or engine.request.formula.weights or engine.model.conjugate:
         raise InputError(
             "A backtest needs rows without weights(), and in the formula a numeric predictor that varies within groups."
         )

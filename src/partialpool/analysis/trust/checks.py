@@ -39,7 +39,10 @@ def run_checks(result: Result, seconds: float) -> tuple[list[Check], CheckDetail
     """Those that fit within so many rough seconds."""
     engine, data, detail = result.engine, result.engine.data, None
     of_rows, of_groups, scores = list(extra_variation(result)), list[Check](), dict[str, Floats]()
-    if affordable := (RESIDUAL_DRAWS + 16 * len(engine.group_values)) * engine.cost < seconds:
+    if (
+        affordable := (RESIDUAL_DRAWS + 16 * len(engine.group_values)) * engine.effort.node
+        < seconds
+    ):
         for f in range(len(data.factors)):
             of_groups += group_checks(result, f, seconds, scores)
         rows = data.observed.sample(_ROWS if data.merging else _ROWS // 4)

@@ -7,23 +7,26 @@ import polars as pl
 
 from partialpool.analysis.findings import Diagnosis
 from partialpool.analysis.question.drawing import all_draws
-from partialpool.data.reduced import Reduced
-from partialpool.engines.base import Engine
-from partialpool.engines.choose import build, joint_parts
+from partialpool.data.reduced import Factor, Reduced
+from partialpool.engines.choose import first_engine, joint_parts
 from partialpool.errors import InputError, listing, plain
 from partialpool.inference.draws import draw_points
-from partialpool.inference.posterior import integrate_engine
 from partialpool.inference.result import Result
+from partialpool.inference.route import without_sampling
 from partialpool.integrate.target import Nodes, weighted_quantiles
 from partialpool.mcmc import chains
 from partialpool.mcmc.joint import Joint
 from partialpool.mcmc.sampled import Sampled
 from partialpool.mcmc.samplers import Run, has_nuts, metropolis, nuts, tune
+from partialpool.model.base import Model
+from partialpool.model.build import build_model
 from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Bools, Floats, normalised
 from partialpool.request import Request
 from partialpool.spec.options import PARAMETERIZATIONS, choice, whole
 from partialpool.spec.priors import known
+from partialpool.terms.group_noise import GroupNoise
+from partialpool.terms.groups import Groups
 
 _NECK_SHARE = 0.1
 _EXACT_DRAWS = 100_000
@@ -45,20 +48,20 @@ class FunnelDetail:
     traces: dict[str, Trace]
 
 
-def _prior_model(request: Request, data: Reduced) -> Engine:
+def _prior_model(request: Request, data: Reduced) -> Model:
     """Coefficients can't be drawn from a flat prior, and play no part in the funnel."""
-    engine = build(request, data)
+    engine = first_engine(build_model(request, data))
     fixed = {p.name: known(0) for p in engine.parameters if p.group == "coef" and p.flat}
     if flat := [p.name for p in engine.parameters if p.group != "coef" and p.flat]:
         raise InputError(f"The prior alone can't be sampled while it is flat on {listing(flat)}.")
-    return build(replace(request, priors=request.priors.replacing(fixed)), data)
+    return build_model(replace(request, priors=request.priors.replacing(fixed)), data)
 
 
 def _exact(
-    engine: Engine, joint: Joint, block: int, column: int, term: GroupValue
+    model: Model, joint: Joint, block: int, column: int, term: GroupValue
 ) -> tuple[Nodes, Trace]:
     """The scale's exact distribution, and exact draws of it with the first group."""
-    own, rng = joint.parts.blocks[block], np.random.default_rng(engine.request.seed)
+    own, rng = joint.parts.blocks[block], np.random.default_rng(model.request.seed)
     scale, nowhere = own.scales[column], np.zeros(0, dtype=bool)
     if joint.prior_only:
         values, log_prior = scale.decode(
@@ -66,18 +69,19 @@ def _exact(
         )
         nodes = Nodes(values, normalised(np.nan_to_num(log_prior, nan=-np.inf))[0])
         scales = rng.choice(values, _EXACT_DRAWS, p=nodes.weights)
-        effects = own.draw(scales[..., None], 0 * scales, engine.request.effects_df, rng)
+        effects = own.draw(scales[..., None], 0 * scales, model.request.effects_df, rng)
         return nodes, Trace(scales[:, 0], effects[:, 0, 0], nowhere)
-    if engine.obstacle:
+    if model.obstacle:
         raise InputError(
-            f"The funnel is judged against the exact answer, and there is none when {engine.obstacle}."
+            f"The funnel is judged against the exact answer, and there is none when {model.obstacle}."
         )
-    result = Result(engine, posterior := integrate_engine(engine), engine.request)
+    result = Result.of(without_sampling(model), model.request)
+    engine, posterior = result.engine, result.posterior
     cloud, name = posterior.integral.density.cloud(), scale.parameters[0].name
     points = draw_points(
-        result, int(np.clip(1 / engine.cost, 500, _EXACT_DRAWS)), engine.request.seed
+        result, int(np.clip(1 / engine.effort.node, 500, _EXACT_DRAWS)), engine.request.seed
     )
-    (values,) = all_draws(result, points, [engine.ask(term, slice(0, 1))])
+    (values,) = all_draws(result, points, [engine.model.ask(term, slice(0, 1))])
     nodes = Nodes(engine.value_of(name, posterior.theta(cloud.points))[:, None], cloud.weights)
     return nodes, Trace(engine.value_of(name, posterior.theta(points)), values[:, 0], nowhere)
 
@@ -85,7 +89,7 @@ def _exact(
 def _trace(joint: Joint, run: Run, name: str, term: GroupValue, effect: int) -> tuple[Trace, float]:
     """And the ESS of the slowest among the hyperparameters and the groups' own values."""
     sampled = Sampled(joint, run.points.reshape(-1, joint.dimension))
-    asks = [sampled.ask(own, slice(0, 200)) for own in sampled.group_values]
+    asks = [sampled.model.ask(own, slice(0, 200)) for own in sampled.group_values]
     groups = sampled.draw(sampled.thetas, asks, np.random.default_rng(0))
     watched = np.hstack([sampled.coordinates, *groups]).T.reshape(-1, *run.diverging.shape)
     first = (
@@ -98,7 +102,7 @@ def _trace(joint: Joint, run: Run, name: str, term: GroupValue, effect: int) -> 
 
 
 def _advice(
-    table: pl.DataFrame, joint: Joint, block: int, name: str
+    table: pl.DataFrame, joint: Joint, block: int, name: str, factor: Factor
 ) -> tuple[list[str], list[str]]:
     notes, flagged = [], []
     for row in table.to_dicts():
@@ -114,7 +118,6 @@ def _advice(
             notes.append(
                 f"The {row['parameterization']} form diverged {row['divergences']:,} times."
             )
-    factor = joint.engine.data.factors[joint.parts.blocks[block].factor]
     strong = joint.centering[joint.spans[block]].reshape(len(factor), -1).mean(axis=1) > 0.5
     if not strong.any():
         notes.append(
@@ -146,13 +149,13 @@ def funnel(
     draws = whole("draws", (4_000 if use_nuts else 20_000) if draws is None else draws, 100)
     if not step > 0 or not (neck is None or neck > 0):
         raise InputError("step and neck must be above zero.")
-    engine = _prior_model(request, data) if prior_only else build(request, data)
-    joint = Joint(joint_parts(engine), prior_only)
+    model = _prior_model(request, data) if prior_only else build_model(request, data)
+    joint = Joint(joint_parts(model), prior_only)
     scales = {
         s.parameters[0].name: (b, t)
         for b, block in enumerate(joint.parts.blocks)
         for t, s in enumerate(block.scales)
-        if s.axes
+        if s.axes and isinstance(block.term, Groups | GroupNoise)
     }
     if not scales:
         raise InputError("A funnel needs a group term whose SD is not known.")
@@ -161,11 +164,11 @@ def funnel(
     own = joint.parts.blocks[block]
     terms = [
         t
-        for t in engine.group_values
-        if t.factor == own.factor and (t.quantity == "sigma") == (own.columns is None)
+        for t in model.group_values
+        if t.factor == own.term.factor and (t.quantity == "sigma") == own.in_noise
     ]
-    term = terms[column + (own.columns.start if own.columns else 0)]
-    exact, exact_draws = _exact(engine, joint, block, column, term)
+    term = terms[column + own.columns.start]
+    exact, exact_draws = _exact(model, joint, block, column, term)
     low, median = weighted_quantiles(
         exact.points[:, 0], exact.weights, np.array([_NECK_SHARE, 0.5])
     )
@@ -199,8 +202,8 @@ def funnel(
             }
         )
     table = pl.DataFrame(rows)
-    notes, flagged = _advice(table, joint, block, name)
-    label = engine.data.factors[joint.parts.blocks[block].factor].labels[0]
+    notes, flagged = _advice(table, joint, block, name, data.factors[term.factor])
+    label = data.factors[term.factor].labels[0]
     detail = FunnelDetail(name, label, neck, exact_draws, traces)
     return Diagnosis(
         table, [f"The neck is {plain(name)} below {neck:.3g}.", *notes], flagged, detail

@@ -18,6 +18,7 @@ from partialpool.analysis.trust.faults import (
 from partialpool.analysis.trust.loo import (
     loo_cost,
     loo_table,
+    other_family,
     outlier_note,
     threshold,
 )
@@ -49,11 +50,11 @@ def group_checks(
 ) -> Iterator[Check]:
     engine, factor = result.engine, result.engine.data.factors[f]
     terms = [t for t in engine.group_values if t.factor == f and t.quantity != "sigma"]
-    if len(factor) < 3 or not terms or engine.pinned:
+    if len(factor) < 3 or not terms or engine.model.pinned:
         return
-    if math.isinf(seconds) and result.request.method == "nuts" and not engine.obstacle:
+    if math.isinf(seconds) and result.request.method == "nuts" and not engine.model.obstacle:
         result = result.exact
-    if result.posterior.accuracy.draws and (engine.request.effects_df or not engine.has_curves):
+    if result.posterior.accuracy.draws and (engine.request.effects_df or engine.model.conjugate):
         return  # draws are scored only against a normal population
     scores, each = group_scores(result, terms)
     shown |= {
@@ -77,11 +78,11 @@ def group_checks(
         outlier_note(engine, factor.name, labels),
     )
     usable = _nearly_normal(engine, f)
-    if usable.sum() >= _FEWEST_GROUPS and not engine.request.effects_df and engine.has_joint:
+    if usable.sum() >= _FEWEST_GROUPS and not engine.request.effects_df and engine.model.can_sample:
         excess, tails = heaviness(scores[:, usable])
         sentence = (
             f"The groups of {quoted(factor.name)} have heavier tails than the population assumed, so those that really "
-            f"differ are pulled too far in. Try effects='student_t(4)'{engine.heavier_family}."
+            f"differ are pulled too far in. Try effects='student_t(4)'{other_family(engine)}."
         )
         chance = float(min(1, len(terms) * tails.min()))
         yield Check(
@@ -95,9 +96,9 @@ def group_checks(
     ):
         if any(name in engine.data.factors[outer].constant for outer in factor.enclosing):
             continue
-        x, own = engine.data.variables[name][factor.example], engine.ask(terms[0]).linear
+        x, own = engine.data.variables[name][factor.example], engine.model.ask(terms[0]).linear
         columns, remedy = (
-            own.with_bends(len(engine.data.design.bends)),
+            own.with_penalised(len(engine.data.design.penalised)),
             curve_remedy(engine.request.formula, name.text, None),
         )
         columns = np.vstack([columns, standard_powers(x)])

@@ -10,12 +10,14 @@ from scipy.special import ndtr
 from partialpool.analysis.findings import Diagnosis
 from partialpool.analysis.trust.scores import effect_scores
 from partialpool.engines.base import Collapsed, Engine, Given
+from partialpool.engines.effort import Effort
 from partialpool.errors import InputError, listing, quoted
 from partialpool.inference.posterior import Posterior, integrate_engine
 from partialpool.inference.result import Result
 from partialpool.integrate.target import Nodes
+from partialpool.likelihoods import CONJUGATE
 from partialpool.numerics import costs
-from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.arrays import Bools, Floats, Ints, sum_by
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.terms.space import Parameter
 
@@ -26,18 +28,17 @@ class _LeftOut(Collapsed):
     """The hyperparameters given all groups but one, under the very same priors."""
 
     def __init__(self, full: Engine, factor: int, group: int, centre: Floats) -> None:
+        super().__init__(full.model, full.space)
+        self.full = full
+        self.factor = factor
+        self.group = np.array([group])
         self.centre = centre
-        self.full, self.factor, self.group = full, factor, np.array([group])
-        self.request, self.data, self.space, self.group_values = (
-            full.request,
-            full.data,
-            full.space,
-            [],
-        )
-        self.cost, self.iterative = 2 * full.cost, full.iterative
+        self.group_values = []
+        self.effort = Effort(2 * full.effort.node)
+        self.noisy = full.noisy
 
     def log_likelihood(self, theta: Floats) -> Floats:
-        return self.full.log_likelihood_without(theta, self.factor, self.group)[:, 0]
+        return self.full.without(theta, self.factor, self.group)[:, 0]
 
     def given(self, theta: Floats) -> Given:
         return self.full.given(theta)
@@ -45,15 +46,13 @@ class _LeftOut(Collapsed):
     def starts(self) -> Floats:
         """An iteration is too costly to search for a second mode with."""
         return (
-            self.centre
-            if self.iterative
-            else np.vstack([self.full.starts(), self.space.start(0.05)])
+            self.centre if self.noisy else np.vstack([self.full.starts(), self.space.start(0.05)])
         )
 
     @property
     def reported(self) -> list[Parameter]:
         """Only the evidence is wanted; a grid is cheap, and takes its range from these."""
-        return [] if self.iterative or len(self.space.axes) > 2 else self.full.reported
+        return [] if self.noisy or len(self.space.axes) > 2 else self.full.reported
 
     def report(self, theta: Floats) -> Floats:
         return self.full.report(theta)[: len(self.reported)]
@@ -61,6 +60,22 @@ class _LeftOut(Collapsed):
     def moment_bounds(self) -> Floats:
         """None is needed, and with a group fewer some may not exist."""
         return np.zeros(len(self.reported))
+
+
+def needs_group(engine: Engine, factor: int) -> Bools:
+    """(J,): whether a group alone informs some coefficient that has a flat prior."""
+    data, flat = engine.data, {p.name for p in engine.parameters if p.flat}
+    x = data.linear.x[[column.name in flat for column in data.design.fixed]]
+    codes, basis = data.linear.codes[factor], np.linalg.qr(x.T)[0]
+    needed = sum_by(codes, (basis**2).sum(axis=1)) > 1 - 1e-9
+    for group in np.flatnonzero(needed):
+        needed[group] = np.linalg.norm(basis[codes == group], 2) > 1 - 1e-9
+    return needed
+
+
+def other_family(engine: Engine) -> str:
+    """What else Student-t effects would need."""
+    return f" with family='{CONJUGATE[engine.request.family]}'" if engine.model.conjugate else ""
 
 
 def surprise(engine: Engine, factor: int, theta: Floats, weights: Floats, groups: Ints) -> Floats:
@@ -79,7 +94,7 @@ def _nodes(posterior: Posterior) -> Nodes:
     These are weighted to keep every hyperparameter's mean and variance.
     """
     engine, nodes = posterior.engine, posterior.integral.nodes
-    if not engine.iterative or len(nodes) <= (count := 12 + 6 * len(engine.space.axes)):
+    if not engine.noisy or len(nodes) <= (count := 12 + 6 * len(engine.space.axes)):
         return nodes
     away = engine.space.smooth(nodes.points)
     away = away - (away @ nodes.weights)[:, None]
@@ -95,7 +110,7 @@ def _reweighted(
     nodes = _nodes(posterior)
     theta = posterior.theta(nodes.points)
     with np.errstate(all="ignore"):
-        ratios = engine.log_likelihood_without(theta, factor, groups) - full[:, None]
+        ratios = engine.without(theta, factor, groups) - full[:, None]
         top = ratios.max(axis=0)
         ratios = np.exp(ratios - top)
         mean = nodes.weights @ ratios
@@ -108,13 +123,13 @@ def _reweighted(
 
 def _refitted(engine: Engine, posterior: Posterior, factor: int, group: int) -> tuple[float, float]:
     """NaN where the other groups alone leave the posterior improper."""
-    if any(tail.bound <= 1 for tail in engine.tails) or engine.needs_group(factor, group):
+    if any(tail.bound <= 1 for tail in engine.tails) or needs_group(engine, factor)[group]:
         return math.nan, math.nan
     centre = posterior.integral.nodes.weights @ posterior.integral.nodes.points
     rest = integrate_engine(_LeftOut(engine, factor, group, centre[None]))
     nodes: Nodes = rest.integral.nodes
-    count = 16 if engine.iterative else 200
-    if engine.iterative or rest.accuracy.ess:
+    count = 16 if engine.noisy else 200
+    if engine.noisy or rest.accuracy.ess:
         nodes = Nodes(nodes.points[nodes.spaced(count)], np.full(count, 1 / count))
     chance = surprise(
         engine, factor, rest.theta(nodes.points), nodes.weights[:, None], np.array([group])
@@ -126,16 +141,16 @@ def loo_cost(result: Result, factor: int) -> float:
     """Rough seconds, without refits."""
     if not (engine := result.engine.factored):
         return math.inf
-    per_node = engine.leaving_cost(factor)
-    return (per_node + 1e-6 * engine.inner_nodes * len(engine.data.factors[factor])) * len(
+    per_node = engine.cost_without(factor)
+    return (per_node + 1e-6 * engine.effort.inner_nodes * len(engine.data.factors[factor])) * len(
         _nodes(result.posterior)
     )
 
 
 def loo_table(result: Result, factor: int) -> pl.DataFrame:
-    if result.engine.obstacle:
+    if result.engine.model.obstacle:
         raise InputError(
-            f"loo needs the groups integrated out, which can't be done when {result.engine.obstacle}. Use check()."
+            f"loo needs the groups integrated out, which can't be done when {result.engine.model.obstacle}. Use check()."
         )
     result = result.exact
     engine, posterior = result.engine.factored or result.engine, result.posterior
@@ -145,8 +160,8 @@ def loo_table(result: Result, factor: int) -> pl.DataFrame:
             f"{quoted(own.name)} has too {'few' if len(own) < 2 else 'many'} groups to leave out each in turn. Use check()."
         )
     full = engine.log_likelihood(posterior.theta(nodes.points))
-    room = 64 if len(engine.data.factors) > 1 or engine.iterative else 2  # each part solves anew
-    size = room * CHUNK / (len(nodes) * engine.ask_size)
+    room = 64 if len(engine.data.factors) > 1 or engine.noisy else 2  # each part solves anew
+    size = room * CHUNK / (len(nodes) * engine.numbers_per_value)
     parts = [np.arange(part.start, part.stop) for part in chunks(len(own), size)]
     found = np.hstack(
         each(lambda groups: _reweighted(engine, posterior, factor, groups, full), parts)
@@ -154,10 +169,12 @@ def loo_table(result: Result, factor: int) -> pl.DataFrame:
     # A rule is accurate for any smooth ratio that stays on its nodes; sampled nodes ask for more.
     limit = 1.0 if posterior.accuracy.method == "quadrature" else 0.3
     if posterior.accuracy.ess:
-        limit = len(nodes) * 4 * posterior.accuracy.tolerance**2
+        limit = (
+            len(nodes) * 4 * min(posterior.accuracy.tolerance, engine.request.tolerance.usual) ** 2
+        )
     refit = (
         ~(found[2] <= min(limit, 1))
-        | engine.needs_group(factor, slice(None))
+        | needs_group(engine, factor)
         | any(tail.bound <= 2 for tail in engine.tails)
     )
     again = np.flatnonzero(refit)
@@ -177,11 +194,11 @@ def threshold(groups: int) -> float:
 
 
 def outlier_note(engine: Engine, factor: str, labels: list[str]) -> str:
-    heavy = f", or allow for it with effects='student_t(4)'{engine.heavier_family}"
+    heavy = f", or allow for it with effects='student_t(4)'{other_family(engine)}"
     return (
         f"{listing(labels, 6)} {'does' if len(labels) == 1 else 'do'} not look exchangeable with the other groups of "
         f"{quoted(factor)}. Check the data. If they are right, add a covariate that explains the difference"
-        f"{'' if engine.request.effects_df or not engine.has_joint else heavy}."
+        f"{'' if engine.request.effects_df or not engine.model.can_sample else heavy}."
     )
 
 

@@ -80,7 +80,7 @@ def noise_checks(engine: Collapsed, rows: Observed, residuals: Floats) -> Iterat
         name = plain(show(variable))
         term = f"I({name})" if name in formula.matches else name
         remedy = f"Add '; {parameter} ~ {term}' to the formula."
-        if formula.inputs:  # paths and nonlinear means have one sigma
+        if formula.curve:  # which has one sigma
             remedy = "If the noise grows with the mean, fit its log."
         elif parameter in formula.own:
             remedy = f"Let the formula for {parameter} follow it."

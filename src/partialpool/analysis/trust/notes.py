@@ -11,6 +11,6 @@ def all_notes(result: Result) -> list[str]:
     # A plug-in SD of zero would make every group look wild, so such fits get only the cheapest check.
     seconds = 0.0 if result.posterior.plugin else costs.NOTES
     notes += sentences(run_checks(result, seconds)[0])
-    if 20 * len(result.posterior.integral.nodes) * engine.cost < seconds:
+    if 20 * len(result.posterior.integral.nodes) * engine.effort.node < seconds:
         notes += prior_notes(result)
     return notes

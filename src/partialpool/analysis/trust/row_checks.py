@@ -28,8 +28,9 @@ from partialpool.data.reduced import Observed, Reduced
 from partialpool.errors import plain, quoted
 from partialpool.inference.result import Result
 from partialpool.likelihoods.outcomes import RIGHT, Outcomes
+from partialpool.model.count_data import counts_of, repeat_statistic
 from partialpool.numerics.arrays import Floats
-from partialpool.solvers.projection import project
+from partialpool.solvers.tree.projection import project
 from partialpool.spec.syntax import Name
 
 RESIDUAL_DRAWS = 40
@@ -181,7 +182,7 @@ def row_checks(
         else np.unique(linear.codes[finest], return_inverse=True)[1]
     )
     counts = np.bincount(codes)
-    fixed = linear.with_bends(len(engine.data.design.bends))
+    fixed = linear.with_penalised(len(engine.data.design.penalised))
     for name in map(Name, numeric_columns(engine.data)):
         x, own = rows.variables[name], None if finest is None else factors[finest]
         columns = np.vstack([fixed, standard_powers(x)]) * weights
@@ -201,7 +202,7 @@ def row_checks(
             yield from curvature(
                 name.text, remedy, kept, columns, part.residual, part.residual_codes
             )
-    if engine.data.merging == "squares" and not request.formula.process:
+    if engine.data.merging == "squares" and not request.formula.processes:
         yield from _serial_checks(engine.data, rows, residuals)
     likelihood, normal = (
         engine.likelihood,
@@ -219,7 +220,7 @@ def row_checks(
             "Check them for errors"
             + (
                 "; if they belong to a few noisy groups, try noise='per-group', and else family='student-t'."
-                if normal and engine.has_joint
+                if normal and engine.model.can_sample
                 else "."
             )
         )
@@ -238,7 +239,7 @@ def row_checks(
         remedy = "Use noise='per-group'."
         if request.formula.size:
             remedy = "Check the errors that you gave."
-        elif not engine.has_joint:
+        elif not engine.model.can_sample:
             remedy = "If the noise grows with the mean, fit its log."
         elif not normal:
             remedy = f"Give the noise a formula, as in '...; {likelihood.own[0].name} ~ x'."
@@ -246,9 +247,29 @@ def row_checks(
         yield Check(UNEQUAL, chance, bool(failed), sentence)
 
 
+def _pearson(result: Result) -> tuple[float, float]:
+    """For counts that add up: the statistic about the fitted means, and its degrees of freedom.
+
+    An engine without fitted means gives it only among rows that were merged.
+    """
+    data = result.engine.data
+    if data.merging != "sums":
+        return 0.0, 0.0
+    if not (fitted := result.engine.fitted(result.posterior.centre)):
+        return repeat_statistic(data)
+    likelihood = counts_of(data)
+    mean = likelihood.link.value(fitted.eta)
+    unit = likelihood.unit_variance(mean)
+    # Rows that expect almost nothing, and single trials, make the statistic unreliable.
+    used = (data.size * unit > 0.5 * data.count) & (data.size > likelihood.bounded * data.count)
+    excess = data.squares - 2 * mean * data.y + mean**2 * data.size
+    rows = float(data.count[used].sum())
+    return float((excess[used] / unit[used]).sum()), rows - fitted.parameters * rows / data.weight
+
+
 def extra_variation(result: Result) -> Iterator[Check]:
     """The excess must be both certain and large enough to matter."""
-    statistic, freedom = result.engine.extra_variation(result.posterior.centre)
+    statistic, freedom = _pearson(result)
     if freedom >= 1:
         chance = float(chdtrc(freedom, statistic))
         finding = (

@@ -5,6 +5,7 @@ over the root of the share of its variance that the data removed, is for normal 
 leave-one-out residual. Few counts may remove none by chance, so the share is at least that expected.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,12 +14,17 @@ from scipy.special import ndtr, ndtri
 
 from partialpool.analysis.answers.overview import term_table
 from partialpool.analysis.question.drawing import all_draws, shared_points
+from partialpool.data.design import INTERCEPT
+from partialpool.data.labels import rank_integers
 from partialpool.engines.base import Answer, Engine
 from partialpool.inference.result import Result
+from partialpool.likelihoods.outcomes import of_rows
+from partialpool.model.glmm import Glmm
 from partialpool.model.values import GroupValue
-from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.numerics.distributions import Conditional
 from partialpool.numerics.work import CHUNK, chunks
+from partialpool.terms.rough_fit import own_estimates
 
 _NODES, _DRAWS, _NEW_GROUPS = 16, 400, 500
 
@@ -37,10 +43,33 @@ def effect_scores(
     engine: Engine, theta: Floats, terms: Sequence[GroupValue], groups: Ints
 ) -> Floats:
     """(terms, K, M), at each node."""
-    asks = [engine.ask_effect(term, groups, new) for term in terms for new in (False, True)]
+    asks = [engine.model.ask_effect(term, groups, new) for term in terms for new in (False, True)]
     answers = engine.roughly_given(theta)(asks)
-    limits = [engine.score_limit(theta, term, groups) for term in terms]
+    limits = [_score_limit(engine, theta, term, groups) for term in terms]
     return np.array(list(map(_scores, answers[::2], answers[1::2], limits)))
+
+
+def _score_limit(engine: Engine, theta: Floats, value: GroupValue, groups: Ints) -> Floats | float:
+    """(M,): how many SDs out these groups' data would be if groups did not differ.
+
+    That is the root of each one's likelihood ratio, which allows for the skew of a few rows.
+    """
+    model, data, middle = engine.model, engine.data, theta[len(theta) // 2][None]
+    is_intercept = data.factors[value.factor].effects.columns[value.column].name == INTERCEPT
+    fitted = engine.fitted(middle, without=value.factor) if is_intercept else None
+    if not fitted or not isinstance(model, Glmm):
+        return math.inf
+    rows = np.flatnonzero(np.isin(data.linear.codes[value.factor], groups))
+    codes = rank_integers(data.linear.codes[value.factor][rows])[1]
+    outcomes, eta, unit = data.outcomes.take(rows), fitted.eta[rows], model.level.unit
+    own = [of_rows(values[0], rows) for values in engine.own_at(middle, data.linear)]
+    ones = np.ones((1, len(rows)))
+    with np.errstate(all="ignore"):
+        shifts = own_estimates(unit * ones, eta, outcomes, own, codes, ones[:, : codes.max() + 1])
+        sides = np.nan_to_num(outcomes.sides_by(codes))
+        best = eta + unit * np.where(np.isfinite(shifts), shifts, 30 * sides)[codes]
+        gains = sum_by(codes, outcomes.log_density(best, own) - outcomes.log_density(eta, own))
+    return np.asarray(np.sqrt(2 * np.maximum(gains, 0))[rank_integers(groups)[1]])
 
 
 def _scores(own: Answer, new: Answer, limit: Floats | float) -> Floats:
@@ -58,9 +87,12 @@ def _scores(own: Answer, new: Answer, limit: Floats | float) -> Floats:
 def _sampled_scores(result: Result, term: GroupValue) -> Floats:
     """For normal effects, whose SD at each draw is taken from many new groups."""
     engine, groups = result.engine, np.arange(result.engine.groups(term))
-    one = engine.ask_effect(term, np.zeros(_NEW_GROUPS, dtype=np.int64))
+    one = engine.model.ask_effect(term, np.zeros(_NEW_GROUPS, dtype=np.int64))
     unseen = (-1 - np.arange(_NEW_GROUPS),) * len(one.linear.codes)
-    asks = [engine.ask_effect(term, groups), replace(one, linear=replace(one.linear, codes=unseen))]
+    asks = [
+        engine.model.ask_effect(term, groups),
+        replace(one, linear=replace(one.linear, codes=unseen)),
+    ]
     own, new = all_draws(result, shared_points(result, _DRAWS), asks)
     standard = own / (np.sqrt((new**2).mean(axis=1, keepdims=True)) + 1e-300)
     expected = 1 - term_table(result, term, 0.95)["shrinkage"].to_numpy()
@@ -76,7 +108,11 @@ def group_scores(result: Result, terms: Sequence[GroupValue]) -> tuple[Floats, F
         return scores, 2 * ndtr(-np.abs(scores))
     nodes, groups = posterior.table_nodes, np.arange(engine.groups(terms[0]))
     theta = posterior.theta(nodes.points[nodes.spaced(min(len(nodes), _NODES))])
-    size = len(groups) if engine.costly_asks else 2 * CHUNK / (len(theta) * engine.ask_size)
+    size = (
+        len(groups)
+        if engine.effort.solves_each_ask
+        else 2 * CHUNK / (len(theta) * engine.numbers_per_value)
+    )
     each = [effect_scores(engine, theta, terms, groups[part]) for part in chunks(len(groups), size)]
     below = np.hstack([ndtr(part).mean(axis=1) for part in each])
     return np.hstack([part.mean(axis=1) for part in each]), 2 * np.minimum(below, 1 - below)
@@ -89,7 +125,7 @@ def drawn_scores(result: Result, term: GroupValue) -> Floats:
         np.arange(0, result.engine.groups(term), result.engine.groups(term) // 20_000 + 1),
     )
     theta = result.posterior.theta(shared_points(result, 1))
-    (own,) = engine.draw(theta, [engine.ask_effect(term, groups)], np.random.default_rng(0))
-    new = engine.given(theta)([engine.ask_effect(term, groups, True)])[0].conditional
+    (own,) = engine.draw(theta, [engine.model.ask_effect(term, groups)], np.random.default_rng(0))
+    new = engine.given(theta)([engine.model.ask_effect(term, groups, True)])[0].conditional
     below = new.distribution(new.link.working(own[0]), slice(None))[0][0]
     return np.asarray(ndtri(np.clip(below, 1e-15, 1 - 1e-15)))

@@ -10,8 +10,8 @@ import polars as pl
 from partialpool.analysis.findings import Diagnosis
 from partialpool.analysis.question.drawing import summary_columns
 from partialpool.data.design import INTERCEPT
-from partialpool.engines.base import Approximate, Engine
-from partialpool.engines.choose import build, joint_parts
+from partialpool.engines.base import Engine
+from partialpool.engines.choose import choices, joint_parts
 from partialpool.errors import InputError, listing, plain, quoted
 from partialpool.inference.draws import draw_names
 from partialpool.inference.methods import fit_reduced
@@ -28,6 +28,7 @@ from partialpool.integrate.target import (
     mean_and_sd,
     weighted_quantiles,
 )
+from partialpool.model.base import Model
 from partialpool.numerics.arrays import Floats, normalised
 from partialpool.spec.options import probabilities
 from partialpool.spec.priors import Prior, Priors, default
@@ -135,7 +136,7 @@ def _scale_alternatives(engine: Engine) -> dict[str, Priors]:
     bare = given.replacing(dict.fromkeys(names))
     usual = {
         p.name: p.prior
-        for p in build(replace(engine.request, priors=bare), engine.data).parameters
+        for p in engine.model.under(replace(engine.request, priors=bare)).hyperparameters
         if p.prior and p.name in names
     }
     units = {name: prior.arguments[-1] for name, prior in usual.items()}
@@ -150,12 +151,21 @@ def _scale_alternatives(engine: Engine) -> dict[str, Priors]:
     return {label: given.replacing(changes) for label, changes in found.items() if changes}
 
 
-def _reweighted(result: Result, other: Engine) -> tuple[Posterior, float] | None:
+def _reweighted(result: Result, model: Model) -> tuple[Posterior, float] | None:
     """And the factor by which its error may grow. None if the coordinates differ."""
     posterior, engine, sampled = result.posterior, result.engine, result.posterior.accuracy.draws
-    other, nodes = joint_parts(other).engine if sampled else other, posterior.integral.nodes
-    if isinstance(other, Approximate) and not isinstance(engine, Approximate):
-        other = other.alternative(True) or other
+    engines = (choice.engine for choice in choices(model))
+    alike = (
+        other
+        for other in engines
+        if (type(other), other.simulates) == (type(engine), engine.simulates)
+    )
+    other, nodes = (
+        joint_parts(model).engine if sampled else next(alike, None),
+        posterior.integral.nodes,
+    )
+    if not other:
+        return None
     same = [p.prior for p in other.integrated] == [p.prior for p in engine.integrated]
     if not same or list(other.space.axes) != list(engine.space.axes):
         return None
@@ -183,13 +193,12 @@ def _reweighted(result: Result, other: Engine) -> tuple[Posterior, float] | None
 
 def _under(result: Result, priors: Priors, slack: float) -> Posterior:
     request, accuracy = result.engine.request, result.posterior.accuracy
-    exact, sampled = (min(slack * t, 1.0) for t in (request.tolerance, request.limit))
-    request = replace(request, priors=priors, tolerance=exact, limit=sampled)
+    request = replace(request, priors=priors, tolerance=request.tolerance.times(slack))
     affordable = (
         accuracy.draws
         or len(result.posterior.integral.nodes) * sum(map(len, result.engine.data.factors)) < 1e6
     )
-    found = _reweighted(result, build(request, result.engine.data)) if affordable else None
+    found = _reweighted(result, result.engine.model.under(request)) if affordable else None
     if found and accuracy.error * found[1] <= slack * accuracy.tolerance:
         return found[0]
     return fit_reduced(request, result.engine.data).posterior
@@ -220,7 +229,7 @@ def prior_notes(result: Result) -> list[str]:
     base, worst = population_summary(result.posterior, wanted), (0.0, "", "")
     scales = np.array([p.group not in ("coef", "threshold") for p in engine.parameters])
     for label, priors in _scale_alternatives(engine).items():
-        if found := _reweighted(result, build(replace(engine.request, priors=priors), engine.data)):
+        if found := _reweighted(result, engine.model.under(replace(engine.request, priors=priors))):
             summary = population_summary(found[0], wanted)
             medians = _shifts(summary, base, slice(3, 4))
             shifts = np.where(judged, np.where(scales, medians, _shifts(summary, base)), 0)

@@ -1,7 +1,5 @@
 """y ~ Binomial(n, proportion), proportion ~ Beta(alpha, beta)."""
 
-import math
-
 import numpy as np
 from scipy.special import expit
 
@@ -9,17 +7,9 @@ from partialpool.engines.conjugate.engine import Conjugate, Tally
 from partialpool.numerics.arrays import Floats
 from partialpool.numerics.distributions import Beta
 from partialpool.numerics.special import log_multichoose
-from partialpool.terms.level import Level
 
 
 class BetaBinomial(Conjugate):
-    def unit(self, level: Level) -> float:
-        """Groups differ by about dispersion * sqrt(p (1 - p)), so rare events need a small one.
-
-        Once groups differ it must not bind: it would hold down a skewed population's mean.
-        """
-        return 0.6 * math.sqrt(expit(level.value) * expit(-level.value)) * (1 + 10 * level.spread)
-
     def tally(self) -> int:
         self.successes = Tally.of(self.pattern, self.y)
         self.failures = Tally.of(self.pattern, self.size - self.y)

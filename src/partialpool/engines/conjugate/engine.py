@@ -7,39 +7,18 @@ from functools import partial
 
 import numpy as np
 
-from partialpool.data.design import INTERCEPT
 from partialpool.data.labels import distinct
-from partialpool.data.reduced import Reduced
-from partialpool.engines.base import Answer, Ask, Collapsed, Given
-from partialpool.engines.joint_parts import EffectBlock, HasJoint, JointParts
-from partialpool.engines.unpooled_counts import CountsUnpooled
-from partialpool.errors import InputError, listing, quoted
-from partialpool.likelihoods import CONJUGATE
-from partialpool.model.count_data import (
-    count_notes,
-    counts_of,
-    rate_tails,
-    ratio,
-    repeat_statistic,
-    separation_tails,
-    totals,
-)
-from partialpool.model.effects import (
-    few_groups_notes,
-    scale_tails,
-)
-from partialpool.model.values import GroupValue
+from partialpool.engines.base import Answer, Given
+from partialpool.engines.effort import Effort
+from partialpool.engines.uncollapsed import Uncollapsed
+from partialpool.model.conjugate import ConjugateModel
+from partialpool.model.values import Ask, GroupValue
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.distributions import Conditional, Exact
 from partialpool.numerics.special import log_multichoose
 from partialpool.numerics.work import CHUNK, chunks, each
-from partialpool.request import Request
-from partialpool.spec.priors import Priors, known
-from partialpool.spec.syntax import show
-from partialpool.terms.defaults import scale_prior
 from partialpool.terms.glmm_coefficients import GlmmCoefficients
-from partialpool.terms.level import Level
-from partialpool.terms.space import Parameter, Scale, Space
+from partialpool.terms.space import Parameter
 
 _LEAST_DISPERSION = 1e-14  # stands for zero
 
@@ -69,14 +48,9 @@ class Tally:
         return total
 
 
-class Conjugate(HasJoint):
-    """The population has the mean link^-1(x.beta) and the concentration dispersion^-2."""
-
-    has_curves, costly_values = False, True
-
-    @abstractmethod
-    def unit(self, level: Level) -> float:
-        """That of the dispersion's default prior."""
+class Conjugate(Uncollapsed):
+    model: ConjugateModel
+    coefficients: GlmmCoefficients
 
     @abstractmethod
     def tally(self) -> int:
@@ -105,67 +79,18 @@ class Conjugate(HasJoint):
         self, alpha: Floats, beta: Floats, y: Floats, size: Floats, rng: np.random.Generator
     ) -> Floats: ...
 
-    def __init__(self, request: Request, data: Reduced) -> None:
-        self.request, self.data = request, data
-        self.general = CONJUGATE[request.family]
-        self._check_shape()
-        self.heavier_family = f" with family='{self.general}'"
-        level = Level.of(data)
-        self.coefficients = GlmmCoefficients(data, request.priors, level)
-        self.y, self.size = totals(data, 0)
-        prior = request.priors.find("dispersion", None, "scale") or scale_prior(
-            self.unit(level), on_link=True
-        )
-        self.dispersion = Scale(Parameter("dispersion", prior), *self._guess(level.value))
-        self.space = Space([self.coefficients, self.dispersion])
-        self.pinned = prior.known == 0
-        self.group_values = [GroupValue(0, 0, self.likelihood.value, "response")]
+    def __init__(self, model: ConjugateModel) -> None:
+        super().__init__(model, model.coefficients)
+        data = model.data
+        self.y, self.size = model.events, model.size
         groups, self.pattern = data.same_covariates(0)
         rows = data.factors[0].example[groups]
         self.x, self.offset = self.coefficients.x[:, rows], self.coefficients.offset[rows]
-        self.base = data.at_reference(data.design.fixed)[:, None]
-        self.cost = 2e-7 + 3e-8 * self.tally()
+        self.reference = data.at_reference(data.design.fixed)[:, None]
+        self.effort = Effort(2e-7 + 3e-8 * self.tally(), costly_values=True)
         self.constant = 0.0
-        if len(self.y) < data.rows or request.formula.weights:
+        if len(self.y) < data.rows or model.request.formula.weights:
             self.constant = data.log_constant - self.likelihood.constant(self.y, self.size).sum()
-        self.tails = [
-            *separation_tails(request, data, self.coefficients),
-            *scale_tails(self.space, self.decay),
-            *rate_tails(self.likelihood, self.coefficients, self.pinned),
-        ]
-        self.check([[self.dispersion]])
-
-    def _check_shape(self) -> None:
-        data, family, general = self.data, self.request.family, self.general
-        terms = [column.name for factor in data.factors for column in factor.effects.columns]
-        if terms != [INTERCEPT] or (self.likelihood.bounded and self.request.formula.offset):
-            raise InputError(
-                f"The family {quoted(family)} takes one group term, (1 | group)"
-                f"{', and no offset' * self.likelihood.bounded}. For this formula use family='{general}'."
-            )
-        factor = data.factors[0]
-        if varying := [show(v) for v in self.request.formula.variables if v not in factor.constant]:
-            raise InputError(
-                f"In the family {quoted(family)} all rows of a group share one {self.likelihood.value}, but "
-                f"{listing(varying)} varies within {quoted(factor.name)}. Use family='{general}'."
-            )
-
-    def _guess(self, level: float) -> tuple[float, float]:
-        """The dispersion by moments, and its blur."""
-        mean, groups = (
-            float(self.likelihood.link.value(np.array(level))),
-            np.count_nonzero(self.size),
-        )
-        deviations = self.y - self.size * mean
-        pearson = np.einsum("j,j->", deviations, deviations / np.maximum(self.size, 1e-300))
-        pearson /= counts_of(self.data).unit_variance(np.array(mean))
-        information = self.size.sum() * (1 if self.likelihood.bounded else mean)
-        guess = min(max(pearson - groups, groups**0.5) / information, 4)
-        return guess**0.5, (groups / information) ** 0.5
-
-    def decay(self, grown: tuple[Scale, ...]) -> float:
-        """As the dispersion grows, each group with a count inside its range costs its square."""
-        return float(2.0 * (self.likelihood.side(self.y, self.size) == 0).sum())
 
     def _split(self, theta: Floats) -> tuple[Floats, Floats]:
         gamma, dispersion = self.space.split(theta)
@@ -176,24 +101,15 @@ class Conjugate(HasJoint):
             gamma, concentration = self._split(theta[part])
             return self.marginal(np.einsum("kp,pj->kj", gamma, self.x) + self.offset, concentration)
 
-        return np.concatenate(each(batch, chunks(len(theta), 2e-3 / self.cost))) + self.constant
-
-    def group_marginals(self, theta: Floats, groups: Ints) -> Floats:
-        y, size = self.y[groups], self.size[groups]
-        constants = self.data.group_constants(0, groups)
-        constants -= self.likelihood.constant(y, size)
         return (
-            self.each_marginal(*self._pieces(theta, self.ask(self.group_values[0], groups)))
-            + constants
+            np.concatenate(each(batch, chunks(len(theta), 2e-3 / self.effort.node))) + self.constant
         )
 
-    def ask_effect(self, term: GroupValue, groups: Ints, new: bool = False) -> Ask:
-        return Ask(self.ask(term, groups).linear.as_new(0, new), "response")
-
-    def starts(self) -> Floats:
-        return self.coefficients.starts(
-            self.space, bool(self.request.priors.given) and len(self.y) < 10_000
-        )
+    def group_marginals(self, theta: Floats, factor: int, groups: Ints) -> Floats:
+        constants = self.data.group_constants(factor, groups)
+        constants -= self.likelihood.constant(self.y[groups], self.size[groups])
+        ask = self.model.ask(self.group_values[0], groups)
+        return self.each_marginal(*self._pieces(theta, ask)) + constants
 
     def _pieces(self, theta: Floats, ask: Ask) -> tuple[Floats, Floats, Floats, Floats]:
         gamma, concentration = self._split(theta)
@@ -208,7 +124,7 @@ class Conjugate(HasJoint):
         return partial(self._answer, theta)
 
     def _answer(self, theta: Floats, asks: Sequence[Ask]) -> list[Answer]:
-        if self.pinned:
+        if self.model.pinned:
             gamma = self._split(theta)[0]
             return [
                 Answer(Exact(self.coefficients.predict(gamma, a.linear.x), self.likelihood.link))
@@ -232,7 +148,7 @@ class Conjugate(HasJoint):
         """alpha and beta are those of a group whose covariates are at the reference point."""
         gamma, dispersion = self.space.split(theta)
         with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
-            shapes = self.shapes(self.coefficients.predict(gamma, self.base), dispersion**-2.0)
+            shapes = self.shapes(self.coefficients.predict(gamma, self.reference), dispersion**-2.0)
         return np.vstack([self.space.report(theta), np.hstack(shapes).T])
 
     def watch(self, theta: Floats) -> Floats:
@@ -244,38 +160,8 @@ class Conjugate(HasJoint):
     def moment_bounds(self) -> Floats:
         """Nothing in the data rules out a dispersion of zero, where alpha and beta are infinite."""
         bounds = super().moment_bounds()
-        bounds[-2:] = self.dispersion.prior.inverse_moments / 2
+        bounds[-2:] = self.model.dispersion.prior.inverse_moments / 2
         return bounds
 
-    def alike(self, term: GroupValue) -> tuple[Ints, Ints]:
-        return (
-            self.data.same_covariates(0)
-            if self.pinned
-            else distinct([self.pattern, self.size, self.y])
-        )
-
-    def traits(self, term: GroupValue) -> list[Floats]:
-        return [self.size, self.y, (self.y + 0.5) / (self.size + self.size.mean() / 100)]
-
-    def raw(self, term: GroupValue, theta: Floats) -> Floats:
-        return ratio(self.y, self.size)
-
-    def unpooled(self, factor: int) -> Collapsed:
-        return CountsUnpooled(self.request, self.data, self.group_values[0])
-
-    def complete(self) -> Collapsed:
-        given = Priors().replacing(self.coefficients.given_priors() | {"dispersion": known(0)})
-        return type(self)(replace(self.request, priors=given, method="bayes"), self.data)
-
-    def joint_parts(self) -> JointParts:
-        block = EffectBlock(
-            0, slice(0, 1), self.dispersion, "beta" if self.likelihood.bounded else "gamma"
-        )
-        return JointParts(self, self.coefficients, [block])
-
-    def notes(self, theta: Floats) -> list[str]:
-        few = few_groups_notes(self.data, [[self.dispersion]], self.request.method)
-        return [*few, *count_notes(self.data, self.coefficients)]
-
-    def extra_variation(self, theta: Floats) -> tuple[float, float]:
-        return repeat_statistic(self.data)
+    def alike(self, value: GroupValue) -> tuple[Ints, Ints]:
+        return super().alike(value) or distinct([self.pattern, self.size, self.y])

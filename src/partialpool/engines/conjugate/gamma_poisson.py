@@ -8,15 +8,9 @@ from partialpool.numerics.arrays import Floats
 from partialpool.numerics.distributions import Gamma
 from partialpool.numerics.special import log_multichoose
 from partialpool.numerics.work import CHUNK, chunks
-from partialpool.terms.level import Level
-from partialpool.terms.space import Scale
 
 
 class GammaPoisson(Conjugate):
-    def unit(self, level: Level) -> float:
-        """At a dispersion of 0.6 WIDTH, the groups' log rates have an SD of about WIDTH."""
-        return 0.6 * (1 + level.spread)
-
     def tally(self) -> int:
         self.events = Tally.of(np.zeros_like(self.pattern), self.y)
         self.exposures = Tally.of(self.pattern, self.size)
@@ -37,10 +31,6 @@ class GammaPoisson(Conjugate):
     def each_marginal(self, alpha: Floats, beta: Floats, y: Floats, size: Floats) -> Floats:
         r = np.maximum(size / beta, 1e-300)
         return log_multichoose(alpha, y) - y * np.log1p(1 / r) - alpha * np.log1p(r)
-
-    def decay(self, grown: tuple[Scale, ...]) -> float:
-        """A flat prior lets the log mean range as far as the dispersion's square."""
-        return super().decay(grown) - 2 * sum(p.kind == "flat" for p in self.coefficients.priors)
 
     def shapes(self, linear: Floats, concentration: Floats) -> tuple[Floats, Floats]:
         return np.broadcast_to(concentration, linear.shape), concentration * np.exp(-linear)

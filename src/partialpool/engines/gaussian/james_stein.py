@@ -6,18 +6,21 @@ import numpy as np
 
 from partialpool.data.design import INTERCEPT
 from partialpool.errors import InputError
-from partialpool.model.normal_data import NormalData
+from partialpool.model.base import Model
+from partialpool.model.normal import NormalModel
 from partialpool.numerics.arrays import Floats
-from partialpool.terms.space import Scale
 
 
-def james_stein(prepared: NormalData, scales: list[Scale], noise: Scale | None) -> Floats:
+def james_stein(model: Model) -> Floats:
     """theta (1, D)"""
+    if not isinstance(model, NormalModel) or model.has_group_scales:
+        raise InputError("james-stein is for normal estimates with equal errors. Use method='ml'.")
+    prepared, noise = model.prepared, model.own.noise
+    scales = [scale for term in model.terms.all for scale in term.scales]
     if (
         len(scales) != 1
         or not scales[0].axes
-        or prepared.bends
-        or prepared.data.design.formula.process
+        or not model.terms.groups
         or prepared.data.factors[0].effects.columns[0].name != INTERCEPT
     ):
         raise InputError(

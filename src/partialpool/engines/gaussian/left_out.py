@@ -1,100 +1,117 @@
-"""For normal data, the likelihood without one group."""
+"""For normal rows, the likelihood without one group. It is exact in each of three ways:
 
-import copy
-from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any
+| where | the group |
+| --- | --- |
+| it is of the only term | is taken back out of the sums |
+| it touches few effects | is downdated from the solution for all the rows |
+| else, or where that loses too many digits | is left out of a solver of its own |
+"""
+
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from partialpool.numerics import costs, lanes
-from partialpool.numerics.arrays import Floats, Ints
+from partialpool.engines.gaussian.marginal import Marginal
+from partialpool.engines.gaussian.solvers import general_solver, weighted_rows
+from partialpool.engines.gaussian.state import with_response
+from partialpool.numerics import lanes
+from partialpool.numerics.arrays import Floats, Ints, membership, sum_by
 from partialpool.numerics.work import chunks, each
-from partialpool.solvers.base import as_lanes
-from partialpool.solvers.layout import crossed_effects
-from partialpool.solvers.leaves import membership
-from partialpool.solvers.projection import Projection
+from partialpool.solvers.base import NoEffects
+from partialpool.solvers.one_group import as_lanes
 
 if TYPE_CHECKING:
-    from partialpool.solvers.left_out import LeftOut
+    from partialpool.solvers.sparse.left_out import LeftOut
+    from partialpool.solvers.sparse.solver import SparseSolver
+
+_SETTING_UP = 1e-7  # seconds for each row, of a solver of its own
 
 
-def _group_shares(part: Projection, root: Floats, groups: Ints) -> tuple[Floats, Floats]:
-    """With one factor: what each group adds to the Gram matrix (m, m, K, M) and to log det V."""
-    r, c = part.r[:, :, None, groups], part.c[:, :, None, groups]
-    turned = lanes.product(r, as_lanes(root))
-    lower = lanes.cholesky(
-        lanes.product(turned, turned.swapaxes(0, 1)) + np.eye(len(r))[..., None, None]
-    )
-    c = lanes.product(lanes.inverse_triangular(lower), c)
-    logs = 2 * np.log(np.einsum("aa...->a...", lower)).sum(axis=0)
-    return lanes.product(c.swapaxes(0, 1), c) + part.within[:, :, None, groups], logs
+class GroupsLeftOut:
+    def __init__(self, marginal: Marginal) -> None:
+        self.marginal = marginal
+        self.model = marginal.model
+        self.data = marginal.model.measured
+        self.by_sums = len(self.data.factors) == 1 and not self.model.terms.processes
+        self._downdates: dict[int, LeftOut] = {}
 
+    @cached_property
+    def _unmerged(self) -> "SparseSolver":
+        from partialpool.solvers.sparse.solver import SparseSolver  # compiled, so only when needed
 
-class Leaving:
-    def __init__(self, engine: Any) -> None:
-        """`model` is the engine that this serves."""
-        self.engine = engine
-        self.by_factor: dict[int, LeftOut | None] = {}
+        return SparseSolver(*weighted_rows(self.model, self.marginal.prepared))
 
-    def together(self, factor: int) -> "LeftOut | None":
-        """With several factors: one solve for all groups, where that beats a solver for each."""
-        engine, data, factors = (
-            self.engine,
-            self.engine.data,
-            dict(enumerate(self.engine.data.factors)),
-        )
-        if len(factors) > 1 and factor not in self.by_factor:
-            from partialpool.solvers.left_out import LeftOut  # compiled, so only when needed
+    def _downdate(self, factor: int) -> "LeftOut":
+        from partialpool.solvers.sparse.left_out import LeftOut
 
-            found, each_alone = None, (engine.cost + 1e-7 * len(data.y)) * len(factors[factor])
-            if crossed_effects(factors, factor) <= costs.MOST_LEFT_DENSE and not data.design.bends:
-                x = engine.prepared.columns[:-1]
-                found = LeftOut(factors, data.linear.codes, x, factor, len(data.y))
-            self.by_factor[factor] = found if found and found.cost < each_alone else None
-        return self.by_factor.get(factor)
+        if factor not in self._downdates:
+            self._downdates[factor] = LeftOut(self._unmerged, self.data.linear.codes[factor])
+        return self._downdates[factor]
+
+    def _cost_of_solving(self, factor: int) -> float:
+        each_group = self.marginal.solver.cost + _SETTING_UP * len(self.data.y)
+        return each_group * len(self.data.factors[factor])
+
+    def cost(self, factor: int) -> float:
+        if self.by_sums:
+            return 10 * self.marginal.solver.cost
+        if self.model.pinned:
+            return self._cost_of_solving(factor)
+        return min(self._downdate(factor).cost, self._cost_of_solving(factor))
 
     def log_likelihood(self, theta: Floats, factor: int, groups: Ints) -> Floats:
         """(K, M)"""
-        engine, data = self.engine, self.engine.data
-        rows = data.factors[factor].weight[groups]
-        constants = data.group_constants(factor, groups)
-        if len(data.factors) == 1:
-            return np.asarray(self._less_shares(theta, groups, data.weight - rows) - constants)
-        if len(groups) > 1 and (together := self.together(factor)):
-            parts = [theta[part] for part in chunks(len(theta), together.at_once)]
-            own = np.vstack(each(partial(self._given_others, together, factor, groups), parts))
-            found = engine.log_likelihood(theta)[:, None] - own
-        else:
-            found = np.transpose([self._without(factor, j).log_likelihood(theta) for j in groups])
-        return np.asarray(found + rows * np.log(engine.roots(theta)[0])[:, None] - constants)
+        rows = sum_by(self.data.linear.codes[factor], self.data.count)[groups]
+        constants = self.data.group_constants(factor, groups)
+        if self.by_sums:
+            return self._less_its_sums(theta, groups, self.data.weight - rows) - constants
+        values = np.full((len(theta), len(groups)), np.nan)
+        if len(groups) > 1 and self.cost(factor) < self._cost_of_solving(factor):
+            parts = [theta[part] for part in chunks(len(theta), self._downdate(factor).batch)]
+            given_others = np.vstack(each(partial(self._given_others, factor, groups), parts))
+            values = self.marginal.log_likelihood(theta)[:, None] - given_others
+        for place in np.flatnonzero(np.isnan(values).any(axis=0)):
+            values[:, place] = self._without(factor, groups[place]).log_likelihood(theta)
+        return np.asarray(values + rows * np.log(self.marginal.sigma(theta))[:, None] - constants)
 
-    def _less_shares(self, theta: Floats, groups: Ints, rows: Floats) -> Floats:
-        state, prepared = self.engine.state(theta), self.engine.prepared
-        shares, logs = _group_shares(prepared.projections[0], state.roots[0], groups)
-        sigma, prior = state.sigma[:, None], state.prior[..., None]
-        gram = (state.solution.gram[..., None] - shares) / sigma**2 + prior
-        logs = state.solution.log_determinant[:, None] - logs
-        return np.asarray(self.engine.value(lanes.cholesky(gram), prior, logs, rows, sigma))
+    def _less_its_sums(self, theta: Floats, groups: Ints, rows_left: Floats) -> Floats:
+        state, (term,) = self.marginal.state(theta), self.model.terms.groups
+        projection, sigma = self.marginal.prepared.projections[0], state.sigma[:, None]
+        root = term.root(self.model.terms.values(term, theta)) / sigma[..., None]
+        r, c = projection.r[:, :, None, groups], projection.c[:, :, None, groups]
+        turned = lanes.product(r, as_lanes(root))
+        identity = np.eye(len(r))[..., None, None]
+        lower = lanes.cholesky(lanes.product(turned, turned.swapaxes(0, 1)) + identity)
+        c = lanes.product(lanes.inverse_triangular(lower), c)
+        its_gram = lanes.product(c.swapaxes(0, 1), c) + projection.within[:, :, None, groups]
+        its_logs = 2 * np.log(np.einsum("aa...->a...", lower)).sum(axis=0)
 
-    def _given_others(
-        self, together: "LeftOut", factor: int, groups: Ints, theta: Floats
-    ) -> Floats:
+        prior = state.prior[..., None]
+        gram = (state.solution.gram.transpose(1, 2, 0)[..., None] - its_gram) / sigma**2 + prior
+        logs = state.solution.log_determinant[:, None] - its_logs
+        return self.marginal.log_density(lanes.cholesky(gram), prior, logs, rows_left, sigma)
+
+    def _given_others(self, factor: int, groups: Ints, theta: Floats) -> Floats:
         """(K, M): each group's log density given the other groups, but for its constant and sigma's power."""
-        (sigma, roots), prepared = self.engine.roots(theta), self.engine.prepared
-        sigma, y, priors = sigma[:, None], prepared.columns[-1], prepared.prior_rows
-        z = {f: prepared.z[f].T @ (root * sigma[..., None]) for f, root in enumerate(roots)}
-        weights = np.ones(len(y)) / sigma**2
-        prior = priors[:, :-1].T @ priors[:, :-1], priors[:, -1] @ priors[:, :-1]
-        logs, etas = together(z, weights, weights * y, prior, groups)
-        members = membership(prepared.data.linear.codes[factor])[groups]
-        return np.asarray(logs - (members @ (weights * (y - etas) ** 2).T).T / 2)
+        from partialpool.solvers.sparse.solver import SparseSolution
+        from partialpool.solvers.weighted import net_of
 
-    def _without(self, factor: int, group: int) -> Any:
-        others, prepared = copy.copy(self.engine), self.engine.prepared
-        kept = prepared.data.linear.codes[factor] != group
-        others.prepared = replace(
-            prepared, columns=prepared.columns * kept, z=[z * kept for z in prepared.z]
+        state = Marginal(self.model, self.marginal.prepared, self._unmerged).state(theta)
+        solution = state.solution
+        assert isinstance(solution, SparseSolution)
+        columns = net_of(solution.rows, solution.shifts) / state.sigma[:, None, None]
+        residuals = -np.einsum("krm,mk->kr", columns, with_response(state.gamma))
+        loadings = columns[..., :-1] @ state.spread.transpose(2, 1, 0)
+        logs = self._downdate(factor)(
+            solution, loadings, np.ones(residuals.shape), residuals, groups
         )
-        others.choose_solver()
-        return others
+        members = membership(self.data.linear.codes[factor])[groups]
+        return np.asarray(logs - (members @ residuals.T**2).T / 2)
+
+    def _without(self, factor: int, group: int) -> Marginal:
+        prepared, kept = self.marginal.prepared, self.data.linear.codes[factor] != group
+        effects, columns = weighted_rows(self.model, prepared)
+        effects = [e._replace(rows=e.rows._replace(z=e.rows.z * kept)) for e in effects]
+        solver = general_solver(effects, columns * kept) if effects else NoEffects(columns * kept)
+        return Marginal(self.model, prepared, solver)

@@ -13,7 +13,7 @@ from partialpool.terms.own import OwnParameters
 
 
 @dataclass(frozen=True)
-class Rows:
+class SiteRows:
     """eta is (..., rows), without the offset. `own` is as `at` gives it, for the same rows."""
 
     outcomes: Outcomes
@@ -59,6 +59,8 @@ class Rows:
         """A prior's score comes from a difference; it has the information of its own scale."""
         eta = eta + self.offset[rows]
         score, information = self.outcomes.take(rows).derivatives(eta, own)
+        if information.shape != score.shape:
+            information = information + np.zeros(score.shape)
         for its, prior in self._prior_rows(rows):
             scale = prior.arguments[-1]
             up, down = (prior.log_density(eta[..., its] + h * scale) for h in (1e-5, -1e-5))

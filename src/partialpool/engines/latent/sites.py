@@ -5,64 +5,29 @@ The ratio of the two, scaled to a mean of 1 under the row's normal marginal, is 
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
-from functools import cache
+from dataclasses import dataclass
 from itertools import count
-from typing import Self
 
 import numpy as np
-from numpy.polynomial.hermite_e import hermegauss, hermevander
 
-from partialpool.engines.latent.rows import Rows
-from partialpool.numerics.arrays import Floats, Index, Ints
+from partialpool.engines.latent.normal import CoefficientPrior, Means, NormalPosterior
+from partialpool.engines.latent.rows import SiteRows
+from partialpool.engines.latent.rules import hermite_sums, rules
+from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.by_node import ByNode
 from partialpool.numerics.compiled import kernel
 from partialpool.numerics.work import CHUNK, chunks, each
-from partialpool.solvers.layout import Gaussian, WeightedSolver
+from partialpool.solvers.base import EffectPriors
+from partialpool.solvers.weighted import WeightedSolver
 
 _SWEEPS = 60
 _STRIDE = 2.0  # the most that a sweep moves any eta, in widths of its density
+_FIRST_STRIDE = 4.0  # the same for Newton's first step, on the link's scale
+# A sweep that leaves more than the first share of the last one's move shortens later steps by the second.
+_STALLED, _DAMPING, _LEAST_DAMPING = 0.85, 0.6, 0.1
 _SPECK = 1e-3  # an SD in those widths that changes no result
 # Moves, in SDs, that are not worth another sweep. The evidence is stationary in the sites.
 FOR_EVIDENCE, FOR_ANSWERS = 0.03, 0.003
-# Gauss-Hermite rules, by the largest SD of eta that each serves; beyond them, equal steps.
-_ORDERS = {0.2: 5, 0.45: 6, 0.7: 9, 1.0: 14, 1.4: 22}
-_LIGHT_ORDERS = {0.35: 3, 0.8: 5, 1.4: 9}  # where only the integral itself is wanted
-
-
-@cache
-def _rule(kind: int, light: bool) -> tuple[Floats, Floats]:
-    orders = list((_LIGHT_ORDERS if light else _ORDERS).values())
-    if kind < len(orders):
-        nodes, weights = hermegauss(orders[kind])
-    else:
-        reach, step = (5, 0.75) if light else (7, 0.5)
-        step /= 2 ** ((kind - len(orders)) / 2)
-        nodes = np.arange(-(reach // step), reach // step + 1) * step
-        weights = np.exp(-(nodes**2) / 2)
-    return nodes, weights / weights.sum()
-
-
-@kernel
-def _kinds(limits: Floats, sds: Floats) -> Ints:
-    kinds = np.zeros(len(sds), np.int64)
-    for limit in limits:
-        for i in range(len(sds)):
-            kinds[i] += sds[i] > limit
-    return kinds
-
-
-def rules(sds: Floats, light: bool = False) -> Iterator[tuple[Ints, Floats, Floats]]:
-    """The places among `sds` that share a rule for a standard normal, its nodes and its weights."""
-    limits = [*(_LIGHT_ORDERS if light else _ORDERS), *2 ** np.arange(1, 5.5, 0.5)]
-    kinds = _kinds(np.array(limits), sds)
-    for kind in np.flatnonzero(np.bincount(kinds)):
-        yield np.flatnonzero(kinds == kind), *_rule(int(kind), light)
-
-
-@cache
-def _hermite_sums(nodes: tuple[float, ...], weights: tuple[float, ...]) -> Floats:
-    return np.asarray(hermevander(nodes, 4).T * weights)
 
 
 @kernel
@@ -139,176 +104,164 @@ def _distances(
 
 
 @dataclass(frozen=True)
-class NormalPrior:
-    """On the coefficients: its log density is constant + shift' gamma - gamma' precision gamma / 2."""
+class Setting(ByNode):
+    """What the hyperparameters decide, at K nodes."""
 
-    precision: Floats
-    shift: Floats
-    constant: float
+    priors: EffectPriors
+    own: Floats  # (K, .): the values of the family's own parameters, and then the splines' SDs
 
 
 @dataclass(frozen=True)
-class Approximation(Gaussian):
+class Approximation(ByNode):
     """The normal posterior that some sites imply, and how each row departs from it."""
 
-    own: Floats  # (K, W): the values of the family's own parameters
+    normal: NormalPosterior
+    own: Floats  # as in a `Setting`
     precision: Floats  # (K, R), of the sites
     shift: Floats
-    means: Floats  # (K, unknowns)
-    etas: Floats  # (K, R)
+    means: Means
+    variances: Floats  # (K, R), of eta
     log_scales: Floats  # (K, R): the log mean of the density over the site, with the site 1 at eta
     hermites: Floats  # (K, 4, R): the means of the excess times He_1 to He_4
     log_evidence: Floats  # (K,)
 
-    def take(self, nodes: Index) -> Self:
-        return type(self)(*(getattr(self, f.name)[nodes] for f in fields(self)))
-
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        names = [f.name for f in fields(cls)]
-        return (
-            parts[0]
-            if len(parts) == 1
-            else cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
-        )
+    def __len__(self) -> int:
+        return len(self.precision)
 
 
 @dataclass(frozen=True)
 class Propagation:
-    rows: Rows
-    prior: NormalPrior
+    rows: SiteRows
+    prior: CoefficientPrior
     solver: WeightedSolver
-    plugged: bool  # whether the coefficients are maximised over, not integrated out
-
-    def _log_prior(self, means: Floats) -> Floats:
-        effects, gamma = means[:, : self.solver.effects], means[:, self.solver.effects :]
-        own = np.einsum("kp,kp->k", gamma, self.prior.shift - gamma @ self.prior.precision / 2)
-        return np.asarray(own - np.einsum("ke,ke->k", effects, effects) / 2 + self.prior.constant)
 
     def laplace(
-        self, z: Floats, own: Floats, gamma: Floats, near: Floats | None
+        self, setting: Setting, gamma: Floats, near: Floats | None
     ) -> tuple[Floats, Floats]:
         """Sites (1, R) at the mode, by Newton's method from these coefficients, or from etas `near` it."""
-        means, every = np.append(np.zeros(self.solver.effects), gamma)[None], slice(None)
-        etas = (self.solver.pattern.x @ gamma if near is None else near)[None]
-        given, value = self.rows.at(own, every), -math.inf
+        etas = self.solver.x @ gamma if near is None else near
+        means = Means(np.zeros((1, self.solver.count)), gamma[None], etas[None])
+        every = slice(None)
+        own, value = self.rows.at(setting.own, every), -math.inf
         for _ in range(_SWEEPS):
-            score, precision = self.rows.derivatives(etas, every, given)
-            shift, before = score + precision * etas, value
-            gaussian = self.solver.solve(z, precision, self.prior.precision, self.plugged)
-            target, ahead = self.solver.mean(gaussian, shift, self.prior.shift)
-            bold = near is not None or math.isfinite(before)
-            first = 1 if bold else min(1, 4 / (np.abs(ahead - etas).max() + 1e-300))
-            for step in first * 0.5 ** np.arange(30):
-                trial = means + step * (target - means), etas + step * (ahead - etas)
+            score, precision = self.rows.derivatives(means.etas, every, own)
+            normal = NormalPosterior.of(self.solver, setting.priors, precision, self.prior)
+            target = normal.means(score + precision * means.etas, self.prior.shift)
+            before, longest = value, 1.0
+            if near is None and not math.isfinite(before):  # nothing yet says if a step is too long
+                longest = min(1, _FIRST_STRIDE / (np.abs(target.etas - means.etas).max() + 1e-300))
+            for step in longest * 0.5 ** np.arange(30):
+                trial = means.toward(target, step)
                 value = (
-                    self._log_prior(trial[0])[0]
-                    + self.rows.log_density(trial[1], every, given).sum()
+                    normal.log_prior(trial)[0] + self.rows.log_density(trial.etas, every, own).sum()
                 )
                 if value >= before - 1e-9 * abs(before):
                     break
-            means, etas = trial
+            means = trial
             if step == 1 and value - before < 0.5:
                 break
-        score, precision = self.rows.derivatives(etas, every, given)
-        return precision, score + precision * etas
+        score, precision = self.rows.derivatives(means.etas, every, own)
+        return precision, score + precision * means.etas
 
-    def solved(self, z: Floats, own: Floats, precision: Floats, shift: Floats) -> Approximation:
+    def solved(self, setting: Setting, precision: Floats, shift: Floats) -> Approximation:
         """With the rows' departures and the evidence still to be filled in."""
-        bends, penalties = self.rows.penalties(own)
-        precision[:, bends], shift[:, bends] = penalties, 0
-        gaussian = self.solver.solve(z, precision, self.prior.precision, self.plugged)
-        means, etas = self.solver.mean(gaussian, shift, self.prior.shift)
-        if self.plugged:  # an eta without effects is certain, yet its site must follow it
-            gaussian.variances[:] += (_SPECK / self.rows.reaches(own, np.ones(etas.shape))) ** 2
+        spline_rows, penalties = self.rows.penalties(setting.own)
+        precision[:, spline_rows] = penalties
+        shift[:, spline_rows] = 0
+        normal = NormalPosterior.of(self.solver, setting.priors, precision, self.prior)
+        variances = normal.row_variances()
+        if self.prior.plugged:  # an eta without effects is certain, yet its site must follow it
+            variances += (_SPECK / self.rows.reaches(setting.own, np.ones(shift.shape))) ** 2
+        nodes, rows = shift.shape
         return Approximation(
-            **vars(gaussian),
-            own=own,
+            normal=normal,
+            own=setting.own,
             precision=precision,
             shift=shift,
-            means=means,
-            etas=etas,
-            log_scales=np.empty(etas.shape),
-            hermites=np.empty((len(etas), 4, etas.shape[1])),
-            log_evidence=np.empty(len(etas)),
+            means=normal.means(shift, self.prior.shift),
+            variances=variances,
+            log_scales=np.empty((nodes, rows)),
+            hermites=np.empty((nodes, 4, rows)),
+            log_evidence=np.empty(nodes),
         )
 
     def at(
-        self, z: Floats, own: Floats, precision: Floats, shift: Floats, present: Floats | None
+        self, setting: Setting, precision: Floats, shift: Floats, present: Floats | None = None
     ) -> Approximation:
-        found = self.solved(z, own, precision, shift)
-        etas, sds, log_scales = found.etas, np.sqrt(found.variances), found.log_scales
-        linear, square = (shift - precision * etas) * sds, precision * found.variances / 2
+        """`present` (K, R) is zero in rows that are left out."""
+        now, own = self.solved(setting, precision, shift), setting.own
+        etas, sds, log_scales = now.means.etas, np.sqrt(now.variances), now.log_scales
+        linear, square = (shift - precision * etas) * sds, precision * now.variances / 2
         reaches = self.rows.reaches(own, sds if present is None else sds * present)
-        bends, penalties = self.rows.penalties(own)
+        spline_rows, penalties = self.rows.penalties(own)
 
         def integrate(task: tuple[Ints, Floats, Floats]) -> None:
             rows, nodes, sums = task
-            logs = self.rows.log_density(
-                _around(etas, sds, rows, nodes), rows, self.rows.at(own, rows)
-            )
+            points = _around(etas, sds, rows, nodes)
+            logs = self.rows.log_density(points, rows, self.rows.at(own, rows))
             logs = np.ascontiguousarray(logs if present is None else logs * present[:, rows])
             _over_sites(logs, nodes, linear, square, rows, log_scales)
             totals = sums @ np.exp(logs, out=logs).reshape(len(nodes), -1)
-            _normalise(totals, np.log(totals[0]), rows, found.hermites, log_scales)
+            _normalise(totals, np.log(totals[0]), rows, now.hermites, log_scales)
 
         tasks = [
-            (places[part], nodes, _hermite_sums(tuple(nodes), tuple(weights)))
-            for places, nodes, weights in rules(reaches[:, : bends.start].max(axis=0))
-            for part in chunks(len(places), CHUNK / (len(nodes) * len(etas)))
+            (rows[part], nodes, hermite_sums(tuple(nodes), tuple(weights)))
+            for rows, nodes, weights in rules(reaches[:, : spline_rows.start].max(axis=0))
+            for part in chunks(len(rows), CHUNK / (len(nodes) * len(etas)))
         ]
         each(integrate, tasks, threads=len(tasks) > 40)
-        found.hermites[:, :, bends] = 0
-        log_scales[:, bends] = (
-            np.log(penalties / (2 * math.pi)) - penalties * etas[:, bends] ** 2
-        ) / 2
-        integrated = 0 if self.plugged else len(self.prior.shift)
-        found.log_evidence[:] = self._log_prior(found.means) + log_scales.sum(axis=1)
-        found.log_evidence[:] += (integrated * math.log(2 * math.pi) - found.log_determinant) / 2
-        return found
+        now.hermites[:, :, spline_rows] = 0
+        squares = penalties * etas[:, spline_rows] ** 2
+        log_scales[:, spline_rows] = (np.log(penalties / (2 * math.pi)) - squares) / 2
+        now.log_evidence[:] = now.normal.log_prior(now.means) + now.normal.log_volume
+        now.log_evidence[:] += log_scales.sum(axis=1)
+        return now
 
     def _update(self, now: Approximation) -> tuple[Floats, Floats, Floats]:
         """The changes to the sites' precisions and scores, and how far they would move, in SDs."""
         change, score = _changes(now.hermites, now.variances, now.precision)
         # Many small changes can add up in a shared effect, which takes a solve to see.
-        moves = self.solver.mean(now, score, 0 * self.prior.shift)[1]
-        far = _distances(change, score, moves, now.variances, self.solver.unknowns)
+        moves = now.normal.means(score).etas
+        unknowns = self.solver.count + len(self.prior.shift)
+        distance = _distances(change, score, moves, now.variances, unknowns)
         if self.rows.own.blocks:  # such a density may level off, and a whole step would overshoot
             leaps = self.rows.reaches(now.own, np.abs(moves, out=moves)).max(axis=1, keepdims=True)
             if (leaps > _STRIDE).any():
-                change, score = (a * (_STRIDE / leaps.clip(_STRIDE)) for a in (change, score))
-        return change, score, far
+                share = _STRIDE / leaps.clip(_STRIDE)
+                change, score = share * change, share * score
+        return change, score, distance
 
     def settle(
         self,
-        z: Floats,
-        own: Floats,
+        setting: Setting,
         precision: Floats,
         shift: Floats,
         present: Floats | None = None,
         still: float = FOR_EVIDENCE,
     ) -> Approximation:
         """Updates all sites at once until they hold still."""
-        done: list[tuple[Ints, Approximation]] = []
-        active, damping, last = np.arange(len(z)), np.ones((len(z), 1)), np.full(len(z), np.inf)
+        settled: list[tuple[Ints, Approximation]] = []
+        active = np.arange(len(shift))
+        damping, last_distance = np.ones((len(shift), 1)), np.full(len(shift), np.inf)
         for sweep in count(1):
-            some = None if present is None else present[active]
-            now = self.at(z[active], own[active], precision, shift, some)
-            change, score, far = self._update(now)
-            going = far > still
-            if not going.any() or sweep == _SWEEPS:
-                now.log_evidence[far > 1] = np.nan  # so lost that it counts as impossible
-                done.append((active, now))
+            now = self.at(setting, precision, shift, None if present is None else present[active])
+            change, score, distance = self._update(now)
+            moving = distance > still
+            if not moving.any() or sweep == _SWEEPS:
+                now.log_evidence[distance > 1] = np.nan  # so lost that it counts as impossible
+                settled.append((active, now))
                 break
-            damping = np.maximum(damping * np.where(far > 0.85 * last, 0.6, 1)[:, None], 0.1)
-            precision, shift = (
-                (precision + damping * change)[going],
-                (shift + damping * (score + change * now.etas))[going],
-            )
-            if not going.all():
-                done.append((active[~going], now.take(np.flatnonzero(~going))))
-            active, damping, last = active[going], damping[going], far[going]
+            stalled = distance > _STALLED * last_distance
+            damping[stalled] = np.maximum(_DAMPING * damping[stalled], _LEAST_DAMPING)
+            precision = precision + damping * change
+            shift = shift + damping * (score + change * now.means.etas)
+            last_distance = distance
+            if not moving.all():
+                settled.append((active[~moving], now.take(np.flatnonzero(~moving))))
+                setting = setting.take(np.flatnonzero(moving))
+                active, damping, last_distance = active[moving], damping[moving], distance[moving]
+                precision, shift = precision[moving], shift[moving]
             del now, change, score  # a sweep over a million rows holds 200 MB
-        order, parts = zip(*done, strict=True)
+        order, parts = zip(*settled, strict=True)
         whole = Approximation.joined(parts)
         return whole.take(np.argsort(np.concatenate(order))) if len(parts) > 1 else whole

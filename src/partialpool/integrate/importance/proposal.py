@@ -14,7 +14,6 @@ from partialpool.integrate.target import (
 from partialpool.numerics.arrays import Floats, normalised
 
 _REACH = 14.0  # from the modes, on a logarithmic axis
-_HEAVY = 20  # times the mean weight
 
 
 @dataclass(frozen=True)
@@ -80,22 +79,10 @@ def adapt(
             pooled = np.concatenate([w for _, w in history[-4:]])
             points = np.hstack([x for x, _ in history[-4:]])
             # On a noisy density, paired flows make the polynomial rule need more points.
-            paired = not target.approximate and (turn > 1 or size > 4096)
+            paired = not target.noisy and (turn > 1 or size > 4096)
             paired &= quality < 0.7 and effective_size(pooled) > 3 * d * d
             flows[m] = Flow.fit(points, pooled / pooled.sum(), target.logarithmic, paired)
         if turn >= 1 and (quality > 0.85 or (turn >= 3 and quality < 1.1 * previous)):
             break
         previous = quality
     return replace(proposal, flows=tuple(flows)), (turn + 1) * size * len(flows)
-
-
-def with_shoulder(target: Target, proposal: Proposal, seed: int) -> Proposal:
-    """With one more flow where the weights are highest, if they are far above the rest."""
-    d = target.dimension
-    v, _, log_weights, _ = proposal.weigh(target.evaluate, sobol_base(d, seed, 20, 0, 1 << 15))
-    weights = normalised(log_weights)[0] * len(log_weights)
-    excess = (weights > 3) * np.minimum(weights, _HEAVY) ** 2
-    if weights.max() < _HEAVY or np.count_nonzero(excess) < 12 * d:
-        return proposal
-    flow = Flow.fit(v[:, excess > 0], excess[excess > 0] / excess.sum(), target.logarithmic)
-    return replace(proposal, flows=(*proposal.flows, flow))

@@ -1,7 +1,7 @@
 """Three or more dimensions: adaptive importance sampling on scrambled Sobol points."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from partialpool.integrate.importance.base_points import NORMAL_PER_WIDE, random_base, sobol_base
-from partialpool.integrate.importance.proposal import Proposal, adapt, effective_size, with_shoulder
+from partialpool.integrate.importance.proposal import Proposal, adapt, effective_size
 from partialpool.integrate.importance.smoothing import WIDTHS, smooth_summaries
 from partialpool.integrate.regression import Regression
 from partialpool.integrate.target import (
@@ -30,6 +30,7 @@ REPLICATES = 8
 _COVER = 2.3 / math.sqrt(REPLICATES)  # from the SD between replicates to a bound on the error
 _NODE_COVER = 0.65 * _COVER  # the largest of hundreds of noisy estimates is already high
 _MAX_POINTS, _MAX_NUMBERS = 1 << 21, 6e7
+_GROWTH = 1.8  # the points grow as this power of the factor by which the error falls
 _SHORT = (32, 128, 256, 512)
 _BLOCK = 1024  # points of each replicate that are generated and evaluated together
 
@@ -127,19 +128,15 @@ class Sampler:
 
     def affords(self, length: int, cost: float) -> bool:
         target = self.target
-        brief = target.approximate or (target.sketched and target.slack > 1)
+        brief = target.noisy or (target.approximation and target.leeway.after_a_moment > 1)
         seconds = costs.SAMPLING / (8 if brief else 1)
         return REPLICATES * self.size(length) <= min(
             _MAX_POINTS, _MAX_NUMBERS / self.d, seconds / cost
         )
 
-    def slack(self, length: int, cost: float) -> float:
-        """On the tolerance, if so many points would take more than a moment."""
-        return (
-            0.95 * self.target.slack
-            if REPLICATES * self.size(length) * cost > costs.MOMENT and self.target.slack > 1
-            else 1
-        )
+    def _work(self, length: int, cost: float, power: float) -> Callable[[float], float]:
+        """The seconds that it takes to divide the error by some factor, if the points grow as that `power` of it."""
+        return lambda factor: REPLICATES * self.size(length) * cost * max(factor, 0) ** power
 
     def first(self, length: int) -> tuple[Floats, Floats]:
         if length > self.length:
@@ -177,19 +174,23 @@ class Sampler:
             values = np.concatenate([values, np.stack(fresh, axis=1)], axis=2)
             error, width = _cloud_error(self.target, values, log_weights)
             error = max(error, expected)  # an estimate from eight replicates can be low by luck
-            settled = error <= tolerance * self.slack(3 * length, self.target.cost + costs.POINT)
+            work, leeway = (
+                self._work(length, self.target.cost + costs.POINT, _GROWTH),
+                self.target.leeway,
+            )
+            settled = leeway.settles(error, tolerance, work)
             if settled or not self.affords(2 * length, self.target.cost):
                 log_density = partial(finite, self.target.log_density)
                 return Sample(log_density, self.proposal, points, log_weights, width), error
-            short = error / (tolerance * self.slack(4 * length, self.target.cost + costs.POINT))
+            short = error / (tolerance * leeway.factor(work(2)))
             if short > 2.5 and not refitted:  # a better proposal saves more than it costs
                 better = adapt(self.target, self.proposal, self.seed + 1, 1, 8 * _BLOCK)[0]
-                self.restart(with_shoulder(self.target, better, self.seed))
+                self.restart(better)
                 values, refitted, length = values[..., :0], True, 2 * length
                 continue
             longer = length * 2 ** math.ceil(math.log2(np.clip(short, 2, 4)))
             if length >= 4 * _BLOCK:
-                longer = _BLOCK * math.ceil(length / _BLOCK * np.clip(short**1.8, 1.25, 2.5))
+                longer = _BLOCK * math.ceil(length / _BLOCK * np.clip(short**_GROWTH, 1.25, 2.5))
             longer = longer if self.affords(longer, self.target.cost) else 2 * length
             length, expected = longer, min(error, 1) * length / longer
 
@@ -220,7 +221,8 @@ class Sampler:
             left = influence @ regression.on_residuals(member * rule).T
             with np.errstate(over="ignore"):  # a far tail's is infinite
                 error = float(_NODE_COVER * REPLICATES * left.std(axis=1, ddof=1).max(initial=0))
-            settled = error <= tolerance * self.slack(4 * length, cost + 20 * costs.POINT)
+            work = self._work(length, cost + 20 * costs.POINT, _GROWTH)
+            settled = self.target.leeway.settles(error, tolerance, work)
             if settled or not self.affords(16 * length, cost):
                 return nodes, error if math.isfinite(error) else math.inf
             length = next((n for n in _SHORT if n > length), 2 * length)

@@ -27,9 +27,9 @@ from partialpool.present.story import value_name
 
 def means_by_sd(result: Result, term: GroupValue, ax: Axes | None) -> Figure:
     """The other hyperparameters follow the SD, at their means given it."""
-    if result.engine.obstacle:
+    if result.engine.model.obstacle:
         raise InputError(
-            f"This picture needs the groups integrated out, which can't be done when {result.engine.obstacle}."
+            f"This picture needs the groups integrated out, which can't be done when {result.engine.model.obstacle}."
         )
     result = result.exact
     engine, posterior, curves = result.engine, result.posterior, marginals(result)

@@ -41,7 +41,7 @@ def marginals(result: Result) -> dict[str, tuple[Floats, Floats]]:
     """Each free parameter's values and density: the slope of its CDF between quantiles."""
     found, posterior = {}, result.posterior
     quantiles = population_summary(posterior, list(ndtr(_SCORES)))[2:].T
-    blur = 4 if posterior.accuracy.draws else 2 if posterior.accuracy.ess else 0.5
+    noise_floor = 4 if posterior.accuracy.draws else 2 if posterior.accuracy.ess else 0.5
     for parameter, values in zip(result.engine.parameters, quantiles, strict=True):
         if parameter.known is None and np.isfinite(values).all() and values[-1] > values[0]:
             slope = np.maximum(
@@ -51,7 +51,7 @@ def marginals(result: Result) -> dict[str, tuple[Floats, Floats]]:
             rough = np.log(density) + _SCORES**2 / 2 * (parameter.group == "coef")
             found[parameter.name] = (
                 values,
-                density * np.exp(gaussian_filter1d(rough, blur, mode="nearest") - rough),
+                density * np.exp(gaussian_filter1d(rough, noise_floor, mode="nearest") - rough),
             )
     if not found:
         raise InputError("Every parameter is known, so there is no posterior to draw.")
@@ -137,7 +137,7 @@ def _joint_mesh(result: Result, names: Sequence[str], box: Sequence[Sequence[flo
     density, reported = posterior.integral.density, [p.name for p in engine.reported]
     if not set(names) <= set(reported):
         rows = [[p.name for p in engine.parameters].index(name) for name in names]
-        count = posterior.accuracy.draws or int(np.clip(3 / engine.cost, 2_000, 200_000))
+        count = posterior.accuracy.draws or int(np.clip(3 / engine.effort.node, 2_000, 200_000))
         x, y = draw_matrix(result, draw_points(result, count, 0), [], 0)[rows]
         return smooth_histogram(x, y, box)
     rows = [reported.index(name) for name in names]

@@ -1,0 +1,147 @@
+"""The rule for one effect in a logistic or Poisson regression, where a group's counts enter through their sum.
+
+A Student-t effect is a mixture of normal ones, so it takes that rule at each of L precisions.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from partialpool.data.reduced import Linear
+from partialpool.engines.base import Answer
+from partialpool.engines.by_group import concave
+from partialpool.engines.by_group.counts import Effect, Grouped
+from partialpool.engines.by_group.rule import Drawn, Population, Rule
+from partialpool.engines.effort import Effort
+from partialpool.model.glmm import Glmm
+from partialpool.model.mean import Mean
+from partialpool.model.values import Ask
+from partialpool.numerics.arrays import Floats, Ints, normalised, run_starts, sum_by
+from partialpool.numerics.inner_scales import Mixed, choose, student_scales
+from partialpool.numerics.work import CHUNK, chunks, each
+
+_LEAST_SD = 1e-12
+_FARTHEST = 8.0  # on the link's scale: the widest outlier that a Student-t's precisions must reach
+
+
+class CanonicalRule(Rule):
+    model: Glmm
+
+    def __init__(self, model: Glmm, mean: Mean) -> None:
+        super().__init__(model, mean)
+        data, block, self.df = self.data, model.coefficients, model.request.effects_df
+        effect = data.linear.z[0][0], data.linear.codes[0], len(data.factors[0])
+        bounded = model.likelihood.bounded
+        self.grouped = Grouped.of(block.x, block.offset, data.y, data.size, *effect, bounded)
+        self._kinds = self.grouped.kinds()
+        self.distinct, self.repeats = self.grouped, np.ones(len(self.grouped))
+        if self._kinds:
+            self.distinct = self.grouped.take(self._kinds[0])
+            self.repeats = np.bincount(self._kinds[1]).astype(float)
+        node = 2e-7 * len(self.distinct) + 1e-8 * len(self.distinct.size)
+        self.effort = (
+            Effort(20 * node, batch=64, inner_nodes=16) if self.df else Effort(node, batch=1024)
+        )
+
+    def kinds(self) -> tuple[Ints, Ints] | None:
+        return self._kinds
+
+    @cached_property
+    def _sufficient(self) -> Floats:
+        """(p + 1, J): each group's counts times its columns and offset, which the inner integral leaves out."""
+        block, (codes,) = self.model.coefficients, self.data.linear.codes
+        return np.array(
+            [sum_by(codes, column * self.data.y) for column in (*block.x, block.offset)]
+        )
+
+    @cached_property
+    def _sufficient_of_all(self) -> Floats:
+        return np.asarray(self._sufficient.sum(axis=1))
+
+    def _precisions(self, at: Population) -> tuple[Floats, Floats]:
+        """(K, L): each node's precisions, and their log weights with the normal's constant."""
+        variance = np.maximum(at.root[:, 0], _LEAST_SD) ** 2
+        scales: Floats = np.ones(1)
+        log_weights: Floats = np.zeros(1)
+        if self.df:
+            spread = self.model.terms.groups[0].centring.spreads[0]
+            farthest = (_FARTHEST + np.ptp(self.model.coefficients.offset)) / spread
+            scales, log_weights = student_scales(
+                self.df, farthest**2 / variance.min(), self.fineness
+            )
+        precisions = scales / variance
+        return precisions, log_weights + 0.5 * np.log(precisions / (2 * np.pi))
+
+    def _log_terms(self, at: Population, groups: Grouped) -> Floats:
+        """(K, L, J): each group's weighted integral at each precision."""
+        precisions, log_weights = self._precisions(at)
+        terms = np.empty((*precisions.shape, len(groups)))
+        concave.log_integrals(groups.at(at.gamma, self.fineness), precisions, terms)
+        terms += log_weights[..., None]
+        return terms
+
+    def _log_integrals(self, at: Population, groups: Grouped) -> Floats:
+        terms = self._log_terms(at, groups)
+        return np.asarray(normalised(terms, axis=1)[1] if self.df else terms[:, 0])
+
+    def log_marginals(self, at: Population, groups: Ints) -> Floats:
+        linear = at.gamma @ self._sufficient[:-1, groups] + self._sufficient[-1, groups]
+        return np.asarray(self._log_integrals(at, self.grouped.take(groups)) + linear)
+
+    def log_likelihood(self, at: Population) -> Floats:
+        def of_task(task: tuple[slice, slice]) -> Floats:
+            logs = self._log_integrals(at.take(task[0]), self.distinct.take(task[1]))
+            return np.asarray(np.einsum("kj,j->k", logs, self.repeats[task[1]]))
+
+        parts = chunks(len(self.distinct), CHUNK / 4)
+        batches = chunks(at.nodes, min(self.effort.batch, 2e-3 * len(parts) / self.effort.node))
+        tasks = [(nodes, groups) for nodes in batches for groups in parts]
+        total = at.gamma @ self._sufficient_of_all[:-1] + self._sufficient_of_all[-1]
+        for (nodes, _), value in zip(tasks, each(of_task, tasks), strict=True):
+            total[nodes] += value
+        return np.asarray(total)
+
+    def answers(self, at: Population, asks: Sequence[Ask]) -> list[Answer]:
+        precisions, log_weights = self._precisions(at)
+        answers = []
+        for ask in asks:
+            rows = self.grouped.take(ask.linear.codes[0]).at(at.gamma, self.fineness)
+            shift, scale = self.fixed(at, ask), ask.linear.z[0][0]
+            effect = Effect.of(rows, precisions, shift, scale, self.model.link(ask))
+            shrinkage = np.minimum(effect.known[concave.VARIANCE] * precisions[..., None], 1)
+            bounds = self.model.moment_bounds(
+                replace(ask, linear=_without_rows_as_new(ask.linear, rows))
+            )
+            if not self.df:
+                answers.append(Answer(effect, shrinkage[:, 0], bounds))
+                continue
+            log_masses = effect.known[concave.LOG_MASS] + log_weights[..., None]
+            weights = normalised(log_masses, axis=1)[0]
+            answers.append(
+                Answer(Mixed(effect, weights), (weights * shrinkage).sum(axis=1), bounds)
+            )
+        return answers
+
+    def draw(self, at: Population, groups: Ints, rng: np.random.Generator) -> Drawn:
+        grouped, precisions = self.grouped.take(groups), self._precisions(at)[0][..., None]
+        starts = run_starts(np.hstack([at.gamma, at.theta]))
+        if self.df:
+            chosen = choose(normalised(self._log_terms(at, grouped), axis=1)[0], rng)
+            precisions = np.take_along_axis(precisions, chosen, axis=1)
+            starts = np.arange(at.nodes + 1)
+        effects, distinct = np.empty((at.nodes, len(groups))), starts[:-1]
+        rows = grouped.at(at.gamma[distinct], self.fineness)
+        concave.sample(rows, precisions[distinct, 0] + np.zeros(len(groups)), starts, rng, effects)
+        return Drawn(effects[None])
+
+    def centres(self, at: Population) -> tuple[Floats, float]:
+        precision = max(float(at.root[0, 0, 0]), _LEAST_SD) ** -2
+        modes, curvatures = concave.modes(self.grouped.at(at.gamma, 1.0), precision)
+        return modes, float((1 - precision / curvatures).sum())
+
+
+def _without_rows_as_new(sums: Linear, rows: concave.GroupedRows) -> Linear:
+    """A group that has no trials or exposure is as good as a new one."""
+    return replace(sums, codes=(np.where(np.diff(rows.starts) > 0, sums.codes[0], -1),))

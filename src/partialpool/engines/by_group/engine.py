@@ -1,0 +1,103 @@
+"""The engine by group. All that differs between its models is the inner rule."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from partialpool.engines.base import Around, Fitted, Given, Tuning
+from partialpool.engines.by_group.no_effects import NoEffectsRule
+from partialpool.engines.by_group.rule import Population, Rule, named_groups
+from partialpool.engines.uncollapsed import Uncollapsed
+from partialpool.model.base import Model
+from partialpool.model.values import Ask, GroupValue
+from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.work import CHUNK, chunks, each
+from partialpool.spec.options import PLUG_INS
+
+_INNER_SHARE = 0.05  # of the finest tolerance, that the inner rule may use
+_REACH = 2.0  # SDs from the mode at which it is judged, since a large SD is its hardest case
+
+
+class ByGroup(Uncollapsed):
+    def __init__(self, model: Model, rule: Rule) -> None:
+        super().__init__(model, rule.mean.coefficients)
+        # A search for the maximum has no step in which the rule would be judged.
+        self.use((rule.finer() or rule) if model.request.method in PLUG_INS else rule)
+
+    def use(self, rule: Rule) -> None:
+        self.rule = rule
+        self.effort = rule.effort
+
+    def population(self, theta: Floats) -> Population:
+        terms, of_model = self.model.terms, self.of_model(theta)
+        root: Floats = np.zeros((len(theta), 0, 0))
+        if terms.groups:
+            root = terms.groups[0].root(terms.values(terms.groups[0], of_model))
+        return Population(self.gamma(theta), of_model, root)
+
+    def log_likelihood(self, theta: Floats) -> Floats:
+        return self.rule.log_likelihood(self.population(theta)) + self.data.log_constant
+
+    def group_marginals(self, theta: Floats, factor: int, groups: Ints) -> Floats:
+        rule = NoEffectsRule(self.model, self.rule.mean, factor) if factor else self.rule
+        marginals = rule.log_marginals(self.population(theta), groups)
+        return marginals + self.data.group_constants(factor, groups)
+
+    def tune(self, around: Around) -> Tuning:
+        """The outer rule can't see the inner one's bias, so that is refined until a finer one changes little."""
+        sds = np.linalg.norm(around.root, axis=1)
+        sds = np.where(self.space.axes == "linear", sds, around.sds)
+        points = around.mode + np.outer([-_REACH, 0, _REACH] if len(sds) else [0], sds)
+        theta, error = self.space.values(points), 0.0
+        while rule := self.rule.finer():
+            finer = copy.copy(self)
+            finer.use(rule)
+            change = finer.log_likelihood(theta) - self.log_likelihood(theta)
+            error = 2 * change.std() / _REACH + max(around.differences(finer, points), default=0)
+            if error <= _INNER_SHARE * self.request.tolerance.finest or not rule.finer():
+                break
+            self.use(rule)
+        return Tuning(float(error), self.log_likelihood)
+
+    def given(self, theta: Floats) -> Given:
+        return partial(self.rule.answers, self.population(theta))
+
+    def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
+        at = self.population(theta)
+        named = (
+            np.zeros(0, np.int64)
+            if self.model.pinned and not self.data.factors
+            else named_groups(asks)
+        )
+        effects, sigmas = self.rule.draw(at, named, rng)
+
+        def eta_of(ask: Ask, nodes: slice) -> Floats:
+            of_rows = None
+            if effects is not None:
+                of_rows = effects[:, nodes, np.searchsorted(named, ask.linear.codes[0]), None]
+            return self.rule.mean.at(ask.linear, at.gamma[nodes], of_rows)[0][..., 0]
+
+        def value(ask: Ask) -> Floats:
+            if ask.quantity == "sigma" and sigmas is not None:
+                return sigmas[:, np.searchsorted(named, ask.linear.codes[0])]
+            parts = chunks(len(theta), 4 * CHUNK / len(ask.linear))
+            eta = np.vstack(each(partial(eta_of, ask), parts))
+            return self.model.link(ask).value(self.model.from_eta(ask, at.theta, eta))
+
+        return list(map(value, asks))
+
+    def alike(self, value: GroupValue) -> tuple[Ints, Ints] | None:
+        return super().alike(value) or self.rule.kinds()
+
+    def fitted(self, theta: Floats, without: int | None = None) -> Fitted | None:
+        if self.data.merging == "squares" or self.request.formula.curve:
+            return None
+        at, rows = self.population(theta), replace(self.data.linear, offset=self.data.offset)
+        eta, coefficients = self.rule.fixed(at, Ask(rows))[0], len(self.coefficients.axes)
+        if without is not None or not (centres := self.rule.centres(at)):
+            return Fitted(eta, coefficients)
+        effects, informed = centres
+        return Fitted(eta + effects[rows.codes[0]] * rows.z[0][0], coefficients + informed)

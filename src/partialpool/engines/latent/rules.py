@@ -1,0 +1,49 @@
+"""Rules for the mean of a function of a standard normal, with more nodes where the function is sharper."""
+
+from collections.abc import Iterator
+from functools import cache
+
+import numpy as np
+from numpy.polynomial.hermite_e import hermegauss, hermevander
+
+from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.compiled import kernel
+
+# Gauss-Hermite rules, by the largest SD of eta that each serves; beyond them, equal steps.
+_ORDERS = {0.2: 5, 0.45: 6, 0.7: 9, 1.0: 14, 1.4: 22}
+_LIGHT_ORDERS = {0.35: 3, 0.8: 5, 1.4: 9}  # where only the integral itself is wanted
+
+
+@cache
+def _rule(kind: int, light: bool) -> tuple[Floats, Floats]:
+    orders = list((_LIGHT_ORDERS if light else _ORDERS).values())
+    if kind < len(orders):
+        nodes, weights = hermegauss(orders[kind])
+    else:
+        reach, step = (5, 0.75) if light else (7, 0.5)
+        step /= 2 ** ((kind - len(orders)) / 2)
+        nodes = np.arange(-(reach // step), reach // step + 1) * step
+        weights = np.exp(-(nodes**2) / 2)
+    return nodes, weights / weights.sum()
+
+
+@kernel
+def _kinds(limits: Floats, sds: Floats) -> Ints:
+    kinds = np.zeros(len(sds), np.int64)
+    for limit in limits:
+        for i in range(len(sds)):
+            kinds[i] += sds[i] > limit
+    return kinds
+
+
+def rules(sds: Floats, light: bool = False) -> Iterator[tuple[Ints, Floats, Floats]]:
+    """The places among `sds` that share a rule for a standard normal, its nodes and its weights."""
+    limits = [*(_LIGHT_ORDERS if light else _ORDERS), *2 ** np.arange(1, 5.5, 0.5)]
+    kinds = _kinds(np.array(limits), sds)
+    for kind in np.flatnonzero(np.bincount(kinds)):
+        yield np.flatnonzero(kinds == kind), *_rule(int(kind), light)
+
+
+@cache
+def hermite_sums(nodes: tuple[float, ...], weights: tuple[float, ...]) -> Floats:
+    return np.asarray(hermevander(nodes, 4).T * weights)

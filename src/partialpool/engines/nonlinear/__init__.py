@@ -1,1 +1,0 @@
-"""Nonlinear means: a rule for each group's effects, with the coefficients as hyperparameters."""

@@ -1,1 +1,0 @@
-"""One varying term: an inner rule for each group."""

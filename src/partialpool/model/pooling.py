@@ -1,0 +1,173 @@
+"""Complete pooling and no pooling, each as another model of the same data."""
+
+from dataclasses import dataclass, fields, replace
+from itertools import compress
+
+import numpy as np
+
+from partialpool.data.design import INTERCEPT
+from partialpool.data.reduced import Linear, Reduced
+from partialpool.model.base import Model
+from partialpool.model.count_data import counts_of
+from partialpool.model.glmm import Glmm
+from partialpool.model.values import Ask, GroupValue
+from partialpool.numerics.arrays import Bools, Floats, Index
+from partialpool.request import Request
+from partialpool.spec.priors import Prior, default, known
+from partialpool.terms.covariance import Centring, block_names
+from partialpool.terms.space import Parameter
+
+FLAT = 100.0  # an SD that stands for a flat prior, in units over the term's spread
+_FAR = 30.0  # units from its own estimate, at which a row says nothing of the coefficients
+
+
+def complete(model: Model) -> Model:
+    """The model in which groups do not differ."""
+    terms = *model.terms.groups, *model.terms.processes
+    zeros = {parameter.name: known(0) for term in terms for parameter in term.space.parameters}
+    pooled = model.under(_derived_request(model, zeros))
+    return replace(pooled, group_values=model.group_values, derived=True)
+
+
+def _derived_request(model: Model, changes: dict[str, Prior]) -> Request:
+    """Another pooling estimates the overall mean afresh, even where the user gave it."""
+    priors = model.request.priors.replacing(changes)
+    if priors.is_known(INTERCEPT, "coef"):
+        priors = priors.replacing({INTERCEPT: None})
+    return replace(model.request, priors=priors, method="bayes", effects_df=None, own_noise=False)
+
+
+def shared_columns(data: Reduced, factor: int) -> Bools:
+    """The fixed columns that are no part of the groups' own values."""
+    groups = data.factors[factor]
+    effects = range(len(groups.effects.columns))
+    return np.array(
+        [not any(groups.includes(t, c) for t in effects) for c in data.design.fixed], bool
+    )
+
+
+def sums_suffice(model: Model, factor: int) -> bool:
+    """Whether a group's own rows say no more than their total count and size do."""
+    data = model.data
+    quantities = [value.quantity for value in model.group_values if value.factor == factor]
+    shares_slopes = shared_columns(data, factor).any() or model.terms.smooths
+    plain = data.merging == "sums" and not shares_slopes and not data.offset.any()
+    return model.conjugate or (quantities == ["response"] and bool(plain))
+
+
+def with_one_factor(data: Reduced, factor: int) -> Reduced:
+    """And no process. Its effects form one block, so that all its slopes are centred."""
+    groups, linear = data.factors[factor], data.linear
+    effects = replace(groups.effects, blocks=(slice(0, len(groups.effects.columns)),))
+    return replace(
+        data,
+        design=replace(data.design, formula=replace(data.design.formula, processes=())),
+        linear=replace(linear, z=(linear.z[factor],), codes=(linear.codes[factor],), inputs=None),
+        factors=(replace(groups, effects=effects, enclosing=()),),
+    )
+
+
+@dataclass(frozen=True)
+class _Reduction:
+    """From the sums of a full model to those of one factor's groups, each on its own."""
+
+    factor: int
+    shared: Bools
+    overlap: (
+        Floats  # of the other columns with each shared one, which the groups' effects take over
+    )
+    centres: Floats  # (q,) of the effects' wide priors
+
+    def __call__(self, rows: Linear) -> Linear:
+        x = rows.x[self.shared] - self.overlap @ rows.x[~self.shared]
+        z, codes = rows.z[self.factor], rows.codes[self.factor]
+        offset = rows.offset + self.centres @ z
+        return replace(rows, x=x, z=(z,), codes=(codes,), offset=offset, inputs=None)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class UnpooledGlmm(Glmm):
+    """One factor's effects have independent, all but flat priors, beside the slopes that all groups share."""
+
+    full: Glmm  # the model that this is the no-pooling version of
+    reduction: _Reduction
+
+    @property
+    def hyperparameters(self) -> list[Parameter]:
+        """The effects' wide SDs are no part of the model."""
+        return self.space.parameters[len(self.terms.groups[0].space.parameters) :]
+
+    def ask(self, value: GroupValue, groups: Index = slice(None)) -> Ask:
+        in_full = self.full.ask(replace(value, factor=self.reduction.factor), groups)
+        return Ask(self.reduction(in_full.linear), value.quantity, value.factor)
+
+
+def unpooled(model: Glmm, factor: int) -> UnpooledGlmm:
+    data, shared = with_one_factor(model.data, factor), shared_columns(model.data, factor)
+    x, (groups,), level = data.linear.x, data.factors, model.level
+    centres = (
+        np.array([column.name == INTERCEPT for column in groups.effects.columns]) * level.value
+    )
+    overlap = np.linalg.lstsq(x[~shared].T, x[shared].T)[0].T
+    reduction = _Reduction(factor, shared, overlap, 0 * centres if data.merging else centres)
+
+    sd_names, correlation_names = block_names(groups, groups.effects.blocks[0])
+    sds = FLAT * level.unit / Centring.of(data, 0).spreads
+    priors = {name: default("known", sd) for name, sd in zip(sd_names, sds, strict=True)}
+    priors |= dict.fromkeys(correlation_names, default("known", 0))
+    request = _derived_request(model, priors)
+    if model.own.thresholds:  # whose centre the groups' own intercepts take over
+        thresholds = dict.fromkeys(p.name for p in model.own.thresholds.printed)
+        request = replace(request, priors=request.priors.replacing(thresholds))
+
+    if data.merging:
+        data = _with_prior_rows(model, data, reduction)
+    else:
+        data = _with_bounded_groups(data, reduction(model.data.linear), level.unit)
+    design = replace(data.design, fixed=tuple(compress(data.design.fixed, shared)))
+    defaults = model.coefficients.defaults.take(shared[model.coefficients.basis.free])
+    alone = Glmm.of(request, replace(data, design=design), defaults, level)
+    parts = {field.name: getattr(alone, field.name) for field in fields(alone)}
+    return replace(UnpooledGlmm(**parts, full=model, reduction=reduction), derived=True)
+
+
+def _with_prior_rows(model: Glmm, data: Reduced, reduction: _Reduction) -> Reduced:
+    """For counts that add up, one more row in each group carries the intercept's prior."""
+    intercepts = [
+        model.ask(value).linear
+        for value in model.group_values
+        if value.factor == reduction.factor and value.quantity == "response"
+    ]
+    linear = Linear.concatenate([reduction(rows) for rows in (model.data.linear, *intercepts)])
+    events, size = counts_of(data).prior_row
+
+    def padded(values: Floats, value: float) -> Floats:
+        return np.append(values, np.full(len(linear) - len(values), value))
+
+    return replace(
+        data,
+        linear=linear,
+        y=padded(data.y, events),
+        size=padded(data.size, size or 1e-12 * data.size.mean()),
+        variables={v: padded(values, values[0]) for v, values in data.variables.items()},
+        offset=padded(data.offset, 0),
+        count=padded(data.count, 0),
+        one=padded(data.one, 1),
+    )
+
+
+def _with_bounded_groups(data: Reduced, linear: Linear, unit: float) -> Reduced:
+    """A group whose rows bound it on one side only has no estimate of its own.
+
+    Its rows are held far to the other side, where they speak only of the family's own parameters.
+    """
+    (codes,), (z,) = linear.codes, linear.z
+    sides = np.nan_to_num(data.outcomes.sides_by(codes))[codes]
+    far = data.likelihood.rough(data.y, data.size) + _FAR * unit * sides
+    penalised = None if linear.penalised is None else linear.penalised * (sides == 0)
+    z = z * np.where(sides, 1e-4, 1)
+    return replace(
+        data,
+        linear=replace(linear, x=linear.x * (sides == 0), z=(z,), offset=0.0, penalised=penalised),
+        offset=np.where(sides, far, data.offset + linear.offset),
+    )

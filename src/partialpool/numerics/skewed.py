@@ -1,0 +1,113 @@
+"""A distribution as a rising map of a standard normal, known at a few scores and cubic between."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from partialpool.numerics.arrays import Floats, Index
+from partialpool.numerics.compiled import helper, kernel
+from partialpool.numerics.links import Link
+
+SCORES = np.arange(-4.0, 5)
+WEIGHTS = np.exp(-(SCORES**2) / 2) / np.exp(-(SCORES**2) / 2).sum()
+
+
+@helper
+def _piece(knots: Floats, i: Any, f: float) -> tuple[float, float]:
+    """The value and derivative, a share f of the way from knot i to the next."""
+    rise = knots[i + 1] - knots[i]
+    left = (knots[i + 1] - knots[i - 1]) / 2 if i else rise
+    right = (knots[i + 2] - knots[i]) / 2 if i + 2 < len(knots) else rise
+    left, right = min(left, 3 * rise), min(right, 3 * rise)  # so that it keeps rising
+    if not 0 <= f <= 1:
+        return knots[i] + f * rise, rise
+    square, cube = 3 * rise - 2 * left - right, left + right - 2 * rise
+    return knots[i] + f * (left + f * (square + f * cube)), left + f * (2 * square + 3 * f * cube)
+
+
+@kernel
+def mapped(knots: Floats, scores: Floats) -> Floats:
+    """(n, M), from knots (M, SCORES) and scores (n, M)."""
+    out = np.empty(scores.shape)
+    for n, m in np.ndindex(scores.shape):
+        place = scores[n, m] - SCORES[0]
+        i = int(min(max(place, 0.0), len(SCORES) - 2.0))
+        out[n, m] = _piece(knots[m], i, place - i)[0]
+    return out
+
+
+@kernel
+def _distribution(knots: Floats, columns: Any, x: Floats) -> tuple[Floats, Floats]:
+    cdf, density = np.empty(x.shape), np.empty(x.shape)
+    for k, n in np.ndindex(x.shape):
+        own, i = knots[k, columns[n]], 0
+        while i < len(SCORES) - 2 and x[k, n] > own[i + 1]:
+            i += 1
+        f, derivative = (x[k, n] - own[i]) / (own[i + 1] - own[i] + 1e-300), 1.0
+        for _ in range(2):
+            value, derivative = _piece(own, i, f)
+            step = f + (x[k, n] - value) / (derivative + 1e-300)
+            f = min(max(step, 0.0), 1.0) if 0 <= f <= 1 else f
+        z = min(max(SCORES[i] + f, -38.0), 38.0)
+        cdf[k, n] = math.erfc(-z / math.sqrt(2)) / 2
+        density[k, n] = math.exp(-z * z / 2) / (math.sqrt(2 * math.pi) * (derivative + 1e-300))
+    return cdf, density
+
+
+@dataclass(frozen=True)
+class Skewed:
+    knots: Floats  # (K, M, SCORES), on the working scale
+    link: Link
+    smooth: bool = True
+
+    @cached_property
+    def _cumulants(self) -> tuple[Floats, ...]:
+        mean = self.knots @ WEIGHTS
+        away = self.knots - mean[..., None]
+        squares = away * away
+        variance, fourth = squares @ WEIGHTS, (squares * squares) @ WEIGHTS
+        # The rule's ends hold back a little of a normal's own moments.
+        return (
+            mean,
+            variance / _NORMAL[0],
+            (squares * away) @ WEIGHTS,
+            fourth - _NORMAL[1] * variance**2,
+        )
+
+    @cached_property
+    def _moments(self) -> tuple[Floats, Floats]:
+        mean, variance = self._cumulants[:2]
+        if self.link.name == "identity":
+            return mean, variance
+        values, weights = self.knots, WEIGHTS
+        if variance.max() > 0.5:  # then the link bends within a step, and a rate's tail counts
+            scores = np.arange(-6, 9, 0.5)
+            flat = self.knots.reshape(-1, len(SCORES))
+            values = mapped(flat, np.repeat(scores[:, None], len(flat), 1)).T.reshape(
+                *mean.shape, -1
+            )
+            weights = np.exp(-(scores**2) / 2) / np.exp(-(scores**2) / 2).sum()
+        values = self.link.value(np.minimum(values, 300))
+        mean = values @ weights
+        return mean, (values - mean[..., None]) ** 2 @ weights
+
+    def at_scores(self, columns: slice, scores: Floats) -> Floats:
+        """(n, K, m): on the working scale, the values with these normal scores, in the same shape."""
+        knots = np.ascontiguousarray(self.knots[:, columns]).reshape(-1, len(SCORES))
+        return mapped(knots, scores.reshape(len(scores), -1)).reshape(scores.shape)
+
+    def moments(self) -> tuple[Floats, Floats]:
+        return self._moments
+
+    def cumulants(self) -> tuple[Floats, ...]:
+        return self._cumulants
+
+    def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
+        places = np.arange(self.knots.shape[1])[columns]
+        return _distribution(self.knots, places, x + np.zeros((len(self.knots), len(places))))
+
+
+_NORMAL = WEIGHTS @ SCORES**2, WEIGHTS @ SCORES**4 / (WEIGHTS @ SCORES**2) ** 2

@@ -1,0 +1,1 @@
+"""Crossed factors that are too large to factor, by conjugate gradients."""

@@ -1,0 +1,1 @@
+"""Any terms and any row weights, by a sparse Cholesky factor."""

@@ -1,0 +1,180 @@
+"""The effects' posterior precision is factored as L L', on a pattern that is analysed once.
+
+The likelihood needs only that factor. The inverse is found where a variance is first asked for.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations_with_replacement
+
+import numpy as np
+
+from partialpool.numerics import costs, lapack
+from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.by_node import lazy
+from partialpool.numerics.work import chunks
+from partialpool.solvers.base import EffectPriors, Effects
+from partialpool.solvers.sparse import cholesky
+from partialpool.solvers.sparse.ordering import analyse, entries_of
+from partialpool.solvers.weighted import (
+    Pairs,
+    Slots,
+    WeightedSolution,
+    WeightedSolver,
+    cross_products,
+    net_of,
+)
+
+# A hair more on the diagonal keeps the matrix positive where an SD is huge.
+_HAIR = 1 + 1e-14
+# Where less than this share of a column's sum of squares is left, subtraction has lost half its digits.
+_CANCELLED = 1e-7
+# Among more crossed effects, exact covariances with rows would cost more than they change.
+_MOST_DENSE_FOR_PAIRS = 200
+_BATCH_NUMBERS, _DRAWN_NUMBERS = 4e5, 4e6
+
+
+class SparseSolver(WeightedSolver):
+    def __init__(self, terms: Sequence[Effects], columns: Floats) -> None:
+        """`columns` is (m, R)."""
+        self.pattern, firsts = analyse(terms)
+        super().__init__(terms, columns, list(range(len(terms))), firsts)
+        pattern, (rows, m), slots = self.pattern, self.x.shape, len(self.row_effects)
+        pairs = combinations_with_replacement(self.row_effects, 2)
+        self.pair_entries = np.array([entries_of(pattern, *pair) for pair in pairs], np.int64)
+        self.pair_entries = self.pair_entries.reshape(-1, rows)
+        self.link_entries = {
+            (t, place): entries_of(pattern, *(firsts[t][term.links] + place))
+            for t, term in enumerate(terms)
+            if term.links is not None
+            for place in range(len(term.rows.z))
+        }
+        self.every = np.arange(self.count)
+        self.dense = dense = self.count - pattern.sparse
+        lengths = (pattern.ends - pattern.starts)[: pattern.sparse].astype(float)
+        self.entries = int(lengths.sum()) + dense**2
+        self.numbers = self.entries + rows * slots + self.count * m
+        self.batch = max(1, int(_BATCH_NUMBERS / (self.numbers + rows)))
+        self.threads = dense < costs.BLAS_THREADED
+        self.cost = (
+            1e-6
+            + 1e-9 * rows * slots * (slots + m)
+            + 5e-10 * float(lengths @ (lengths + m + 8))
+            + dense**2 * (3e-9 + 2e-10 * m + 5e-12 * dense)
+        )
+
+    @cached_property
+    def _unit_gram(self) -> Floats:
+        return self.x.T @ self.x
+
+    def square(self, matrices: Floats) -> Floats:
+        """(K, T, T): a view of the dense part."""
+        return matrices[:, self.entries - self.dense**2 :].reshape(len(matrices), *[self.dense] * 2)
+
+    def _prior_matrices(self, priors: EffectPriors, nodes: int) -> tuple[Floats, Floats]:
+        """And their log determinants."""
+        matrices, logs = np.zeros((nodes, self.entries)), np.zeros(nodes)
+        matrices[:, self.pattern.starts] = 1
+        for (t, place), entries in self.link_entries.items():
+            precision = priors[t].precision
+            assert precision is not None
+            matrices[:, self.pattern.starts[self.firsts[t] + place]] = precision.diagonal
+            matrices[:, entries] = precision.links
+            logs += precision.log_determinant
+        return matrices, logs
+
+    def solve(self, priors: EffectPriors, weights: Floats | None = None) -> "SparseSolution":
+        if weights is None:
+            weights, whole = np.ones((len(priors[0].root), len(self.x))), self._unit_gram[None]
+        else:
+            whole = (self.x.T * weights[:, None]) @ self.x
+        pattern, z = self.pattern, self.row_loadings(priors, len(weights))
+        factors, prior_logs = self._prior_matrices(priors, len(weights))
+        cholesky.add_rows(self.pair_entries, z, weights, factors)
+        factors[:, pattern.starts] *= _HAIR
+        cholesky.eliminate(pattern, factors)
+        if self.dense:  # a node so far out that this fails counts as impossible
+            factors[~lapack.cholesky(self.square(factors), self.dense, upper=True)] = np.nan
+        explained = cross_products(Slots(self.row_effects, z, self.x), weights, self.count)
+        cholesky.solve_forward(pattern, factors, explained)
+        gram = whole - explained.swapaxes(1, 2) @ explained
+        logs = 2 * np.log(factors[:, pattern.starts]).sum(axis=1) - prior_logs
+        solution = SparseSolution(self, priors, z, factors, explained, gram, logs)
+        left, before = (np.einsum("kaa->ka", matrix) for matrix in (gram, whole))
+        if len(lost := np.flatnonzero((left < _CANCELLED * before).any(axis=1))):
+            gram[lost] = solution.take(lost).gram_from_residuals(weights[lost])
+        return solution
+
+
+@dataclass
+class SparseSolution(WeightedSolution):
+    solver: SparseSolver
+    priors: EffectPriors
+    z: Floats
+    factors: Floats  # (K, entries)
+    explained: Floats  # (K, E, m): the inverse of L, times the effects' products with the columns
+    gram: Floats
+    log_determinant: Floats
+
+    def gram_from_residuals(self, weights: Floats) -> Floats:
+        """As a sum of squares, in which nothing cancels and the shifts' errors enter only squared."""
+        residuals = net_of(self.rows, self.shifts)
+        penalty = self.shifts.swapaxes(1, 2) @ self.times_prior(self.shifts)
+        return np.asarray((residuals.swapaxes(1, 2) * weights[:, None]) @ residuals + penalty)
+
+    def _solved_back(self, right: Floats) -> Floats:
+        solver = self.solver
+        cholesky.solve_back(solver.pattern, self.factors, solver.every, solver.every, right)
+        return right
+
+    def _shifts(self) -> Floats:
+        return self._solved_back(self.explained.copy())
+
+    def times_covariance(self, scores: Floats) -> Floats:
+        cholesky.solve_forward(self.solver.pattern, self.factors, scores)
+        return self._solved_back(scores)
+
+    @lazy
+    def _dense_covariance(self) -> Floats:
+        """(K, T, T), in its upper triangle."""
+        square = self.solver.square(self.factors).copy()
+        if self.solver.dense:
+            lapack.inverse_from_cholesky(square, self.solver.dense, upper=True)
+        return square
+
+    def _own_covariances(self) -> Floats:
+        inverses = np.zeros(self.factors.shape)
+        self.solver.square(inverses)[:] = self._dense_covariance
+        cholesky.select_inverse(self.solver.pattern, self.factors, inverses)
+        return cholesky.own_covariances(self.solver.pair_entries, self.z, inverses)
+
+    def covariances(self, sums: Slots, others: Slots, pairs: Pairs) -> tuple[Floats, Floats]:
+        """The sums' variances, and their covariances with their partners among any `others`."""
+        pattern, dense = self.solver.pattern, self._dense_covariance
+        return cholesky.covariances(pattern, self.factors, dense, sums, others, pairs)
+
+    def variances(self, sums: Slots) -> Floats:
+        none = np.zeros(len(sums.x), np.int64)
+        return self.covariances(sums, sums, Pairs(none, none, none[:0]))[0]
+
+    def row_covariances(self, sums: Slots, pairs: Pairs) -> Floats:
+        if self.solver.dense > _MOST_DENSE_FOR_PAIRS and not self.solver.link_entries:
+            return super().row_covariances(sums, pairs)
+        return self.covariances(sums, self.rows, pairs)[1]
+
+    def deviations(self, effects: Ints, count: int, rng: np.random.Generator) -> Floats:
+        """Only these effects and their ancestors are drawn."""
+        pattern = self.solver.pattern
+        needed, fresh = np.zeros(self.solver.count + 1, bool), effects
+        needed[pattern.sparse :] = True
+        while len(fresh := np.unique(fresh[~needed[fresh]])):
+            needed[fresh] = True
+            fresh = pattern.parents[fresh]
+        columns, places = np.flatnonzero(needed[:-1]), np.cumsum(needed[:-1]) - 1
+        drawn = np.empty((len(self.z), len(effects), count))
+        for part in chunks(count, _DRAWN_NUMBERS / (1 + len(self.z) * len(columns))):
+            noise = rng.standard_normal((len(self.z), len(columns), part.stop - part.start))
+            cholesky.solve_back(pattern, self.factors, columns, places, noise)
+            drawn[..., part] = noise[:, places[effects]]
+        return drawn

@@ -1,0 +1,1 @@
+"""Nested factors under normal rows, in time linear in the groups."""

@@ -1,0 +1,150 @@
+"""All the random terms of a model. theta (K, D) starts with the values of their hyperparameters."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib import import_module
+
+import numpy as np
+
+from partialpool.data.labels import rank_integers
+from partialpool.data.reduced import Linear, Reduced
+from partialpool.numerics import lanes
+from partialpool.numerics.arrays import Floats, Ints, consecutive
+from partialpool.solvers.base import Design, EffectPrior, EffectPriors
+from partialpool.solvers.nesting import crossed_effects, enclosing_terms
+from partialpool.solvers.shrinkage import Shrinkage
+from partialpool.spec.priors import Priors
+from partialpool.terms.base import Scaling, Term
+from partialpool.terms.groups import Groups
+from partialpool.terms.smooth import Smooth
+from partialpool.terms.space import Block
+
+
+def processes(data: Reduced, given: Priors, scaling: Scaling) -> list[Term]:
+    """The file that has each one's name offers its class as TERM."""
+    return [
+        import_module(f"partialpool.terms.{process.kind}").TERM(data, place, given, scaling)
+        for place, process in enumerate(data.design.formula.processes)
+    ]
+
+
+@dataclass(frozen=True, eq=False)
+class Terms:
+    groups: list[Groups]
+    smooths: list[Smooth] = field(default_factory=list)
+    processes: list[Term] = field(default_factory=list)
+
+    @cached_property
+    def all(self) -> list[Term]:
+        return [*self.groups, *self.smooths, *self.processes]
+
+    @cached_property
+    def varying(self) -> list[Term]:
+        """Those that a solver integrates out. The others are zero, or go with the coefficients."""
+        return [term for term in (*self.groups, *self.processes) if term.varies]
+
+    @cached_property
+    def enclosing(self) -> list[tuple[int, ...]]:
+        """For each of `varying`, the places of those in whose levels its own lie."""
+        return enclosing_terms([term.effects for term in self.varying])
+
+    @cached_property
+    def crossed_effects(self) -> int:
+        """How many an exact solver must factor densely, where iteration could do without that."""
+        if any(term.links is not None for term in self.varying):
+            return 0
+        return crossed_effects([term.effects.size for term in self.varying], self.enclosing)
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for term in self.all for block in term.blocks]
+
+    @cached_property
+    def _places(self) -> dict[Term, slice]:
+        widths = (sum(block.width for block in term.blocks) for term in self.all)
+        return dict(zip(self.all, consecutive(widths), strict=True))
+
+    def values(self, term: Term, theta: Floats) -> Floats:
+        return theta[:, self._places[term]]
+
+    def of_factor(self, factor: int) -> Groups:
+        return next(term for term in self.groups if term.factor == factor)
+
+    def priors(self, theta: Floats, sigma: Floats | None = None) -> EffectPriors:
+        """Perhaps in units of the noise `sigma` (K,)."""
+        priors = (term.prior(self.values(term, theta)) for term in self.varying)
+        if sigma is None:
+            return tuple(priors)
+        return tuple(EffectPrior(p.root / sigma[:, None, None], p.precision) for p in priors)
+
+    def designs(self, rows: Linear, theta: Floats) -> list[Design]:
+        return [term.design(rows, self.values(term, theta)) for term in self.varying]
+
+    @cached_property
+    def _shrinkage(self) -> Shrinkage:
+        return Shrinkage([term.effects for term in self.varying], self.enclosing)
+
+    def shrinkage(self, priors: EffectPriors, weights: Floats) -> Callable[[int, Linear], Floats]:
+        """From a factor and some of its groups' values, their shrinkage (K, M).
+
+        The rows have the precisions `weights` (K or 1, R).
+        """
+        of_term = self._shrinkage.at(priors, weights)
+
+        def of_groups(factor: int, rows: Linear) -> Floats:
+            term = self.of_factor(factor)
+            if not term.varies:
+                return np.ones((1, len(rows)))
+            return of_term(self.varying.index(term), term.design(rows))
+
+        return of_groups
+
+    def spline_sds(self, theta: Floats) -> Floats:
+        """(K, penalised columns)"""
+        by_term = (
+            np.repeat(term.root(self.values(term, theta))[:, 0], term.count, axis=1)
+            for term in self.smooths
+        )
+        return np.hstack([theta[:, :0], *by_term])
+
+    def draw(
+        self,
+        queries: Sequence[Linear],
+        theta: Floats,
+        count: int,
+        draw_fitted: Callable[[list[Ints]], list[Floats]],
+        rng: np.random.Generator,
+    ) -> list[Floats]:
+        """For each query (count, M): joint draws of its effects, one at each node or all at one.
+
+        `draw_fitted` gives each varying term's effects (q, count, levels) at some of its levels.
+        """
+        designs = list(zip(*(self.designs(rows, theta) for rows in queries), strict=True))
+        wanted = [fitted_levels(of_term) for of_term in designs]
+        sums: list[Floats] = [np.zeros((count, len(rows))) for rows in queries]
+        by_term = zip(self.varying, designs, wanted, draw_fitted(wanted), strict=True)
+        for term, of_term, levels, effects in by_term:
+            unseen = term.unseen(queries, self.values(term, theta), count, rng)
+            for total, design, new in zip(sums, of_term, unseen, strict=True):
+                total += new
+                total += sum_of_effects(design, levels, effects)
+        return sums
+
+
+def fitted_levels(designs: Sequence[Design]) -> Ints:
+    """Those that have a part in any of the sums, in order."""
+    used = [design.levels[(design.levels >= 0) & design.z.any(axis=0)] for design in designs]
+    levels = np.concatenate(used)
+    return rank_integers(levels)[0] if len(levels) else levels
+
+
+def sum_of_effects(design: Design, levels: Ints, effects: Floats) -> Floats | float:
+    """(n, M), from n draws of the effects (q, n, levels) at these sorted levels. Negative ones add nothing."""
+    total: Floats | float = 0.0
+    for slot, asked in enumerate(design.levels if len(levels) and design.z.any() else ()):
+        if (asked >= 0).any():
+            places = np.minimum(np.searchsorted(levels, asked), len(levels) - 1)
+            loadings = (design.z * (asked >= 0))[:, None] * design.shares[:, slot]
+            total = total + lanes.dot(effects.take(places, axis=2), loadings)
+    return total
