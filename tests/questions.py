@@ -16,7 +16,7 @@ from partialpool.likelihoods import CONJUGATE, FAMILIES
 
 META = "meta-analysis"  # normal rows with known errors
 CASES = [*FAMILIES, META]
-GROUPS, ROWS, DRAWS = 8, 10, 4000
+GROUPS, ROWS, DRAWS = 8, 10, 12_000
 ENDS = ["lower", "median", "upper"]
 NEW = pl.DataFrame({"g": [0, 0, 5], "x": [-1.0, 1.5, 0.0], "arm": ["a", "a", "b"], "n": [3, 7, 5]})
 

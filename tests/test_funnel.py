@@ -129,7 +129,14 @@ def test_the_command(capsys):
 def test_a_bad_run_is_loud(monkeypatch):
     monkeypatch.setattr("partialpool.inference.nuts.MAX_DRAWS", 4000)
     with pytest.warns(pp.AccuracyWarning) as caught:
-        fit = pp.fit(FORMULA, SCHOOLS, priors=PRIORS, method="nuts", parameterization="centered")
+        fit = pp.fit(
+            FORMULA,
+            SCHOOLS,
+            priors=PRIORS,
+            method="nuts",
+            parameterization="centered",
+            tolerance=0.05,
+        )
     assert any("DIVERGENCES" in str(warning.message) for warning in caught)
     assert noted(fit, "NOT ACCURATE")
     assert fit.to_arviz(seed=0)["sample_stats"]["diverging"].sum() == fit.accuracy.divergences

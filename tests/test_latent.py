@@ -149,7 +149,9 @@ def test_past_the_tolerance_a_plain_install_says_so(monkeypatch):
     monkeypatch.setattr("partialpool.mcmc.samplers.has_nuts", lambda: False)
     formula, data = latent_error.problem(8)
     with pytest.warns(pp.AccuracyWarning):
-        fit = pp.fit(f"{formula} + (1 | h)", data.with_columns(h=pl.int_range(pl.len()) % 9))
+        fit = pp.fit(
+            f"{formula} + (1 | h)", data.with_columns(h=pl.int_range(pl.len()) % 9), tolerance=0.01
+        )
     assert noted(fit, "NOT ACCURATE")
 
 

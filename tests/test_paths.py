@@ -154,8 +154,8 @@ def test_a_baseline_that_holds_by_definition_is_no_measurement():
 @pytest.mark.parametrize(
     ("formula", "options", "words"),
     [
-        ("y ~ rw(t | g) + ar1(t | g)", {}, "one"),
-        ("c ~ rw(t | g)", {"family": "poisson"}, "normal"),
+        ("y ~ rw(t | g) + rw(c | g)", {}, "twice"),
+        ("c ~ rw(t | g)", {"family": "gamma-poisson"}, "gamma-poisson"),
         ("y ~ rw(g | g)", {}, "several values"),
     ],
 )

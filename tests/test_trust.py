@@ -271,7 +271,7 @@ def test_loo_where_the_groups_are_held_alike(formula, options):
 def test_an_answer_that_needs_another_fit_warns_if_that_misses(monkeypatch):
     fit = pp.fit("effect | se(se) ~ (1 | school)", example("eight_schools"), method="reml")
     monkeypatch.setattr(
-        "partialpool.inference.posterior._table_nodes", lambda *a: (a[2].nodes, 0.7)
+        "partialpool.inference.posterior.Integration._table_nodes", lambda *a: (a[1].nodes, 0.7)
     )
     with pytest.warns(pp.AccuracyWarning, match="another fit.* 0.7"):
         fit.probability(above=0, term="Intercept", factor="population")

@@ -119,6 +119,8 @@ class Result:
             key=lambda p: sum(map(p.engine.groups, p.engine.group_values[:1])),
         )
         table = population_table(finest, probabilities(level))
+        if pooling == "complete":
+            return table.filter(~pl.col("parameter").is_in(self.engine.model.terms.between_groups))
         return table.drop_nulls("median") if pooling == "none" else table
 
     def groups(self, level: float, pooling: str) -> pl.DataFrame:

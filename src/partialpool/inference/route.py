@@ -1,6 +1,7 @@
 """The one route from a model to its posterior: each engine that suits it in turn, and last NUTS."""
 
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 
@@ -11,9 +12,8 @@ from partialpool.inference.posterior import Integration, Posterior, Step
 from partialpool.model.base import Model
 from partialpool.numerics import costs
 
-_ROOM = (
-    0.9  # of a tolerance: an engine whose own error takes more leaves too little for the integral
-)
+# An engine whose own error takes more than this share of a tolerance leaves too little for the integral.
+_ROOM = 0.9
 _DRAW_ERROR = 5.0  # in SDs, of a tail quantile from one independent draw
 
 
@@ -90,13 +90,10 @@ def _sample(
         raise InputError(f"This model needs NUTS, because {reason}. Install it with: {INSTALL}.")
     if reason:
         print(f"partialpool: sampling by NUTS, because {reason}.", file=sys.stderr)
-    sampled = sample_model(model, reason)
-    if (
-        integrated
-        and not sampled.accuracy.met
-        and sampled.accuracy.error > integrated.accuracy.error / 2
-    ):
-        return with_route(
-            integrated, [*route, Step(integrated.accuracy.method, "NUTS did no better")]
-        )
-    return with_route(sampled, route)
+    if not integrated:
+        return with_route(sample_model(model, reason), route)
+    with suppress(InputError):  # NUTS may refuse a model for which there already is an answer
+        sampled = sample_model(model, reason)
+        if sampled.accuracy.met or sampled.accuracy.error <= integrated.accuracy.error / 2:
+            return with_route(sampled, route)
+    return with_route(integrated, [*route, Step(integrated.accuracy.method, "NUTS did no better")])

@@ -34,7 +34,9 @@ def levels_named(names: Iterable[str]) -> tuple[str, ...]:
 def _threshold(numbers: Floats, thresholds: tuple[Floats, ...]) -> Floats:
     """Each row's, where number -1 is below all and the last level's is above all."""
     every = np.stack(np.broadcast_arrays(-np.inf, *thresholds, np.inf), axis=-1)
-    places = (numbers + 1).astype(np.int64).reshape((1,) * (every.ndim - 2) + (-1, 1))
+    places = (numbers + 1).astype(np.int64)[..., None]
+    axes = max(every.ndim, places.ndim)
+    every, places = (np.array(values, ndmin=axes, copy=None) for values in (every, places))
     return np.take_along_axis(every, places, axis=-1)[..., 0]
 
 

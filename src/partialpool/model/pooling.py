@@ -1,11 +1,12 @@
 """Complete pooling and no pooling, each as another model of the same data."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from itertools import compress
 
 import numpy as np
 
-from partialpool.data.design import INTERCEPT
+from partialpool.data.design import INTERCEPT, Column
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.model.base import Model
 from partialpool.model.count_data import counts_of
@@ -23,16 +24,16 @@ _FAR = 30.0  # units from its own estimate, at which a row says nothing of the c
 
 def complete(model: Model) -> Model:
     """The model in which groups do not differ."""
-    terms = *model.terms.groups, *model.terms.processes
-    zeros = {parameter.name: known(0) for term in terms for parameter in term.space.parameters}
-    pooled = model.under(_derived_request(model, zeros))
+    varying = [column for groups in model.data.factors for column in groups.effects.columns]
+    zeros = dict.fromkeys(model.terms.between_groups, known(0))
+    pooled = model.under(_derived_request(model, zeros, varying))
     return replace(pooled, group_values=model.group_values, derived=True)
 
 
-def _derived_request(model: Model, changes: dict[str, Prior]) -> Request:
-    """Another pooling estimates the overall mean afresh, even where the user gave it."""
+def _derived_request(model: Model, changes: dict[str, Prior], varying: Iterable[Column]) -> Request:
+    """Where groups have intercepts, another pooling estimates their mean even if the user gave it."""
     priors = model.request.priors.replacing(changes)
-    if priors.is_known(INTERCEPT, "coef"):
+    if any(column.name == INTERCEPT for column in varying) and priors.is_known(INTERCEPT, "coef"):
         priors = priors.replacing({INTERCEPT: None})
     return replace(model.request, priors=priors, method="bayes", effects_df=None, own_noise=False)
 
@@ -73,9 +74,8 @@ class _Reduction:
 
     factor: int
     shared: Bools
-    overlap: (
-        Floats  # of the other columns with each shared one, which the groups' effects take over
-    )
+    # The regression of each shared column on the others, which the groups' effects take over.
+    overlap: Floats
     centres: Floats  # (q,) of the effects' wide priors
 
     def __call__(self, rows: Linear) -> Linear:
@@ -115,7 +115,7 @@ def unpooled(model: Glmm, factor: int) -> UnpooledGlmm:
     sds = FLAT * level.unit / Centring.of(data, 0).spreads
     priors = {name: default("known", sd) for name, sd in zip(sd_names, sds, strict=True)}
     priors |= dict.fromkeys(correlation_names, default("known", 0))
-    request = _derived_request(model, priors)
+    request = _derived_request(model, priors, groups.effects.columns)
     if model.own.thresholds:  # whose centre the groups' own intercepts take over
         thresholds = dict.fromkeys(p.name for p in model.own.thresholds.printed)
         request = replace(request, priors=request.priors.replacing(thresholds))

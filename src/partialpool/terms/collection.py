@@ -68,6 +68,12 @@ class Terms:
     def values(self, term: Term, theta: Floats) -> Floats:
         return theta[:, self._places[term]]
 
+    @property
+    def between_groups(self) -> list[str]:
+        """The names of the hyperparameters that say how groups differ."""
+        terms = *self.groups, *self.processes
+        return [parameter.name for term in terms for parameter in term.space.parameters]
+
     def of_factor(self, factor: int) -> Groups:
         return next(term for term in self.groups if term.factor == factor)
 

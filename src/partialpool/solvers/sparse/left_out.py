@@ -13,7 +13,7 @@ import math
 import numpy as np
 
 from partialpool.numerics.arrays import Floats, Ints, runs
-from partialpool.numerics.compiled import kernel
+from partialpool.numerics.compiled import helper, kernel
 from partialpool.solvers.sparse.solver import SparseSolution, SparseSolver
 from partialpool.solvers.weighted import Pairs, Slots
 
@@ -21,7 +21,7 @@ _LEAST_PIVOT = 1e-11  # of I - Sigma D, below which too few digits are left
 _MOST_PAIRS = 5e7
 
 
-@kernel
+@helper
 def _factor(matrix: Floats, size: int, least: float) -> float:
     """The lower Cholesky root, in place. Gives the log of its determinant, or NaN at a pivot below `least`."""
     logs = 0.0
