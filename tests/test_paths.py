@@ -155,7 +155,7 @@ def test_a_baseline_that_holds_by_definition_is_no_measurement():
     ("formula", "options", "words"),
     [
         ("y ~ rw(t | g) + rw(c | g)", {}, "twice"),
-        ("c ~ rw(t | g)", {"family": "gamma-poisson"}, "gamma-poisson"),
+        ("c ~ rw(t | g)", {"family": "gamma-poisson"}, "family=.poisson"),
         ("y ~ rw(g | g)", {}, "several values"),
     ],
 )
