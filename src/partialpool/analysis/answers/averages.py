@@ -37,7 +37,8 @@ class Over:
         return names
 
     def strata(self, engine: Engine, transform: Transform | None, changed: str | None) -> Strata:
-        data, by = engine.data, self.names
+        data = engine.data
+        by = self.names
         if self.rows is not None:
             return Strata.of(QuestionRows.to_average(engine, self.rows, self.weights, by), by)
         if self.weights is not None:
@@ -74,14 +75,15 @@ def _predictor_warnings(engine: Engine, by: Sequence[str]) -> list[str]:
 
 
 def average(result: Result, over: Over, scale: str, level: float) -> tuple[pl.DataFrame, list[str]]:
-    """And what to warn of."""
-    engine, wanted = result.engine, probabilities(level)
+    """The table of averages, and what to warn of."""
+    engine = result.engine
+    wanted = probabilities(level)
     transform = transform_for(engine, scale)
     strata = over.strata(engine, transform, None)
     warnings = unmatched_warnings(engine.data, strata.rows.codes)
     draws = draw_averages(result, strata, [as_they_are], transform)
     table = {
-        **summary_columns(np.hstack([summarise_draws(some[:, 0], wanted) for some in draws])),
+        **summary_columns(np.hstack([summarise_draws(batch[:, 0], wanted) for batch in draws])),
         "weight": strata.totals,
         "new_group_share": strata.unseen_shares,
         "unit": unit_name(engine.data, transform),
@@ -93,34 +95,39 @@ def average(result: Result, over: Over, scale: str, level: float) -> tuple[pl.Da
 def effect(
     result: Result, column: str, over: Over, kind: str, scale: str, level: float
 ) -> tuple[pl.DataFrame, list[str]]:
-    """And what to warn of."""
-    engine, wanted = result.engine, probabilities(level)
+    """The table of each level against the first, and what to warn of."""
+    engine = result.engine
+    wanted = probabilities(level)
     refuse_column(engine.data, column)
     ratios = choice("kind", kind, ("difference", "ratio")) == "ratio"
-    transform, levels = transform_for(engine, scale), levels_of(engine.data, column)
-    strata, summaries = over.strata(engine, transform, column), []
+    transform = transform_for(engine, scale)
+    levels = levels_of(engine.data, column)
+    strata = over.strata(engine, transform, column)
+    summaries = []
     warnings = unmatched_warnings(engine.data, strata.rows.codes)
-    for some in draw_averages(result, strata, list(levels.values()), transform):
-        base, others = some[:, :1].swapaxes(1, 2), some[:, 1:].swapaxes(1, 2)
+    for batch in draw_averages(result, strata, list(levels.values()), transform):
+        base = batch[:, :1].swapaxes(1, 2)
+        others = batch[:, 1:].swapaxes(1, 2)
         if ratios and (base <= 0).mean(axis=0).max() > 0.01:
             raise InputError(
                 "A ratio needs a base that is clearly above zero. Use kind='difference'."
             )
         with np.errstate(invalid="ignore"):
-            compared = (others / base if ratios else others - base).reshape(len(some), -1)
+            compared = (others / base if ratios else others - base).reshape(len(batch), -1)
         # A draw in which both are infinite says nothing of which is the greater.
         compared[np.isnan(compared)] = float(ratios)
         greater = (np.sign(compared - ratios).mean(axis=0) + 1) / 2
         summaries.append(np.vstack([summarise_draws(compared, wanted), greater]))
-    (first, *names), summary = levels, np.hstack(summaries)
-    part, number = np.divmod(np.arange(summary.shape[1]), len(names))
+    first, *names = levels
+    summary = np.hstack(summaries)
+    stratum, level_index = np.divmod(np.arange(summary.shape[1]), len(names))
     table = {
-        "level": pl.Series(names).gather(number),
+        "level": pl.Series(names).gather(level_index),
         "base": first,
         **summary_columns(summary),
         "p_greater": summary[-1],
-        "new_group_share": strata.unseen_shares[part],
-        "unit": "ratio of " * ratios + unit_name(engine.data, transform),
+        "new_group_share": strata.unseen_shares[stratum],
+        "unit": ("ratio of " if ratios else "") + unit_name(engine.data, transform),
     }
-    labels = strata.labels[part] if strata.labels.width else strata.labels
+    labels = strata.labels[stratum] if strata.labels.width else strata.labels
     return _labelled(labels, pl.DataFrame(table)), warnings

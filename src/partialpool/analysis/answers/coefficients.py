@@ -31,29 +31,35 @@ def names_of(engine: Collapsed) -> list[str]:
 def are_named(engine: Collapsed, *given: object) -> bool:
     """Whether some of these is a parameter's name, and none of those also a group's label."""
     named = [name for name in given if isinstance(name, str) and name in names_of(engine)]
-    return bool(named) and not any(n in own.labels for n in named for own in engine.data.factors)
+    return bool(named) and not any(
+        n in factor.labels for n in named for factor in engine.data.factors
+    )
 
 
 def is_meant(engine: Collapsed, term: str | None, factor: str | None) -> bool:
     """Whether a question is about a parameter of the population, and not about groups."""
     if factor is None:
-        return term in names_of(engine) and all(own.name != term for own in engine.group_values)
-    return factor == "population" and all(own.name != factor for own in engine.data.factors)
+        return term in names_of(engine) and all(value.name != term for value in engine.group_values)
+    return factor == "population" and all(f.name != factor for f in engine.data.factors)
 
 
 def _draws(result: Result, names: Sequence[str], count: int = _DRAWS) -> Floats:
     """(draws, names)"""
-    engine, every = result.engine, names_of(result.engine)
-    places = np.array([every.index(choice("parameter", name, every)) for name in names])
-    points, first = shared_points(result, count), len(engine.integrated)
-    found, inner = np.empty((len(points), len(places))), places < first
-    found[:, ~inner] = engine.report(result.posterior.theta(points))[places[~inner] - first].T
-    if inner.any():
+    engine = result.engine
+    all_names = names_of(result.engine)
+    places = np.array([all_names.index(choice("parameter", name, all_names)) for name in names])
+    points = shared_points(result, count)
+    integrated = len(engine.integrated)
+    draws = np.empty((len(points), len(places)))
+    is_integrated = places < integrated
+    reported = engine.report(result.posterior.theta(points))
+    draws[:, ~is_integrated] = reported[places[~is_integrated] - integrated].T
+    if is_integrated.any():
         ask = engine.model.ask_coefficients()
-        (found[:, inner],) = all_draws(
-            result, points, [replace(ask, linear=ask.linear.take(places[inner]))]
+        (draws[:, is_integrated],) = all_draws(
+            result, points, [replace(ask, linear=ask.linear.take(places[is_integrated]))]
         )
-    return found
+    return draws
 
 
 def contrast(result: Result, a: str, b: str, level: float) -> pl.DataFrame:
@@ -75,11 +81,10 @@ def probability(result: Result, name: str, low: float, high: float) -> pl.DataFr
 
 def exponentiated(result: Result, table: pl.DataFrame) -> pl.DataFrame:
     """The population table with each coefficient as a ratio, and a column that names the scales."""
-    engine, design = result.engine, result.engine.data.design
-    link, value = (
-        engine.likelihood.link.name,
-        engine.likelihood.centre if engine.likelihood.scale else "value",
-    )
+    engine = result.engine
+    design = result.engine.data.design
+    link = engine.likelihood.link.name
+    value = engine.likelihood.centre if engine.likelihood.scale else "value"
     # Estimates with known errors may be logs already.
     logged = design.formula.size or show(design.formula.response).startswith("log(")
     if link == "probit" or design.formula.curve or (link == "identity" and not logged):
@@ -95,16 +100,15 @@ def exponentiated(result: Result, table: pl.DataFrame) -> pl.DataFrame:
         else ratio
         for c in design.fixed
     }
-    own = table["parameter"].is_in(list(scales))
+    is_coefficient = table["parameter"].is_in(list(scales))
     numbers = table.drop("parameter").to_numpy().astype(float)
-    if own.any():
-        logs, drawn = (
-            numbers[own.to_numpy()],
-            _draws(result, table["parameter"].filter(own).to_list(), 20_000),
-        )
+    if is_coefficient.any():
+        logs = numbers[is_coefficient.to_numpy()]
+        drawn = _draws(result, table["parameter"].filter(is_coefficient).to_list(), 20_000)
         if engine.likelihood.ordered and link == "cloglog":
             # A positive coefficient goes with later levels, and so with a lower hazard.
-            logs, drawn = logs[:, [0, 1, 4, 3, 2]] * [-1, 1, -1, -1, -1], -drawn
+            logs = logs[:, [0, 1, 4, 3, 2]] * [-1, 1, -1, -1, -1]
+            drawn = -drawn
         with np.errstate(all="ignore"):
             scores = (drawn - drawn.mean(axis=0)) / drawn.std(axis=0)
             if result.posterior.plugin:  # a point estimate and Wald's interval
@@ -114,9 +118,9 @@ def exponentiated(result: Result, table: pl.DataFrame) -> pl.DataFrame:
                 moments = np.where(
                     logs[:, 1] < _WIDEST, [values.mean(axis=0), values.std(axis=0)], np.inf
                 )
-            numbers[own.to_numpy()] = np.hstack([moments.T, np.exp(logs[:, 2:])])
-    found = pl.DataFrame(numbers, table.columns[1:], orient="row").fill_nan(None)
+            numbers[is_coefficient.to_numpy()] = np.hstack([moments.T, np.exp(logs[:, 2:])])
+    transformed = pl.DataFrame(numbers, table.columns[1:], orient="row").fill_nan(None)
     scale = table["parameter"].replace_strict(
         scales, default="not transformed", return_dtype=pl.String
     )
-    return table.select("parameter").hstack(found).with_columns(scale=scale)
+    return table.select("parameter").hstack(transformed).with_columns(scale=scale)

@@ -28,7 +28,9 @@ from partialpool.model.values import Ask, GroupValue
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.spec.options import choice, probabilities, whole
 
-_RANK_DRAWS, _FEWEST_RANK_DRAWS, _RANK_NUMBERS = 20_000, 400, 1e8
+_RANK_DRAWS = 20_000
+_FEWEST_RANK_DRAWS = 400
+_RANK_NUMBERS = 1e8
 _CONTRAST_DRAWS = 100_000
 
 
@@ -53,31 +55,30 @@ class _Smallest:
 
 def rank(result: Result, term: GroupValue, best: str, top: int, level: float) -> pl.DataFrame:
     """Rank 1 is the best. Only the tails of each group's ranks are held, never all the draws."""
-    engine, sign = result.engine, -1 if choice("best", best, ("high", "low")) == "high" else 1
-    factor, tail, top = (
-        engine.data.factors[term.factor],
-        probabilities(level)[0],
-        whole("top", top, 1),
-    )
+    engine = result.engine
+    sign = -1 if choice("best", best, ("high", "low")) == "high" else 1
+    factor = engine.data.factors[term.factor]
+    tail = probabilities(level)[0]
+    top = whole("top", top, 1)
     groups = len(factor)
     enough = enough_draws(engine, groups)
     count = np.clip(min(enough, _RANK_NUMBERS / groups), _FEWEST_RANK_DRAWS, _RANK_DRAWS)
     points = shared_points(result, int(count))
     lowest, highest = (_Smallest(math.ceil(tail * len(points))) for _ in range(2))
-    sums = np.zeros((4, groups))
+    sums = np.zeros((4, groups))  # of the rank, and of being first, last and among the top
 
     def ranked(drawn: list[Floats], rng: np.random.Generator) -> tuple[Ints, Ints]:
         values = sign * drawn[0]
         order = np.argsort(values, axis=1)
-        for row in np.flatnonzero(
-            (np.diff(np.sort(values)) == 0).any(axis=1)
-        ):  # ties fall at random
+        has_ties = (np.diff(np.sort(values)) == 0).any(axis=1)
+        for row in np.flatnonzero(has_ties):  # ties fall at random
             order[row] = np.lexsort((rng.random(groups), values[row]))
         ranks = np.empty(values.shape, dtype=np.int32)
         np.put_along_axis(ranks, order, np.arange(1, groups + 1, dtype=np.int32), axis=1)
         return order, ranks
 
-    asks, seed = [engine.model.ask(term)], engine.request.seed
+    asks = [engine.model.ask(term)]
+    seed = engine.request.seed
     for _, (order, ranks) in joint_draws(result, points, asks, seed, ranked):
         sums[0] += ranks.sum(axis=0)
         for row, chosen in zip(sums[1:], (order[:, 0], order[:, -1], order[:, :top]), strict=True):
@@ -109,14 +110,16 @@ def rank(result: Result, term: GroupValue, best: str, top: int, level: float) ->
 
 
 def contrast(result: Result, term: GroupValue, a: object, b: object, level: float) -> pl.DataFrame:
-    engine, wanted = result.engine, probabilities(level)
+    engine = result.engine
+    wanted = probabilities(level)
     pair = np.array([find_group(engine, term.factor, label) for label in (a, b)])
     if pair[0] == pair[1]:
         raise InputError(f"A contrast needs two groups, but both are {quoted(a)}.")
     (values,) = all_draws(
         result, shared_points(result, _CONTRAST_DRAWS), [engine.model.ask(term, pair)]
     )
-    difference, labels = values[:, :1] - values[:, 1:], engine.data.factors[term.factor].labels
+    difference = values[:, :1] - values[:, 1:]
+    labels = engine.data.factors[term.factor].labels
     names = {"a": labels[pair[:1]], "b": labels[pair[1:]], "term": [term.name]}
     greater = (np.sign(difference).mean(axis=0) + 1) / 2
     table = {**names, **summary_columns(summarise_draws(difference, wanted)), "p_greater": greater}
@@ -124,7 +127,8 @@ def contrast(result: Result, term: GroupValue, a: object, b: object, level: floa
 
 
 def limits(above: float | None, below: float | None) -> tuple[float, float]:
-    low, high = -math.inf if above is None else above, math.inf if below is None else below
+    low = -math.inf if above is None else above
+    high = math.inf if below is None else below
     if (above is None and below is None) or not (
         isinstance(low, Real) and isinstance(high, Real) and low < high
     ):
@@ -135,12 +139,14 @@ def limits(above: float | None, below: float | None) -> tuple[float, float]:
 def probability(
     result: Result, term: GroupValue, low: float, high: float, scale: str | None
 ) -> pl.DataFrame:
-    posterior, nodes = result.posterior, result.posterior.table_nodes
+    posterior = result.posterior
+    nodes = result.posterior.table_nodes
     transform = transform_for(result.engine, scale, None if term.name == INTERCEPT else "model")
     if transform and term.name != INTERCEPT:
         raise InputError(f"{quoted(term.name)} has a meaning only with scale='model'.")
     if transform:
-        ends, open_ends = np.array([low, high], float), np.array([-np.inf, np.inf])
+        ends = np.array([low, high], float)
+        open_ends = np.array([-np.inf, np.inf])
         open_ends *= 1 if transform.rises else -1
         low, high = np.sort(np.where(np.isinf(ends), open_ends, transform.working(ends)))
 

@@ -30,11 +30,10 @@ def study_weights(result: Result, factor: int) -> Floats:
     from scipy import sparse  # slow to load, so only when needed
     from scipy.sparse.linalg import spsolve
 
-    engine, rows = result.engine, result.engine.data.observed.linear
-    taus, precision = (
-        np.sqrt(_between_variances(engine, result.posterior.centre)[:, 0]),
-        rows.size + np.zeros(len(rows)),
-    )
+    engine = result.engine
+    rows = result.engine.data.observed.linear
+    taus = np.sqrt(_between_variances(engine, result.posterior.centre)[:, 0])
+    precision = rows.size + np.zeros(len(rows))
     members = (
         sparse.csc_array((np.full(len(rows), tau), (np.arange(len(rows)), codes)))
         for tau, codes in zip(taus, rows.codes, strict=True)
@@ -56,7 +55,8 @@ def _typical_variance(engine: Collapsed) -> float:
 
 
 def heterogeneity(result: Result, level: float) -> pl.DataFrame:
-    engine, posterior = result.engine, result.posterior
+    engine = result.engine
+    posterior = result.posterior
     if not is_meta_analysis(engine):
         raise InputError(
             "heterogeneity() is for estimates with known errors, as in 'yi | var(vi) ~ (1 | study)', "
@@ -68,11 +68,16 @@ def heterogeneity(result: Result, level: float) -> pl.DataFrame:
         between = _between_variances(engine, posterior.theta(points)).sum(axis=0)
         return np.array([np.sqrt(between), between / (between + within)])
 
-    found = posterior.integral.density.summarise(values, probabilities(level))
+    tau_and_i2 = posterior.integral.density.summarise(values, probabilities(level))
     if posterior.plugin:
-        found[:, [SUMMARY.index(name) for name in ("sd", "lower", "upper")]] = np.nan
-    found[0, :2] = np.where(engine.moment_bounds().min() > np.array([1, 2]), found[0, :2], np.inf)
-    summary = np.vstack([found, population_and_new(result, main_term(engine, None), level)[1]]).T
+        tau_and_i2[:, [SUMMARY.index(name) for name in ("sd", "lower", "upper")]] = np.nan
+    # tau's mean and SD are infinite where the posterior's tail is too heavy for them.
+    tau_and_i2[0, :2] = np.where(
+        engine.moment_bounds().min() > np.array([1, 2]), tau_and_i2[0, :2], np.inf
+    )
+    summary = np.vstack(
+        [tau_and_i2, population_and_new(result, main_term(engine, None), level)[1]]
+    ).T
     return pl.DataFrame(
         {"quantity": ["tau", "I^2", "new study"], **summary_columns(summary)}, nan_to_null=True
     )

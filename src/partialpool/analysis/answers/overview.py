@@ -18,21 +18,25 @@ from partialpool.model.values import Ask, GroupValue
 from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.spec.options import probabilities
 
-_DRAWS, _MOST_DRAWN = 4_000, 1_000
+_DRAWS = 4_000
+_MOST_DRAWN = 1_000
 ESTIMATE = pl.when(pl.col("mean").is_finite()).then("mean").otherwise("median")
 
 
 def _studies(result: Result, term: GroupValue, level: float, pooling: str) -> dict[str, Floats]:
     """The columns of the group table, with each study at the moderators of its own rows."""
-    data, wanted = result.engine.data, probabilities(level)
-    ask, codes = shown_value(result.engine, term), data.linear.codes[term.factor]
+    data = result.engine.data
+    wanted = probabilities(level)
+    ask = shown_value(result.engine, term)
+    codes = data.linear.codes[term.factor]
     (raw,) = study_means(data, term.factor, data.y[None])
     if pooling == "none":
         errors = sum_by(codes, data.precisions * data.one**2) ** -0.5
         summary = np.vstack([raw, errors, raw + np.outer(ndtri(wanted), errors)])
     else:
         summary = summarise_rows(result, ask, wanted)
-    common, asker = result.complete, asker_for(replace(ask, factor=None))
+    common = result.complete
+    asker = asker_for(replace(ask, factor=None))
     pooled = summarise_asks(common, common.table_nodes, [asker], (0.5,))[0][0]
     return summary_columns(summary) | {"unpooled": raw, "pooled": pooled}
 
@@ -56,24 +60,36 @@ def population_and_new(
     Of some `groups` that share an enclosing one, it is the population within that.
     """
     result = result.predictive
-    engine, posterior, wanted = result.engine, result.posterior, probabilities(level)
-    some = slice(None, None, engine.groups(term) // 10_000 + 1) if groups is None else groups
-    own = shown_value(engine, term, some).linear
+    engine = result.engine
+    posterior = result.posterior
+    wanted = probabilities(level)
+    chosen = slice(None, None, engine.groups(term) // 10_000 + 1) if groups is None else groups
+    group_rows = shown_value(engine, term, chosen).linear
     within = [
-        groups is not None and f != term.factor and np.ptp(c) == 0 for f, c in enumerate(own.codes)
+        groups is not None and f != term.factor and np.ptp(c) == 0
+        for f, c in enumerate(group_rows.codes)
     ]
-    z = tuple(z.mean(axis=1, keepdims=True) for z in own.z)
-    extras = {name: values.mean(axis=1, keepdims=True) for name, values in own.extras().items()}
+    z = tuple(z.mean(axis=1, keepdims=True) for z in group_rows.z)
+    extras = {
+        name: values.mean(axis=1, keepdims=True) for name, values in group_rows.extras().items()
+    }
     codes = tuple(
-        c[:1] if kept else np.full(1, -1) for c, kept in zip(own.codes, within, strict=True)
+        c[:1] if kept else np.full(1, -1) for c, kept in zip(group_rows.codes, within, strict=True)
     )
     linear = Linear(
-        own.x.mean(axis=1, keepdims=True), z, codes, float(np.mean(own.offset)), own.size, **extras
+        group_rows.x.mean(axis=1, keepdims=True),
+        z,
+        codes,
+        float(np.mean(group_rows.offset)),
+        group_rows.size,
+        **extras,
     )
     new = summarise_rows(result, Ask(linear, term.quantity), wanted)[:, 0]
     if engine.integrated or extras or not engine.likelihood.plain_mean:
         typical = Ask(
-            replace(linear, z=tuple(kept * part for part, kept in zip(z, within, strict=True))),
+            replace(
+                linear, z=tuple(kept * columns for columns, kept in zip(z, within, strict=True))
+            ),
             term.quantity,
         )
         return summarise_rows(result, typical, wanted)[:, 0], new
@@ -90,22 +106,20 @@ def population_and_new(
 
 def chances_at_ends(result: Result, term: GroupValue) -> tuple[Floats, int]:
     """(2, J): each group's chance of being the lowest, and the highest; and from how many draws."""
-    engine, groups = result.engine, result.engine.groups(term)
-    points, counts = (
-        shared_points(result, int(np.clip(2e7 / groups, 20, _DRAWS))),
-        np.zeros((2, groups)),
-    )
+    engine = result.engine
+    groups = result.engine.groups(term)
+    points = shared_points(result, int(np.clip(2e7 / groups, 20, _DRAWS)))
+    counts = np.zeros((2, groups))
 
     def ends(drawn: list[Floats], rng: np.random.Generator) -> Ints:
-        found = np.array([drawn[0].argmin(axis=1), drawn[0].argmax(axis=1)])
-        return np.where(
-            found[0] == found[1], rng.integers(groups, size=found.shape), found
-        )  # all tied
+        extremes = np.array([drawn[0].argmin(axis=1), drawn[0].argmax(axis=1)])
+        tied = extremes[0] == extremes[1]  # the lowest is the highest only if all are equal
+        return np.where(tied, rng.integers(groups, size=extremes.shape), extremes)
 
-    for _, found in joint_draws(
+    for _, extremes in joint_draws(
         result, points, [shown_value(engine, term)], engine.request.seed, ends
     ):
-        np.add.at(counts, ([[0], [1]], found), 1)
+        np.add.at(counts, ([[0], [1]], extremes), 1)
     return counts / len(points), len(points)
 
 
@@ -128,8 +142,9 @@ def clearly_apart(result: Result, term: GroupValue, level: float) -> Floats:
 
 
 def amount_of_data(result: Result, term: GroupValue) -> tuple[Floats, str]:
-    """For each group, and its name."""
-    engine, data = result.engine, result.engine.data
+    """How much data each group has, and the name of its unit."""
+    engine = result.engine
+    data = result.engine.data
     counted = data.likelihood.counts and data.likelihood.size_terms
     if not counted and engine.request.formula.size is None:
         return data.factors[term.factor].weight, "rows"
@@ -144,19 +159,21 @@ def standardised_rates(result: Result, term: GroupValue) -> tuple[Floats, Floats
     Its events differ from those expected without group effects by as many SDs as they really do.
     """
     data = result.engine.data
-    rows, weighted = data.observed.linear, data.outcomes.weighted
-    (events, sizes), codes = totals(data, term.factor), rows.codes[term.factor]
+    rows = data.observed.linear
+    weighted = data.outcomes.weighted
+    events, sizes = totals(data, term.factor)
+    codes = rows.codes[term.factor]
     centre = events.sum() / sizes.sum()
     if not data.variables and not data.offset.any():
         return events / np.where(sizes > 0, sizes, np.nan), sizes, centre
-    pooled, asker = result.complete, asker_for(Ask(rows, "response"))
+    pooled = result.complete
+    asker = asker_for(Ask(rows, "response"))
     means = summarise_asks(pooled, pooled.table_nodes, [asker], (0.5,))[0][2]
     expected = sum_by(codes, weighted(data.size * means))
-    variance, unit = expected, centre
+    variance = expected
+    unit = centre
     if data.likelihood.bounded:
-        variance, unit = (
-            sum_by(codes, weighted(data.size * means * (1 - means))),
-            centre * (1 - centre),
-        )
+        variance = sum_by(codes, weighted(data.size * means * (1 - means)))
+        unit = centre * (1 - centre)
     with np.errstate(all="ignore"):
         return centre + (events - expected) * unit / variance, variance / unit, centre

@@ -28,13 +28,18 @@ def _rows(engine: Engine, new: Any, target: str) -> QuestionRows:
         raise InputError(
             "target='probability' is for the levels of an ordinal response. Use 'mean' or 'observation'."
         )
-    choice("target", target, ["mean", "observation", *["probability"] * engine.likelihood.ordered])
+    targets = ["mean", "observation"]
+    if engine.likelihood.ordered:
+        targets.append("probability")
+    choice("target", target, targets)
     return QuestionRows.to_predict(engine, new, sized=target == "observation")
 
 
 def predict(result: Result, new: Any, level: float, target: str, scale: str) -> pl.DataFrame:
-    wanted, rows = probabilities(level), _rows(result.engine, new, target)
-    linear, transform = rows.linear(), transform_for(result.engine, scale, "model")
+    wanted = probabilities(level)
+    rows = _rows(result.engine, new, target)
+    linear = rows.linear()
+    transform = transform_for(result.engine, scale, "model")
     if target == "probability":
         from partialpool.analysis.question.new_values import level_chances
 

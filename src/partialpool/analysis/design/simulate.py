@@ -42,16 +42,16 @@ def _filler(likelihood: Likelihood, units: Coding | None, count: int) -> pl.Seri
     """Any response will do to lay out the design. Counts of zero are possible in any row."""
     if likelihood.ordered and units:
         return pl.Series(units.levels).gather(np.arange(count) % len(units.levels))
-    return pl.Series(
-        likelihood.link.value(np.sin(np.arange(count) ** 2.0)) * (not likelihood.counts)
-    )
+    values = likelihood.link.value(np.sin(np.arange(count) ** 2.0))
+    return pl.Series(0 * values if likelihood.counts else values)
 
 
 def _limits(design: pl.DataFrame, formula: Formula) -> tuple[Floats, Floats] | None:
     """A row that the design marks as censored has its response there as its limit."""
     if formula.censored is None:
         return None
-    name, marks = show(formula.response), show(formula.censored)
+    name = show(formula.response)
+    marks = show(formula.censored)
     if not isinstance(formula.censored, Name) or formula.ordered:
         raise InputError(
             f"To simulate, cens() must hold a plain column of marks; not {quoted(marks)}."
@@ -66,18 +66,18 @@ def _limits(design: pl.DataFrame, formula: Formula) -> tuple[Floats, Floats] | N
     limits = design.get_column(name, default=pl.Series([None] * len(design))).cast(
         pl.Float64, strict=False
     )
-    for row in np.flatnonzero((np.abs(sides) > 1) | ((sides != 0) & limits.is_null().to_numpy()))[
-        :1
-    ]:
+    wrong = np.flatnonzero((np.abs(sides) > 1) | ((sides != 0) & limits.is_null().to_numpy()))
+    if len(wrong):
         raise InputError(
-            f"In row {row + 1:,} of the design, {quoted(marks)} must be 0, or else 1 or -1 with a limit in {quoted(name)}."
+            f"In row {wrong[0] + 1:,} of the design, {quoted(marks)} must be 0, or else 1 or -1 with a limit in {quoted(name)}."
         )
     return limits.fill_null(0).to_numpy(), sides
 
 
 def fitted_splines(result: Result) -> Floats | None:
     """The posterior means of the splines' coefficients."""
-    linear, count = result.engine.data.linear, len(result.engine.data.design.penalised)
+    linear = result.engine.data.linear
+    count = len(result.engine.data.design.penalised)
     if not count:
         return None
     rows = linear.take(np.zeros(count, np.int64))
@@ -108,7 +108,8 @@ class Simulator:
         penalised: Floats | None = None,
     ) -> "Simulator":
         """`units` and `penalised` are those of the fit that the truth came from."""
-        formula, name = request.formula, show(request.formula.response)
+        formula = request.formula
+        name = show(request.formula.response)
         if not isinstance(formula.response, Name) or (
             formula.size and name in columns_of(formula.size)
         ):
@@ -118,7 +119,8 @@ class Simulator:
         frame, origin = whole_table(
             design, wanted_columns(formula, response=False), request.reading
         )
-        limits, plain = _limits(frame, formula), replace(formula, censored=None)
+        limits = _limits(frame, formula)
+        uncensored = replace(formula, censored=None)
         if request.likelihood.ordered and not (units and units.levels):
             levels = levels_named(truth) or formula.categories.get(name, Category(name)).first
             if len(levels) < 2:
@@ -127,10 +129,10 @@ class Simulator:
                 )
             units = replace(units or Coding({}), levels=levels)
         filler = _filler(request.likelihood, units, len(frame)).alias(name)
-        source = open_source(frame.with_columns(filler), wanted_columns(plain), Reading())
+        source = open_source(frame.with_columns(filler), wanted_columns(uncensored), Reading())
         text = frozenset(source.columns if origin.text else ())
         source = replace(source, origin=replace(origin, pandas=False, text=text))
-        table = prepare(source, plain, request.likelihood, units=units)
+        table = prepare(source, uncensored, request.likelihood, units=units)
         if table.left_out:
             raise InputError(
                 f"The design has missing values in {listing(table.missing)}. Fill them in."
@@ -174,7 +176,8 @@ class Simulator:
 
     def draw(self, rng: np.random.Generator) -> tuple[Floats, list[Floats]]:
         """A response, and each term's true own values."""
-        engine, model = self.engine, self.engine.model
+        engine = self.engine
+        model = self.engine.model
         theta = engine.space.values(np.zeros((1, 0)))
         asks = [Ask(self.linear), *map(model.ask, model.group_values)]
         asks = [replace(ask, linear=ask.linear.in_new_groups()) for ask in asks]
@@ -183,13 +186,14 @@ class Simulator:
             own = engine.own_at(theta, self.linear)
             y = engine.likelihood.sample(rng, np.asarray(self.linear.size), eta, *own)
             return y[0], [of_groups[0] for of_groups in values]
-        splines, blocks = self.penalised, self.parts.blocks
+        splines = self.penalised
+        blocks = self.parts.blocks
         if splines is None:
             sds = model.terms.spline_sds(engine.of_model(theta))[0]
             splines = sds * rng.standard_normal(len(sds))
 
         def fitted(block: int, levels: Ints) -> Floats:
-            """Every group is new, so only a spline has levels that are."""
+            """Every group is new, so only a spline has levels that were fitted."""
             term = blocks[block].term
             return (
                 splines[term.columns][None, None, levels]
@@ -215,18 +219,17 @@ class Simulator:
         return assemble(self.request, replace(self.table, censored=bool(marks.any())), rows)
 
     def data_set(self, seed: int) -> pl.DataFrame:
-        formula, likelihood, levels = (
-            self.request.formula,
-            self.table.likelihood,
-            self.table.coding.levels,
-        )
+        formula = self.request.formula
+        likelihood = self.table.likelihood
+        levels = self.table.coding.levels
         y, marks = self._censored(self.draw(np.random.default_rng(seed))[0])
         column = pl.Series(y).cast(pl.Int64 if likelihood.counts else pl.Float64)
         if levels:
-            whole = pl.Series(levels).cast(pl.Int64, strict=False)
-            column = (
-                pl.Series(levels, dtype=pl.Enum(levels)) if whole.has_nulls() else whole
-            ).gather(column)
+            as_integers = pl.Series(levels).cast(pl.Int64, strict=False)
+            labels = (
+                pl.Series(levels, dtype=pl.Enum(levels)) if as_integers.has_nulls() else as_integers
+            )
+            column = labels.gather(column)
         added = (
             [pl.Series(show(formula.censored), marks).cast(pl.Int64)] if formula.censored else []
         )

@@ -19,9 +19,11 @@ from partialpool.numerics.work import in_processes
 from partialpool.spec.options import Tolerance, probabilities
 
 METHODS = ("no pooling", "complete pooling", "empirical Bayes", "full Bayes")
+_NO_POOLING, _COMPLETE_POOLING, _EMPIRICAL_BAYES, _FULL_BAYES = range(len(METHODS))
 _MEASURES = ("rmse", "coverage", "width")
 # Errors to aim at and to settle for: below a study's own, and sparing sparse data a sampler's minutes.
-_TOLERANCE, _LIMIT = 0.05, 0.15
+_TOLERANCE = 0.05
+_LIMIT = 0.15
 
 
 @dataclass(frozen=True)
@@ -40,16 +42,22 @@ def _replicate(plan: _Plan, number: int) -> tuple[Floats, float, str]:
             request, tolerance=Tolerance(_TOLERANCE, _LIMIT, max(_LIMIT, request.tolerance.limit))
         )
     y, truths = plan.simulator.draw(np.random.default_rng([request.seed, number]))
-    data, collapsed, refusal = plan.simulator.reduced(y), np.nan, ""
-    found = np.full((len(METHODS), len(_MEASURES), sum(map(len, plan.members))), np.nan)
+    data = plan.simulator.reduced(y)
+    collapsed = np.nan
+    refusal = ""
+    measures = np.full((len(METHODS), len(_MEASURES), sum(map(len, plan.members))), np.nan)
     try:
         result = fit_reduced(request, data)
     except InputError as error:
-        return found, collapsed, str(error)
-    posteriors = {0: result.unpooled, 1: [result.complete], 3: [result.posterior]}
+        return measures, collapsed, str(error)
+    posteriors = {
+        _NO_POOLING: result.unpooled,
+        _COMPLETE_POOLING: [result.complete],
+        _FULL_BAYES: [result.posterior],
+    }
     try:
         plugin = fit_reduced(replace(request, method="ml"), data)
-        posteriors[2] = [plugin.posterior]
+        posteriors[_EMPIRICAL_BAYES] = [plugin.posterior]
         scales = [
             p.free
             and p.group in ("sd", None)
@@ -61,37 +69,35 @@ def _replicate(plan: _Plan, number: int) -> tuple[Floats, float, str]:
         )
     except InputError as error:
         refusal = str(error)
-    for method, parts in posteriors.items():
-        summaries, rows = (
-            [s for posterior in parts for s in term_summaries(posterior, plan.wanted)],
-            [],
-        )
+    for method, fits in posteriors.items():
+        summaries = [s for posterior in fits for s in term_summaries(posterior, plan.wanted)]
+        rows = []
         for summary, truth, members in zip(summaries, truths, plan.members, strict=True):
             mean, _, lower, median, upper = summary[:5]
-            each = [
+            by_group = [
                 (np.where(np.isfinite(mean), mean, median) - truth) ** 2,
                 (lower <= truth) & (truth <= upper),
                 upper - lower,
             ]
             determined = members * np.isfinite(median)
             with np.errstate(invalid="ignore"):
-                rows.append(np.nan_to_num(each) @ determined.T / determined.sum(axis=1))
-        found[method] = np.hstack(rows)
-    return found, collapsed, refusal
+                rows.append(np.nan_to_num(by_group) @ determined.T / determined.sum(axis=1))
+        measures[method] = np.hstack(rows)
+    return measures, collapsed, refusal
 
 
 def _cells(
     simulator: Simulator, term: GroupValue, by: str | None
 ) -> tuple[list[str | None], Floats]:
-    """A factor within whose groups `by` varies is reported as a whole."""
+    """The levels of `by`, and which groups each has. If `by` varies within groups, there is one cell."""
     codes = simulator.linear.codes[term.factor]
     if by is not None:
         (column,) = match_columns([by], simulator.design.columns)
-        levels, kinds = encode(simulator.design[column].fill_null(strategy="zero"))
-        own = np.zeros(codes.max() + 1, dtype=np.int64)
-        own[codes] = kinds
-        if (own[codes] == kinds).all():
-            return levels.to_list(), (own == np.arange(len(levels))[:, None]).astype(float)
+        levels, row_level = encode(simulator.design[column].fill_null(strategy="zero"))
+        group_level = np.zeros(codes.max() + 1, dtype=np.int64)
+        group_level[codes] = row_level
+        if (group_level[codes] == row_level).all():
+            return levels.to_list(), (group_level == np.arange(len(levels))[:, None]).astype(float)
     return [None], np.ones((1, codes.max() + 1))
 
 
@@ -109,7 +115,7 @@ def study(
     levels, members = zip(
         *(_cells(simulator, term, by) for term in engine.group_values), strict=True
     )
-    if by is not None and all(own == [None] for own in levels):
+    if by is not None and all(term_levels == [None] for term_levels in levels):
         raise InputError(f"{quoted(by)} varies within groups, so the groups can't be sorted by it.")
     plan = _Plan(simulator, probabilities(level), list(members), collapse)
     results, collapses, refusals = zip(
@@ -118,19 +124,15 @@ def study(
     values = np.ma.masked_invalid(results)
     if not values.count():
         raise InputError(refusals[0])
-    means, errors = (
-        a.filled(np.nan)
-        for a in (
-            values.mean(axis=0),
-            values.std(axis=0, ddof=1) / np.ma.sqrt(values.count(axis=0)),
-        )
-    )
+    means = values.mean(axis=0).filled(np.nan)
+    errors = (values.std(axis=0, ddof=1) / np.ma.sqrt(values.count(axis=0))).filled(np.nan)
+    # The first measure goes from a mean square to its root, and its error by the delta method.
     means[:, 0] = np.sqrt(means[:, 0])
     errors[:, 0] /= 2 * means[:, 0] + 1e-300
     keys = [
         (engine.data.factors[t.factor].name, t.name, cell)
-        for t, own in zip(engine.group_values, levels, strict=True)
-        for cell in own
+        for t, term_levels in zip(engine.group_values, levels, strict=True)
+        for cell in term_levels
     ]
     fitted = np.array([c for c in collapses if not np.isnan(c)])
     rate = fitted.mean() if len(fitted) else np.nan
@@ -140,7 +142,7 @@ def study(
             *key,
             method,
             *np.column_stack([means[m, :, c], errors[m, :, c]]).ravel(),
-            *(collapse_row if m == 2 else [None] * 2),
+            *(collapse_row if m == _EMPIRICAL_BAYES else [None] * 2),
         )
         for c, key in enumerate(keys)
         for m, method in enumerate(METHODS)

@@ -11,7 +11,8 @@ from partialpool.errors import quoted
 from partialpool.numerics.arrays import Floats
 from partialpool.spec.options import probabilities
 
-_DRAWS, _FEWEST_DRAWS = 10_000, 1_000
+_DRAWS = 10_000
+_FEWEST_DRAWS = 1_000
 THRESHOLD_HINT = "Check the threshold (a relative one is a share, such as 0.8), or look further."
 
 
@@ -24,12 +25,11 @@ def none_reached(curves: Curves, medians: Floats) -> bool:
 
 
 def crossing(passage: Passage, curves: Curves, level: float) -> pl.DataFrame:
-    wanted, engine, (least, most) = (
-        probabilities(level),
-        passage.result.engine,
-        curves.observed_range,
-    )
-    count, steps = len(curves.labels), passage.steps(curves)
+    wanted = probabilities(level)
+    engine = passage.result.engine
+    first_x, last_x = curves.observed_range
+    count = len(curves.labels)
+    steps = passage.steps(curves)
     affordable = max(
         20 * NUMBERS / count / steps ** (1.3 if curves.pointwise else 0.5), _FEWEST_DRAWS
     )
@@ -43,7 +43,7 @@ def crossing(passage: Passage, curves: Curves, level: float) -> pl.DataFrame:
     )
     last = curves.last_observed
     with np.errstate(all="ignore"):
-        extrapolation = (median - least) / (last - least)
+        extrapolation = (median - first_x) / (last - first_x)
     table = {
         "group": curves.labels,
         "lower": lower,
@@ -54,19 +54,21 @@ def crossing(passage: Passage, curves: Curves, level: float) -> pl.DataFrame:
         "last_observed": last,
         "extrapolation": extrapolation,
         "new_group": np.arange(count) >= curves.seen,
-        "beyond_data": (median > most) | none_reached(curves, median),
+        "beyond_data": (median > last_x) | none_reached(curves, median),
     }
-    found = pl.DataFrame(table, nan_to_null=True)
-    return found.with_columns(at=pl.Series(places)) if (places := curves.places()) else found
+    frame = pl.DataFrame(table, nan_to_null=True)
+    return frame.with_columns(at=pl.Series(places)) if (places := curves.places()) else frame
 
 
 def beyond_note(count: int, total: int, what: str, x: str) -> list[str]:
+    if not count:
+        return []
     share = "All" if count == total else f"{count:,} of the"
     return [
         f"{share} {total:,} {what} lie beyond anything that any group's data cover: later than any {quoted(x)} "
         "observed, or at a threshold or covariates that no group has reached. They rest on the formula's shape alone, and "
         "their intervals leave out that it may change. backtest() shows how it did within the data."
-    ] * bool(count)
+    ]
 
 
 def beyond_notes(table: pl.DataFrame, x: str) -> list[str]:
@@ -75,7 +77,8 @@ def beyond_notes(table: pl.DataFrame, x: str) -> list[str]:
 
 
 def crossing_notes(table: pl.DataFrame, x: str) -> list[str]:
-    ratios, notes = table.filter(~pl.col("new_group"))["extrapolation"], beyond_notes(table, x)
+    ratios = table.filter(~pl.col("new_group"))["extrapolation"]
+    notes = beyond_notes(table, x)
     if never := ratios.is_infinite().sum():
         notes.append(
             f"{never:,} of {len(ratios):,} groups will probably not cross before the horizon. {THRESHOLD_HINT}"

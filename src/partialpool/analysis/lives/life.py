@@ -40,20 +40,23 @@ class Wanted:
     def of(
         cls, shares: Sequence[float] | float, ages: Sequence[float] | float, level: float
     ) -> "Wanted":
-        lists = [np.ravel(np.array(given, dtype=object)).tolist() for given in (shares, ages)]
-        if not all(isinstance(n, Real) and math.isfinite(n) for own in lists for n in own):
+        share_list = np.ravel(np.array(shares, dtype=object)).tolist()
+        age_list = np.ravel(np.array(ages, dtype=object)).tolist()
+        if not all(isinstance(n, Real) and math.isfinite(n) for n in share_list + age_list):
             raise InputError(
                 "shares and ages must be numbers; for dates, ages are days from the first."
             )
-        if not all(0 < share < 1 for share in lists[0]) or not any(map(len, lists)):
+        if not all(0 < share < 1 for share in share_list) or not (share_list or age_list):
             raise InputError("Give ages, or shares between 0 and 1: 0.1 for B10.")
         probabilities(level)
-        return cls(np.array(lists[0], float), np.array(lists[1], float), level)
+        return cls(np.array(share_list, float), np.array(age_list, float), level)
 
     def table(self, draws: Floats, last: float, kind: str | None) -> pl.DataFrame:
         """From draws (shares and then ages, n). The data cover ages up to the `last`."""
         lower, median, upper = order_statistics(draws, probabilities(self.level))
-        names = [f"B{100 * share:.6g}{' (median)' * int(share == 0.5)}" for share in self.shares]
+        names = [
+            f"B{100 * share:.6g}{' (median)' if share == 0.5 else ''}" for share in self.shares
+        ]
         table = {
             "quantity": [*names, *(f"failed by {age:.10g}" for age in self.ages)],
             "lower": lower,
@@ -77,7 +80,8 @@ def _points(result: Result, values: int) -> Floats:
 
 
 def from_curves(passage: Passage, curves: Curves, wanted: Wanted) -> pl.DataFrame:
-    result, kinds = passage.result, range(curves.seen, len(curves.labels))
+    result = passage.result
+    kinds = range(curves.seen, len(curves.labels))
     find_factor(result.engine, None, 0)  # a population needs groups
     if not kinds:
         raise InputError(
@@ -90,7 +94,8 @@ def from_curves(passage: Passage, curves: Curves, wanted: Wanted) -> pl.DataFram
         [np.median(t, axis=1) for t in passage.times(seen, shared_points(result, 49))]
     )
     last = -math.inf if none_reached(seen, medians) else curves.observed_range[1]
-    count, tables = _new_groups(result), []
+    count = _new_groups(result)
+    tables = []
     points = _points(result, count * passage.steps(curves))
     for kind in kinds:
         (times,) = passage.times(curves.many_new(kind, count), points, alike=True)
@@ -127,7 +132,8 @@ def _draw_lives(
     result: Result, units: QuestionRows, kinds: Ints, points: Floats, wanted: Wanted
 ) -> Floats:
     """(shares and then ages, points)"""
-    engine, rows = result.engine, units.linear()
+    engine = result.engine
+    rows = units.linear()
     # The two parts are drawn apart, since the first may be skewed and the new groups' effects are not.
     typical = replace(units, typical=frozenset(range(len(rows.z)))).take(distinct([kinds])[0])
     effects = Linear(0 * rows.x, rows.z, rows.codes)
@@ -135,14 +141,15 @@ def _draw_lives(
     etas = centres[:, kinds] + departures
     own = engine.own_at(result.posterior.theta(points), rows)
 
-    def at_points(part: slice) -> Floats:
+    def at_points(chunk: slice) -> Floats:
         def failed(age: Floats) -> Floats:
-            arguments = np.ones(1), etas[part], *(values[part] for values in own)
+            arguments = np.ones(1), etas[chunk], *(values[chunk] for values in own)
             return engine.likelihood.tail(age[:, None], *arguments, above=False) @ units.weights
 
         def age_at(share: float) -> Floats:
-            log_age, step = etas[part] @ units.weights, 64.0
-            while (step := step / 2) > 1e-4:  # by halving
+            log_age = etas[chunk] @ units.weights
+            step = 64.0
+            while (step := step / 2) > 1e-4:  # bisection, on the log of the age
                 log_age += np.where(failed(np.exp(log_age)) < share, step, -step)
             return np.exp(log_age)
 
@@ -153,13 +160,16 @@ def _draw_lives(
 
 
 def from_lives(result: Result, wanted: Wanted, at: Mapping[str, object] | None) -> pl.DataFrame:
-    data, likelihood = result.engine.data, result.engine.likelihood
+    data = result.engine.data
+    likelihood = result.engine.likelihood
     if likelihood.counts or likelihood.link.name != "log" or not likelihood.pins:
         raise InputError(
             "life() takes the x and the threshold of curves, as in life('cycle', 0.8, relative=True). "
             "Without them it needs lives fitted with family='weibull', 'lognormal' or 'gamma'."
         )
-    settings, groups, tables = read_settings(data, at), _new_groups(result), []
+    settings = read_settings(data, at)
+    groups = _new_groups(result)
+    tables = []
     last = -math.inf if outside(data, settings) else float(data.observed.y.max())
     for label, rows in populations(data, settings):
         units, kinds = _units(rows, groups)
@@ -171,12 +181,13 @@ def from_lives(result: Result, wanted: Wanted, at: Mapping[str, object] | None) 
 def life_notes(result: Result, table: pl.DataFrame, x: str | None) -> list[str]:
     count = int(table["beyond_data"].sum())
     if x is not None:
-        never = f"Many never fail before the horizon. {THRESHOLD_HINT}"
-        return [
-            *beyond_note(count, len(table), "answers", x),
-            *[never] * table["median"].is_infinite().any(),
-        ]
+        notes = beyond_note(count, len(table), "answers", x)
+        if table["median"].is_infinite().any():
+            notes.append(f"Many never fail before the horizon. {THRESHOLD_HINT}")
+        return notes
+    if not count:
+        return []
     return [
         f"{count:,} of the {len(table):,} answers lie beyond the longest {quoted(show(result.request.formula.response))} "
         "or the covariates in the data, so they rest on the model's shape alone. Compare family='weibull' with 'lognormal'."
-    ] * bool(count)
+    ]

@@ -16,27 +16,28 @@ from partialpool.model.values import Ask
 from partialpool.numerics.arrays import Floats
 
 _ROWS = 4_000
-_NEAR, _FEWEST = 0.08, 12  # a share of the curves' range; and rows, if that has too few
+_NEAR = 0.08  # rows within this share of the curves' range are near the threshold
+_FEWEST = 12  # rows that are taken as near, if that share has too few
 
 
 def misfit_near(result: Result, points: Floats, height: float) -> float:
-    """The SD by which the rows near this height miss their curves beyond the others, if clearly."""
+    """The SD by which the rows near this height miss their curves more than the others do; 0 unless that is clear."""
     rows = result.engine.data.observed.sample(_ROWS)
     (fitted,) = all_draws(result, points, [Ask(rows.linear)])
     squares = ((rows.y - fitted) ** 2).mean(axis=0) * rows.linear.size
     heights = fitted.mean(axis=0)
-    order = np.argsort(away := np.abs(heights - height))
-    count = min(max(int((away < _NEAR * np.ptp(heights)).sum()), _FEWEST), len(order) // 4)
+    distances = np.abs(heights - height)
+    order = np.argsort(distances)
+    count = min(max(int((distances < _NEAR * np.ptp(heights)).sum()), _FEWEST), len(order) // 4)
     near, others = np.split(order, [count])
     if count < 5:
         return 0.0
     # Some of the others may stray too, so their median stands for the noise.
-    here, noise = (
-        squares[near].mean(),
-        min(squares[others].mean(), np.median(squares[others]) / 0.6),
-    )
-    if fdtrc(count, len(others) / 2, here / noise) > ALARM:
+    near_variance = squares[near].mean()
+    noise_variance = min(squares[others].mean(), np.median(squares[others]) / 0.6)
+    if fdtrc(count, len(others) / 2, near_variance / noise_variance) > ALARM:
         return 0.0
     return math.sqrt(
-        (here - noise) / np.median(np.broadcast_to(rows.linear.size, len(order))[near])
+        (near_variance - noise_variance)
+        / np.median(np.broadcast_to(rows.linear.size, len(order))[near])
     )

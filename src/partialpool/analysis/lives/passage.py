@@ -24,10 +24,13 @@ from partialpool.spec.options import choice
 
 NUMBERS = 1e7  # draws times values, that are held at once
 _SPANS = 10  # the default horizon, in spans of the observed x
-_ROUGH_DRAWS, _ROUGH_STEPS = 48, 100
-_STEPS, _STRIDE = 240, 32  # steps of the scan, and the finer ones within each
+_ROUGH_DRAWS = 48
+_ROUGH_STEPS = 100
+_STEPS = 240  # of the scan
+_STRIDE = 32  # finer steps within each of those
 _MARGINS = np.array([0.15, 0.5, 1.5, 4])  # beyond the rough crossings, in their range
-_FINE, _COARSE = 14, 6  # points within that range, and over the whole horizon
+_FINE = 14  # points within that range
+_COARSE = 6  # points over the whole horizon
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,9 @@ class Threshold:
 
     def at(self, result: Result, theta: Floats) -> "Threshold":
         """For curves that were drawn at these nodes."""
-        return (
-            self
-            if isinstance(self.link, Transform)
-            else replace(self, link=Mean.of(result.engine, theta))
-        )
+        if isinstance(self.link, Transform):
+            return self
+        return replace(self, link=Mean.of(result.engine, theta))
 
     def height(self, first: Floats) -> Floats:
         """On the curves' scale, given their values at the start."""
@@ -62,32 +63,45 @@ class Threshold:
 
 
 def _first_crossings(
-    numbers: Floats, basis: Floats, x: Floats, limit: Threshold, side: float
+    coefficients: Floats, basis: Floats, x: Floats, limit: Threshold, side: float
 ) -> Floats:
-    """Where the curves `numbers` (..., F) @ `basis` (F, n) first reach it; infinite if never.
+    """Where the curves `coefficients` (..., F) @ `basis` (F, n) first reach the limit; infinite if never.
 
     A coarse scan of x brackets each crossing, and halving narrows the bracket to one step.
     """
-    first, stride = numbers @ basis[:, 0], min(_STRIDE, len(x) - 1)
+    first = coefficients @ basis[:, 0]
+    stride = min(_STRIDE, len(x) - 1)
     height = limit.height(first)
     if len(x) == 2:  # straight lines
-        margin, last = side * (first - height), side * (numbers @ basis[:, 1] - height)
-        crosses = (last <= 0) & (margin > 0)
-        part = np.divide(margin, margin - last, out=np.where(margin > 0, np.inf, 0), where=crosses)
-        return np.asarray(x[0] + part * (x[1] - x[0]))
-    reached = side * (numbers @ basis[:, ::stride] - height[..., None]) <= 0
+        first_gap = side * (first - height)
+        last_gap = side * (coefficients @ basis[:, 1] - height)
+        crosses = (last_gap <= 0) & (first_gap > 0)
+        share = np.divide(
+            first_gap, first_gap - last_gap, out=np.where(first_gap > 0, np.inf, 0), where=crosses
+        )
+        return np.asarray(x[0] + share * (x[1] - x[0]))
+    reached = side * (coefficients @ basis[:, ::stride] - height[..., None]) <= 0
 
     def gap(index: Ints) -> Floats:
-        return np.asarray(side * (np.einsum("...f,...f->...", numbers, basis.T[index]) - height))
+        return np.asarray(
+            side * (np.einsum("...f,...f->...", coefficients, basis.T[index]) - height)
+        )
 
     after = stride * reached.argmax(axis=-1)
     before = np.maximum(after - stride, 0)
     while stride := stride // 2:
         middle = (before + after) // 2
         past = gap(middle) <= 0
-        before, after = np.where(past, before, middle), np.where(past, middle, after)
-    high, low = gap(before), gap(after)
-    share = np.divide(high, high - low, out=np.zeros_like(high), where=high > low)
+        before = np.where(past, before, middle)
+        after = np.where(past, middle, after)
+    gap_before = gap(before)
+    gap_after = gap(after)
+    share = np.divide(
+        gap_before,
+        gap_before - gap_after,
+        out=np.zeros_like(gap_before),
+        where=gap_before > gap_after,
+    )
     return np.where(reached.any(axis=-1), x[before] + share * (x[after] - x[before]), np.inf)
 
 
@@ -102,9 +116,9 @@ def _on_points(gaps: Floats, x: Floats, wander: Floats | None, rng: np.random.Ge
         reached[..., 1:] |= products < wander**2 * rng.standard_exponential(products.shape)
     after = reached.argmax(axis=-1)[..., None]
     before = np.maximum(after - 1, 0)
-    high, low = (np.abs(np.take_along_axis(gaps, i, -1)) for i in (before, after))
-    first, second = (np.take_along_axis(x[None], i, -1) for i in (before, after))
-    times = first + (second - first) * high / (high + low + 1e-300)
+    gap_before, gap_after = (np.abs(np.take_along_axis(gaps, i, -1)) for i in (before, after))
+    x_before, x_after = (np.take_along_axis(x[None], i, -1) for i in (before, after))
+    times = x_before + (x_after - x_before) * gap_before / (gap_before + gap_after + 1e-300)
     return np.where(np.take_along_axis(reached, after, -1), times, np.inf)[..., 0]
 
 
@@ -128,7 +142,8 @@ class Passage:
         start: float | None,
         horizon: float | None,
     ) -> "Passage":
-        engine, (least, most) = result.engine, curves.observed_range
+        engine = result.engine
+        least, most = curves.observed_range
         if engine.model.conjugate:
             raise InputError(
                 f"In the family {quoted(engine.request.family)} a group has no curve. Use binomial or poisson."
@@ -146,17 +161,13 @@ class Passage:
         ends = np.array([start, most if start < most else start + most - least])
         rough = shared_points(result, _ROUGH_DRAWS)
         values = np.vstack(list(curve_values(result, curves, rough, ends)))[: curves.seen]
-        if (
-            limit.relative
-            and 0.2
-            < (limit.at(result, result.posterior.centre).link.value(values[..., 0]) > 0).mean()
-            < 0.8
-        ):
+        central = limit.at(result, result.posterior.centre)
+        if limit.relative and 0.2 < (central.link.value(values[..., 0]) > 0).mean() < 0.8:
             raise InputError(
                 "The curves start at about zero, so a share of the start means nothing. Give an absolute threshold."
             )
         first, last = np.median(values, axis=1).T
-        height = limit.at(result, result.posterior.centre).height(first)
+        height = central.height(first)
         # Where the groups start on both sides of the threshold, they go as most of them move.
         above = first >= height
         down = above.all() if above.all() or not above.any() else np.median(last - first) < 0
@@ -168,24 +179,20 @@ class Passage:
         return cls(result, limit, 1.0 if down else -1.0, start, horizon, misfit, rough)
 
     def steps(self, curves: Curves) -> int:
-        """At which each draw of a curve is evaluated."""
-        return (
-            _FINE + _COARSE + 2 * len(_MARGINS)
-            if curves.pointwise
-            else 2
-            if curves.straight
-            else _STEPS
-        )
+        """The number of points at which each draw of a curve is evaluated."""
+        if curves.pointwise:
+            return _FINE + _COARSE + 2 * len(_MARGINS)
+        return 2 if curves.straight else _STEPS
 
     def _scan(self, steps: int) -> Floats:
         return self.start + (self.horizon - self.start) * np.linspace(0, 1, steps + 1) ** 2
 
-    def _grids(self, curves: Curves, part: slice, alike: bool) -> Floats:
+    def _grids(self, curves: Curves, chunk: slice, alike: bool) -> Floats:
         """(curves, n): points that lie close where a few rough draws of each curve cross."""
-        count = part.stop - part.start
-        some = slice(0, min(count, 16)) if alike else part
-        x = np.tile(self._scan(_ROUGH_STEPS), (some.stop - some.start, 1))
-        times = self._by_points(curves, some, self.rough, x)
+        count = chunk.stop - chunk.start
+        pilot = slice(0, min(count, 16)) if alike else chunk
+        x = np.tile(self._scan(_ROUGH_STEPS), (pilot.stop - pilot.start, 1))
+        times = self._by_points(curves, pilot, self.rough, x)
         times = np.minimum(times.reshape(1, -1) if alike else times, self.horizon)
         fine = np.quantile(times, (1 - np.cos(np.linspace(0, np.pi, _FINE))) / 2, axis=1).T
         step = np.sqrt((fine[:, :1] - self.start) * (self.horizon - self.start)) / _ROUGH_STEPS
@@ -196,55 +203,66 @@ class Passage:
             np.sort(grids.clip(self.start, self.horizon)), (count, grids.shape[1])
         )
 
-    def _by_points(self, curves: Curves, part: slice, points: Floats, x: Floats) -> Floats:
-        engine, found = self.result.engine, np.empty((len(x), len(points)))
-        theta, rng = self.result.posterior.theta(points), np.random.default_rng(engine.request.seed)
-        ask, terms = curves.ask_points(part, x), engine.model.terms
+    def _by_points(self, curves: Curves, chunk: slice, points: Floats, x: Floats) -> Floats:
+        """(curves, points): the crossings, from draws of each curve's values at its own `x`."""
+        engine = self.result.engine
+        times = np.empty((len(x), len(points)))
+        theta = self.result.posterior.theta(points)
+        rng = np.random.default_rng(engine.request.seed)
+        ask = curves.ask_points(chunk, x)
+        terms = engine.model.terms
 
         def wander(theta: Floats) -> Floats | None:
             values = [
                 (term, terms.values(term, engine.of_model(theta))) for term in terms.processes
             ]
-            variances = [term.step_variances(own, ask.linear, x.shape) for term, own in values]
+            variances = [
+                term.step_variances(parameters, ask.linear, x.shape) for term, parameters in values
+            ]
             return np.sqrt(sum(variances)) if variances else None
 
-        for some, (values,) in joint_draws(self.result, points, [ask], engine.request.seed):
-            own, values = theta[some], values.reshape(len(values), *x.shape)
+        for drawn, (values,) in joint_draws(self.result, points, [ask], engine.request.seed):
+            drawn_theta = theta[drawn]
+            values = values.reshape(len(values), *x.shape)
             first = values[..., 0].T
-            height = np.broadcast_to(self.limit.at(self.result, own).height(first), first.shape)
+            height = np.broadcast_to(
+                self.limit.at(self.result, drawn_theta).height(first), first.shape
+            )
             height = height + self.misfit * rng.standard_normal(height.shape)
             gaps = self.side * (values - height.T[..., None])
-            found[:, some] = _on_points(gaps, x, wander(own), rng).T
-        return found
+            times[:, drawn] = _on_points(gaps, x, wander(drawn_theta), rng).T
+        return times
 
-    def _by_sums(self, curves: Curves, part: slice, points: Floats) -> Floats:
+    def _by_sums(self, curves: Curves, chunk: slice, points: Floats) -> Floats:
+        """(curves, points): the crossings, from draws of the curves' coefficients on one basis."""
         x = self._scan(1 if curves.straight else _STEPS * _STRIDE)
-        basis, limit = (
-            curves.basis(x),
-            self.limit.at(self.result, self.result.posterior.theta(points)),
-        )
-        numbers = np.stack(all_draws(self.result, points, curves.asks(part)), axis=-1).swapaxes(
-            0, 1
-        )
-        parts = chunks(len(numbers), 8 * CHUNK / (len(points) * self.steps(curves)))
+        basis = curves.basis(x)
+        limit = self.limit.at(self.result, self.result.posterior.theta(points))
+        coefficients = np.stack(
+            all_draws(self.result, points, curves.asks(chunk)), axis=-1
+        ).swapaxes(0, 1)
+        batches = chunks(len(coefficients), 8 * CHUNK / (len(points) * self.steps(curves)))
         return np.vstack(
-            each(lambda some: _first_crossings(numbers[some], basis, x, limit, self.side), parts)
+            each(
+                lambda batch: _first_crossings(coefficients[batch], basis, x, limit, self.side),
+                batches,
+            )
         )
 
     def times(self, curves: Curves, points: Floats, alike: bool = False) -> Iterator[Floats]:
         """(curves, points), for some curves at a time; for all at once if they are `alike`."""
         each_curve = len(points) * (self.steps(curves) / 4 if curves.pointwise else 1)
-        for part in chunks(
+        for chunk in chunks(
             len(curves.labels), len(curves.labels) if alike else NUMBERS / each_curve
         ):
             if curves.pointwise:
-                yield self._by_points(curves, part, points, self._grids(curves, part, alike))
+                yield self._by_points(curves, chunk, points, self._grids(curves, chunk, alike))
             else:
-                yield self._by_sums(curves, part, points)
+                yield self._by_sums(curves, chunk, points)
 
 
 def curve_values(result: Result, curves: Curves, points: Floats, x: Floats) -> Iterator[Floats]:
     """(curves, points, len(x)), for some curves at a time."""
-    for part in chunks(len(curves.labels), NUMBERS / (len(points) * len(x))):
-        ask = curves.ask_points(part, np.tile(x, (part.stop - part.start, 1)))
+    for chunk in chunks(len(curves.labels), NUMBERS / (len(points) * len(x))):
+        ask = curves.ask_points(chunk, np.tile(x, (chunk.stop - chunk.start, 1)))
         yield all_draws(result, points, [ask])[0].reshape(len(points), -1, len(x)).swapaxes(0, 1)

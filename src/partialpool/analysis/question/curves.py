@@ -51,14 +51,15 @@ class Curves:
             raise InputError(
                 f"{quoted(x)} is also a category in this formula, so no curve runs along it."
             )
-        own, settings = data.factors[factor], read_settings(data, at, but=x)
+        grouping = data.factors[factor]
+        settings = read_settings(data, at, but=x)
         kinds = [
             v
             for v in data.design.formula.variables
-            if v in own.constant and x not in columns_of(v) and not is_set(v, settings)
+            if v in grouping.constant and x not in columns_of(v) and not is_set(v, settings)
         ]
-        keys = [data.variables[v][own.example] for v in kinds] or [np.zeros(len(own))]
-        new = own.example[distinct(keys)[0]]
+        keys = [data.variables[v][grouping.example] for v in kinds] or [np.zeros(len(grouping))]
+        new = grouping.example[distinct(keys)[0]]
         # With many kinds, a new group's covariates could be anything: `at` must give them.
         if len(new) > MOST_KINDS or not data.design.effects:
             new = new[:0]
@@ -67,16 +68,16 @@ class Curves:
             values = (data.design.setting(v, data.variables[v][row]) for v in kinds)
             return ", ".join(value.replace(" = ", "=", 1) for value in values)
 
-        names = [f"(new{': ' * bool(kinds)}{described(row)})" for row in new]
-        labels = pl.concat([own.labels, pl.Series(names, dtype=pl.String)])
-        rows = group_rows(data, factor, np.append(own.example, new), len(new))
+        names = [f"(new: {described(row)})" if kinds else "(new)" for row in new]
+        labels = pl.concat([grouping.labels, pl.Series(names, dtype=pl.String)])
+        rows = group_rows(data, factor, np.append(grouping.example, new), len(new))
         low, _, high = data.range_of(Name(x))
-        last = np.append(np.full(len(own), -np.inf), np.full(len(new), high.max()))
+        last = np.append(np.full(len(grouping), -np.inf), np.full(len(new), high.max()))
         np.maximum.at(last, data.linear.codes[factor], high)
         # At both ends, so that a curve which the fit can't estimate is refused here.
         for end in (low.min(), high.max()):
             rows = rows.at({**settings, Name(x): end})
-        return cls(data, factor, x, settings, labels, rows, last, len(own))
+        return cls(data, factor, x, settings, labels, rows, last, len(grouping))
 
     @property
     def observed_range(self) -> tuple[float, float]:
@@ -84,7 +85,8 @@ class Curves:
         return float(low.min()), float(high.max())
 
     def only(self, curves: Ints) -> "Curves":
-        rows, last = self.rows.take(curves), self.last_observed[curves]
+        rows = self.rows.take(curves)
+        last = self.last_observed[curves]
         return replace(
             self, labels=self.labels[curves], rows=rows, last_observed=last, seen=len(curves)
         )
@@ -143,18 +145,22 @@ class Curves:
         """(functions, len(x))"""
         ones = np.ones(len(x))
         values = [math.prod((self._shared(v, x) for v in f), start=ones) for f in self._functions]
-        return np.array(values + [self.offset_at(x)] * bool(self.offset))
+        if self.offset:
+            values.append(self.offset_at(x))
+        return np.array(values)
 
     def places(self) -> list[str]:
         """For each curve, where the covariates that differ within groups are held; if any do."""
-        design, constant = self.data.design, self.data.factors[self.factor].constant
+        design = self.data.design
+        constant = self.data.factors[self.factor].constant
         held = [v for v in design.formula.variables if v not in self._moving | constant]
         values = zip(*(self.rows.variables[v] for v in held), strict=True)
         return [", ".join(design.settings(dict(zip(held, own, strict=True)))) for own in values]
 
     def asks(self, curves: Index) -> list[Ask]:
         """For each function of x, the number that it is multiplied by."""
-        rows, design = self.rows.take(curves), self.data.design
+        rows = self.rows.take(curves)
+        design = self.data.design
         ones = dict.fromkeys(self._moving, np.ones(len(rows)))
         whole = replace(rows, variables=rows.variables | ones).linear()
 

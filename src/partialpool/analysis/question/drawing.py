@@ -41,11 +41,11 @@ def all_draws(
 ) -> list[Floats]:
     """(points, M) for each ask. A summary takes the fit's own seed, and so repeats exactly."""
     seed = result.request.seed if seed is None else seed
-    found: list[Floats] = [np.empty((len(points), len(ask.linear))) for ask in asks]
-    for some, values in joint_draws(result, points, asks, seed):
-        for out, own in zip(found, values, strict=True):
-            out[some] = own
-    return found
+    draws: list[Floats] = [np.empty((len(points), len(ask.linear))) for ask in asks]
+    for batch, values in joint_draws(result, points, asks, seed):
+        for out, drawn in zip(draws, values, strict=True):
+            out[batch] = drawn
+    return draws
 
 
 def summarise_draws(values: Floats, probabilities: Sequence[float]) -> Floats:

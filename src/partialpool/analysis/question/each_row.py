@@ -37,7 +37,9 @@ def draw_arguments(
 
 def summarise_rows(result: Result, ask: Ask, wanted: tuple[float, ...]) -> Floats:
     """Exactly, on nodes thinned for these rows: new groups need more than the group table does."""
-    posterior, nodes, rows = result.posterior, result.posterior.integral.nodes, ask.linear
+    posterior = result.posterior
+    nodes = result.posterior.integral.nodes
+    rows = ask.linear
     if not posterior.accuracy.draws:
         chosen, held_out = pick(
             len(rows), [*rows.x[:8], *(codes.astype(float) for codes in rows.codes)]
@@ -56,15 +58,17 @@ def summarise_rows(result: Result, ask: Ask, wanted: tuple[float, ...]) -> Float
 
 def _new_counts(result: Result, rows: Linear, wanted: tuple[float, ...]) -> Floats:
     mean = summarise_rows(result, Ask(rows, "response"), tuple(ndtr(SCORES)))
-    likelihood, size = counts_of(result.engine.data), rows.size + np.zeros(len(rows))
-    parts = chunks(len(rows), CHUNK / 32)
+    likelihood = counts_of(result.engine.data)
+    size = rows.size + np.zeros(len(rows))
+    batches = chunks(len(rows), CHUNK / 32)
     return np.hstack(
-        each(lambda i: summarise_counts(likelihood, size[i], mean[:, i], wanted), parts)
+        each(lambda i: summarise_counts(likelihood, size[i], mean[:, i], wanted), batches)
     )
 
 
 def new_observations(result: Result, rows: Linear, wanted: tuple[float, ...]) -> Floats:
-    ask, likelihood = Ask(rows, "response"), result.engine.likelihood
+    ask = Ask(rows, "response")
+    likelihood = result.engine.likelihood
     if result.engine.data.merging == "squares" or has_normal_curve(result.engine.model):
         return summarise_rows(result, Ask(rows, "observation"), wanted)
     if likelihood.counts and not likelihood.own:
@@ -76,6 +80,7 @@ def new_observations(result: Result, rows: Linear, wanted: tuple[float, ...]) ->
 
 def draw_observations(result: Result, rows: Linear, points: Floats, seed: int) -> Floats:
     """(points, M), as users know the values."""
-    likelihood, (eta, own) = result.engine.likelihood, draw_arguments(result, rows, points, seed)
+    likelihood = result.engine.likelihood
+    eta, own = draw_arguments(result, rows, points, seed)
     drawn = likelihood.sample(np.random.default_rng(seed), np.asarray(rows.size), eta, *own)
     return likelihood.scores(drawn)

@@ -44,7 +44,9 @@ def read_settings(data: Reduced, at: Mapping[str, object] | None, but: str = "")
     """A user's `at`, read as the cells of a row to predict would be. It may not set the column `but`."""
     if not at:
         return {}
-    formula, coding, offset = data.design.formula, data.design.coding, settable_offset(data)
+    formula = data.design.formula
+    coding = data.design.coding
+    offset = settable_offset(data)
     if not isinstance(at, Mapping) or any(np.ndim(value) for value in at.values()):  # type: ignore[arg-type]
         raise InputError("at takes one value for each of the covariates, as in at={'temp': 45}.")
     numeric = [*numeric_columns(data), *(columns_of(offset) if offset else ())]
@@ -65,7 +67,7 @@ def read_settings(data: Reduced, at: Mapping[str, object] | None, but: str = "")
     except InputError as error:
         raise InputError(f"In at: {error}") from None
     row = as_rows(collect(table.frame), table, [])
-    settings: dict[Node, Floats | float] = {v: own[0] for v, own in row.variables.items()}
+    settings: dict[Node, Floats | float] = {v: values[0] for v, values in row.variables.items()}
     for variable, name in categorical.items():
         levels = data.design.levels[name]
         label, code = find_labels(name, row.labels[table.labels[name]], levels)
@@ -90,35 +92,38 @@ def group_rows(data: Reduced, factor: int, examples: Ints, new: int) -> Question
     Numbers that differ within groups are at the group's own mean, and for a new group at that of all
     the rows. Such categories are at their base level, and other factors at a typical group.
     """
-    own, codes = data.factors[factor], data.linear.codes[factor]
+    grouping = data.factors[factor]
+    codes = data.linear.codes[factor]
     is_new = np.arange(len(examples)) >= len(examples) - new
     zeros = np.zeros(len(examples))
 
     def mean(variable: Node) -> Floats:
-        if variable in own.constant:
+        if variable in grouping.constant:
             return data.variables[variable][examples]
         sums = sum_by(codes, data.range_of(variable)[1] * data.count)
-        return np.where(is_new, sums.sum() / data.weight, (sums / own.weight)[codes[examples]])
+        return np.where(is_new, sums.sum() / data.weight, (sums / grouping.weight)[codes[examples]])
 
     variables: dict[Node, Floats] = {Name(n): mean(Name(n)) for n in numeric_columns(data)}
     for variable, held in data.held_at(mean).items():
-        variables[variable] = mean(variable) if variable in own.constant else held + zeros
+        variables[variable] = mean(variable) if variable in grouping.constant else held + zeros
     fitted = data.linear.codes[: len(data.design.effects)]  # a model without groups has a stand-in
     groups = tuple(np.where(is_new, -1 - np.arange(len(examples)), c[examples]) for c in fitted)
-    others = frozenset(range(len(fitted))) - {factor, *own.enclosing}
+    others = frozenset(range(len(fitted))) - {factor, *grouping.enclosing}
     return QuestionRows(data, variables, groups, zeros, zeros + data.usual_size, zeros + 1, others)
 
 
 def populations(data: Reduced, settings: Settings) -> list[tuple[str | None, QuestionRows]]:
     """The fitted rows without their groups: by each combination of covariates if those are few."""
-    formula, offset = data.design.formula, settable_offset(data)
+    formula = data.design.formula
+    offset = settable_offset(data)
     free = [v for v in formula.variables if not is_set(v, settings)]
     free_offset = offset is not None and not is_set(offset, settings)
     if free or free_offset:
         rows = QuestionRows.fitted(data, [v for v in data.variables if is_set(v, settings)])
     else:
         kept = data.observed
-        codes, one = kept.linear.take(slice(1)).codes, np.ones(1)
+        codes = kept.linear.take(slice(1)).codes
+        one = np.ones(1)
         rows = QuestionRows(
             data, {v: x[:1] for v, x in kept.variables.items()}, codes, 0 * one, one, one
         )
@@ -159,7 +164,8 @@ def at_own_moderators(engine: Collapsed, term: GroupValue) -> bool:
 
 def study_means(data: Reduced, factor: int, columns: Floats) -> Floats:
     """(p, J): each study's mean of the columns (p, R), by the precision of its rows."""
-    codes, weights = data.linear.codes[factor], data.precisions * data.one
+    codes = data.linear.codes[factor]
+    weights = data.precisions * data.one
     sums = [sum_by(codes, weights * column) for column in columns]
     return np.reshape(
         sums, (len(columns), -1 if len(columns) else len(data.factors[factor]))
@@ -168,11 +174,14 @@ def study_means(data: Reduced, factor: int, columns: Floats) -> Floats:
 
 def shown_value(engine: Engine, term: GroupValue, groups: Index = slice(None)) -> Ask:
     """For each group's value, as the pictures and the report's words have it."""
-    ask, data = engine.model.ask(term, groups), engine.data
+    ask = engine.model.ask(term, groups)
+    data = engine.data
     if not at_own_moderators(engine, term):
         return ask
     columns = {"x": data.linear.x, **data.linear.extras(), "offset": data.offset[None]}
-    means = {name: study_means(data, term.factor, own)[:, groups] for name, own in columns.items()}
+    means = {
+        name: study_means(data, term.factor, values)[:, groups] for name, values in columns.items()
+    }
     linear = replace(
         ask.linear, x=means["x"], penalised=means.get("penalised"), offset=means["offset"][0]
     )
@@ -189,8 +198,9 @@ def shown_at(engine: Engine, term: GroupValue) -> str:
 
 
 def refuse_column(data: Reduced, column: str) -> None:
-    """Unless it is a predictor that can change on its own."""
-    formula, categorical = data.design.formula, data.design.coding.categorical
+    """Raises unless the column is a predictor that can change on its own."""
+    formula = data.design.formula
+    categorical = data.design.coding.categorical
     numeric = numeric_columns(data)
     known = [*categorical.values(), *sorted(numeric)]
     if any(column in keys for keys in formula.factors):
@@ -228,7 +238,7 @@ def levels_of(data: Reduced, column: str) -> dict[str, Level]:
         }
     low, _, high = data.range_of(Name(column))
     values = [low, high, data.observed.variables[Name(column)]]
-    if all(np.isin(own, (0, 1)).all() for own in values):
+    if all(np.isin(seen, (0, 1)).all() for seen in values):
         return {str(value): partial(set_to, [Name(column)], value) for value in (0, 1)}
     return {column: as_they_are, f"{column} + 1": one_more}
 

@@ -36,30 +36,28 @@ def main_term(engine: Collapsed, factor: str | None) -> GroupValue:
     """What a picture shows unless told: of the factor with most groups, the knee or the last coefficient."""
     terms = [term for term in engine.group_values if term.quantity != "sigma"]
     f = find_factor(engine, factor, max(terms, key=engine.groups).factor if terms else 0)
-    own, curve = [term for term in terms if term.factor == f], engine.request.formula.curve
-    return (
-        own[0 if curve and curve.knee else -1]
-        if own
-        else find_term(engine, None, engine.data.factors[f].name)
-    )
+    of_factor = [term for term in terms if term.factor == f]
+    curve = engine.request.formula.curve
+    if not of_factor:
+        return find_term(engine, None, engine.data.factors[f].name)
+    return of_factor[0 if curve and curve.knee else -1]
 
 
 def curve_factor(engine: Collapsed, factor: str | None) -> int:
     """Whose curves a picture shows unless told. Without groups there is one curve."""
-    sizes = [len(own) for own in engine.data.factors]
-    return (
-        find_factor(engine, factor, sizes.index(max(sizes)) if sizes else None)
-        if sizes or factor
-        else 0
-    )
+    sizes = [len(f) for f in engine.data.factors]
+    if not sizes and not factor:
+        return 0
+    return find_factor(engine, factor, sizes.index(max(sizes)) if sizes else None)
 
 
 def find_group(engine: Collapsed, factor: int, label: object) -> int:
-    own = engine.data.factors[factor]
-    text, (group,) = find_labels(own.name, series_of(own.name, [label]), own.labels)
+    grouping = engine.data.factors[factor]
+    text, (group,) = find_labels(grouping.name, series_of(grouping.name, [label]), grouping.labels)
     if group < 0:
+        more = " and more" if len(grouping) > 12 else ""
         raise InputError(
-            f"{quoted(own.name)} has no group {quoted(text[0])}.{suggestion(text[0], own.labels.head(5000))} "
-            f"Its groups are {listing(own.labels.head(12))}{' and more' * (len(own) > 12)}."
+            f"{quoted(grouping.name)} has no group {quoted(text[0])}.{suggestion(text[0], grouping.labels.head(5000))} "
+            f"Its groups are {listing(grouping.labels.head(12))}{more}."
         )
     return int(group)

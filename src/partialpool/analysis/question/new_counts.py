@@ -47,15 +47,19 @@ def _cdf(likelihood: Counts, count: Floats, size: Floats, knots: Floats) -> Floa
 
 def _quantile(likelihood: Counts, size: Floats, knots: Floats, probability: float) -> Floats:
     """The least count with that CDF, by Newton's steps on its normal score, within a bracket."""
-    z, most = ndtri(probability), size if likelihood.bounded else LARGEST_COUNT * (size > 0)
+    z = ndtri(probability)
+    most = size if likelihood.bounded else LARGEST_COUNT * (size > 0)
     near = int(np.abs(SCORES[1:-1] - z).argmin()) + 1
     means = likelihood.link.value(knots[[near - 1, near, near + 1, _MIDDLE]])
     slope = size * (means[2] - means[0]) / (2 * (SCORES[1] - SCORES[0]))
     stride = np.sqrt(slope**2 + size * likelihood.unit_variance(means[1])) + 1e-100
     guess = size * means[1] + (z - SCORES[near]) * slope + z * (stride - slope)
-    low, high, active = np.full(len(size), -1.0), most.astype(float), np.flatnonzero(most > 0)
+    low = np.full(len(size), -1.0)
+    high = most.astype(float)
+    active = np.flatnonzero(most > 0)
     for turn in range(120):
-        a, b = low[active], high[active]
+        a = low[active]
+        b = high[active]
         halfway = np.sqrt(a + 2) * np.sqrt(b + 2) - 2
         count = np.clip(np.floor(guess[active] if turn < 5 else halfway), a + 1, b - 1)
         cdf = _cdf(likelihood, count, size[active], knots[:, active])

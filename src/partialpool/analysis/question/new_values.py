@@ -27,35 +27,40 @@ Finish = Callable[[np.random.Generator, Floats, Floats, list[Floats]], Floats]
 
 def _over_rows(result: Result, rows: Linear, finish: Finish) -> Floats:
     """`finish` takes some rows' sizes, etas (n, K, m) and own parameters, and gives (..., m)."""
-    engine, sampled = result.engine, result.posterior.accuracy.draws
-    total, rng = (
-        min(enough_draws(engine, len(rows)), _MOST_DRAWS),
-        np.random.default_rng(engine.request.seed),
-    )
+    engine = result.engine
+    sampled = result.posterior.accuracy.draws
+    total = min(enough_draws(engine, len(rows)), _MOST_DRAWS)
+    rng = np.random.default_rng(engine.request.seed)
     points = (
         draw_points(result, min(total, sampled), 0)
         if sampled
         else few_points(result, engine.effort.draw_nodes or 2048)
     )
-    theta, repeats = result.posterior.theta(points), -(-total // len(points))
+    theta = result.posterior.theta(points)
+    repeats = -(-total // len(points))
     shares = np.arange(repeats)[:, None] + (rng.permutation(len(theta)) + 0.5) / len(theta)
-    scores, given, found = ndtri(shares / repeats)[..., None], engine.given(theta), []
+    scores = ndtri(shares / repeats)[..., None]
+    given = engine.given(theta)
+    finished = []
     for block in map(rows.take, chunks(len(rows), _ROWS * 24 / len(theta))):
         conditional = given([Ask(block)])[0].conditional
 
-        def some(
+        def finish_chunk(
             task: tuple[slice, np.random.Generator],
             block: Linear = block,
             conditional: Conditional = conditional,
         ) -> Floats:
-            part = block.take(task[0])
-            eta = _etas(conditional, task[0], scores + np.zeros(len(part)))
+            chunk, chunk_rng = task
+            chunk_rows = block.take(chunk)
+            eta = _etas(conditional, chunk, scores + np.zeros(len(chunk_rows)))
             with np.errstate(all="ignore"):
-                return finish(task[1], np.asarray(part.size), eta, engine.own_at(theta, part))
+                return finish(
+                    chunk_rng, np.asarray(chunk_rows.size), eta, engine.own_at(theta, chunk_rows)
+                )
 
-        parts = chunks(len(block), 8 * CHUNK / total)
-        found += each(some, list(zip(parts, rng.spawn(len(parts)), strict=True)))
-    return np.concatenate(found, axis=-1)
+        batches = chunks(len(block), 8 * CHUNK / total)
+        finished += each(finish_chunk, list(zip(batches, rng.spawn(len(batches)), strict=True)))
+    return np.concatenate(finished, axis=-1)
 
 
 def _etas(conditional: Conditional, columns: slice, scores: Floats) -> Floats:
@@ -73,14 +78,17 @@ def new_values(result: Result, rows: Linear, mean: Floats, wanted: Sequence[floa
         noise = (likelihood.variance(size, eta, *own) + 0 * eta).mean(axis=(0, 1))
         return np.vstack([noise, order_statistics(drawn.reshape(-1, eta.shape[-1]).T, wanted)])
 
-    found = _over_rows(result, rows, finish)
+    summary = _over_rows(result, rows, finish)
+    noise_variance = summary[0]
+    quantiles = summary[1:]
     mean = mean * (rows.size if likelihood.counts else 1)
-    return np.vstack([mean[0], np.sqrt(mean[1] ** 2 + found[0]), found[1:]])
+    return np.vstack([mean[0], np.sqrt(mean[1] ** 2 + noise_variance), quantiles])
 
 
 def level_chances(result: Result, rows: Linear, wanted: Sequence[float]) -> Floats:
     """(2 + P, M levels), with each row's levels together."""
-    likelihood, levels = result.engine.likelihood, result.engine.data.design.coding.levels
+    likelihood = result.engine.likelihood
+    levels = result.engine.data.design.coding.levels
 
     def finish(rng: np.random.Generator, size: Floats, eta: Floats, own: list[Floats]) -> Floats:
         logs = (likelihood.log_density(np.full(1, k), size, eta, *own) for k in range(len(levels)))

@@ -28,7 +28,9 @@ def response_name(data: Reduced) -> str:
 
 def unit_name(data: Reduced, transform: Transform | None = None, in_offset: bool = False) -> str:
     """Of a row's mean, such as "caught per unit of nights". A prediction is a count `in_offset`."""
-    formula, likelihood, name = data.design.formula, data.likelihood, response_name(data)
+    formula = data.design.formula
+    likelihood = data.likelihood
+    name = response_name(data)
     if transform:
         return plain(" and ".join(columns_of(formula.response)))
     if likelihood.bounded and not likelihood.ordered:
@@ -53,7 +55,8 @@ def offset_factor(rows: QuestionRows) -> Floats | float:
 
 def in_unit(likelihood: Likelihood, rows: Observed, offset: Floats | None = None) -> Floats:
     """The responses in the unit of their means, and as they would be at another `offset`."""
-    y, size = likelihood.scores(rows.y), np.asarray(rows.linear.size)
+    y = likelihood.scores(rows.y)
+    size = np.asarray(rows.linear.size)
     if likelihood.counts:
         return y / np.where(size > 0, size, np.nan)
     if offset is None:
@@ -111,7 +114,8 @@ class Mean(Link):
     @np.errstate(all="ignore")
     def working(self, value: Floats) -> Floats:
         """By halving, since the mean rises with eta."""
-        wanted, step = self.likelihood.mean_link.working(value), 512.0
+        wanted = self.likelihood.mean_link.working(value)
+        step = 512.0
         eta: Floats = np.zeros(np.broadcast_shapes(np.shape(value), self.own[0].shape))
         while (step := step / 2) > 1e-9:
             eta += np.where(

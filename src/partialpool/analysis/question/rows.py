@@ -59,8 +59,11 @@ class QuestionRows:
 
         Without it they count as the fitted rows do, as far as they have the columns for that.
         """
-        formula, likelihood = engine.request.formula, engine.likelihood
-        sizes = ["size", *["offset"] * likelihood.offset_in_size] * (not likelihood.size_matters)
+        formula = engine.request.formula
+        likelihood = engine.likelihood
+        sizes = []  # the parts of the formula that a row's mean does not depend on
+        if not likelihood.size_matters:
+            sizes = ["size", "offset"] if likelihood.offset_in_size else ["size"]
         formula = replace(formula, varying=(*formula.varying, *(Varying((), (n,)) for n in by)))
         if weights is None and likelihood.counts:
             rows = cls._given(engine, new, formula, ["weights", *sizes], by)
@@ -120,7 +123,7 @@ class QuestionRows:
         if len(kept.y) == data.rows and kept.weights is not None:
             return rows(kept.linear, kept.variables, kept.weights)
         cells = np.flatnonzero(data.count > 0)
-        ranges = {v: [own[cells] for own in data.range_of(v)] for v in data.variables}
+        ranges = {v: [values[cells] for values in data.range_of(v)] for v in data.variables}
         differ = ((low < high).any() for v, (low, _, high) in ranges.items() if v not in may_differ)
         if data.design.formula.offset or any(differ):
             return None
@@ -138,16 +141,16 @@ class QuestionRows:
             offset=self.offset[index],
             size=self.size[index],
             weights=self.weights[index],
-            labels={name: (own, codes[index]) for name, (own, codes) in self.labels.items()},
+            labels={name: (levels, codes[index]) for name, (levels, codes) in self.labels.items()},
         )
 
-    def merged(self, parts: Ints | None = None) -> tuple[Self, Ints]:
-        """Equal rows of one part as one, in the order of the parts and then of the values; and their parts."""
-        parts = np.zeros(len(self), np.int64) if parts is None else parts
-        sizes = [self.size] * self.data.likelihood.size_matters
+    def merged(self, strata: Ints | None = None) -> tuple[Self, Ints]:
+        """Equal rows of one stratum as one, sorted by stratum and then by value; and each one's stratum."""
+        strata = np.zeros(len(self), np.int64) if strata is None else strata
+        sizes = [self.size] if self.data.likelihood.size_matters else []
         variables = (self.variables[v] for v in self.data.variables)
-        kept, kind = distinct([parts, *self.codes, *variables, self.offset, *sizes])
-        return replace(self.take(kept), weights=sum_by(kind, self.weights)), parts[kept]
+        kept, kind = distinct([strata, *self.codes, *variables, self.offset, *sizes])
+        return replace(self.take(kept), weights=sum_by(kind, self.weights)), strata[kept]
 
     def in_new_groups(self, numbers: Ints) -> Self:
         """Rows with the same number share their new groups."""
@@ -161,10 +164,13 @@ class QuestionRows:
         """With some columns set. The variables and the offset that are made from them follow."""
         if not settings:
             return self
-        design, zeros = self.data.design, np.zeros(len(self))
+        design = self.data.design
+        zeros = np.zeros(len(self))
         variables = self.variables | {v: value + zeros for v, value in settings.items()}
-        numbers = {v: own for v, own in variables.items() if v not in design.coding.categorical}
-        columns = {v.text: own for v, own in numbers.items() if isinstance(v, Name)}
+        numbers = {
+            v: values for v, values in variables.items() if v not in design.coding.categorical
+        }
+        columns = {v.text: values for v, values in numbers.items() if isinstance(v, Name)}
 
         def follows(node: Node) -> bool:
             return any(Name(name) in settings and name in columns for name in columns_of(node))
@@ -175,11 +181,13 @@ class QuestionRows:
                     f"{quoted(show(node))} needs a number for {listing(missing)}: pass at={{...}}."
                 )
             inputs = {name: columns[name] for name in columns_of(node)}
-            found = evaluate(node, inputs, design.coding.constants)
-            for row in np.flatnonzero(~np.isfinite(found))[:1]:
-                where = ", ".join(design.setting(Name(n), own[row]) for n, own in inputs.items())
+            evaluated = evaluate(node, inputs, design.coding.constants)
+            for row in np.flatnonzero(~np.isfinite(evaluated))[:1]:
+                where = ", ".join(
+                    design.setting(Name(n), values[row]) for n, values in inputs.items()
+                )
                 raise InputError(f"{quoted(show(node))} is not defined at {quoted(where)}.")
-            return found
+            return evaluated
 
         variables |= {v: value(v) for v in numbers if v not in settings and follows(v)}
         refuse_inestimable(design, variables, numbered=False)
@@ -225,6 +233,8 @@ def straight_variables(data: Reduced, by: Sequence[str], changed: str | None) ->
     """Those that an average of eta needs only the mean of, within each of `by` and as a column is `changed`."""
     design = data.design
     products = [m for m in monomials(design.formula, design.coding) if len(m) > 1]
-    bent = {v for v in data.variables if changed in columns_of(v) and v != Name(changed or "")}
-    needed = {*map(Name, by), *(Name(name) for v in bent for name in columns_of(v))}
+    transformed = {
+        v for v in data.variables if changed in columns_of(v) and v != Name(changed or "")
+    }
+    needed = {*map(Name, by), *(Name(name) for v in transformed for name in columns_of(v))}
     return [v for v in data.variables if v not in needed.union(*products)]

@@ -59,7 +59,7 @@ _FUNCTIONS = {
 }
 
 
-def _arithmetic(symbol: str, number: float, number_first: bool) -> list[_Step] | None:
+def _arithmetic(symbol: str, number: float, *, number_first: bool) -> list[_Step] | None:
     if symbol in "+-":
         sign = -1 if symbol == "-" else 1
         return [_line(sign, number) if number_first else _line(1, sign * number)]
@@ -79,14 +79,14 @@ def _steps(node: Node, coding: Coding) -> list[_Step] | None:
     inner = [i for i, child in enumerate(children(node)) if columns_of(child)]
     if isinstance(node, Name) or len(inner) > 1:
         return [] if isinstance(node, Name) or len(columns_of(node)) > 1 else None
-    parts = [_steps(children(node)[inner[0]], coding)]
+    stages = [_steps(children(node)[inner[0]], coding)]
     if isinstance(node, Negative):
-        parts.append([_line(-1, 0)])
+        stages.append([_line(-1, 0)])
     elif node in coding.constants:
         origin, unit = coding.constants[node][:2]
-        parts.append([_line(1 / unit, -origin / unit)])
+        stages.append([_line(1 / unit, -origin / unit)])
     elif isinstance(node, Call):
-        parts.append(_FUNCTIONS.get(node.function) if len(node.arguments) == 1 else None)
+        stages.append(_FUNCTIONS.get(node.function) if len(node.arguments) == 1 else None)
     elif isinstance(node, Chain):
 
         def number(constant: Node) -> float:
@@ -94,9 +94,12 @@ def _steps(node: Node, coding: Coding) -> list[_Step] | None:
 
         if i := inner[0]:
             before = Chain(node.first, node.rest[: i - 1])
-            parts.append(_arithmetic(node.rest[i - 1][0], number(before), True))
-        parts += [_arithmetic(symbol, number(after), False) for symbol, after in node.rest[i:]]
-    return None if None in parts else [step for part in parts for step in part or ()]
+            stages.append(_arithmetic(node.rest[i - 1][0], number(before), number_first=True))
+        stages += [
+            _arithmetic(symbol, number(after), number_first=False)
+            for symbol, after in node.rest[i:]
+        ]
+    return None if None in stages else [step for stage in stages for step in stage or ()]
 
 
 @dataclass(frozen=True)
@@ -155,16 +158,18 @@ class Transform:
         """
         levels = np.concatenate([wanted, *(ndtr(nodes) for nodes, _ in _RULES)])
         values = self.value(quantiles(tuple(levels if self.rises else 1 - levels)))
-        asked, *parts = np.split(values, np.cumsum([len(wanted), len(_RULES[0][0])]))
+        asked, *by_rule = np.split(values, np.cumsum([len(wanted), len(_RULES[0][0])]))
         moments = []
         with np.errstate(all="ignore"):
-            for part, (_, weights) in zip(parts, _RULES, strict=True):
-                mean = np.average(part, 0, weights)
-                moments.append(np.array([mean, np.average((part - mean) ** 2, 0, weights) ** 0.5]))
-            settled = np.abs(moments[1] - moments[0]) <= [[0.02], [0.1]] * moments[0][
-                1
-            ] + 1e-12 * np.abs(mean)
-        return np.vstack([np.where(settled, moments[1], np.inf), asked])
+            for at_nodes, (_, weights) in zip(by_rule, _RULES, strict=True):
+                mean = np.average(at_nodes, 0, weights)
+                moments.append(
+                    np.array([mean, np.average((at_nodes - mean) ** 2, 0, weights) ** 0.5])
+                )
+            rough, fine = moments
+            allowed = [[0.02], [0.1]] * rough[1] + 1e-12 * np.abs(mean)  # for the mean, and the SD
+            settled = np.abs(fine - rough) <= allowed
+        return np.vstack([np.where(settled, fine, np.inf), asked])
 
 
 def transform_for(
@@ -178,15 +183,16 @@ def transform_for(
     steps = _steps(response, engine.data.design.coding)
     if steps == []:
         return None
-    name, own = quoted(show(response)), quoted(" and ".join(columns_of(response)))
+    name = quoted(show(response))
+    columns = quoted(" and ".join(columns_of(response)))
     transform = None if steps is None else Transform(steps).with_pole(engine.data.observed.y)
     if transform is None:
         raise InputError(
-            f"{name} can't be turned back into {own}. Say scale='model' to work in {name} itself."
+            f"{name} can't be turned back into {columns}. Say scale='model' to work in {name} itself."
         )
     if scale is None:
         raise InputError(
             f"The response is {name}, so say which scale the number is on: scale='data' for "
-            f"{own} itself, or scale='model' for {name}."
+            f"{columns} itself, or scale='model' for {name}."
         )
     return transform

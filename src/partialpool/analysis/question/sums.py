@@ -25,10 +25,14 @@ from partialpool.model.values import Ask
 from partialpool.numerics.arrays import Floats, Index, Ints, sum_by
 from partialpool.numerics.work import CHUNK, chunks, each
 
-_MOST_DRAWS, _FEWEST_DRAWS = 20_000, 1_000
-_SAMPLE, _FEWEST_FULL = 4_000, 200  # a long table gets few draws, and a sample of its rows many
+_MOST_DRAWS = 20_000
+_FEWEST_DRAWS = 1_000
+# A long table gets few draws, and a sample of its rows gets many.
+_SAMPLE = 4_000  # rows
+_FEWEST_FULL = 200  # draws of the whole table
 _LEAST_SAMPLED = 50  # rows of each average
-_WORK, _HELD = 6e7, 2e7  # draws times rows; and draws times averages that are held at once
+_WORK = 6e7  # draws times rows
+_HELD = 2e7  # draws times averages that are held at once
 _FEW_ROWS = 500  # up to which each row is drawn itself
 
 
@@ -37,26 +41,28 @@ class Strata:
     """Rows, sorted into the averages that they count in."""
 
     rows: QuestionRows  # in the order of their averages. The weights add up to 1 in each
-    parts: Ints  # which average each row belongs to
+    stratum: Ints  # which average each row belongs to
     labels: pl.DataFrame  # the columns of `by`, with a row for each average
     totals: Floats  # each average's weight
 
     @classmethod
     def of(cls, rows: QuestionRows, by: Sequence[str]) -> "Strata":
         columns = {name: rows.column(name) for name in by}
-        first, parts = distinct([codes for _, codes in columns.values()] or [np.zeros(len(rows))])
-        labels = pl.DataFrame({n: own.gather(codes[first]) for n, (own, codes) in columns.items()})
-        totals = sum_by(parts, rows.weights)
-        for part in np.flatnonzero(totals <= 0)[:1]:
-            where = f" of {listing(labels.row(int(part)))}" if by else ""
+        first, stratum = distinct([codes for _, codes in columns.values()] or [np.zeros(len(rows))])
+        labels = pl.DataFrame(
+            {n: levels.gather(codes[first]) for n, (levels, codes) in columns.items()}
+        )
+        totals = sum_by(stratum, rows.weights)
+        for empty in np.flatnonzero(totals <= 0)[:1]:
+            where = f" of {listing(labels.row(int(empty)))}" if by else ""
             raise InputError(f"The weights{where} are all zero, so there is no average.")
-        shares = replace(rows, weights=rows.weights / totals[parts], labels={})
-        return cls(*shares.merged(parts), labels, totals)
+        shares = replace(rows, weights=rows.weights / totals[stratum], labels={})
+        return cls(*shares.merged(stratum), labels, totals)
 
     @property
     def unseen_shares(self) -> Floats:
         """Of each average's weight, in rows with a group that the fit never saw."""
-        return sum_by(self.parts, self.rows.weights * self.rows.in_unseen_group).clip(0, 1)
+        return sum_by(self.stratum, self.rows.weights * self.rows.in_unseen_group).clip(0, 1)
 
 
 def _at_levels(rows: QuestionRows, levels: Sequence[Level]) -> Linear:
@@ -73,10 +79,10 @@ def _unknowns(rows: QuestionRows) -> tuple[Linear, list[Ints]]:
     penalised = 0 if first.penalised is None else len(first.penalised)
 
     def empty(examples: Ints) -> Linear:
-        some = first.take(0 * examples)
-        codes = tuple(own[examples] for own in rows.codes)
-        blank = None if some.penalised is None else 0 * some.penalised
-        return Linear(0 * some.x, tuple(0 * z for z in some.z), codes, penalised=blank)
+        template = first.take(0 * examples)
+        codes = tuple(factor_codes[examples] for factor_codes in rows.codes)
+        blank = None if template.penalised is None else 0 * template.penalised
+        return Linear(0 * template.x, tuple(0 * z for z in template.z), codes, penalised=blank)
 
     unit = np.eye(penalised + len(first.x))
     places: list[Ints] = []
@@ -106,12 +112,14 @@ def _loadings(rows: Linear, places: Sequence[Ints], unknowns: int) -> sparse.csr
 
 def _gathered(result: Result, asked: Linear, points: Floats) -> Iterator[tuple[Ints, Floats]]:
     """Which of the points, and draws (M, K) at them: as many at a time as can be held."""
-    every, held, done = np.arange(len(points)), [], 0
-    for some, (values,) in joint_draws(result, points, [Ask(asked)], result.engine.request.seed):
-        held.append((every[some], values))
+    every = np.arange(len(points))
+    held = []
+    done = 0
+    for batch, (values,) in joint_draws(result, points, [Ask(asked)], result.engine.request.seed):
+        held.append((every[batch], values))
         done += len(values)
         if done == len(points) or len(held) * values.size > _HELD:
-            which, drawn = (np.concatenate(parts) for parts in zip(*held, strict=True))
+            which, drawn = (np.concatenate(pieces) for pieces in zip(*held, strict=True))
             held.clear()
             yield which, np.ascontiguousarray(drawn.T)
 
@@ -126,13 +134,14 @@ def _row_by_row(
     result: Result, rows: Linear, points: Floats, transform: Transform | None
 ) -> Iterator[tuple[Index, Floats]]:
     """Which of the points, and draws (K, M) of each row's mean."""
-    engine, theta = result.engine, result.posterior.theta(points)
-    noises = [Ask(rows, "sigma")] * bool(transform and engine.request.own_noise)
+    engine = result.engine
+    theta = result.posterior.theta(points)
+    noises = [Ask(rows, "sigma")] if transform and engine.request.own_noise else []
     asks = [Ask(rows), *noises] if not engine.model.conjugate else [Ask(rows, "response")]
-    for some, (values, *sigma) in joint_draws(result, points, asks, engine.request.seed):
+    for batch, (values, *sigma) in joint_draws(result, points, asks, engine.request.seed):
         if not engine.model.conjugate:
-            values = means_from(engine, rows, theta[some], values, transform, sigma)
-        yield some, values
+            values = means_from(engine, rows, theta[batch], values, transform, sigma)
+        yield batch, values
 
 
 def _reach(shares: sparse.csc_array) -> slice:
@@ -149,32 +158,37 @@ def _sums(
     transform: Transform | None,
 ) -> Floats:
     """(points, levels, averages), under the `shares` (averages, M)."""
-    engine, formula = result.engine, result.request.formula
-    found = np.zeros((len(points), len(levels), shares.shape[0]))
+    engine = result.engine
+    formula = result.request.formula
+    averages = np.zeros((len(points), len(levels), shares.shape[0]))
     plain_sums = not engine.model.conjugate and not (formula.processes or formula.curve)
     noisy = transform and engine.request.own_noise
     if not plain_sums or noisy or len(rows) * len(levels) <= _FEW_ROWS:
-        for some, values in _row_by_row(result, _at_levels(rows, levels), points, transform):
-            found[some] = _summed(values, shares)
-        return found
-    theta, (asked, places) = result.posterior.theta(points), _unknowns(rows)
+        for batch, values in _row_by_row(result, _at_levels(rows, levels), points, transform):
+            averages[batch] = _summed(values, shares)
+        return averages
+    theta = result.posterior.theta(points)
+    asked, places = _unknowns(rows)
 
-    def add_up(own: Floats, drawn: Floats, block: slice) -> tuple[slice, Floats]:
-        some_rows, weights = rows.take(block), shares[:, block]
+    def add_up(drawn_theta: Floats, drawn: Floats, block: slice) -> tuple[slice, Floats]:
+        block_rows = rows.take(block)
+        weights = shares[:, block]
         reach = _reach(weights)
-        weights, offset = weights[reach], some_rows.offset
-        totals = np.zeros((len(levels), weights.shape[0], len(own)))
+        weights = weights[reach]
+        offset = block_rows.offset
+        totals = np.zeros((len(levels), weights.shape[0], len(drawn_theta)))
         for total, level in zip(totals, levels, strict=True):
-            linear = level(some_rows).linear()
+            linear = level(block_rows).linear()
             matrix = _loadings(linear, [term[block] for term in places], len(asked))
             if not transform and not engine.likelihood.scale:  # the mean is eta itself
                 total += (weights @ matrix) @ drawn + (weights @ offset)[:, None]
                 continue
-            for part in chunks(len(linear), 8 * CHUNK / len(own)):
-                eta, counted = matrix[part] @ drawn, weights[:, part]
+            for chunk in chunks(len(linear), 8 * CHUNK / len(drawn_theta)):
+                eta = matrix[chunk] @ drawn
+                counted = weights[:, chunk]
                 if offset.any():
-                    eta += offset[part, None]
-                means = means_from(engine, linear.take(part), own, eta.T, transform)
+                    eta += offset[chunk, None]
+                means = means_from(engine, linear.take(chunk), drawn_theta, eta.T, transform)
                 reached = _reach(counted)
                 total[reached] += counted[reached] @ means.T
         return reach, totals.transpose(2, 0, 1)
@@ -182,8 +196,8 @@ def _sums(
     blocks = chunks(len(rows), min(16 * CHUNK / (len(engine.data.columns) + 16), len(rows) / 4 + 1))
     for which, drawn in _gathered(result, asked, points):
         for reach, sums in each(partial(add_up, theta[which], drawn), blocks):
-            found[which, :, reach] += sums
-    return found
+            averages[which, :, reach] += sums
+    return averages
 
 
 def _population_sums(
@@ -194,15 +208,14 @@ def _population_sums(
     points: Floats,
 ) -> Floats:
     """In a conjugate family a group keeps its covariates, so a change moves the population's mean."""
-    engine, (examples, kinds) = (
-        result.engine,
-        distinct([rows.variables[v] for v in result.engine.data.variables]),
-    )
+    engine = result.engine
+    examples, kinds = distinct([rows.variables[v] for v in result.engine.data.variables])
     merged = shares @ sparse.csr_array((np.ones(len(kinds)), kinds, np.arange(len(kinds) + 1)))
-    x, link = _at_levels(rows.take(examples), levels).x, engine.likelihood.link
+    x = _at_levels(rows.take(examples), levels).x
+    link = engine.likelihood.link
     beta = engine.report(result.posterior.theta(points))[: len(x)].T
-    parts = chunks(len(beta), 8 * CHUNK / x.shape[1])
-    return np.vstack(each(lambda k: _summed(link.value(beta[k] @ x), merged), parts))
+    batches = chunks(len(beta), 8 * CHUNK / x.shape[1])
+    return np.vstack(each(lambda k: _summed(link.value(beta[k] @ x), merged), batches))
 
 
 def _extended(full: Floats, few: Floats, many: Floats, rng: np.random.Generator) -> Floats:
@@ -211,12 +224,12 @@ def _extended(full: Floats, few: Floats, many: Floats, rng: np.random.Generator)
     The full sums are regressed on those of the sample at the same `few` draws. What that leaves is
     a sum over very many rows, so it is drawn as normal, with the residuals' covariance.
     """
-    x, y = ((own - own.mean(axis=0)).transpose(2, 0, 1) for own in (few, full))
+    x, y = ((sums - sums.mean(axis=0)).transpose(2, 0, 1) for sums in (few, full))
     slopes = np.linalg.pinv(x, 1e-9) @ y
     root = np.linalg.qr(y - x @ slopes)[1] / max(len(full) - 1 - x.shape[2], 1) ** 0.5
-    found = (many - few.mean(axis=0)).transpose(2, 0, 1) @ slopes
-    found += rng.standard_normal((len(many), root.shape[1])) @ root
-    return np.asarray(found.transpose(1, 2, 0) + full.mean(axis=0))
+    predicted = (many - few.mean(axis=0)).transpose(2, 0, 1) @ slopes
+    predicted += rng.standard_normal((len(many), root.shape[1])) @ root
+    return np.asarray(predicted.transpose(1, 2, 0) + full.mean(axis=0))
 
 
 def _shares(weights: Floats, places: Ints) -> sparse.csc_array:
@@ -233,8 +246,8 @@ def _with_sample(
 
     The rows of a small average, and any that weigh much, are always in the sample.
     """
-    part_of = weights / (sum_by(places, weights)[places] + 1e-300)
-    chances = np.clip(_LEAST_SAMPLED * part_of, 1 / step, 1)
+    share_of_average = weights / (sum_by(places, weights)[places] + 1e-300)
+    chances = np.clip(_LEAST_SAMPLED * share_of_average, 1 / step, 1)
     sampled = rng.random(len(weights)) < chances
     sampled[0] = True  # so that it is never empty
     both = np.column_stack([weights, weights * sampled / chances])
@@ -245,7 +258,8 @@ def draw_averages(
     result: Result, strata: Strata, levels: Sequence[Level], transform: Transform | None
 ) -> Iterator[Floats]:
     """(draws, levels, averages), for some of the averages at a time."""
-    engine, size = result.engine, len(levels) * len(strata.rows)
+    engine = result.engine
+    size = len(levels) * len(strata.rows)
     conjugate_effect = len(levels) > 1 and engine.model.conjugate
     # One row in `step` is sampled.
     step = len(strata.rows) // max(_SAMPLE, _LEAST_SAMPLED * len(strata.totals))
@@ -253,15 +267,18 @@ def draw_averages(
     count = min(
         enough_draws(engine, size // 20 + 1), max(_WORK * step / size, _FEWEST_DRAWS), _MOST_DRAWS
     )
-    points, rng = shared_points(result, int(count)), np.random.default_rng(engine.request.seed)
-    for part in chunks(len(strata.totals), _HELD / (len(points) * len(levels))):
-        span = slice(*np.searchsorted(strata.parts, [part.start, part.stop]))
-        rows, places = strata.rows.take(span), strata.parts[span] - part.start
+    points = shared_points(result, int(count))
+    rng = np.random.default_rng(engine.request.seed)
+    for chunk in chunks(len(strata.totals), _HELD / (len(points) * len(levels))):
+        span = slice(*np.searchsorted(strata.stratum, [chunk.start, chunk.stop]))
+        rows = strata.rows.take(span)
+        places = strata.stratum[span] - chunk.start
         if step > 1:
             twice, sampled = _with_sample(rows.weights, places, step, rng)
             first = shared_points(result, int(np.clip(_WORK / size, _FEWEST_FULL, count)))
             both = _sums(result, rows, levels, twice, first, transform)
-            sample, shares = rows.take(sampled), twice[:, sampled][1::2]
+            sample = rows.take(sampled)
+            shares = twice[:, sampled][1::2]
             many = _sums(result, sample, levels, shares, points, transform)
             yield _extended(both[..., ::2], both[..., 1::2], many, rng)
             continue

@@ -37,12 +37,13 @@ def refuse_respelt_labels(design: Design, name: str, values: pl.Series) -> None:
 def unmatched_warnings(data: Reduced, codes: Sequence[Ints]) -> list[str]:
     """For rows to average. One label that the fit never saw asks for a new group; many are a mismatch."""
     warnings = []
-    for factor, own in zip(data.factors, codes, strict=True):
-        if own.max() >= 0:
+    for factor, factor_codes in zip(data.factors, codes, strict=True):
+        if factor_codes.max() >= 0:
             continue
         message = f"No label of {quoted(factor.name)} in these rows is among the fitted {listing(factor.labels.head(4))}"
-        message += " and so on" * (len(factor) > 4)
-        if own.min() < own.max():
+        if len(factor) > 4:
+            message += " and so on"
+        if factor_codes.min() < factor_codes.max():
             raise InputError(
                 f"{message}. Spell the labels as in the fitted rows; or, for groups that are all new, use predict()."
             )
@@ -54,11 +55,11 @@ def refuse_inestimable(design: Design, variables: Mapping[Node, Floats], numbere
     """Rows that need a coefficient which the fitted rows could not give. `numbered` ones are the user's own."""
 
     def refuse(row: int, cause: str) -> None:
-        raise InputError(f"In row {row + 1:,}, " * numbered + cause)
+        raise InputError(f"In row {row + 1:,}, {cause}" if numbered else cause)
 
     def values(column: Column) -> Floats | float:
-        parts = (variables[v] if k is None else variables[v] == k for v, k in column.parts)
-        return math.prod(parts, start=1.0)
+        factors = (variables[v] if k is None else variables[v] == k for v, k in column.parts)
+        return math.prod(factors, start=1.0)
 
     for categories, cells in design.cells.items():
         both = [np.append(seen, variables[v]) for v, seen in zip(categories, cells, strict=True)]
@@ -70,9 +71,9 @@ def refuse_inestimable(design: Design, variables: Mapping[Node, Floats], numbere
                 f"{quoted(cell)} is a combination that the fit never saw, so its effect is not known.",
             )
     for alias in design.aliases:
-        parts = [a * values(c) for a, c in zip(alias.loadings, alias.others, strict=True)]
-        departure = np.abs(values(alias.column) - sum(parts))
-        for row in np.flatnonzero(departure > alias.slack + 1e-12 * sum(map(np.abs, parts)))[:1]:
+        summands = [a * values(c) for a, c in zip(alias.loadings, alias.others, strict=True)]
+        departure = np.abs(values(alias.column) - sum(summands))
+        for row in np.flatnonzero(departure > alias.slack + 1e-12 * sum(map(np.abs, summands)))[:1]:
             refuse(
                 row,
                 f"{relation(alias)}, but not here, so its effect is needed and not known. "
@@ -82,7 +83,8 @@ def refuse_inestimable(design: Design, variables: Mapping[Node, Floats], numbere
 
 def refuse_moved_groups(data: Reduced, rows: Linear) -> None:
     """In a conjugate family, covariates belong to the group."""
-    (codes,), (factor,) = rows.codes, data.factors
+    (codes,) = rows.codes
+    (factor,) = data.factors
     fitted = data.linear.x[:, factor.example[np.maximum(codes, 0)]]
     for row in np.flatnonzero((codes >= 0) & ~np.isclose(rows.x, fitted, 1e-9, 0).all(axis=0))[:1]:
         raise InputError(

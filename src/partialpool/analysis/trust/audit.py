@@ -48,7 +48,8 @@ def _matched(
     result: Result, draws: Any, names: Mapping[str, str] | None, exact: Mapping[str, Floats]
 ) -> dict[str, Floats]:
     """Draws (chains, n) by our names."""
-    variables, engine = _variables(draws), result.engine
+    variables = _variables(draws)
+    engine = result.engine
     factors = [engine.data.factors[term.factor] for term in engine.group_values]
     vectors = {
         f"{t.name}|{f.name}": (f, t) for t, f in zip(engine.group_values, factors, strict=True)
@@ -62,32 +63,34 @@ def _matched(
                 f"variables, {listing(variables)}, to ours, {listing(known)}."
             )
         pairs[theirs] = ours
-    found: dict[str, Any] = {}
+    matched: dict[str, Any] = {}
     for theirs, ours in pairs.items():
         if ours in vectors:
             factor, term = vectors[ours]
             columns = _by_group(theirs, variables[theirs], factor.labels.to_list())
-            found |= {f"{factor.name}/{label}/{term.name}": values for label, values in columns}
+            matched |= {f"{factor.name}/{label}/{term.name}": values for label, values in columns}
         else:
-            found[ours] = variables[theirs]
-    found = {
-        name: np.atleast_2d(np.asarray(values, dtype=np.float64)) for name, values in found.items()
+            matched[ours] = variables[theirs]
+    matched = {
+        name: np.atleast_2d(np.asarray(values, dtype=np.float64))
+        for name, values in matched.items()
     }
-    for name, values in found.items():
+    for name, values in matched.items():
         if values.ndim > 2 or values.shape[1] < 20 or not np.isfinite(values).all():
             raise InputError(
                 f"The draws of {quoted(name)} must be finite, shaped (chains, draws), with 20 or more in a chain."
             )
-    if not found:
+    if not matched:
         raise InputError(
             f"None of {listing(variables)} is a name of this fit. Map them with names={{yours: ours}}."
         )
-    return found
+    return matched
 
 
 def _exact(result: Result) -> dict[str, Floats]:
     """Mean, SD and quantiles of everything that is not known."""
-    engine, levels = result.engine, list(_LEVELS)
+    engine = result.engine
+    levels = list(_LEVELS)
     summary = population_summary(result.posterior, levels).T
     exact = {
         p.name: row for p, row in zip(engine.parameters, summary, strict=True) if p.known is None
@@ -107,14 +110,16 @@ def audit(result: Result, draws: Any, names: Mapping[str, str] | None) -> Diagno
             "An audit needs the exact posterior, which this fit's method does not give."
         )
     exact = _exact(result)
-    found, rows = _matched(result, draws, names, exact), []
+    matched = _matched(result, draws, names, exact)
+    rows = []
     # Our own error may move a quantile too.
     slack = result.posterior.accuracy.error * np.minimum(
         2.5 * np.minimum(_LEVELS, 1 - _LEVELS), 0.4
     )
-    for name, values in found.items():
+    for name, values in matched.items():
         below = values <= exact[name][2:, None, None]
-        shares, ess = below.mean(axis=(1, 2)), float(chains.bulk_ess(values))
+        shares = below.mean(axis=(1, 2))
+        ess = float(chains.bulk_ess(values))
         # A tail that was never visited looks perfectly mixed, so the bulk sets a ceiling.
         trials = np.minimum(chains.ess(below), ess)
         hits = shares * trials
@@ -122,15 +127,14 @@ def audit(result: Result, draws: Any, names: Mapping[str, str] | None) -> Diagno
         too_many = betainc(hits + 1e-12, trials - hits + 1, _LEVELS + slack)
         chances = 2 * np.minimum(too_few, too_many)
         worst = int(chances.argmin())
-        differs = chances[worst] < _FALSE_ALARM / (len(found) * len(_LEVELS))
+        differs = chances[worst] < _FALSE_ALARM / (len(matched) * len(_LEVELS))
         rhat = float(chains.rhat(values))
-        verdict = (
-            "differs"
-            if differs
-            else "unmixed"
-            if ess < _FEWEST_EFFECTIVE or rhat > 1.05
-            else "agrees"
-        )
+        if differs:
+            verdict = "differs"
+        elif ess < _FEWEST_EFFECTIVE or rhat > 1.05:
+            verdict = "unmixed"
+        else:
+            verdict = "agrees"
         rows.append(
             {
                 "quantity": name,

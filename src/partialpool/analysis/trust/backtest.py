@@ -24,9 +24,10 @@ from partialpool.spec.options import choice, probabilities
 from partialpool.spec.syntax import Name, show
 
 COVERAGE = "coverage"
-_SHORT = 0.05  # of the intervals' level, below which a shortfall doesn't matter
-_SHIFT = 0.2  # of the rows' mean rank, in SDs of one row's, below which a shift doesn't matter
-_DRAWS, _ROWS = 1_000, 4_000  # of later rows, and how many of those are drawn together
+_SHORT = 0.05  # coverage may fall this far below the intervals' level without mattering
+_SHIFT = 0.2  # the rows' mean rank may shift by this many SDs of one row's rank without mattering
+_DRAWS = 1_000  # of each later row
+_ROWS = 4_000  # that are drawn together
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ def _rank_spans(drawn: Floats, y: Floats, censored: Floats | None) -> tuple[Floa
 
     A count spans its own chance, and a censored row the whole tail beyond its limit.
     """
-    below, at_most = (drawn < y).mean(axis=0), (drawn <= y).mean(axis=0)
+    below = (drawn < y).mean(axis=0)
+    at_most = (drawn <= y).mean(axis=0)
     if censored is None:
         return below, at_most
     low = np.select([censored == RIGHT, censored == LEFT], [at_most, 0], below)
@@ -53,18 +55,19 @@ def _replicates(refit: Result, rows: Observed) -> Floats:
     return draw_observations(refit, rows.linear, shared_points(refit, _DRAWS), refit.request.seed)
 
 
-def _chances_inside(refit: Result, later: Observed, some: Ints, level: float) -> Floats:
-    """The part of each of some rows' spans that lies in the central interval (Czado, Gneiting and Held, 2009).
+def _chances_inside(refit: Result, later: Observed, chosen: Ints, level: float) -> Floats:
+    """The share of each chosen row's span of ranks that lies in the central interval (Czado, Gneiting and Held, 2009).
 
     On average that is the level, even for a binary row, which an interval from 0 to 1 would always hold.
     """
-    (first, _, last), chances = probabilities(level), []
-    for part in chunks(len(some), _ROWS):
-        rows = later.take(some[part])
+    lower_tail, _, upper_tail = probabilities(level)
+    chances = []
+    for chunk in chunks(len(chosen), _ROWS):
+        rows = later.take(chosen[chunk])
         y = refit.engine.likelihood.scores(rows.y)
         low, high = _rank_spans(_replicates(refit, rows), y, rows.censored)
-        overlap = high.clip(first, last) - low.clip(first, last)
-        within = (first < low) & (low < last)
+        overlap = high.clip(lower_tail, upper_tail) - low.clip(lower_tail, upper_tail)
+        within = (lower_tail < low) & (low < upper_tail)
         chances.append(np.divide(overlap, high - low, out=1.0 * within, where=high > low))
     return np.concatenate(chances)
 
@@ -81,13 +84,16 @@ def _shift(refit: Result, later: Observed) -> float:
     )
     replicated = np.transpose(
         [
-            np.searchsorted(ordered, own, "left") + np.searchsorted(ordered, own, "right")
-            for ordered, own in zip(np.sort(drawn.T), drawn.T, strict=True)
+            np.searchsorted(ordered, row_draws, "left")
+            + np.searchsorted(ordered, row_draws, "right")
+            for ordered, row_draws in zip(np.sort(drawn.T), drawn.T, strict=True)
         ]
     ) / (2 * len(drawn))
     shift = float(ranks.mean() - 0.5)
     chance = (np.abs(replicated.mean(axis=1) - 0.5) >= abs(shift)).mean()
-    return math.copysign(1, shift) * bool(chance < ALARM and abs(shift) > _SHIFT * replicated.std())
+    if chance < ALARM and abs(shift) > _SHIFT * replicated.std():
+        return math.copysign(1, shift)
+    return 0.0
 
 
 def _too_few_held(table: pl.DataFrame, covered: float, level: float) -> bool:
@@ -101,25 +107,29 @@ def _side_missed(later: pl.DataFrame) -> float:
     """1 or -1 if nearly all the rows that miss lie above their forecasts, or below; else 0."""
     missed = (later["n"] * (1 - later["chance"])).to_numpy()
     above = float(np.average(later["y"] > later["median"], weights=missed))
-    return 1.0 * (above > 0.8) - (above < 0.2)
+    if above > 0.8:
+        return 1.0
+    return -1.0 if above < 0.2 else 0.0
 
 
-def _fault(side: float, x: str, plain: bool) -> str:
-    """A `plain` formula has no path and no nonlinear mean."""
-    if not side:
+def _fault(side: float, x: str, *, suggest_term: bool) -> str:
+    """`side` is 1 if the later rows lay above their forecasts, -1 if below, and 0 if both."""
+    if side:
+        fault = (
+            f"The forecasts ran too {'low' if side > 0 else 'high'}: the curves bend in {quoted(x)} as the formula does "
+            "not, or not yet in the earlier rows. Don't trust such forecasts."
+        )
+        remedy = " For a late bend, try knee()."
+    else:
+        fault = "The intervals are too narrow, on both sides."
         remedy = " If each group wanders off its own curve, add rw()."
-        return "The intervals are too narrow, on both sides." + remedy * plain
-    return (
-        f"The forecasts ran too {'low' if side > 0 else 'high'}: the curves bend in {quoted(x)} as the formula does "
-        "not, or not yet in the earlier rows. Don't trust such forecasts."
-        + " For a late bend, try knee()."
-        * plain
-    )
+    return fault + remedy if suggest_term else fault
 
 
 def _scored(refit: Result, later: Observed, level: float) -> pl.DataFrame:
     """For each later row: its forecast, its `chance` of lying inside that, and by how much it was missed."""
-    likelihood, y = refit.engine.likelihood, refit.engine.likelihood.scores(later.y)
+    likelihood = refit.engine.likelihood
+    y = refit.engine.likelihood.scores(later.y)
     mean, _, lower, median, upper = new_observations(refit, later.linear, probabilities(level))
     censored = np.zeros(len(y), bool) if later.censored is None else later.censored != OBSERVED
     chances = 1.0 * ((lower <= y) & (y <= upper))
@@ -140,31 +150,33 @@ def _scored(refit: Result, later: Observed, level: float) -> pl.DataFrame:
 
 
 def backtest(result: Result, factor: int, x: str, keep: float, level: float) -> Diagnosis:
-    engine, data = result.engine, result.engine.data.with_a_factor()
-    probabilities(level)
+    engine = result.engine
+    data = result.engine.data.with_a_factor()
+    probabilities(level)  # refuses a bad level before the refit
     if not numeric_columns(data) or engine.request.formula.weights or engine.model.conjugate:
         raise InputError(
             "A backtest needs rows without weights(), and in the formula a numeric predictor that varies within groups."
         )
     if not (isinstance(keep, Real) and 0 < keep < 1):
         raise InputError(f"keep is a share of each group's range, such as 0.6; not {quoted(keep)}.")
-    old, own = data.observed, pl.col("x")
+    observed = data.observed
+    x_column = pl.col("x")
     rows = pl.DataFrame(
         {
-            "group": data.factors[factor].labels.gather(old.linear.codes[factor]),
-            "x": old.variables[Name(choice("x", x, numeric_columns(data)))],
-            "y": data.likelihood.scores(old.y),
+            "group": data.factors[factor].labels.gather(observed.linear.codes[factor]),
+            "x": observed.variables[Name(choice("x", x, numeric_columns(data)))],
+            "y": data.likelihood.scores(observed.y),
         }
-    ).with_columns(cut=(own.min() + keep * (own.max() - own.min())).over("group"))
+    ).with_columns(cut=(x_column.min() + keep * (x_column.max() - x_column.min())).over("group"))
     kept = (rows["x"] <= rows["cut"] + 1e-12 * rows["cut"].abs()).to_numpy()
     if kept.all():
         raise InputError(f"{quoted(x)} does not vary within the groups, so no row comes later.")
     try:
-        earlier, held = split(engine.data, kept)
+        earlier, held_out = split(engine.data, kept)
         refit = fit_reduced(result.request, earlier).predictive
     except InputError as error:
         raise InputError(f"The earlier rows alone can't be fitted, so keep more. {error}") from None
-    later = rows.filter(~kept).hstack(_scored(refit, held, level))
+    later = rows.filter(~kept).hstack(_scored(refit, held_out, level))
     repeated = later.select(pl.all().repeat_by(pl.col("n").cast(pl.UInt32)).explode())
     scores = {
         "covered": pl.mean("chance"),
@@ -177,22 +189,23 @@ def backtest(result: Result, factor: int, x: str, keep: float, level: float) -> 
         data.factors[factor].labels.to_frame("group").join(table, "group", maintain_order="left")
     )
     covered, _, rmse, _ = repeated.select(**scores).row(0)
-    short = _too_few_held(table, covered, level)
-    side = _shift(refit, held) or (_side_missed(later) if short else 0)
-    failed = bool(short or side)
+    too_few_held = _too_few_held(table, covered, level)
+    side = _shift(refit, held_out) or (_side_missed(later) if too_few_held else 0)
+    has_path_or_curve = bool(engine.request.formula.inputs)
+    failed = bool(too_few_held or side)
     notes = [
         f"Fitted to the first {keep:.0%} of each group's {quoted(x)}, the {100 * level:g}% intervals held {covered:.0%} of the "
         f"{len(repeated):,} later rows"
         + ("." if rmse is None else f", and the forecasts were off by about {rmse:.3g}."),
-        _fault(side, x, not engine.request.formula.inputs)
+        _fault(side, x, suggest_term=not has_path_or_curve)
         if failed
         else "That is as many as they should. It says nothing of what lies beyond all the data.",
         *refit.accuracy_notes,
     ]
-    if len(old.y) < data.rows and data.sampled:
-        notes.append(f"This is from a sample of {len(old.y):,} rows.")
+    if len(observed.y) < data.rows and data.sampled:
+        notes.append(f"This is from a sample of {len(observed.y):,} rows.")
     shown = pl.concat([rows.filter(kept), later], how="diagonal")
     detail = BacktestDetail(
         shown, data.design.axis_name(x), show(data.design.formula.response), level
     )
-    return Diagnosis(table, notes, [COVERAGE] * failed, detail)
+    return Diagnosis(table, notes, [COVERAGE] if failed else [], detail)

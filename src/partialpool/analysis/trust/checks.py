@@ -24,7 +24,8 @@ from partialpool.data.reduced import Observed
 from partialpool.inference.result import Result
 from partialpool.numerics.arrays import Floats
 
-_ROWS, _FEWEST_DRAWS = 20_000, 2
+_ROWS = 20_000
+_FEWEST_DRAWS = 2
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,15 @@ class CheckDetail:
 
 
 def run_checks(result: Result, seconds: float) -> tuple[list[Check], CheckDetail | None]:
-    """Those that fit within so many rough seconds."""
-    engine, data, detail = result.engine, result.engine.data, None
-    of_rows, of_groups, scores = list(extra_variation(result)), list[Check](), dict[str, Floats]()
-    if (
-        affordable := (RESIDUAL_DRAWS + 16 * len(engine.group_values)) * engine.effort.node
-        < seconds
-    ):
+    """The checks that fit within about so many seconds, and what their picture needs."""
+    engine = result.engine
+    data = engine.data
+    detail = None
+    of_rows = list(extra_variation(result))
+    of_groups: list[Check] = []
+    scores: dict[str, Floats] = {}
+    affordable = (RESIDUAL_DRAWS + 16 * len(engine.group_values)) * engine.effort.node < seconds
+    if affordable:
         for f in range(len(data.factors)):
             of_groups += group_checks(result, f, seconds, scores)
         rows = data.observed.sample(_ROWS if data.merging else _ROWS // 4)
@@ -62,11 +65,8 @@ def run_checks(result: Result, seconds: float) -> tuple[list[Check], CheckDetail
         of_rows += noise_checks(engine, rows, draw_residuals(result, rows, _FEWEST_DRAWS)[1])
     noisy = [c.predictor for c in of_rows if c.failed and c.name.startswith(NOISE)]
     misfit = any(c.failed and not c.of_shape for c in of_rows) or (False if affordable else None)
-    return [
-        *advice(engine.request, data, misfit, math.isinf(seconds), noisy),
-        *of_groups,
-        *of_rows,
-    ], detail
+    of_family = advice(engine.request, data, misfit, thorough=math.isinf(seconds), noisy=noisy)
+    return [*of_family, *of_groups, *of_rows], detail
 
 
 def sentences(checks: list[Check]) -> list[str]:
@@ -85,7 +85,8 @@ def sentences(checks: list[Check]) -> list[str]:
 
 def _for_counts(result: Result, detail: CheckDetail) -> CheckDetail:
     """With values that a sound model makes normal, as the picture's band assumes."""
-    engine, scores = result.engine, dict(detail.scores)
+    engine = result.engine
+    scores = dict(detail.scores)
     for term in () if result.posterior.accuracy.draws else engine.group_values:
         if (name := f"{term.name}|{engine.data.factors[term.factor].name}") in scores:
             scores[name] = drawn_scores(result, term)

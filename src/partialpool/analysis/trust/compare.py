@@ -15,6 +15,7 @@ from partialpool.spec.options import choice
 
 
 def _fingerprint(result: Result, factor: str | None) -> Floats:
+    """Sums of the rows, by group of `factor` if the fit has it, that differ where the data do."""
     data = result.engine.data
     names = [f.name for f in data.factors]
     codes = (
@@ -28,11 +29,13 @@ def _fingerprint(result: Result, factor: str | None) -> Floats:
 
 
 def _same_data(a: Result, b: Result, factor: str | None) -> bool:
-    both = (
+    shared_factor = (
         factor if all(factor in [f.name for f in r.engine.data.factors] for r in (a, b)) else None
     )
-    first, second = _fingerprint(a, both), _fingerprint(b, both)
-    ours, theirs = a.engine.likelihood, b.engine.likelihood
+    first = _fingerprint(a, shared_factor)
+    second = _fingerprint(b, shared_factor)
+    ours = a.engine.likelihood
+    theirs = b.engine.likelihood
     alike = ours.counts == theirs.counts
     if ours.bounded and theirs.bounded:
         alike = math.isclose(
@@ -50,15 +53,13 @@ def compare(results: Mapping[str, Result], factor: str | None) -> Diagnosis:
     if len(results) < 2:
         raise InputError("Give two or more fits to compare.")
     grouped = [r.engine.data.factors for r in results.values() if r.engine.data.factors]
-    shared = (
-        [
+    shared = []
+    if grouped:
+        shared = [
             f.name
             for f in sorted(grouped[0], key=len)
-            if all(f.name in [g.name for g in fs] for fs in grouped)
+            if all(f.name in [g.name for g in factors] for factors in grouped)
         ]
-        if grouped
-        else []
-    )
     factor = choice("factor", factor, shared) if factor else next(iter(shared), None)
     (first_name, first), *others = results.items()
     for name, other in others:
@@ -78,14 +79,15 @@ def compare(results: Mapping[str, Result], factor: str | None) -> Diagnosis:
     evidence = {name: result.posterior.log_evidence for name, result in results.items()}
     strongest = max((value for value in evidence.values() if value is not None), default=math.nan)
     rows = []
-    for name, value in evidence.items():
-        own, behind = (
-            (total(common[name]), total(common[name] - common[best]))
-            if best and name in scores
-            else [(None, None)] * 2
-        )
-        behind = behind if len(scores) > 1 else (None, None)
-        rows.append((name, *own, *behind, value, None if value is None else value - strongest))
+    for name, log_evidence in evidence.items():
+        elpd: tuple[float | None, float | None] = (None, None)  # and its standard error
+        difference: tuple[float | None, float | None] = (None, None)
+        if best and name in scores:
+            elpd = total(common[name])
+            if len(scores) > 1:
+                difference = total(common[name] - common[best])
+        log_bayes_factor = None if log_evidence is None else log_evidence - strongest
+        rows.append((name, *elpd, *difference, log_evidence, log_bayes_factor))
     names = (
         "elpd",
         "elpd_error",
@@ -98,9 +100,8 @@ def compare(results: Mapping[str, Result], factor: str | None) -> Diagnosis:
         rows, schema={"model": pl.String, **dict.fromkeys(names, pl.Float64)}, orient="row"
     )
     table = table.sort("elpd", "log_evidence", descending=True, nulls_last=True)
-    behind_best = table.filter(pl.col("difference") < -2 * pl.col("difference_error"))[
-        "model"
-    ].to_list()
+    clearly_worse = pl.col("difference") < -2 * pl.col("difference_error")
+    behind_best = table.filter(clearly_worse)["model"].to_list()
     notes = []
     if unscored := [name for name in results if name not in scores and scores]:
         notes.append(
@@ -109,11 +110,12 @@ def compare(results: Mapping[str, Result], factor: str | None) -> Diagnosis:
         )
     if best and len(scores) > 1:
         close = [name for name in scores if name != best and name not in behind_best]
-        notes.append(
-            f"{quoted(best)} best predicts a new group of {plain(factor)}{', of those with a score' * bool(unscored)}."
-            + f" But {listing(close)} {'are' if len(close) > 1 else 'is'} within two standard errors of it."
-            * bool(close)
-        )
+        among = ", of those with a score" if unscored else ""
+        note = f"{quoted(best)} best predicts a new group of {plain(factor)}{among}."
+        if close:
+            verb = "are" if len(close) > 1 else "is"
+            note += f" But {listing(close)} {verb} within two standard errors of it."
+        notes.append(note)
     if None in evidence.values():
         notes.append(
             "Evidence needs the exact method and a proper prior on every parameter, coefficients included."

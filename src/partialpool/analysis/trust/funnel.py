@@ -61,52 +61,61 @@ def _exact(
     model: Model, joint: Joint, block: int, column: int, term: GroupValue
 ) -> tuple[Nodes, Trace]:
     """The scale's exact distribution, and exact draws of it with the first group."""
-    own, rng = joint.parts.blocks[block], np.random.default_rng(model.request.seed)
-    scale, nowhere = own.scales[column], np.zeros(0, dtype=bool)
+    effect_block = joint.parts.blocks[block]
+    rng = np.random.default_rng(model.request.seed)
+    scale = effect_block.scales[column]
+    no_divergences = np.zeros(0, dtype=bool)
     if joint.prior_only:
         values, log_prior = scale.decode(
             scale.start(1, False) + np.linspace(-40, 40, 80_001)[:, None]
         )
         nodes = Nodes(values, normalised(np.nan_to_num(log_prior, nan=-np.inf))[0])
         scales = rng.choice(values, _EXACT_DRAWS, p=nodes.weights)
-        effects = own.draw(scales[..., None], 0 * scales, model.request.effects_df, rng)
-        return nodes, Trace(scales[:, 0], effects[:, 0, 0], nowhere)
+        effects = effect_block.draw(scales[..., None], 0 * scales, model.request.effects_df, rng)
+        return nodes, Trace(scales[:, 0], effects[:, 0, 0], no_divergences)
     if model.obstacle:
         raise InputError(
             f"The funnel is judged against the exact answer, and there is none when {model.obstacle}."
         )
     result = Result.of(without_sampling(model), model.request)
-    engine, posterior = result.engine, result.posterior
-    cloud, name = posterior.integral.density.cloud(), scale.parameters[0].name
+    engine = result.engine
+    posterior = result.posterior
+    cloud = posterior.integral.density.cloud()
+    name = scale.parameters[0].name
     points = draw_points(
         result, int(np.clip(1 / engine.effort.node, 500, _EXACT_DRAWS)), engine.request.seed
     )
     (values,) = all_draws(result, points, [engine.model.ask(term, slice(0, 1))])
     nodes = Nodes(engine.value_of(name, posterior.theta(cloud.points))[:, None], cloud.weights)
-    return nodes, Trace(engine.value_of(name, posterior.theta(points)), values[:, 0], nowhere)
+    return nodes, Trace(
+        engine.value_of(name, posterior.theta(points)), values[:, 0], no_divergences
+    )
 
 
 def _trace(joint: Joint, run: Run, name: str, term: GroupValue, effect: int) -> tuple[Trace, float]:
-    """And the ESS of the slowest among the hyperparameters and the groups' own values."""
+    """A run's trace, and the ESS of the slowest among the hyperparameters and the groups' own values."""
     sampled = Sampled(joint, run.points.reshape(-1, joint.dimension))
-    asks = [sampled.model.ask(own, slice(0, 200)) for own in sampled.group_values]
+    asks = [sampled.model.ask(value, slice(0, 200)) for value in sampled.group_values]
     groups = sampled.draw(sampled.thetas, asks, np.random.default_rng(0))
     watched = np.hstack([sampled.coordinates, *groups]).T.reshape(-1, *run.diverging.shape)
-    first = (
+    first_group = (
         sampled.effects[:, effect]
         if joint.prior_only
         else groups[sampled.group_values.index(term)][:, 0]
     )
-    trace = Trace(sampled.value_of(name, sampled.thetas), first, run.diverging.ravel())
+    trace = Trace(sampled.value_of(name, sampled.thetas), first_group, run.diverging.ravel())
     return trace, float(chains.bulk_ess(watched).min())
 
 
 def _advice(
     table: pl.DataFrame, joint: Joint, block: int, name: str, factor: Factor
 ) -> tuple[list[str], list[str]]:
-    notes, flagged = [], []
+    """The notes, and the parameterizations that got the neck's share wrong."""
+    notes = []
+    flagged = []
     for row in table.to_dicts():
-        share, exact = row["neck_share"], row["exact_share"]
+        share = row["neck_share"]
+        exact = row["exact_share"]
         error = (exact * (1 - exact) / max(row["ess"], 1)) ** 0.5
         if share < exact / 2 or abs(share - exact) > max(4 * error, exact / 4):
             flagged.append(row["parameterization"])
@@ -118,19 +127,19 @@ def _advice(
             notes.append(
                 f"The {row['parameterization']} form diverged {row['divergences']:,} times."
             )
-    strong = joint.centering[joint.spans[block]].reshape(len(factor), -1).mean(axis=1) > 0.5
-    if not strong.any():
+    centered = joint.centering[joint.spans[block]].reshape(len(factor), -1).mean(axis=1) > 0.5
+    if not centered.any():
         notes.append(
             "Use the non-centered form for every group: each has little data beside the prior."
         )
-    elif strong.all():
+    elif centered.all():
         notes.append(
             "Use the centered form for every group: each has data enough to pin its own value."
         )
     else:
         notes.append(
-            f"Mix the forms, as auto does. Center the groups with much data, {listing(factor.labels.filter(strong), 8)}; "
-            f"leave the others non-centered, {listing(factor.labels.filter(~strong), 8)}."
+            f"Mix the forms, as auto does. Center the groups with much data, {listing(factor.labels.filter(centered), 8)}; "
+            f"leave the others non-centered, {listing(factor.labels.filter(~centered), 8)}."
         )
     return notes, flagged
 
@@ -161,27 +170,29 @@ def funnel(
         raise InputError("A funnel needs a group term whose SD is not known.")
     name = choice("parameter", parameter or next(iter(scales)), scales)
     block, column = scales[name]
-    own = joint.parts.blocks[block]
+    effect_block = joint.parts.blocks[block]
     terms = [
         t
         for t in model.group_values
-        if t.factor == own.term.factor and (t.quantity == "sigma") == own.in_noise
+        if t.factor == effect_block.term.factor and (t.quantity == "sigma") == effect_block.in_noise
     ]
-    term = terms[column + own.columns.start]
+    term = terms[column + effect_block.columns.start]
     exact, exact_draws = _exact(model, joint, block, column, term)
-    low, median = weighted_quantiles(
+    lowest_tenth, median = weighted_quantiles(
         exact.points[:, 0], exact.weights, np.array([_NECK_SHARE, 0.5])
     )
-    neck = neck or float(low)
+    neck = neck or float(lowest_tenth)
 
-    scale = own.scales[column]
+    scale = effect_block.scales[column]
     if prior_only or not has_nuts():  # no pilot: the exact median serves
         scale.guess = float(median)
         joint = Joint(joint.parts, prior_only)
     tune(joint, "auto", request.seed, pilot=has_nuts() and not prior_only)
-    auto, rows, traces = joint.centering.copy(), [], {}
+    auto_centering = joint.centering.copy()
+    rows = []
+    traces = {}
     for form in (*PARAMETERIZATIONS[1:], "auto"):
-        joint.set_centering(auto if form == "auto" else float(form == "centered"))
+        joint.set_centering(auto_centering if form == "auto" else float(form == "centered"))
         run: Run = (
             nuts(joint, 4, draws // 4, request.seed)
             if use_nuts

@@ -31,11 +31,12 @@ from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats, sum_by
 from partialpool.spec.syntax import Name
 
-_FEWEST_GROUPS, _FEWEST_EVENTS = 15, 5  # to judge the tails; a group's expected events
+_FEWEST_GROUPS = 15  # to judge the tails
+_FEWEST_EVENTS = 5  # expected in a group, for its score to count as normal
 
 
 def _nearly_normal(engine: Engine, f: int) -> Bools:
-    """The groups whose scores can be: those of few counts come in lumps."""
+    """Which groups' scores can be taken as normal. The scores of a few counts come in lumps."""
     data = engine.data
     if not isinstance(likelihood := data.likelihood, Counts):
         return np.ones(len(data.factors[f]), dtype=bool)
@@ -46,9 +47,11 @@ def _nearly_normal(engine: Engine, f: int) -> Bools:
 
 
 def group_checks(
-    result: Result, f: int, seconds: float, shown: dict[str, Floats]
+    result: Result, f: int, seconds: float, scores_by_term: dict[str, Floats]
 ) -> Iterator[Check]:
-    engine, factor = result.engine, result.engine.data.factors[f]
+    """Checks the groups of one factor, and adds their scores to `scores_by_term`."""
+    engine = result.engine
+    factor = result.engine.data.factors[f]
     terms = [t for t in engine.group_values if t.factor == f and t.quantity != "sigma"]
     if len(factor) < 3 or not terms or engine.model.pinned:
         return
@@ -56,11 +59,11 @@ def group_checks(
         result = result.exact
     if result.posterior.accuracy.draws and (engine.request.effects_df or engine.model.conjugate):
         return  # draws are scored only against a normal population
-    scores, each = group_scores(result, terms)
-    shown |= {
+    scores, term_chances = group_scores(result, terms)
+    scores_by_term |= {
         f"{term.name}|{factor.name}": values for term, values in zip(terms, scores, strict=True)
     }
-    chances = len(terms) * np.min(each, axis=0)
+    chances = len(terms) * np.min(term_chances, axis=0)
     # Among few groups a wild one hides by widening the SD, so there it must be left out.
     if (
         len(factor) <= 30
@@ -79,27 +82,26 @@ def group_checks(
     )
     usable = _nearly_normal(engine, f)
     if usable.sum() >= _FEWEST_GROUPS and not engine.request.effects_df and engine.model.can_sample:
-        excess, tails = heaviness(scores[:, usable])
+        excess, tail_chances = heaviness(scores[:, usable])
         sentence = (
             f"The groups of {quoted(factor.name)} have heavier tails than the population assumed, so those that really "
             f"differ are pulled too far in. Try effects='student_t(4)'{other_family(engine)}."
         )
-        chance = float(min(1, len(terms) * tails.min()))
+        chance = float(min(1, len(terms) * tail_chances.min()))
         yield Check(
             f"heavy tails among {plain(factor.name)}",
             chance,
             chance < ALARM and excess.max() > SMALL_DEPARTURE,
             sentence,
         )
-    for name in (
-        name for name in map(Name, numeric_columns(engine.data)) if name in factor.constant
-    ):
+    for name in map(Name, numeric_columns(engine.data)):
+        if name not in factor.constant:
+            continue
         if any(name in engine.data.factors[outer].constant for outer in factor.enclosing):
             continue
-        x, own = engine.data.variables[name][factor.example], engine.model.ask(terms[0]).linear
-        columns, remedy = (
-            own.with_penalised(len(engine.data.design.penalised)),
-            curve_remedy(engine.request.formula, name.text, None),
-        )
+        x = engine.data.variables[name][factor.example]
+        linear = engine.model.ask(terms[0]).linear
+        columns = linear.with_penalised(len(engine.data.design.penalised))
+        remedy = curve_remedy(engine.request.formula, name.text, groups=None)
         columns = np.vstack([columns, standard_powers(x)])
         yield from curvature(name.text, remedy, scores[0][None], columns, columns)

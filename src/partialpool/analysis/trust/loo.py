@@ -64,9 +64,11 @@ class _LeftOut(Collapsed):
 
 def needs_group(engine: Engine, factor: int) -> Bools:
     """(J,): whether a group alone informs some coefficient that has a flat prior."""
-    data, flat = engine.data, {p.name for p in engine.parameters if p.flat}
+    data = engine.data
+    flat = {p.name for p in engine.parameters if p.flat}
     x = data.linear.x[[column.name in flat for column in data.design.fixed]]
-    codes, basis = data.linear.codes[factor], np.linalg.qr(x.T)[0]
+    codes = data.linear.codes[factor]
+    basis = np.linalg.qr(x.T)[0]
     needed = sum_by(codes, (basis**2).sum(axis=1)) > 1 - 1e-9
     for group in np.flatnonzero(needed):
         needed[group] = np.linalg.norm(basis[codes == group], 2) > 1 - 1e-9
@@ -74,7 +76,7 @@ def needs_group(engine: Engine, factor: int) -> Bools:
 
 
 def other_family(engine: Engine) -> str:
-    """What else Student-t effects would need."""
+    """The words for the change of family that Student-t effects would need, if any."""
     return f" with family='{CONJUGATE[engine.request.family]}'" if engine.model.conjugate else ""
 
 
@@ -88,36 +90,45 @@ def surprise(engine: Engine, factor: int, theta: Floats, weights: Floats, groups
 
 
 def _nodes(posterior: Posterior) -> Nodes:
-    """Few, where each group at each node takes an iteration over all the data.
+    """The posterior's nodes, or only a few if each group at each node takes an iteration over all the data.
 
-    The table's own would not do: they may ignore a hyperparameter that no group's value depends on.
-    These are weighted to keep every hyperparameter's mean and variance.
+    The table's nodes would not do: they may ignore a hyperparameter that no group's value depends on.
+    The few are weighted to keep every hyperparameter's mean and variance.
     """
-    engine, nodes = posterior.engine, posterior.integral.nodes
-    if not engine.noisy or len(nodes) <= (count := 12 + 6 * len(engine.space.axes)):
+    engine = posterior.engine
+    nodes = posterior.integral.nodes
+    count = 12 + 6 * len(engine.space.axes)
+    if not engine.noisy or len(nodes) <= count:
         return nodes
-    away = engine.space.smooth(nodes.points)
-    away = away - (away @ nodes.weights)[:, None]
-    moments, chosen = np.vstack([np.ones(len(nodes)), away, away**2]), nodes.spaced(count)
-    missing = moments @ nodes.weights - moments[:, chosen].mean(axis=1)
-    return Nodes(nodes.points[chosen], 1 / count + np.linalg.lstsq(moments[:, chosen], missing)[0])
+    centred = engine.space.smooth(nodes.points)
+    centred = centred - (centred @ nodes.weights)[:, None]
+    moments = np.vstack([np.ones(len(nodes)), centred, centred**2])
+    chosen = nodes.spaced(count)
+    shortfall = moments @ nodes.weights - moments[:, chosen].mean(axis=1)
+    return Nodes(
+        nodes.points[chosen], 1 / count + np.linalg.lstsq(moments[:, chosen], shortfall)[0]
+    )
 
 
 def _reweighted(
-    engine: Engine, posterior: Posterior, factor: int, groups: Ints, full: Floats
+    engine: Engine, posterior: Posterior, factor: int, groups: Ints, full_log_likelihood: Floats
 ) -> Floats:
     """(3, M): the score, the surprise, and the weights' squared coefficient of variation."""
     nodes = _nodes(posterior)
     theta = posterior.theta(nodes.points)
     with np.errstate(all="ignore"):
-        ratios = engine.without(theta, factor, groups) - full[:, None]
+        ratios = engine.without(theta, factor, groups) - full_log_likelihood[:, None]
         top = ratios.max(axis=0)
         ratios = np.exp(ratios - top)
         mean = nodes.weights @ ratios
         weights = nodes.weights[:, None] * ratios / mean
-        spread = np.abs(nodes.weights) @ (ratios / mean - 1) ** 2
+        weight_variation = np.abs(nodes.weights) @ (ratios / mean - 1) ** 2
         return np.array(
-            [-top - np.log(mean), surprise(engine, factor, theta, weights, groups), spread]
+            [
+                -top - np.log(mean),
+                surprise(engine, factor, theta, weights, groups),
+                weight_variation,
+            ]
         )
 
 
@@ -126,15 +137,15 @@ def _refitted(engine: Engine, posterior: Posterior, factor: int, group: int) -> 
     if any(tail.bound <= 1 for tail in engine.tails) or needs_group(engine, factor)[group]:
         return math.nan, math.nan
     centre = posterior.integral.nodes.weights @ posterior.integral.nodes.points
-    rest = integrate_engine(_LeftOut(engine, factor, group, centre[None]))
-    nodes: Nodes = rest.integral.nodes
+    without_group = integrate_engine(_LeftOut(engine, factor, group, centre[None]))
+    nodes: Nodes = without_group.integral.nodes
     count = 16 if engine.noisy else 200
-    if engine.noisy or rest.accuracy.ess:
+    if engine.noisy or without_group.accuracy.ess:
         nodes = Nodes(nodes.points[nodes.spaced(count)], np.full(count, 1 / count))
     chance = surprise(
-        engine, factor, rest.theta(nodes.points), nodes.weights[:, None], np.array([group])
+        engine, factor, without_group.theta(nodes.points), nodes.weights[:, None], np.array([group])
     )
-    return posterior.log_value - rest.integral.log_value, float(chance[0])
+    return posterior.log_value - without_group.integral.log_value, float(chance[0])
 
 
 def loo_cost(result: Result, factor: int) -> float:
@@ -142,9 +153,8 @@ def loo_cost(result: Result, factor: int) -> float:
     if not (engine := result.engine.factored):
         return math.inf
     per_node = engine.cost_without(factor)
-    return (per_node + 1e-6 * engine.effort.inner_nodes * len(engine.data.factors[factor])) * len(
-        _nodes(result.posterior)
-    )
+    per_node += 1e-6 * engine.effort.inner_nodes * len(engine.data.factors[factor])
+    return per_node * len(_nodes(result.posterior))
 
 
 def loo_table(result: Result, factor: int) -> pl.DataFrame:
@@ -153,18 +163,23 @@ def loo_table(result: Result, factor: int) -> pl.DataFrame:
             f"loo needs the groups integrated out, which can't be done when {result.engine.model.obstacle}. Use check()."
         )
     result = result.exact
-    engine, posterior = result.engine.factored or result.engine, result.posterior
-    own, nodes = engine.data.factors[factor], _nodes(posterior)
-    if len(own) < 2 or loo_cost(result, factor) > costs.LEAVING_OUT:
+    engine = result.engine.factored or result.engine
+    posterior = result.posterior
+    grouping = engine.data.factors[factor]
+    nodes = _nodes(posterior)
+    if len(grouping) < 2 or loo_cost(result, factor) > costs.LEAVING_OUT:
         raise InputError(
-            f"{quoted(own.name)} has too {'few' if len(own) < 2 else 'many'} groups to leave out each in turn. Use check()."
+            f"{quoted(grouping.name)} has too {'few' if len(grouping) < 2 else 'many'} groups to leave out each in turn. Use check()."
         )
-    full = engine.log_likelihood(posterior.theta(nodes.points))
-    room = 64 if len(engine.data.factors) > 1 or engine.noisy else 2  # each part solves anew
+    full_log_likelihood = engine.log_likelihood(posterior.theta(nodes.points))
+    room = 64 if len(engine.data.factors) > 1 or engine.noisy else 2  # each batch solves anew
     size = room * CHUNK / (len(nodes) * engine.numbers_per_value)
-    parts = [np.arange(part.start, part.stop) for part in chunks(len(own), size)]
-    found = np.hstack(
-        each(lambda groups: _reweighted(engine, posterior, factor, groups, full), parts)
+    batches = [np.arange(chunk.start, chunk.stop) for chunk in chunks(len(grouping), size)]
+    elpd, p_values, weight_variation = np.hstack(
+        each(
+            lambda groups: _reweighted(engine, posterior, factor, groups, full_log_likelihood),
+            batches,
+        )
     )
     # A rule is accurate for any smooth ratio that stays on its nodes; sampled nodes ask for more.
     limit = 1.0 if posterior.accuracy.method == "quadrature" else 0.3
@@ -173,23 +188,24 @@ def loo_table(result: Result, factor: int) -> pl.DataFrame:
             len(nodes) * 4 * min(posterior.accuracy.tolerance, engine.request.tolerance.usual) ** 2
         )
     refit = (
-        ~(found[2] <= min(limit, 1))
+        ~(weight_variation <= min(limit, 1))
         | needs_group(engine, factor)
         | any(tail.bound <= 2 for tail in engine.tails)
     )
-    again = np.flatnonzero(refit)
+    to_refit = np.flatnonzero(refit)
     refits: Sequence[tuple[float, float]] = each(
-        lambda j: _refitted(engine, posterior, factor, j), again.tolist(), threads=False
+        lambda j: _refitted(engine, posterior, factor, j), to_refit.tolist(), threads=False
     )
-    found[:2, again] = np.reshape(refits, (-1, 2)).T
-    columns = {"group": own.labels, "n": own.rows, "elpd": found[0], "p_value": found[1]}
+    elpd[to_refit], p_values[to_refit] = np.reshape(refits, (-1, 2)).T
+    columns = {"group": grouping.labels, "n": grouping.rows, "elpd": elpd, "p_value": p_values}
     return pl.DataFrame(
-        columns | {"flagged": found[1] < threshold(len(own)), "refitted": refit}, nan_to_null=True
+        columns | {"flagged": p_values < threshold(len(grouping)), "refitted": refit},
+        nan_to_null=True,
     )
 
 
 def threshold(groups: int) -> float:
-    """Bonferroni's, over the groups' independent differences."""
+    """The p-value below which a group is flagged: Bonferroni's, over the groups' independent differences."""
     return FALSE_ALARM / (groups - 1)
 
 
@@ -205,13 +221,13 @@ def outlier_note(engine: Engine, factor: str, labels: list[str]) -> str:
 def total(scores: pl.Series) -> tuple[float, float]:
     """A sum over groups, and its standard error."""
     values = scores.drop_nulls().to_numpy()
-    return float(values.sum()), float(values.std(ddof=1) * math.sqrt(len(values))) if len(
-        values
-    ) > 1 else math.nan
+    error = float(values.std(ddof=1) * math.sqrt(len(values))) if len(values) > 1 else math.nan
+    return float(values.sum()), error
 
 
 def loo(result: Result, factor: int) -> Diagnosis:
-    table, name = loo_table(result, factor), result.engine.data.factors[factor].name
+    table = loo_table(result, factor)
+    name = result.engine.data.factors[factor].name
     score, error = total(table["elpd"])
     flagged = table.filter("flagged").sort("p_value")["group"].to_list()
     notes = [

@@ -18,16 +18,18 @@ from partialpool.likelihoods.base import Likelihood
 from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.spec.syntax import Name, Node, show
 
-_FEWEST_ROWS, _FEWEST_EACH = 20, 5  # in all, and on average at each of a predictor's values
+_FEWEST_ROWS = 20
+_FEWEST_EACH = 5  # rows, on average, at each of a predictor's values
 _BINS = 3  # into which a number's values are sorted
 # The least variation in the noise's size that matters, as a share of it: half the gap between two arms.
-_MATTERS, _MATTERS_TO_THE_MEAN = 0.08, 0.015
+_MATTERS = 0.08
+_MATTERS_TO_THE_MEAN = 0.015
 
 
 def noise_parameter(likelihood: Likelihood) -> str | None:
-    """The one of the family's own that says how far rows lie from their mean."""
-    own = (p for p in likelihood.own if p.kind in ("spread", "excess", "shape"))
-    return next((p.name for p in own if not p.levels_off), None)
+    """The name of the family's own parameter that says how far rows lie from their mean."""
+    candidates = (p for p in likelihood.own if p.kind in ("spread", "excess", "shape"))
+    return next((p.name for p in candidates if not p.levels_off), None)
 
 
 def noise_enters_the_mean(engine: Collapsed) -> bool:
@@ -45,16 +47,17 @@ def _bins(x: Floats) -> Ints:
     return np.asarray(_BINS * middle_ranks, np.int64)[places]
 
 
-def _compare(sizes: Floats, kinds: Ints) -> tuple[float, float]:
+def _compare(sizes: Floats, bins: Ints) -> tuple[float, float]:
     """Levene's test on the residuals' sizes (draws, rows), which heavy tails don't mislead.
 
-    It gives the chance, and by what share the kinds' mean sizes vary beyond it.
+    It gives the p-value, and by what share the bins' mean sizes vary beyond chance.
     """
-    rows, mean = np.bincount(kinds), sizes.mean(axis=1)
-    means = np.array([sum_by(kinds, draw) for draw in sizes]) / rows
+    rows = np.bincount(bins)
+    mean = sizes.mean(axis=1)
+    means = np.array([sum_by(bins, draw) for draw in sizes]) / rows
     variance = sizes.var(axis=1) + 1e-300
     statistic = (means - mean[:, None]) ** 2 @ rows / variance
-    # Each kind counts alike here, since a small arm's answer matters as much as a large one's.
+    # Each bin counts alike here, since a small arm's answer matters as much as a large one's.
     spread = means.var(axis=1) - variance * np.mean(1 / rows) * (1 - 1 / len(rows))
     share = np.sqrt(max(spread.mean(), 0)) / (mean.mean() + 1e-300)
     return float(chdtrc(len(rows) - 1, statistic).mean()), float(share)
@@ -62,19 +65,21 @@ def _compare(sizes: Floats, kinds: Ints) -> tuple[float, float]:
 
 def noise_checks(engine: Collapsed, rows: Observed, residuals: Floats) -> Iterator[Check]:
     """One for each predictor. `residuals` (draws, rows) are standard normals if the model is right."""
-    design, parameter = engine.data.design, noise_parameter(engine.likelihood)
+    design = engine.data.design
+    parameter = noise_parameter(engine.likelihood)
     if parameter is None or engine.request.own_noise or len(rows.y) < _FEWEST_ROWS:
         return
     predictors: dict[Node, Ints] = {
         Name(name): _bins(rows.variables[Name(name)]) for name in numeric_columns(engine.data)
     }
     predictors |= {v: rows.variables[v].astype(np.int64) for v in design.coding.categorical}
-    to_mean, formula = noise_enters_the_mean(engine), design.formula
-    for variable, kinds in predictors.items():
-        levels, kinds = rank_integers(kinds)
-        if not 2 <= len(levels) <= len(kinds) / _FEWEST_EACH:
+    to_mean = noise_enters_the_mean(engine)
+    formula = design.formula
+    for variable, bins in predictors.items():
+        levels, bins = rank_integers(bins)
+        if not 2 <= len(levels) <= len(bins) / _FEWEST_EACH:
             continue
-        chance, share = _compare(np.abs(residuals), kinds)
+        chance, share = _compare(np.abs(residuals), bins)
         chance = min(1, chance * len(predictors))
         failed = chance < ALARM and share > (_MATTERS_TO_THE_MEAN if to_mean else _MATTERS)
         name = plain(show(variable))

@@ -7,10 +7,12 @@ from partialpool.numerics import costs
 
 
 def all_notes(result: Result) -> list[str]:
-    engine, notes = result.engine, list(result.notes)
+    engine = result.engine
+    notes = list(result.notes)
     # A plug-in SD of zero would make every group look wild, so such fits get only the cheapest check.
     seconds = 0.0 if result.posterior.plugin else costs.NOTES
-    notes += sentences(run_checks(result, seconds)[0])
+    checks, _ = run_checks(result, seconds)
+    notes += sentences(checks)
     if 20 * len(result.posterior.integral.nodes) * engine.effort.node < seconds:
         notes += prior_notes(result)
     return notes

@@ -35,23 +35,25 @@ from partialpool.spec.syntax import Name
 
 RESIDUAL_DRAWS = 40
 _FEW_DRAWS = 12  # where each takes a CDF of every row
-_SKEWED, _ALIKE, _FEWEST_PAIRS = 0.5, 0.1, 20
+_SKEWED = 0.5  # the least skewness that matters
+_ALIKE = 0.1  # the least correlation between neighbours that matters
+_FEWEST_PAIRS = 20  # of neighbours, to judge that correlation
 _WIDER = "Add the covariates or groups that explain it."
 
 
 def _quantile_residuals(outcomes: Outcomes, eta: Floats, own: list[Floats]) -> Floats:
     """Each row's normal score; at random within a count's step or a limit's tail (Dunn and Smyth, 1996)."""
-    likelihood, y, size = outcomes.likelihood, outcomes.y, outcomes.size
+    likelihood = outcomes.likelihood
+    y = outcomes.y
+    size = outcomes.size
     high = low = likelihood.tail(y, size, eta, *own, above=False)
     if likelihood.counts:
         low = high - np.exp(
             likelihood.log_density(y, size, eta, *own) + likelihood.constant(y, size)
         )
     if (marks := outcomes.censored) is not None:
-        low, high = (
-            np.where(marks == RIGHT, high, low * (marks == 0)),
-            np.where(marks == RIGHT, 1, high),
-        )
+        low = np.where(marks == RIGHT, high, low * (marks == 0))
+        high = np.where(marks == RIGHT, 1, high)
     shares = low + (high - low) * np.random.default_rng(0).random(eta.shape)
     return ndtri(np.clip(shares, 1e-15, 1 - 1e-15))
 
@@ -61,9 +63,11 @@ def draw_residuals(
     result: Result, rows: Observed, most: int = RESIDUAL_DRAWS
 ) -> tuple[Floats, Floats, Floats]:
     """Fitted values and standardised residuals (draws, rows), and each row's weight in the fit."""
-    likelihood, merging = result.engine.likelihood, result.engine.data.merging
+    likelihood = result.engine.likelihood
+    merging = result.engine.data.merging
     points = shared_points(result, most if merging else min(most, _FEW_DRAWS))
-    (eta, own), size = draw_arguments(result, rows.linear, points), rows.linear.size + 0 * rows.y
+    eta, own = draw_arguments(result, rows.linear, points)
+    size = rows.linear.size + 0 * rows.y
     mean = likelihood.mean(size, eta, *own)
     if not merging:
         outcomes = Outcomes(likelihood, rows.y, size, rows.censored)
@@ -77,19 +81,17 @@ def draw_residuals(
 
 @np.errstate(all="ignore")
 def normal_scores(result: Result, rows: Observed) -> Floats:
-    """Of counts at one draw. Unlike their residuals, these are normal however few the events."""
+    """The counts' normal scores at one draw. Unlike their residuals, these are normal however few the events."""
     eta, own = draw_arguments(result, rows.linear, shared_points(result, 1))
-    return np.asarray(
-        _quantile_residuals(
-            Outcomes(result.engine.likelihood, rows.y, rows.linear.size + 0 * rows.y), eta, own
-        )[0]
-    )
+    outcomes = Outcomes(result.engine.likelihood, rows.y, rows.linear.size + 0 * rows.y)
+    return np.asarray(_quantile_residuals(outcomes, eta, own)[0])
 
 
 @np.errstate(all="ignore")
 def scores_above_zero(result: Result, rows: Observed) -> tuple[Observed, Floats]:
     """The counts above zero, and their normal scores given that. Extra zeros would hide their noise."""
-    rows, likelihood = rows.take(np.flatnonzero(rows.y > 0)), result.engine.likelihood
+    rows = rows.take(np.flatnonzero(rows.y > 0))
+    likelihood = result.engine.likelihood
     eta, own = draw_arguments(result, rows.linear, shared_points(result, _FEW_DRAWS))
     outcomes = Outcomes(likelihood, rows.y, rows.linear.size + 0 * rows.y, rows.censored)
     beyond = ndtr(-_quantile_residuals(outcomes, eta, own))
@@ -98,9 +100,9 @@ def scores_above_zero(result: Result, rows: Observed) -> tuple[Observed, Floats]
 
 
 def _skew(residuals: Floats) -> Check:
-    away = residuals - residuals.mean(axis=1, keepdims=True)
+    centred = residuals - residuals.mean(axis=1, keepdims=True)
     # The mean less the median, since one wild row would decide a third moment.
-    gap = -np.median(away, axis=1) / (np.abs(away).mean(axis=1) * (np.pi / 2) ** 0.5 + 1e-300)
+    gap = -np.median(centred, axis=1) / (np.abs(centred).mean(axis=1) * (np.pi / 2) ** 0.5 + 1e-300)
     chance = float((2 * ndtr(-np.abs(gap) * (residuals.shape[1] / 0.571) ** 0.5)).mean())
     sentence = (
         f"The rows lie further {'above' if gap.mean() > 0 else 'below'} their group than on the other side, "
@@ -114,35 +116,38 @@ def _skew(residuals: Floats) -> Check:
 def _serial_checks(data: Reduced, rows: Observed, residuals: Floats) -> Iterator[Check]:
     """For each numeric column: do a group's neighbours along it have like residuals, or opposite ones?"""
     for name in numeric_columns(data):
-        x, found = rows.variables[Name(name)], []
+        x = rows.variables[Name(name)]
+        by_factor = []
         for factor, codes in zip(data.factors, rows.linear.codes, strict=True):
             order = np.lexsort((x, codes))
             pairs = np.flatnonzero((np.diff(codes[order]) == 0) & (np.diff(x[order]) > 0))
             if len(pairs) >= _FEWEST_PAIRS:
                 products = residuals[:, order[pairs]] * residuals[:, order[pairs + 1]]
-                likeness = products.mean(axis=1) / (residuals**2).mean(axis=1)
+                correlations = products.mean(axis=1) / (residuals**2).mean(axis=1)
                 # Scaled by their own size, so that wild rows or noisy groups raise no alarm.
                 scores = products.sum(axis=1) / (np.linalg.norm(products, axis=1) + 1e-300)
                 below = float(ndtr(scores).mean())
-                found.append((2 * min(below, 1 - below), likeness.mean(), factor.name))
-        if found:
-            chance, size, groups = min(found)
-            chance, term = min(1, chance * len(found)), f"({plain(name)} | {plain(groups)})"
+                by_factor.append((2 * min(below, 1 - below), correlations.mean(), factor.name))
+        if by_factor:
+            chance, correlation, groups = min(by_factor)
+            chance = min(1, chance * len(by_factor))
+            term = f"({plain(name)} | {plain(groups)})"
             fault = (
                 "miss their curve alike, so intervals are too narrow, above all for forecasts. "
                 f"Add rw{term} if such departures last, or ar1{term} if they fade."
-                if size > 0
+                if correlation > 0
                 else f"alternate about their curve, so forecasts and intervals are off. Add ar1{term}, whose rho may be negative."
             )
             sentence = (
                 f"Within each {quoted(groups)}, rows that are neighbours in {quoted(name)} {fault}"
             )
-            failed = bool(chance < ALARM and abs(size) > _ALIKE)
+            failed = bool(chance < ALARM and abs(correlation) > _ALIKE)
             yield Check(f"{SERIAL} in {plain(name)}", chance, failed, sentence)
 
 
 def _spread(residuals: Floats) -> Check:
-    squares, rows = (residuals**2).sum(axis=1), residuals.shape[1]
+    squares = (residuals**2).sum(axis=1)
+    rows = residuals.shape[1]
     chance = float(chdtrc(rows, squares).mean())
     sentence = f"Rows of one group vary more than this family allows, so the intervals are too narrow. {_WIDER}"
     return Check(
@@ -154,8 +159,9 @@ def _spread(residuals: Floats) -> Check:
 def zeros(result: Result, rows: Observed) -> Check:
     """`rows` are counts of events, as the user gave them."""
     eta, own = draw_arguments(result, rows.linear, shared_points(result, _FEW_DRAWS))
-    none = Outcomes(result.engine.likelihood, 0 * rows.y, rows.linear.size + 0 * rows.y)
-    chances, seen = np.exp(none.log_density(eta, own)), int((rows.y == 0).sum())
+    all_zero = Outcomes(result.engine.likelihood, 0 * rows.y, rows.linear.size + 0 * rows.y)
+    chances = np.exp(all_zero.log_density(eta, own))
+    seen = int((rows.y == 0).sum())
     excess = seen - chances.sum(axis=1)
     spread = np.sqrt((chances * (1 - chances)).sum(axis=1) + 0.25)
     chance = float((2 * ndtr(-np.abs(excess) / spread)).mean())
@@ -173,44 +179,40 @@ def zeros(result: Result, rows: Observed) -> Check:
 def row_checks(
     result: Result, rows: Observed, residuals: Floats, weights: Floats
 ) -> Iterator[Check]:
-    engine, linear = result.engine, rows.linear
-    factors, request = engine.data.factors, engine.request
+    engine = result.engine
+    linear = rows.linear
+    factors = engine.data.factors
+    request = engine.request
     finest = max(range(len(factors)), key=lambda f: len(factors[f]), default=None)
     codes = (
         np.zeros(len(rows.y), dtype=np.int64)
         if finest is None
         else np.unique(linear.codes[finest], return_inverse=True)[1]
     )
-    counts = np.bincount(codes)
+    group_rows = np.bincount(codes)
     fixed = linear.with_penalised(len(engine.data.design.penalised))
     for name in map(Name, numeric_columns(engine.data)):
-        x, own = rows.variables[name], None if finest is None else factors[finest]
+        x = rows.variables[name]
+        factor = None if finest is None else factors[finest]
         columns = np.vstack([fixed, standard_powers(x)]) * weights
-        if own is None or finest is None:
-            yield from curvature(
-                name.text,
-                curve_remedy(request.formula, name.text, None),
-                residuals,
-                columns,
-                columns,
-            )
-        elif name not in own.constant:  # what the groups' own effects could absorb says little
+        if factor is None or finest is None:
+            remedy = curve_remedy(request.formula, name.text, groups=None)
+            yield from curvature(name.text, remedy, residuals, columns, columns)
+        elif name not in factor.constant:  # what the groups' own effects could absorb says little
             aging = request.family == "normal" and x.min() >= 0 and len(factors) == 1
-            remedy = curve_remedy(request.formula, name.text, own.name if aging else None)
-            part = project(linear.z[finest] * weights, columns, codes, len(counts))
-            kept = residuals[:, np.isin(codes, part.residual_codes)]
+            remedy = curve_remedy(request.formula, name.text, factor.name if aging else None)
+            projection = project(linear.z[finest] * weights, columns, codes, len(group_rows))
+            kept = residuals[:, np.isin(codes, projection.residual_codes)]
             yield from curvature(
-                name.text, remedy, kept, columns, part.residual, part.residual_codes
+                name.text, remedy, kept, columns, projection.residual, projection.residual_codes
             )
     if engine.data.merging == "squares" and not request.formula.processes:
         yield from _serial_checks(engine.data, rows, residuals)
-    likelihood, normal = (
-        engine.likelihood,
-        engine.data.merging == "squares" and not engine.likelihood.scale,
-    )
+    likelihood = engine.likelihood
+    normal = engine.data.merging == "squares" and not likelihood.scale
     if likelihood.counts and not engine.data.merging and not likelihood.ordered:
         yield _spread(residuals)
-    if likelihood.counts or counts.max() < 2:
+    if likelihood.counts or group_rows.max() < 2:
         return
     if len(rows.y) >= 20:
         yield _skew(residuals)
@@ -218,16 +220,14 @@ def row_checks(
         sentence = (
             f"Some rows lie much further from their group than {'normal noise' if normal else 'this family'} allows. "
             "Check them for errors"
-            + (
-                "; if they belong to a few noisy groups, try noise='per-group', and else family='student-t'."
-                if normal and engine.model.can_sample
-                else "."
-            )
         )
+        if normal and engine.model.can_sample:
+            sentence += "; if they belong to a few noisy groups, try noise='per-group', and else family='student-t'"
+        sentence += "."
         failed = chances.mean() < ALARM and excess.mean() > SMALL_DEPARTURE
         yield Check("heavy tails in the rows", float(chances.mean()), bool(failed), sentence)
-    if not request.own_noise and (several := counts >= 2).sum() >= 2:
-        n = counts[several]
+    if not request.own_noise and (several := group_rows >= 2).sum() >= 2:
+        n = group_rows[several]
         variances = (
             np.array([np.bincount(codes, draw**2)[several] for draw in residuals]) / n + 1e-300
         )

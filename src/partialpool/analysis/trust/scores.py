@@ -26,15 +26,17 @@ from partialpool.numerics.distributions import Conditional
 from partialpool.numerics.work import CHUNK, chunks
 from partialpool.terms.rough_fit import own_estimates
 
-_NODES, _DRAWS, _NEW_GROUPS = 16, 400, 500
+_NODES = 16  # of the hyperparameters, over which a score is averaged
+_DRAWS = 400  # that take the nodes' place in a sampled fit
+_NEW_GROUPS = 500  # that give the population's SD at each draw
 
 
 def _as_score(value: Conditional, population: Conditional) -> tuple[Floats, Floats]:
     """The centre and variance of a value's normal score."""
     mean, variance = value.cumulants()[:2]
     low, middle, high = (
-        ndtri(np.clip(population.distribution(at, slice(None))[0], 1e-15, 1 - 1e-15))
-        for at in (mean - np.sqrt(variance), mean, mean + np.sqrt(variance))
+        ndtri(np.clip(population.distribution(point, slice(None))[0], 1e-15, 1 - 1e-15))
+        for point in (mean - np.sqrt(variance), mean, mean + np.sqrt(variance))
     )
     return middle, (high - low) ** 2 / 4
 
@@ -42,7 +44,7 @@ def _as_score(value: Conditional, population: Conditional) -> tuple[Floats, Floa
 def effect_scores(
     engine: Engine, theta: Floats, terms: Sequence[GroupValue], groups: Ints
 ) -> Floats:
-    """(terms, K, M), at each node."""
+    """(terms, K, M): the scores of M groups at each of K nodes."""
     asks = [engine.model.ask_effect(term, groups, new) for term in terms for new in (False, True)]
     answers = engine.roughly_given(theta)(asks)
     limits = [_score_limit(engine, theta, term, groups) for term in terms]
@@ -54,14 +56,18 @@ def _score_limit(engine: Engine, theta: Floats, value: GroupValue, groups: Ints)
 
     That is the root of each one's likelihood ratio, which allows for the skew of a few rows.
     """
-    model, data, middle = engine.model, engine.data, theta[len(theta) // 2][None]
+    model = engine.model
+    data = engine.data
+    middle = theta[len(theta) // 2][None]
     is_intercept = data.factors[value.factor].effects.columns[value.column].name == INTERCEPT
     fitted = engine.fitted(middle, without=value.factor) if is_intercept else None
     if not fitted or not isinstance(model, Glmm):
         return math.inf
     rows = np.flatnonzero(np.isin(data.linear.codes[value.factor], groups))
     codes = rank_integers(data.linear.codes[value.factor][rows])[1]
-    outcomes, eta, unit = data.outcomes.take(rows), fitted.eta[rows], model.level.unit
+    outcomes = data.outcomes.take(rows)
+    eta = fitted.eta[rows]
+    unit = model.level.unit
     own = [of_rows(values[0], rows) for values in engine.own_at(middle, data.linear)]
     ones = np.ones((1, len(rows)))
     with np.errstate(all="ignore"):
@@ -72,29 +78,34 @@ def _score_limit(engine: Engine, theta: Floats, value: GroupValue, groups: Ints)
     return np.asarray(np.sqrt(2 * np.maximum(gains, 0))[rank_integers(groups)[1]])
 
 
-def _scores(own: Answer, new: Answer, limit: Floats | float) -> Floats:
+def _scores(group: Answer, population: Answer, limit: Floats | float) -> Floats:
     with np.errstate(all="ignore"):
-        centre, variance = _as_score(own.conditional, new.conditional)
-        left = np.minimum(own.conditional.cumulants()[1] / new.conditional.cumulants()[1], 1)
+        centre, variance = _as_score(group.conditional, population.conditional)
+        variance_left = np.minimum(
+            group.conditional.cumulants()[1] / population.conditional.cumulants()[1], 1
+        )
         # In a skewed or heavy-tailed population, even a group without data is not at 0 and 1.
-        empty_centre, empty_variance = _as_score(new.conditional, new.conditional)
-        expected = 0 if own.shrinkage is None else 1 - own.shrinkage
-        removed = np.fmax(np.fmax(1 - variance / empty_variance, expected), (1 - left) / 2)
-        scores: Floats = (centre - left * empty_centre) / np.sqrt(np.maximum(removed, 1e-12))
+        empty_centre, empty_variance = _as_score(population.conditional, population.conditional)
+        expected = 0 if group.shrinkage is None else 1 - group.shrinkage
+        removed = np.fmax(np.fmax(1 - variance / empty_variance, expected), (1 - variance_left) / 2)
+        scores: Floats = (centre - variance_left * empty_centre) / np.sqrt(
+            np.maximum(removed, 1e-12)
+        )
     return np.asarray(np.clip(np.nan_to_num(scores), -limit, limit))
 
 
 def _sampled_scores(result: Result, term: GroupValue) -> Floats:
     """For normal effects, whose SD at each draw is taken from many new groups."""
-    engine, groups = result.engine, np.arange(result.engine.groups(term))
-    one = engine.model.ask_effect(term, np.zeros(_NEW_GROUPS, dtype=np.int64))
-    unseen = (-1 - np.arange(_NEW_GROUPS),) * len(one.linear.codes)
+    engine = result.engine
+    groups = np.arange(result.engine.groups(term))
+    template = engine.model.ask_effect(term, np.zeros(_NEW_GROUPS, dtype=np.int64))
+    unseen = (-1 - np.arange(_NEW_GROUPS),) * len(template.linear.codes)
     asks = [
         engine.model.ask_effect(term, groups),
-        replace(one, linear=replace(one.linear, codes=unseen)),
+        replace(template, linear=replace(template.linear, codes=unseen)),
     ]
-    own, new = all_draws(result, shared_points(result, _DRAWS), asks)
-    standard = own / (np.sqrt((new**2).mean(axis=1, keepdims=True)) + 1e-300)
+    effects, new_effects = all_draws(result, shared_points(result, _DRAWS), asks)
+    standard = effects / (np.sqrt((new_effects**2).mean(axis=1, keepdims=True)) + 1e-300)
     expected = 1 - term_table(result, term, 0.95)["shrinkage"].to_numpy()
     removed = np.maximum(np.maximum(1 - standard.var(axis=0), expected), 0.1)
     return np.asarray(standard.mean(axis=0) / np.sqrt(removed))
@@ -102,30 +113,36 @@ def _sampled_scores(result: Result, term: GroupValue) -> Floats:
 
 def group_scores(result: Result, terms: Sequence[GroupValue]) -> tuple[Floats, Floats]:
     """(terms, J): each group's score, averaged over the posterior, and its two-sided chance."""
-    engine, posterior = result.engine, result.posterior
+    engine = result.engine
+    posterior = result.posterior
     if posterior.accuracy.draws:
         scores = np.array([_sampled_scores(result, term) for term in terms])
         return scores, 2 * ndtr(-np.abs(scores))
-    nodes, groups = posterior.table_nodes, np.arange(engine.groups(terms[0]))
+    nodes = posterior.table_nodes
+    groups = np.arange(engine.groups(terms[0]))
     theta = posterior.theta(nodes.points[nodes.spaced(min(len(nodes), _NODES))])
     size = (
         len(groups)
         if engine.effort.solves_each_ask
         else 2 * CHUNK / (len(theta) * engine.numbers_per_value)
     )
-    each = [effect_scores(engine, theta, terms, groups[part]) for part in chunks(len(groups), size)]
-    below = np.hstack([ndtr(part).mean(axis=1) for part in each])
-    return np.hstack([part.mean(axis=1) for part in each]), 2 * np.minimum(below, 1 - below)
+    batches = [
+        effect_scores(engine, theta, terms, groups[chunk]) for chunk in chunks(len(groups), size)
+    ]
+    below = np.hstack([ndtr(batch).mean(axis=1) for batch in batches])
+    return np.hstack([batch.mean(axis=1) for batch in batches]), 2 * np.minimum(below, 1 - below)
 
 
 def drawn_scores(result: Result, term: GroupValue) -> Floats:
     """(J,): at one draw. In a sound model these are normal, even where few counts make `group_scores` skewed."""
-    engine, groups = (
-        result.engine,
-        np.arange(0, result.engine.groups(term), result.engine.groups(term) // 20_000 + 1),
-    )
+    engine = result.engine
+    count = engine.groups(term)
+    groups = np.arange(0, count, count // 20_000 + 1)
     theta = result.posterior.theta(shared_points(result, 1))
-    (own,) = engine.draw(theta, [engine.model.ask_effect(term, groups)], np.random.default_rng(0))
-    new = engine.given(theta)([engine.model.ask_effect(term, groups, True)])[0].conditional
-    below = new.distribution(new.link.working(own[0]), slice(None))[0][0]
+    (effects,) = engine.draw(
+        theta, [engine.model.ask_effect(term, groups)], np.random.default_rng(0)
+    )
+    (answer,) = engine.given(theta)([engine.model.ask_effect(term, groups, new=True)])
+    population = answer.conditional
+    below = population.distribution(population.link.working(effects[0]), slice(None))[0][0]
     return np.asarray(ndtri(np.clip(below, 1e-15, 1 - 1e-15)))

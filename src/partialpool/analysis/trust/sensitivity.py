@@ -39,7 +39,7 @@ Alternatives: TypeAlias = Mapping[str, Mapping[str, object]] | Sequence[Mapping[
 
 HANGS = 0.5  # posterior SDs by which an estimate or an interval's end may move
 AS_FITTED = "as fitted"
-_MOST_GROUPS = 2_000  # in the table; the conclusion looks at all
+_MOST_GROUPS = 2_000  # that the table shows; the notes look at all groups
 
 
 @dataclass(frozen=True)
@@ -99,14 +99,19 @@ def _coefficient_alternatives(result: Result) -> dict[str, Priors]:
 
     The default prior on a count's intercept is off centre by design, so it is only widened.
     """
-    engine, data, given = result.engine, result.engine.data, result.engine.request.priors
+    engine = result.engine
+    data = result.engine.data
+    given = result.engine.request.priors
     medians = population_summary(result.posterior, (0.5,))[2]
     unit = response_spread(data) if data.merging == "squares" else Level.of(data).unit
-    found: dict[str, dict[str, Prior | None]] = {"default": {}, "narrower": {}, "wider": {}}
-    (usual, narrower, wider), curve = found.values(), engine.request.formula.curve
+    usual: dict[str, Prior | None] = {}
+    narrower: dict[str, Prior | None] = {}
+    wider: dict[str, Prior | None] = {}
+    curve = engine.request.formula.curve
     columns = {column.name: x for column, x in zip(data.design.fixed, data.linear.x, strict=True)}
     for parameter, median in zip(engine.parameters, medians, strict=True):
-        name, prior = parameter.name, parameter.prior
+        name = parameter.name
+        prior = parameter.prior
         if prior is None or not parameter.free or parameter.group not in ("coef", "threshold"):
             continue
         if curve and prior.kind not in ("normal", "logistic", "student_t", "log_normal"):
@@ -121,7 +126,12 @@ def _coefficient_alternatives(result: Result) -> dict[str, Priors]:
             centred = x - (name != INTERCEPT) * data.one * ((x * data.one) @ data.row_weights)
             spread = float(centred**2 @ data.row_weights) ** 0.5 or 1.0
             narrower[name] = Prior("normal", (0, WIDTH * max(unit / spread, abs(median))))
-    return {f"{label} coefficients": given.replacing(own) for label, own in found.items() if own}
+    alternatives = {"default": usual, "narrower": narrower, "wider": wider}
+    return {
+        f"{label} coefficients": given.replacing(changes)
+        for label, changes in alternatives.items()
+        if changes
+    }
 
 
 def _scale_alternatives(engine: Engine) -> dict[str, Priors]:
@@ -140,30 +150,29 @@ def _scale_alternatives(engine: Engine) -> dict[str, Priors]:
         if p.prior and p.name in names
     }
     units = {name: prior.arguments[-1] for name, prior in usual.items()}
-    found = {
-        "default": usual
-        if any(not p.prior.default for p in engine.parameters if p.prior and p.name in names)
-        else {},
+    any_stated = any(not p.prior.default for p in engine.parameters if p.prior and p.name in names)
+    alternatives = {
+        "default": usual if any_stated else {},
         "narrower": {name: default("half_normal", 0.4 * unit) for name, unit in units.items()},
         "wider": {name: prior.times(3) for name, prior in usual.items()},
         "heavy-tailed": {name: default("half_cauchy", unit) for name, unit in units.items()},
     }
-    return {label: given.replacing(changes) for label, changes in found.items() if changes}
+    return {label: given.replacing(changes) for label, changes in alternatives.items() if changes}
 
 
 def _reweighted(result: Result, model: Model) -> tuple[Posterior, float] | None:
-    """And the factor by which its error may grow. None if the coordinates differ."""
-    posterior, engine, sampled = result.posterior, result.engine, result.posterior.accuracy.draws
+    """The posterior under `model`'s priors, and the factor by which its error may grow. None if the coordinates differ."""
+    posterior = result.posterior
+    engine = result.engine
+    sampled = result.posterior.accuracy.draws
     engines = (choice.engine for choice in choices(model))
     alike = (
         other
         for other in engines
         if (type(other), other.simulates) == (type(engine), engine.simulates)
     )
-    other, nodes = (
-        joint_parts(model).engine if sampled else next(alike, None),
-        posterior.integral.nodes,
-    )
+    other = joint_parts(model).engine if sampled else next(alike, None)
+    nodes = posterior.integral.nodes
     if not other:
         return None
     same = [p.prior for p in other.integrated] == [p.prior for p in engine.integrated]
@@ -180,27 +189,32 @@ def _reweighted(result: Result, model: Model) -> tuple[Posterior, float] | None:
         return other.space.log_prior(u) - engine.space.log_prior(u)
 
     with np.errstate(all="ignore"):
-        ratios = np.exp((logs := log_ratio(nodes.points)) - logs.max())
+        log_ratios = log_ratio(nodes.points)
+        ratios = np.exp(log_ratios - log_ratios.max())
     if not (mean := nodes.weights @ ratios) > 0:
         return None
     nodes = Nodes(nodes.points, nodes.weights * ratios / mean)
     density = _tilted(posterior.integral.density, log_ratio)
     integral = replace(posterior.integral, nodes=nodes, density=density)
-    return replace(
+    reweighted = replace(
         posterior, engine=engine if sampled else other, integral=integral, table_nodes=nodes
-    ), float(1 / mean)
+    )
+    return reweighted, float(1 / mean)
 
 
 def _under(result: Result, priors: Priors, slack: float) -> Posterior:
-    request, accuracy = result.engine.request, result.posterior.accuracy
+    """The posterior under other priors: by reweighting if that is accurate enough, else by a refit."""
+    request = result.engine.request
+    accuracy = result.posterior.accuracy
     request = replace(request, priors=priors, tolerance=request.tolerance.times(slack))
     affordable = (
         accuracy.draws
         or len(result.posterior.integral.nodes) * sum(map(len, result.engine.data.factors)) < 1e6
     )
-    found = _reweighted(result, result.engine.model.under(request)) if affordable else None
-    if found and accuracy.error * found[1] <= slack * accuracy.tolerance:
-        return found[0]
+    if affordable and (reweighted := _reweighted(result, result.engine.model.under(request))):
+        posterior, error_growth = reweighted
+        if accuracy.error * error_growth <= slack * accuracy.tolerance:
+            return posterior
     return fit_reduced(request, result.engine.data).posterior
 
 
@@ -222,35 +236,37 @@ def _sentence(label: str, name: str, shift: float) -> str:
 
 def prior_notes(result: Result) -> list[str]:
     """A quick look, by reweighting. A scale's own upper end always follows its prior, so it is left out."""
-    engine, wanted = result.engine, probabilities(0.9)
+    engine = result.engine
+    wanted = probabilities(0.9)
     judged = np.array([p.free and p.name != "sigma" for p in engine.parameters], dtype=bool)
     if not judged.any() or min(map(len, engine.data.factors), default=1000) > 100:
         return []
-    base, worst = population_summary(result.posterior, wanted), (0.0, "", "")
-    scales = np.array([p.group not in ("coef", "threshold") for p in engine.parameters])
+    base = population_summary(result.posterior, wanted)
+    worst = (0.0, "", "")
+    is_scale = np.array([p.group not in ("coef", "threshold") for p in engine.parameters])
     for label, priors in _scale_alternatives(engine).items():
-        if found := _reweighted(result, engine.model.under(replace(engine.request, priors=priors))):
-            summary = population_summary(found[0], wanted)
-            medians = _shifts(summary, base, slice(3, 4))
-            shifts = np.where(judged, np.where(scales, medians, _shifts(summary, base)), 0)
+        if reweighted := _reweighted(
+            result, engine.model.under(replace(engine.request, priors=priors))
+        ):
+            summary = population_summary(reweighted[0], wanted)
+            median_shifts = _shifts(summary, base, slice(3, 4))
+            shifts = np.where(judged, np.where(is_scale, median_shifts, _shifts(summary, base)), 0)
             worst = max(
                 worst, (float(shifts.max()), label, engine.parameters[int(shifts.argmax())].name)
             )
-    return (
-        [f"{_sentence(worst[1], worst[2], worst[0])} See sensitivity()."]
-        if worst[0] > HANGS
-        else []
-    )
+    shift, label, name = worst
+    return [f"{_sentence(label, name, shift)} See sensitivity()."] if shift > HANGS else []
 
 
 def sensitivity(
     result: Result, alternatives: Alternatives | None, level: float, slack: float = 1.0
 ) -> Diagnosis:
     """`slack` multiplies the tolerance."""
-    result, wanted = result.bayesian, probabilities(level)
+    result = result.bayesian
+    wanted = probabilities(level)
     engine = result.engine
     if alternatives is None:
-        choices = usual_alternatives(result)
+        by_label = usual_alternatives(result)
     else:
         if isinstance(alternatives, Mapping) and not all(
             isinstance(a, Mapping) for a in alternatives.values()
@@ -260,11 +276,11 @@ def sensitivity(
             alternatives = {
                 ", ".join(f"{k}={v}" for k, v in dict(a).items()): a for a in alternatives
             }
-        choices = {
+        by_label = {
             label: engine.request.priors.overridden(Priors.parse(a), engine.classes)
             for label, a in alternatives.items()
         }
-    if not choices:
+    if not by_label:
         raise InputError("This fit has nothing unknown whose prior could be changed.")
     names = draw_names(engine, engine.group_values)
     kinds = [
@@ -272,21 +288,23 @@ def sensitivity(
         for p in engine.parameters
     ]
     kinds += ["group"] * (len(names) - len(kinds))
-    tables, base = [], None
-    for label, priors in {AS_FITTED: None, **choices}.items():
+    tables = []
+    base = None
+    for label, priors in {AS_FITTED: None, **by_label}.items():
         posterior = result.posterior if priors is None else _under(result, priors, slack)
-        every = [
+        # Shifts are measured on the 90% intervals, whatever level the table shows.
+        summaries = [
             np.hstack(
                 [population_summary(posterior, p), *(s[:-1] for s in term_summaries(posterior, p))]
             )
             for p in dict.fromkeys([wanted, probabilities(0.9)])
         ]
-        base = every[-1] if base is None else base
+        base = summaries[-1] if base is None else base
         columns = {
             "quantity": names,
             "kind": kinds,
-            **summary_columns(every[0]),
-            "shift": _shifts(every[-1], base),
+            **summary_columns(summaries[0]),
+            "shift": _shifts(summaries[-1], base),
         }
         tables.append(
             pl.DataFrame(columns)
@@ -306,10 +324,12 @@ def sensitivity(
     if scales := moved.filter(kind="scale")["quantity"].unique(maintain_order=True).to_list():
         notes.append(f"What the data say of {listing(scales)} does depend on its prior.")
     if len(names) > _MOST_GROUPS:
-        most = (
+        most_moved = (
             table.group_by("quantity")
             .agg(pl.max("shift"))
             .top_k(_MOST_GROUPS, by="shift")["quantity"]
         )
-        table = table.filter((pl.col("kind") != "group") | pl.col("quantity").is_in(most.implode()))
+        table = table.filter(
+            (pl.col("kind") != "group") | pl.col("quantity").is_in(most_moved.implode())
+        )
     return Diagnosis(table, notes, moved["quantity"].unique(maintain_order=True).to_list())
