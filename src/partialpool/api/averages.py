@@ -53,5 +53,6 @@ class Averages(Fitted):
         from partialpool.analysis.answers import averages
 
         with working("Averaging"):
-            over, result = averages.Over(rows, weights, by), self._result.bayesian
+            over = averages.Over(rows, weights, by)
+            result = self._result.bayesian
             return self._warned(*averages.effect(result, column, over, kind, scale, level))

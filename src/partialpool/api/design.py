@@ -23,7 +23,8 @@ def _simulator(
     if isinstance(truth, Fit):
         units = truth._result.engine.data.design.coding
         penalised = fitted_splines(truth._result)
-        request, table = truth._result.engine.request, truth._result.population(0.5, "partial")
+        request = truth._result.engine.request
+        table = truth._result.population(0.5, "partial")
         inherited = {
             "family": request.family,
             "noise": "per-group" if request.own_noise else "shared",

@@ -182,14 +182,10 @@ class Fit(Averages, OverTime):
     def loo(self, factor: str | None = None) -> Findings:
         """Predict each group from all the others. By default, the factor with the fewest groups."""
         engine = self._result.engine
-        sizes = [len(own) for own in engine.data.factors]
+        sizes = [len(f) for f in engine.data.factors]
         with working("Leaving groups out"):
-            return self._findings(
-                loo(
-                    self._result,
-                    find_factor(engine, factor, sizes.index(min(sizes)) if sizes else None),
-                )
-            )
+            fewest = sizes.index(min(sizes)) if sizes else None
+            return self._findings(loo(self._result, find_factor(engine, factor, fewest)))
 
     def sensitivity(self, priors: Alternatives | None = None, level: float = 0.95) -> Findings:
         """How everything moves under other priors: a list of `priors` dicts, or a dict that names them."""
@@ -246,7 +242,8 @@ class Fit(Averages, OverTime):
         """Write one self-contained HTML file, to hand to a colleague."""
         from partialpool.present.report import report  # loads matplotlib
 
-        source, path = self._result.engine.data.origin.path, Path(path).expanduser()
+        source = self._result.engine.data.origin.path
+        path = Path(path).expanduser()
         check_destination(path, input_paths(source or ""), REPORT_ENDINGS)
         with working("Writing the report"):
             page = report(self._result, self._notes, level)

@@ -56,10 +56,10 @@ class JointDensity:
 
         refuse_fork()
         engine = Sampled(self._joint, self._points(points))
-        own = engine.draw(
+        group_values = engine.draw(
             engine.thetas, [*map(engine.model.ask, engine.group_values)], np.random.default_rng(0)
         )
-        values = np.hstack([engine.report(engine.thetas).T, *own])
+        values = np.hstack([engine.report(engine.thetas).T, *group_values])
         table = pl.DataFrame(values, schema=draw_names(engine, engine.group_values), orient="row")
         return as_table(table, engine.data.origin.pandas)
 
@@ -118,11 +118,9 @@ def funnel(
     from partialpool.analysis.trust.funnel import funnel as run  # compiled, so only when needed
 
     if formula is None and data is None:
-        formula, data, prior_only = (
-            "y | se(1) ~ 0 + (1 | group)",
-            {"y": [0] * 8, "group": range(1, 9)},
-            True,
-        )
+        formula = "y | se(1) ~ 0 + (1 | group)"
+        data = {"y": [0] * 8, "group": range(1, 9)}
+        prior_only = True
         options["priors"] = options.get("priors") or {"sd": "log_normal(0, 1.5)"}
     request = replace(make_request(formula or "", **options), method="bayes")
     with working("Sampling"):

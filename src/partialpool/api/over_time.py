@@ -73,8 +73,10 @@ class OverTime(Fitted):
         With `x` and `threshold`, a group fails where its curve crosses, and the options are those of
         `crossing`. Without them the response is the life itself, as in a Weibull or lognormal fit.
         """
-        result, wanted = self._result.bayesian, life.Wanted.of(shares, ages, level)
-        engine, along = result.engine, (scale, direction, start, horizon, factor)
+        result = self._result.bayesian
+        wanted = life.Wanted.of(shares, ages, level)
+        engine = result.engine
+        along = (scale, direction, start, horizon, factor)
         if x is None and (relative or any(option is not None for option in along)):
             raise InputError(
                 "Without x and threshold, life() takes only shares, ages, at and level."
@@ -98,7 +100,7 @@ class OverTime(Fitted):
     ) -> Findings:
         """Refit to the first `keep` of each group's range of `x`, and score the forecasts of the rest."""
         with working("Backtesting"):
-            found = backtest(
+            diagnosis = backtest(
                 self._result, curve_factor(self._result.engine, factor), x, keep, level
             )
-        return Findings(found, self._result.engine.data.origin.pandas, "backtest")
+        return Findings(diagnosis, self._result.engine.data.origin.pandas, "backtest")

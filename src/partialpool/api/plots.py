@@ -55,20 +55,22 @@ class Plots(HoldsResult):
             transform: "exp" shows log ratios as ratios.
             null: where no effect lies; by default 0, or a ratio of 1.
         """
-        result, own, most = self._result, self._term(term, factor), whole("most", most, 2)
-        if is_meta_analysis(result.engine) and result.engine.groups(own) <= most:
+        result = self._result
+        value = self._term(term, factor)
+        most = whole("most", most, 2)
+        if is_meta_analysis(result.engine) and result.engine.groups(value) <= most:
             order = choice("order", order or "estimate", ("estimate", "data", "label"))
             ratios = bool(transform and choice("transform", transform, ["exp"]))
             if null is not None and not (
                 isinstance(null, Real) and (0 if ratios else -math.inf) < null < math.inf
             ):
                 raise InputError("null must be a number, and on a ratio axis a positive one.")
-            return studies.forest(result, own, level, by, order, ratios, null, ax)
+            return studies.forest(result, value, level, by, order, ratios, null, ax)
         if any(option is not None for option in (by, order, transform, null)):
             raise InputError(
                 f"by, order, transform and null are for estimates with known errors, in up to most={most} groups."
             )
-        return of_groups.forest(result, own, level, most, ax)
+        return of_groups.forest(result, value, level, most, ax)
 
     def precision(
         self, term: str | None = None, factor: str | None = None, *, ax: Axes | None = None
@@ -104,11 +106,11 @@ class Plots(HoldsResult):
         ax: Axes | None = None,
     ) -> Figure:
         """Expected ranks with their intervals, beside the raw ranks; of many groups, both ends."""
-        own = self._term(term, factor)
-        table = decide.rank(self._result, own, best, 1, level)
+        value = self._term(term, factor)
+        table = decide.rank(self._result, value, best, 1, level)
         return of_groups.ranks(
             table,
-            f"Ranks by {value_name(self._result, own)}; 1 is the {best}est",
+            f"Ranks by {value_name(self._result, value)}; 1 is the {best}est",
             whole("most", most, 2),
             ax,
         )
@@ -177,6 +179,15 @@ class Plots(HoldsResult):
 
         engine = self._result.bayesian.engine
         return findings.funnel(
-            funnel(engine.request, engine.data, sampler, False, None, 0.5, None, None),
+            funnel(
+                engine.request,
+                engine.data,
+                sampler,
+                prior_only=False,
+                draws=None,
+                step=0.5,
+                neck=None,
+                parameter=None,
+            ),
             ax,
         )

@@ -26,9 +26,9 @@ from partialpool.data.table import wanted_columns
 
 def _unit_notes(fitted: Fit, target: str, scale: str | None) -> list[str]:
     """Where the values are not simply the response."""
-    model = fitted._result.engine
-    unit = unit_name(model.data, transform_for(model, scale, "model"), in_offset=True)
-    return [f"Each value is {unit}."] * (target == "mean" and " per " in unit)
+    engine = fitted._result.engine
+    unit = unit_name(engine.data, transform_for(engine, scale, "model"), in_offset=True)
+    return [f"Each value is {unit}."] if target == "mean" and " per " in unit else []
 
 
 def predict(

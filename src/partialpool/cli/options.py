@@ -49,15 +49,15 @@ def parse_pairs(
     option: str, form: str, pairs: Sequence[str] | None, numbers: bool = False
 ) -> dict[str, Any]:
     """With `numbers`, values that read as numbers become so."""
-    found: dict[str, Any] = {}
+    parsed: dict[str, Any] = {}
     for pair in pairs or ():
-        name, equals, value = (part.strip() for part in pair.rpartition("="))
-        if not equals or name in found:
+        name, equals, value = (side.strip() for side in pair.rpartition("="))
+        if not equals or name in parsed:
             raise InputError(f"{option} {quoted(pair)} should read {form}, once for each name.")
-        found[name] = value
+        parsed[name] = value
         with suppress(ValueError):
-            found[name] = float(value) if numbers else value
-    return found
+            parsed[name] = float(value) if numbers else value
+    return parsed
 
 
 def places_of(fitted: Fit, term: str | None, factor: str | None) -> list[str]:

@@ -96,7 +96,8 @@ def life(
         age: Give the share that has failed by this age. May be repeated.
     """
     output.check(data)
-    fitted, options = model.fit(data, formula), along.keywords()
+    fitted = model.fit(data, formula)
+    options = along.keywords()
     options |= {"shares": share or (0.1, 0.5), "ages": age or ()}
     with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
         table = fitted.life(x, threshold, level=output.level, **options)
@@ -128,7 +129,7 @@ def backtest(
     output.check(data)
     if picture:
         check_picture(picture, data)
-    found = model.fit(data, formula).backtest(x, keep=keep, factor=factor, level=output.level)
+    findings = model.fit(data, formula).backtest(x, keep=keep, factor=factor, level=output.level)
     if picture:
-        save_picture(found.plot(), picture)
-    output.findings(found)
+        save_picture(findings.plot(), picture)
+    output.findings(findings)

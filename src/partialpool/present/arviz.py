@@ -24,26 +24,36 @@ def to_arviz(result: Result, count: int, seed: int) -> Any:
             "to_arviz needs the extra 'arviz'. Install it with: pip install \".[arviz]\" in the partialpool folder."
         ) from None
 
-    engine, posterior, groups = result.engine, result.posterior, {}
+    engine = result.engine
+    posterior = result.posterior
+    groups = {}
     diverging = getattr(posterior.integral.density, "diverging", None)
     if diverging is None:
         check_size(count, len(engine.parameters) + sum(map(engine.groups, engine.group_values)))
+        # The count is rounded up, so that the chains are of one length.
         points = draw_points(result, _CHAINS * -(-count // _CHAINS), seed)
     else:  # the chains as they ran
-        points, groups["sample_stats"] = posterior.integral.nodes.points, {"diverging": diverging}
+        points = posterior.integral.nodes.points
+        groups["sample_stats"] = {"diverging": diverging}
     values = draw_matrix(result, points, engine.group_values, seed).T.reshape(
         _CHAINS, len(points) // _CHAINS, -1
     )
     variables = {
         _safe(p.name): values[..., i] for i, p in enumerate(engine.parameters) if p.known is None
     }
-    coords, dims, at = {}, {}, len(engine.parameters)
+    coords = {}
+    dims = {}
+    start = len(engine.parameters)
     for term in engine.group_values:
         factor = engine.data.factors[term.factor]
-        name, dimension = _safe(f"{term.name}|{factor.name}"), _safe(factor.name)
-        dimension += " group" * (dimension in ("chain", "draw", "sample", *variables))
-        variables[name], at = values[..., at : at + len(factor)], at + len(factor)
-        coords[dimension], dims[name] = factor.labels.to_list(), [dimension]
+        name = _safe(f"{term.name}|{factor.name}")
+        dimension = _safe(factor.name)
+        if dimension in ("chain", "draw", "sample", *variables):
+            dimension += " group"
+        variables[name] = values[..., start : start + len(factor)]
+        start += len(factor)
+        coords[dimension] = factor.labels.to_list()
+        dims[name] = [dimension]
     tree = from_dict({"posterior": variables, **groups}, coords=coords, dims=dims)
     if find_spec("arviz") and version("arviz").startswith("0."):  # all that Python 3.11 can get
         return import_module("arviz").InferenceData.from_datatree(tree)

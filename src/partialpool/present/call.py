@@ -7,7 +7,8 @@ from partialpool.inference.result import Result
 
 def call(result: Result) -> str:
     """Only the file's name is given: its folder is the author's own business."""
-    request, origin = result.request, result.engine.data.origin
+    request = result.request
+    origin = result.engine.data.origin
     options: dict[str, object] = {"family": request.family}
     if request.likelihood.link != request.likelihood.links[0]:
         options["link"] = request.likelihood.link.name
@@ -18,8 +19,10 @@ def call(result: Result) -> str:
         if getattr(request, name) != value
     }
     options |= {name: value for name, value in vars(request.reading).items() if value is not None}
-    options |= {"noise": "per-group"} if request.own_noise else {}
-    options |= {"effects": f"student_t({request.effects_df:g})"} if request.effects_df else {}
+    if request.own_noise:
+        options["noise"] = "per-group"
+    if request.effects_df:
+        options["effects"] = f"student_t({request.effects_df:g})"
     if request.tolerance.stated:
         options["tolerance"] = request.tolerance.limit
     arguments = [
@@ -36,7 +39,8 @@ def call(result: Result) -> str:
         arguments.append(
             f"priors={{{', '.join(f'{key!r}: {value}' for key, value in values.items())}}}"
         )
-    imports = "import scipy.stats\n" * any(prior.kind == "scipy" for prior in given.values())
+    uses_scipy = any(prior.kind == "scipy" for prior in given.values())
+    imports = "import scipy.stats\n" if uses_scipy else ""
     return (
         f"{imports}import partialpool as pp\n\nfit = pp.fit(\n"
         + "".join(f"    {a},\n" for a in arguments)

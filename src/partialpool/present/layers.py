@@ -22,7 +22,7 @@ _POPULATIONS = {
 
 @dataclass(frozen=True)
 class Layers:
-    """Each is (words, symbols)."""
+    """The observations, and each entry of the groups, are a pair: in words, and in symbols."""
 
     observations: tuple[str, str]
     groups: list[tuple[str, str]]
@@ -44,23 +44,24 @@ def _curve_text(data: Reduced) -> str:
     assert curve is not None
     if not curve.knee:
         return plain(curve.text, 300)
-    t, last = plain(show(curve.inputs[0]), 40), data.design.coding.constants[curve.inputs[1]][1]
+    t = plain(show(curve.inputs[0]), 40)
+    last = data.design.coding.constants[curve.inputs[1]][1]
     return f"level + fade*({t} / {last:.6g})^power + drop*width*softplus(({t} - knee) / width)"
 
 
 def _curve_remarks(model: Model) -> list[str]:
     """How to read the parameters of splines, paths and knees."""
-    data, formula, remarks = model.data, model.request.formula, list[str]()
+    data = model.data
+    formula = model.request.formula
+    remarks = list[str]()
     if formula.smooths:
         remarks.append(
             "sd(s(...)) is how far that curve bends from a straight line, whose slope is its column's coefficient."
         )
     remarks += dict.fromkeys(term.describe(data).remark for term in model.terms.processes)
     if formula.curve and formula.curve.knee:
-        t, last = (
-            plain(show(formula.curve.inputs[0]), 40),
-            data.design.coding.constants[formula.curve.inputs[1]][1],
-        )
+        t = plain(show(formula.curve.inputs[0]), 40)
+        last = data.design.coding.constants[formula.curve.inputs[1]][1]
         remarks.append(
             f"level is the value at {t} = 0, and fade the slow change up to {last:.6g}. Around knee, over about "
             f"four times width, the slope changes by drop for each {t}."
@@ -77,18 +78,22 @@ def _processes(model: Model, factor: int) -> list[str]:
 
 def _predictor(model: Model, effects: bool = True) -> str:
     """Such as: Intercept + b*cycle + u[cell] + u[cell]*cycle"""
-    data, formula = model.data, model.request.formula
+    data = model.data
+    formula = model.request.formula
     if formula.curve:
         return _curve_text(data)
-    parts = [INTERCEPT if part == "b" else part for part in _sum_of(data.design.fixed, "b")]
-    parts = parts[data.likelihood.ordered :]  # thresholds take the intercept's place
-    parts += [plain(name, 40) for name in data.design.smooths]
+    summands = [
+        INTERCEPT if summand == "b" else summand for summand in _sum_of(data.design.fixed, "b")
+    ]
+    if data.likelihood.ordered:
+        summands = summands[1:]  # thresholds take the intercept's place
+    summands += [plain(name, 40) for name in data.design.smooths]
     for factor in data.factors if effects else ():
-        parts += _sum_of(factor.effects.columns, f"u[{plain(factor.name, 40)}]")
-    parts += [term.describe(data).symbol for term in model.terms.processes]
+        summands += _sum_of(factor.effects.columns, f"u[{plain(factor.name, 40)}]")
+    summands += [term.describe(data).symbol for term in model.terms.processes]
     if data.design.formula.offset is not None and data.offset.any():
-        parts.append(plain(show(data.design.formula.offset), 40))
-    return " + ".join(parts) or "0"
+        summands.append(plain(show(data.design.formula.offset), 40))
+    return " + ".join(summands) or "0"
 
 
 def _exchangeable(data: Reduced, f: int) -> str:
@@ -124,7 +129,8 @@ def _own_value_remarks(data: Reduced) -> list[str]:
 
 
 def _observations(data: Reduced, mean: str) -> tuple[str, str]:
-    formula, likelihood = data.design.formula, data.likelihood
+    formula = data.design.formula
+    likelihood = data.likelihood
     size = plain(show(formula.size)) if formula.size else ""
     size = f"sqrt({size})" if formula.size_kind == "var" else size
     if likelihood.offset_in_size and formula.offset:
@@ -136,12 +142,12 @@ def _observations(data: Reduced, mean: str) -> tuple[str, str]:
         above, below = (
             data.count @ (data.censored == side) / data.weight for side in (RIGHT, LEFT)
         )
-        parts = [
+        shares = [
             f"{share:.0%} lie {side}"
             for share, side in ((above, "above"), (below, "at or below"))
             if share
         ]
-        words += f" Some are censored: {' and '.join(parts)} the value given."
+        words += f" Some are censored: {' and '.join(shares)} the value given."
     if formula.weights and formula.survey:
         words += f" The sampling weights {plain(show(formula.weights))} are scaled to their effective size, {data.weight:,.6g} rows."
     elif formula.weights:
@@ -152,8 +158,10 @@ def _observations(data: Reduced, mean: str) -> tuple[str, str]:
 
 
 def _conjugate(model: Model) -> Layers:
-    request, data = model.request, model.data
-    likelihood, remarks = data.likelihood, _own_value_remarks(data)
+    request = model.request
+    data = model.data
+    likelihood = data.likelihood
+    remarks = _own_value_remarks(data)
     value = f"{likelihood.value}[{plain(data.factors[0].name)}]"
     mean = f"{likelihood.link.name}(mean) = {_predictor(model, effects=False)}"
     if settings := [data.design.setting(*pair) for pair in data.reference.items()]:
@@ -168,15 +176,18 @@ def _conjugate(model: Model) -> Layers:
 def layers(model: Model) -> Layers:
     if model.conjugate:
         return _conjugate(model)
-    request, data = model.request, model.data
-    likelihood, remarks, groups = data.likelihood, _own_value_remarks(data), []
+    request = model.request
+    data = model.data
+    likelihood = data.likelihood
+    remarks = _own_value_remarks(data)
+    groups = []
     shape = f"StudentT({request.effects_df:g}, 0, {{}})" if request.effects_df else "Normal(0, {})"
     for f, factor in enumerate(data.factors):
         names = (list(chain(*block_names(factor, block))) for block in factor.effects.blocks)
-        parts = (shape.format(_few(own)) for own in names)
-        effects = [f"u[{plain(factor.name, 40)}] ~ {' and '.join(parts)}"] * bool(
-            factor.effects.blocks
-        )
+        distributions = (shape.format(_few(block)) for block in names)
+        effects = []
+        if factor.effects.blocks:
+            effects.append(f"u[{plain(factor.name, 40)}] ~ {' and '.join(distributions)}")
         groups.append((_exchangeable(data, f), ", ".join([*effects, *_processes(model, f)])))
     remarks += _curve_remarks(model)
     if request.effects_df:
@@ -205,20 +216,21 @@ def layers(model: Model) -> Layers:
             symbols += f", {plain(name, 40)} = {' + '.join([*(plain(c.name, 40) for c in fixed[:6]), *effects])}"
     for own in likelihood.own:
         if columns := data.design.own.get(own.name):
-            parts = (
-                f"{own.name}.{INTERCEPT}" if part == "b" else part for part in _sum_of(columns, "b")
+            summands = (
+                f"{own.name}.{INTERCEPT}" if summand == "b" else summand
+                for summand in _sum_of(columns, "b")
             )
-            symbols += f", {link_of(own).name}({own.name}) = {' + '.join(parts)}"
+            symbols += f", {link_of(own).name}({own.name}) = {' + '.join(summands)}"
             remarks.append(f"The coefficients of {own.name} are on its {link_of(own).name} scale.")
     remarks += filter(None, dict.fromkeys(own.meaning for own in likelihood.own))
     if request.own_noise:
-        each = f"sigma[{plain(max(reversed(data.factors), key=len).name)}]"
+        group_sigma = f"sigma[{plain(max(reversed(data.factors), key=len).name)}]"
         words = words.replace("the same noise, sigma, in every row", "its own group's noise")
-        symbols = symbols.removesuffix("sigma)") + f"{each})"
+        symbols = symbols.removesuffix("sigma)") + f"{group_sigma})"
         groups.append(
             (
                 "Their noises are pooled too.",
-                f"1 / {each}^2 ~ Gamma(k, k*sigma^2), k = 1 / sigma_spread^2",
+                f"1 / {group_sigma}^2 ~ Gamma(k, k*sigma^2), k = 1 / sigma_spread^2",
             )
         )
     return Layers((words, symbols), groups, remarks)

@@ -49,7 +49,7 @@ def _image(figure: Figure) -> str:
 
 def _picture(figure: Figure, caption: str) -> dict[str, str]:
     """One panel is drawn again for a phone. Several can't shrink, so they scroll there."""
-    found = {"source": _image(figure), "caption": caption, "narrow": ""}
+    picture = {"source": _image(figure), "caption": caption, "narrow": ""}
     if len(figure.axes) == 1:
         (panel,) = figure.axes
         figure.suptitle(
@@ -63,8 +63,8 @@ def _picture(figure: Figure, caption: str) -> dict[str, str]:
         if panel.get_xscale() == "linear":
             few_ticks(panel, 2)
         figure.set_figwidth(_PHONE)
-        found["narrow"] = _image(figure)
-    return found
+        picture["narrow"] = _image(figure)
+    return picture
 
 
 def _curves(result: Result, factor: int, x: str, level: float) -> Figure:
@@ -73,7 +73,8 @@ def _curves(result: Result, factor: int, x: str, level: float) -> Figure:
 
 
 def _drawings(result: Result, level: float) -> Iterator[Drawing]:
-    engine, data = result.engine, result.engine.data
+    engine = result.engine
+    data = result.engine.data
     for term in engine.group_values[:_FORESTS]:
         caption = (
             f"Each group's {story.value_name(result, term)}: from its own data, in grey, "
@@ -88,15 +89,16 @@ def _drawings(result: Result, level: float) -> Iterator[Drawing]:
         data.factors or data.design.smooths or engine.request.formula.curve
     ):
         factor = curve_factor(engine, None)
-        for x in [
+        varying = [
             x
             for x in numeric_columns(data)
             if Name(x) not in data.with_a_factor().factors[factor].constant
-        ][:1]:
+        ]
+        if varying:
             caption = (
                 "Fitted curves. Any other predictor is at the group's own mean, or its base level."
             )
-            yield partial(_curves, result, factor, x, level), caption
+            yield partial(_curves, result, factor, varying[0], level), caption
     caption = "What the data say about the population, beside what was assumed."
     yield partial(population.hyperparameters, result, None, None), caption
 
@@ -111,7 +113,8 @@ def _pictures(result: Result, level: float) -> list[dict[str, str]]:
 
 def _behind(result: Result, term: GroupValue) -> dict[str, Floats]:
     """Each group's data in the user's words, where the number of its rows says little."""
-    data, formula = result.engine.data, result.request.formula
+    data = result.engine.data
+    formula = result.request.formula
     if data.likelihood.counts and not data.likelihood.ordered:
         events, size = totals(data, term.factor)
         sized = {plain(show(formula.size), 30): size} if formula.size and not formula.offset else {}
@@ -120,38 +123,47 @@ def _behind(result: Result, term: GroupValue) -> dict[str, Floats]:
 
 
 def _group_rows(result: Result, table: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
-    """Of too many groups, each term's lowest and highest. And what the key must add."""
-    terms, kept, key = result.engine.group_values, [], []
-    for term, part in zip(terms, table.partition_by("factor", "term"), strict=True):
-        (times, per), behind = story.unit_of(result, term), _behind(result, term)
+    """The rows to show, and what the key must add. Of too many groups, each term's lowest and highest are kept."""
+    terms = result.engine.group_values
+    kept = []
+    key = []
+    for term, term_rows in zip(terms, table.partition_by("factor", "term"), strict=True):
+        times, unit_words = story.unit_of(result, term)
+        behind = _behind(result, term)
         behind = {
-            f"{name} (data)" if name in part.columns else name: values
+            f"{name} (data)" if name in term_rows.columns else name: values
             for name, values in behind.items()
         }
-        whole = {
+        data_columns = {
             name: pl.Series(v.astype(int) if (v % 1 == 0).all() and v.max() < 1e15 else v)
             for name, v in behind.items()
         }
-        part = part.with_columns(pl.col(*SUMMARY, "unpooled", "pooled") * times, **whole)
-        kept.append(
-            part
-            if len(part) <= MOST_ROWS // len(terms)
-            else ends(part.sort("median"), MOST_ROWS // len(terms))
+        term_rows = term_rows.with_columns(
+            pl.col(*SUMMARY, "unpooled", "pooled") * times, **data_columns
         )
-        if scale := result.engine.likelihood.scale * (term.quantity == "linear"):
-            per = f" in {scale}"
-        key += [f"Each {plain(term.name)} is{per}."] * bool(per)
-        key += [
-            f"{' and '.join(behind)}: the group's own data{', weighted' * bool(result.request.formula.weights)}."
-        ] * bool(behind)
+        kept.append(
+            term_rows
+            if len(term_rows) <= MOST_ROWS // len(terms)
+            else ends(term_rows.sort("median"), MOST_ROWS // len(terms))
+        )
+        if term.quantity == "linear" and (scale := result.engine.likelihood.scale):
+            unit_words = f" in {scale}"
+        if unit_words:
+            key.append(f"Each {plain(term.name)} is{unit_words}.")
+        if behind:
+            weighted = ", weighted" if result.request.formula.weights else ""
+            key.append(f"{' and '.join(behind)}: the group's own data{weighted}.")
     shown = pl.concat(kept, how="vertical_relaxed") if kept else table
     obvious = [name for name in ("factor", "term") if shown[name].n_unique() == 1]
-    obvious += ["n"] * (shown["n"].max() == 1)
+    if shown["n"].max() == 1:
+        obvious.append("n")
     # What a phone has room for comes first.
     first = [name for name in ("group", "term", "mean", "lower", "upper") if name not in obvious]
     shown = shown.select(*first, pl.exclude(*first, *obvious, "median", "at"))
-    key += ["n: its rows."] * ("n" in shown.columns)
-    key += ["factor and term: which kind of group, and which of its values."] * (len(terms) > 1)
+    if "n" in shown.columns:
+        key.append("n: its rows.")
+    if len(terms) > 1:
+        key.append("factor and term: which kind of group, and which of its values.")
     return shown, list(dict.fromkeys(key))
 
 
@@ -175,8 +187,11 @@ def _largest_shifts(moved: Diagnosis) -> pl.DataFrame:
 
 
 def report(result: Result, notes: Sequence[str], level: float) -> str:
-    engine, table, checked = result.engine, result.groups(level, "partial"), check(result)
-    faults, priors = checked.notes if checked.flagged else [], None
+    engine = result.engine
+    table = result.groups(level, "partial")
+    checked = check(result)
+    faults = checked.notes if checked.flagged else []
+    priors = None
     if usual_alternatives(result.bayesian):
         moved = sensitivity(result, None, level, _SLACK)
         priors = _section(moved, _largest_shifts(moved), findings.sensitivity(moved, None))
@@ -188,7 +203,7 @@ def report(result: Result, notes: Sequence[str], level: float) -> str:
         "report.html",
         **fit_context(result, level, list(dict.fromkeys([*notes, *faults])))
         | {"population": table_context(_population_rows(result, level))},
-        title=show(engine.request.formula.response) + f" by {names}" * bool(names),
+        title=show(engine.request.formula.response) + (f" by {names}" if names else ""),
         findings=story.findings(result, level),
         pictures=_pictures(result, level),
         groups=table_context(rows),

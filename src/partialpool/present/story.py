@@ -49,7 +49,7 @@ def value_name(result: Result, term: GroupValue) -> str:
         return f"departure in {plain(term.name)}"
     if term.quantity == "linear" and term.name != INTERCEPT:
         scale = result.engine.likelihood.scale
-        return f"effect of {plain(term.name)} on {response}" + f" (in {scale})" * bool(scale)
+        return f"effect of {plain(term.name)} on {response}" + (f" (in {scale})" if scale else "")
     name = f"{term.name} of {response}" if term.quantity == "response" else response
     return f"baseline {name}" if _is_baseline(result, term) else name
 
@@ -78,25 +78,30 @@ def _change(result: Result, column: Column, row: Mapping[str, Any]) -> tuple[str
 
     None unless the coefficient is a plain slope or difference, whose sign is clear.
     """
-    engine, design = result.engine, result.engine.data.design
+    engine = result.engine
+    design = result.engine.data.design
     mixed = any(
         other != column and {v for v, _ in other.parts} > {v for v, _ in column.parts}
         for other in design.fixed
     )
     if len(column.parts) != 1 or design.formula.curve or mixed or row["lower"] <= 0 <= row["upper"]:
         return None
-    ((variable, level),), sign = column.parts, math.copysign(1, row["median"])
+    ((variable, level),) = column.parts
+    sign = math.copysign(1, row["median"])
     related = (v for v in (*design.formula.variables, design.formula.offset) if v and v != variable)
     if any(set(columns_of(v)) & set(columns_of(variable)) for v in related):
         return None  # as x beside I(x^2), whose coefficient is not the slope
-    response, scale = response_name(result.engine.data), engine.likelihood.scale
-    amount = f"{_estimate(row, sign)}{f', in {scale},' * bool(scale)}"
+    response = response_name(result.engine.data)
+    scale = engine.likelihood.scale
+    amount = _estimate(row, sign)
+    if scale:
+        amount += f", in {scale},"
     if level is not None:
-        own, base = (plain(design.setting(variable, n)) for n in (level, 0))
+        setting, base = (plain(design.setting(variable, n)) for n in (level, 0))
         if design.has_base(variable, design.fixed):
             return None  # every level has a coefficient, so none is a difference
         return (
-            f"{response} is {'higher' if sign > 0 else 'lower'} by {amount} with {own} than with {base}",
+            f"{response} is {'higher' if sign > 0 else 'lower'} by {amount} with {setting} than with {base}",
             sign,
         )
     unit = "day" if column.name in design.coding.days else "unit"
@@ -107,19 +112,23 @@ def _change(result: Result, column: Column, row: Mapping[str, Any]) -> tuple[str
 
 
 def _at_end(table: pl.DataFrame, chances: Floats, draws: int, title: str, times: float) -> str:
-    """A near tie is told as one."""
+    """Which group is the highest, or the lowest, given each one's chance. A near tie is told as one."""
     first, second = (
         table.row(int(j), named=True) | {"chance": chances[j]}
         for j in np.argsort(-chances)[[0, min(1, len(chances) - 1)]]
     )
-    name, chance = quoted(first["group"]), first["chance"]
-    odds = (
-        "over 99%"
-        if chance > 0.995 and draws > 500
-        else f"{'about ' * (draws < 1000)}{min(chance, 0.95 if draws <= 500 else 1):.0%}"
-    )
+    name = quoted(first["group"])
+    chance = first["chance"]
+    if chance > 0.995 and draws > 500:
+        odds = "over 99%"
+    else:
+        about = "about " if draws < 1000 else ""
+        odds = f"{about}{min(chance, 0.95 if draws <= 500 else 1):.0%}"
     if chance > 0.5 and chance > 2 * second["chance"]:
-        return f"{title} is {'most likely ' * bool(chance < 0.95)}that of {name} (a chance of {odds}), at {_estimate(first, times)}."
+        hedge = "most likely " if chance < 0.95 else ""
+        return (
+            f"{title} is {hedge}that of {name} (a chance of {odds}), at {_estimate(first, times)}."
+        )
     if chance * draws < 20:
         return f"{title} could be in any of many."
     return f"{title} is not clear: {name} has a chance of {odds}, and {quoted(second['group'])} of {second['chance']:.0%}."
@@ -128,17 +137,22 @@ def _at_end(table: pl.DataFrame, chances: Floats, draws: int, title: str, times:
 def _apart(table: pl.DataFrame, sides: Floats, words: tuple[str, str]) -> str:
     if not sides.any():
         return f"Of the {len(table):,}, none differs clearly from their average."
-    parts = []
+    clauses = []
     for side, word in zip((1, -1), words, strict=True):
         names = table.filter(sides == side).sort("estimate", descending=side > 0)["group"]
-        more = f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
-        parts += [f"{', '.join(map(quoted, names[:_NAMED]))}{more} {word}"] * bool(len(names))
+        if len(names):
+            more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
+            clauses.append(f"{', '.join(map(quoted, names[:_NAMED]))}{more} {word}")
     count = int(np.abs(sides).sum())
-    return f"Of the {len(table):,}, {count:,} {'differs' if count == 1 else 'differ'} clearly from their average: {'; '.join(parts)}."
+    verb = "differs" if count == 1 else "differ"
+    return (
+        f"Of the {len(table):,}, {count:,} {verb} clearly from their average: {'; '.join(clauses)}."
+    )
 
 
 def _of_term(result: Result, term: GroupValue, level: float) -> str:
-    table, factor = term_table(result, term, level), result.engine.data.factors[term.factor]
+    table = term_table(result, term, level)
+    factor = result.engine.data.factors[term.factor]
     if is_departure(result, term):
         return (
             f"Each {plain(factor.name)}'s {plain(term.name)} in the table is not its whole value, since the formula has no fixed "
@@ -147,23 +161,27 @@ def _of_term(result: Result, term: GroupValue, level: float) -> str:
     centre, new = (
         dict(zip(SUMMARY, s, strict=True)) for s in population_and_new(result, term, level)
     )
-    (times, per), name, kind = unit_of(result, term), value_name(result, term), plain(factor.name)
-    typical = f"{'the ' * (' ' in name)}{name} is {_estimate(centre, times)}{per}"
-    titles, words = ("The highest", "The lowest"), ("above it", "below it")
+    times, unit_words = unit_of(result, term)
+    name = value_name(result, term)
+    kind = plain(factor.name)
+    typical = f"{'the ' if ' ' in name else ''}{name} is {_estimate(centre, times)}{unit_words}"
+    titles = ("The highest", "The lowest")
+    words = ("above it", "below it")
     (lowest, highest), draws = chances_at_ends(result, term)
-    sides, column = clearly_apart(result, term, level), factor.effects.columns[term.column]
+    sides = clearly_apart(result, term, level)
+    column = factor.effects.columns[term.column]
     if term.quantity == "linear" and (change := _change(result, column, centre)):
         typical, times = change
         move = "rise" if times > 0 else "fall"
         speed = ("fastest", "slowest") if column.monomial else ("largest", "smallest")
-        titles, words = (
-            (f"The {speed[0]} {move}", f"The {speed[1]} {move}"),
-            (f"{move} more", f"{move} less"),
-        )
-        (lowest, highest), sides = (lowest, highest)[:: int(times)], sides * times
+        titles = (f"The {speed[0]} {move}", f"The {speed[1]} {move}")
+        words = (f"{move} more", f"{move} less")
+        if times < 0:
+            lowest, highest = highest, lowest
+        sides = sides * times
         table = table.with_columns(pl.col("estimate") * times)
-    if at := shown_at(result.engine, term):
-        typical += f", at {plain(at, 300)}"
+    if taken_at := shown_at(result.engine, term):
+        typical += f", at {plain(taken_at, 300)}"
     ends = (
         _at_end(table, chances, draws, title, times)
         for chances, title in zip((highest, lowest), titles, strict=True)
@@ -171,12 +189,12 @@ def _of_term(result: Result, term: GroupValue, level: float) -> str:
     low, high = sorted((new["lower"] * times, new["upper"] * times))
     return (
         f"For a typical {kind}, {typical}. {' '.join(ends)} {_apart(table, sides, words)} "
-        f"A new {kind} would lie between {number(low, (high - low) / 4)} and {number(high, (high - low) / 4)}{per}."
+        f"A new {kind} would lie between {number(low, (high - low) / 4)} and {number(high, (high - low) / 4)}{unit_words}."
     )
 
 
 def _of_coefficients(result: Result, level: float) -> list[str]:
-    """Those that don't vary by group."""
+    """A sentence for each coefficient that doesn't vary by group."""
     engine = result.engine
     varying = {
         engine.data.factors[t.factor].effects.columns[t.column].name
@@ -187,7 +205,7 @@ def _of_coefficients(result: Result, level: float) -> list[str]:
     rows = result.population(level, "partial").filter(
         pl.col("parameter").is_in(list(columns)[:_MOST])
     )
-    scale = f", in {engine.likelihood.scale}" * bool(engine.likelihood.scale)
+    scale = f", in {engine.likelihood.scale}" if engine.likelihood.scale else ""
 
     def sentence(row: Mapping[str, Any]) -> str:
         if change := _change(result, columns[row["parameter"]], row):
@@ -198,7 +216,7 @@ def _of_coefficients(result: Result, level: float) -> list[str]:
 
 
 def findings(result: Result, level: float) -> list[str]:
-    """Paragraphs."""
+    """A paragraph for each term, one for the shared coefficients, and one on what they rest on."""
     terms = [_of_term(result, term, level) for term in result.engine.group_values[:_MOST]]
     shared = " ".join(_of_coefficients(result, level))
     basis = f"This rests on {data_text(result)}. Ranges are {100 * level:g}% intervals."

@@ -41,17 +41,15 @@ def prior_rows(result: Result) -> list[list[str]]:
     """Name, prior and remark of each parameter."""
 
     def row(parameter: Parameter) -> list[str]:
-        prior, name = parameter.prior, plain(parameter.name, 60)
+        prior = parameter.prior
+        name = plain(parameter.name, 60)
         assert prior is not None
         if prior.known is not None:
             return [name, f"= {prior}", "known"]
         if result.posterior.plugin:
             return [name, f"estimated by {result.engine.request.method}", ""]
-        return [
-            name,
-            f"~ {prior}",
-            ", ".join(filter(None, ["default" * prior.default, parameter.remark])),
-        ]
+        labels = ["default" if prior.default else "", parameter.remark]
+        return [name, f"~ {prior}", ", ".join(filter(None, labels))]
 
     return [row(parameter) for parameter in result.engine.parameters if parameter.prior is not None]
 
@@ -60,7 +58,7 @@ def data_text(result: Result) -> str:
     data = result.engine.data
     groups = [f"{counted(len(factor), 'group')} of {plain(factor.name)}" for factor in data.factors]
     read = f", read as {data.origin.encoding}" if data.origin.encoding else ""
-    return f"{counted(data.rows, 'row')}{' in ' * bool(groups)}{' and '.join(groups)}{read}"
+    return f"{counted(data.rows, 'row')}{' in ' if groups else ''}{' and '.join(groups)}{read}"
 
 
 def accuracy_text(accuracy: Accuracy) -> str:
@@ -94,13 +92,13 @@ def remarks(result: Result) -> list[str]:
 
 
 def _model_lines(result: Result) -> list[str]:
-    own = layers(result.engine.model)
+    model = layers(result.engine.model)
     lines = [
-        *_wrapped(own.observations[0], "1. Observations  "),
-        *_wrapped(own.observations[1], " " * 19),
+        *_wrapped(model.observations[0], "1. Observations  "),
+        *_wrapped(model.observations[1], " " * 19),
     ]
     for i, (words, symbols) in enumerate(
-        own.groups or [("There are none: nothing is pooled.", "")]
+        model.groups or [("There are none: nothing is pooled.", "")]
     ):
         lines += _wrapped(words, " " * 17 if i else "2. Groups        ") + _wrapped(
             symbols, " " * 19
@@ -118,9 +116,9 @@ def places(result: Result, terms: Sequence[GroupValue] | None = None) -> list[st
     """Where the groups' values are taken. It goes beside every table of them."""
     engine = result.engine
     return [
-        f"Each {plain(engine.data.factors[term.factor].name)}'s {plain(term.name)} is taken at {plain(at, 300)}."
+        f"Each {plain(engine.data.factors[term.factor].name)}'s {plain(term.name)} is taken at {plain(place, 300)}."
         for term in (engine.group_values if terms is None else terms)
-        if (at := taken_at(engine.data, term))
+        if (place := taken_at(engine.data, term))
     ]
 
 
@@ -132,29 +130,31 @@ def shown_groups(result: Result, level: float) -> pl.DataFrame:
 def is_departure(result: Result, term: GroupValue) -> bool:
     """Whether it lacks a fixed coefficient of the same meaning, so that it is no value of the group's own."""
     design = result.engine.data.design
-    own = design.effects[term.factor].columns
+    columns = design.effects[term.factor].columns
     if term.quantity != "linear":
         return False
     recoded = (
-        design.has_base(v, own) != design.has_base(v, design.fixed)
-        for v, _ in own[term.column].parts
+        design.has_base(v, columns) != design.has_base(v, design.fixed)
+        for v, _ in columns[term.column].parts
     )
-    return own[term.column] not in design.fixed or any(recoded)
+    return columns[term.column] not in design.fixed or any(recoded)
 
 
 def _group_lines(result: Result, level: float, most: int | None) -> list[str]:
-    engine, lines = result.engine, []
-    parts = shown_groups(result, level).drop("sd").partition_by("factor", "term")
-    for term, part in zip(engine.group_values, parts, strict=True):
-        factor, at = engine.data.factors[term.factor].name, taken_at(engine.data, term)
-        own = "departure in" if is_departure(result, term) else "own"
-        heading = (
-            f"Each {plain(factor)}'s {own} {plain(term.name)}{f' at {plain(at, 300)}' * bool(at)}"
-        )
+    engine = result.engine
+    lines = []
+    tables = shown_groups(result, level).drop("sd").partition_by("factor", "term")
+    for term, table in zip(engine.group_values, tables, strict=True):
+        factor = engine.data.factors[term.factor].name
+        place = taken_at(engine.data, term)
+        kind = "departure in" if is_departure(result, term) else "own"
+        heading = f"Each {plain(factor)}'s {kind} {plain(term.name)}"
+        if place:
+            heading += f" at {plain(place, 300)}"
         if term.quantity == "linear" and engine.likelihood.scale:
             heading += f", in {engine.likelihood.scale}"
         lines += ["", *_wrapped(f"{heading}, with its {100 * level:g}% interval")]
-        lines += ["  " + line for line in table_lines(part, most, hide=("factor", "term"))]
+        lines += ["  " + line for line in table_lines(table, most, hide=("factor", "term"))]
     return [*lines, *_wrapped(GROUP_KEY, "  ")] if lines else []
 
 

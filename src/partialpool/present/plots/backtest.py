@@ -21,23 +21,22 @@ from partialpool.present.plots.style import (
     spaced,
 )
 
-_PANELS, _POINTS = 9, 300
+_PANELS = 9
+_POINTS = 300
 
 
 def backtest(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
     """The groups are evenly spaced from the worst forecast to the best."""
-    detail, names = (
-        diagnosis.detail,
-        diagnosis.table.sort("rmse", descending=True, nulls_last=True)["group"],
-    )
+    detail = diagnosis.detail
+    names = diagnosis.table.sort("rmse", descending=True, nulls_last=True)["group"]
     chosen = names.gather(spaced(len(names), _PANELS))
     rows, columns = grid_for(len(chosen))
     with canvas(ax, 1.4 + 1.7 * rows, rows, columns, sharex=True, sharey=True) as axes:
         for panel, name in zip(axes, chosen, strict=False):
-            own = detail.rows.filter(group=name).sort("x")
-            own = own[spaced(len(own), _POINTS)]
-            later = own.drop_nulls("median")
-            panel.axvline(own["cut"][0], color=RAW, lw=0.7, ls=":")
+            group_rows = detail.rows.filter(group=name).sort("x")
+            group_rows = group_rows[spaced(len(group_rows), _POINTS)]
+            later = group_rows.drop_nulls("median")
+            panel.axvline(group_rows["cut"][0], color=RAW, lw=0.7, ls=":")
             reach = np.array([later["median"] - later["lower"], later["upper"] - later["median"]])
             forecast = f"forecast, {100 * detail.level:g}% interval"
             panel.errorbar(
@@ -50,18 +49,18 @@ def backtest(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
                 alpha=0.45,
                 label=forecast,
             )
-            for some, colour, face, text in (
-                (own.filter(pl.col("median").is_null()), RAW, RAW, "fitted"),
+            for marked, colour, face, text in (
+                (group_rows.filter(pl.col("median").is_null()), RAW, RAW, "fitted"),
                 (later.filter("inside"), INK, "white", "held back, inside"),
                 (later.filter(~pl.col("inside")), ACCENT, ACCENT, "held back, outside"),
             ):
                 panel.plot(
-                    some["x"], some["y"], "o", color=colour, mfc=face, ms=3, mew=0.8, label=text
+                    marked["x"], marked["y"], "o", color=colour, mfc=face, ms=3, mew=0.8, label=text
                 )
         label_panels(axes, columns, chosen.to_list(), detail.x, detail.response)
         title = (
             f"Forecasts of later rows, from the worst to the best{showing(len(chosen), len(names))}"
         )
-        headline(axes, ax is None, title)
-        legend(axes, ax is None)
+        headline(axes, title, own_figure=ax is None)
+        legend(axes, own_figure=ax is None)
     return figure_of(axes)

@@ -31,7 +31,9 @@ from partialpool.present.plots.style import (
 from partialpool.spec.options import probabilities
 from partialpool.spec.syntax import Name
 
-_PANELS, _DRAWS, _POINTS = 16, 1500, 300
+_PANELS = 16
+_DRAWS = 1500
+_POINTS = 300
 _MARKS = {OBSERVED: ("o", "data"), RIGHT: ("^", "above this"), LEFT: ("v", "at most this")}
 
 
@@ -45,8 +47,11 @@ def curves(
     ax: Axes | None,
 ) -> Figure:
     result = result.predictive
-    engine, observed, wanted = result.engine, family.data.observed, probabilities(level)
-    codes, (start, end) = observed.linear.codes[family.factor], family.observed_range
+    engine = result.engine
+    observed = family.data.observed
+    wanted = probabilities(level)
+    codes = observed.linear.codes[family.factor]
+    start, end = family.observed_range
     present = np.unique(codes)
     chosen = (
         np.array([find_group(engine, family.factor, g) for g in groups])
@@ -54,15 +59,19 @@ def curves(
         else present[spaced(len(present), _PANELS)]
     )
     # All the groups decide which way the curves go, although only some are shown.
-    passage = threshold and Passage.of(result, family, threshold, direction, None, None)
-    total, family = family.seen, family.only(chosen)
+    passage = threshold and Passage.of(
+        result, family, threshold, direction, start=None, horizon=None
+    )
+    total = family.seen
+    family = family.only(chosen)
     times = None
     if passage:
         times = crossing(passage, family, level).select("lower", "median", "upper").to_numpy()
         finite = times[:, 1][np.isfinite(times[:, 1])]
         end = max(end, start + 1.15 * (finite.max(initial=start) - start))
     x = np.linspace(start, end, 60)
-    points, likelihood = shared_points(result, _DRAWS), engine.likelihood
+    points = shared_points(result, _DRAWS)
+    likelihood = engine.likelihood
     values = np.vstack(list(curve_values(result, family, points, x))).swapaxes(1, 2)
     means = Mean.of(engine, result.posterior.theta(points)).value(values)
     bands = np.quantile(means, wanted, axis=-1)
@@ -79,15 +88,20 @@ def curves(
                 x, low, high, color=POOLED, alpha=0.22, lw=0, label=f"{100 * level:g}% band"
             )
             panel.plot(x, middle, color=POOLED, lw=1.2)
-            own = np.flatnonzero(codes == group)
-            own = own[spaced(len(own), _POINTS)]
-            sides = np.zeros(len(own)) if observed.censored is None else observed.censored[own]
+            group_rows = np.flatnonzero(codes == group)
+            group_rows = group_rows[spaced(len(group_rows), _POINTS)]
+            sides = (
+                np.zeros(len(group_rows))
+                if observed.censored is None
+                else observed.censored[group_rows]
+            )
             for side in np.unique(sides):
-                some, (marker, name) = own[sides == side], _MARKS[int(side)]
-                at = observed.variables[Name(family.x)][some]
+                marked = group_rows[sides == side]
+                marker, name = _MARKS[int(side)]
+                row_x = observed.variables[Name(family.x)][marked]
                 panel.plot(
-                    at,
-                    y[some],
+                    row_x,
+                    y[marked],
                     marker,
                     color=RAW if side else INK,
                     ms=2.2 + 1.3 * abs(side),
@@ -108,10 +122,12 @@ def curves(
                     label="crossing",
                 )
             panel.set_xlim(start - 0.04 * (end - start), end + 0.04 * (end - start))
-        x_name, y_name = engine.data.design.axis_name(family.x), unit_name(engine.data)
+        x_name = engine.data.design.axis_name(family.x)
+        y_name = unit_name(engine.data)
         label_panels(axes, columns, family.labels.to_list(), x_name, y_name)
         name = label(family.data.factors[family.factor].name, 30)
         title = f"Each {name}'s curve{showing(len(chosen), total)}" if name else "The fitted curve"
-        headline(axes, ax is None, title)
-        legend(axes, ax is None, int(np.argmax([len(panel.lines) for panel in axes])))
+        headline(axes, title, own_figure=ax is None)
+        fullest = int(np.argmax([len(panel.lines) for panel in axes]))
+        legend(axes, own_figure=ax is None, source=fullest)
     return figure_of(axes)

@@ -34,11 +34,13 @@ def funnel_mesh(x: Floats, y: Floats, low: float, high: float) -> Mesh:
     """Smoothed in units of x's spread at each height, so that a narrow neck stays narrow."""
     heights = np.linspace(low, high, 100)
 
-    def local_mean(values: Floats, at: Floats) -> Floats:
+    def local_mean(values: Floats, wanted_heights: Floats) -> Floats:
         sums = np.histogram(y, 100, (low, high), weights=values)[0]
         counts = np.histogram(y, 100, (low, high))[0].astype(float)
         return np.interp(
-            at, heights, gaussian_filter1d(sums, 4) / gaussian_filter1d(counts + 1e-9, 4)
+            wanted_heights,
+            heights,
+            gaussian_filter1d(sums, 4) / gaussian_filter1d(counts + 1e-9, 4),
         )
 
     logs = np.log(np.abs(x - local_mean(x, y)) + 1e-300)

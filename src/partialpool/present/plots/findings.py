@@ -34,7 +34,8 @@ _DOTS = 1500
 
 def funnel(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
     detail = diagnosis.detail
-    x, y = detail.exact.values, np.log10(detail.exact.scales)
+    x = detail.exact.values
+    y = np.log10(detail.exact.scales)
     box = tuple(np.quantile(x, [0.005, 0.995])), tuple(np.quantile(y, [0.003, 0.999]))
     mesh = funnel_mesh(x, y, *box[1])
     with canvas(ax, 4, 1, 3, sharex=True, sharey=True) as axes:
@@ -42,10 +43,11 @@ def funnel(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
             axes, detail.traces.items(), diagnosis.table.to_dicts(), strict=True
         ):
             contours(panel, mesh, RAW)
-            some, bad = spaced(len(trace.scales), _DOTS), trace.diverging
+            shown = spaced(len(trace.scales), _DOTS)
+            diverging = trace.diverging
             panel.plot(
-                trace.values[some],
-                np.log10(trace.scales[some]),
+                trace.values[shown],
+                np.log10(trace.scales[shown]),
                 "o",
                 color=POOLED,
                 ms=1.3,
@@ -53,8 +55,8 @@ def funnel(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
                 label="draws",
             )
             panel.plot(
-                trace.values[bad],
-                np.log10(trace.scales[bad]),
+                trace.values[diverging],
+                np.log10(trace.scales[diverging]),
                 "x",
                 color=ACCENT,
                 ms=4,
@@ -71,19 +73,19 @@ def funnel(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
             panel.set(xlim=box[0], ylim=box[1], xlabel=f"group {label(detail.group, 16)}")
             few_ticks(panel)
         axes[0].fill([], [], color=RAW, alpha=0.4, label="exact density")
-        headline(
-            axes,
-            ax is None,
-            "The funnel of MCMC. For a funnel plot of studies or hospitals, see plot.precision()",
+        title = (
+            "The funnel of MCMC. For a funnel plot of studies or hospitals, see plot.precision()"
         )
+        headline(axes, title, own_figure=ax is None)
         axes[0].set_ylabel(f"log₁₀ {label(detail.parameter, 34)}")
-        legend(axes, ax is None)
+        legend(axes, own_figure=ax is None)
     return figure_of(axes)
 
 
 def _against_normal(ax: Axes, values: Floats, colour: str, name: str) -> None:
     """The middle is thinned; the tails are shown whole."""
-    ordered, n = np.sort(values), len(values)
+    ordered = np.sort(values)
+    n = len(values)
     kept = np.unique([*spaced(n, 300), *range(min(n, 50)), *range(max(n - 50, 0), n)])
     ax.plot(
         ndtri((kept + 0.5) / n),
@@ -98,30 +100,34 @@ def _against_normal(ax: Axes, values: Floats, colour: str, name: str) -> None:
 def _sound_band(ax: Axes, n: int) -> None:
     """Where n ordered normal values all lie, about 19 times in 20."""
     k = np.unique([*spaced(n, 100), *range(min(n, 30)), *range(max(n - 30, 0), n)])
-    tail = 0.025 / (1 + np.log(n) ** 2)  # of each one
+    tail = 0.025 / (1 + np.log(n) ** 2)  # of each ordered value
     ends = (ndtri(betaincinv(k + 1, n - k, chance)) for chance in (tail, 1 - tail))
     ax.fill_between(ndtri((k + 0.5) / n), *ends, color=FAINT, lw=0, zorder=0)
 
 
 def checks(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
     detail = diagnosis.detail
-    bent = [
+    curved = [
         name.removeprefix("curvature in ")
         for name in diagnosis.flagged
         if name.startswith("curvature in ")
     ]
     along = next(
-        ((v.text, x) for v, x in detail.rows.variables.items() if getattr(v, "text", None) in bent),
+        (
+            (v.text, x)
+            for v, x in detail.rows.variables.items()
+            if getattr(v, "text", None) in curved
+        ),
         None,
     )
     name, x = along or ("fitted value", detail.fitted)
     with canvas(ax, 3.3, 1, 2 + bool(detail.scores)) as axes:
         order = np.argsort(x, kind="stable")
-        some = order[spaced(len(x), _DOTS)]
+        shown = order[spaced(len(x), _DOTS)]
         axes[0].axhline(0, color=INK, lw=0.8, ls="--")
         axes[0].plot(
-            x[some],
-            detail.residuals[some],
+            x[shown],
+            detail.residuals[shown],
             "o",
             color=POOLED,
             ms=3.5 if len(x) < 60 else 2,
@@ -175,11 +181,11 @@ def sensitivity(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
     priors = table["prior"].unique(maintain_order=True)
     with canvas(ax, 0.3 + rows * (0.9 + 0.24 * len(priors)), rows, columns, sharey=True) as axes:
         for panel, name in zip(axes, names, strict=False):
-            own = table.filter(quantity=name)
-            y = [priors.to_list().index(prior) for prior in own["prior"]]
+            by_prior = table.filter(quantity=name)
+            y = [priors.to_list().index(prior) for prior in by_prior["prior"]]
             colours = [POOLED if place else INK for place in y]
-            panel.hlines(y, own["lower"], own["upper"], color=colours, lw=1.5)
-            panel.scatter(own["median"], y, c=colours, s=18, zorder=3)
+            panel.hlines(y, by_prior["lower"], by_prior["upper"], color=colours, lw=1.5)
+            panel.scatter(by_prior["median"], y, c=colours, s=18, zorder=3)
             panel.set_yticks(range(len(priors)), [label(prior, 26) for prior in priors])
             panel.set_ylim(len(priors) - 0.4, -0.6)
             entitle(panel, label(name, 24), 9)
@@ -196,10 +202,13 @@ def study(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
     by = None if table.columns[2] == "method" else table.columns[2]
     terms = list(table.partition_by("factor", "term", as_dict=True).items())[:4]
     with canvas(ax, 0.7 + 2.6 * len(terms), len(terms), 2) as axes:
-        for i, ((factor, term), own) in enumerate(terms):
-            methods = own.partition_by("method", as_dict=True)
+        for i, ((factor, term), term_rows) in enumerate(terms):
+            methods = term_rows.partition_by("method", as_dict=True)
             kinds = (
-                [label(kind or "all groups", 14) for kind in own[by].unique(maintain_order=True)]
+                [
+                    label(kind or "all groups", 14)
+                    for kind in term_rows[by].unique(maintain_order=True)
+                ]
                 if by
                 else ["all groups"]
             )
@@ -207,10 +216,8 @@ def study(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
                 axes[2 * i :], ("coverage", "rmse"), (100, 1), strict=False
             ):
                 for m, ((method,), rows) in enumerate(methods.items()):
-                    x, colour = (
-                        np.arange(len(kinds)) + 0.15 * (m - 1.5),
-                        (RAW, SERIES[2], ACCENT, POOLED)[m],
-                    )
+                    x = np.arange(len(kinds)) + 0.15 * (m - 1.5)
+                    colour = (RAW, SERIES[2], ACCENT, POOLED)[m]
                     y, error = (
                         unit * rows[name].cast(pl.Float64).to_numpy()
                         for name in (measure, f"{measure}_error")
@@ -218,7 +225,7 @@ def study(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
                     panel.errorbar(
                         x, y, 2 * error, fmt=MARKERS[m], color=colour, ms=5, lw=1.2, label=method
                     )
-                panel.set_xticks(range(len(kinds)), kinds, rotation=45 * (len(kinds) > 4))
+                panel.set_xticks(range(len(kinds)), kinds, rotation=45 if len(kinds) > 4 else 0)
                 panel.set(
                     xlim=(-0.6, len(kinds) - 0.4),
                     ylim=(0, 102 if unit > 1 else None),
@@ -229,7 +236,7 @@ def study(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
             axes[2 * i].set(ylabel="% of intervals")
             entitle(axes[2 * i + 1], "Error")
             axes[2 * i + 1].set(ylabel="RMSE")
-        legend(axes, ax is None)
+        legend(axes, own_figure=ax is None)
     return figure_of(axes)
 
 

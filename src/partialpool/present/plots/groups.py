@@ -42,13 +42,11 @@ def floats(table: pl.DataFrame, name: str) -> Floats:
 
 
 def axis_names(result: Result, term: GroupValue) -> tuple[str, str]:
-    """Of the groups, and of the value."""
-    value, at = (
-        label(value_name(result, term), 45) + unit_of(result, term)[1],
-        shown_at(result.engine, term),
-    )
+    """The axis labels for the groups, and for their value."""
+    value = label(value_name(result, term), 45) + unit_of(result, term)[1]
+    place = shown_at(result.engine, term)
     factor = label(result.engine.data.factors[term.factor].name, 30)
-    return factor, f"{value}\nat {label(at)}" if at else value
+    return factor, f"{value}\nat {label(place)}" if place else value
 
 
 def in_units(axis: Axis, result: Result, term: GroupValue) -> None:
@@ -58,14 +56,18 @@ def in_units(axis: Axis, result: Result, term: GroupValue) -> None:
 
 def _keep_in_view(limits: Callable[..., object], main: Floats, others: Floats) -> None:
     """Wide unpooled intervals may run off the picture, rather than squeeze the rest."""
-    low, high = np.nanmin(main), np.nanmax(main)
-    span, others = (high - low) or abs(high) or 1.0, others[np.isfinite(others)]
-    low, high = max(others.min(initial=low), low - span), min(others.max(initial=high), high + span)
+    low = np.nanmin(main)
+    high = np.nanmax(main)
+    span = (high - low) or abs(high) or 1.0
+    others = others[np.isfinite(others)]
+    low = max(others.min(initial=low), low - span)
+    high = min(others.max(initial=high), high + span)
     limits(low - 0.03 * span, high + 0.03 * span)
 
 
 def forest(result: Result, term: GroupValue, level: float, most: int, ax: Axes | None) -> Figure:
-    pooled, alone = term_table(result, term, level), term_table(result, term, level, "none")
+    pooled = term_table(result, term, level)
+    alone = term_table(result, term, level, "none")
     alone = alone.with_columns(estimate=pl.coalesce("unpooled", "estimate"))
     order = np.argsort(-floats(pooled, "estimate"), kind="stable")[spaced(len(pooled), most)]
     groups, value = axis_names(result, term)
@@ -77,12 +79,11 @@ def forest(result: Result, term: GroupValue, level: float, most: int, ax: Axes |
             f"{name}, no. {place + 1:,}"
             for name, place in zip(names, spaced(len(pooled), most), strict=True)
         ]
-    pooled, alone, (centre, new) = (
-        pooled[order],
-        alone[order],
-        population_and_new(result, term, level),
-    )
-    y, size = np.arange(len(order)), 4.5 if len(order) <= 25 else 3
+    pooled = pooled[order]
+    alone = alone[order]
+    centre, new = population_and_new(result, term, level)
+    y = np.arange(len(order))
+    size = 4.5 if len(order) <= 25 else 3
     with canvas(ax, 2.0 + len(order) * (0.26 if len(order) <= 25 else 0.17)) as axes:
         (main,) = axes
         main.axvspan(centre[2], centre[4], color=FAINT, alpha=0.6, lw=0, label="population")
@@ -122,20 +123,19 @@ def forest(result: Result, term: GroupValue, level: float, most: int, ax: Axes |
         _keep_in_view(
             main.set_xlim, inner, alone.select("lower", "upper").cast(pl.Float64).to_numpy()
         )
-        legend(axes, ax is None)
+        legend(axes, own_figure=ax is None)
     return figure_of(axes)
 
 
 def shrinkage(result: Result, term: GroupValue, ax: Axes | None) -> Figure:
-    table, (amounts, unit) = term_table(result, term, 0.95), amount_of_data(result, term)
+    table = term_table(result, term, 0.95)
+    amounts, unit = amount_of_data(result, term)
     shown = np.flatnonzero(amounts > 0)
     shown = shown[np.argsort(amounts[shown], kind="stable")][spaced(len(shown), 400)]
-    raw, pooled, x = (
-        floats(table, "unpooled")[shown],
-        floats(table, "estimate")[shown],
-        amounts[shown],
-    )
-    # Groups with as much data would hide each other.
+    raw = floats(table, "unpooled")[shown]
+    pooled = floats(table, "estimate")[shown]
+    x = amounts[shown]
+    # Groups with equal amounts of data would hide each other, so they are spread sideways.
     distinct, first, which, counts = np.unique(
         x, return_index=True, return_inverse=True, return_counts=True
     )
@@ -157,18 +157,17 @@ def shrinkage(result: Result, term: GroupValue, ax: Axes | None) -> Figure:
         main.vlines(x, raw, pooled, color=RAW, lw=size / 6, alpha=0.7)
         main.plot(x, raw, "o", color=RAW, mfc="white", ms=size, mew=size / 5, label="unpooled")
         main.plot(x, pooled, "o", color=POOLED, ms=size, label="partially pooled")
-        for group, *at in (
-            zip(table["group"][shown], x, pooled, strict=True) if len(x) <= _NAMED else ()
-        ):
-            main.annotate(
-                label(group, 18), (at[0], at[1]), (4, 3), textcoords="offset points", fontsize=7.5
-            )
+        if len(x) <= _NAMED:
+            for group, across, up in zip(table["group"][shown], x, pooled, strict=True):
+                main.annotate(
+                    label(group, 18), (across, up), (4, 3), textcoords="offset points", fontsize=7.5
+                )
         main.set(xlabel=f"{unit} in each {groups}", ylabel=value)
         entitle(main, f"Groups with little data lean on the rest{showing(len(x), len(table))}")
         main.margins(x=0.08)
         in_units(main.yaxis, result, term)
         plain_log(main, distinct)
-        legend(axes, ax is None)
+        legend(axes, own_figure=ax is None)
     return figure_of(axes)
 
 
@@ -185,7 +184,8 @@ def intervals(result: Result, term: GroupValue, level: float, ax: Axes | None) -
     x = raw[shown]
     if len(np.unique(x)) < len(x):  # equal values would hide each other
         x = x + np.random.default_rng(0).uniform(-0.006, 0.006, len(x)) * np.ptp(x)
-    few, value = len(x) <= 80, axis_names(result, term)[1]
+    few = len(x) <= 80
+    value = axis_names(result, term)[1]
     with canvas(ax, 3.9, 1, 2, sharex=True, sharey=True) as axes:
         for panel, (name, table), colour in zip(axes, tables.items(), (RAW, POOLED), strict=True):
             low, middle, high = (
@@ -223,7 +223,9 @@ def _rank_axis(ax: Axes, total: int) -> None:
 def ranks(table: pl.DataFrame, title: str, most: int, ax: Axes | None) -> Figure:
     total = len(table)
     table = ends(table, most)
-    y = np.arange(len(table)) + (np.arange(len(table)) >= len(table) // 2) * (total > most)
+    y = np.arange(len(table))
+    if total > most:  # a gap shows where groups are left out
+        y[len(table) // 2 :] += 1
     with canvas(ax, 1.7 + 0.2 * len(table)) as axes:
         (main,) = axes
         main.hlines(y, floats(table, "lower"), floats(table, "upper"), color=POOLED, lw=1.4)
@@ -243,5 +245,5 @@ def ranks(table: pl.DataFrame, title: str, most: int, ax: Axes | None) -> Figure
         _rank_axis(main, total)
         entitle(main, label(title) + showing(len(table), total))
         main.set(ylim=(y[-1] + 0.8, -0.8), xlabel="rank")
-        legend(axes, ax is None)
+        legend(axes, own_figure=ax is None)
     return figure_of(axes)

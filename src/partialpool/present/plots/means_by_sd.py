@@ -32,14 +32,16 @@ def means_by_sd(result: Result, term: GroupValue, ax: Axes | None) -> Figure:
             f"This picture needs the groups integrated out, which can't be done when {result.engine.model.obstacle}."
         )
     result = result.exact
-    engine, posterior, curves = result.engine, result.posterior, marginals(result)
+    engine = result.engine
+    posterior = result.posterior
+    curves = marginals(result)
     factor = engine.data.factors[term.factor]
-    own = (
+    sd_name = (
         "sigma_spread"
         if term.quantity == "sigma"
         else f"sd({factor.effects.columns[term.column].name}|{factor.name})"
     )
-    name = own if own in engine.classes else "dispersion"
+    name = sd_name if sd_name in engine.classes else "dispersion"
     if name not in curves:
         raise InputError("The SD is known, so there is nothing to vary.")
     cloud = posterior.integral.density.cloud()
@@ -47,18 +49,17 @@ def means_by_sd(result: Result, term: GroupValue, ax: Axes | None) -> Figure:
     scores = ndtri(
         np.clip(np.cumsum(cloud.weights[order]) - cloud.weights[order] / 2, 1e-9, 1 - 1e-9)
     )
-    near = (
+    # A kernel over the SD's normal scores averages the cloud's points at 45 values of the SD.
+    kernel = (
         np.exp(-0.5 * ((scores - np.linspace(-2.8, 2.6, 45)[:, None]) / 0.2) ** 2)
         * cloud.weights[order]
     )
-    theta = posterior.theta(near @ cloud.points[order] / near.sum(axis=1, keepdims=True))
+    theta = posterior.theta(kernel @ cloud.points[order] / kernel.sum(axis=1, keepdims=True))
     groups = np.argsort(term_table(result, term, 0.95)["median"].to_numpy())[
         spaced(len(factor), 60)
     ]
-    x, means = (
-        engine.value_of(name, theta),
-        engine.given(theta)([shown_value(engine, term, groups)])[0].conditional.moments()[0],
-    )
+    x = engine.value_of(name, theta)
+    means = engine.given(theta)([shown_value(engine, term, groups)])[0].conditional.moments()[0]
     with canvas(ax, 5, 2, 1, sharex=True, height_ratios=(3, 1)) as axes:
         upper, lower = axes
         named = len(groups) <= 12
@@ -92,7 +93,8 @@ def means_by_sd(result: Result, term: GroupValue, ax: Axes | None) -> Figure:
 
 def _apart(heights: Floats, gap: float) -> Floats:
     """Heights for labels, moved until none are closer than `gap`."""
-    order, steps = np.argsort(heights), gap * np.arange(len(heights))
+    order = np.argsort(heights)
+    steps = gap * np.arange(len(heights))
     level = heights[order] - steps
     moved = np.empty(len(heights))
     moved[order] = (

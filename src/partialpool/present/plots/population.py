@@ -39,23 +39,25 @@ _SCORES = np.linspace(-2.9, 2.9, 73)
 
 def marginals(result: Result) -> dict[str, tuple[Floats, Floats]]:
     """Each free parameter's values and density: the slope of its CDF between quantiles."""
-    found, posterior = {}, result.posterior
+    densities = {}
+    posterior = result.posterior
     quantiles = population_summary(posterior, list(ndtr(_SCORES)))[2:].T
-    noise_floor = 4 if posterior.accuracy.draws else 2 if posterior.accuracy.ess else 0.5
+    bandwidth = 4 if posterior.accuracy.draws else 2 if posterior.accuracy.ess else 0.5
     for parameter, values in zip(result.engine.parameters, quantiles, strict=True):
         if parameter.known is None and np.isfinite(values).all() and values[-1] > values[0]:
             slope = np.maximum(
                 np.gradient(values, _SCORES, edge_order=2), 1e-6 * np.diff(values).min() + 1e-300
             )
             density = np.exp(-(_SCORES**2) / 2) / (math.sqrt(2 * math.pi) * slope)
-            rough = np.log(density) + _SCORES**2 / 2 * (parameter.group == "coef")
-            found[parameter.name] = (
+            unsmoothed = np.log(density) + _SCORES**2 / 2 * (parameter.group == "coef")
+            densities[parameter.name] = (
                 values,
-                density * np.exp(gaussian_filter1d(rough, noise_floor, mode="nearest") - rough),
+                density
+                * np.exp(gaussian_filter1d(unsmoothed, bandwidth, mode="nearest") - unsmoothed),
             )
-    if not found:
+    if not densities:
         raise InputError("Every parameter is known, so there is no posterior to draw.")
-    return found
+    return densities
 
 
 def _prior(result: Result, parameter: Parameter, x: Floats) -> Floats | None:
@@ -67,6 +69,7 @@ def _prior(result: Result, parameter: Parameter, x: Floats) -> Floats | None:
     block = next(
         b for b in result.engine.space.blocks if any(p.name == parameter.name for p in b.parameters)
     )
+    # Under LKJ one correlation is Beta(shape, shape), stretched over (-1, 1).
     shape = prior.arguments[0] - 1 + math.isqrt(block.width) / 2
     return np.asarray(
         np.exp((shape - 1) * np.log1p(-np.minimum(x * x, 1 - 1e-12)) - betaln(0.5, shape))
@@ -80,7 +83,8 @@ def fill_density(ax: Axes, x: Floats, density: Floats, sideways: bool = False) -
 
 def hyperparameters(result: Result, names: Sequence[str] | None, ax: Axes | None) -> Figure:
     estimates = result.population(0.5, "partial") if result.posterior.plugin else None
-    method, result = result.request.method, result.bayesian
+    method = result.request.method
+    result = result.bayesian
     curves = marginals(result)
     by_name = {p.name: p for p in result.engine.parameters}
     chosen = (
@@ -107,7 +111,7 @@ def hyperparameters(result: Result, names: Sequence[str] | None, ax: Axes | None
                 estimate = estimates.filter(parameter=parameter.name)["median"].item()
                 panel.axvline(estimate, color=ACCENT, lw=1.3, label=f"{method} estimate")
             if prior is None and parameter.prior:
-                said = (
+                remark = (
                     "prior: flat"
                     if parameter.prior.kind == "flat"
                     else "prior: on centred\npredictors"
@@ -115,7 +119,7 @@ def hyperparameters(result: Result, names: Sequence[str] | None, ax: Axes | None
                 panel.text(
                     1,
                     1,
-                    said,
+                    remark,
                     transform=panel.transAxes,
                     ha="right",
                     va="top",
@@ -128,25 +132,27 @@ def hyperparameters(result: Result, names: Sequence[str] | None, ax: Axes | None
             few_ticks(panel, 3 if columns == 3 else 5)
         for panel in axes[len(chosen) :]:
             panel.set_visible(False)
-        legend(axes, ax is None)
+        legend(axes, own_figure=ax is None)
     return figure_of(axes)
 
 
 def _joint_mesh(result: Result, names: Sequence[str], box: Sequence[Sequence[float]]) -> Mesh:
-    engine, posterior = result.engine, result.posterior
-    density, reported = posterior.integral.density, [p.name for p in engine.reported]
+    engine = result.engine
+    posterior = result.posterior
+    density = posterior.integral.density
+    reported = [p.name for p in engine.reported]
     if not set(names) <= set(reported):
         rows = [[p.name for p in engine.parameters].index(name) for name in names]
         count = posterior.accuracy.draws or int(np.clip(3 / engine.effort.node, 2_000, 200_000))
         x, y = draw_matrix(result, draw_points(result, count, 0), [], 0)[rows]
         return smooth_histogram(x, y, box)
     rows = [reported.index(name) for name in names]
-    if (
-        isinstance(density, Grid) and len(density.axes) == 2
-    ):  # exact: each cell's mass over its area
+    if isinstance(density, Grid) and len(density.axes) == 2:
+        # This is exact: each cell's mass over its area.
         points, mass = density.cells
         x, y = engine.report(posterior.theta(points))[rows].reshape(2, *mass.shape)
-        (x0, x1), (y0, y1) = np.gradient(x), np.gradient(y)
+        x0, x1 = np.gradient(x)
+        y0, y1 = np.gradient(y)
         return Mesh(
             x, y, np.where(mass > 1e-12, mass / (np.abs(x0 * y1 - x1 * y0) + 1e-300), 0), mass
         )
@@ -158,11 +164,14 @@ def _joint_mesh(result: Result, names: Sequence[str], box: Sequence[Sequence[flo
 def _in_view(x: Floats, density: Floats) -> tuple[float, float]:
     """A heavy tail would leave the bulk in a corner, and contours need room where the density fades."""
     high = min(x[-1], x[len(x) // 2] + 4 * (x[len(x) * 2 // 3] - x[len(x) // 3]))
-    return x[0] - (x[len(x) // 8] - x[0]) * (density[0] < 0.1 * density.max()), high
+    low = x[0]
+    if density[0] < 0.1 * density.max():
+        low -= x[len(x) // 8] - x[0]
+    return low, high
 
 
 def _free(result: Result, curves: Container[str]) -> list[Parameter]:
-    """Scales first."""
+    """The parameters that have a prior and a curve, with the coefficients last."""
     free = [p for p in result.engine.parameters if p.name in curves and p.prior]
     return sorted(free, key=lambda p: p.group == "coef")
 
@@ -178,10 +187,8 @@ def joint(result: Result, first: str | None, second: str | None, ax: Axes | None
         (frame,) = axes
         frame.set_axis_off()
         main = inset(frame, (0.02, 0.02, 0.81, 0.78))
-        top, side = (
-            inset(frame, (0.02, 0.82, 0.81, 0.17), sharex=main),
-            inset(frame, (0.85, 0.02, 0.14, 0.78), sharey=main),
-        )
+        top = inset(frame, (0.02, 0.82, 0.81, 0.17), sharex=main)
+        side = inset(frame, (0.85, 0.02, 0.14, 0.78), sharey=main)
         with np.errstate(all="ignore"):
             contours(main, _joint_mesh(result, names, box))
         fill_density(top, *curves[names[0]])

@@ -28,7 +28,8 @@ from partialpool.present.plots.style import (
 )
 
 _LIMITS = (0.95, "--"), (0.998, ":")
-_NAMED, _DOTS = 8, 5000
+_NAMED = 8  # groups beyond the limits that get a label
+_DOTS = 5000
 
 
 def _count_limit(bounded: bool, chance: Floats | float, size: Floats, centre: float) -> Floats:
@@ -42,10 +43,12 @@ def _count_limit(bounded: bool, chance: Floats | float, size: Floats, centre: fl
 
 def precision(result: Result, term: GroupValue, ax: Axes | None) -> Figure:
     """What the covariates explain is taken out, so that all share one centre."""
-    labels, likelihood = result.engine.data.factors[term.factor].labels, result.engine.likelihood
-    exact = term.quantity == "response" and likelihood.counts and not likelihood.own
-    (groups, value), unit = axis_names(result, term), likelihood.size_name
-    if exact:
+    labels = result.engine.data.factors[term.factor].labels
+    likelihood = result.engine.likelihood
+    count_limits = term.quantity == "response" and likelihood.counts and not likelihood.own
+    groups, value = axis_names(result, term)
+    unit = likelihood.size_name
+    if count_limits:
         raw, amounts, centre = standardised_rates(result, term)
         value = value.partition("\n")[0]
         adjusted = bool(result.engine.data.variables)
@@ -55,27 +58,24 @@ def precision(result: Result, term: GroupValue, ax: Axes | None) -> Figure:
         amounts = (floats(table, "upper") - floats(table, "lower")) / (2 * ndtri(0.975))
         weights = np.nan_to_num(np.where(amounts > 0, amounts, np.inf) ** -2)
         centre = float(weights @ expected / (weights.sum() + 1e-300))
-        raw, adjusted = (
-            floats(table, "unpooled") - expected + centre,
-            bool(np.ptp(expected) > 1e-6 * abs(centre)),
-        )
+        raw = floats(table, "unpooled") - expected + centre
+        adjusted = bool(np.ptp(expected) > 1e-6 * abs(centre))
     known = np.flatnonzero(np.isfinite(raw + amounts) & (amounts > 0))
     if not len(known):
         raise InputError("No group's own rows determine its value, so there is nothing to draw.")
-    raw, amounts = raw[known], amounts[known]
+    raw = raw[known]
+    amounts = amounts[known]
     grid = (
         np.geomspace(0.8 * amounts.min(), 1.25 * amounts.max(), 200)
-        if exact
+        if count_limits
         else np.array([0, 1.08 * amounts.max()])
     )
 
-    def limits(level: float, at: Floats) -> Floats:
+    def limits(level: float, amount: Floats) -> Floats:
         tails = np.array([[1 - level], [1 + level]]) / 2
-        return (
-            _count_limit(likelihood.bounded, tails, at, centre)
-            if exact
-            else centre + ndtri(tails) * at
-        )
+        if count_limits:
+            return _count_limit(likelihood.bounded, tails, amount, centre)
+        return np.asarray(centre + ndtri(tails) * amount)
 
     low, high = limits(_LIMITS[-1][0], grid)
     low, high = (np.interp(amounts, grid, end) for end in (low, high))
@@ -88,11 +88,11 @@ def precision(result: Result, term: GroupValue, ax: Axes | None) -> Figure:
     dots = np.union1d(spaced(len(raw), _DOTS), farthest[:200])
 
     def placed(amount: Floats, estimate: Floats) -> tuple[Floats, Floats]:
-        return (amount, estimate) if exact else (estimate, amount)
+        return (amount, estimate) if count_limits else (estimate, amount)
 
     with canvas(ax, 4.4) as axes:
         (main,) = axes
-        (main.fill_between if exact else main.fill_betweenx)(
+        (main.fill_between if count_limits else main.fill_betweenx)(
             grid, *limits(0.95, grid), color=FAINT, alpha=0.5, lw=0
         )
         main.plot(*placed(grid, centre + 0 * grid), color=INK, lw=0.8, label="if all were alike")
@@ -114,7 +114,7 @@ def precision(result: Result, term: GroupValue, ax: Axes | None) -> Figure:
         )
         for j in (j for j in farthest[: _NAMED if len(raw) < 500 else 1] if beyond[j] > 1):
             x, y = placed(amounts[j], raw[j])
-            side = -1 if not exact and x < centre else 1
+            side = -1 if not count_limits and x < centre else 1
             main.annotate(
                 label(labels[int(known[j])], 22),
                 (float(x), float(y)),
@@ -123,8 +123,9 @@ def precision(result: Result, term: GroupValue, ax: Axes | None) -> Figure:
                 ha="left" if side > 0 else "right",
                 fontsize=7.5,
             )
-        value += ", adjusted" * adjusted
-        if exact:
+        if adjusted:
+            value += ", adjusted"
+        if count_limits:
             plain_log(main, np.unique(amounts))
             main.set(xlabel=f"{unit} in each {groups}", ylabel=value)
             main.set_ylim(
@@ -133,9 +134,9 @@ def precision(result: Result, term: GroupValue, ax: Axes | None) -> Figure:
             )
         else:
             main.set(ylim=grid[::-1], xlabel=value, ylabel="standard error")
-        in_units(main.yaxis if exact else main.xaxis, result, term)
+        in_units(main.yaxis if count_limits else main.xaxis, result, term)
         entitle(
             main, f"Each {groups}'s own estimate, by its precision{showing(len(dots), len(labels))}"
         )
-        legend(axes, ax is None)
+        legend(axes, own_figure=ax is None)
     return figure_of(axes)

@@ -32,7 +32,7 @@ from partialpool.present.text import number
 
 @dataclass(frozen=True)
 class _Line:
-    """One of a forest. Only a heading has no ends."""
+    """One line of a forest plot. Only a heading has no ends."""
 
     name: str
     kind: str = "heading"
@@ -43,36 +43,40 @@ class _Line:
 
 def _subgroups(result: Result, term: GroupValue, by: str | None) -> list[tuple[str, Ints]]:
     data = result.engine.data
-    own = data.factors[term.factor]
+    factor = data.factors[term.factor]
     if by is None:
-        return [("", np.arange(len(own)))]
+        return [("", np.arange(len(factor)))]
     known: dict[str, tuple[pl.Series, Floats | Ints]] = {
-        data.factors[f].name: (data.factors[f].labels, data.linear.codes[f]) for f in own.enclosing
+        data.factors[f].name: (data.factors[f].labels, data.linear.codes[f])
+        for f in factor.enclosing
     }
     known |= {
         name: (data.design.levels[name], data.variables[v])
         for v, name in data.design.coding.categorical.items()
-        if v in own.constant
+        if v in factor.constant
     }
     if by not in known:
         raise InputError(
-            f"Subgroups need {quoted(by)} in the formula, as a category of whole studies: '... ~ factor({by}) + (1 | {own.name})'."
+            f"Subgroups need {quoted(by)} in the formula, as a category of whole studies: '... ~ factor({by}) + (1 | {factor.name})'."
         )
     labels, codes = known[by]
     return [
-        (f"{by}: {name}", np.flatnonzero(codes[own.example] == i)) for i, name in enumerate(labels)
+        (f"{by}: {name}", np.flatnonzero(codes[factor.example] == i))
+        for i, name in enumerate(labels)
     ]
 
 
 def _lines(
     result: Result, term: GroupValue, level: float, by: str | None, order: str
 ) -> list[_Line]:
-    engine, lines = result.engine, []
+    engine = result.engine
+    lines = []
     alone, pooled = (term_table(result, term, level, pooling) for pooling in ("none", "partial"))
     ends, shrunk = (
         table.select("lower", "estimate", "upper").to_numpy() for table in (alone, pooled)
     )
-    weights, names = study_weights(result, term.factor), alone["group"]
+    weights = study_weights(result, term.factor)
+    names = alone["group"]
     first_rows = np.unique(engine.data.linear.codes[term.factor], return_index=True)[1]
     places = {"estimate": ends[:, 1], "data": first_rows, "label": np.arange(len(ends))}[order]
 
@@ -92,12 +96,9 @@ def _lines(
             _Line(names[j], "study", tuple(ends[j]), weights[j], tuple(shrunk[j])) for j in ordered
         ]
         lines += [_Line(heading), *studies, *summaries("mean", groups)] if by else studies
-    varied = bool(engine.data.variables)
-    return [
-        *lines,
-        _Line(""),
-        *summaries("mean of all" + ", as mixed" * varied, None)[: 1 if by else 2],
-    ]
+    name = "mean of all, as mixed" if engine.data.variables else "mean of all"
+    mean, new_study = summaries(name, None)
+    return [*lines, _Line(""), mean] if by else [*lines, _Line(""), mean, new_study]
 
 
 def forest(
@@ -110,11 +111,12 @@ def forest(
     null: float | None,
     ax: Axes | None,
 ) -> Figure:
-    lines, (groups, value) = _lines(result, term, level, by, order), axis_names(result, term)
+    lines = _lines(result, term, level, by, order)
+    groups, value = axis_names(result, term)
     shown: Callable[..., Floats] = np.exp if ratios else np.asarray
     heaviest = max(line.weight or 0 for line in lines if line.kind == "study")
     spread = np.nanmedian([line.ends[2] - line.ends[0] for line in lines if line.ends])
-    tau, share = heterogeneity(result, level)["median"][:2]
+    tau, i_squared = heterogeneity(result, level)["median"][:2]
 
     def written(x: float) -> str:
         return (f"{x:.2f}" if 0.05 < x < 1000 else f"{x:.2g}") if ratios else number(x, spread / 6)
@@ -123,7 +125,7 @@ def forest(
         (main,) = axes
         main.set_xscale("log" if ratios else "linear")
 
-        def beside(text: str, y: float, points: float, bold: bool) -> None:
+        def beside(text: str, y: float, points: float, *, bold: bool) -> None:
             where = (1, y), (points, 0), ("axes fraction", "data"), "offset points"
             main.annotate(
                 text,
@@ -136,18 +138,14 @@ def forest(
             )
 
         cells = [[written(x) for x in shown(line.ends)] for line in lines]
-        texts = [f"{own[1]} [{own[0]}, {own[2]}]" if own else "" for own in cells]
+        texts = [f"{ends[1]} [{ends[0]}, {ends[2]}]" if ends else "" for ends in cells]
         right = 12 + 5.2 * max(20, *map(len, texts))
-        beside(f"estimate [{100 * level:g}%]", -1, right, True)
-        beside("weight", -1, right + 46, True)
+        beside(f"estimate [{100 * level:g}%]", -1, right, bold=True)
+        beside("weight", -1, right + 46, bold=True)
         for y, (line, text) in enumerate(zip(lines, texts, strict=True)):
-            beside(text, y, right, line.kind == "mean")
-            beside(
-                "" if line.weight is None else f"{line.weight:.1%}",
-                y,
-                right + 46,
-                line.kind == "mean",
-            )
+            beside(text, y, right, bold=line.kind == "mean")
+            weight = "" if line.weight is None else f"{line.weight:.1%}"
+            beside(weight, y, right + 46, bold=line.kind == "mean")
             x = shown(line.ends)
             if line.kind == "study":
                 main.plot(x[::2], [y, y], color=INK, lw=0.9)
@@ -173,15 +171,15 @@ def forest(
             tick.set_fontweight("bold" if line.kind in ("heading", "mean") else "normal")
         main.tick_params(axis="y", length=0)
         main.spines["left"].set_visible(False)
-        left = "Residual " * bool(result.engine.data.variables)
+        residual = "Residual " if result.engine.data.variables else ""
         main.set(
             ylim=(len(lines) - 0.3, -1.5),
             xlabel=f"exp({value}), on a log scale" if ratios else value,
         )
-        entitle(main, f"{left}τ = {tau:.2g}, I² = {share:.0%}", 9)
+        entitle(main, f"{residual}τ = {tau:.2g}, I² = {i_squared:.0%}", 9)
         if ratios:
             plain_log(main, np.geomspace(*main.get_xlim()))
         main.plot([], [], "s-", color=INK, lw=0.9, ms=4, label=f"each {groups} alone")
         main.plot([], [], "o-", color=POOLED, lw=0.8, ms=2.2, label="partially pooled")
-        legend(axes, ax is None)
+        legend(axes, own_figure=ax is None)
     return figure_of(axes)

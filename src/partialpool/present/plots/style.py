@@ -19,20 +19,20 @@ from matplotlib.text import Text
 from partialpool.errors import plain
 from partialpool.numerics.arrays import Floats
 
-POOLED, RAW, ACCENT, GREEN, INK, FAINT = (
-    "#0072B2",
-    "#8C8C8C",
-    "#D55E00",
-    "#009E73",
-    "#222222",
-    "#E4E4E4",
-)
+POOLED = "#0072B2"
+RAW = "#8C8C8C"
+ACCENT = "#D55E00"
+GREEN = "#009E73"
+INK = "#222222"
+FAINT = "#E4E4E4"
 SERIES = (POOLED, ACCENT, GREEN, "#CC79A7", "#E69F00", "#56B4E9")
 MARKERS = "osD^vP"
 WIDTH = 7.2  # inches
 
 _BASE_FONT = "DejaVu Sans"
-_TEXT_SIZE, _TITLE_SIZE, _LEGEND_SIZE = 9.5, 10.5, 8.5
+_TEXT_SIZE = 9.5
+_TITLE_SIZE = 10.5
+_LEGEND_SIZE = 8.5
 
 
 class Picture(Figure):
@@ -63,14 +63,15 @@ def _system_fonts() -> list[str]:
 def _families(letters: frozenset[str]) -> list[str]:
     """The base font, and system fonts for the letters that it lacks."""
     base = FT2Font(font_manager.findfont(_BASE_FONT))
-    missing, families = {c for c in letters if not base.get_char_index(ord(c))}, [_BASE_FONT]
+    missing = {c for c in letters if not base.get_char_index(ord(c))}
+    families = [_BASE_FONT]
     for path in _system_fonts() if missing else ():
         try:
             font = FT2Font(path)
-            if found := {c for c in missing if font.get_char_index(ord(c))}:
+            if covered := {c for c in missing if font.get_char_index(ord(c))}:
                 font_manager.fontManager.addfont(path)
                 families.append(font.family_name)
-                missing -= found
+                missing -= covered
         except (OSError, RuntimeError, NotImplementedError):  # bitmap fonts, mostly
             continue
         if not missing:
@@ -117,15 +118,16 @@ def canvas(
         axes = [ax]
     else:
         ax.set_axis_off()
-        wide, high = 1 / columns, 1 / rows
+        wide = 1 / columns
+        high = 1 / rows
         size = 0.84 * wide, (0.72 if rows > 1 else 1) * high
         corners = ((c * wide, (rows - 1 - r) * high) for r in range(rows) for c in range(columns))
         axes = [ax.inset_axes((*corner, *size)) for corner in corners]
     for panel in axes if axes != [ax] else ():
         _prepare(panel)
     yield axes
-    parts = [axes[0].figure] if ax is None else axes
-    _finish(axes, [text for part in parts for text in part.findobj(Text)])
+    artists = [axes[0].figure] if ax is None else axes
+    _finish(axes, [text for artist in artists for text in artist.findobj(Text)])
 
 
 def inset(frame: Axes, bounds: tuple[float, float, float, float], **shared: Any) -> Axes:
@@ -157,7 +159,7 @@ def label_panels(axes: list[Axes], columns: int, names: Sequence[str], x: str, y
     axes[len(axes) // columns // 2 * columns].set_ylabel(textwrap.fill(label(y, 60), 30))
 
 
-def headline(axes: list[Axes], own_figure: bool, title: str) -> None:
+def headline(axes: list[Axes], title: str, *, own_figure: bool) -> None:
     if own_figure:
         figure_of(axes).suptitle(title, x=0.01, ha="left", fontsize=_TITLE_SIZE)
 
@@ -168,7 +170,7 @@ def figure_of(axes: list[Axes]) -> Figure:
     return figure
 
 
-def legend(axes: list[Axes], own_figure: bool, source: int = 0) -> None:
+def legend(axes: list[Axes], *, own_figure: bool, source: int = 0) -> None:
     """Below a figure of our own, where it hides nothing."""
     handles, names = axes[source].get_legend_handles_labels()
     look: dict[str, Any] = {"frameon": False, "fontsize": _LEGEND_SIZE}
