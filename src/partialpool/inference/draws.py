@@ -23,14 +23,19 @@ def draw_points(result: Result, count: int, seed: int) -> Floats:
 
 
 def _stand_ins(points: Floats, count: int, rng: np.random.Generator) -> tuple[Ints, Ints]:
-    """The points in boxes of equal count, in order; and for each, a random one of its box."""
+    """Sorts the points into at most `count` boxes, by halving each along its widest axis.
+
+    Gives the points' numbers, box by box; and for each, the random point that stands for its box.
+    """
     boxes = [np.arange(len(points))]
     while 2 * len(boxes) <= min(count, len(points)) and points.shape[1]:
-        ordered = (box[np.argsort(points[box, points[box].std(axis=0).argmax()])] for box in boxes)
-        boxes = [half for box in ordered for half in np.array_split(box, 2)]
-    return np.concatenate(boxes), np.repeat(
-        [rng.choice(box) for box in boxes], list(map(len, boxes))
-    )
+        halves = []
+        for box in boxes:
+            widest = points[box].std(axis=0).argmax()
+            halves += np.array_split(box[np.argsort(points[box, widest])], 2)
+        boxes = halves
+    chosen = [rng.choice(box) for box in boxes]
+    return np.concatenate(boxes), np.repeat(chosen, list(map(len, boxes)))
 
 
 def few_points(result: Result, count: int) -> Floats:
@@ -51,31 +56,30 @@ def joint_draws(
 
     `finish` may turn each batch's values into something else, on its own thread.
     """
-    engine, rng = result.engine, np.random.default_rng([seed, 2])
-    order: Ints = np.arange(len(points))
-    chosen = order
-    most = min(
-        max(engine.effort.batch, 16), 512 if engine.effort.node > costs.THREADED else 1 << 14
-    )
-    if engine.effort.draw_nodes:
-        (order, chosen), most = _stand_ins(points, engine.effort.draw_nodes, rng), len(points)
+    engine = result.engine
+    effort = engine.effort
+    rng = np.random.default_rng([seed, 2])
+    width = sum(len(ask.linear) for ask in asks)
+    if effort.draw_nodes:  # each node is costly, so one theta serves for all the draws in its box
+        order, chosen = _stand_ins(points, effort.draw_nodes, rng)
+        size = min(len(points), 128 * CHUNK / max(width, 1))
+    else:
+        order = chosen = np.arange(len(points))
+        most = min(max(effort.batch, 16), 512 if effort.node > costs.THREADED else 1 << 14)
+        size = min(most, 16 * CHUNK / max(width * engine.numbers_per_value, 1))
     theta = result.posterior.theta(points)[chosen]
-    width = sum(len(ask.linear) for ask in asks) * (
-        1 if engine.effort.draw_nodes else engine.numbers_per_value
-    )
-    parts = chunks(
-        len(points), min(most, (128 if engine.effort.draw_nodes else 16) * CHUNK / max(width, 1))
-    )
-    tasks = list(zip(parts, rng.spawn(len(parts)), strict=True))
-    for some in chunks(len(tasks), _ROUND):
-        yield from each(
-            lambda task: (
-                order[task[0]],
-                finish(engine.draw(theta[task[0]], asks, task[1]) if asks else [], task[1]),
-            ),
-            tasks[some],
-            threads=not engine.effort.solves_each_ask and not engine.noisy,
-        )
+
+    def of_batch(task: tuple[slice, np.random.Generator]) -> tuple[Index, Any]:
+        batch, stream = task
+        values = engine.draw(theta[batch], asks, stream) if asks else []
+        return order[batch], finish(values, stream)
+
+    # Each batch has a random stream of its own, so that threads don't change the draws.
+    batches = chunks(len(points), size)
+    tasks = list(zip(batches, rng.spawn(len(batches)), strict=True))
+    threads = not effort.solves_each_ask and not engine.noisy
+    for together in chunks(len(tasks), _ROUND):
+        yield from each(of_batch, tasks[together], threads=threads)
 
 
 def check_size(count: int, width: int) -> None:
@@ -86,30 +90,33 @@ def check_size(count: int, width: int) -> None:
         )
 
 
-def draw_matrix(result: Result, points: Floats, terms: Sequence[GroupValue], seed: int) -> Floats:
-    """(parameters and then each term's groups, points)"""
+def draw_matrix(result: Result, points: Floats, values: Sequence[GroupValue], seed: int) -> Floats:
+    """(parameters and then each value's groups, points)"""
     engine = result.engine
-    width = len(engine.parameters) + sum(map(engine.groups, terms))
+    width = len(engine.parameters) + sum(map(engine.groups, values))
     check_size(len(points), width)
-    first = [engine.model.ask_coefficients()] if engine.integrated else []
-    table, theta = np.empty((width, len(points))), result.posterior.theta(points)
-    for some, values in joint_draws(result, points, [*first, *map(engine.model.ask, terms)], seed):
-        reported = engine.report(theta[some]).T
-        table[:, some] = np.hstack([*values[: len(first)], reported, *values[len(first) :]]).T
+    coefficients = [engine.model.ask_coefficients()] if engine.integrated else []
+    asks = [*coefficients, *map(engine.model.ask, values)]
+    table = np.empty((width, len(points)))
+    theta = result.posterior.theta(points)
+    for batch, drawn in joint_draws(result, points, asks, seed):
+        of_coefficients, of_groups = drawn[: len(coefficients)], drawn[len(coefficients) :]
+        reported = engine.report(theta[batch]).T
+        table[:, batch] = np.hstack([*of_coefficients, reported, *of_groups]).T
     return table
 
 
-def draw_names(engine: Collapsed, terms: Sequence[GroupValue]) -> list[str]:
+def draw_names(engine: Collapsed, values: Sequence[GroupValue]) -> list[str]:
     names = [parameter.name for parameter in engine.parameters]
-    for term in terms:
-        factor = engine.data.factors[term.factor]
-        names += (f"{factor.name}/" + factor.labels + f"/{term.name}").to_list()
+    for value in values:
+        factor = engine.data.factors[value.factor]
+        names += (f"{factor.name}/" + factor.labels + f"/{value.name}").to_list()
     return names
 
 
 def draw_table(result: Result, count: int, seed: int, groups: bool) -> pl.DataFrame:
     engine = result.engine
-    terms = engine.group_values if groups else []
-    check_size(count, len(engine.parameters) + sum(map(engine.groups, terms)))
-    values = draw_matrix(result, draw_points(result, count, seed), terms, seed)
-    return pl.DataFrame(values.T, schema=draw_names(engine, terms), orient="row")
+    values = engine.group_values if groups else []
+    check_size(count, len(engine.parameters) + sum(map(engine.groups, values)))
+    table = draw_matrix(result, draw_points(result, count, seed), values, seed)
+    return pl.DataFrame(table.T, schema=draw_names(engine, values), orient="row")

@@ -10,6 +10,12 @@ from partialpool.numerics.distributions import Closed, Conditional, Pooled
 
 _MAX_STEPS = 200
 _FARTHEST = 700.0  # on a log or logit scale, beyond which a value is 0 or 1 in float64
+_NEWTON_STEPS = 8  # after so many, every other step is a bisection, so that the bracket must close
+
+# Bounds on the Cornish-Fisher expansion's error, in SDs.
+_NEARLY_NORMAL = 0.03  # below this, Newton's method may stop early
+_GOOD_START = 0.3  # below this, it starts from the expansion
+_WILD = 1  # above this, far nodes decide the moments, and even those are no start
 
 
 def mix(weights: Floats, values: Floats) -> Floats:
@@ -27,22 +33,27 @@ def mean_and_sd(conditional: Conditional, weights: Floats) -> tuple[Floats, Floa
 
 @np.errstate(all="ignore")
 def tail_bounds(conditional: Conditional, weights: Floats) -> Floats:
-    """(M,), for values on a log scale: 1 or 2 where the far tail decides the mean or the SD, as
-    their excess over a lognormal's shows; else infinite."""
+    """(M,), for values on a log scale: the order below which the moments count as existing.
+
+    It is 1 or 2 where the far tail decides the mean or the SD, and else infinite. That shows as a
+    moment well above that of the lognormal whose log has the same mean and variance.
+    """
     logs, variances = conditional.cumulants()[:2]
-    centre, (mean, sd) = mix(weights, logs), mean_and_sd(conditional, weights)
+    centre = mix(weights, logs)
+    mean, sd = mean_and_sd(conditional, weights)
     spread = mix(weights, variances + (logs - centre) ** 2)
-    first = np.log(mean) - centre - spread / 2
-    second = np.log(mean**2 + sd**2) - 2 * (centre + spread)
-    return np.where(first < 0.1, np.where(second < 0.4, np.inf, 2), 1)
+    mean_excess = np.log(mean) - centre - spread / 2
+    square_excess = np.log(mean**2 + sd**2) - 2 * (centre + spread)
+    return np.where(mean_excess < 0.1, np.where(square_excess < 0.4, np.inf, 2), 1)
 
 
 def _expansion(
-    conditional: Conditional, weights: Floats, z: Floats, mixed: bool = True
+    conditional: Conditional, weights: Floats, z: Floats, *, mixed: bool = True
 ) -> tuple[Floats, Floats, Floats, Floats]:
     """Cornish-Fisher quantiles (P, M), a bound on their error in SDs, and the mean and SD.
 
-    Unless it is `mixed` over scales, the cumulants alone give the bound.
+    With `mixed`, the bound also allows for how much the conditionals differ between nodes.
+    Without, it comes from the skew and the excess kurtosis alone.
     """
     means, variances, *higher = conditional.cumulants()
     mean = mix(weights, means)
@@ -59,14 +70,13 @@ def _expansion(
         third += higher[0]
         fourth += higher[1] + 4 * shift * higher[0]
     sd = np.sqrt(variance)
-    skew, excess = (
-        mix(weights, third) / (variance * sd),
-        mix(weights, fourth) / (variance * variance) - 3,
-    )
+    skew = mix(weights, third) / (variance * sd)
+    excess = mix(weights, fourth) / (variance * variance) - 3
     terms = np.stack([z, (z * z - 1) / 6, z * (z * z - 3) / 24, z * (5 - 2 * z * z) / 36], axis=1)
     scores = np.einsum("pt,tm->pm", terms, np.array([np.ones(len(sd)), skew, excess, skew * skew]))
     # The first terms left out. Mixing adds to them even where the skew and the excess cancel.
-    skew, excess = np.abs(skew), np.abs(excess)
+    skew = np.abs(skew)
+    excess = np.abs(excess)
     bound = 0.05 * skew * (skew * skew + excess) + 0.03 * excess * np.sqrt(excess)
     if not mixed:
         return mean + sd * scores, bound, mean, sd
@@ -93,71 +103,96 @@ def _solve(
     high: Floats,
     near: Floats,
 ) -> Floats:
-    """Newton's method on the normal score of the CDF, which is nearly linear, kept in a bracket."""
+    """Newton's method on the normal score of the CDF, which is nearly linear, kept in a bracket.
+
+    Quantile i is that of the value columns[i] at the score z[i]. It starts from x[i], between
+    low[i] and high[i], and takes its last step once its score is within near[i].
+    """
     active = np.arange(len(x))
     for turn in range(_MAX_STEPS):
-        at, close = x[active], near[active]
-        cdfs, densities = conditional.distribution(at, columns[active])
+        current = x[active]
+        cdfs, densities = conditional.distribution(current, columns[active])
         score = ndtri(np.clip(mix(weights, cdfs), 1e-300, 1 - 1e-16))
         miss = z[active] - score
-        below = np.where(miss > 0, at, low[active])
-        above = np.where(miss > 0, high[active], at)
-        step = at + miss * np.exp(-0.5 * score * score) / (
-            np.sqrt(2 * np.pi) * mix(weights, densities)
-        )
-        inside: Bools = (step >= below) & (step <= above)
-        done = (np.abs(miss) < close * np.where(inside, 1, close)) | (
-            above - below <= 1e-15 * np.abs(at)
-        )
-        newton = inside & (done | (turn < 8 or turn % 2 == 0))
-        x[active] = np.where(newton, step, np.where(done, at, (below + above) / 2))
-        low[active], high[active] = below, above
+        below = np.where(miss > 0, current, low[active])
+        above = np.where(miss > 0, high[active], current)
+        density = mix(weights, densities)
+        stepped = current + miss * np.exp(-0.5 * score * score) / (np.sqrt(2 * np.pi) * density)
+        inside: Bools = (stepped >= below) & (stepped <= above)
+        # A last step would square the miss. Where none can be taken, it must be that small already.
+        allowed = near[active] * np.where(inside, 1, near[active])
+        bracket_is_closed = above - below <= 1e-15 * np.abs(current)
+        done = (np.abs(miss) < allowed) | bracket_is_closed
+        is_newton_turn = turn < _NEWTON_STEPS or turn % 2 == 0
+        newton = inside & (done | is_newton_turn)
+        x[active] = np.where(newton, stepped, np.where(done, current, (below + above) / 2))
+        low[active] = below
+        high[active] = above
         active = active[~done & np.isfinite(miss)]
         if not len(active):
             break
     return x
 
 
+def _bracket(
+    conditional: Conditional, mean: Floats, sd: Floats, z: Floats
+) -> tuple[Floats, Floats]:
+    reach = sd * 3 * np.exp(z * z / 3)  # beyond Cantelli's bound
+    low = mean - reach
+    high = mean + reach
+    if conditional.link.name != "identity":
+        high = np.fmin(high, _FARTHEST)
+        low = np.minimum(np.fmax(low, -_FARTHEST), high)
+    return low, high
+
+
+def _at_heaviest_node(conditional: Conditional, weights: Floats, values: int) -> list[Floats]:
+    """(M,): the conditional means and variances there."""
+    return [
+        np.broadcast_to(cumulant, (len(weights), values))[weights.argmax()]
+        for cumulant in conditional.cumulants()[:2]
+    ]
+
+
 def quantiles(
     conditional: Conditional, weights: Floats, scores: Floats, tolerance: float
 ) -> Floats:
     """(P, M) on the working scale, at the normal `scores` (P,) or (P, M), within `tolerance` SDs."""
+    by_value = scores.reshape(len(scores), -1)
     with np.errstate(all="ignore"):
-        found, bound, mean, sd = _expansion(
-            conditional, weights, scores.reshape(len(scores), -1)[:, 0]
-        )
-        hard = np.flatnonzero(~(bound <= tolerance) & (sd > 0) if scores.ndim == 1 else sd > 0)
-        found[:, sd == 0] = mean[sd == 0]
+        x, bound, mean, sd = _expansion(conditional, weights, by_value[:, 0])
+        x[:, sd == 0] = mean[sd == 0]
+        is_hard = sd > 0
+        if scores.ndim == 1:  # otherwise the expansion had only the first value's scores
+            is_hard &= ~(bound <= tolerance)
+        hard = np.flatnonzero(is_hard)
         if not len(hard):
-            return found
-        z = np.broadcast_to(scores.reshape(len(scores), -1), found.shape)[:, hard]
-        mean, sd = mean[hard], sd[hard]
-        reach = sd * 3 * np.exp(z * z / 3)  # beyond Cantelli's bound
-        low, high = mean - reach, mean + reach
-        start = np.where(bound[hard] < 0.3, found[:, hard], mean + z * sd)
-        if (
-            wild := ~(bound[hard] < 1)
-        ).any():  # far nodes own the moments: start from a central one
-            central = [
-                np.broadcast_to(c, (len(weights), found.shape[1]))[weights.argmax(), hard]
-                for c in conditional.cumulants()[:2]
-            ]
-            start = np.where(wild, central[0] + z * np.sqrt(central[1]), start)
-        if conditional.link.name != "identity":
-            low, high = np.fmax(low, -_FARTHEST), np.fmin(high, _FARTHEST)
-            low = np.minimum(low, high)
-        start = np.clip(start, low, high)
-        columns = np.tile(hard, len(z))
+            return x
+
+        z = np.broadcast_to(by_value, x.shape)[:, hard]
+        bound, mean, sd = bound[hard], mean[hard], sd[hard]
+        low, high = _bracket(conditional, mean, sd, z)
+        start = np.where(bound < _GOOD_START, x[:, hard], mean + z * sd)
+        wild = ~(bound < _WILD)
+        if wild.any():
+            means, variances = _at_heaviest_node(conditional, weights, x.shape[1])
+            start = np.where(wild, means[hard] + z * np.sqrt(variances[hard]), start)
         # A step from this near leaves about its square, times how far the mixture is from normal.
-        near = np.tile(
-            np.sqrt(tolerance) * np.where(wild, 0.005, np.where(bound[hard] < 0.03, 0.3, 0.06)),
-            len(z),
+        near = np.sqrt(tolerance) * np.where(
+            wild, 0.005, np.where(bound < _NEARLY_NORMAL, 0.3, 0.06)
         )
         solved = _solve(
-            conditional, weights, columns, z.ravel(), start.ravel(), low.ravel(), high.ravel(), near
+            conditional,
+            weights,
+            columns=np.tile(hard, len(z)),
+            z=z.ravel(),
+            x=np.clip(start, low, high).ravel(),
+            low=low.ravel(),
+            high=high.ravel(),
+            near=np.tile(near, len(z)),
         )
-        found[:, hard] = solved.reshape(z.shape)
-    return found
+        x[:, hard] = solved.reshape(z.shape)
+    return x
 
 
 def summarise(
@@ -169,7 +204,7 @@ def summarise(
             [*mean_and_sd(conditional, weights), *map(conditional.quantile, probabilities)]
         )
     if isinstance(conditional, Pooled):
-        found = conditional.quantiles(weights, probabilities)
-        return np.vstack([*mean_and_sd(conditional, weights), found])
+        pooled_quantiles = conditional.quantiles(weights, probabilities)
+        return np.vstack([*mean_and_sd(conditional, weights), pooled_quantiles])
     working = quantiles(conditional, weights, ndtri(probabilities), tolerance)
     return np.vstack([*mean_and_sd(conditional, weights), conditional.link.value(working)])

@@ -37,6 +37,8 @@ from partialpool.request import Request
 from partialpool.spec.options import POOLINGS, choice, probabilities
 
 _KNEE_DRAWS = 40
+_KEPT_TABLES = 2  # the latest group tables, which are not computed again
+_LARGE_WEIGHT = 5  # a row's mean weight, from which the weights may be a survey's
 
 
 @dataclass(frozen=True)
@@ -62,11 +64,9 @@ class Result:
     @cached_property
     def exact(self) -> "Result":
         """This fit with its groups integrated out, for what an estimate or a sample can't answer."""
-        return (
-            self._refitted(without_sampling)
-            if self.bayesian.posterior.accuracy.draws
-            else self.bayesian
-        )
+        if self.bayesian.posterior.accuracy.draws:
+            return self._refitted(without_sampling)
+        return self.bayesian
 
     @cached_property
     def bayesian(self) -> "Result":
@@ -86,7 +86,10 @@ class Result:
 
     @cached_property
     def _pooled(self) -> list[Floats]:
-        """Only means are needed, and their errors are a fraction of the quantiles'."""
+        """Each group value's means under complete pooling.
+
+        A looser tolerance will do, since the errors of means are a fraction of the quantiles'.
+        """
         model = complete(self.engine.model)
         many_axes = len(model.space.axes) > 2 and model.data.merging is None
         tolerance = model.request.tolerance.times(16 if many_axes else 4)
@@ -97,7 +100,7 @@ class Result:
 
     @cached_property
     def unpooled(self) -> list[Posterior]:
-        """As a yardstick, it is not worth a sampler's minutes."""
+        """No pooling, for each factor in turn. As a yardstick, it is not worth a sampler's minutes."""
         posteriors = []
         for factor in dict.fromkeys(value.factor for value in self.engine.group_values):
             if engine := closed_form(self.engine, factor):
@@ -122,13 +125,14 @@ class Result:
         return table.drop_nulls("median") if pooling == "none" else table
 
     def groups(self, level: float, pooling: str) -> pl.DataFrame:
-        wanted, posteriors = probabilities(level), self._posteriors(pooling)
+        wanted = probabilities(level)
+        posteriors = self._posteriors(pooling)
         if not self.engine.group_values:
             return group_table(self.engine, self.posterior.centre, [], [])
         if (level, pooling) not in self._last_groups:
             summaries = [s for posterior in posteriors for s in term_summaries(posterior, wanted)]
             table = group_table(self.engine, self.posterior.centre, summaries, self._pooled)
-            if len(self._last_groups) >= 2:
+            if len(self._last_groups) >= _KEPT_TABLES:
                 del self._last_groups[next(iter(self._last_groups))]
             self._last_groups[level, pooling] = table
         return self._last_groups[level, pooling].clone()
@@ -146,12 +150,13 @@ class Result:
         accuracy = self.posterior.accuracy
         notes = []
         if not accuracy.error <= accuracy.tolerance:  # NaN too
-            notes.append(
+            note = (
                 f"NOT ACCURATE: the numerical error may be {accuracy.error:.2g} posterior SDs, above "
                 f"the tolerance of {accuracy.tolerance:g}. Simplify the model, or give it tighter priors."
-                + " Or sample it, with method='nuts'."
-                * self.posterior.engine.noisy
             )
+            if self.posterior.engine.noisy:
+                note += " Or sample it, with method='nuts'."
+            notes.append(note)
         if (accuracy.rhat or 1) > MAX_RHAT:
             notes.append(
                 f"NOT CONVERGED: the chains disagree, with an R-hat of {accuracy.rhat:.3f} and an ESS "
@@ -170,7 +175,8 @@ class Result:
         return notes
 
     def _knee_notes(self) -> list[str]:
-        engine, curve = self.engine, self.request.formula.curve
+        engine = self.engine
+        curve = self.request.formula.curve
         if not curve or not curve.knee:
             return []
         (knee,) = (value for value in engine.group_values if value.name == "knee.Intercept")
@@ -180,40 +186,30 @@ class Result:
 
     @cached_property
     def notes(self) -> tuple[str, ...]:
-        data, plugin = self.engine.data, self.posterior.plugin
-        return (
-            *self.accuracy_notes,
-            *(
-                [f"Sampled by NUTS, because {reason}."]
-                if (reason := self.posterior.accuracy.reason)
-                else ()
-            ),
-            *data.warnings,
-            *design_notes(data.design),
-            *(
-                [f"The file was read as {name}. If its labels look wrong, give encoding=."]
-                if (name := data.origin.encoding) and not self.request.reading.encoding
-                else ()
-            ),
-            *(
-                note
-                for name, levels in data.text_levels.items()
-                for note in label_notes(name, levels)
-            ),
-            *(
-                plugin_notes(self.engine, plugin.theta)
-                if plugin and len(self.engine.space.axes)
-                else ()
-            ),
-            *self.engine.model.notes(),
-            *self._knee_notes(),
-            *success_notes(data),
-            *_weight_notes(data),
-        )
+        data = self.engine.data
+        notes = self.accuracy_notes
+        if reason := self.posterior.accuracy.reason:
+            notes.append(f"Sampled by NUTS, because {reason}.")
+        notes += data.warnings
+        notes += design_notes(data.design)
+        encoding = data.origin.encoding
+        if encoding and not self.request.reading.encoding:
+            notes.append(
+                f"The file was read as {encoding}. If its labels look wrong, give encoding=."
+            )
+        for name, levels in data.text_levels.items():
+            notes += label_notes(name, levels)
+        if self.posterior.plugin and len(self.engine.space.axes):
+            notes += plugin_notes(self.engine, self.posterior.plugin.theta)
+        notes += self.engine.model.notes()
+        notes += self._knee_notes()
+        notes += success_notes(data)
+        notes += _weight_notes(data)
+        return tuple(notes)
 
 
 def _weight_notes(data: Reduced) -> list[str]:
-    if data.weight < 5 * data.rows:
+    if data.weight < _LARGE_WEIGHT * data.rows:
         return []
     return [
         f"By their weights, these {data.rows:,} rows count as {data.weight:,.0f}. That is right for "

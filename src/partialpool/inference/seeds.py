@@ -24,13 +24,15 @@ def fit_seed(request: Request, data: Reduced, seed: Seed) -> int:
 
     The data enter by rounded sums, because an engine's threads may add rows up in any order.
     """
-    rows, place = data.linear, np.sqrt(np.arange(1, len(data.y) + 1))
+    rows = data.linear
+    weights = np.sqrt(np.arange(1, len(data.y) + 1))  # so that the order of the rows counts
     columns = [data.y, data.size, data.offset, data.count, *rows.x, *rows.codes]
-    columns += [own for extra in rows.extras().values() for own in extra]
-    columns += [] if data.censored is None else [data.censored]
-    sums = [f"{column @ place:.9g} {(column * place) @ column:.9g}" for column in columns]
+    columns += [column for extra in rows.extras().values() for column in extra]
+    if data.censored is not None:
+        columns.append(data.censored)
+    sums = [f"{column @ weights:.9g} {(column * weights) @ column:.9g}" for column in columns]
     priors = sorted((name, str(prior)) for name, prior in request.priors.given.items())
     options = request.method, request.own_noise, request.effects_df, request.seed
-    engine = request.formula.text, request.family, request.likelihood.link.name, priors, options
-    digest = hashlib.sha256(repr((as_number(seed), engine, sums)).encode()).digest()
+    model = request.formula.text, request.family, request.likelihood.link.name, priors, options
+    digest = hashlib.sha256(repr((as_number(seed), model, sums)).encode()).digest()
     return int.from_bytes(digest[:8]) >> 1

@@ -20,7 +20,8 @@ from partialpool.numerics.work import chunks
 
 _SHARE = 0.5  # of the variance, below which a conditional is sharp
 _MILD = 0.006  # error in SDs, of quantiles from cumulants
-_POINTS = 4096
+_MANY_NODES = 4096  # more than these are mixed as they are
+_MOST_POINTS = 16_384  # to which the conditionals are carried
 
 
 def _skewed(answer: Answer) -> Skewed:
@@ -42,51 +43,60 @@ def widening(answer: Answer, weights: Floats) -> Floats:
 
 
 def widened(answer: Answer, factors: Floats) -> Answer:
-    """So that nodes are judged by what they can give."""
-    old = _skewed(answer)
-    means = old.cumulants()[0][..., None]
-    return replace(
-        answer, conditional=replace(old, knots=means + (old.knots - means) * factors[:, None])
-    )
+    """Each conditional stretched about its mean, so that nodes are not judged by its steps."""
+    conditional = _skewed(answer)
+    means = conditional.cumulants()[0][..., None]
+    knots = means + (conditional.knots - means) * factors[:, None]
+    return replace(answer, conditional=replace(conditional, knots=knots))
 
 
 def _carried(engine: Collapsed, integral: Integral, ask: Ask) -> Floats:
-    """(SCORES, M)"""
-    nodes, cloud, smooth = integral.nodes, integral.density.cloud(), engine.space.smooth
-    if len(cloud) > 4 * _POINTS:
-        cloud = Nodes(cloud.points[cloud.spaced(4 * _POINTS)], np.full(4 * _POINTS, 0.25 / _POINTS))
-    (answer,), weights = (
-        engine.given(engine.space.values(nodes.points))([ask]),
-        np.abs(nodes.weights),
-    )
-    old = _skewed(answer)
+    """(SCORES, M): marginal quantiles, from the knots regressed on the nodes and mixed over many points."""
+    nodes = integral.nodes
+    cloud = integral.density.cloud()
+    if len(cloud) > _MOST_POINTS:
+        points = cloud.points[cloud.spaced(_MOST_POINTS)]
+        cloud = Nodes(points, np.full(_MOST_POINTS, 1 / _MOST_POINTS))
+    (answer,) = engine.given(engine.space.values(nodes.points))([ask])
+    conditional = _skewed(answer)
+
+    smooth = engine.space.smooth
+    weights = np.abs(nodes.weights)
     count = min(2 * len(nodes), 80 * len(engine.space.axes))
     fit = Regression(
         smooth(nodes.points), weights / weights.sum(), count, guides=engine.space.guides
     )
+    # (points, nodes): from values at the nodes to the polynomial's at the cloud's points.
     carry = fit.basis.at(fit.basis.scaled(smooth(cloud.points))).T @ (fit.fit * fit.scale)
-    found = np.empty((len(SCORES), old.knots.shape[1]))
-    for part in chunks(found.shape[1], 16):
-        middle = np.tensordot(fit.weights, old.knots[:, part], 1)
-        knots = np.sort(middle + np.tensordot(carry, old.knots[:, part] - middle, 1))
-        found[:, part] = mixture.quantiles(replace(old, knots=knots), cloud.weights, SCORES, 1e-3)
-    return found
+
+    marginal = np.empty((len(SCORES), conditional.knots.shape[1]))
+    for chunk in chunks(marginal.shape[1], 16):
+        at_nodes = conditional.knots[:, chunk]
+        middle = np.tensordot(fit.weights, at_nodes, 1)
+        knots = np.sort(middle + np.tensordot(carry, at_nodes - middle, 1))
+        at_points = replace(conditional, knots=knots)
+        marginal[:, chunk] = mixture.quantiles(at_points, cloud.weights, SCORES, tolerance=1e-3)
+    return marginal
 
 
 def smoothed(
     engine: Collapsed, integral: Integral, nodes: Nodes, ask: Ask, answer: Answer
 ) -> Answer:
-    old = _skewed(answer)
+    """The answer in which each sharp value has its marginal distribution at every node."""
+    conditional = _skewed(answer)
+    if len(nodes) > _MANY_NODES:
+        return answer
     with np.errstate(all="ignore"):
-        within, total = _variances(old, nodes.weights)
-        if len(nodes) > _POINTS or not len(sharp := np.flatnonzero(within < _SHARE * total)):
+        within, total = _variances(conditional, nodes.weights)
+        sharp = np.flatnonzero(within < _SHARE * total)
+        if not len(sharp):
             return answer
-        marginal, error = mixture.by_cumulants(
-            replace(old, knots=old.knots[:, sharp]), nodes.weights, SCORES
-        )
-        if len(skewed := np.flatnonzero(~(error < _MILD))):
-            own = replace(ask, linear=ask.linear.take(sharp[skewed]))
-            marginal[:, skewed] = _carried(engine, integral, own)
-    knots = old.knots.copy()
+        of_sharp = replace(conditional, knots=conditional.knots[:, sharp])
+        marginal, error = mixture.by_cumulants(of_sharp, nodes.weights, SCORES)
+        skewed = np.flatnonzero(~(error < _MILD))
+        if len(skewed):
+            skewed_ask = replace(ask, linear=ask.linear.take(sharp[skewed]))
+            marginal[:, skewed] = _carried(engine, integral, skewed_ask)
+    knots = conditional.knots.copy()
     knots[:, sharp] = np.sort(marginal.T)
-    return replace(answer, conditional=replace(old, knots=knots))
+    return replace(answer, conditional=replace(conditional, knots=knots))

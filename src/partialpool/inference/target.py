@@ -18,28 +18,34 @@ def log_posterior(space: Space, log_likelihood: Function, points: Floats) -> Flo
 
 
 def target_of(engine: Collapsed, probes: Probes) -> Target:
-    space, theta = engine.space, engine.space.values
+    space = engine.space
+    theta = engine.space.values
     # A known value has no error, and a derived one, being a power of a scale, is judged by its log.
-    free = np.array([p.free and not p.by_log for p in engine.reported], bool)
-    derived = np.array([p.prior is None or p.by_log for p in engine.reported], bool)
+    by_value = np.array([p.free and not p.by_log for p in engine.reported], bool)
+    by_log = np.array([p.prior is None or p.by_log for p in engine.reported], bool)
     floors = np.array([p.least_unit for p in engine.reported])
     moments = existing(engine.moment_bounds())
-    groups = min(map(len, engine.data.factors), default=engine.data.rows)
+    fewest_groups = min(map(len, engine.data.factors), default=engine.data.rows)
 
     def report(points: Floats) -> Floats:
         values = engine.report(theta(points))
-        if not derived.any():
-            return np.asarray(values[free])
+        if not by_log.any():
+            return np.asarray(values[by_value])
         with np.errstate(divide="ignore"):
-            return np.vstack([values[free], np.log(np.abs(values[derived]))])
+            return np.vstack([values[by_value], np.log(np.abs(values[by_log]))])
 
     def watch(points: Floats) -> Floats:
-        values, heavy = theta(points), derived & (moments > 0)
-        if not heavy.any():
+        """A log hides a long tail. The variance of these powers needs the highest moment that exists."""
+        values = theta(points)
+        has_moments = by_log & (moments > 0)
+        if not has_moments.any():
             return engine.watch(values)
-        powers = np.abs(engine.report(values)[heavy]) ** (moments[heavy, None] / 2)
+        powers = np.abs(engine.report(values)[has_moments]) ** (moments[has_moments, None] / 2)
         return np.vstack([engine.watch(values), powers])
 
+    approximation = None
+    if engine.approximation:
+        approximation = partial(log_posterior, space, engine.approximation)
     return Target(
         log_density=partial(log_posterior, space, engine.log_likelihood),
         log_prior=space.log_prior,
@@ -49,13 +55,13 @@ def target_of(engine: Collapsed, probes: Probes) -> Target:
         logarithmic=space.axes == "log",
         logistic=space.axes == "logit",
         report=report,
-        moments=np.append(moments[free], np.zeros(derived.sum())),
-        floors=np.append(floors[free], np.zeros(derived.sum())),
+        moments=np.append(moments[by_value], np.zeros(by_log.sum())),
+        floors=np.append(floors[by_value], np.zeros(by_log.sum())),
         watch=watch,
         influence=probes.influence,
-        regular=groups >= costs.MANY_GROUPS,
-        heavy=groups < costs.FEW_GROUPS,
+        regular=fewest_groups >= costs.MANY_GROUPS,
+        heavy=fewest_groups < costs.FEW_GROUPS,
         cost=engine.effort.node,
         noisy=engine.noisy,
-        approximation=engine.approximation and partial(log_posterior, space, engine.approximation),
+        approximation=approximation,
     )
