@@ -12,6 +12,10 @@ _MAX_STEPS = 200
 _FARTHEST = 700.0  # on a log or logit scale, beyond which a value is 0 or 1 in float64
 _NEWTON_STEPS = 8  # after so many, every other step is a bisection, so that the bracket must close
 
+# How far the logs of the first two moments may exceed a lognormal's, before the far tail decides them.
+_MEAN_EXCESS = 0.1
+_SQUARE_EXCESS = 0.4
+
 # Bounds on the Cornish-Fisher expansion's error, in SDs.
 _NEARLY_NORMAL = 0.03  # below this, Newton's method may stop early
 _GOOD_START = 0.3  # below this, it starts from the expansion
@@ -44,7 +48,9 @@ def tail_bounds(conditional: Conditional, weights: Floats) -> Floats:
     spread = mix(weights, variances + (logs - centre) ** 2)
     mean_excess = np.log(mean) - centre - spread / 2
     square_excess = np.log(mean**2 + sd**2) - 2 * (centre + spread)
-    return np.where(mean_excess < 0.1, np.where(square_excess < 0.4, np.inf, 2), 1)
+    return np.where(
+        mean_excess < _MEAN_EXCESS, np.where(square_excess < _SQUARE_EXCESS, np.inf, 2), 1
+    )
 
 
 def _expansion(
