@@ -1,29 +1,29 @@
 """The posterior of each group's one effect in a logistic or Poisson model, around the compiled `concave`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from partialpool.data.labels import distinct
 from partialpool.engines.by_group import concave
-from partialpool.numerics.arrays import Bools, Floats, Index, Ints, sum_by
+from partialpool.numerics.arrays import Floats, Index, Ints, sum_by
 from partialpool.numerics.links import Link
 
 
 @dataclass(frozen=True)
 class Grouped:
-    """Rows in the order of their groups; see `concave.Rows`. x is (p, R)."""
+    """Rows in the order of their groups, from which `at` makes a `concave.GroupedRows`."""
 
-    x: Floats
-    offset: Floats
-    size: Floats
-    z: Floats
-    starts: Ints
-    events: Floats
-    guess: Floats
-    weight: Floats
+    x: Floats  # (p, R)
+    offset: Floats  # (R,)
+    size: Floats  # (R,): trials or exposure
+    z: Floats  # (R,)
+    starts: Ints  # (J + 1,): group j has the rows from starts[j] to starts[j + 1]
+    events: Floats  # (J,): the sum of y z
+    guess: Floats  # (J,): the log odds or log rate, from the group's own counts
+    weight: Floats  # (J,): that guess's precision
     logistic: bool
-    intercept: bool
+    intercept: bool  # whether z is 1 throughout
 
     @classmethod
     def of(
@@ -38,25 +38,29 @@ class Grouped:
         logistic: bool,
     ) -> "Grouped":
         kept = np.flatnonzero(size > 0)
-        order = (
-            kept if (np.diff(codes) >= 0).all() else kept[np.argsort(codes[kept], kind="stable")]
-        )
-        starts = np.append(0, np.cumsum(np.bincount(codes[kept], minlength=groups)))
-        events, total = sum_by(codes, y, groups) + 0.5, sum_by(codes, size, groups)
-        rest = total - events + 1 if logistic else np.maximum(total, 1e-300)
-        weight = events * rest / (total + 1) if logistic else events
-        intercept = bool((z == 1).all())
+        is_sorted = (np.diff(codes) >= 0).all()
+        order = kept if is_sorted else kept[np.argsort(codes[kept], kind="stable")]
+        # Half an event, and half a failure, keep the guess finite.
+        events = sum_by(codes, y, groups) + 0.5
+        total = sum_by(codes, size, groups)
+        if logistic:
+            failures = total - events + 1
+            guess = np.log(events / failures)
+            weight = events * failures / (total + 1)
+        else:
+            guess = np.log(events / np.maximum(total, 1e-300))
+            weight = events
         return cls(
-            x.take(order, axis=1),
-            offset[order],
-            size[order],
-            z[order],
-            starts,
-            sum_by(codes, y * z, groups),
-            np.log(events / rest),
-            weight,
-            logistic,
-            intercept,
+            x=x.take(order, axis=1),
+            offset=offset[order],
+            size=size[order],
+            z=z[order],
+            starts=np.append(0, np.cumsum(np.bincount(codes[kept], minlength=groups))),
+            events=sum_by(codes, y * z, groups),
+            guess=guess,
+            weight=weight,
+            logistic=logistic,
+            intercept=bool((z == 1).all()),
         )
 
     def __len__(self) -> int:
@@ -65,27 +69,31 @@ class Grouped:
     def take(self, groups: Index) -> "Grouped":
         """A negative group has no rows."""
         rows: Index
-        seen: Bools
         if isinstance(groups, slice):
             starts = self.starts[groups.start : groups.stop + 1]
-            rows, starts, seen = (
-                slice(starts[0], starts[-1]),
-                starts - starts[0],
-                np.ones(1, dtype=bool),
-            )
+            rows = slice(starts[0], starts[-1])
+            starts = starts - starts[0]
+            x = self.x[:, rows]
+            events = self.events[groups]
         else:
-            seen, groups = groups >= 0, np.maximum(groups, 0)
-            lengths = (self.starts[groups + 1] - self.starts[groups]) * seen
+            seen = groups >= 0
+            groups = np.maximum(groups, 0)
+            lengths = np.where(seen, self.starts[groups + 1] - self.starts[groups], 0)
             starts = np.append(0, np.cumsum(lengths))
             rows = np.arange(starts[-1]) + np.repeat(self.starts[groups] - starts[:-1], lengths)
-        by_row = (
-            self.x[:, rows] if isinstance(rows, slice) else self.x.take(rows, axis=1),
-            self.offset[rows],
-            self.size[rows],
-            self.z[rows],
+            x = self.x.take(rows, axis=1)
+            events = np.where(seen, self.events[groups], 0)
+        return replace(
+            self,
+            x=x,
+            offset=self.offset[rows],
+            size=self.size[rows],
+            z=self.z[rows],
+            starts=starts,
+            events=events,
+            guess=self.guess[groups],
+            weight=self.weight[groups],
         )
-        by_group = self.events[groups] * seen, self.guess[groups], self.weight[groups]
-        return Grouped(*by_row, starts, *by_group, self.logistic, self.intercept)
 
     def kinds(self) -> tuple[Ints, Ints] | None:
         """Where no group has two rows: one group of each kind, and each group's kind."""
@@ -96,25 +104,36 @@ class Grouped:
         return distinct([*keys, self.size[row] * np.diff(self.starts), self.events])
 
     def at(self, gamma: Floats, fineness: float) -> concave.GroupedRows:
-        eta = np.ascontiguousarray(
-            (gamma * self.x if len(self.x) == 1 else gamma @ self.x) + self.offset
-        )
-        by_group = self.starts, self.events, self.guess, self.weight
-        odds = np.exp(np.minimum(eta, 700))
+        """At K nodes, from the coefficients (K, p)."""
+        linear = gamma * self.x if len(self.x) == 1 else gamma @ self.x
+        eta = np.ascontiguousarray(linear + self.offset)
         return concave.GroupedRows(
-            eta, odds, self.size, self.z, *by_group, self.logistic, self.intercept, fineness
+            eta=eta,
+            odds=np.exp(np.minimum(eta, 700)),
+            size=self.size,
+            z=self.z,
+            starts=self.starts,
+            events=self.events,
+            guess=self.guess,
+            weight=self.weight,
+            logistic=self.logistic,
+            intercept=self.intercept,
+            fineness=fineness,
         )
 
 
 @dataclass(frozen=True)
 class Effect:
-    """link^-1(shift + scale u), with K L rows: a node's precisions follow each other."""
+    """The `Conditional` of link^-1(shift + scale u), where u is a group's effect.
+
+    u's prior has L precisions at each of K nodes. Results have K L rows, node by node.
+    """
 
     rows: concave.GroupedRows
     precisions: Floats  # (K, L)
     shift: Floats  # (K, M)
     scale: Floats  # (M,)
-    known: Floats  # (SUMMARIES, K, L, M)
+    known: Floats  # (SUMMARIES, K, L, M): what `concave.summaries` found, by its indices
     link: Link
     smooth: bool = True
 
@@ -123,16 +142,15 @@ class Effect:
         cls, rows: concave.GroupedRows, precisions: Floats, shift: Floats, scale: Floats, link: Link
     ) -> "Effect":
         scale = np.where(scale == 0, 1e-100, scale)
-        found = np.empty((*precisions.shape, len(scale), concave.SUMMARIES))
-        concave.summaries(rows, precisions, np.ascontiguousarray(shift), scale, found)
-        known = np.moveaxis(found, -1, 0)
-        if link.name == "log" and (empty := np.diff(rows.starts) == 0).any():  # log-normal
+        summaries = np.empty((*precisions.shape, len(scale), concave.SUMMARIES))
+        concave.summaries(rows, precisions, np.ascontiguousarray(shift), scale, summaries)
+        known = np.moveaxis(summaries, -1, 0)
+        empty = np.diff(rows.starts) == 0
+        if link.name == "log" and empty.any():  # a rate without rows is lognormal
             variance = np.minimum(scale[empty] ** 2 / precisions[..., None], 300)
             mean = np.exp(np.minimum(shift[:, None, empty] + variance / 2, 200))
-            known[concave.VALUE][..., empty], known[concave.VALUE_VARIANCE][..., empty] = (
-                mean,
-                mean**2 * np.expm1(variance),
-            )
+            known[concave.VALUE][..., empty] = mean
+            known[concave.VALUE_VARIANCE][..., empty] = mean**2 * np.expm1(variance)
         return cls(rows, precisions, shift, scale, known, link)
 
     def _flat(self, *arrays: Floats) -> tuple[Floats, ...]:
@@ -153,8 +171,10 @@ class Effect:
 
     def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
         groups = np.arange(len(self.scale))[columns]
-        scale, out = self.scale[groups], np.empty((2, *self.precisions.shape, len(groups)))
-        x = x if x.ndim == 1 else x[:: self.precisions.shape[1]]
+        scale = self.scale[groups]
+        out = np.empty((2, *self.precisions.shape, len(groups)))
+        if x.ndim > 1:  # it is the same for all of a node's precisions
+            x = x[:: self.precisions.shape[1]]
         u = np.ascontiguousarray((x - self.shift[:, groups]) / scale)
         concave.distributions(
             self.rows, self.precisions, np.moveaxis(self.known, 0, -1), groups, u, out

@@ -3,6 +3,8 @@
 With the noise variance s and the effects' covariance kappa Sigma, the group's projected
 residuals have the covariance s I + kappa R Sigma R'. One rotation makes that diagonal for every
 s and kappa.
+
+Arrays have K nodes, L inner nodes and M groups. R is the triangle of a group's varying columns.
 """
 
 from dataclasses import dataclass, replace
@@ -17,8 +19,13 @@ from partialpool.numerics.cubics import interpolate
 from partialpool.numerics.inner_scales import choose, gamma_reach, gamma_step, student_scales
 from partialpool.numerics.special import stirling_remainder
 
-_MOST_NODES = 80
-_LEAST_SPREAD = 1e-5
+_FEWEST_NODES = 9
+_MOST_NODES = 80  # at a fineness of one
+_LEAST_SPREAD = 1e-5  # stands for a sigma_spread of zero
+_STIRLING_FROM = 30  # a shape beyond which k log k and log Gamma(k) would cancel
+_CELLS = 8  # between two inner nodes, when a noise is drawn
+_JACOBI_SWEEPS = {1: 0, 2: 1, 3: 4}  # by q; one rotation is exact for two rows
+_MOST_JACOBI_SWEEPS = 7
 
 
 @dataclass(frozen=True)
@@ -42,23 +49,22 @@ class InnerNodes:
         return noise, looseness
 
 
-def _between(at: Floats, log_weights: Floats, rng: np.random.Generator) -> Floats:
-    """Draws from the density whose log is cubic between equally spaced nodes."""
-    split, floored = 8, np.maximum(log_weights, log_weights.max(axis=1, keepdims=True) - 30)
-    fine = np.exp(interpolate(floored.swapaxes(1, 2), split).swapaxes(1, 2))
+def _between(nodes: Floats, log_weights: Floats, rng: np.random.Generator) -> Floats:
+    """Draws (K, M) from the density whose log is cubic between equally spaced `nodes` (K, L, M)."""
+    floored = np.maximum(log_weights, log_weights.max(axis=1, keepdims=True) - 30)
+    fine = np.exp(interpolate(floored.swapaxes(1, 2), _CELLS).swapaxes(1, 2))
     cell = choose(fine / fine.sum(axis=1, keepdims=True), rng)[:, 0]
-    return np.asarray(at[:, 0] + (at[:, 1] - at[:, 0]) * (cell + rng.random(cell.shape)) / split)
+    step = nodes[:, 1] - nodes[:, 0]
+    return np.asarray(nodes[:, 0] + step * (cell + rng.random(cell.shape)) / _CELLS)
 
 
 def _rotate(rows: Floats, q: int) -> None:
     """Jacobi rotations of `rows` (q, n, K, M), in place, until their first q columns are orthogonal."""
-    for _ in range({1: 0, 2: 1, 3: 4}.get(q, 7)):
+    for _ in range(_JACOBI_SWEEPS.get(q, _MOST_JACOBI_SWEEPS)):
         for a, b in combinations(range(q), 2):
             first, second = rows[a, :q], rows[b, :q]
-            across, gap = (
-                2 * lanes.dot(first, second),
-                lanes.dot(first, first) - lanes.dot(second, second),
-            )
+            across = 2 * lanes.dot(first, second)
+            gap = lanes.dot(first, first) - lanes.dot(second, second)
             angle = 0.5 * np.arctan2(across, gap)
             cos, sin = np.cos(angle), np.sin(angle)
             rows[a], rows[b] = cos * rows[a] + sin * rows[b], cos * rows[b] - sin * rows[a]
@@ -66,100 +72,120 @@ def _rotate(rows: Floats, q: int) -> None:
 
 @dataclass(frozen=True)
 class GroupFits:
+    """All that M groups' likelihoods need, at K values of the coefficients and of Sigma."""
+
     r: Floats  # (q, q, 1, M)
     root: Floats  # (q, q, K, 1), of Sigma
     left: Floats  # (q, K, M): the projected residuals
-    turned: Floats  # (q, q, K, M): R root, rotated to have orthogonal rows
-    turned_left: Floats
-    spreads: Floats  # (q, K, M): those rows' squared lengths
+    rotated: Floats  # (q, q, K, M): R root, rotated to have orthogonal rows
+    rotated_residuals: Floats  # (q, K, M): `left`, under the same rotation
+    eigenvalues: Floats  # (q, K, M), of R Sigma R': the squared lengths of the rotated rows
     squares: Floats  # (K, M): the residual sum of squares within the group
-    rows: Floats  # (M,)
+    rows: Floats  # (M,): how many each group has
 
     @classmethod
     def of(
         cls, r: Floats, c: Floats, within: Floats, rows: Floats, weights: Floats, root: Floats
     ) -> "GroupFits":
-        """`weights` (p + 1, K) is [gamma, -1]."""
-        q, r = len(r), r[:, :, None]
+        """`r`, `c` and `within` are as in a `Projection`. `weights` (p + 1, K) is [gamma, -1]."""
+        q = len(r)
+        r = r[:, :, None]
         left = -weights.T @ c
         squares = np.maximum(np.einsum("akm,ak->km", weights.T @ within, weights), 0)
         both = np.concatenate([lanes.product(r, root), left[:, None]], axis=1)
         _rotate(both, q)
-        spreads = np.einsum("abkm,abkm->akm", both[:, :q], both[:, :q])
-        return cls(r, root, left, both[:, :q], both[:, q], spreads, squares, rows)
+        rotated, rotated_residuals = both[:, :q], both[:, q]
+        eigenvalues = np.einsum("abkm,abkm->akm", rotated, rotated)
+        return cls(r, root, left, rotated, rotated_residuals, eigenvalues, squares, rows)
 
     def in_one_row(self) -> "GroupFits":
-        """With K = 1, for `log_terms` alone: NumPy is slow where the last axis is short."""
-        rows, q = np.broadcast_to(self.rows, self.squares.shape).ravel(), len(self.r)
-        left, spreads = self.turned_left.reshape(q, 1, -1), self.spreads.reshape(q, 1, -1)
+        """As K M groups at one node, for `log_terms` alone: NumPy is slow where the last axis is short."""
+        q = len(self.r)
         return replace(
-            self, turned_left=left, spreads=spreads, squares=self.squares.reshape(1, -1), rows=rows
+            self,
+            rotated_residuals=self.rotated_residuals.reshape(q, 1, -1),
+            eigenvalues=self.eigenvalues.reshape(q, 1, -1),
+            squares=self.squares.reshape(1, -1),
+            rows=np.broadcast_to(self.rows, self.squares.shape).ravel(),
         )
 
     def log_terms(self, nodes: InnerNodes) -> Floats:
         """(K, L, M): the log likelihood, without its constant, plus the nodes' log weights."""
         noise = nodes.noise
         total = (self.rows - len(self.r)) * np.log(noise) + self.squares[:, None] / noise
-        for left, spread in zip(self.turned_left, self.spreads, strict=True):
-            variance = noise + nodes.looseness * spread[:, None]
-            total = total + np.log(variance) + left[:, None] ** 2 / variance
+        for residual, eigenvalue in zip(self.rotated_residuals, self.eigenvalues, strict=True):
+            variance = noise + nodes.looseness * eigenvalue[:, None]
+            total = total + np.log(variance) + residual[:, None] ** 2 / variance
         return nodes.log_weights - total / 2
 
     def effect(self, nodes: InnerNodes, z: Floats) -> tuple[Floats, Floats, Floats]:
-        """The mean, variance and shrinkage of z.b, (K, L, M)."""
+        """The mean, variance and shrinkage of z.b, (K, L, M).
+
+        Its prior variance splits into a part along each rotated row, which that row's residual
+        shrinks, and a rest that no row informs. Variances are over kappa until the end.
+        """
         loading = lanes.transposed_times(self.root, z[:, None])
-        along = lanes.times(self.turned, loading)
-        informed = along**2 / np.maximum(self.spreads, 1e-300)
+        along = lanes.times(self.rotated, loading)
+        informed = along**2 / np.maximum(self.eigenvalues, 1e-300)
         prior = lanes.dot(loading, loading)
-        rest = prior - informed.sum(axis=0)
-        mean, kept = np.zeros(1), np.where(rest > 1e-13 * prior, rest, 0)[:, None]
+        uninformed = prior - informed.sum(axis=0)
+        mean = np.zeros(1)
+        variance = np.where(uninformed > 1e-13 * prior, uninformed, 0)[:, None]
         for a in range(len(along)):
-            inverse = 1 / (nodes.noise + nodes.looseness * self.spreads[a][:, None])
-            mean = mean + (along[a] * self.turned_left[a])[:, None] * inverse
-            kept = kept + informed[a][:, None] * nodes.noise * inverse
-        return (
-            nodes.looseness * mean,
-            nodes.looseness * kept,
-            kept / np.maximum(prior, 1e-300)[:, None],
-        )
+            inverse = 1 / (nodes.noise + nodes.looseness * self.eigenvalues[a][:, None])
+            mean = mean + (along[a] * self.rotated_residuals[a])[:, None] * inverse
+            variance = variance + informed[a][:, None] * nodes.noise * inverse
+        shrinkage = variance / np.maximum(prior, 1e-300)[:, None]
+        return nodes.looseness * mean, nodes.looseness * variance, shrinkage
 
 
 def student_nodes(fits: GroupFits, variance: Floats, df: float, fineness: float) -> InnerNodes:
     """The nodes reach the widest outlier, so both of a group's modes are among them."""
-    excess = np.maximum(fits.turned_left**2 - variance, 0) * (fits.spreads > 0)
-    outlier = (excess / np.maximum(fits.spreads, 1e-300)).sum(axis=0).max()
+    excess = np.maximum(fits.rotated_residuals**2 - variance, 0) * (fits.eigenvalues > 0)
+    outlier = (excess / np.maximum(fits.eigenvalues, 1e-300)).sum(axis=0).max()
     scales, log_weights = student_scales(
         df, outlier, fineness * np.sqrt(1 + (len(fits.r) - 1) / df)
     )
     return InnerNodes(variance[:, None], 1 / scales[None, :, None], log_weights[None, :, None])
 
 
-def noise_nodes(fits: GroupFits, variance: Floats, spread: Floats, fineness: float) -> InnerNodes:
-    """Each group's nodes in t = log(s / sigma^2) span the two inverse gammas that bound its posterior."""
-    k = np.maximum(spread, _LEAST_SPREAD) ** -2
-    shape, rate = k + fits.rows / 2, k + fits.squares / (2 * variance)
-    rank = (fits.spreads > 0).sum(axis=0)
-    excess = np.maximum(fits.turned_left**2 - fits.spreads, 0)
+def _noise_range(
+    fits: GroupFits, variance: Floats, shape: Floats, rate: Floats, fineness: float
+) -> tuple[Floats, Floats]:
+    """The lowest and highest t (K, M), from the two inverse gammas that bound a group's posterior."""
+    eigenvalues = fits.eigenvalues
+    rank = (eigenvalues > 0).sum(axis=0)
+    excess = np.maximum(fits.rotated_residuals**2 - eigenvalues, 0)
     low = np.log(rate / shape) - gamma_reach(shape, fineness)[1]
     # Far above the effects' variance every row counts; below it, each effect uses one up.
-    farthest = np.log((rate + (excess + fits.spreads).sum(axis=0) / (2 * variance)) / shape)
+    farthest = np.log((rate + (excess + eigenvalues).sum(axis=0) / (2 * variance)) / shape)
     high = farthest + gamma_reach(np.maximum(shape - 1, shape / 2), fineness)[0]
-    weakest = shape - rank / 2 - (excess / (8 * np.maximum(fits.spreads, 1e-300))).sum(axis=0) - 1
+    weakest = shape - rank / 2 - (excess / (8 * np.maximum(eigenvalues, 1e-300))).sum(axis=0) - 1
     weakest = np.maximum(weakest, 1e-6)
     high = np.minimum(high, np.log(rate / weakest) + gamma_reach(weakest, fineness)[0])
-    high = np.minimum(high, low + 150)
+    return low, np.minimum(high, low + 150)
+
+
+def _log_prior_peak(k: Floats) -> Floats:
+    """log(k^k e^-k / Gamma(k)): the log density of t at zero, where exp(-t) ~ Gamma(k, k)."""
+    small = np.minimum(k, _STIRLING_FROM)
+    directly = small * np.log(small) - small - gammaln(small)
+    by_stirling = 0.5 * np.log(k / (2 * np.pi)) - stirling_remainder(k)
+    return np.asarray(np.where(k > _STIRLING_FROM, by_stirling, directly))
+
+
+def noise_nodes(fits: GroupFits, variance: Floats, spread: Floats, fineness: float) -> InnerNodes:
+    """Each group's own nodes, equally spaced in t = log(s / sigma^2). `variance` is sigma^2."""
+    k = np.maximum(spread, _LEAST_SPREAD) ** -2
+    # The prior exp(-t) ~ Gamma(k, k), updated by the count of rows and the squares within the group.
+    shape = k + fits.rows / 2
+    rate = k + fits.squares / (2 * variance)
+    low, high = _noise_range(fits, variance, shape, rate, fineness)
     # A few wild cases must not set the count for all; a step twice too long still errs by under 1%.
     needed = np.nan_to_num((high - low) / gamma_step(shape, fineness))
-    count = int(
-        np.clip(max(np.quantile(needed, 0.9), needed.max() / 2) + 2, 9, _MOST_NODES * fineness)
-    )
+    enough = max(np.quantile(needed, 0.9), needed.max() / 2) + 2
+    count = int(np.clip(enough, _FEWEST_NODES, _MOST_NODES * fineness))
     step = (high - low) / (count - 1)
     t = low[:, None] + np.arange(count)[:, None] * step[:, None]
-    safe = np.minimum(k, 30)
-    constant = np.where(
-        k > 30,
-        0.5 * np.log(k / (2 * np.pi)) - stirling_remainder(k),
-        safe * np.log(safe) - safe - gammaln(safe),
-    )
-    log_weights = (constant + np.log(step))[:, None] - k[:, None] * (t + np.expm1(-t))
+    log_weights = (_log_prior_peak(k) + np.log(step))[:, None] - k[:, None] * (t + np.expm1(-t))
     return InnerNodes(variance[:, None] * np.exp(t), np.ones((1, 1, 1)), log_weights)

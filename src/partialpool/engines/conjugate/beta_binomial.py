@@ -17,14 +17,14 @@ class BetaBinomial(Conjugate):
         return sum(len(tally.counts) for tally in (self.successes, self.failures, self.trials))
 
     def marginal(self, linear: Floats, concentration: Floats) -> Floats:
-        """p(y) = M(alpha, y) M(beta, n - y) / M(alpha + beta, n), with M the multichoose."""
+        """p(y) = C(alpha, y) C(beta, n - y) / C(alpha + beta, n), with C the multichoose."""
         alpha, beta = self.shapes(linear, concentration)
-        above = self.successes.log_multichoose(alpha) + self.failures.log_multichoose(beta)
-        return above - self.trials.log_multichoose(concentration)
+        numerator = self.successes.log_multichoose(alpha) + self.failures.log_multichoose(beta)
+        return numerator - self.trials.log_multichoose(concentration)
 
     def each_marginal(self, alpha: Floats, beta: Floats, y: Floats, size: Floats) -> Floats:
-        above = log_multichoose(alpha, y) + log_multichoose(beta, size - y)
-        return above - log_multichoose(alpha + beta, size)
+        numerator = log_multichoose(alpha, y) + log_multichoose(beta, size - y)
+        return numerator - log_multichoose(alpha + beta, size)
 
     def shapes(self, linear: Floats, concentration: Floats) -> tuple[Floats, Floats]:
         return concentration * expit(linear), concentration * expit(-linear)

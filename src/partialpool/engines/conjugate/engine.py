@@ -1,4 +1,8 @@
-"""Counts whose groups' values have a conjugate population, so that they integrate out exactly."""
+"""Counts whose groups' values have a conjugate population, so that they integrate out exactly.
+
+The population has the parameters alpha and beta. They follow from the linear predictor, which gives
+its mean, and from the concentration, dispersion^-2. Groups with equal covariates share a pattern.
+"""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -21,13 +25,14 @@ from partialpool.terms.glmm_coefficients import GlmmCoefficients
 from partialpool.terms.space import Parameter
 
 _LEAST_DISPERSION = 1e-14  # stands for zero
+_BATCH_SECONDS = 2e-3  # of the nodes that one thread takes at once
 
 
 @dataclass(frozen=True)
 class Tally:
     """Distinct positive counts within each pattern of covariates, and how many groups have each."""
 
-    pattern: Ints
+    pattern: Ints  # (T,), as are the others
     counts: Floats
     groups: Floats
 
@@ -35,16 +40,15 @@ class Tally:
     def of(cls, pattern: Ints, counts: Floats) -> "Tally":
         example, kind = distinct([pattern, counts])
         kept = counts[example] > 0
-        return cls(
-            pattern[example[kept]], counts[example[kept]], np.bincount(kind)[kept].astype(float)
-        )
+        groups = np.bincount(kind)[kept].astype(float)
+        return cls(pattern[example[kept]], counts[example[kept]], groups)
 
     def log_multichoose(self, shape: Floats) -> Floats:
         """(K,): the sum over groups, from shape (K, patterns)."""
         total = np.zeros(len(shape))
-        for part in chunks(len(self.counts), CHUNK / len(shape)):
-            terms = log_multichoose(shape.take(self.pattern[part], axis=1), self.counts[part])
-            total += np.einsum("kt,t->k", terms, self.groups[part])
+        for chunk in chunks(len(self.counts), CHUNK / len(shape)):
+            terms = log_multichoose(shape.take(self.pattern[chunk], axis=1), self.counts[chunk])
+            total += np.einsum("kt,t->k", terms, self.groups[chunk])
         return total
 
 
@@ -58,11 +62,11 @@ class Conjugate(Uncollapsed):
 
     @abstractmethod
     def marginal(self, linear: Floats, concentration: Floats) -> Floats:
-        """(K,), from the linear predictor (K, patterns) and the concentration (K, 1)."""
+        """The log likelihood (K,), from the linear predictor (K, patterns) and the concentration (K, 1)."""
 
     @abstractmethod
     def each_marginal(self, alpha: Floats, beta: Floats, y: Floats, size: Floats) -> Floats:
-        """The terms that `marginal` sums by their tallies."""
+        """Each group's log likelihood, which `marginal` sums by their tallies."""
 
     @abstractmethod
     def shapes(self, linear: Floats, concentration: Floats) -> tuple[Floats, Floats]:
@@ -77,48 +81,58 @@ class Conjugate(Uncollapsed):
     @abstractmethod
     def sample(
         self, alpha: Floats, beta: Floats, y: Floats, size: Floats, rng: np.random.Generator
-    ) -> Floats: ...
+    ) -> Floats:
+        """One draw from each group's posterior."""
 
     def __init__(self, model: ConjugateModel) -> None:
         super().__init__(model, model.coefficients)
         data = model.data
-        self.y, self.size = model.events, model.size
+        self.y = model.events
+        self.size = model.size
         groups, self.pattern = data.same_covariates(0)
         rows = data.factors[0].example[groups]
-        self.x, self.offset = self.coefficients.x[:, rows], self.coefficients.offset[rows]
+        self.x = self.coefficients.x[:, rows]
+        self.offset = self.coefficients.offset[rows]
         self.reference = data.at_reference(data.design.fixed)[:, None]
         self.effort = Effort(2e-7 + 3e-8 * self.tally(), costly_values=True)
+        # `marginal` has the constants of the groups' totals. The likelihood needs those of the rows.
         self.constant = 0.0
         if len(self.y) < data.rows or model.request.formula.weights:
             self.constant = data.log_constant - self.likelihood.constant(self.y, self.size).sum()
 
     def _split(self, theta: Floats) -> tuple[Floats, Floats]:
+        """The coefficients (K, p) and the concentration (K, 1)."""
         gamma, dispersion = self.space.split(theta)
         return gamma, np.maximum(dispersion, _LEAST_DISPERSION) ** -2
 
     def log_likelihood(self, theta: Floats) -> Floats:
-        def batch(part: slice) -> Floats:
-            gamma, concentration = self._split(theta[part])
+        def of_batch(batch: slice) -> Floats:
+            gamma, concentration = self._split(theta[batch])
             return self.marginal(np.einsum("kp,pj->kj", gamma, self.x) + self.offset, concentration)
 
-        return (
-            np.concatenate(each(batch, chunks(len(theta), 2e-3 / self.effort.node))) + self.constant
-        )
+        batches = chunks(len(theta), _BATCH_SECONDS / self.effort.node)
+        return np.concatenate(each(of_batch, batches)) + self.constant
 
     def group_marginals(self, theta: Floats, factor: int, groups: Ints) -> Floats:
         constants = self.data.group_constants(factor, groups)
         constants -= self.likelihood.constant(self.y[groups], self.size[groups])
         ask = self.model.ask(self.group_values[0], groups)
-        return self.each_marginal(*self._pieces(theta, ask)) + constants
+        return self.each_marginal(*self._shapes_and_counts(theta, ask)) + constants
 
-    def _pieces(self, theta: Floats, ask: Ask) -> tuple[Floats, Floats, Floats, Floats]:
+    def _shapes_and_counts(self, theta: Floats, ask: Ask) -> tuple[Floats, Floats, Floats, Floats]:
+        """alpha, beta, y and size of the asked groups. A new group, whose code is negative, has no data."""
         gamma, concentration = self._split(theta)
-        x, codes = ask.linear.x, ask.linear.codes[0]
-        same = (x == x[:, :1]).all()
-        linear = np.clip(self.coefficients.predict(gamma, x[:, :1] if same else x), -300, 300)
-        groups = np.maximum(codes, 0)
+        x = ask.linear.x
+        codes = ask.linear.codes[0]
+        if (x == x[:, :1]).all():  # then one alpha and beta serve all the groups
+            x = x[:, :1]
+        linear = np.clip(self.coefficients.predict(gamma, x), -300, 300)
+        alpha, beta = self.shapes(linear, concentration)
         seen = codes >= 0
-        return *self.shapes(linear, concentration), self.y[groups] * seen, self.size[groups] * seen
+        groups = np.maximum(codes, 0)
+        y = np.where(seen, self.y[groups], 0)
+        size = np.where(seen, self.size[groups], 0)
+        return alpha, beta, y, size
 
     def given(self, theta: Floats) -> Given:
         return partial(self._answer, theta)
@@ -130,14 +144,16 @@ class Conjugate(Uncollapsed):
                 Answer(Exact(self.coefficients.predict(gamma, a.linear.x), self.likelihood.link))
                 for a in asks
             ]
-        return [Answer(*self.update(*self._pieces(theta, ask))) for ask in asks]
+        return [Answer(*self.update(*self._shapes_and_counts(theta, ask))) for ask in asks]
 
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
         drawn = []
         for ask in asks:
+            # Rows of one group with the same covariates share one draw.
             example, kind = distinct([ask.linear.codes[0], *ask.linear.x])
-            pieces = self._pieces(theta, replace(ask, linear=ask.linear.take(example)))
-            drawn.append(self.sample(*pieces, rng).take(kind, axis=1))
+            of_kinds = replace(ask, linear=ask.linear.take(example))
+            values = self.sample(*self._shapes_and_counts(theta, of_kinds), rng)
+            drawn.append(values.take(kind, axis=1))
         return drawn
 
     @property
@@ -152,6 +168,7 @@ class Conjugate(Uncollapsed):
         return np.vstack([self.space.report(theta), np.hstack(shapes).T])
 
     def watch(self, theta: Floats) -> Floats:
+        """A typical new group's rate: its mean plus its SD."""
         gamma, dispersion = self.space.split(theta)
         if self.likelihood.bounded or any(p.kind != "normal" for p in self.coefficients.priors):
             return theta.T[:0]

@@ -14,18 +14,21 @@ class GammaPoisson(Conjugate):
     def tally(self) -> int:
         self.events = Tally.of(np.zeros_like(self.pattern), self.y)
         self.exposures = Tally.of(self.pattern, self.size)
+        # The events of all the groups that share each entry of `exposures`.
         example, kind = distinct([self.pattern, self.size])
-        self.events_at = np.bincount(kind, self.y)[self.size[example] > 0]
-        return len(self.events.counts) + len(self.events_at) // 5
+        self.events_by_exposure = np.bincount(kind, self.y)[self.size[example] > 0]
+        return len(self.events.counts) + len(self.events_by_exposure) // 5
 
     def marginal(self, linear: Floats, concentration: Floats) -> Floats:
-        """p(y) = M(alpha, y) (1 + 1/r)^-y (1 + r)^-alpha, with r = exposure / beta."""
+        """p(y) = C(alpha, y) (1 + 1/r)^-y (1 + r)^-alpha, with C the multichoose and r = exposure / beta."""
         total = self.events.log_multichoose(concentration)
-        scale, exposures = np.exp(linear) / concentration, self.exposures
-        for part in chunks(len(self.events_at), CHUNK / len(linear)):
-            r = scale.take(exposures.pattern[part], axis=1) * exposures.counts[part]
-            total -= np.einsum("kt,t->k", np.log1p(1 / r), self.events_at[part])
-            total -= np.einsum("kt,t->k", np.log1p(r), exposures.groups[part]) * concentration[:, 0]
+        scale = np.exp(linear) / concentration
+        alpha = concentration[:, 0]
+        exposures = self.exposures
+        for chunk in chunks(len(self.events_by_exposure), CHUNK / len(linear)):
+            r = scale.take(exposures.pattern[chunk], axis=1) * exposures.counts[chunk]
+            total -= np.einsum("kt,t->k", np.log1p(1 / r), self.events_by_exposure[chunk])
+            total -= np.einsum("kt,t->k", np.log1p(r), exposures.groups[chunk]) * alpha
         return total
 
     def each_marginal(self, alpha: Floats, beta: Floats, y: Floats, size: Floats) -> Floats:

@@ -12,10 +12,15 @@ from partialpool.numerics.arrays import Floats
 
 
 def james_stein(model: Model) -> Floats:
-    """theta (1, D)"""
+    """theta (1, D): the groups' SD tau, and then sigma unless the errors are known.
+
+    With J groups, p coefficients and the squares S of the groups' standardised means about their
+    regression, the shrinkage is (J - p - 2) sigma^2 / S, or 1 if that is less. tau gives just that.
+    """
     if not isinstance(model, NormalModel) or model.has_group_scales:
         raise InputError("james-stein is for normal estimates with equal errors. Use method='ml'.")
-    prepared, noise = model.prepared, model.own.noise
+    prepared = model.prepared
+    noise = model.own.noise
     scales = [scale for term in model.terms.all for scale in term.scales]
     if (
         len(scales) != 1
@@ -26,8 +31,10 @@ def james_stein(model: Model) -> Floats:
         raise InputError(
             "james-stein needs one varying intercept with an unknown SD, and no curve. Use 'reml'."
         )
-    part, within = prepared.projections[0], prepared.withins[0]
-    precision, columns = part.r[0, 0] ** 2, part.c[0]
+    projection = prepared.projections[0]
+    within = prepared.withins[0]
+    precision = projection.r[0, 0] ** 2
+    columns = projection.c[0]  # (p + 1, J): the groups' means of x and y, times sqrt(precision)
     if np.ptp(precision) > 1e-6 * precision[0] or len(within.root):
         raise InputError(
             "james-stein needs the same error in every group, and covariates of the group only. "
@@ -39,6 +46,7 @@ def james_stein(model: Model) -> Floats:
             f"james-stein needs at least {len(columns) + 2} groups. Use method='bayes'."
         )
     sigma = noise.guess if noise else 1.0
-    left = columns[-1] - np.linalg.lstsq(columns[:-1].T, columns[-1])[0] @ columns[:-1]
-    tau = math.sqrt(max(left @ left / freedom - sigma**2, 0) / precision[0])
+    x, y = columns[:-1], columns[-1]
+    residuals = y - np.linalg.lstsq(x.T, y)[0] @ x
+    tau = math.sqrt(max(residuals @ residuals / freedom - sigma**2, 0) / precision[0])
     return np.array([[tau, sigma] if noise else [tau]])

@@ -1,4 +1,4 @@
-"""What the rows lend to the coefficients' shapes together, at one node."""
+"""The coefficients' skews at one node, and what pairs of rows add to their shapes."""
 
 import numpy as np
 
@@ -7,10 +7,18 @@ from partialpool.engines.latent.sites import Approximation
 from partialpool.numerics.arrays import Floats
 from partialpool.numerics.skewed import SCORES
 
+_SKEWED = 0.2  # a sum's skew, from which it gets a direction of its own
+_INDEPENDENT = 0.5  # unless its correlation with one that has a direction is this large
+_MILD_SKEW = 0.35  # up to which the pairs' series counts in full; at twice this, not at all
+_LARGEST_SHIFT = 0.15  # in SDs, beyond which the series is not applied either
+
 
 def _whitened(sample: Sample, at: Approximation, sums: Floats) -> tuple[Floats, Floats, Floats]:
-    """On independent axes of the coefficients: the unit vectors of these sums of them (M, p), and
-    the loadings (p, n) and skews of the rows that stand for all the data."""
+    """In coordinates where the coefficients are independent standard normals.
+
+    Gives a unit vector (M, p) for each of these sums of coefficients; and for the n sampled rows,
+    their correlations (p, n) with the axes and their weighted skews (n,).
+    """
     along = sums @ at.normal.axes[0]
     units = along / (np.linalg.norm(along, axis=1, keepdims=True) + 1e-300)
     loadings = at.normal.row_loadings[0, sample.rows].T / np.sqrt(at.variances[0, sample.rows])
@@ -22,11 +30,12 @@ def skewed_sums(sample: Sample, at: Approximation, first: Floats, others: Floats
 
     The rows of a level without events depart together along its coefficient.
     """
-    sums, chosen = np.vstack([first, others]), [0]
+    sums = np.vstack([first, others])
+    chosen = [0]
     units, loadings, skews = _whitened(sample, at, sums)
-    sizes = np.abs((units @ loadings) ** 3 @ skews)
-    for i in np.argsort(-sizes):
-        if sizes[i] > 0.2 and np.abs(units[chosen] @ units[i]).max() < 0.5:
+    sum_skews = np.abs((units @ loadings) ** 3 @ skews)
+    for i in np.argsort(-sum_skews):
+        if sum_skews[i] > _SKEWED and np.abs(units[chosen] @ units[i]).max() < _INDEPENDENT:
             chosen.append(int(i))
     return sums[chosen]
 
@@ -34,28 +43,34 @@ def skewed_sums(sample: Sample, at: Approximation, first: Floats, others: Floats
 def pair_shifts(
     sample: Sample, at: Approximation, coefficients: Floats
 ) -> tuple[Floats, Floats, Floats]:
-    """What pairs of rows add to the knots (M, SCORES) of these sums of coefficients, at one node;
-    how far they could move a 97.5% point, in SDs; and the share of that which the knots get.
+    """What pairs of rows do to these sums of coefficients, at one node.
+
+    Gives the shifts of their knots (M, SCORES); how far the pairs could move a 97.5% point, in SDs
+    (M,); and the share of that which is in the shifts (M,).
 
     A shape takes the rows as independent given the sum. They are not if they share another skewed
     coefficient, and this is the first term that is so left out.
     """
     units, loadings, skews = _whitened(sample, at, coefficients)
-    rho = units @ loadings
-    between = loadings.T @ loadings
+    rho = units @ loadings  # (M, n): of each sum with each row
+    between = loadings.T @ loadings  # (n, n): of two rows, through the coefficients
     # A row that stands for several has pairs with those, but none with itself.
-    np.fill_diagonal(pairs := np.ones(between.shape), 1 - 1 / sample.weights)
+    pairs = np.ones(between.shape)
+    np.fill_diagonal(pairs, 1 - 1 / sample.weights)
 
-    def form(power: int, degree: int) -> Floats:
-        left = skews * rho**power
-        return np.asarray((left @ (pairs * between**degree) * left).sum(axis=1))
+    def over_pairs(rho_power: int, between_power: int) -> Floats:
+        of_rows = skews * rho**rho_power
+        return np.asarray((of_rows @ (pairs * between**between_power) * of_rows).sum(axis=1))
 
-    along = form(3, 0)
-    tails = form(2, 1) - along
-    variance = form(1, 2) - 2 * tails - along
+    # Given the sum, two rows have the covariance c = between - rho rho'. Over all pairs, `tails`
+    # sums their skews times (rho rho')^2 c, and `variance` their skews times rho rho' c^2.
+    through_sum = over_pairs(rho_power=3, between_power=0)
+    tails = over_pairs(rho_power=2, between_power=1) - through_sum
+    variance = over_pairs(rho_power=1, between_power=2) - 2 * tails - through_sum
     # The series holds only beside a mild skew.
-    share, z = np.clip(2 - np.abs(rho**3 @ skews) / 0.35, 0, 1), SCORES.clip(-3, 3)
+    share = np.clip(2 - np.abs(rho**3 @ skews) / _MILD_SKEW, 0, 1)
+    z = SCORES.clip(-3, 3)
     shifts = np.outer(tails + variance / 2, SCORES / 2) + np.outer(tails, z * (z * z - 3) / 8)
     sizes = np.abs(variance) / 2 + 1.25 * np.abs(tails)
-    share *= sizes < 0.15
+    share *= sizes < _LARGEST_SHIFT
     return shifts * share[:, None], sizes, share

@@ -49,10 +49,31 @@ class Along(NamedTuple):
     scores: Floats | float  # (K, R): their derivative in each row's eta
 
 
+def _mean_etas(system: System, t: int, weights: Floats) -> Sums:
+    """For each level of term t: the weighted mean of its rows' etas, without other terms' effects.
+
+    Those of the terms that enclose it do count, as all its rows share them.
+    """
+    terms = system.solver.terms
+    (codes,) = terms[t].rows.levels
+    counted = (t, *system.model.terms.enclosing[t])
+    means = membership(codes, (weights / sum_by(codes, weights)[codes])[None])
+    examples = means.indices[means.indptr[:-1]]  # a row of each level
+    designs = []
+    for s, term in enumerate(terms):
+        z = (means @ term.rows.z.T).T
+        if s not in counted:
+            z = 0 * z
+        designs.append(Design.of_groups(term.rows.levels[0, examples], z))
+    return Sums(designs, (means @ system.solver.x).T)
+
+
 def directions_of(system: System, at: Approximation, of_data: Floats) -> list[Direction]:
     """From the finest term out. The sums of coefficients `of_data` (n, p) are those of all the data."""
-    terms, enclosing = system.solver.terms, system.model.terms.enclosing
+    terms = system.solver.terms
+    enclosing = system.model.terms.enclosing
     weights = row_weights(system, at)
+    # A term with a level for each row joins no rows.
     shared = [t for t, term in enumerate(terms) if term.count < system.data_rows]
     shared.sort(key=lambda t: (terms[t].count, t), reverse=True)
     parents = {t: next((outer for outer in shared if outer in enclosing[t]), None) for t in shared}
@@ -60,26 +81,17 @@ def directions_of(system: System, at: Approximation, of_data: Floats) -> list[Di
     directions = []
     for t in shared:
         (codes,) = terms[t].rows.levels
-        groupings[t] = Grouping(
-            codes, terms[t].count, [groupings[s] for s in shared if parents[s] == t]
-        )
-        means = membership(codes, (weights / sum_by(codes, weights)[codes])[None])
-        examples = means.indices[means.indptr[:-1]]
-        designs = [
-            Design.of_groups(
-                rows.levels[0, examples], (means @ rows.z.T).T * (s in (t, *enclosing[t]))
-            )
-            for s, (_, rows, _) in enumerate(terms)
-        ]
-        directions.append(Direction(groupings[t], Sums(designs, (means @ system.solver.x).T)))
+        inner = [groupings[s] for s in shared if parents[s] == t]
+        groupings[t] = Grouping(codes, terms[t].count, inner)
+        directions.append(Direction(groupings[t], _mean_etas(system, t, weights)))
     outermost = [groupings[t] for t in shared if parents[t] is None]
-    whole = Grouping(np.zeros(len(weights), np.int64), 1, outermost)
-    none = [Design.of_groups(np.zeros(1, np.int64), 0 * term.rows.z[:, :1]) for term in terms]
-    return [*directions, *(Direction(whole, Sums(none, x[:, None])) for x in of_data)]
+    all_data = Grouping(np.zeros(len(weights), np.int64), groups=1, inner=outermost)
+    no_effects = [Design.of_groups(np.zeros(1, np.int64), 0 * term.rows.z[:, :1]) for term in terms]
+    return [*directions, *(Direction(all_data, Sums(no_effects, x[:, None])) for x in of_data)]
 
 
 def row_weights(system: System, at: Approximation) -> Floats:
-    """(R,): in a group's mean eta. The rows of the splines' priors are no data."""
+    """(R,): each row's weight in its group's mean eta. The rows of the splines' priors are no data."""
     weights: Floats = at.precision[0] + 1e-200
     weights[len(weights) - system.penalised :] = 1e-200
     return weights
@@ -97,11 +109,16 @@ def _correlate(
     reaches: Floats,
     hermites: Floats,
 ) -> tuple[Floats, Floats, Bools]:
-    """Each row's correlation with its group's direction (K, R); and its series, unless it is close."""
-    rho, close = np.empty(row_sds.shape), np.empty(row_sds.shape, np.bool_)
+    """Each row's correlation with its group's direction (K, R), its series (3, K, R), and whether it is close.
+
+    A close row's series is zero, as it is integrated instead.
+    """
+    rho = np.empty(row_sds.shape)
+    close = np.empty(row_sds.shape, np.bool_)
     series = np.empty((3, *row_sds.shape))
     for k, r in np.ndindex(rho.shape):
-        group, covariance = np.uint64(codes[r]), 0.0
+        group = np.uint64(codes[r])
+        covariance = 0.0
         for slot in range(z.shape[1]):
             covariance += row_covariances[k, slot, r] * z[k, slot, group]
         for a in range(loadings.shape[2]):
@@ -123,7 +140,11 @@ def _integrate(
     logs: Floats,
     derivatives: Floats | None,
 ) -> tuple[Floats, Floats | None]:
-    """The log of the groups' integrals (K, groups); and its derivative in each row's eta (K, R)."""
+    """The log of the groups' integrals (K, groups); and its derivative in each row's eta (K, R).
+
+    `close` has the flat places in (K, R) of the close rows. `logs` and `derivatives` are their
+    `log_excess`. Without `derivatives`, none is returned either.
+    """
     count = len(rho) * grouping.groups
     owners = (np.arange(len(rho))[:, None] * grouping.groups + grouping.codes).ravel()
     tilts = np.column_stack([sum_by(owners, terms.ravel(), count) for terms in series]) @ SERIES
@@ -133,49 +154,64 @@ def _integrate(
     totals = masses.sum(axis=1)
     # The series lacks its constant, which gives each row's excess a mean of 1.
     squares = np.einsum("nkr,nkr,n->kr", series, series, [1 / 4, 1 / 12, 1 / 48])
-    value = (np.log(totals) - sum_by(owners, squares.ravel(), count)).reshape(len(rho), -1)
+    log_integrals = (np.log(totals) - sum_by(owners, squares.ravel(), count)).reshape(len(rho), -1)
     if derivatives is None:
-        return value, None
+        return log_integrals, None
     masses /= totals[:, None]
     means = (SERIES_DERIVATIVES @ masses.T)[:, owners].reshape(series.shape)
     scores = np.einsum("nkr,nkr->kr", series, means) / (
         np.where(rho == 0, 1, rho) * np.sqrt(at.variances)
     )
     scores.ravel()[close] = np.einsum("ng,gn->n", masses[owners[close]], derivatives)
-    # They should move z by its mean, and at a cliff the grid finds that mean better than them.
-    reach, own = (rho * np.sqrt(at.variances)).ravel(), owners[close]
-    missing = masses @ GRID - sum_by(owners, reach * scores.ravel(), count)
-    scores.ravel()[close] += missing[own] / (np.bincount(own)[own] * reach[close])
-    return value, scores
+    # The scores should move z by its mean. At a cliff the grid finds that mean better than they
+    # do, so a group's close rows share what is missing.
+    covariances = (rho * np.sqrt(at.variances)).ravel()  # of each eta with z
+    missing = masses @ GRID - sum_by(owners, covariances * scores.ravel(), count)
+    close_owners = owners[close]
+    sharers = np.bincount(close_owners)[close_owners]
+    scores.ravel()[close] += missing[close_owners] / (sharers * covariances[close])
+    return log_integrals, scores
 
 
 def integrate_along(
     system: System, at: Approximation, direction: Direction, with_scores: bool
 ) -> Along:
-    solution, (grouping, sums) = at.normal.solution, direction
+    solution = at.normal.solution
+    grouping, sums = direction
     slots = system.solver.slots(sums, solution.priors, len(at))
     variances, loadings = at.normal.spread(slots)
-    sds, row_sds = np.sqrt(variances), np.sqrt(at.variances)
+    sds = np.sqrt(variances)
+    row_sds = np.sqrt(at.variances)
     sds[:, np.bincount(grouping.codes) == 1] = np.inf  # a lone row's site is exact already
     reaches = system.rows.reaches(at.own, row_sds)
-    of_rows = solution.own_covariances, at.normal.row_loadings, row_sds, reaches, at.hermites
-    rho, series, is_near = _correlate(grouping.codes, slots.z, loadings, sds, *of_rows)
-    close = np.flatnonzero(is_near)
+    rho, series, row_is_close = _correlate(
+        grouping.codes,
+        slots.z,
+        loadings,
+        sds,
+        solution.own_covariances,
+        at.normal.row_loadings,
+        row_sds,
+        reaches,
+        at.hermites,
+    )
+    close = np.flatnonzero(row_is_close)
     logs: Floats = np.zeros((len(GRID), 0))
     derivatives = logs
     if len(close):
         nodes, rows = np.divmod(close, rho.shape[1])
         close_rho = rho.ravel()[close]
         logs, derivatives = log_excess(
-            system.rows, at, reaches, nodes, rows, close_rho, with_scores
+            system.rows, at, reaches, nodes, rows, close_rho, with_scores=with_scores
         )
     changes = []
     scores: Floats | float = 0.0
-    for sign, part in [(1, grouping), *((-1, inner) for inner in grouping.inner)]:
-        change, of_part = _integrate(
-            at, part, rho, series, close, logs, derivatives if with_scores else None
+    # The inner groups have their own directions, so what they give along this one is taken out.
+    for sign, summed in [(1, grouping), *((-1, inner) for inner in grouping.inner)]:
+        change, its_scores = _integrate(
+            at, summed, rho, series, close, logs, derivatives if with_scores else None
         )
-        changes.append((part, sign * change))
-        if of_part is not None:
-            scores = scores + sign * of_part
+        changes.append((summed, sign * change))
+        if its_scores is not None:
+            scores = scores + sign * its_scores
     return Along(rho, changes, scores)

@@ -1,4 +1,8 @@
-"""The rows that get a site: the data's, one for each coefficient whose prior is not normal, and one for each bend."""
+"""The rows that get a site.
+
+In order: the data's, one for each coefficient whose prior is not normal, and one for each penalised
+coefficient of a spline.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +22,7 @@ class SiteRows:
 
     outcomes: Outcomes
     offset: Floats
-    priors: Sequence[Prior]
+    priors: Sequence[Prior]  # of the last rows; the last argument of each is its scale
     own: OwnParameters
     columns: Floats | None  # of the own parameters' formulas
 
@@ -28,7 +32,7 @@ class SiteRows:
         return self.own.at(values[:, : self.own.width], columns, paired)
 
     def penalties(self, values: Floats) -> tuple[slice, Floats]:
-        """The bends' rows, whose sites are exact; and their precisions, from the last `values`."""
+        """The splines' rows, whose sites are exact; and their precisions, from the SDs that end `values`."""
         sds = values[:, self.own.width :]
         return slice(len(self.offset) - sds.shape[1], None), sds**-2
 
@@ -43,6 +47,7 @@ class SiteRows:
         return reaches
 
     def _prior_rows(self, rows: Any) -> list[tuple[Any, Prior]]:
+        """Each prior that has a row among `rows`, with a mask for that row."""
         if not self.priors:
             return []
         numbers = np.arange(len(self.offset))[rows] - (len(self.offset) - len(self.priors))
@@ -50,10 +55,10 @@ class SiteRows:
 
     def log_density(self, eta: Floats, rows: Any, own: Sequence[Floats]) -> Floats:
         eta = eta + self.offset[rows]
-        found = self.outcomes.take(rows).log_density(eta, own)
-        for its, prior in self._prior_rows(rows):
-            found[..., its] = prior.log_density(eta[..., its])
-        return found
+        logs = self.outcomes.take(rows).log_density(eta, own)
+        for mask, prior in self._prior_rows(rows):
+            logs[..., mask] = prior.log_density(eta[..., mask])
+        return logs
 
     def derivatives(self, eta: Floats, rows: Any, own: Sequence[Floats]) -> tuple[Floats, Floats]:
         """A prior's score comes from a difference; it has the information of its own scale."""
@@ -61,9 +66,9 @@ class SiteRows:
         score, information = self.outcomes.take(rows).derivatives(eta, own)
         if information.shape != score.shape:
             information = information + np.zeros(score.shape)
-        for its, prior in self._prior_rows(rows):
+        for mask, prior in self._prior_rows(rows):
             scale = prior.arguments[-1]
-            up, down = (prior.log_density(eta[..., its] + h * scale) for h in (1e-5, -1e-5))
-            score[..., its] = (up - down) / (2e-5 * scale)
-            information[..., its] = 1 / (scale**2 + (eta[..., its] - prior.typical) ** 2)
+            up, down = (prior.log_density(eta[..., mask] + h * scale) for h in (1e-5, -1e-5))
+            score[..., mask] = (up - down) / (2e-5 * scale)
+            information[..., mask] = 1 / (scale**2 + (eta[..., mask] - prior.typical) ** 2)
         return score, information

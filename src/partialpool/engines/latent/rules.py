@@ -9,9 +9,11 @@ from numpy.polynomial.hermite_e import hermegauss, hermevander
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.compiled import kernel
 
-# Gauss-Hermite rules, by the largest SD of eta that each serves; beyond them, equal steps.
+# The orders of Gauss-Hermite rules, by the largest SD of eta that each serves, in widths of the
+# row's density. Larger SDs get equal steps, which shorten as the SD grows.
 _ORDERS = {0.2: 5, 0.45: 6, 0.7: 9, 1.0: 14, 1.4: 22}
 _LIGHT_ORDERS = {0.35: 3, 0.8: 5, 1.4: 9}  # where only the integral itself is wanted
+_STEPPED_LIMITS = 2 ** np.arange(1, 5.5, 0.5)  # the largest SD for each length of step
 
 
 @cache
@@ -29,6 +31,7 @@ def _rule(kind: int, light: bool) -> tuple[Floats, Floats]:
 
 @kernel
 def _kinds(limits: Floats, sds: Floats) -> Ints:
+    """How many limits each SD exceeds."""
     kinds = np.zeros(len(sds), np.int64)
     for limit in limits:
         for i in range(len(sds)):
@@ -38,7 +41,7 @@ def _kinds(limits: Floats, sds: Floats) -> Ints:
 
 def rules(sds: Floats, light: bool = False) -> Iterator[tuple[Ints, Floats, Floats]]:
     """The places among `sds` that share a rule for a standard normal, its nodes and its weights."""
-    limits = [*(_LIGHT_ORDERS if light else _ORDERS), *2 ** np.arange(1, 5.5, 0.5)]
+    limits = [*(_LIGHT_ORDERS if light else _ORDERS), *_STEPPED_LIMITS]
     kinds = _kinds(np.array(limits), sds)
     for kind in np.flatnonzero(np.bincount(kinds)):
         yield np.flatnonzero(kinds == kind), *_rule(int(kind), light)
@@ -46,4 +49,5 @@ def rules(sds: Floats, light: bool = False) -> Iterator[tuple[Ints, Floats, Floa
 
 @cache
 def hermite_sums(nodes: tuple[float, ...], weights: tuple[float, ...]) -> Floats:
+    """(5, nodes): takes a function's values to its means times He_0 to He_4."""
     return np.asarray(hermevander(nodes, 4).T * weights)

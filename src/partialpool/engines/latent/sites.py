@@ -23,11 +23,15 @@ from partialpool.solvers.weighted import WeightedSolver
 _SWEEPS = 60
 _STRIDE = 2.0  # the most that a sweep moves any eta, in widths of its density
 _FIRST_STRIDE = 4.0  # the same for Newton's first step, on the link's scale
-# A sweep that leaves more than the first share of the last one's move shortens later steps by the second.
-_STALLED, _DAMPING, _LEAST_DAMPING = 0.85, 0.6, 0.1
-_SPECK = 1e-3  # an SD in those widths that changes no result
+_STALLED = 0.85  # a sweep that leaves this share of the last one's move shortens later steps
+_DAMPING = 0.6  # by this factor
+_LEAST_DAMPING = 0.1
+_LOST = 1  # in SDs: a node that would still move so far after all its sweeps counts as impossible
+_NEWTON_GAIN = 0.5  # in the log density: a whole step that gains less ends the search for the mode
+_SPECK = 1e-3  # an SD, in widths of a row's density, that changes no result
 # Moves, in SDs, that are not worth another sweep. The evidence is stationary in the sites.
-FOR_EVIDENCE, FOR_ANSWERS = 0.03, 0.003
+FOR_EVIDENCE = 0.03
+FOR_ANSWERS = 0.003
 
 
 @kernel
@@ -36,7 +40,8 @@ def _around(means: Floats, sds: Floats, rows: Ints, nodes: Floats) -> Floats:
     out = np.empty((len(nodes), len(means), len(rows)))
     for k in range(len(means)):
         for i in range(len(rows)):
-            mean, sd = means[k, rows[i]], sds[k, rows[i]]
+            mean = means[k, rows[i]]
+            sd = sds[k, rows[i]]
             for n in range(len(nodes)):
                 out[n, k, i] = mean + nodes[n] * sd
     return out
@@ -46,12 +51,17 @@ def _around(means: Floats, sds: Floats, rows: Ints, nodes: Floats) -> Floats:
 def _over_sites(
     logs: Floats, nodes: Floats, linear: Floats, square: Floats, rows: Ints, tops: Floats
 ) -> None:
-    """In place: takes each row's log site from its log density, and then the largest that is left."""
+    """In place: takes each row's log site from its log density, and then the largest that is left.
+
+    That largest goes to `tops`. At the standard score t, the log site is linear t - square t^2.
+    """
     for k in range(len(linear)):
         for i in range(len(rows)):
-            a, b, top = linear[k, rows[i]], square[k, rows[i]], -np.inf
+            slope = linear[k, rows[i]]
+            curvature = square[k, rows[i]]
+            top = -np.inf
             for n in range(len(nodes)):
-                logs[n, k, i] -= (a - b * nodes[n]) * nodes[n]
+                logs[n, k, i] -= (slope - curvature * nodes[n]) * nodes[n]
                 top = max(top, logs[n, k, i])
             tops[k, rows[i]] = top
             for n in range(len(nodes)):
@@ -62,6 +72,7 @@ def _over_sites(
 def _normalise(
     sums: Floats, logs: Floats, rows: Ints, hermites: Floats, log_scales: Floats
 ) -> None:
+    """Writes these rows' `hermites` from `sums` (5, K rows), and adds the `logs` of sums[0] to their scales."""
     for k in range(len(hermites)):
         for i in range(len(rows)):
             scale = 1 / sums[0, k * len(rows) + i]
@@ -73,14 +84,16 @@ def _normalise(
 @kernel
 def _changes(hermites: Floats, variances: Floats, precision: Floats) -> tuple[Floats, Floats]:
     """To each site's precision, and to its score at eta, that match the row's mean and variance."""
-    change, score = np.zeros(variances.shape), np.zeros(variances.shape)
+    change = np.zeros(variances.shape)
+    score = np.zeros(variances.shape)
     for k, r in np.ndindex(variances.shape):
         if variances[k, r] > 1e-100:
-            first, sd = hermites[k, 0, r], math.sqrt(variances[k, r])
-            ratio = min(max(1 + hermites[k, 1, r] - first * first, 0.1), 10.0)
+            mean_shift = hermites[k, 0, r]
+            sd = math.sqrt(variances[k, r])
+            variance_ratio = min(max(1 + hermites[k, 1, r] - mean_shift * mean_shift, 0.1), 10.0)
             # A negative precision would break the solver, so there only the mean is matched.
-            change[k, r] = max((1 / ratio - 1) / variances[k, r], -precision[k, r])
-            score[k, r] = first * (1 / sd + change[k, r] * sd)
+            change[k, r] = max((1 / variance_ratio - 1) / variances[k, r], -precision[k, r])
+            score[k, r] = mean_shift * (1 / sd + change[k, r] * sd)
     return change, score
 
 
@@ -89,18 +102,25 @@ def _distances(
     change: Floats, score: Floats, moves: Floats, variances: Floats, unknowns: int
 ) -> Floats:
     """(K,), in SDs: the most that any row would move or narrow, or all of them together."""
-    far = np.empty(len(change))
+    distances = np.empty(len(change))
     for k in range(len(change)):
-        square = widest = drift = along = squares = 0.0
+        largest_square_move = joint_square_move = 0.0
+        largest_narrowing = narrowings = square_narrowings = 0.0
         for r in range(change.shape[1]):
-            spread = abs(change[k, r]) * variances[k, r]
-            square = max(square, moves[k, r] ** 2 / (variances[k, r] + 1e-300))
-            widest, drift = max(widest, spread), drift + spread
-            along, squares = along + score[k, r] * moves[k, r], squares + spread * spread
-        together = math.sqrt(abs(along) + squares) / 2
-        far[k] = max(math.sqrt(square), widest, drift / max(unknowns, 1))
-        far[k] = together if not together <= far[k] else far[k]
-    return far
+            narrowing = abs(change[k, r]) * variances[k, r]
+            largest_square_move = max(
+                largest_square_move, moves[k, r] ** 2 / (variances[k, r] + 1e-300)
+            )
+            largest_narrowing = max(largest_narrowing, narrowing)
+            narrowings = narrowings + narrowing
+            joint_square_move = joint_square_move + score[k, r] * moves[k, r]
+            square_narrowings = square_narrowings + narrowing * narrowing
+        together = math.sqrt(abs(joint_square_move) + square_narrowings) / 2
+        distances[k] = max(
+            math.sqrt(largest_square_move), largest_narrowing, narrowings / max(unknowns, 1)
+        )
+        distances[k] = together if not together <= distances[k] else distances[k]  # keeps a NaN
+    return distances
 
 
 @dataclass(frozen=True)
@@ -141,30 +161,31 @@ class Propagation:
         """Sites (1, R) at the mode, by Newton's method from these coefficients, or from etas `near` it."""
         etas = self.solver.x @ gamma if near is None else near
         means = Means(np.zeros((1, self.solver.count)), gamma[None], etas[None])
-        every = slice(None)
-        own, value = self.rows.at(setting.own, every), -math.inf
+        all_rows = slice(None)
+        own = self.rows.at(setting.own, all_rows)
+        log_density = -math.inf
         for _ in range(_SWEEPS):
-            score, precision = self.rows.derivatives(means.etas, every, own)
+            score, precision = self.rows.derivatives(means.etas, all_rows, own)
             normal = NormalPosterior.of(self.solver, setting.priors, precision, self.prior)
             target = normal.means(score + precision * means.etas, self.prior.shift)
-            before, longest = value, 1.0
+            before = log_density
+            longest = 1.0
             if near is None and not math.isfinite(before):  # nothing yet says if a step is too long
                 longest = min(1, _FIRST_STRIDE / (np.abs(target.etas - means.etas).max() + 1e-300))
             for step in longest * 0.5 ** np.arange(30):
                 trial = means.toward(target, step)
-                value = (
-                    normal.log_prior(trial)[0] + self.rows.log_density(trial.etas, every, own).sum()
-                )
-                if value >= before - 1e-9 * abs(before):
+                log_likelihood = self.rows.log_density(trial.etas, all_rows, own).sum()
+                log_density = normal.log_prior(trial)[0] + log_likelihood
+                if log_density >= before - 1e-9 * abs(before):
                     break
             means = trial
-            if step == 1 and value - before < 0.5:
+            if step == 1 and log_density - before < _NEWTON_GAIN:
                 break
-        score, precision = self.rows.derivatives(means.etas, every, own)
+        score, precision = self.rows.derivatives(means.etas, all_rows, own)
         return precision, score + precision * means.etas
 
     def solved(self, setting: Setting, precision: Floats, shift: Floats) -> Approximation:
-        """With the rows' departures and the evidence still to be filled in."""
+        """With the rows' departures and the evidence still unset. It overwrites the splines' sites."""
         spline_rows, penalties = self.rows.penalties(setting.own)
         precision[:, spline_rows] = penalties
         shift[:, spline_rows] = 0
@@ -188,10 +209,15 @@ class Propagation:
     def at(
         self, setting: Setting, precision: Floats, shift: Floats, present: Floats | None = None
     ) -> Approximation:
-        """`present` (K, R) is zero in rows that are left out."""
-        now, own = self.solved(setting, precision, shift), setting.own
-        etas, sds, log_scales = now.means.etas, np.sqrt(now.variances), now.log_scales
-        linear, square = (shift - precision * etas) * sds, precision * now.variances / 2
+        """The whole approximation at these sites. `present` (K, R) is zero in rows that are left out."""
+        now = self.solved(setting, precision, shift)
+        own = setting.own
+        etas = now.means.etas
+        sds = np.sqrt(now.variances)
+        log_scales = now.log_scales
+        # The log site, as a polynomial in eta's standard score.
+        linear = (shift - precision * etas) * sds
+        square = precision * now.variances / 2
         reaches = self.rows.reaches(own, sds if present is None else sds * present)
         spline_rows, penalties = self.rows.penalties(own)
 
@@ -205,11 +231,12 @@ class Propagation:
             _normalise(totals, np.log(totals[0]), rows, now.hermites, log_scales)
 
         tasks = [
-            (rows[part], nodes, hermite_sums(tuple(nodes), tuple(weights)))
+            (rows[chunk], nodes, hermite_sums(tuple(nodes), tuple(weights)))
             for rows, nodes, weights in rules(reaches[:, : spline_rows.start].max(axis=0))
-            for part in chunks(len(rows), CHUNK / (len(nodes) * len(etas)))
+            for chunk in chunks(len(rows), CHUNK / (len(nodes) * len(etas)))
         ]
         each(integrate, tasks, threads=len(tasks) > 40)
+        # A spline's row is normal, so its site is exact and its scale is its density at eta.
         now.hermites[:, :, spline_rows] = 0
         squares = penalties * etas[:, spline_rows] ** 2
         log_scales[:, spline_rows] = (np.log(penalties / (2 * math.pi)) - squares) / 2
@@ -228,7 +255,8 @@ class Propagation:
             leaps = self.rows.reaches(now.own, np.abs(moves, out=moves)).max(axis=1, keepdims=True)
             if (leaps > _STRIDE).any():
                 share = _STRIDE / leaps.clip(_STRIDE)
-                change, score = share * change, share * score
+                change = share * change
+                score = share * score
         return change, score, distance
 
     def settle(
@@ -239,16 +267,20 @@ class Propagation:
         present: Floats | None = None,
         still: float = FOR_EVIDENCE,
     ) -> Approximation:
-        """Updates all sites at once until they hold still."""
+        """Updates all sites at once, until a sweep would move them by at most `still` SDs.
+
+        Each node drops out as soon as it has settled.
+        """
         settled: list[tuple[Ints, Approximation]] = []
         active = np.arange(len(shift))
-        damping, last_distance = np.ones((len(shift), 1)), np.full(len(shift), np.inf)
+        damping = np.ones((len(shift), 1))
+        last_distance = np.full(len(shift), np.inf)
         for sweep in count(1):
             now = self.at(setting, precision, shift, None if present is None else present[active])
             change, score, distance = self._update(now)
             moving = distance > still
             if not moving.any() or sweep == _SWEEPS:
-                now.log_evidence[distance > 1] = np.nan  # so lost that it counts as impossible
+                now.log_evidence[distance > _LOST] = np.nan
                 settled.append((active, now))
                 break
             stalled = distance > _STALLED * last_distance
@@ -259,8 +291,11 @@ class Propagation:
             if not moving.all():
                 settled.append((active[~moving], now.take(np.flatnonzero(~moving))))
                 setting = setting.take(np.flatnonzero(moving))
-                active, damping, last_distance = active[moving], damping[moving], distance[moving]
-                precision, shift = precision[moving], shift[moving]
+                active = active[moving]
+                damping = damping[moving]
+                last_distance = distance[moving]
+                precision = precision[moving]
+                shift = shift[moving]
             del now, change, score  # a sweep over a million rows holds 200 MB
         order, parts = zip(*settled, strict=True)
         whole = Approximation.joined(parts)

@@ -30,8 +30,9 @@ class CountsUnpooled(Collapsed):
         return self._answer
 
     def _answer(self, asks: Sequence[Ask]) -> list[Answer]:
-        groups = [ask.linear.codes[self.group_values[0].factor][None] for ask in asks]
-        return [
-            Answer(counts_of(self.data).alone(self.y[g], self.size[g]), np.zeros(g.shape))
-            for g in groups
-        ]
+        answers = []
+        for ask in asks:
+            groups = ask.linear.codes[self.group_values[0].factor][None]
+            conditional = counts_of(self.data).alone(self.y[groups], self.size[groups])
+            answers.append(Answer(conditional, shrinkage=np.zeros(groups.shape)))
+        return answers

@@ -15,6 +15,8 @@ from partialpool.terms.space import Space
 
 _WIDE = 100.0  # population SDs, of a prior that stands for a flat one
 _STEPS = 40
+_LEAST_GAIN = 1e-4  # in a group's log density, that another step must promise
+_DETERMINED = 0.01  # of the wide prior's variance: the most that the rows may leave of it
 
 
 class _Fit(NamedTuple):
@@ -41,46 +43,57 @@ class CurvesUnpooled(Collapsed):
         self.gamma = gamma
         self.own = [values[0] for values in model.own.at(own, None)]
         self.units = _WIDE * sds[:, None]
-        self.effects = start / self.units
-        fit, step_shares = self._fit(self.effects), np.ones(start.shape[1])
-        for _ in range(_STEPS):
-            step = np.linalg.solve(np.nan_to_num(fit.precision), fit.gradient[..., None])[..., 0]
-            if not ((step * fit.gradient).sum(axis=1) * step_shares > 1e-4).any():
-                break
-            trial = self.effects + step.T * step_shares
-            new = self._fit(trial)
-            better = (new.log_density > fit.log_density) & np.isfinite(new.precision).all(
-                axis=(1, 2)
-            )
-            self.effects[:, better] = trial[:, better]
-            step_shares = np.where(better, np.minimum(2 * step_shares, 1), step_shares / 4)
-            for old, fresh in zip(fit, new, strict=True):
-                old[better] = fresh[better]
+        self.effects, fit = self._climb(start / self.units)
         self.covariance = np.linalg.inv(np.nan_to_num(fit.precision))
 
+    def _climb(self, effects: Floats) -> tuple[Floats, _Fit]:
+        """All the groups step at once. One whose step fails stays put, and tries a shorter one."""
+        fit = self._fit(effects)
+        step_shares = np.ones(effects.shape[1])
+        for _ in range(_STEPS):
+            step = np.linalg.solve(np.nan_to_num(fit.precision), fit.gradient[..., None])[..., 0]
+            gains = (step * fit.gradient).sum(axis=1) * step_shares
+            if not (gains > _LEAST_GAIN).any():
+                break
+            trial = effects + step.T * step_shares
+            trial_fit = self._fit(trial)
+            is_finite = np.isfinite(trial_fit.precision).all(axis=(1, 2))
+            better = (trial_fit.log_density > fit.log_density) & is_finite
+            effects[:, better] = trial[:, better]
+            for kept, tried in zip(fit, trial_fit, strict=True):
+                kept[better] = tried[better]
+            step_shares = np.where(better, np.minimum(2 * step_shares, 1), step_shares / 4)
+        return effects, fit
+
     def _fit(self, effects: Floats) -> _Fit:
-        mean, rows, outcomes = self.model.mean, self.data.linear, self.data.outcomes
-        (codes,), (z,) = rows.codes, rows.z
+        mean = self.model.mean
+        rows = self.data.linear
+        outcomes = self.data.outcomes
+        (codes,) = rows.codes
+        (z,) = rows.z
         by_row = (self.units * effects)[:, None, codes, None]
-        eta, *slopes = (
-            v[0, :, 0] for v in mean.at(rows, self.gamma, by_row, mean.z_owners.tolist())
-        )
-        z = np.array(slopes) * z * self.units
+        with_slopes = mean.at(rows, self.gamma, by_row, mean.z_owners.tolist())
+        eta, *slopes = (values[0, :, 0] for values in with_slopes)
+        jacobian = np.array(slopes) * z * self.units  # (q, R), of eta in the effects
         score, information = outcomes.derivatives(eta, self.own)
+        log_likelihood = sum_by(codes, outcomes.log_density(eta, self.own))
+        gradient = np.array([sum_by(codes, column * score) for column in jacobian])
+        grams = group_grams(jacobian, codes, effects.shape[1], information)
         return _Fit(
-            sum_by(codes, outcomes.log_density(eta, self.own)) - (effects**2).sum(axis=0) / 2,
-            (np.array([sum_by(codes, column * score) for column in z]) - effects).T,
-            group_grams(z, codes, effects.shape[1], information).T + np.eye(len(z)),
+            log_density=log_likelihood - (effects**2).sum(axis=0) / 2,
+            gradient=(gradient - effects).T,
+            precision=grams.T + np.eye(len(jacobian)),
         )
 
     def estimate(self, ask: Ask) -> tuple[Floats, Floats]:
         """Values (M,) and their variances; NaN where only the wide prior bounds them."""
-        (z,), (codes,) = ask.linear.z, ask.linear.codes
+        (z,) = ask.linear.z
+        (codes,) = ask.linear.codes
         z = z * self.units
         variance = np.einsum("am,mab,bm->m", z, self.covariance[codes], z)
         beta = self.model.coefficients.report(self.gamma)[:, 0]
         mean = beta @ ask.linear.x + (z * self.effects[:, codes]).sum(axis=0)
-        determined = variance < 0.01 * (z * z).sum(axis=0)
+        determined = variance < _DETERMINED * (z * z).sum(axis=0)
         return np.where(determined, mean, np.nan), np.where(determined, variance, np.nan)
 
     def log_likelihood(self, theta: Floats) -> Floats:
@@ -90,5 +103,7 @@ class CurvesUnpooled(Collapsed):
         return self._answer
 
     def _answer(self, asks: Sequence[Ask]) -> list[Answer]:
-        estimates = map(self.estimate, asks)
-        return [Answer(Normal(m[None], v[None]), np.zeros((1, len(m)))) for m, v in estimates]
+        return [
+            Answer(Normal(mean[None], variance[None]), shrinkage=np.zeros((1, len(mean))))
+            for mean, variance in map(self.estimate, asks)
+        ]

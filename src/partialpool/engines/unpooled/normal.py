@@ -16,15 +16,29 @@ from partialpool.model.normal import NormalModel
 from partialpool.model.tails import scale_tails
 from partialpool.model.values import Ask
 from partialpool.numerics import lanes
-from partialpool.numerics.arrays import Floats, sum_by
+from partialpool.numerics.arrays import Bools, Floats, sum_by
 from partialpool.numerics.distributions import Closed
 from partialpool.spec.priors import default
 from partialpool.terms.space import Parameter, Space
 
-_UNDETERMINED = 1e-7
+_UNDETERMINED = 1e-7  # the share of a sum that may lie where the data say nothing, from rounding
+_NO_NOISE = 1e-11  # of the response's spread: a group's residual SD that is only rounding
+
+
+def _forward_solve(r: Floats, z: Floats) -> tuple[Floats, Bools]:
+    """Solves R' solved = z for each of M triangles (q, q, M); and says where a zero pivot forbids it."""
+    solved = np.zeros_like(z)
+    undetermined = np.zeros(z.shape[1], dtype=bool)
+    for a in range(len(z)):
+        remainder = z[a] - lanes.dot(r[:a, a], solved[:a]) if a else z[a]
+        np.divide(remainder, r[a, a], out=solved[a], where=r[a, a] != 0)
+        undetermined |= (r[a, a] == 0) & (np.abs(remainder) > _UNDETERMINED * np.abs(z[a]))
+    return solved, undetermined
 
 
 class NormalUnpooled(Collapsed):
+    """theta has sigma or, where the errors are known, nothing. So its product is sigma or 1."""
+
     effort = Effort(1e-7)
 
     def __init__(self, model: NormalModel, factor: int, shared_noise: bool = True) -> None:
@@ -37,26 +51,35 @@ class NormalUnpooled(Collapsed):
         self.integrated = [Parameter(c.name, default("flat")) for c in self.data.design.fixed]
 
     def estimate(self, rows: Linear) -> tuple[Floats, Floats]:
-        """Least-squares values (M,) and their variances at unit noise; NaN if not determined."""
+        """Least-squares values (M,) and their variances at unit noise; NaN if not determined.
+
+        A group's effects solve R b = C_y - C_x slopes. So with R' solved = z, a sum z.b + x.slopes
+        is solved.C_y + (x - C_x' solved).slopes, and those two parts are independent.
+        """
         x, constant = self.prepared.whitened(rows)
         z = self.prepared.centrings[self.factor].apply(rows.z[self.factor])
-        codes, part = rows.codes[self.factor], self.prepared.projections[self.factor]
-        r, c = part.r.take(codes, axis=2), part.c[:, -len(x) - 1 :].take(codes, axis=2)
-        solved, unknown = np.zeros_like(z), np.zeros(len(rows), dtype=bool)
-        for a in range(len(z)):  # R' solved = z
-            left = z[a] - lanes.dot(r[:a, a], solved[:a]) if a else z[a]
-            np.divide(left, r[a, a], out=solved[a], where=r[a, a] != 0)
-            unknown |= (r[a, a] == 0) & (np.abs(left) > _UNDETERMINED * np.abs(z[a]))
+        codes = rows.codes[self.factor]
+        projection = self.prepared.projections[self.factor]
+        within = self.within
+        r = projection.r.take(codes, axis=2)
+        c = projection.c[:, -len(x) - 1 :].take(codes, axis=2)
+        solved, undetermined = _forward_solve(r, z)
         carried = lanes.transposed_times(c, solved)
-        rest, within = x - carried[:-1], self.within
-        size = np.abs(within.blind).sum() * (np.abs(x) + np.abs(carried[:-1])).sum(axis=0)
-        blind = np.abs(np.einsum("bp,pm->bm", within.blind, rest)).sum(axis=0)
-        unknown |= blind > _UNDETERMINED * size
-        mean, variance = constant + carried[-1], lanes.dot(solved, solved)
+        carried_x, carried_y = carried[:-1], carried[-1]
+        on_slopes = x - carried_x
+
+        # A sum is undetermined too if it needs a slope about which the groups' rows say nothing.
+        size = np.abs(within.blind).sum() * (np.abs(x) + np.abs(carried_x)).sum(axis=0)
+        blind = np.abs(np.einsum("bp,pm->bm", within.blind, on_slopes)).sum(axis=0)
+        undetermined |= blind > _UNDETERMINED * size
+
+        mean = constant + carried_y
+        variance = lanes.dot(solved, solved)
         if len(within.root):
-            spread = within.root @ rest
-            mean, variance = mean + within.slopes @ rest, variance + lanes.dot(spread, spread)
-        return np.where(unknown, np.nan, mean), np.where(unknown, np.nan, variance)
+            spread = within.root @ on_slopes
+            mean = mean + within.slopes @ on_slopes
+            variance = variance + lanes.dot(spread, spread)
+        return np.where(undetermined, np.nan, mean), np.where(undetermined, np.nan, variance)
 
     def log_likelihood(self, theta: Floats) -> Floats:
         if any(tail.bound <= 0 for tail in self.tails):
@@ -91,12 +114,12 @@ class OwnNoiseUnpooled(NormalUnpooled):
     @cached_property
     def residuals(self) -> tuple[Floats, Floats]:
         """Each group's sum of squares and degrees of freedom; NaN where it has none."""
-        part, rows = self.prepared.projections[self.factor], self.data.factors[self.factor].weight
+        projection = self.prepared.projections[self.factor]
+        rows = self.data.factors[self.factor].weight
         weights = np.append(-self.within.slopes, 1)
-        squares = sum_by(
-            part.residual_codes, (weights @ part.residual[-len(weights) :]) ** 2, len(rows)
-        )
-        freedom = rows - np.count_nonzero(np.einsum("aaj->aj", part.r), axis=0)
+        residuals = weights @ projection.residual[-len(weights) :]
+        squares = sum_by(projection.residual_codes, residuals**2, len(rows))
+        freedom = rows - np.count_nonzero(np.einsum("aaj->aj", projection.r), axis=0)
         return squares, np.where(freedom > 0, freedom, np.nan)
 
     def raw_sigmas(self) -> Floats:
@@ -106,18 +129,21 @@ class OwnNoiseUnpooled(NormalUnpooled):
         return [Answer(self._closed(ask), np.zeros((1, len(ask.linear)))) for ask in asks]
 
     def _closed(self, ask: Ask) -> Closed:
+        """A group's sigma^2 is a scaled inverse chi-square, and so its sums are Student-t."""
         squares, freedom = (values[ask.linear.codes[self.factor]] for values in self.residuals)
         with np.errstate(divide="ignore", invalid="ignore"):
-            second = np.where(freedom <= 2, np.inf, squares / (freedom - 2))
+            mean_square = np.where(freedom <= 2, np.inf, squares / (freedom - 2))
             if ask.quantity == "sigma":
                 ratio = np.exp(gammaln((freedom - 1) / 2) - gammaln(freedom / 2))
                 mean = np.sqrt(squares / 2) * ratio
-                variance = np.where(freedom <= 2, np.inf, second - mean**2)
+                variance = np.where(freedom <= 2, np.inf, mean_square - mean**2)
                 return Closed(mean, variance, lambda p: np.sqrt(squares / chdtri(freedom, p)))
-        centre, unit = self.estimate(ask.linear)
-        scale = np.sqrt(unit * squares / freedom)
+        centre, unit_variance = self.estimate(ask.linear)
+        scale = np.sqrt(unit_variance * squares / freedom)
         mean = np.where(freedom > 1, centre, np.nan)
-        return Closed(mean, unit * second, lambda p: centre + scale * stdtrit(freedom, p))
+        return Closed(
+            mean, unit_variance * mean_square, lambda p: centre + scale * stdtrit(freedom, p)
+        )
 
 
 def refuse_silent_groups(model: NormalModel) -> None:
@@ -125,7 +151,7 @@ def refuse_silent_groups(model: NormalModel) -> None:
     if not model.group_noise:
         return
     squares, freedom = OwnNoiseUnpooled(model, model.group_noise.factor).residuals
-    silent = (freedom > 0) & (squares <= (1e-11 * model.prepared.spread) ** 2 * freedom)
+    silent = (freedom > 0) & (squares <= (_NO_NOISE * model.prepared.spread) ** 2 * freedom)
     if freedom[silent].sum() > max(1, ((freedom > 0) & ~silent).sum() / 2):
         factor = model.data.factors[model.group_noise.factor]
         raise InputError(
