@@ -12,7 +12,7 @@ from partialpool.errors import InputError
 from partialpool.inference.posterior import Accuracy, Posterior
 from partialpool.inference.probes import pick
 from partialpool.inference.seeds import fit_seed
-from partialpool.integrate.target import Function, Integral, Nodes, mean_and_sd
+from partialpool.integrate.target import Function, Integral, Nodes, largest_error, mean_and_sd
 from partialpool.mcmc import chains
 from partialpool.mcmc.joint import Joint
 from partialpool.mcmc.sampled import Sampled
@@ -68,7 +68,7 @@ def _judge(engine: Sampled, run: Run) -> Accuracy:
     watched += [values.T for values in engine.draw(engine.thetas, asks, rng)]
     draws = np.vstack(watched).reshape(-1, *run.diverging.shape)
     units = chain((p.least_unit for p in engine.reported if p.free), repeat(0.0))
-    error = max(map(chains.monte_carlo_error, draws, units))
+    error = largest_error(*map(chains.monte_carlo_error, draws, units))
     tolerance = engine.request.tolerance
     return Accuracy(
         "nuts",

@@ -15,7 +15,15 @@ from partialpool.inference.target import log_posterior, target_of
 from partialpool.integrate.choose import at_point, integrate
 from partialpool.integrate.modes import Mode, find_modes
 from partialpool.integrate.normal import NormalDensity
-from partialpool.integrate.target import Function, Integral, Leeway, Nodes, Point, Target
+from partialpool.integrate.target import (
+    Function,
+    Integral,
+    Leeway,
+    Nodes,
+    Point,
+    Target,
+    largest_error,
+)
 from partialpool.numerics.arrays import Floats, triangular_root
 
 THINNING_SHARE = 0.25  # of the tolerance
@@ -132,10 +140,11 @@ class Integration:
         self.modes = _modes(self.target)
         mode = self.modes[0] if self.modes else Mode(np.zeros(0), 0, np.zeros((0, 0)))
         self.tuning = engine.tune(Around(mode.point, mode.root, self.probes.differences))
+        self.engine_error = largest_error(self.tuning.error)
 
     def finish(self) -> Posterior:
         engine, tolerance = self.engine, self.engine.request.tolerance
-        left = tolerance.left_beside(self.tuning.error).times(_MARGIN)
+        left = tolerance.left_beside(self.engine_error).times(_MARGIN)
         aim = left.usual if engine.noisy else left.finest  # sweeps always take more than a moment
         target = replace(
             self.target,
@@ -152,7 +161,7 @@ class Integration:
         reached = left.limit if integral.worst > left.usual else max(aim, integral.node_error)
         nodes, error = self._table_nodes(integral, min(reached, 0.95 * left.limit))
         engine.close()
-        return _posterior(engine, integral, nodes, math.hypot(error, self.tuning.error))
+        return _posterior(engine, integral, nodes, math.hypot(error, self.engine_error))
 
     def _table_nodes(self, integral: Integral, tolerance: float) -> tuple[Nodes, float]:
         """Few nodes, and the error of the integral with them."""
@@ -162,7 +171,7 @@ class Integration:
         share = np.sqrt(np.clip(0.99 - (of_nodes / tolerance) ** 2, THINNING_SHARE**2, 0.16))
         values = sum(map(engine.groups, engine.group_values)) + engine.effort.node_values
         nodes, of_thinning = self.probes.thinned(integral.nodes, values, float(share * tolerance))
-        return nodes, max(integral.error, math.hypot(of_nodes, of_thinning))
+        return nodes, largest_error(integral.error, math.hypot(of_nodes, of_thinning))
 
 
 def integrate_engine(engine: Collapsed) -> Posterior:

@@ -159,7 +159,7 @@ class Result:
             if self.posterior.engine.noisy:
                 note += " Or sample it, with method='nuts'."
             notes.append(note)
-        if (accuracy.rhat or 1) > MAX_RHAT:
+        if not (accuracy.rhat or 1) <= MAX_RHAT:
             notes.append(
                 f"NOT CONVERGED: the chains disagree, with an R-hat of {accuracy.rhat:.3f} and an ESS "
                 f"of {accuracy.ess:.0f}. Don't use these results. Simplify the model, or give it tighter priors."

@@ -1,12 +1,12 @@
 """The one route from a model to its posterior: each engine that suits it in turn, and last NUTS."""
 
+import math
 import sys
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
 
 from partialpool.engines.base import Engine
-from partialpool.engines.choose import choices, first_engine
+from partialpool.engines.choose import Choice, choices, first_engine
 from partialpool.errors import InputError, counted
 from partialpool.inference.posterior import Integration, Posterior, Step
 from partialpool.model.base import Model
@@ -31,35 +31,51 @@ def posterior_of(model: Model) -> Posterior:
 
 
 def without_sampling(model: Model) -> Posterior:
-    """A slower engine is tried where the last one's error is too large for what that one would cost."""
-    tolerance, route = model.request.tolerance, list[Step]()
-    pending: list[Integration] = []  # whose own error is known, but not yet their integral
-    done: list[Posterior] = []
-    error, later = 0.0, choices(model)
-    while not done or not done[-1].accuracy.met:
-        is_good = pending and error <= _ROOM * tolerance.usual
-        choice = None if is_good else next(later, None)
-        if choice and pending and error <= _ROOM * tolerance.limit and _is_slow(choice.engine):
-            later, choice = chain([choice], later), None
-        if choice:
-            missed = f"the error so far is {error:.2g}, and " if route else ""
-            route.append(Step(choice.name, missed + choice.reason))
-            pending.append(Integration(choice.engine))
-            error = pending[-1].tuning.error
-            continue
-        best = min(pending, key=lambda integration: integration.tuning.error, default=None)
-        if not best or any(posterior.accuracy.error <= best.tuning.error for posterior in done):
+    """The usual tolerance is worth another quick engine, but only the limit is worth a slow one."""
+    tolerance = model.request.tolerance
+    attempts = _Attempts()
+    for choice in choices(model):
+        if attempts.started and _is_slow(choice.engine) and attempts.succeed(tolerance.limit):
             break
-        pending.remove(best)
-        done.append(best.finish())
-        error = done[-1].accuracy.error
-        route.append(Step(done[-1].accuracy.method, _over(done[-1])))
-    return with_route(min(done, key=lambda posterior: posterior.accuracy.error), route)
+        attempts.start(choice)
+        if attempts.succeed(tolerance.usual):
+            break
+    else:
+        attempts.succeed(math.inf)
+    best = min(attempts.finished, key=lambda posterior: posterior.accuracy.error)
+    return with_route(best, attempts.route)
 
 
-def _over(posterior: Posterior) -> str:
-    count = counted(posterior.accuracy.hyperparameters, "hyperparameter")
-    return f"it suits the cost of {count}, and leaves an error of {posterior.accuracy.error:.2g}"
+class _Attempts:
+    """An engine's own error is known before its integral, which is the slow part and may be spared."""
+
+    def __init__(self) -> None:
+        self.route: list[Step] = []
+        self.started: list[Integration] = []
+        self.finished: list[Posterior] = []
+
+    def start(self, choice: Choice) -> None:
+        errors = [integration.engine_error for integration in self.started]
+        errors += [posterior.accuracy.error for posterior in self.finished]
+        so_far = f"the error so far is {min(errors):.2g}, and " if errors else ""
+        self.route.append(Step(choice.name, so_far + choice.reason))
+        self.started.append(Integration(choice.engine))
+
+    def succeed(self, aim: float) -> bool:
+        """Integrates with each engine whose own error is within the aim, until one meets the tolerance."""
+        for integration in sorted(self.started, key=lambda started: started.engine_error):
+            error = integration.engine_error
+            if error > _ROOM * aim or any(done.accuracy.error <= error for done in self.finished):
+                break
+            self.started.remove(integration)
+            self.finished.append(integration.finish())
+            accuracy = self.finished[-1].accuracy
+            count = counted(accuracy.hyperparameters, "hyperparameter")
+            reason = f"it suits the cost of {count}, and leaves an error of {accuracy.error:.2g}"
+            self.route.append(Step(accuracy.method, reason))
+            if accuracy.met:
+                return True
+        return False
 
 
 def _is_slow(engine: Engine) -> bool:

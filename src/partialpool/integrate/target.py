@@ -127,7 +127,12 @@ class Integral:
 
     @property
     def worst(self) -> float:
-        return float(np.nan_to_num(np.maximum(self.error, self.node_error), nan=np.inf))
+        return largest_error(self.error, self.node_error)
+
+
+def largest_error(*errors: float) -> float:
+    """An error that could not be computed counts as infinite, where `max` would pass over it."""
+    return float(np.where(np.isnan(errors), np.inf, errors).max())
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from partialpool.numerics.work import CHUNK, chunks
 
 _POINTS = 16  # of a grid, at first
 _REACH = 6.0  # of a first grid, in SDs
-_MOST_REFINEMENTS = 3
+_MOST_REFINEMENTS = 4
 # Of the log density: a gain that ends the search for a mode. Weighted points make up for a rough one.
 _GAIN, _ROUGH_GAIN = 0.05, 1.0
 _POINT_SHARE = 0.45  # of the usual tolerance, that an answer's weighted points may use
@@ -97,7 +97,7 @@ class CurveRule(Rule):
         return Effort(node, batch=4096, draw_nodes=draw_nodes, points=min(int(points), 1 << 20))
 
     def finer(self) -> Self | None:
-        if self.refinements > _MOST_REFINEMENTS:
+        if self.refinements >= _MOST_REFINEMENTS:
             return None
         finer = copy.copy(self)
         finer.refinements += 1
