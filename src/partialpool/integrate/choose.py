@@ -20,21 +20,21 @@ def at_point(method: str, point: Point, log_value: float) -> Integral:
 def integrate(
     target: Target, modes: list[Mode], tolerance: float, spare: float, seed: int
 ) -> Integral:
-    """Integrals over the nodes leave `spare` of the tolerance."""
+    """The summaries may use the whole tolerance. Integrals over the nodes leave `spare` of it."""
     d = target.dimension
     if d == 0:
         value = float(target.evaluate(np.zeros((1, 0)))[0])
         return at_point("closed form", Point(np.zeros(0)), value)
-    proposal, by_polynomial = first_proposal(target, modes), None
+    proposal = first_proposal(target, modes)
+    by_polynomial = None
     if _polynomial_pays(target, modes):
         by_polynomial, proposal = integrate_by_stand_in(
             target, modes, proposal, tolerance, spare, seed
         )
     # No polynomial follows a narrow, bent ridge. There even a noisy density is sampled itself.
     can_sample = d > 2 and target.cost < costs.UNSAMPLED
-    if by_polynomial and (
-        not can_sample or by_polynomial.worst <= tolerance * target.leeway.after_a_second
-    ):
+    error_limit = tolerance * target.leeway.after_a_second
+    if by_polynomial and (by_polynomial.worst <= error_limit or not can_sample):
         return by_polynomial
     if d <= 2:
         return integrate_on_grid(target, modes, 0.95 * (tolerance - spare))
@@ -52,5 +52,7 @@ def _polynomial_pays(target: Target, modes: list[Mode]) -> bool:
         return True
     if target.dimension <= 2:  # a grid needs no more than some hundreds of nodes
         return len(modes) == 1 and target.cost > (costs.CHEAP if target.regular else costs.STAND_IN)
-    least = 0.0 if target.regular else costs.TRIVIAL * (target.dimension / 3) ** 2
-    return target.cost > (max(least, costs.CHEAP) if target.heavy else least)
+    break_even = 0.0 if target.regular else costs.TRIVIAL * (target.dimension / 3) ** 2
+    if target.heavy:  # a polynomial needs many points for a long tail
+        break_even = max(break_even, costs.CHEAP)
+    return target.cost > break_even

@@ -1,4 +1,8 @@
-"""One or two dimensions: the trapezoid rule on stretched axes, widened and halved as needed."""
+"""One or two dimensions: the trapezoid rule on stretched axes, widened and halved as needed.
+
+Each axis has nodes at equal steps of a stretched coordinate t(u). Means and SDs come from the
+nodes. Quantiles and draws come from finer *cells*, on which the log density is interpolated.
+"""
 
 import math
 from collections.abc import Sequence
@@ -27,17 +31,23 @@ _LINEAR = 3.0  # SDs from a mode at which the spacing starts to grow
 _FIRST_STEP = 0.5
 _GOLDEN = (math.sqrt(5) - 1) / 2
 # Halving the step divides a smooth result's error by 16 or more, and that of a step by 2 or more.
-_SMOOTH_GAIN, _ROUGH_GAIN = 6.0, 1.5
+# The change from halving it is divided by these more cautious gains, to estimate what is left.
+_SMOOTH_GAIN = 6.0
+_ROUGH_GAIN = 1.5
 _MAX_POINTS = 400_000
 _MAX_CELLS = 2_000_000
 _FLOOR = 32.0  # log density below the top at which interpolation stops following it
+_EMPTY = 1e-12  # share of the mass, below which a cell is left out
 
 
 @dataclass(frozen=True)
 class Axis:
-    """Nodes equally spaced in t(u), which rises by one for each SD near a mode."""
+    """Nodes equally spaced in t(u), which rises by one for each SD near a mode:
 
-    centres: Floats
+    t(u) = sum over the modes of _LINEAR asinh((u - centre) / (_LINEAR scale))
+    """
+
+    centres: Floats  # one for each mode
     scales: Floats
     t: Floats
 
@@ -46,18 +56,23 @@ class Axis:
         return float(self.t[1] - self.t[0])
 
     def stretch(self, u: Floats) -> Floats:
-        return np.asarray(
-            np.sum(_LINEAR * np.arcsinh((u[:, None] - self.centres) / (_LINEAR * self.scales)), 1)
-        )
+        """From u to t."""
+        by_mode = _LINEAR * np.arcsinh((u[:, None] - self.centres) / (_LINEAR * self.scales))
+        return np.asarray(by_mode.sum(axis=1))
 
     def position(self, t: Floats) -> Floats:
-        each = t[:, None] / (_LINEAR * len(self.centres))
-        bounds = self.centres + _LINEAR * self.scales * np.sinh(each)
-        low, high = bounds.min(axis=1), bounds.max(axis=1)
-        for _ in range(60 * (len(self.centres) > 1)):
-            middle = (low + high) / 2
-            above = self.stretch(middle) > t
-            low, high = np.where(above, low, middle), np.where(above, middle, high)
+        """From t to u: in closed form for one mode, and otherwise by bisection."""
+        # The answer lies between the places where each mode's term is an equal share of t.
+        share = t[:, None] / (_LINEAR * len(self.centres))
+        bounds = self.centres + _LINEAR * self.scales * np.sinh(share)
+        low = bounds.min(axis=1)
+        high = bounds.max(axis=1)
+        if len(self.centres) > 1:
+            for _ in range(60):
+                middle = (low + high) / 2
+                above = self.stretch(middle) > t
+                low = np.where(above, low, middle)
+                high = np.where(above, middle, high)
         return np.asarray((low + high) / 2)
 
     @cached_property
@@ -69,9 +84,9 @@ class Axis:
         return np.asarray(np.log(self.step / self.derivative(self.u)))
 
     def derivative(self, u: Floats) -> Floats:
-        return np.asarray(
-            np.sum(1 / np.hypot(self.scales, (u[:, None] - self.centres) / _LINEAR), 1)
-        )
+        """dt / du"""
+        by_mode = 1 / np.hypot(self.scales, (u[:, None] - self.centres) / _LINEAR)
+        return np.asarray(by_mode.sum(axis=1))
 
     def cells(self, split: int) -> Floats:
         """The midpoints in t, after splitting each step."""
@@ -103,25 +118,26 @@ class Grid:
         return normalised(self.log_mass)[0]
 
     def with_axis(self, target: Target, a: int, t: Floats, old: slice) -> "Grid":
-        """The grid with new nodes on one axis; those that it has are t[old]."""
+        """The grid with the nodes `t` on axis `a`, of which it already has t[old]."""
         axes = [*self.axes[:a], replace(self.axes[a], t=t), *self.axes[a + 1 :]]
         fresh = np.ones(len(t), dtype=bool)
         fresh[old] = False
         coordinates = [axis.u[fresh] if i == a else axis.u for i, axis in enumerate(axes)]
-        found = target.evaluate(_mesh(coordinates)).reshape([len(c) for c in coordinates])
+        fresh_values = target.evaluate(_mesh(coordinates)).reshape([len(c) for c in coordinates])
         values = np.empty([len(axis.t) for axis in axes])
         values.swapaxes(0, a)[old] = self.values.swapaxes(0, a)
-        values.swapaxes(0, a)[fresh] = found.swapaxes(0, a)
+        values.swapaxes(0, a)[fresh] = fresh_values.swapaxes(0, a)
         return Grid(tuple(axes), values, self.tolerance)
 
     def split(self, axis: Axis) -> int:
-        """Fine enough that a density held constant over a cell costs little of the tolerance."""
-        most = _MAX_CELLS ** (1 / len(self.axes)) / len(axis.t)
-        return max(1, int(min(max(4, math.ceil(axis.step / math.sqrt(self.tolerance / 4))), most)))
+        """Cells to a step: enough that a density constant on each costs little of the tolerance."""
+        wanted = max(4, math.ceil(axis.step / math.sqrt(self.tolerance / 4)))
+        affordable = _MAX_CELLS ** (1 / len(self.axes)) / len(axis.t)
+        return max(1, int(min(wanted, affordable)))
 
     @cached_property
     def cells(self) -> tuple[Floats, Floats]:
-        """Points and masses of the fine cells, shaped as the grid."""
+        """The cells' midpoints (n, d), and their masses with one array axis for each of `axes`."""
         fine = np.maximum(self.log_mass - self.log_mass.max(), -_FLOOR)
         for a, axis in enumerate(self.axes):
             fine = interpolate(fine.swapaxes(a, -1), self.split(axis)).swapaxes(a, -1)
@@ -130,12 +146,12 @@ class Grid:
 
     def cloud(self) -> Nodes:
         points, mass = self.cells
-        kept = mass.ravel() > 1e-12
+        kept = mass.ravel() > _EMPTY
         return Nodes(points[kept], mass.ravel()[kept])
 
     def summarise(self, function: Function, probabilities: Sequence[float]) -> Floats:
         points, mass = self.cells
-        kept = mass > 1e-12
+        kept = mass > _EMPTY
         quantiles = []
         for values in function(points).reshape(-1, *mass.shape):
             with np.errstate(over="ignore", invalid="ignore"):
@@ -149,66 +165,80 @@ class Grid:
     def draw(self, count: int, rng: np.random.Generator) -> Floats:
         mass = self.cells[1]
         cells = np.unravel_index(rng.choice(mass.size, count, p=mass.ravel()), mass.shape)
-        return np.column_stack(
-            [
-                axis.position(axis.t[0] + (cell + rng.random(count)) * axis.step / self.split(axis))
-                for axis, cell in zip(self.axes, cells, strict=True)
-            ]
-        )
+        coordinates = []
+        for axis, cell in zip(self.axes, cells, strict=True):
+            t = axis.t[0] + (cell + rng.random(count)) * axis.step / self.split(axis)
+            coordinates.append(axis.position(t))
+        return np.column_stack(coordinates)
 
 
 def _spread_quantiles(
     values: Floats, widths: Floats, mass: Floats, probabilities: Sequence[float]
 ) -> list[float]:
     """Quantiles when each cell's mass is spread evenly over its range of values."""
+    starts = values - widths / 2
+    ends = values + widths / 2
+    # Moving all the cells down, or up, by their widths brackets each quantile.
+    lows = weighted_quantiles(starts - widths / 2, mass, np.array(probabilities))
+    highs = weighted_quantiles(ends + widths / 2, mass, np.array(probabilities))
     quantiles = []
-    starts, ends = values - widths / 2, values + widths / 2
-    least = weighted_quantiles(starts - widths / 2, mass, np.array(probabilities))
-    most = weighted_quantiles(ends + widths / 2, mass, np.array(probabilities))
-    for p, low, high in zip(probabilities, least, most, strict=True):
-        near = (ends > low) & (starts < high) & (widths > 0)
+    for p, low, high in zip(probabilities, lows, highs, strict=True):
+        overlaps = (ends > low) & (starts < high) & (widths > 0)
         trials = np.linspace(low, high, 33)
-        shares = np.clip((trials[:, None] - starts[near]) / widths[near], 0, 1)
-        cdf = mass[~near & (starts <= low)].sum() + shares @ mass[near]
+        shares_below = np.clip((trials[:, None] - starts[overlaps]) / widths[overlaps], 0, 1)
+        cdf = mass[~overlaps & (starts <= low)].sum() + shares_below @ mass[overlaps]
         quantiles.append(float(np.interp(p, cdf, trials)))
     return quantiles
 
 
 def _relevance(target: Target, grid: Grid, mode: Mode) -> Floats:
-    """The log of each node's share in the mass or in a wanted moment, whichever is larger."""
+    """The log of each node's share in the mass or in a wanted moment, whichever is larger.
+
+    A node that lies z > 3 SDs out in some quantity counts (z / 3)^k times in its k-th moment.
+    """
+    d = len(mode.point)
     with np.errstate(all="ignore"):
+        # The d points that are one SD from the mode give each quantity's own SD, roughly.
         points = np.concatenate([[mode.point], mode.point + mode.root.T, grid.points])
         values = np.vstack([target.report(points), target.watch(points)])
-        moments = np.append(target.moments, np.full(len(values) - len(target.moments), 2))
+        orders = np.append(target.moments, np.full(len(values) - len(target.moments), 2))
         distance = np.abs(values[:, 1:] - values[:, :1])
-        d = len(mode.point)
-        sds = distance[:, d:] / distance[:, :d].max(axis=1, keepdims=True)
-        tilt = moments[:, None] * np.log(np.clip(np.nan_to_num(sds) / 3, 1, 1e100))
+        z = distance[:, d:] / distance[:, :d].max(axis=1, keepdims=True)
+        log_factor = orders[:, None] * np.log(np.clip(np.nan_to_num(z) / 3, 1, 1e100))
     log_mass = grid.log_mass - grid.log_mass.max()
-    return np.asarray(log_mass + tilt.max(axis=0, initial=0).reshape(log_mass.shape))
+    return np.asarray(log_mass + log_factor.max(axis=0, initial=0).reshape(log_mass.shape))
 
 
 def _widen(target: Target, grid: Grid, mode: Mode, drop: float) -> tuple[Grid, Floats, float]:
-    """Extends the axes until their ends are negligible. Also gives what is left at an end."""
+    """Extends the axes until the relevance at their ends is below -`drop`.
+
+    Also gives each node's relevance, and the error from any end that may be extended no farther.
+    """
     while True:
-        relevance, before, left = _relevance(target, grid, mode), grid, 0.0
+        relevance = _relevance(target, grid, mode)
+        before = grid
+        end_error = 0.0
         for a, axis in enumerate(before.axes):
-            farthest = FARTHEST if target.logarithmic[a] or target.logistic[a] else 1e12
-            ends = np.array([relevance.take(end, axis=a).max() for end in (0, -1)])
-            room = np.abs(axis.u[[0, -1]] - mode.point[a]) < farthest
-            left = max(left, 10 * math.exp(min(ends[~room].max(initial=-np.inf), 0)))
-            below, above = ((ends > -drop) & room) * round(2 / axis.step)
+            farthest = FARTHEST if target.bent[a] else 1e12
+            at_ends = np.array([relevance.take(end, axis=a).max() for end in (0, -1)])
+            has_room = np.abs(axis.u[[0, -1]] - mode.point[a]) < farthest
+            cut_off = at_ends[~has_room].max(initial=-np.inf)
+            end_error = max(end_error, 10 * math.exp(min(cut_off, 0)))
+            # An end that still matters moves out by 2 in t.
+            below, above = np.where((at_ends > -drop) & has_room, round(2 / axis.step), 0)
             if below or above:
                 t = axis.t[0] + axis.step * np.arange(-below, len(axis.t) + above)
-                grid = grid.with_axis(target, a, t, slice(below, below + len(axis.t)))
+                grid = grid.with_axis(target, a, t, old=slice(below, below + len(axis.t)))
         if grid is before:
-            return grid, relevance, left
+            return grid, relevance, end_error
 
 
 def _marginal_quantiles(axis: Axis, mass: Floats) -> Floats:
-    fine = np.exp(interpolate(np.log(np.maximum(mass / mass.max(), math.exp(-_FLOOR))), 16))
-    cdf = np.concatenate([[0], np.cumsum(fine)])
-    edges = axis.t[0] + np.arange(len(cdf)) * (axis.step / 16)
+    """The CHECKED quantiles of u, from the mass at each of the axis's nodes."""
+    split = 16
+    log_mass = np.log(np.maximum(mass / mass.max(), math.exp(-_FLOOR)))
+    cdf = np.concatenate([[0], np.cumsum(np.exp(interpolate(log_mass, split)))])
+    edges = axis.t[0] + np.arange(len(cdf)) * (axis.step / split)
     return axis.position(np.interp(CHECKED * cdf[-1], cdf, edges))
 
 
@@ -217,15 +247,31 @@ def _nodes(target: Target, grid: Grid, kept: Bools) -> Nodes:
 
     Near a scale of zero, integrands are steps in the location; aligned rows would all err alike.
     """
-    points, log_mass = grid.points[kept.ravel()], grid.log_mass[kept]
-    linear = np.flatnonzero(~target.logarithmic & ~target.logistic)
-    if kept.ndim == 2 and len(linear) == 1 and target.cost < costs.CHEAP:
-        places, axis, other = np.nonzero(kept), grid.axes[linear[0]], 1 - linear[0]
-        shifts = 2 * axis.step * (places[other] * _GOLDEN % 1 - 0.5)
-        points[:, linear[0]] = axis.position(axis.t[places[linear[0]]] + shifts)
-        log_mass = target.evaluate(points) + grid.axes[other].log_width[places[other]]
-        log_mass -= np.log(axis.derivative(points[:, linear[0]]))
+    points = grid.points[kept.ravel()]
+    log_mass = grid.log_mass[kept]
+    locations = np.flatnonzero(~target.bent)
+    if kept.ndim == 2 and len(locations) == 1 and target.cost < costs.CHEAP:
+        location = locations[0]
+        scale = 1 - location
+        axis = grid.axes[location]
+        places = np.nonzero(kept)
+        shifts = 2 * axis.step * (places[scale] * _GOLDEN % 1 - 0.5)
+        points[:, location] = axis.position(axis.t[places[location]] + shifts)
+        log_mass = target.evaluate(points) + grid.axes[scale].log_width[places[scale]]
+        log_mass -= np.log(axis.derivative(points[:, location]))
     return Nodes(points, normalised(log_mass)[0])
+
+
+def _along_axes(target: Target, centre: Floats, axes: Sequence[Axis], mass: Floats) -> list[Floats]:
+    """For each axis, the reported quantities (r, 5) at its CHECKED quantiles, in rising order.
+
+    The other axis is held at `centre`.
+    """
+    lines = np.tile(centre, (len(centre), len(CHECKED), 1))
+    for a, axis in enumerate(axes):
+        marginal = mass.swapaxes(0, a).reshape(len(axis.t), -1).sum(axis=1)
+        lines[a, :, a] = _marginal_quantiles(axis, marginal)
+    return [np.sort(target.report(line), axis=1) for line in lines]
 
 
 def _errors(target: Target, grid: Grid, nodes: Nodes, kept: Bools) -> Floats:
@@ -233,57 +279,53 @@ def _errors(target: Target, grid: Grid, nodes: Nodes, kept: Bools) -> Floats:
     influence = target.influence(nodes)
     values = target.report(nodes.points)
     moments = mean_and_sd(values, nodes.weights)
-    rough = np.reshape([weighted_quantiles(v, nodes.weights, CHECKED) for v in values], (-1, 5))
-    exists = target.moments[:, None] > [0, 1]
-    top = nodes.points[nodes.weights.argmax()]
-
-    def quantiles(grid_axes: Sequence[Axis], weights: Floats) -> list[Floats]:
-        lines = np.tile(top, (len(top), len(CHECKED), 1))
-        for a, axis in enumerate(grid_axes):
-            lines[a, :, a] = _marginal_quantiles(
-                axis, weights.swapaxes(0, a).reshape(len(axis.t), -1).sum(1)
-            )
-        return [target.report(line) for line in lines]
-
-    fine = [np.sort(q, axis=1) for q in quantiles(grid.axes, grid.weights)]
+    moment_exists = target.moments[:, None] > [0, 1]
+    # These give only the unit of the moments' errors, so they may be rough.
+    rough_quantiles = np.reshape(
+        [weighted_quantiles(row, nodes.weights, CHECKED) for row in values], (-1, len(CHECKED))
+    )
+    heaviest = nodes.points[nodes.weights.argmax()]
+    quantiles = _along_axes(target, heaviest, grid.axes, grid.weights)
     errors = []
     for a, axis in enumerate(grid.axes):
         even = (np.indices(kept.shape)[a] % 2 == 0)[kept]
-        share = nodes.weights[even].sum()
-        if share == 0:
+        even_share = nodes.weights[even].sum()
+        if even_share == 0:
             errors.append(np.inf)
             continue
-        weights = nodes.weights * even / share
-        axes = [*grid.axes[:a], replace(axis, t=axis.t[::2]), *grid.axes[a + 1 :]]
-        coarse = quantiles(axes, grid.weights.swapaxes(0, a)[::2].swapaxes(0, a))
-        moved = np.where(exists, mean_and_sd(values, weights) - moments, 0)
-        changes = [
-            np.abs(influence @ (weights - nodes.weights)) / _ROUGH_GAIN,
-            in_sds(moved, rough, target.floors) / _SMOOTH_GAIN,
-            *(
-                in_sds(np.sort(c, axis=1) - f, f, target.floors) / _SMOOTH_GAIN
-                for c, f in zip(coarse, fine, strict=True)
-            ),
+        coarse_weights = nodes.weights * even / even_share
+        coarse_axes = [*grid.axes[:a], replace(axis, t=axis.t[::2]), *grid.axes[a + 1 :]]
+        coarse_mass = grid.weights.swapaxes(0, a)[::2].swapaxes(0, a)
+        coarse_quantiles = _along_axes(target, heaviest, coarse_axes, coarse_mass)
+        moved = np.where(moment_exists, mean_and_sd(values, coarse_weights) - moments, 0)
+
+        of_evidence = abs(2 * even_share - 1) / _ROUGH_GAIN
+        of_influence = np.abs(influence @ (coarse_weights - nodes.weights)) / _ROUGH_GAIN
+        of_moments = in_sds(moved, rough_quantiles, target.floors) / _SMOOTH_GAIN
+        of_quantiles = [
+            in_sds(coarse - fine, fine, target.floors) / _SMOOTH_GAIN
+            for coarse, fine in zip(coarse_quantiles, quantiles, strict=True)
         ]
-        cell = (axis.step / grid.split(axis)) ** 2 / 4
-        errors.append(
-            cell + max(abs(2 * share - 1) / _ROUGH_GAIN, *(c.max(initial=0) for c in changes))
-        )
+        largest = [error.max(initial=0) for error in (of_influence, of_moments, *of_quantiles)]
+        cell_error = (axis.step / grid.split(axis)) ** 2 / 4
+        errors.append(cell_error + max(of_evidence, *largest))
     return np.nan_to_num(errors, nan=np.inf)
 
 
+def _axis_scale(mode: Mode, a: int) -> float:
+    """The SD along axis `a`, or less across a narrow ridge that the nodes would step over."""
+    marginal_sd = np.linalg.norm(mode.root[a])
+    conditional_precision_root = np.linalg.norm(np.linalg.inv(mode.root)[:, a])
+    return float(min(marginal_sd, 1.6 / conditional_precision_root))
+
+
 def _first_axis(target: Target, modes: list[Mode], a: int) -> Axis:
-    scales = np.array(
-        [
-            min(np.linalg.norm(m.root[a]), 1.6 / np.linalg.norm(np.linalg.inv(m.root)[:, a]))
-            for m in modes
-        ]
-    )
-    if target.logarithmic[a] or target.logistic[a]:
-        scales = np.minimum(scales, 0.6)
     centres = np.array([mode.point[a] for mode in modes])
-    axis = Axis(centres, scales, np.zeros(2))
-    reach = 20 if target.cost < costs.TRIVIAL and target.dimension == 1 else 5.5
+    scales = np.array([_axis_scale(mode, a) for mode in modes])
+    if target.bent[a]:
+        scales = np.minimum(scales, 0.6)
+    axis = Axis(centres, scales, t=np.zeros(2))  # its nodes follow from its own stretch
+    reach = 20 if target.cost < costs.TRIVIAL and target.dimension == 1 else 5.5  # in SDs
     ends = axis.stretch(np.array([min(centres - reach * scales), max(centres + reach * scales)]))
     return replace(axis, t=np.arange(math.floor(ends[0]), math.ceil(ends[1]) + 0.1, _FIRST_STEP))
 
@@ -292,18 +334,21 @@ def integrate_on_grid(target: Target, modes: list[Mode], tolerance: float) -> In
     axes = tuple(_first_axis(target, modes, a) for a in range(len(modes[0].point)))
     values = target.evaluate(_mesh([axis.u for axis in axes]))
     grid = Grid(axes, values.reshape([len(axis.t) for axis in axes]), tolerance)
-    drop = 7 - math.log(tolerance)
+    drop = 7 - math.log(tolerance)  # an end is negligible at about a thousandth of the tolerance
     while True:
-        grid, relevance, left = _widen(target, grid, modes[0], drop)
+        grid, relevance, end_error = _widen(target, grid, modes[0], drop)
         kept = relevance > -drop - 1
-        nodes, log_value = _nodes(target, grid, kept), normalised(grid.log_mass)[1]
+        nodes = _nodes(target, grid, kept)
+        log_value = normalised(grid.log_mass)[1]
         with np.errstate(all="ignore"):
             errors = _errors(target, grid, nodes, kept)
         size = grid.values.size
         if errors.sum() <= tolerance or size > min(_MAX_POINTS, costs.GRID / target.cost) / 2:
-            error = float(errors.sum() + left + math.exp(3 - drop))
+            dropped_error = math.exp(3 - drop)  # for the nodes that were taken to be negligible
+            error = float(errors.sum() + end_error + dropped_error)
             return Integral("quadrature", nodes, grid, log_value, error, error, size)
-        for a in np.flatnonzero(errors >= max(errors.max() / 4, tolerance / len(errors))):
+        too_coarse = errors >= max(errors.max() / 4, tolerance / len(errors))
+        for a in np.flatnonzero(too_coarse):
             t = grid.axes[a].t
             halved = np.linspace(t[0], t[-1], 2 * len(t) - 1)
-            grid = grid.with_axis(target, int(a), halved, slice(None, None, 2))
+            grid = grid.with_axis(target, int(a), halved, old=slice(None, None, 2))

@@ -1,8 +1,9 @@
 """Polynomials in several variables, fitted by ridge regression. Points are (d, K).
 
-A term is a product of each axis's own orthonormal polynomials. The ridge favours low degrees and
-few axes in a term, so there may be more terms than points. The last rows of the points may be
-guides: known shapes, each of which is one more term.
+A term is a product of each axis's own orthonormal polynomials, and there are T terms. The ridge is
+a normal prior on their coefficients. It favours low degrees and few axes in a term, so there may be
+more terms than points. The last rows of the points may be *guides*: not coordinates, but known
+functions that the values are likely to follow. Each guide is one more term.
 """
 
 import copy
@@ -19,148 +20,215 @@ from partialpool.numerics.work import CHUNK, chunks
 
 _HIGHEST = 14  # degree on one axis
 _DECAY = 0.3  # of a term's prior SD, with each degree and each further axis
-_NOISE, _ROUGH_NOISE = 1e-6, 3e-3  # its variance, beside that prior
+_NOISE = 1e-6  # the variance of a value about the polynomial, on the scale of that prior
+_ROUGH_NOISE = 3e-3  # the same, for values that no polynomial fits closely
+_LARGEST_GUIDE = 30  # root mean square, to which a larger guide is scaled down
+_CLEARANCE = 0.5  # of the ceiling above the value that comes nearest to it
 
 
 @cache
 def _terms(d: int, count: int) -> tuple[Ints, list[tuple[int, int, int]]]:
-    """Degrees (T, d); and each term after 1 as an earlier one times an axis's polynomial."""
+    """The `count` simplest terms: their degrees on each axis (T, d), and a recipe for their values.
+
+    For each term after the constant, the recipe has (earlier, axis, degree): the term is the one at
+    the place `earlier`, times the polynomial of that degree on that axis.
+    """
     places: dict[tuple[int, ...], int] = {}
-    queue, recipe = [(0, 0, (0,) * d, 0)], []
+    recipe = []
+    queue = [(0, 0, (0,) * d, 0)]  # rank, number of axes, degrees, the last axis with a degree
     while queue and len(places) < count:
-        _, _, degrees, last = heapq.heappop(queue)
+        _, _, degrees, last_axis = heapq.heappop(queue)
         if places:
-            recipe.append((places[degrees[:last] + (0,) * (d - last)], last, degrees[last]))
+            without_last = degrees[:last_axis] + (0,) * (d - last_axis)
+            recipe.append((places[without_last], last_axis, degrees[last_axis]))
         places[degrees] = len(places)
-        for a in range(last + (degrees[last] == _HIGHEST), d):
-            next_ = (*degrees[:a], degrees[a] + 1, *degrees[a + 1 :])
-            rank = sum(next_) + (d - next_.count(0)) * (sum(next_) > 2)
-            heapq.heappush(queue, (rank, d - next_.count(0), next_, a))
+        # No axis before the last is raised, so that each term is queued only once.
+        first_axis = last_axis + 1 if degrees[last_axis] == _HIGHEST else last_axis
+        for a in range(first_axis, d):
+            raised = (*degrees[:a], degrees[a] + 1, *degrees[a + 1 :])
+            total = sum(raised)
+            axes = d - raised.count(0)
+            rank = total + axes if total > 2 else total
+            heapq.heappush(queue, (rank, axes, raised, a))
     return np.array(list(places)), recipe
 
 
 @dataclass(frozen=True)
 class Basis:
-    """On the box that holds the fitted points. Outside it, a point counts as the nearest within."""
+    """The terms, on the box that holds the fitted points.
 
-    middle: Floats
-    half: Floats
-    orthonormal: Floats  # (d, degrees, degrees), from Chebyshev polynomials
-    count: int  # of the products
-    guides: Floats  # (guides, 1 + d + guides): takes the linear terms out of each, and bounds it
+    Outside the box, a point counts as the nearest one within.
+    """
+
+    middle: Floats  # (d, 1)
+    half_width: Floats  # (d, 1)
+    orthonormal: Floats  # (d, degrees, degrees): maps Chebyshev polynomials to each axis's own
+    count: int  # of the terms, without the guides
+    guide_map: Floats  # (guides, 1 + d + guides): takes the linear terms out of each, and bounds it
 
     @classmethod
     def on(cls, points: Floats, weights: Floats, count: int, guides: int) -> "Basis":
-        x = points[: len(points) - guides]
-        low, high = x.min(axis=1, keepdims=True), x.max(axis=1, keepdims=True)
-        middle, half, degrees = (low + high) / 2, (high - low) / 2 + 1e-12, _terms(len(x), count)[0]
-        z, weights = (x - middle) / half, weights + 0.3 / len(weights)
-        tables = chebvander(z, degrees.max())
-        grams = (tables * weights[:, None]).swapaxes(1, 2) @ tables
+        d = len(points) - guides
+        x = points[:d]
+        low = x.min(axis=1, keepdims=True)
+        high = x.max(axis=1, keepdims=True)
+        middle = (low + high) / 2
+        half_width = (high - low) / 2 + 1e-12
+        z = (x - middle) / half_width
+        weights = weights + 0.3 / len(weights)  # so that every point counts a little
+
+        degrees = _terms(d, count)[0]
+        chebyshev = chebvander(z, degrees.max())
+        grams = (chebyshev * weights[:, None]).swapaxes(1, 2) @ chebyshev
         roots = np.linalg.cholesky(grams + 1e-3 * np.eye(grams.shape[1]))
-        rows = np.vstack([np.ones(len(weights)), z, points[len(x) :]]) * np.sqrt(weights)
-        linear, own = np.split(rows, [1 + len(x)])
-        turn = np.hstack([-own @ np.linalg.pinv(linear), np.eye(guides)])
-        turn /= np.maximum(np.linalg.norm(turn @ rows, axis=1, keepdims=True) / 30, 1)
-        return cls(middle, half, np.linalg.inv(roots), len(degrees), turn)
+
+        rows = np.vstack([np.ones(len(weights)), z, points[d:]]) * np.sqrt(weights)
+        linear_rows, guide_rows = np.split(rows, [1 + d])
+        guide_map = np.hstack([-guide_rows @ np.linalg.pinv(linear_rows), np.eye(guides)])
+        sizes = np.linalg.norm(guide_map @ rows, axis=1, keepdims=True)
+        guide_map /= np.maximum(sizes / _LARGEST_GUIDE, 1)
+        return cls(middle, half_width, np.linalg.inv(roots), len(degrees), guide_map)
+
+    @property
+    def dimension(self) -> int:
+        return len(self.middle)
 
     def scaled(self, points: Floats) -> Floats:
-        z = (points[: len(self.half)] - self.middle) / self.half
-        if not len(self.guides):
+        """Coordinates that run from -1 to 1 within the box, and below them the guides' terms."""
+        d = self.dimension
+        z = (points[:d] - self.middle) / self.half_width
+        if not len(self.guide_map):
             return z
-        return np.vstack(
-            [z, self.guides[:, :1] + self.guides[:, 1:] @ np.vstack([z, points[len(z) :]])]
-        )
+        guides = self.guide_map[:, :1] + self.guide_map[:, 1:] @ np.vstack([z, points[d:]])
+        return np.vstack([z, guides])
 
     def beyond(self, z: Floats) -> Floats:
         """How far scaled points lie outside the box, in its half-widths."""
-        return np.asarray(np.maximum(np.abs(z[: len(self.half)]) - 1, 0).sum(axis=0))
+        return np.asarray(np.maximum(np.abs(z[: self.dimension]) - 1, 0).sum(axis=0))
 
     def at(self, z: Floats) -> Floats:
-        """(T, K), from scaled points. The guides come last."""
-        d = len(self.half)
-        tables = chebvander(np.clip(z[:d], -1, 1), self.orthonormal.shape[1] - 1)
-        tables = self.orthonormal @ tables.swapaxes(1, 2)
-        values = np.empty((self.count + len(self.guides), z.shape[1]))
-        values[0], values[self.count :] = 1, z[d:]
-        for row, (earlier, axis, degree) in zip(values[1:], _terms(d, self.count)[1], strict=False):
-            np.multiply(values[earlier], tables[axis, degree], out=row)
-        return values
+        """(T, K): the terms at scaled points. The guides come last."""
+        d = self.dimension
+        chebyshev = chebvander(np.clip(z[:d], -1, 1), self.orthonormal.shape[1] - 1)
+        polynomials = self.orthonormal @ chebyshev.swapaxes(1, 2)
+        terms = np.empty((self.count + len(self.guide_map), z.shape[1]))
+        terms[0] = 1
+        terms[self.count :] = z[d:]
+        recipe = _terms(d, self.count)[1]
+        for row, (earlier, axis, degree) in zip(terms[1:], recipe, strict=False):
+            np.multiply(terms[earlier], polynomials[axis, degree], out=row)
+        return terms
 
     def in_chunks(self, z: Floats) -> Iterator[tuple[slice, Floats]]:
-        for part in chunks(z.shape[1], max(1024, 8 * CHUNK / self.count)):
-            yield part, self.at(z[:, part])
+        for columns in chunks(z.shape[1], max(1024, 8 * CHUNK / self.count)):
+            yield columns, self.at(z[:, columns])
 
     def means(self, x: Floats, weights: Floats) -> Floats:
-        parts = self.in_chunks(self.scaled(x))
-        return np.asarray(sum(weights[..., part] @ values.T for part, values in parts))
+        """(..., T): each term's sum over the points x, under `weights` (..., K)."""
+        pieces = self.in_chunks(self.scaled(x))
+        return np.asarray(sum(weights[..., columns] @ terms.T for columns, terms in pieces))
 
 
 class Regression:
-    """On points whose posterior weights are `weights`. The `floor` gives every point some say."""
+    """On points whose posterior weights are `weights`. The `floor` gives every point some say.
+
+    The fit is linear in the values, so one regression serves any values at its points:
+
+        coefficients = fit @ (scale * values)
+
+    where `scale` (K,) is the root of each point's weight in the regression, and `fit` is (T, K).
+    """
 
     def __init__(
         self, x: Floats, weights: Floats, count: int, floor: float = 0.05, guides: int = 0
     ) -> None:
         self.noise = _NOISE
-        self.weights, self.basis = weights, Basis.on(x, weights, count, guides)
-        self.degrees = np.pad(_terms(len(x) - guides, self.basis.count)[0], [(0, guides), (0, 0)])
+        self.weights = weights
+        self.basis = Basis.on(x, weights, count, guides)
+        degrees = _terms(self.basis.dimension, self.basis.count)[0]
+        self.degrees = np.pad(degrees, [(0, guides), (0, 0)])
         self.scale = np.sqrt(weights * len(weights) + floor)
         self.terms = self.basis.at(self.basis.scaled(x)) * self.scale
-        total, axes = self.degrees.sum(axis=1), (self.degrees > 0).sum(axis=1)
-        prior = _DECAY ** (total + axes - 1.0) * np.select([total == 0, total == 1], [10, 3], 1)
-        prior[self.basis.count :] = 1
-        self.first_prior = prior
-        self._solve(prior)
+        total = self.degrees.sum(axis=1)
+        axes = (self.degrees > 0).sum(axis=1)
+        # The constant and the linear terms are penalised less than the decay alone would have it.
+        prior_sd = _DECAY ** (total + axes - 1.0) * np.select([total == 0, total == 1], [10, 3], 1)
+        prior_sd[self.basis.count :] = 1
+        self.first_prior_sd = prior_sd
+        self._solve(prior_sd)
 
-    def _solve(self, prior: Floats) -> None:
-        """In the space of the points or that of the terms, whichever is smaller."""
-        self.prior, a = prior, self.terms * prior[:, None]
+    def _solve(self, prior_sd: Floats) -> None:
+        """In the space of the points (the dual form) or that of the terms, whichever is smaller.
+
+        A residual over `one_minus_leverage` is the leave-one-out residual. The dual form has both
+        divided by the noise, which cancels.
+        """
+        self.prior_sd = prior_sd
+        design = self.terms * prior_sd[:, None]
+        terms, points = design.shape
         self.dual = None
-        if len(a) >= a.shape[1]:
-            self.dual = np.linalg.inv(a.T @ a + self.noise * np.eye(a.shape[1]))
-            self.fit, self.kept = prior[:, None] * (a @ self.dual), self.dual.diagonal()
+        if terms >= points:
+            self.dual = np.linalg.inv(design.T @ design + self.noise * np.eye(points))
+            self.fit = prior_sd[:, None] * (design @ self.dual)
+            self.one_minus_leverage = self.dual.diagonal()
         else:
-            self.fit = prior[:, None] * (np.linalg.inv(a @ a.T + self.noise * np.eye(len(a))) @ a)
-            self.kept = np.maximum(1 - np.einsum("tk,tk->k", self.fit, self.terms), 1e-6)
+            inverse = np.linalg.inv(design @ design.T + self.noise * np.eye(terms))
+            self.fit = prior_sd[:, None] * (inverse @ design)
+            leverage = np.einsum("tk,tk->k", self.fit, self.terms)
+            self.one_minus_leverage = np.maximum(1 - leverage, 1e-6)
 
     def rougher(self, adapted: bool) -> "Regression":
-        """For values that no polynomial fits closely."""
+        """With a stronger ridge, and with the prior that `adapt` left or with the first one."""
         other = copy.copy(self)
         other.noise = _ROUGH_NOISE
-        other._solve(self.prior if adapted else self.first_prior)
+        other._solve(self.prior_sd if adapted else self.first_prior_sd)
         return other
 
     def adapt(self, values: Floats) -> None:
-        """Each set of axes gets the prior SD that its terms bear out (MacKay, 1992)."""
+        """Each set of axes gets the prior SD that its terms bear out (MacKay, 1992).
+
+        A set's variance is its terms' sum of squared coefficients over their degrees of freedom.
+        The constant, the linear terms and the guides keep their prior.
+        """
         sets = np.unique(self.degrees > 0, axis=0, return_inverse=True)[1]
         curved = self.degrees.sum(axis=1) > 1
         for _ in range(3):
-            squares = curved * (self.coefficients(values - values.mean()) / self.prior) ** 2
-            used = curved * np.einsum("tk,tk->t", self.fit, self.terms).clip(0)
-            usual = squares.sum() / (used.sum() + 1e-300) + 1e-300
-            ratios = (np.bincount(sets, squares) / usual + 0.03) / (np.bincount(sets, used) + 0.1)
-            self._solve(self.prior * np.where(curved, np.sqrt(ratios)[sets], 1))
+            squares = curved * (self.coefficients(values - values.mean()) / self.prior_sd) ** 2
+            freedom = curved * np.einsum("tk,tk->t", self.fit, self.terms).clip(0)
+            pooled_variance = squares.sum() / (freedom.sum() + 1e-300) + 1e-300
+            # With these small additions, the variance shrinks for a set that the values leave open.
+            set_squares = np.bincount(sets, squares) / pooled_variance + 0.03
+            set_freedom = np.bincount(sets, freedom) + 0.1
+            factors = np.sqrt(set_squares / set_freedom)
+            self._solve(self.prior_sd * np.where(curved, factors[sets], 1))
 
     def coefficients(self, values: Floats) -> Floats:
-        middle = values @ self.weights
-        found = self.fit @ ((values - middle) * self.scale)
-        found[0] += middle
-        return np.asarray(found)
+        """(T,). The values' mean goes straight to the constant, so the ridge does not shrink it."""
+        mean = values @ self.weights
+        coefficients = self.fit @ ((values - mean) * self.scale)
+        coefficients[0] += mean
+        return np.asarray(coefficients)
 
     def ceiling(self, values: Floats) -> Floats:
-        """Coefficients that lie above all values. Only quadratic terms join two axes, for it is
-        the other products that run wild between the points and the corners of their box."""
-        tame = ((self.degrees > 0).sum(axis=1) < 2) | (self.degrees.sum(axis=1) == 2)
-        tame[self.basis.count :] = False
-        prior, middle = self.prior[tame], values @ self.weights
-        a, found = self.terms[tame] * prior[:, None], np.zeros(len(tame))
-        gram = a @ a.T + 100 * _NOISE * np.eye(len(a))
-        found[tame] = prior * np.linalg.solve(gram, a @ ((values - middle) * self.scale))
-        found[0] += (values - found @ self.terms / self.scale).max() + 0.5
-        return found
+        """(T,): the coefficients of a simpler polynomial that lies above all the values.
+
+        Only its quadratic terms join two axes, for it is the other products that run wild between
+        the points and the corners of their box.
+        """
+        on_one_axis = (self.degrees > 0).sum(axis=1) < 2
+        simple = on_one_axis | (self.degrees.sum(axis=1) == 2)
+        simple[self.basis.count :] = False
+        prior_sd = self.prior_sd[simple]
+        design = self.terms[simple] * prior_sd[:, None]
+        gram = design @ design.T + 100 * _NOISE * np.eye(len(design))
+        centred = (values - values @ self.weights) * self.scale
+        coefficients = np.zeros(len(simple))
+        coefficients[simple] = prior_sd * np.linalg.solve(gram, design @ centred)
+        coefficients[0] += (values - coefficients @ self.terms / self.scale).max() + _CLEARANCE
+        return coefficients
 
     def _unexplained(self, scaled: Floats) -> Floats:
+        """Ordinary residuals, on the same scale as `one_minus_leverage`."""
         if self.dual is None:
             return np.asarray(scaled - scaled @ self.fit.T @ self.terms)
         return np.asarray(scaled @ self.dual)
@@ -168,15 +236,15 @@ class Regression:
     def residuals(self, values: Floats) -> Floats:
         """Each value (..., K) less its prediction from all the other points."""
         scaled = (values - (values @ self.weights)[..., None]) * self.scale
-        return np.asarray(self._unexplained(scaled) / (self.scale * self.kept))
+        return np.asarray(self._unexplained(scaled) / (self.scale * self.one_minus_leverage))
 
     def on_residuals(self, weights: Floats) -> Floats:
         """Weights (n, K) on values that give what `weights` give on their residuals."""
-        return np.asarray(self.scale * self._unexplained(weights / (self.scale * self.kept)))
+        scaled = weights / (self.scale * self.one_minus_leverage)
+        return np.asarray(self.scale * self._unexplained(scaled))
 
     def rule(self, x: Floats, weights: Floats) -> Floats:
         """Weights on the fitted points that integrate each term as `weights` (..., K) on x do."""
-        found = self.scale * (self.basis.means(x, weights) @ self.fit)
-        return np.asarray(
-            found + (weights.sum(axis=-1) - found.sum(axis=-1))[..., None] * self.weights
-        )
+        rule = self.scale * (self.basis.means(x, weights) @ self.fit)
+        missing = weights.sum(axis=-1) - rule.sum(axis=-1)  # the ridge shrinks the constant too
+        return np.asarray(rule + missing[..., None] * self.weights)

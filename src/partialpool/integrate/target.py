@@ -33,13 +33,17 @@ class Nodes:
 
 
 class Leeway(NamedTuple):
-    """The factors by which an error may stay above the tolerance, where going on would take long."""
+    """The factors by which an error may stay above the tolerance, where going on would take long.
+
+    The first holds once halving the error would take more than `costs.MOMENT`. The second holds once
+    coming within the first would take more than `costs.SECOND`.
+    """
 
     after_a_moment: float = 1.0
     after_a_second: float = 1.0
 
     def factor(self, seconds: float) -> float:
-        """Where it would take so long to meet the tolerance itself."""
+        """The factor that is allowed, where halving the error would take these `seconds`."""
         return self.after_a_moment if seconds > costs.MOMENT else 1.0
 
     def settles(self, error: float, tolerance: float, seconds: Callable[[float], float]) -> bool:
@@ -119,11 +123,11 @@ class Integral:
     method: str
     nodes: Nodes
     density: Density
-    log_value: float
+    log_value: float  # of the integral: the log evidence
     error: float  # of the reported quantities and `log_value`
     node_error: float  # of the influence integrals over `nodes`
     evaluations: int
-    ess: float | None = None  # as a share of the points
+    ess: float | None = None  # the effective sample size, as a share of the points
 
     @property
     def worst(self) -> float:

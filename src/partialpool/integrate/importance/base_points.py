@@ -30,23 +30,25 @@ def _onset(d: int) -> float:
 
 
 def log_base(x: Floats) -> Floats:
-    d, width = len(x), _WIDTH
-    bent = x / _onset(d)
-    normal = log_normal(_onset(d) * np.arcsinh(bent)) - 0.5 * np.log1p(bent * bent).sum(axis=0)
-    wide = math.lgamma(2 + d / 2) - d * math.log(2 * width * math.sqrt(math.pi))
-    wide -= (2 + d / 2) * np.log1p(np.einsum("dk,dk->k", x, x) / (4 * width**2))
+    """The log density of the mixture that `_mixed` draws from."""
+    d = len(x)
+    scaled = x / _onset(d)
+    log_jacobian = 0.5 * np.log1p(scaled * scaled).sum(axis=0)
+    normal = log_normal(_onset(d) * np.arcsinh(scaled)) - log_jacobian
+    wide_constant = math.lgamma(2 + d / 2) - d * math.log(2 * _WIDTH * math.sqrt(math.pi))
+    wide = wide_constant - (2 + d / 2) * np.log1p(np.einsum("dk,dk->k", x, x) / (4 * _WIDTH**2))
     return np.asarray(
         np.logaddexp(normal + math.log(NORMAL_PER_WIDE), wide) - math.log(NORMAL_PER_WIDE + 1)
     )
 
 
-def _mixed(normal: Floats, wide: Floats, radii: Floats) -> Base:
+def _mixed(normal: Floats, wide: Floats, chi_squares: Floats) -> Base:
     """From standard normals (d, copies, n) and (d, copies, n / 4), and chi-square(4) values."""
     d = len(normal)
-    x = np.concatenate(
-        [_onset(d) * np.sinh(normal / _onset(d)), wide * (2 * _WIDTH / np.sqrt(radii))], axis=2
-    )
-    return x.reshape(d, -1), log_base(x.reshape(d, -1))
+    thickened = _onset(d) * np.sinh(normal / _onset(d))
+    student = wide * (2 * _WIDTH / np.sqrt(chi_squares))
+    x = np.concatenate([thickened, student], axis=2).reshape(d, -1)
+    return x, log_base(x)
 
 
 @lru_cache(maxsize=8)
@@ -67,8 +69,10 @@ def _uniform(d: int, seed: int, stream: int, start: int, stop: int, copies: int)
 def even_normals(d: int, start: int, stop: int) -> Floats:
     """(d, n): a Kronecker sequence, which stays even however it is cut."""
     primes = [n for n in range(2, 12 * d + 20) if all(n % k for k in range(2, n))]
+    # The first step is the golden ratio, on which the root of 5 would depend.
     steps = np.append((math.sqrt(5) - 1) / 2, np.sqrt([n for n in primes if n != 5]))[:d]
-    return np.asarray(ndtri(((0.5 + np.outer(steps, range(start, stop))) % 1).clip(1e-4, 0.9999)))
+    uniform = (0.5 + np.outer(steps, range(start, stop))) % 1
+    return np.asarray(ndtri(uniform.clip(1e-4, 0.9999)))
 
 
 @lru_cache(maxsize=32)
@@ -78,10 +82,11 @@ def sobol_base(d: int, seed: int, stream: int, start: int, stop: int, copies: in
     wide = _uniform(
         d + 1, seed, 2 * stream + 1, start // NORMAL_PER_WIDE, stop // NORMAL_PER_WIDE, copies
     )
-    return _mixed(ndtri(normal), ndtri(wide[1:]), 2 * gammaincinv(2, wide[0]))
+    return _mixed(ndtri(normal), ndtri(wide[1:]), chi_squares=2 * gammaincinv(2, wide[0]))
 
 
 def random_base(d: int, count: int, rng: np.random.Generator) -> Base:
-    wide = rng.binomial(count, 1 / (NORMAL_PER_WIDE + 1))
+    wide_count = rng.binomial(count, 1 / (NORMAL_PER_WIDE + 1))
     normals = rng.standard_normal((d, 1, count))
-    return _mixed(normals[..., wide:], normals[..., :wide], rng.chisquare(4, wide))
+    chi_squares = rng.chisquare(4, wide_count)
+    return _mixed(normals[..., wide_count:], normals[..., :wide_count], chi_squares)

@@ -1,5 +1,12 @@
 """A proposal for importance sampling: a map from normal points, fitted to weighted ones.
 
+    base point -> _Skew -> _Chain -> _Skew -> v -> Probit -> u
+
+The three steps in the middle are a `Flow`, as in a normalising flow. The last `_Skew` gives each
+axis its margin, the `_Chain` makes the axes depend on each other, and the first `_Skew` shapes what
+the chain leaves unexplained. A step's `forward` and `inverse` both also give the log Jacobian of
+`forward`.
+
 Arrays here are (d, K), so that each axis is contiguous.
 """
 
@@ -17,8 +24,9 @@ from partialpool.numerics.special import LOG_ROOT_TWO_PI
 
 _MATCHED = np.array([-2.0, -0.8, 0.0, 0.8, 2.0])  # normal scores of the quantiles that are matched
 _POWERS = np.linspace(0.85, 2.5, 34)  # how much heavier than normal a tail may be
-_LEAN = 0.1
 _INNER, _OUTER = np.arcsinh(_MATCHED[3:])
+_LEAN = 0.1  # by which a scale's upper tail is lengthened beyond its fit
+_BOUND = 3  # on an axis's value, where it sets the log scales of the later ones
 
 
 @dataclass(frozen=True)
@@ -37,14 +45,16 @@ class Probit:
     def points(self, v: Floats) -> tuple[Floats, Floats]:
         """Points (K, d), and the log Jacobian."""
         u = v.copy()
-        bent = v[self.bent]
-        tail = np.maximum(ndtr(-np.abs(bent)), 1e-100)
-        log_small, log_large = np.log(tail), np.log1p(-tail)
-        u[self.bent] = np.copysign(log_large - log_small, bent) + self.origin[self.bent, None]
-        return u.T, log_normal(bent) - (log_small + log_large).sum(axis=0)
+        scores = v[self.bent]
+        # The logit is taken from the nearer tail, whose probability keeps its digits.
+        tail = np.maximum(ndtr(-np.abs(scores)), 1e-100)
+        log_tail = np.log(tail)
+        log_rest = np.log1p(-tail)
+        u[self.bent] = np.copysign(log_rest - log_tail, scores) + self.origin[self.bent, None]
+        return u.T, log_normal(scores) - (log_tail + log_rest).sum(axis=0)
 
     def approximate(self, mode: Mode) -> tuple[Floats, Floats]:
-        """The centre and root of a mode, on the probit scale."""
+        """The centre and lower triangular root of a mode's normal, on the probit scale."""
         shifted = np.clip(mode.point - self.origin, -200, 200)
         tail = expit(-np.abs(shifted))
         v = np.copysign(ndtri(tail), shifted)
@@ -55,7 +65,10 @@ class Probit:
 
 @dataclass(frozen=True)
 class _Skew:
-    """x = shift + scale sinh(power asinh(z) + lean) on each axis; parameters are (d, 1)."""
+    """The sinh-arcsinh map, x = shift + scale sinh(power asinh(z) + lean), on each axis.
+
+    The parameters are (d, 1). `power` sets the weight of the tails, and `lean` the skew.
+    """
 
     shift: Floats
     scale: Floats
@@ -64,19 +77,23 @@ class _Skew:
 
     @classmethod
     def fit(cls, x: Floats, weights: Floats) -> "_Skew":
-        q = np.array([weighted_quantiles(row, weights, ndtr(_MATCHED)) for row in x]).T[:, :, None]
-        inner, outer = q[3] - q[1] + 1e-300, q[4] - q[0] + 1e-300
-        power = np.interp(
-            outer / inner, np.sinh(_POWERS * _OUTER) / np.sinh(_POWERS * _INNER), _POWERS
-        )
-        asymmetry = (q[4] + q[0] - 2 * q[2]) / outer / np.tanh(power * _OUTER / 2)
+        """To each axis's quantiles at the `_MATCHED` scores."""
+        quantiles = np.array([weighted_quantiles(row, weights, ndtr(_MATCHED)) for row in x])
+        lowest, low, median, high, highest = quantiles.T[:, :, None]
+        inner_span = high - low + 1e-300
+        outer_span = highest - lowest + 1e-300
+        # The ratio of the two spans depends on the power alone.
+        ratios = np.sinh(_POWERS * _OUTER) / np.sinh(_POWERS * _INNER)
+        power = np.interp(outer_span / inner_span, ratios, _POWERS)
+        asymmetry = (highest + lowest - 2 * median) / outer_span / np.tanh(power * _OUTER / 2)
         lean = np.arctanh(np.clip(asymmetry, -0.8, 0.8))
-        scale = outer / (2 * np.sinh(power * _OUTER) * np.cosh(lean))
-        return cls(q[2] - scale * np.sinh(lean), scale, power, lean)
+        scale = outer_span / (2 * np.sinh(power * _OUTER) * np.cosh(lean))
+        return cls(median - scale * np.sinh(lean), scale, power, lean)
 
     def leaning(self, extra: Floats) -> "_Skew":
         """With a longer upper tail, and the same median and lower tail."""
-        scale, lean = self.scale * np.exp(extra), self.lean + extra
+        scale = self.scale * np.exp(extra)
+        lean = self.lean + extra
         shift = self.shift + self.scale * np.sinh(self.lean) - scale * np.sinh(lean)
         return _Skew(shift, scale, self.power, lean)
 
@@ -95,74 +112,96 @@ class _Skew:
 
 
 def _regressors(x: Floats, i: int, paired: bool) -> Floats:
-    """Those that axis i adds: itself, its square, and if `paired` its products with the earlier
-    axes. They are bounded, so that far points stay sane."""
-    tame = x[i * (not paired) : i + 1]
-    tame = tame / np.sqrt(1 + tame * tame / 16)
-    return np.vstack([x[i], tame[::-1] * tame[-1]])
+    """Those that axis i adds: itself, its square, and if `paired` its products with earlier axes.
+
+    The squares and products are of bounded values, so that far points stay sane.
+    """
+    factors = x[: i + 1] if paired else x[i : i + 1]
+    factors = factors / np.sqrt(1 + factors * factors / 16)
+    return np.vstack([x[i], factors[::-1] * factors[-1]])
 
 
 def _all_regressors(x: Floats, paired: bool) -> tuple[Floats, list[int]]:
-    """After a constant; and where each axis's begin."""
-    parts = [np.ones((1, x.shape[1])), *(_regressors(x, i, paired) for i in range(len(x)))]
-    return np.vstack(parts), np.cumsum(list(map(len, parts))).tolist()
+    """A constant and then every axis's regressors; and the row at which each axis's begin."""
+    blocks = [np.ones((1, x.shape[1])), *(_regressors(x, i, paired) for i in range(len(x)))]
+    return np.vstack(blocks), np.cumsum(list(map(len, blocks))).tolist()
 
 
 @dataclass(frozen=True)
 class _Chain:
-    """Each axis has a mean and a log scale that depend on the axes before it."""
+    """x_i = mean_i + exp(log_scale_i) e_i, where both are regressions on the axes before i."""
 
-    means: Floats  # (d, regressors)
-    log_scales: Floats  # (d, 1 + d)
+    means: Floats  # (d, regressors): coefficients on `_all_regressors`
+    log_scales: Floats  # (d, 1 + d): coefficients on a constant and the bounded axes
     paired: bool = False
 
     @classmethod
     def linear(cls, centre: Floats, root: Floats) -> "_Chain":
+        """For the normal with this centre and lower triangular root."""
         d = len(centre)
         slopes = np.eye(d) - np.diag(root)[:, None] * np.linalg.inv(root)
-        means, log_scales = np.zeros((d, 1 + 2 * d)), np.zeros((d, 1 + d))
-        means[:, 0], means[:, 1::2] = centre - slopes @ centre, slopes
+        means = np.zeros((d, 1 + 2 * d))
+        means[:, 0] = centre - slopes @ centre
+        means[:, 1::2] = slopes  # the columns between these are for the squares
+        log_scales = np.zeros((d, 1 + d))
         log_scales[:, 0] = np.log(np.abs(np.diag(root)))
         return cls(means, log_scales)
 
     @classmethod
     def fit(cls, x: Floats, weights: Floats, paired: bool) -> "_Chain":
-        d, (full, firsts) = len(x), _all_regressors(x, paired)
-        bounded = np.vstack([full[0], np.clip(x, -3, 3)])
-        noise = float(weights @ weights)  # one over the effective size: shrinks noisy fits
-        ridge = np.full(len(full), 20 * noise)
-        ridge[0], ridge[firsts[:-1]] = 0, 0.01 * noise
-        gram = (bounded * weights) @ bounded.T + 30 * noise * np.diag(np.arange(d + 1) > 0)
-        means, log_scales = np.zeros((d, len(full))), np.zeros((d, 1 + d))
+        """Each mean by weighted least squares, and its log scale from the absolute residuals.
+
+        A second pass weighs the points by the precisions that the first one found.
+        """
+        d = len(x)
+        for_means, starts = _all_regressors(x, paired)
+        for_scales = np.vstack([for_means[0], np.clip(x, -_BOUND, _BOUND)])
+        # The ridges grow as one over the effective size. They spare the constants, and all but
+        # spare the means' linear terms.
+        noise = float(weights @ weights)
+        mean_ridge = np.full(len(for_means), 20 * noise)
+        mean_ridge[0] = 0
+        mean_ridge[starts[:-1]] = 0.01 * noise
+        scale_ridge = 30 * noise * np.diag(np.arange(d + 1) > 0)
+        scale_gram = (for_scales * weights) @ for_scales.T + scale_ridge
+        means = np.zeros((d, len(for_means)))
+        log_scales = np.zeros((d, 1 + d))
         for i in range(d):
-            a, b = full[: firsts[i]], bounded[: 1 + i]
+            mean_rows = for_means[: starts[i]]
+            scale_rows = for_scales[: i + 1]
             precision = np.ones(len(weights))
-            for _ in range(2 if i else 1):
-                weighted = a * (weights * precision / (weights @ precision))
-                beta = np.linalg.solve(weighted @ a.T + np.diag(ridge[: len(a)]), weighted @ x[i])
-                size = np.abs(x[i] - beta @ a) * np.sqrt(precision)
-                typical = weights @ size + 1e-12
-                step = np.linalg.solve(gram[: i + 1, : i + 1], b @ (weights * (size / typical - 1)))
+            for _ in range(2 if i else 1):  # the first axis's scale is constant
+                weighted = mean_rows * (weights * precision / (weights @ precision))
+                mean_gram = weighted @ mean_rows.T + np.diag(mean_ridge[: len(mean_rows)])
+                coefficients = np.linalg.solve(mean_gram, weighted @ x[i])
+                deviation = np.abs(x[i] - coefficients @ mean_rows) * np.sqrt(precision)
+                typical = weights @ deviation + 1e-12
+                excess = scale_rows @ (weights * (deviation / typical - 1))
+                step = np.linalg.solve(scale_gram[: i + 1, : i + 1], excess)
                 log_scales[i, : i + 1] += np.clip(step, -0.5, 0.5)
                 log_scales[i, 0] += np.log(typical)
-                precision = np.exp(-2 * log_scales[i, : i + 1] @ b)
-            means[i, : len(a)] = beta
+                precision = np.exp(-2 * log_scales[i, : i + 1] @ scale_rows)
+            means[i, : len(mean_rows)] = coefficients
         return cls(means, log_scales, paired)
 
     def forward(self, e: Floats) -> tuple[Floats, Floats]:
-        x, first = np.empty_like(e), 1
+        x = np.empty_like(e)
         means = np.repeat(self.means[:, :1], e.shape[1], axis=1)
         log_scales = np.repeat(self.log_scales[:, :1], e.shape[1], axis=1)
+        start = 1  # of this axis's regressors
         for i in range(len(e)):
             x[i] = means[i] + np.exp(log_scales[i]) * e[i]
-            added = _regressors(x, i, self.paired)
-            means[i + 1 :] += self.means[i + 1 :, first : (first := first + len(added))] @ added
-            log_scales[i + 1 :] += self.log_scales[i + 1 :, 1 + i, None] * np.clip(x[i], -3, 3)
+            regressors = _regressors(x, i, self.paired)
+            stop = start + len(regressors)
+            means[i + 1 :] += self.means[i + 1 :, start:stop] @ regressors
+            bounded = np.clip(x[i], -_BOUND, _BOUND)
+            log_scales[i + 1 :] += self.log_scales[i + 1 :, 1 + i, None] * bounded
+            start = stop
         return x, log_scales.sum(axis=0)
 
     def inverse(self, x: Floats) -> tuple[Floats, Floats]:
         means = self.means @ _all_regressors(x, self.paired)[0]
-        log_scales = self.log_scales[:, :1] + self.log_scales[:, 1:] @ np.clip(x, -3, 3)
+        log_scales = self.log_scales[:, :1] + self.log_scales[:, 1:] @ np.clip(x, -_BOUND, _BOUND)
         return (x - means) * np.exp(-log_scales), log_scales.sum(axis=0)
 
 
@@ -183,8 +222,9 @@ class Flow:
         margins = _Skew.fit(x, weights)
         scores = margins.inverse(x)[0]
         chain = _Chain.fit(scores, weights, paired)
-        rest = _Skew.fit(chain.inverse(scores)[0], weights).leaning(_LEAN * scales[:, None])
-        return cls((rest, chain, margins))
+        residuals = chain.inverse(scores)[0]
+        residual_shape = _Skew.fit(residuals, weights).leaning(_LEAN * scales[:, None])
+        return cls((residual_shape, chain, margins))
 
     def forward(self, base: Base) -> tuple[Floats, Floats]:
         """Points, and the log density of the proposal there."""

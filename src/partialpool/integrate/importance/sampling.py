@@ -1,4 +1,8 @@
-"""Three or more dimensions: adaptive importance sampling on scrambled Sobol points."""
+"""Three or more dimensions: adaptive importance sampling on scrambled Sobol points.
+
+The points come in independent replicates, whose spread gives the error. A *length* is the number
+of normal base points that one replicate has for one flow. Its wide points come on top of those.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -29,10 +33,12 @@ from partialpool.numerics.work import each
 REPLICATES = 8
 _COVER = 2.3 / math.sqrt(REPLICATES)  # from the SD between replicates to a bound on the error
 _NODE_COVER = 0.65 * _COVER  # the largest of hundreds of noisy estimates is already high
-_MAX_POINTS, _MAX_NUMBERS = 1 << 21, 6e7
+_MAX_POINTS = 1 << 21
+_MAX_NUMBERS = 6e7  # points times their dimension
 _GROWTH = 1.8  # the points grow as this power of the factor by which the error falls
-_SHORT = (32, 128, 256, 512)
+_SHORT = (32, 128, 256, 512)  # the lengths below one block that may be asked for
 _BLOCK = 1024  # points of each replicate that are generated and evaluated together
+_REFIT = 2.5  # error over its aim, from which a better proposal saves more than it costs
 
 
 @dataclass(frozen=True)
@@ -43,17 +49,18 @@ class Sample:
     proposal: Proposal
     points: Floats
     log_weights: Floats
-    width: float
+    width: float  # of the quantiles' smoothing
 
     @property
     def log_value(self) -> float:
-        return float(normalised(self.log_weights)[1]) - math.log(
-            self.log_weights.size / len(self.proposal.flows)
-        )
+        # The weights are against the sum of the flows' densities, so the count is one flow's.
+        count = self.log_weights.size / len(self.proposal.flows)
+        return float(normalised(self.log_weights)[1]) - math.log(count)
 
     def cloud(self) -> Nodes:
         weights = normalised(self.log_weights.ravel())[0]
-        return Nodes(self.points.reshape(len(weights), -1)[weights > 0], weights[weights > 0])
+        alive = weights > 0
+        return Nodes(self.points.reshape(len(weights), -1)[alive], weights[alive])
 
     def summarise(self, function: Function, probabilities: Sequence[float]) -> Floats:
         cloud = self.cloud()
@@ -63,167 +70,190 @@ class Sample:
 
     def draw(self, count: int, rng: np.random.Generator) -> Floats:
         """By rejection, under a ceiling that leaves out at most 0.1% of the mass."""
-        weights = np.sort(np.exp(self.log_weights.ravel() - self.log_weights.max()))[::-1]
-        excess = np.cumsum(weights) - weights * np.arange(1, len(weights) + 1)
-        ceiling = weights[np.searchsorted(excess, 1e-3 * weights.sum()) - 1]
-        rate = np.minimum(weights / ceiling, 1).mean()
-        found: list[Floats] = []
-        while (missing := count - sum(map(len, found))) > 0:
-            base = random_base(
-                self.points.shape[2], min(int(1.1 * missing / rate) + 8, 1 << 16), rng
-            )
+        top = self.log_weights.max()
+        weights = np.sort(np.exp(self.log_weights.ravel() - top))[::-1]
+        # With each weight in turn as the ceiling, this much mass would lie above it.
+        mass_above = np.cumsum(weights) - weights * np.arange(1, len(weights) + 1)
+        ceiling = weights[np.searchsorted(mass_above, 1e-3 * weights.sum()) - 1]
+        acceptance = np.minimum(weights / ceiling, 1).mean()
+        accepted: list[Floats] = []
+        while (missing := count - sum(map(len, accepted))) > 0:
+            tries = min(int(1.1 * missing / acceptance) + 8, 1 << 16)
+            base = random_base(self.points.shape[2], tries, rng)
             _, points, log_weights, _ = self.proposal.weigh(self.log_density, base)
-            chance = np.exp(np.minimum(log_weights - self.log_weights.max(), 50)) / ceiling
-            found.append(rng.permutation(points[rng.random(len(points)) < chance]))
-        return np.concatenate(found)[:count]
+            chance = np.exp(np.minimum(log_weights - top, 50)) / ceiling
+            # The points come sorted by flow and by kind, and the last ones may be cut off.
+            accepted.append(rng.permutation(points[rng.random(len(points)) < chance]))
+        return np.concatenate(accepted)[:count]
 
 
 def _cloud_error(target: Target, values: Floats, log_weights: Floats) -> tuple[float, float]:
-    """The error of the reported quantities, and the smoothing that makes it least."""
+    """The error of the reported quantities and the evidence, and the smoothing that makes it least.
+
+    `values` are (r, REPLICATES, n), and `log_weights` (REPLICATES, n).
+    """
     weights = np.exp(log_weights - log_weights.max())
-    if not weights.sum(axis=1).all():
+    totals = weights.sum(axis=1)
+    if not totals.all():
         return math.inf, WIDTHS[-1]
 
-    def replicate(r: int) -> Floats:
-        alive = weights[r] > 0
-        return smooth_summaries(
-            values[:, r].compress(alive, axis=1), weights[r, alive], list(CHECKED), WIDTHS
-        )
+    def summarise(replicate: int) -> Floats:
+        alive = weights[replicate] > 0
+        alive_values = values[:, replicate].compress(alive, axis=1)
+        return smooth_summaries(alive_values, weights[replicate, alive], list(CHECKED), WIDTHS)
 
     with np.errstate(all="ignore"):
-        results = np.array(each(replicate, range(REPLICATES), threads=weights.size > 100_000))
-        results[..., :2] = np.where(target.moments[:, None] > [0, 1], results[..., :2], 0)
-        centre, noise = results.mean(axis=0), _COVER * results.std(axis=0, ddof=1)
-        # The smoothing's bias grows as the fourth power of its width.
-        bias = np.abs([*1.25 * (centre[:-1] - centre[1:]), 0 * centre[-1]])
+        # These are (REPLICATES, WIDTHS, r, 2 + P), and the last width smooths least.
+        summaries = np.array(each(summarise, range(REPLICATES), threads=weights.size > 100_000))
+        moment_exists = target.moments[:, None] > [0, 1]
+        summaries[..., :2] = np.where(moment_exists, summaries[..., :2], 0)
+        mean = summaries.mean(axis=0)
+        noise = _COVER * summaries.std(axis=0, ddof=1)
+        # The smoothing's bias grows as the fourth power of its width, so most of it shows as the
+        # change from the next narrower one.
+        bias = np.abs([*1.25 * (mean[:-1] - mean[1:]), 0 * mean[-1]])
         # Not so across a gap between modes, where it shows plainly against the least smoothing.
-        shifts = results - results[:, -1:]
+        shifts = summaries - summaries[:, -1:]
         bias = np.fmax(bias, np.abs(shifts.mean(axis=0)) - _COVER * shifts.std(axis=0, ddof=1))
-    errors = [
-        in_sds(b + n, centre[-1][:, 2:], target.floors).max(initial=0)
-        for b, n in zip(bias, noise, strict=True)
-    ]
-    totals = weights.sum(axis=1)
-    evidence = 2 * _COVER * totals.std(ddof=1) / totals.mean()
+    quantiles = mean[-1][:, 2:]
+    errors = [in_sds(error, quantiles, target.floors).max(initial=0) for error in bias + noise]
+    evidence_error = 2 * _COVER * totals.std(ddof=1) / totals.mean()
     best = int(np.argmin(errors))
-    return float(np.nan_to_num(max(errors[best], evidence), nan=np.inf)), WIDTHS[best]
+    return float(np.nan_to_num(max(errors[best], evidence_error), nan=np.inf)), WIDTHS[best]
 
 
 class Sampler:
-    """The replicates' points so far. A length counts a replicate's normal points for one flow."""
+    """The replicates' points so far, to which it adds as longer lengths are asked for."""
 
     def __init__(self, target: Target, proposal: Proposal, seed: int) -> None:
-        self.target, self.seed = target, seed
+        self.target = target
+        self.seed = seed
         self.d = target.dimension
-        self.restart(proposal)
+        self._restart(proposal)
 
-    def restart(self, proposal: Proposal) -> None:
-        self.proposal, self.flows = proposal, len(proposal.flows)
+    def _restart(self, proposal: Proposal) -> None:
+        self.proposal = proposal
+        self.flows = len(proposal.flows)
         self.points = np.empty((REPLICATES, 0, self.d))
         self.log_weights = np.empty((REPLICATES, 0))
         self.length = 0
 
-    def size(self, length: int) -> int:
+    def _size(self, length: int) -> int:
+        """All the points of one replicate."""
         return self.flows * (length + length // NORMAL_PER_WIDE)
 
-    def affords(self, length: int, cost: float) -> bool:
+    def _affords(self, length: int, cost: float) -> bool:
         target = self.target
         brief = target.noisy or (target.approximation and target.leeway.after_a_moment > 1)
-        seconds = costs.SAMPLING / (8 if brief else 1)
-        return REPLICATES * self.size(length) <= min(
-            _MAX_POINTS, _MAX_NUMBERS / self.d, seconds / cost
-        )
+        seconds = costs.SAMPLING / 8 if brief else costs.SAMPLING
+        most_points = min(_MAX_POINTS, _MAX_NUMBERS / self.d, seconds / cost)
+        return REPLICATES * self._size(length) <= most_points
 
-    def _work(self, length: int, cost: float, power: float) -> Callable[[float], float]:
-        """The seconds that it takes to divide the error by some factor, if the points grow as that `power` of it."""
-        return lambda factor: REPLICATES * self.size(length) * cost * max(factor, 0) ** power
+    def _seconds(self, length: int, cost: float) -> Callable[[float], float]:
+        """The time that it takes to divide the error at this length by some factor."""
+        return lambda factor: REPLICATES * self._size(length) * cost * max(factor, 0) ** _GROWTH
 
-    def first(self, length: int) -> tuple[Floats, Floats]:
+    def _up_to(self, length: int) -> tuple[Floats, Floats]:
+        """Each replicate's first points (REPLICATES, n, d), and their log weights."""
         if length > self.length:
             # Short blocks at first, so that every shorter length that is used is a whole prefix.
             edges = sorted({self.length, length, *_SHORT, *range(_BLOCK, length, _BLOCK)})
-            parts = [(a, b) for a, b in pairwise(edges) if self.length <= a and b <= length]
+            spans = [(a, b) for a, b in pairwise(edges) if self.length <= a and b <= length]
             threads = self.target.cost < costs.THREADED and length - self.length > 4 * _BLOCK
-            points, log_weights = zip(*each(self._block, parts, threads), strict=True)
+            points, log_weights = zip(*each(self._block, spans, threads=threads), strict=True)
             self.points = np.concatenate([self.points, *points], axis=1)
             self.log_weights = np.concatenate([self.log_weights, *log_weights], axis=1)
             self.length = length
-        return self.points[:, : self.size(length)], self.log_weights[:, : self.size(length)]
+        size = self._size(length)
+        return self.points[:, :size], self.log_weights[:, :size]
 
-    def _block(self, part: tuple[int, int]) -> tuple[Floats, Floats]:
-        base = sobol_base(self.d, self.seed, 0, *part, REPLICATES)
+    def _block(self, span: tuple[int, int]) -> tuple[Floats, Floats]:
+        start, stop = span
+        base = sobol_base(self.d, self.seed, stream=0, start=start, stop=stop, copies=REPLICATES)
         _, points, log_weights, _ = self.proposal.weigh(self.target.evaluate, base)
         points = points.reshape(self.flows, REPLICATES, -1, self.d).transpose(1, 2, 0, 3)
         log_weights = log_weights.reshape(self.flows, REPLICATES, -1).transpose(1, 2, 0)
         return points.reshape(REPLICATES, -1, self.d), log_weights.reshape(REPLICATES, -1)
 
     def cloud(self, length: int = _SHORT[-1]) -> Nodes:
-        """A first look, with no error."""
-        points, log_weights = self.first(length)
-        return Sample(self.target.evaluate, self.proposal, points, log_weights, 0).cloud()
+        """The weighted points up to this length, without an estimate of their error."""
+        points, log_weights = self._up_to(length)
+        return Sample(self.target.evaluate, self.proposal, points, log_weights, width=0).cloud()
+
+    def _next_length(self, length: int, shortfall: float) -> int:
+        """Where the error is `shortfall` times its aim. Twice the length must be affordable."""
+        if length < 4 * _BLOCK:
+            longer = length * 2 ** math.ceil(math.log2(np.clip(shortfall, 2, 4)))
+        else:
+            longer = _BLOCK * math.ceil(length / _BLOCK * np.clip(shortfall**_GROWTH, 1.25, 2.5))
+        return int(longer) if self._affords(longer, self.target.cost) else 2 * length
 
     def sample(self, tolerance: float, length: int = _BLOCK) -> tuple[Sample, float]:
-        expected, values = 0.0, np.empty((len(self.target.moments), REPLICATES, 0))
+        """Grows from `length` until the error, which it also gives, is small enough or too costly."""
+        target = self.target
+        values = np.empty((len(target.moments), REPLICATES, 0))  # of the reported quantities
+        least_error = 0.0
         refitted = False
         while True:
-            points, log_weights = self.first(length)
+            points, log_weights = self._up_to(length)
             with np.errstate(all="ignore"):
-                fresh = [
-                    self.target.report(np.asfortranarray(p)) for p in points[:, values.shape[2] :]
-                ]
+                fresh = [target.report(np.asfortranarray(p)) for p in points[:, values.shape[2] :]]
             values = np.concatenate([values, np.stack(fresh, axis=1)], axis=2)
-            error, width = _cloud_error(self.target, values, log_weights)
-            error = max(error, expected)  # an estimate from eight replicates can be low by luck
-            work, leeway = (
-                self._work(length, self.target.cost + costs.POINT, _GROWTH),
-                self.target.leeway,
-            )
-            settled = leeway.settles(error, tolerance, work)
-            if settled or not self.affords(2 * length, self.target.cost):
-                log_density = partial(finite, self.target.log_density)
+            error, width = _cloud_error(target, values, log_weights)
+            error = max(error, least_error)
+            seconds = self._seconds(length, target.cost + costs.POINT)
+            settled = target.leeway.settles(error, tolerance, seconds)
+            if settled or not self._affords(2 * length, target.cost):
+                log_density = partial(finite, target.log_density)
                 return Sample(log_density, self.proposal, points, log_weights, width), error
-            short = error / (tolerance * leeway.factor(work(2)))
-            if short > 2.5 and not refitted:  # a better proposal saves more than it costs
-                better = adapt(self.target, self.proposal, self.seed + 1, 1, 8 * _BLOCK)[0]
-                self.restart(better)
-                values, refitted, length = values[..., :0], True, 2 * length
+            shortfall = error / (tolerance * target.leeway.factor(seconds(2)))
+            if shortfall > _REFIT and not refitted:
+                better = adapt(target, self.proposal, self.seed + 1, rounds=1, size=8 * _BLOCK)[0]
+                self._restart(better)
+                refitted = True
+                values = values[..., :0]
+                length *= 2
                 continue
-            longer = length * 2 ** math.ceil(math.log2(np.clip(short, 2, 4)))
-            if length >= 4 * _BLOCK:
-                longer = _BLOCK * math.ceil(length / _BLOCK * np.clip(short**_GROWTH, 1.25, 2.5))
-            longer = longer if self.affords(longer, self.target.cost) else 2 * length
-            length, expected = longer, min(error, 1) * length / longer
+            longer = self._next_length(length, shortfall)
+            # An estimate from eight replicates can be low by luck, so the next one is not believed
+            # to fall faster than the points grow.
+            least_error = min(error, 1) * length / longer
+            length = longer
 
     def nodes(self, target: Target, cloud: Nodes, tolerance: float) -> tuple[Nodes, float]:
-        """The first few points, reweighted to have the whole cloud's low moments.
+        """The first few points, reweighted to have the whole cloud's low moments; and their error.
 
         They are judged by the `target`, for which this sampler's own may stand in.
         """
-        cost = target.cost
         centre, spread = np.split(mean_and_sd(cloud.points.T.copy(), cloud.weights), 2, axis=1)
 
         def bounded(points: Floats) -> Floats:
+            """The coordinates whose moments are matched, in which no point is far out."""
             return np.asarray(np.tanh((points.T.copy() - centre) / (2.5 * spread)))
 
-        length = _SHORT[cost < costs.COSTLY]
+        length = _SHORT[1] if target.cost < costs.COSTLY else _SHORT[0]
         while True:
-            points, log_weights = self.first(length)
+            points, log_weights = self._up_to(length)
             weights = normalised(log_weights)[0]
             alive = weights > 1e-14
-            weights, z = weights[alive], bounded(points[alive])
-            terms = 1 + int(min(effective_size(weights) / 12, 120 if length < _SHORT[-1] else 250))
-            regression = Regression(z, weights, terms, floor=0)
-            more = cloud if self.length <= 16 * length else self.cloud(16 * length)
-            rule = regression.rule(bounded(more.points), more.weights)
-            nodes = Nodes(points[alive], rule)
-            member = np.nonzero(alive)[0] == np.arange(REPLICATES)[:, None]
+            weights = weights[alive]
+            most_terms = 120 if length < _SHORT[-1] else 250
+            terms = 1 + int(min(effective_size(weights) / 12, most_terms))
+            regression = Regression(bounded(points[alive]), weights, terms, floor=0)
+            reference = cloud if self.length <= 16 * length else self.cloud(16 * length)
+            node_weights = regression.rule(bounded(reference.points), reference.weights)
+            nodes = Nodes(points[alive], node_weights)
+
+            # The polynomial part of an integrand is integrated as the reference does it. So the
+            # error comes from its residuals, and shows in how their sums differ between replicates.
+            in_replicate = np.nonzero(alive)[0] == np.arange(REPLICATES)[:, None]
             influence = target.influence(nodes)
-            left = influence @ regression.on_residuals(member * rule).T
+            sums = influence @ regression.on_residuals(in_replicate * node_weights).T
             with np.errstate(over="ignore"):  # a far tail's is infinite
-                error = float(_NODE_COVER * REPLICATES * left.std(axis=1, ddof=1).max(initial=0))
-            work = self._work(length, cost + 20 * costs.POINT, _GROWTH)
-            settled = self.target.leeway.settles(error, tolerance, work)
-            if settled or not self.affords(16 * length, cost):
+                error = float(_NODE_COVER * REPLICATES * sums.std(axis=1, ddof=1).max(initial=0))
+            seconds = self._seconds(length, target.cost + 20 * costs.POINT)
+            settled = self.target.leeway.settles(error, tolerance, seconds)
+            if settled or not self._affords(16 * length, target.cost):
                 return nodes, error if math.isfinite(error) else math.inf
             length = next((n for n in _SHORT if n > length), 2 * length)
 
@@ -231,17 +261,22 @@ class Sampler:
 def integrate_by_sampling(
     target: Target, proposal: Proposal, tolerance: float, spare: float, seed: int
 ) -> Integral:
-    growing = Sampler(target, proposal, seed)
-    short = target.cost > costs.COSTLY or not len(target.moments)  # the evidence alone needs few
-    sample, error = growing.sample(tolerance, _SHORT[1] if short else _BLOCK)
+    sampler = Sampler(target, proposal, seed)
+    evidence_only = not len(target.moments)
+    start_short = target.cost > costs.COSTLY or evidence_only
+    sample, error = sampler.sample(tolerance, _SHORT[1] if start_short else _BLOCK)
     cloud = sample.cloud()
     # The nodes inherit the error of the cloud's low moments, which is well below that of its tails.
     inherited = min(error, tolerance) / 3
-    nodes, node_error = growing.nodes(
-        target, cloud, math.sqrt((tolerance - spare) ** 2 - inherited**2)
-    )
-    node_error = math.hypot(node_error, error / 3)
-    ess, size = effective_size(cloud.weights) / sample.log_weights.size, growing.log_weights.size
+    node_tolerance = math.sqrt((tolerance - spare) ** 2 - inherited**2)
+    nodes, node_error = sampler.nodes(target, cloud, node_tolerance)
     return Integral(
-        "importance sampling", nodes, sample, sample.log_value, error, node_error, size, ess
+        "importance sampling",
+        nodes,
+        density=sample,
+        log_value=sample.log_value,
+        error=error,
+        node_error=math.hypot(node_error, error / 3),
+        evaluations=sampler.log_weights.size,
+        ess=effective_size(cloud.weights) / sample.log_weights.size,
     )
