@@ -67,10 +67,12 @@ def membership(parents: Ints, weights: Floats | None = None) -> "sparse.csr_arra
     from scipy import sparse  # slow to import, and one factor has no need of it
 
     weights = np.ones((1, len(parents))) if weights is None else weights
-    order, counts = np.argsort(parents, kind="stable"), np.bincount(parents)
+    order = np.argsort(parents, kind="stable")
+    counts = np.bincount(parents)
     starts = np.append(0, np.cumsum(np.tile(counts, len(weights))))
-    entries = weights[:, order].ravel(), np.tile(order, len(weights)), starts
-    return sparse.csr_array(entries, shape=(len(starts) - 1, len(parents)))
+    entries = weights[:, order].ravel()
+    children = np.tile(order, len(weights))
+    return sparse.csr_array((entries, children, starts), shape=(len(starts) - 1, len(parents)))
 
 
 def runs(starts: Ints, lengths: Ints) -> Ints:

@@ -52,7 +52,8 @@ class lazy(Generic[Value]):
     """As `functools.cached_property`, which before Python 3.12 makes all threads wait for each other."""
 
     def __init__(self, compute: Callable[[Any], Value]) -> None:
-        self.compute, self.__doc__ = compute, compute.__doc__
+        self.compute = compute
+        self.__doc__ = compute.__doc__
 
     def __get__(self, instance: Any, owner: type | None = None) -> Value:
         value = vars(instance)[self.compute.__name__] = self.compute(instance)

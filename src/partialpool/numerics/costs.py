@@ -3,22 +3,23 @@
 A cost is in rough seconds, counted from a problem's size and never read from a clock, so that results repeat.
 """
 
+# Seconds that may be spent:
 MOMENT = 0.05  # what the default tolerance spends on going from its usual aim toward its finest
 SECOND = 1.0  # and on going from its limit to its usual aim
 NOTES = 0.5  # on the checks that go into every fit's notes
 DRAWS = 1.0  # on distinct draws of the hyperparameters
 BATCH = 4e-3  # the least that is worth splitting between threads
 GRID = 100.0  # the most for one rule
-SAMPLING = 240.0
+SAMPLING = 240.0  # the most for importance sampling
 LEAVING_OUT = 600.0
-GRADIENT = 1.2e-8  # for each row
-GRADIENT_ROWS = 3_000  # what a gradient costs besides its rows
-GRADIENTS_PER_DRAW = 300  # for one that is as good as independent
-POINTS_BY_SQUARE = (
-    25  # that a polynomial rule takes, over the square of its hyperparameters' number
-)
 
-# Of one node:
+# Estimates of work:
+GRADIENT = 1.2e-8  # seconds for each row
+GRADIENT_ROWS = 3_000  # what a gradient costs besides its rows, counted as more rows
+GRADIENTS_PER_DRAW = 300  # for one that is as good as independent
+POINTS_BY_SQUARE = 25  # a polynomial rule takes about this times d² points
+
+# Seconds for one node:
 TERM = 1e-9  # of one term of a polynomial
 VALUE = 1e-7  # of one value in a table
 FITTED_POINT = 4e-4  # what the polynomial rule itself spends on it
@@ -30,6 +31,7 @@ COSTLY = 1e-4  # above this, searches try less and samples start smaller
 UNSAMPLED = 2e-3  # above this, importance sampling is out of reach
 STAND_IN = 3e-4  # above this, a polynomial stands in even for one or two hyperparameters
 
+# Sizes:
 BLAS_THREADED = 3_000  # dense effects, from which threads share one node, not take one each
 ITERATED = 1_000  # crossed effects besides the largest factor's, from which iteration is tried
 MOST_DENSE = 12_000  # the same, up to which they are factored if iteration is not accurate

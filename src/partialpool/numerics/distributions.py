@@ -110,10 +110,13 @@ class Closed:
 
 
 def _log_gamma_cumulants(shape: Floats) -> list[Floats]:
-    """Polygamma functions 0 to 3 by their series: ten times faster than SciPy's."""
+    """Polygamma functions 0 to 3 by their series: ten times faster than SciPy's.
+
+    The asymptotic series is taken at shape + 3, and the recurrence then steps back down.
+    """
     r = 1 / (shape + 3)
     square = r * r
-    found: list[Floats] = [
+    cumulants: list[Floats] = [
         -np.log(r) - r / 2 - square * (1 / 12 - square * (1 / 120 - square / 252)),
         r + square * (1 / 2 + r * (1 / 6 - square / 30)),
         -square * (1 + r * (1 + r * (1 / 2 - square / 6))),
@@ -122,11 +125,11 @@ def _log_gamma_cumulants(shape: Floats) -> list[Floats]:
     for step in range(3):
         r = 1 / np.maximum(shape + step, 1e-30)
         square = r * r
-        found[0] -= r
-        found[1] += square
-        found[2] -= 2 * square * r
-        found[3] += 6 * square * square
-    return found
+        cumulants[0] -= r
+        cumulants[1] += square
+        cumulants[2] -= 2 * square * r
+        cumulants[3] += 6 * square * square
+    return cumulants
 
 
 @dataclass(frozen=True)
@@ -142,21 +145,25 @@ class Beta:
         return mean, mean * (self.b / total) / (total + 1)
 
     def cumulants(self) -> tuple[Floats, ...]:
-        a, b = _log_gamma_cumulants(self.a), _log_gamma_cumulants(self.b)
+        # A Beta variable's logit is the difference of the logs of two Gamma variables.
+        a = _log_gamma_cumulants(self.a)
+        b = _log_gamma_cumulants(self.b)
         return a[0] - b[0], a[1] + b[1], a[2] - b[2], a[3] + b[3]
 
     def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
-        a, b = self.a[:, columns], self.b[:, columns]
+        a = self.a[:, columns]
+        b = self.b[:, columns]
         huge = np.minimum(a, b) > _AS_NORMAL
         if huge.any():
             exact = Beta(np.where(huge, 1, a), np.where(huge, 1, b)).distribution(x, slice(None))
             return _either(huge, normal_distribution(x, np.log(a / b), 1 / a + 1 / b), exact)
         # Mirrored above one half, where 1 - p would lose its digits.
-        high, low = x > 0, -np.abs(x)
-        a, b = np.where(high, b, a), np.where(high, a, b)
+        mirrored = x > 0
+        low = -np.abs(x)
+        a, b = np.where(mirrored, b, a), np.where(mirrored, a, b)
         tail = betainc(a, b, expit(low))
         density = np.exp(a * log_expit(low) + b * log_expit(-low) - betaln(a, b))
-        return np.where(high, 1 - tail, tail), density
+        return np.where(mirrored, 1 - tail, tail), density
 
 
 @dataclass(frozen=True)
@@ -175,7 +182,8 @@ class Gamma:
         return (first - np.log(self.rate), *rest)
 
     def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
-        shape, rate = self.shape[:, columns], self.rate[:, columns]
+        shape = self.shape[:, columns]
+        rate = self.rate[:, columns]
         huge = shape > _AS_NORMAL
         if huge.any():
             exact = Gamma(np.where(huge, 1, shape), rate).distribution(x, slice(None))

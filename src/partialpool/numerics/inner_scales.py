@@ -1,4 +1,8 @@
-"""Conditionals that have an inner variable: a group's own noise, or the scale behind a Student-t."""
+"""Conditionals that have an inner variable: a group's own noise, or the scale behind a Student-t.
+
+That variable is summed over L inner nodes, which are equally spaced in its log. A larger `fineness`
+puts them closer together and lets them reach farther.
+"""
 
 import math
 from dataclasses import dataclass
@@ -23,12 +27,13 @@ def choose(weights: Floats, rng: np.random.Generator) -> Ints:
 def gamma_reach(shape: Floats | float, fineness: float) -> tuple[Floats, Floats]:
     """How far the log of a Gamma variable reaches below and above its mode."""
     drop = INNER_DROP * fineness / shape
-    return np.sqrt(2 * drop) + drop / (1 + np.sqrt(1 / drop) / 3), np.log1p(
-        np.sqrt(2 * drop) + drop
-    )
+    below = np.sqrt(2 * drop) + drop / (1 + np.sqrt(1 / drop) / 3)
+    above = np.log1p(np.sqrt(2 * drop) + drop)
+    return below, above
 
 
 def gamma_step(shape: Floats | float, fineness: float) -> Floats:
+    """The spacing of nodes in the log of a Gamma variable."""
     return np.asarray(1 / (fineness * np.sqrt(shape / 0.6 + 1.5)))
 
 
@@ -38,19 +43,23 @@ def student_scales(df: float, outlier: float, fineness: float) -> tuple[Floats, 
     Gives that multiplier's nodes and log weights (L,), reaching effects whose square is `outlier`
     squared scales.
     """
-    below, above = gamma_reach((df + 1) / 2, fineness)
-    far = math.log((df + 1) / (df + min(np.nan_to_num(outlier, nan=1e12), 1e12)))
-    lowest = min(far - below, -gamma_reach(df / 2, fineness)[0])
-    t = -np.arange(
-        -float(above) - math.log1p(1 / df),
-        -float(lowest),
-        float(gamma_step((df + 1) / 2, fineness)) * 1.2,
-    )
-    log_weights = df / 2 * (t - np.expm1(t))
-    return np.exp(t), log_weights - normalised(log_weights)[1]
+    # Given an effect e, in scales, the multiplier is Gamma((df + 1) / 2, (df + e²) / 2). The mode of
+    # its log is highest for e = 0, and lowest for the outlier.
+    shape = (df + 1) / 2
+    below, above = gamma_reach(shape, fineness)
+    outlier_mode = math.log((df + 1) / (df + min(np.nan_to_num(outlier, nan=1e12), 1e12)))
+    prior_below = gamma_reach(df / 2, fineness)[0]
+    lowest = float(min(outlier_mode - below, -prior_below))
+    highest = float(above) + math.log1p(1 / df)
+    step = float(gamma_step(shape, fineness)) * 1.2
+    logs = -np.arange(-highest, -lowest, step)
+    log_weights = df / 2 * (logs - np.expm1(logs))
+    return np.exp(logs), log_weights - normalised(log_weights)[1]
 
 
 def _mixed_cumulants(weights: Floats, cumulants: tuple[Floats, ...]) -> tuple[Floats, ...]:
+    """The mixture's first four (K, M), from those of its parts (K, L, M). Missing ones are zero."""
+
     def mixed(values: Floats) -> Floats:
         return np.asarray(np.einsum("klm,klm->km", weights, np.broadcast_to(values, weights.shape)))
 
@@ -59,10 +68,11 @@ def _mixed_cumulants(weights: Floats, cumulants: tuple[Floats, ...]) -> tuple[Fl
     shift = means - mean[:, None]
     square = shift * shift
     variance = mixed(variances + square)
-    fourth = mixed(
+    third_moment = mixed(third + shift * (square + 3 * variances))
+    fourth_moment = mixed(
         fourth + 4 * shift * third + square * (square + 6 * variances) + 3 * variances**2
     )
-    return mean, variance, mixed(third + shift * (square + 3 * variances)), fourth - 3 * variance**2
+    return mean, variance, third_moment, fourth_moment - 3 * variance**2
 
 
 @dataclass(frozen=True)
@@ -115,23 +125,32 @@ class Tabulated:
     @cached_property
     def _at_half_steps(self) -> tuple[Floats, Floats]:
         """The CDF, and its density in half steps, (K, M, 2 L - 1)."""
-        count, weights = self.weights.shape[1], self.weights.swapaxes(1, 2)
-        steps = np.arange(2 * count - 1) / 2 - np.arange(count)[:, None]
-        rows, shape = weights.reshape(-1, count), (*weights.shape[:2], -1)
-        cdf, density = rows @ (0.5 + sici(np.pi * steps)[0] / np.pi), rows @ (np.sinc(steps) / 2)
+        count = self.weights.shape[1]
+        weights = self.weights.swapaxes(1, 2)
+        distances = np.arange(2 * count - 1) / 2 - np.arange(count)[:, None]  # in whole steps
+        rows = weights.reshape(-1, count)
+        cdf = rows @ (0.5 + sici(np.pi * distances)[0] / np.pi)
+        density = rows @ (np.sinc(distances) / 2)
+        shape = (*weights.shape[:2], -1)
         return cdf.reshape(shape), density.reshape(shape)
 
     def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
         """Between half steps, by the cubic with those values and densities."""
-        (cdf, density), first = self._at_half_steps, self.logs[:, 0, columns]
-        half, (nodes, values, size) = (self.logs[:, 1, columns] - first) / 2, cdf.shape
-        place = (x - first) / half
+        cdf, density = self._at_half_steps
+        nodes, values, size = cdf.shape
+        first = self.logs[:, 0, columns]
+        half_step = (self.logs[:, 1, columns] - first) / 2
+        place = (x - first) / half_step
         inside = np.clip(np.nan_to_num(place), 0, size - 1.000001)
         f, cell = np.modf(inside)
-        at = (values * np.arange(nodes)[:, None] + np.arange(values)[columns]) * size
-        at += cell.astype(np.int64)
-        start, left, right = cdf.take(at), density.take(at), density.take(at + 1)
-        rise = cdf.take(at + 1) - start
-        square, cube = 3 * rise - 2 * left - right, left + right - 2 * rise
-        density = (left + f * (2 * square + 3 * f * cube)) * (inside == place) / half
-        return start + f * (left + f * (square + f * cube)), density
+        flat_index = (values * np.arange(nodes)[:, None] + np.arange(values)[columns]) * size
+        flat_index += cell.astype(np.int64)
+        start = cdf.take(flat_index)
+        rise = cdf.take(flat_index + 1) - start
+        left_slope = density.take(flat_index)
+        right_slope = density.take(flat_index + 1)
+        square = 3 * rise - 2 * left_slope - right_slope
+        cube = left_slope + right_slope - 2 * rise
+        cubic = start + f * (left_slope + f * (square + f * cube))
+        slope = left_slope + f * (2 * square + 3 * f * cube)
+        return cubic, slope * (inside == place) / half_step

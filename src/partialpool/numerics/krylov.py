@@ -16,27 +16,35 @@ def conjugate_gradients(
 
     Where b' A^-1 b is to be taken from some `totals`, it must also be that share of what is left.
 
-    Gives the solutions (n, S), their residuals, and the steps' lengths and turns (2, steps, S).
+    `times` multiplies by A, and `right` (n, S) holds the b's. Gives the solutions (n, S), their
+    residuals, and each step's length and turn (2, steps, S), which are usually called alpha and beta.
     """
-    found, residual, direction = np.zeros_like(right), right.copy(), right.copy()
+    solution = np.zeros_like(right)
+    residual = right.copy()
+    direction = right.copy()
     squares = np.einsum("ns,ns->s", residual, residual)
-    first, left, steps = squares, totals + 0 * squares, []
+    first_squares = squares
+    remainder = totals + 0 * squares  # the totals less b' A^-1 b so far, one for each column
+    steps = []
     for _ in range(_MOST_STEPS):
         image = times(direction)
         curvature = np.einsum("ns,ns->s", direction, image)
-        length = np.divide(squares, curvature, out=np.ones(len(first)), where=squares > 0)
-        found += length * direction
-        left -= length * squares
+        length = np.divide(squares, curvature, out=np.ones(len(squares)), where=squares > 0)
+        solution += length * direction
+        remainder -= length * squares
         residual -= length * image
-        before, squares = squares, np.einsum("ns,ns->s", residual, residual)
-        steps.append((length, squares / (before + 1e-300)))
-        if not (squares > share * np.clip(left, 1e-12 * first, first)).any():
+        previous_squares = squares
+        squares = np.einsum("ns,ns->s", residual, residual)
+        turn = squares / (previous_squares + 1e-300)
+        steps.append((length, turn))
+        allowed = share * np.clip(remainder, 1e-12 * first_squares, first_squares)
+        if not (squares > allowed).any():
             break
-        direction *= steps[-1][1]
+        direction *= turn
         direction += residual
     else:
-        found[:] = np.nan
-    return found, residual, np.swapaxes(steps, 0, 1)
+        solution[:] = np.nan
+    return solution, residual, np.swapaxes(steps, 0, 1)
 
 
 def log_forms(steps: Floats) -> Floats:

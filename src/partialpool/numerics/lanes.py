@@ -50,7 +50,8 @@ def dot(left: Floats, right: Floats) -> Floats:
 def invert_lower(lower: Sequence[list[Floats]]) -> Floats:
     """Inverts, in place, I plus a positive semi-definite matrix. Returns its determinant.
 
-    Row a of `lower` holds the entries up to the diagonal.
+    Row a of `lower` holds the entries up to the diagonal. The inverse grows by a row at a time: `u`
+    is the inverse so far times the new row, and the pivot is that row's Schur complement.
     """
     determinant = lower[0][0]
     lower[0][0] = 1 / determinant
@@ -77,16 +78,17 @@ def conditional_root(gram: Floats, root: Floats) -> tuple[Floats, Floats]:
 
     The bracket's own inverse would lose every digit where one SD is far above another.
     """
-    turned = root.swapaxes(0, 1)
-    inner = product(turned, product(gram, root))
+    transposed = root.swapaxes(0, 1)
+    inner = product(transposed, product(gram, root))
     for a in range(len(inner)):
         inner[a, a] += 1
     if len(inner) == 1:
-        return turned / np.sqrt(inner), inner[0, 0]
+        return transposed / np.sqrt(inner), inner[0, 0]
     lower = cholesky(inner)
     solved = np.empty(lower.shape)
     for a, row in enumerate(lower):
-        solved[a] = (turned[a] - transposed_times(solved[:a], row[:a]) if a else turned[0]) / row[a]
+        rest = transposed[a] - transposed_times(solved[:a], row[:a]) if a else transposed[0]
+        solved[a] = rest / row[a]
     return solved, np.einsum("aa...->a...", lower).prod(axis=0) ** 2
 
 

@@ -16,8 +16,11 @@ from partialpool.numerics.compiled import kernel
 
 @kernel
 def _on_each(routine: Any, stack: Floats, n: int, triangle: int) -> Bools:
-    letter, done = np.full(1, triangle, np.uint8), np.empty(len(stack), np.bool_)
-    size, stride = np.full(1, n, np.int32), np.full(1, max(stack.shape[1], 1), np.int32)
+    # Fortran takes every argument by reference, so each number is an array of one.
+    letter = np.full(1, triangle, np.uint8)
+    done = np.empty(len(stack), np.bool_)
+    size = np.full(1, n, np.int32)
+    stride = np.full(1, max(stack.shape[1], 1), np.int32)
     status = np.zeros(1, np.int32)
     for k in range(len(stack)):
         routine(letter.ctypes, size.ctypes, stack[k].ctypes, stride.ctypes, status.ctypes)
@@ -32,6 +35,7 @@ def _routine(name: str) -> Callable[..., Bools]:
     def call(stack: Floats, n: int, upper: bool = False) -> Bools:
         """On the leading n rows and columns of each. Says where it succeeded."""
         assert stack[0].flags.c_contiguous
+        # LAPACK reads a C-ordered matrix as its transpose, so the triangles swap.
         return _on_each(function, stack, n, ord("L" if upper else "U"))
 
     return call

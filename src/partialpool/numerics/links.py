@@ -42,7 +42,8 @@ class Log(Link):
 class Logit(Link):
     """Its value is a CDF, as are those of the links that derive from it."""
 
-    name, width = "logit", 1.0  # the width over which it bends, beside the logit's
+    name = "logit"
+    width = 1.0  # the width over which it bends, beside the logit's
 
     def value(self, x: Floats) -> Floats:
         return expit(x)
@@ -70,7 +71,8 @@ class Logit(Link):
 
 
 class Probit(Logit):
-    name, width = "probit", 0.6
+    name = "probit"
+    width = 0.6
 
     def value(self, x: Floats) -> Floats:
         return ndtr(x)
@@ -91,7 +93,8 @@ class Probit(Logit):
 
 
 class Cloglog(Logit):
-    name, width = "cloglog", 0.6
+    name = "cloglog"
+    width = 0.6
 
     def value(self, x: Floats) -> Floats:
         return -np.expm1(self.log_rest(x))
@@ -134,5 +137,7 @@ class Range(Link):
         return (self.high - self.low) * LOGIT.slope(x)
 
 
-IDENTITY, LOG, LOGIT = Link(), Log(), Logit()
+IDENTITY = Link()
+LOG = Log()
+LOGIT = Logit()
 CDF_LINKS = LOGIT, Probit(), Cloglog()

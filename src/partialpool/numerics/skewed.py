@@ -13,18 +13,28 @@ from partialpool.numerics.links import Link
 
 SCORES = np.arange(-4.0, 5)
 WEIGHTS = np.exp(-(SCORES**2) / 2) / np.exp(-(SCORES**2) / 2).sum()
+# The rule's ends hold back a little of a normal's own moments, so these are not quite 1 and 3.
+_NORMAL_VARIANCE = WEIGHTS @ SCORES**2
+_NORMAL_KURTOSIS = WEIGHTS @ SCORES**4 / _NORMAL_VARIANCE**2
+_WIDE = 0.5  # variance above which the link bends within a step, and a rate's tail counts
 
 
 @helper
 def _piece(knots: Floats, i: Any, f: float) -> tuple[float, float]:
-    """The value and derivative, a share f of the way from knot i to the next."""
+    """The value and derivative, a share f of the way from knot i to the next.
+
+    Outside 0 <= f <= 1 the map goes on as a straight line.
+    """
     rise = knots[i + 1] - knots[i]
     left = (knots[i + 1] - knots[i - 1]) / 2 if i else rise
     right = (knots[i + 2] - knots[i]) / 2 if i + 2 < len(knots) else rise
-    left, right = min(left, 3 * rise), min(right, 3 * rise)  # so that it keeps rising
+    # With slopes of at most three times its rise, the cubic keeps rising.
+    left = min(left, 3 * rise)
+    right = min(right, 3 * rise)
     if not 0 <= f <= 1:
         return knots[i] + f * rise, rise
-    square, cube = 3 * rise - 2 * left - right, left + right - 2 * rise
+    square = 3 * rise - 2 * left - right
+    cube = left + right - 2 * rise
     return knots[i] + f * (left + f * (square + f * cube)), left + f * (2 * square + 3 * f * cube)
 
 
@@ -41,14 +51,18 @@ def mapped(knots: Floats, scores: Floats) -> Floats:
 
 @kernel
 def _distribution(knots: Floats, columns: Any, x: Floats) -> tuple[Floats, Floats]:
-    cdf, density = np.empty(x.shape), np.empty(x.shape)
+    """Inverts the map by a linear guess and two Newton steps, which gives each x its score."""
+    cdf = np.empty(x.shape)
+    density = np.empty(x.shape)
     for k, n in np.ndindex(x.shape):
-        own, i = knots[k, columns[n]], 0
-        while i < len(SCORES) - 2 and x[k, n] > own[i + 1]:
+        curve = knots[k, columns[n]]
+        i = 0
+        while i < len(SCORES) - 2 and x[k, n] > curve[i + 1]:
             i += 1
-        f, derivative = (x[k, n] - own[i]) / (own[i + 1] - own[i] + 1e-300), 1.0
+        f = (x[k, n] - curve[i]) / (curve[i + 1] - curve[i] + 1e-300)
+        derivative = 1.0
         for _ in range(2):
-            value, derivative = _piece(own, i, f)
+            value, derivative = _piece(curve, i, f)
             step = f + (x[k, n] - value) / (derivative + 1e-300)
             f = min(max(step, 0.0), 1.0) if 0 <= f <= 1 else f
         z = min(max(SCORES[i] + f, -38.0), 38.0)
@@ -66,29 +80,25 @@ class Skewed:
     @cached_property
     def _cumulants(self) -> tuple[Floats, ...]:
         mean = self.knots @ WEIGHTS
-        away = self.knots - mean[..., None]
-        squares = away * away
-        variance, fourth = squares @ WEIGHTS, (squares * squares) @ WEIGHTS
-        # The rule's ends hold back a little of a normal's own moments.
-        return (
-            mean,
-            variance / _NORMAL[0],
-            (squares * away) @ WEIGHTS,
-            fourth - _NORMAL[1] * variance**2,
-        )
+        deviations = self.knots - mean[..., None]
+        squares = deviations * deviations
+        variance = squares @ WEIGHTS
+        third = (squares * deviations) @ WEIGHTS
+        fourth = (squares * squares) @ WEIGHTS
+        return mean, variance / _NORMAL_VARIANCE, third, fourth - _NORMAL_KURTOSIS * variance**2
 
     @cached_property
     def _moments(self) -> tuple[Floats, Floats]:
         mean, variance = self._cumulants[:2]
         if self.link.name == "identity":
             return mean, variance
-        values, weights = self.knots, WEIGHTS
-        if variance.max() > 0.5:  # then the link bends within a step, and a rate's tail counts
+        values = self.knots
+        weights = WEIGHTS
+        if variance.max() > _WIDE:
             scores = np.arange(-6, 9, 0.5)
             flat = self.knots.reshape(-1, len(SCORES))
-            values = mapped(flat, np.repeat(scores[:, None], len(flat), 1)).T.reshape(
-                *mean.shape, -1
-            )
+            values = mapped(flat, np.repeat(scores[:, None], len(flat), axis=1))
+            values = values.T.reshape(*mean.shape, -1)
             weights = np.exp(-(scores**2) / 2) / np.exp(-(scores**2) / 2).sum()
         values = self.link.value(np.minimum(values, 300))
         mean = values @ weights
@@ -108,6 +118,3 @@ class Skewed:
     def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
         places = np.arange(self.knots.shape[1])[columns]
         return _distribution(self.knots, places, x + np.zeros((len(self.knots), len(places))))
-
-
-_NORMAL = WEIGHTS @ SCORES**2, WEIGHTS @ SCORES**4 / (WEIGHTS @ SCORES**2) ** 2

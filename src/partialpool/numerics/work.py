@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 
 CHUNK = 1 << 15  # numbers in one temporary array, so that a few of them stay in cache
 QUIET_SECONDS = 2.0
-_WORTH_A_PROCESS = 40  # items
+_WORTH_A_PROCESS = 40  # the fewest items for which a worker process is started
 
 _worker = threading.local()
 
@@ -52,7 +52,8 @@ def thread_count() -> int:
 class _Fork:
     """Polars's threads don't survive a fork, and its next call in the child would wait for ever."""
 
-    had_threads = spoilt = False
+    had_threads = False  # whether Polars's were running at the latest fork
+    spoilt = False  # whether this process descends from such a fork
 
     def before(self) -> None:
         with suppress(OSError):
@@ -76,7 +77,9 @@ def chunks(total: int, size: float) -> list[slice]:
 
 def batches(count: int, cost: float, most: float) -> list[slice]:
     """Of nodes that each have this cost: two at least, where that is worth a second thread."""
-    return chunks(count, min(most, -(-count // 2) if count * cost > costs.BATCH else count))
+    worth_splitting = count * cost > costs.BATCH
+    size = (count + 1) // 2 if worth_splitting else count
+    return chunks(count, min(most, size))
 
 
 @cache
@@ -94,7 +97,8 @@ class _BlasLimits:
     """BLAS's threads are set for the whole process, so calls that overlap must restore them only once."""
 
     def __init__(self) -> None:
-        self.lock, self.counts = threading.Lock(), list[int]()
+        self.lock = threading.Lock()
+        self.counts: list[int] = []  # the limits now asked for, of which the least holds
         self.undo = ExitStack()
 
     def _apply(self) -> None:
@@ -121,7 +125,8 @@ _blas_threads = _BlasLimits()
 
 
 @cache
-def _controller(_: bool) -> ThreadpoolController:
+def _controller(scipy_loaded: bool) -> ThreadpoolController:
+    """The argument is only the cache's key."""
     return ThreadpoolController()
 
 
@@ -196,12 +201,13 @@ def advance(done: int = 0, total: int | None = None) -> None:
 @contextmanager
 def one_thread() -> Iterator[None]:
     """For a task that runs beside others: `each` within it uses no threads and moves no bar."""
-    before, token = getattr(_worker, "busy", False), _bar.set(None)
+    was_busy = getattr(_worker, "busy", False)
+    token = _bar.set(None)
     _worker.busy = True
     try:
         yield
     finally:
-        _worker.busy = before
+        _worker.busy = was_busy
         _bar.reset(token)
 
 
@@ -211,11 +217,12 @@ def each(
     """`task` on every item, in order. Only the outermost call with several items uses threads."""
     if len(items) <= 1 or getattr(_worker, "busy", False):
         return [task(item) for item in items]
-    errors, threads = np.geterr(), threads and thread_count() > 1
+    error_state = np.geterr()  # which a worker thread does not inherit
+    threads = threads and thread_count() > 1
 
     def run(item: Item) -> Result:
         _worker.busy = True
-        with np.errstate(**errors):
+        with np.errstate(**error_state):
             return task(item)
 
     bar = _bar.get()
@@ -247,17 +254,17 @@ def in_processes(task: Callable[[Item], Result], items: Sequence[Item]) -> list[
         workers = 1
     results: list[Result] = []
     with ExitStack() as stack:
-        found: Iterable[Result] = map(task, items)
+        outcomes: Iterable[Result] = map(task, items)
         if workers > 1:
             from loky import ProcessPoolExecutor
 
-            alone = dict.fromkeys(("PARTIALPOOL_THREADS", "POLARS_MAX_THREADS"), "1")
-            pool = ProcessPoolExecutor(workers, env=alone)
+            single_threaded = dict.fromkeys(("PARTIALPOOL_THREADS", "POLARS_MAX_THREADS"), "1")
+            pool = ProcessPoolExecutor(workers, env=single_threaded)
             stack.callback(pool.shutdown, kill_workers=True)
-            found = pool.map(task, items, chunksize=10)
+            outcomes = pool.map(task, items, chunksize=10)
         bar = _bar.get()
         stack.enter_context(one_thread())
-        for result in found:
+        for result in outcomes:
             results.append(result)
             if bar is not None:
                 bar.update(len(results), len(items))
