@@ -33,8 +33,9 @@ class Autoregression(Path):
         self._first_times = self.times[self.is_first]
 
     def transition(self, values: Floats, gaps: Floats) -> tuple[Floats, Floats]:
-        logs = np.log(np.abs(values[:, 1:]).clip(1e-300, 1 - 1e-15)) * (gaps / self.median_gap)
-        return np.exp(logs), -np.expm1(2 * logs)
+        rho = np.abs(values[:, 1:]).clip(1e-300, 1 - 1e-15)
+        log_carried = np.log(rho) * (gaps / self.median_gap)
+        return np.exp(log_carried), -np.expm1(2 * log_carried)
 
     def signs(self, values: Floats, groups: Ints, times: Floats) -> Floats:
         """Each group has a lattice of its own, and a time between its points goes with the nearer."""
@@ -45,13 +46,14 @@ class Autoregression(Path):
         return np.where(alternates & (steps % 2 == 1), -1.0, 1.0)
 
     def describe(self, data: Reduced) -> Description:
-        label, time = plain(self.process.label, 44), show(self.process.time)
+        label = plain(self.process.label, 44)
+        time = show(self.process.time)
         gap = f"{self.median_gap:.6g}"
         if time in data.design.coding.days:
             fitting = (unit for unit in _TIME_UNITS if self.median_gap > 0.999 * unit[1])
             unit, days = next(fitting, _TIME_UNITS[-1])
             amount = f"{self.median_gap / days:.4g}"
-            gap = f"{amount} {unit}{'s' * (amount != '1')}"
+            gap = f"1 {unit}" if amount == "1" else f"{amount} {unit}s"
         return Description(
             self.symbol,
             f"AR1(sd({label}), rho({label}))",
@@ -72,7 +74,7 @@ def _lattice_step(gaps: Floats, median_gap: float) -> float | None:
 
 
 class Persistence(Scale):
-    """rho"""
+    """rho, from `least` to 1. A plug-in fit maps sin(u)^2 to that range."""
 
     def __init__(self, name: str, given: Priors, may_alternate: bool) -> None:
         self.least = -1.0 if may_alternate else 0.0

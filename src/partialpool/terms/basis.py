@@ -25,9 +25,8 @@ class Basis:
         """With so many more coefficients in front, each its own gamma."""
         transform = np.pad(self.transform, (count, 0))
         transform[:count, :count] = np.eye(count)
-        return Basis(
-            np.pad(self.origin, (count, 0)), transform, np.append(np.ones(count, bool), self.free)
-        )
+        free = np.append(np.ones(count, bool), self.free)
+        return Basis(np.pad(self.origin, (count, 0)), transform, free)
 
 
 def whiten(data: Reduced, priors: list[Prior | None], weights: Floats) -> tuple[Basis, Floats]:
@@ -41,15 +40,15 @@ def whiten(data: Reduced, priors: list[Prior | None], weights: Floats) -> tuple[
     x = data.linear.x[free]
     centre = np.eye(len(x))
     if names[:1] == [INTERCEPT] and len(x) > 1:
-        centre[0, 1:] = -np.einsum("pr,r->p", x[1:], data.one * weights) / np.sum(
-            data.one**2 * weights
-        )
+        sums = np.einsum("pr,r->p", x[1:], data.one * weights)
+        centre[0, 1:] = -sums / np.sum(data.one**2 * weights)
         x[1:] += centre[0, 1:, None] * data.one
     root = triangular_root(x * np.sqrt(weights))
     # The reduce step has left out collinear columns, but only some of its rows may be here.
-    for i in np.flatnonzero(np.diag(root) <= _COLLINEAR * np.linalg.norm(root, axis=0))[:1]:
+    collinear = np.flatnonzero(np.diag(root) <= _COLLINEAR * np.linalg.norm(root, axis=0))
+    if len(collinear):
         raise InputError(
-            f"In these rows {quoted(names[i])} is collinear with the earlier columns, so its effect "
+            f"In these rows {quoted(names[collinear[0]])} is collinear with the earlier columns, so its effect "
             "can't be told from theirs. Remove it from the formula."
         )
     inverse = np.linalg.inv(root)

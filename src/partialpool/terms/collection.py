@@ -22,7 +22,7 @@ from partialpool.terms.space import Block
 
 
 def processes(data: Reduced, given: Priors, scaling: Scaling) -> list[Term]:
-    """The file that has each one's name offers its class as TERM."""
+    """Such as rw() and ar1(). The module that has a process's name offers its class as TERM."""
     return [
         import_module(f"partialpool.terms.{process.kind}").TERM(data, place, given, scaling)
         for place, process in enumerate(data.design.formula.processes)
@@ -142,7 +142,9 @@ def fitted_levels(designs: Sequence[Design]) -> Ints:
 def sum_of_effects(design: Design, levels: Ints, effects: Floats) -> Floats | float:
     """(n, M), from n draws of the effects (q, n, levels) at these sorted levels. Negative ones add nothing."""
     total: Floats | float = 0.0
-    for slot, asked in enumerate(design.levels if len(levels) and design.z.any() else ()):
+    if not len(levels) or not design.z.any():
+        return total
+    for slot, asked in enumerate(design.levels):
         if (asked >= 0).any():
             places = np.minimum(np.searchsorted(levels, asked), len(levels) - 1)
             loadings = (design.z * (asked >= 0))[:, None] * design.shares[:, slot]

@@ -5,7 +5,7 @@ Its value is a root L of the covariance of the effects on centred predictors.
 
 import math
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, compress
 from typing import TypeAlias
 
 import numpy as np
@@ -19,16 +19,23 @@ from partialpool.numerics.arrays import Floats
 from partialpool.spec.priors import Prior, Priors, default
 from partialpool.terms.space import Guided, Parameter, Scale
 
-Guesses: TypeAlias = list[
-    tuple[float, float]
-]  # for each SD of a factor: its guess and its noise floor
+# For each SD of a factor: its guess and its noise floor.
+Guesses: TypeAlias = list[tuple[float, float]]
 
 CENTRED = "with predictors centred"
-_ETA = 2.0
+_DEFAULT_LKJ = 2.0
 _NOISE_LEVELS = (0.6, 2.5)  # of groups with more and with fewer rows than the typical one
+_RIDGE_RATIO = 4  # of the intercept's SD at x = 0 to that at the centre, which makes a ridge
+_RULED_OUT = 20  # a fall in the log prior density that rules a value out
 
 
 class Covariance(Guided):
+    """The effects are described either at the predictors' centre or, as printed, at x = 0.
+
+    The values are always at the centre. `priors_at_zero` and `axes_at_zero` say where the priors
+    and the coordinates u are.
+    """
+
     def __init__(
         self,
         scales: list[Scale],
@@ -42,30 +49,38 @@ class Covariance(Guided):
 
         `noise` (q, q) is the covariance of the errors of a typical group's own estimates.
         """
-        self.groups, self.noise = groups, noise
-        self.scales, self.uncentre, self.priors_at_zero = scales, uncentre, priors_at_zero
+        self.scales = scales
+        self.uncentre = uncentre
+        self.priors_at_zero = priors_at_zero
+        self.groups = groups
+        self.noise = noise
         self.q = q = len(scales)
         self.width = q * q
         self.pairs = [(i, j) for j in range(q) for i in range(j + 1, q)]
         self.parameters = [*(scale.parameters[0] for scale in scales), *correlations]
         priors = [c.prior for c in correlations if c.prior is not None]
-        self.known_root = self._known_root(correlations, priors)
-        self.eta = priors[0].arguments[0] if priors else 1.0
+        self.known_root = self._known_root(correlations, priors)  # of the correlation matrix
+        self.eta = priors[0].arguments[0] if priors else 1.0  # of the LKJ prior
         self.axes = [axis for scale in scales for axis in scale.axes]
-        self.axes += ["logit"] * len(self.pairs) * (self.known_root is None)
-        self.guides = len(_NOISE_LEVELS) * (1 + q + len(self.pairs)) * (q > 1 and bool(self.axes))
+        if self.known_root is None:
+            self.axes += ["logit"] * len(self.pairs)
+        self.guides = 0
+        if q > 1 and self.axes:
+            self.guides = len(_NOISE_LEVELS) * (1 + q + len(self.pairs))
         self.all_free = len(self.axes) == len(self.parameters)
         self.axes_at_zero = priors_at_zero and not self._ridge_at_zero()
 
     def _ridge_at_zero(self) -> bool:
         """Whether the slopes decide the intercepts at x = 0, so that centred axes serve better."""
-        if not self.all_free or self.scales[0].low > 0:
+        intercept = self.scales[0]
+        if not self.all_free or intercept.low > 0:
             return False
-        centred = self.scales[0].guess
-        far = float(np.linalg.norm(self.uncentre[0] * [scale.guess for scale in self.scales]))
+        sd_at_centre = intercept.guess
+        sd_at_zero = float(np.linalg.norm(self.uncentre[0] * [s.guess for s in self.scales]))
         with np.errstate(all="ignore"):
-            near, there = self.scales[0].prior.log_density(np.array([centred, far]))
-        return bool(far > 4 * centred and there > near - 20)
+            log_priors = intercept.prior.log_density(np.array([sd_at_centre, sd_at_zero]))
+        prior_allows = log_priors[1] > log_priors[0] - _RULED_OUT
+        return bool(sd_at_zero > _RIDGE_RATIO * sd_at_centre and prior_allows)
 
     def _known_root(self, correlations: list[Parameter], priors: list[Prior]) -> Floats | None:
         names = listing(c.name for c in correlations)
@@ -84,16 +99,19 @@ class Covariance(Guided):
         """(K, q, q), from partial correlations (K, pairs) and the roots of one minus their squares."""
         return lanes.correlation_root(partial.T, complements.T, self.q).transpose(2, 0, 1)
 
-    def _shares(self, u: Floats) -> tuple[list[Floats], Floats]:
-        *own, rest = np.split(u, np.cumsum([len(scale.axes) for scale in self.scales]), axis=1)
-        return own, rest
+    def _split(self, u: Floats) -> tuple[list[Floats], Floats]:
+        """The coordinates of each SD, and those of the partial correlations."""
+        *of_sds, of_pairs = np.split(u, np.cumsum([len(s.axes) for s in self.scales]), axis=1)
+        return of_sds, of_pairs
 
     def _printed(self, root: Floats) -> Floats:
+        """(K, q, q): the root at x = 0, from that at the centre. Only the intercept's row differs."""
         printed = root.copy(order="K")
         printed[:, 0] = np.einsum("a,kab->kb", self.uncentre[0], root)
         return printed
 
     def _values(self, root: Floats, at_zero: bool) -> Floats:
+        """(K, q * q): the root at the centre, from one that may be at x = 0."""
         if at_zero:
             root = np.linalg.inv(self.uncentre) @ root
         return root.transpose(1, 2, 0).reshape(self.width, -1).T  # each entry stays contiguous
@@ -101,64 +119,65 @@ class Covariance(Guided):
     def decode(self, u: Floats) -> tuple[Floats, Floats]:
         if self.q == 1:
             return self.scales[0].decode(u)
-        own, rest = self._shares(u)
-        sds, log_jacobians = zip(
-            *(s.transform(x) for s, x in zip(self.scales, own, strict=True)), strict=True
-        )
+        u_sds, u_pairs = self._split(u)
+        transformed = [s.transform(u_sd) for s, u_sd in zip(self.scales, u_sds, strict=True)]
+        sds, log_jacobians = zip(*transformed, strict=True)
         log_prior = np.sum(log_jacobians, axis=0)
-        root = self.known_root
-        if root is None:
-            inverse_cosh = 1 / np.cosh(rest / 2)
+        correlation_root = self.known_root
+        if correlation_root is None:
+            # A partial correlation is r = tanh(u / 2). Under LKJ, (1 + r) / 2 is Beta(shape, shape).
+            inverse_cosh = 1 / np.cosh(u_pairs / 2)
             shapes = np.array([self.eta + (self.q - 2 - j) / 2 for _, j in self.pairs])
             log_prior += np.einsum("kn,n->k", np.log(inverse_cosh / 2), 2 * shapes)
             log_prior -= betaln(shapes, shapes).sum()
-            root = self._correlation_root(np.tanh(rest / 2), inverse_cosh)
-        root = np.array(sds).T[:, :, None] * root
-        judged = list(sds)
+            correlation_root = self._correlation_root(np.tanh(u_pairs / 2), inverse_cosh)
+        root = np.array(sds).T[:, :, None] * correlation_root
+        sds_with_priors = list(sds)
         if self.priors_at_zero and not self.axes_at_zero:
             # Centring keeps the covariance's determinant, and every SD but the intercept's.
-            first = self._printed(root)[:, 0]
-            judged[0] = np.sqrt(np.einsum("ka,ka->k", first, first))
-            log_prior += (self.q + 2 * self.eta - 2) * np.log(sds[0] / judged[0])
-        for scale, sd in zip(self.scales, judged, strict=True):
+            intercept_row = self._printed(root)[:, 0]
+            sds_with_priors[0] = np.sqrt(np.einsum("ka,ka->k", intercept_row, intercept_row))
+            log_prior += (self.q + 2 * self.eta - 2) * np.log(sds[0] / sds_with_priors[0])
+        for scale, sd in zip(self.scales, sds_with_priors, strict=True):
             if scale.axes:
                 log_prior += scale.prior.log_density(sd)
-        return self._values(root, self.axes_at_zero), log_prior
+        return self._values(root, at_zero=self.axes_at_zero), log_prior
 
     def decode_plugin(self, u: Floats) -> Floats:
-        own, rest = self._shares(u)
-        sds = np.hstack([s.decode_plugin(x) for s, x in zip(self.scales, own, strict=True)])
-        if self.all_free and self.q > 1:  # the root's own entries
+        u_sds, u_pairs = self._split(u)
+        if self.all_free and self.q > 1:  # each coordinate gives one entry of the root itself
             root = np.sinh(u[:, : self.q, None]) * np.eye(self.q)
-            root[:, *np.transpose(self.pairs)] = np.sinh(rest)
-            return self._values(np.array([[s.guess] for s in self.scales]) * root, False)
-        correlation = self.known_root
-        if correlation is None:
-            correlation = self._correlation_root(np.sin(rest), np.cos(rest))
-        return self._values(sds[:, :, None] * correlation, self.axes_at_zero)
+            root[:, *np.transpose(self.pairs)] = np.sinh(u_pairs)
+            return self._values(np.array([[s.guess] for s in self.scales]) * root, at_zero=False)
+        sds = np.hstack([s.decode_plugin(u_sd) for s, u_sd in zip(self.scales, u_sds, strict=True)])
+        correlation_root = self.known_root
+        if correlation_root is None:
+            correlation_root = self._correlation_root(np.sin(u_pairs), np.cos(u_pairs))
+        return self._values(sds[:, :, None] * correlation_root, at_zero=self.axes_at_zero)
 
     def start(self, stretch: float, plugin: bool) -> Floats:
         sds = np.concatenate([scale.start(stretch, plugin) for scale in self.scales])
         return np.append(sds, np.zeros(len(self.axes) - len(sds)))
 
-    def _total(self, values: Floats, level: float) -> Floats:
+    def _root_with_noise(self, values: Floats, noise_level: float) -> Floats:
         """(q, q, K): the lower root of the covariance of a group's own estimates."""
         root = np.ascontiguousarray(values.T).reshape(self.q, self.q, -1)
-        total = lanes.product(root, root.swapaxes(0, 1))
-        return lanes.cholesky(total + level * self.noise[..., None])
+        covariance = lanes.product(root, root.swapaxes(0, 1))
+        return lanes.cholesky(covariance + noise_level * self.noise[..., None])
 
     def smooth(self, values: Floats) -> Floats:
-        lower = self._total(values, 1)
+        lower = self._root_with_noise(values, noise_level=1)
         slopes = [lower[i, j] / lower[j, j] for i, j in self.pairs]
         return np.array([*np.log(np.einsum("aak->ak", lower)), *slopes])
 
     def guide(self, values: Floats) -> Floats:
         """Groups that are alike give a Wishart likelihood: a log determinant and an inverse."""
-        guesses, rows = np.array([scale.guess for scale in self.scales]), []
-        for level in _NOISE_LEVELS:
-            lower = self._total(values, level)
-            usual = np.linalg.cholesky(np.diag(guesses**2) + level * self.noise)
-            inverse = usual.T @ lanes.inverse_triangular(lower)
+        guesses = np.array([scale.guess for scale in self.scales])
+        rows = []
+        for noise_level in _NOISE_LEVELS:
+            lower = self._root_with_noise(values, noise_level)
+            guessed_root = np.linalg.cholesky(np.diag(guesses**2) + noise_level * self.noise)
+            inverse = guessed_root.T @ lanes.inverse_triangular(lower)
             precision = lanes.product(inverse.swapaxes(0, 1), inverse)
             rows += [
                 np.log(np.einsum("aak->ak", lower)).sum(axis=0),
@@ -169,9 +188,8 @@ class Covariance(Guided):
     def report(self, values: Floats) -> Floats:
         if self.q == 1:
             return values.T
-        root = np.ascontiguousarray(
-            self._printed(values.reshape(-1, self.q, self.q)).transpose(1, 2, 0)
-        )
+        printed = self._printed(values.reshape(-1, self.q, self.q))
+        root = np.ascontiguousarray(printed.transpose(1, 2, 0))
         sds = np.sqrt(np.einsum("abk,abk->ak", root, root))
         with np.errstate(invalid="ignore"):
             cors = [
@@ -182,31 +200,29 @@ class Covariance(Guided):
 
 @dataclass(frozen=True)
 class Centring:
-    """For one factor: `uncentre` (q, q), and each centred column's root mean square.
+    """Of one factor's varying columns."""
 
-    `overlap` (q, q) is unit lower triangular: each centred column's regression on the earlier ones.
-    """
-
-    uncentre: Floats
-    spreads: Floats
-    overlap: Floats
+    uncentre: Floats  # (q, q): turns effects on the centred columns into the printed ones
+    spreads: Floats  # (q,): each centred column's root mean square
+    overlap: Floats  # (q, q), unit lower triangular: each one's regression on the earlier ones
 
     @classmethod
     def of(cls, data: Reduced, f: int) -> "Centring":
-        effects, z = data.factors[f].effects, data.linear.z[f]
-        uncentre, weights = np.eye(len(z)), data.row_weights
+        effects = data.factors[f].effects
+        z = data.linear.z[f]
+        weights = data.row_weights
+        uncentre = np.eye(len(z))
         for block in effects.blocks:
             if effects.columns[block.start].name == INTERCEPT:
                 slopes = slice(block.start + 1, block.stop)
-                uncentre[block.start, slopes] = -np.einsum(
-                    "qr,r,r->q", z[slopes], data.one, weights
-                )
+                means = np.einsum("qr,r,r->q", z[slopes], data.one, weights)
+                uncentre[block.start, slopes] = -means
         centred = cls(uncentre, np.ones(len(z)), uncentre).apply(z)
         gram = np.einsum("ar,br,r->ab", centred, centred, weights)
         spreads = np.sqrt(gram.diagonal())
-        flat = spreads <= 1e-14 * np.abs(uncentre - np.eye(len(z))).max(axis=0, initial=0)
-        if flat.any():
-            names = listing(c.name for c, bad in zip(effects.columns, flat, strict=True) if bad)
+        constant = spreads <= 1e-14 * np.abs(uncentre - np.eye(len(z))).max(axis=0, initial=0)
+        if constant.any():
+            names = listing(column.name for column in compress(effects.columns, constant))
             raise InputError(f"{names} never varies, so it can't have a slope in each group.")
         lower = lanes.cholesky(gram + 1e-6 * np.diag(spreads**2))
         return cls(uncentre, spreads, lower / lower.diagonal())
@@ -218,36 +234,27 @@ class Centring:
 def block_names(factor: Factor, block: slice) -> tuple[list[str], list[str]]:
     """Of its SDs, and of its correlations."""
     names = [column.name for column in factor.effects.columns[block]]
-    pairs = combinations(names, 2)
-    return [f"sd({a}|{factor.name})" for a in names], [
-        f"cor({a},{b}|{factor.name})" for a, b in pairs
-    ]
+    sd_names = [f"sd({name}|{factor.name})" for name in names]
+    cor_names = [f"cor({a},{b}|{factor.name})" for a, b in combinations(names, 2)]
+    return sd_names, cor_names
 
 
 def with_inner_noise(data: Reduced, guesses: list[Guesses]) -> list[Guesses]:
-    """A group's own estimate is also blurred by the effects of the groups within it."""
-    found = []
-    for f, (factor, own) in enumerate(zip(data.factors, guesses, strict=True)):
-        noise_floors = {
-            c.name: noise_floor
-            for c, (_, noise_floor) in zip(factor.effects.columns, own, strict=True)
-        }
-        for inner, theirs in zip(data.factors, guesses, strict=True):
-            for column, pair in zip(inner.effects.columns, theirs, strict=True):
-                if (
-                    f in inner.enclosing
-                    and len(inner) > len(factor)
-                    and column.name in noise_floors
-                ):
-                    noise_floor = math.hypot(*pair) * math.sqrt(len(factor) / len(inner))
-                    noise_floors[column.name] = max(noise_floors[column.name], noise_floor)
-        found.append(
-            [
-                (guess, noise_floor)
-                for (guess, _), noise_floor in zip(own, noise_floors.values(), strict=True)
-            ]
-        )
-    return found
+    """Raises the noise floors: the effects of the groups within a group are noise to its own estimate."""
+    raised = []
+    for f, factor in enumerate(data.factors):
+        names = [column.name for column in factor.effects.columns]
+        floors = {name: floor for name, (_, floor) in zip(names, guesses[f], strict=True)}
+        for inner, inner_guesses in zip(data.factors, guesses, strict=True):
+            if f not in inner.enclosing or len(inner) <= len(factor):
+                continue
+            for column, (sd, floor) in zip(inner.effects.columns, inner_guesses, strict=True):
+                if column.name in floors:
+                    error_of_mean = math.hypot(sd, floor) * math.sqrt(len(factor) / len(inner))
+                    floors[column.name] = max(floors[column.name], error_of_mean)
+        sds = [sd for sd, _ in guesses[f]]
+        raised.append(list(zip(sds, floors.values(), strict=True)))
+    return raised
 
 
 def covariances(
@@ -259,35 +266,35 @@ def covariances(
     steps: Floats,
     guesses: Guesses,
 ) -> list[Covariance]:
-    """A factor's blocks. `usual` is the default prior on an intercept's SD; its scale comes last.
+    """The blocks of factor `f`.
 
-    A slope's is divided by its column's step.
+    `usual` is the default prior on an intercept's SD. A slope's is that over its column's step.
     """
-    factor, blocks = data.factors[f], []
+    factor = data.factors[f]
+    blocks = []
     for block in factor.effects.blocks:
         names = [column.name for column in factor.effects.columns[block]]
         sd_names, cor_names = block_names(factor, block)
-        sds = [priors.find(name, "sd", "scale") for name in sd_names]
-        cors = [priors.find(name, "cor", "correlation") for name in cor_names]
+        sd_priors = [priors.find(name, "sd", "scale") for name in sd_names]
+        cor_priors = [priors.find(name, "cor", "correlation") for name in cor_names]
         uncentre = centring.uncentre[block, block]
+
+        # A user's prior on anything that centring changes moves all the block's priors to x = 0.
         centred = len(names) > 1 and names[0] == INTERCEPT
-        at_zero = centred and any(prior and not prior.default for prior in [sds[0], *cors])
+        at_zero = centred and any(p and not p.default for p in [sd_priors[0], *cor_priors])
         remark = CENTRED if centred and not at_zero else ""
         units = np.linalg.norm(uncentre / steps[block], axis=1) if at_zero else 1 / steps[block]
         scales = []
-        for i, (name, prior, unit) in enumerate(zip(sd_names, sds, units, strict=True)):
-            prior = prior or usual.times(unit)
-            parameter = Parameter(name, prior, "sd", remark * (i == 0))
+        for i, (name, prior, unit) in enumerate(zip(sd_names, sd_priors, units, strict=True)):
+            parameter = Parameter(name, prior or usual.times(unit), "sd", remark if i == 0 else "")
             scales.append(Scale(parameter, *guesses[block.start + i]))
-        shared = next(
-            (prior for prior in cors if prior and prior.kind == "lkj"), default("lkj", _ETA)
-        )
+        lkj = next((p for p in cor_priors if p and p.kind == "lkj"), default("lkj", _DEFAULT_LKJ))
         correlations = [
-            Parameter(name, prior or shared, "cor", remark)
-            for name, prior in zip(cor_names, cors, strict=True)
+            Parameter(name, prior or lkj, "cor", remark)
+            for name, prior in zip(cor_names, cor_priors, strict=True)
         ]
-        errors = np.linalg.inv(centring.overlap[block, block]).T * [s.noise_floor for s in scales]
-        blocks.append(
-            Covariance(scales, correlations, uncentre, at_zero, len(factor), errors @ errors.T)
-        )
+        noise_floors = [scale.noise_floor for scale in scales]
+        noise_root = np.linalg.inv(centring.overlap[block, block]).T * noise_floors
+        noise = noise_root @ noise_root.T
+        blocks.append(Covariance(scales, correlations, uncentre, at_zero, len(factor), noise))
     return blocks

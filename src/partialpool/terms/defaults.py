@@ -27,36 +27,42 @@ def scale_prior(unit: float, on_link: bool = False) -> Prior:
 
 def response_spread(data: Reduced) -> float:
     """The SD of y, with a typical known error added. An error far beyond it has no say."""
-    y, squared_one = data.y - data.offset, data.one**2
-    errors = 1 / data.size if data.design.formula.size is not None else np.zeros(1)
-    weights, variance = np.ones(len(y)), math.inf
+    y = data.y - data.offset
+    squared_one = data.one**2
+    errors = 1 / data.size if data.design.formula.size is not None else np.zeros(1)  # as variances
+    weights = np.ones(len(y))
+    variance = math.inf
     for _ in range(ROUNDS):
-        each = weights * squared_one
-        total, last = each.sum(), variance
+        last = variance
+        row_weights = weights * squared_one
+        total = row_weights.sum()
         deviations = y - data.one * (np.einsum("r,r,r->", weights, y, data.one) / total)
-        freedom = max(total - np.einsum("r,r->", each, weights) / total, 1e-9 * total)
+        freedom = max(total - np.einsum("r,r->", row_weights, weights) / total, 1e-9 * total)
         variance = np.einsum("r,r,r->", weights, deviations, deviations) / freedom
-        variance += (each * errors).sum() / total
+        variance += (row_weights * errors).sum() / total
         if not errors.any() or variance > 0.95 * last:
             break
         weights = (variance / (variance + errors)) ** 2  # the efficient ones, for a variance
     return math.sqrt(variance)
 
 
-def _net_of_lower(columns: Floats, made_of: list[set[str]], level: list[bool]) -> Floats:
+def _net_of_lower(columns: Floats, made_of: list[set[str]], is_level: list[bool]) -> Floats:
     """Unit upper triangular U, such that `columns` = U' (what each adds to its lower ones).
 
     A lower one comes earlier and uses no other data: 1 and x for I(x^2), but not z. Levels of a
-    category, which are marked in `level`, are not lower than each other.
+    category, which are marked in `is_level`, are not lower than each other.
     """
-    net, turn = columns.copy(), np.eye(len(columns))
+    net = columns.copy()
+    upper = np.eye(len(columns))
     for k, uses in enumerate(made_of):
-        lower = [j for j in range(k) if made_of[j] < uses or (made_of[j] == uses and not level[k])]
+        lower = [
+            j for j in range(k) if made_of[j] < uses or (made_of[j] == uses and not is_level[k])
+        ]
         if lower:
             lengths = np.linalg.norm(net[lower], axis=1) + 1e-300
-            turn[lower, k] = np.linalg.lstsq(net[lower].T / lengths, net[k])[0] / lengths
-            net[k] -= turn[lower, k] @ net[lower]
-    return turn
+            upper[lower, k] = np.linalg.lstsq(net[lower].T / lengths, net[k])[0] / lengths
+            net[k] -= upper[lower, k] @ net[lower]
+    return upper
 
 
 def _uses(column: Column) -> set[str]:
@@ -79,15 +85,19 @@ def _step(data: Reduced, variable: Node, earlier: Sequence[Node]) -> float:
         slopes = np.linalg.lstsq(np.transpose(lower), values - values.mean())[0]
         values = values - sum(map(np.multiply, slopes, lower))
     values, kinds = np.unique(values, return_inverse=True)
-    rows, middle = sum_by(kinds, data.row_weights), np.median(values)
-    gap = abs(values[rows.argmax()] - middle) * (2 * rows.max() > rows.sum())
-    return float(max(2 * np.median(np.abs(values - middle)), gap) or abs(values[0]) or 1)
+    shares = sum_by(kinds, data.row_weights)
+    median = np.median(values)
+    step = 2 * np.median(np.abs(values - median))
+    if 2 * shares.max() > shares.sum():
+        step = max(step, abs(values[shares.argmax()] - median))
+    return float(step or abs(values[0]) or 1)
 
 
 def column_steps(data: Reduced, columns: Sequence[Column]) -> Floats:
     """A variable's step is net only of those that stand beside it in these columns."""
     used = {(column.owner, v) for column in columns for v in column.monomial}
-    variables, steps = data.design.formula.variables, {}
+    variables = data.design.formula.variables
+    steps = {}
     for owner, v in used:
         earlier = [other for other in variables[: variables.index(v)] if (owner, other) in used]
         steps[owner, v] = _step(data, v, earlier)
@@ -99,14 +109,14 @@ def column_steps(data: Reduced, columns: Sequence[Column]) -> Floats:
 def centred(
     columns: Sequence[Column], to_beta: Floats, x: Floats, others: Sequence[Floats], weights: Floats
 ) -> tuple[Floats, Floats]:
-    """Default prior i is on row i of the first, times beta. The second has the gamma that best
-    gives each of `others` (R,) in every row.
+    """The centring (p, p), and for each of `others` (R,) the gamma that best reproduces it.
 
+    Default prior i is on centring[i] @ beta: the coefficient of column i net of its lower terms.
     `x` (p, R) are the columns in a basis whose coefficients gamma give beta = to_beta @ gamma.
     """
     root = triangular_root(np.vstack([x, *others]) * np.sqrt(weights))[: len(x)]
-    own = root[:, : len(x)]
+    x_root = root[:, : len(x)]
     made_of = [_uses(column) for column in columns]
-    levels = [any(part is not None for _, part in column.parts) for column in columns]
-    centring = _net_of_lower((own @ np.linalg.inv(to_beta)).T, made_of, levels)
-    return centring, np.linalg.solve(own, root[:, len(x) :]).T
+    is_level = [any(level is not None for _, level in column.parts) for column in columns]
+    centring = _net_of_lower((x_root @ np.linalg.inv(to_beta)).T, made_of, is_level)
+    return centring, np.linalg.solve(x_root, root[:, len(x) :]).T

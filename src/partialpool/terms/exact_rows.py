@@ -7,7 +7,7 @@ from partialpool.errors import InputError, counted, quoted
 from partialpool.numerics.arrays import Bools, Floats, Ints
 
 _USUAL_BASELINES = (0, 1, 100)  # of a change, a share and a percentage
-_BY_CHANCE = 1e-3
+_BY_CHANCE = 1e-3  # ties that are less likely than this are taken to hold by definition
 
 
 def baseline_rows(data: Reduced, codes: Ints, times: Floats) -> Bools:
@@ -17,7 +17,7 @@ def baseline_rows(data: Reduced, codes: Ints, times: Floats) -> Bools:
     rounded readings to tie by chance.
     """
     y = _responses(data)
-    first = times == times.min()
+    first: Bools = times == times.min()
     baseline = y[first][0]
     at_baseline = np.isclose(y, baseline, rtol=1e-12, atol=0)
     order = np.lexsort((times, codes))
@@ -27,7 +27,8 @@ def baseline_rows(data: Reduced, codes: Ints, times: Floats) -> Bools:
     counts = np.unique(y[~first], return_counts=True)[1]
     chance_of_tie = counts @ (counts - 1) / max(counts.sum() * (counts.sum() - 1), 1)
     is_usual = np.isclose(baseline, _USUAL_BASELINES).any()
-    return np.asarray(first & (is_usual or chance_of_tie ** (starts_there.sum() - 1) < _BY_CHANCE))
+    by_definition = is_usual or chance_of_tie ** (starts_there.sum() - 1) < _BY_CHANCE
+    return first if by_definition else np.zeros(len(y), bool)
 
 
 def refuse_repeats(data: Reduced, factor: int, levels: Ints, measured: Bools, term: str) -> None:
@@ -38,8 +39,9 @@ def refuse_repeats(data: Reduced, factor: int, levels: Ints, measured: Bools, te
     order = np.flatnonzero(measured)
     order = order[np.argsort(levels[order], kind="stable")]
     shares_level = np.diff(levels[order]) == 0
-    repeats, originals = order[1:][shares_level], order[:-1][shares_level]
-    if not np.allclose(y[repeats], y[originals], 1e-14, 0):
+    repeats = order[1:][shares_level]
+    originals = order[:-1][shares_level]
+    if not np.allclose(y[repeats], y[originals], rtol=1e-14, atol=0):
         return
     proof = f"To {term}() that would prove that there is no noise."
     if not data.design.formula.weights:  # equal rows may have been merged into one

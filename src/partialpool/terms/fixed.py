@@ -20,7 +20,9 @@ class Coefficients:
         centring: Floats | None = None,
     ) -> None:
         """The priors are on `centring` @ the free coefficients; it is unit upper triangular."""
-        self.parameters, self.basis, self.guess = list(parameters), basis, guess
+        self.parameters = list(parameters)
+        self.basis = basis
+        self.guess = guess
         self.width = len(guess)
         self.axes = ["linear"] * self.width
         self.priors = [p.prior for p in parameters if p.prior and p.free]

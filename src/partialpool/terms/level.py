@@ -16,22 +16,22 @@ from partialpool.numerics.links import LOG, LOGIT
 from partialpool.spec.syntax import show
 from partialpool.terms.defaults import ROUNDS, response_spread
 
-_MORE = 15  # chosen by tests/default_coverage.py
+_ADDED_EVENTS = 15  # chosen by tests/default_coverage.py
 # Few failures leave the distance from the limits to the level uncertain by a factor of about this.
 _REACH = 3.0
 _MOST_ROWS = 2_000  # of each kind of censoring, for the level and spread
-_LOG_SPREAD_RANGE = (
-    5.0  # an SD so wide that it counts only where the rows say nothing of the spread
-)
+# The SD of a prior on the log spread, so wide that it counts only where the rows say nothing.
+_LOG_SPREAD_RANGE = 5.0
 _WILD = 12  # median absolute deviations, beyond which a measurement has no more say
 
 
 @dataclass(frozen=True)
 class Level:
-    """The overall eta, and the SD of the groups' own about it.
+    """The overall eta, and the SD of the groups' raw etas about it.
 
-    `centre` is that of the intercept's prior. For counts it is the level with _MORE events. Where
-    events are few the prior then adds about half of one, as Jeffreys's does, and keeps upper limits honest.
+    `centre` is that of the intercept's prior. For counts it is the level with _ADDED_EVENTS more.
+    Where events are few the prior then adds about half of one, as Jeffreys's does, and keeps upper
+    limits from being too low.
     """
 
     value: float
@@ -42,7 +42,7 @@ class Level:
 
     @classmethod
     def of(cls, data: Reduced) -> "Level":
-        """By the factor whose groups differ most."""
+        """For counts, it comes from the factor whose groups differ most."""
         likelihood = data.likelihood
         if not isinstance(likelihood, Counts):
             return cls._of_measurements(data)
@@ -53,21 +53,25 @@ class Level:
             cls._of_groups(sum_by(codes, y), sum_by(codes, size), likelihood.bounded)
             for codes in data.linear.codes or [np.zeros(len(data.y), dtype=np.int64)]
         ]
-        found, link = max(levels, key=lambda level: level.spread), likelihood.link
-        if link in (LOG, LOGIT):
-            return found
-        value, centre = link.working(LOGIT.value(np.array([found.value, found.centre]))).tolist()
-        return cls(value, centre, found.spread)
+        widest = max(levels, key=lambda level: level.spread)
+        if likelihood.link in (LOG, LOGIT):
+            return widest
+        proportions = LOGIT.value(np.array([widest.value, widest.centre]))
+        value, centre = likelihood.link.working(proportions).tolist()
+        return cls(value, centre, widest.spread)
 
     @classmethod
     def _of_measurements(cls, data: Reduced) -> "Level":
         values = data.likelihood.rough(data.y, data.size) - data.offset
-        middle = _median(values, data.count)
-        if reach := _WILD * _median(np.abs(values - middle), data.count):
-            values = np.clip(values, middle - reach, middle + reach)
-        root, value = np.sqrt(data.count), float(values @ data.row_weights)
-        size = data.size * data.likelihood.link.slope(np.array(value)) ** 2
-        unit = response_spread(replace(data, y=values * root, one=root, size=size, offset=0 * root))
+        median = _median(values, data.count)
+        if farthest := _WILD * _median(np.abs(values - median), data.count):
+            values = np.clip(values, median - farthest, median + farthest)
+        value = float(values @ data.row_weights)
+        # The spread is that of normal rows on the link's scale, which carry the root of their weight.
+        root = np.sqrt(data.count)
+        precision = data.size * data.likelihood.link.slope(np.array(value)) ** 2
+        on_link = replace(data, y=values * root, one=root, size=precision, offset=0 * root)
+        unit = response_spread(on_link)
         if not unit > 1e-13 * abs(value):
             name = quoted(show(data.design.formula.response))
             raise InputError(
@@ -77,27 +81,36 @@ class Level:
         if data.censored is not None:
             value, unit = _beyond_limits(data, value, unit)
         level = value + float(data.offset @ data.row_weights)
-        return cls(level, level, 0.0, unit, _REACH * abs(value - recorded))
+        return cls(level, level, spread=0.0, unit=unit, reach=_REACH * abs(value - recorded))
 
     @classmethod
     def _of_groups(cls, y: Floats, size: Floats, bounded: bool) -> "Level":
-        """No group weighs more than the median one, unless it takes more to expect one event."""
-        y, size = y[size > 0], size[size > 0]
-        median, most = np.partition(size, (len(size) - 1) // 2)[(len(size) - 1) // 2], math.inf
+        """On the log scale or, if the counts are `bounded` by their size, the logit scale.
+
+        No group weighs more than the median one, unless it takes more to expect one event.
+        """
+        y = y[size > 0]
+        size = size[size > 0]
+        middle = (len(size) - 1) // 2
+        median_size = np.partition(size, middle)[middle]
+        size_cap = math.inf
         for _ in range(ROUNDS):
-            weights, last = np.minimum(most / size, 1), most
+            weights = np.minimum(size_cap / size, 1)
             events = np.einsum("j,j->", weights, y) + 0.5
-            total = np.einsum("j,j->", weights, size) + bounded
-            mean, rest = events / total, (total - events) / total if bounded else 1.0
-            most = max(median, 1 / (mean * rest))
-            if most > 0.95 * min(last, size.max()):
+            total = np.einsum("j,j->", weights, size) + (1 if bounded else 0)
+            mean = events / total
+            complement = (total - events) / total if bounded else 1.0
+            last_cap = size_cap
+            size_cap = max(median_size, 1 / (mean * complement))
+            if size_cap > 0.95 * min(last_cap, size.max()):
                 break
-        own = (y + 0.5) / (size * mean + 0.5)
+        ratios = (y + 0.5) / (size * mean + 0.5)  # of each group's rate or odds to the overall one
         if bounded:
-            own *= (size * rest + 0.5) / (size - y + 0.5)
-        spread = float(np.log(own).std(ddof=1)) if len(own) > 1 else 0.0
-        centre = math.log((events + _MORE) / (total * rest + _MORE * bounded))
-        return cls(math.log(mean / rest), centre, spread)
+            ratios *= (size * complement + 0.5) / (size - y + 0.5)
+        spread = float(np.log(ratios).std(ddof=1)) if len(ratios) > 1 else 0.0
+        added_failures = _ADDED_EVENTS if bounded else 0
+        centre = math.log((events + _ADDED_EVENTS) / (total * complement + added_failures))
+        return cls(math.log(mean / complement), centre, spread)
 
 
 def _beyond_limits(data: Reduced, value: float, unit: float) -> tuple[float, float]:
@@ -110,8 +123,8 @@ def _beyond_limits(data: Reduced, value: float, unit: float) -> tuple[float, flo
     # Each kind of row is thinned by itself, since the rare kind may say nearly everything.
     kinds = [np.flatnonzero(data.censored == kind) for kind in np.unique(data.censored)]
     kept = [rows[:: len(rows) // _MOST_ROWS + 1] for rows in kinds]
-    stands_for = [len(rows) / len(some) for rows, some in zip(kinds, kept, strict=True)]
-    rows, likelihood = np.concatenate(kept), data.likelihood
+    stands_for = [len(rows) / len(sample) for rows, sample in zip(kinds, kept, strict=True)]
+    rows = np.concatenate(kept)
     weights = data.count[rows] * np.repeat(stands_for, list(map(len, kept)))
     outcomes = replace(data.outcomes.take(rows), weights=weights)
 
@@ -120,15 +133,14 @@ def _beyond_limits(data: Reduced, value: float, unit: float) -> tuple[float, flo
         spreads = unit * np.exp(points[:, 1])
         levels = value + points[:, 0] * spreads
         own = [
-            likelihood.guess(outcomes.y, weights, *pair)
-            for pair in zip(levels, spreads, strict=True)
+            data.likelihood.guess(outcomes.y, weights, level, spread)
+            for level, spread in zip(levels, spreads, strict=True)
         ]
-        logs = outcomes.log_density(
-            levels[:, None] + data.offset[rows], list(np.transpose(own)[..., None])
-        )
+        etas = levels[:, None] + data.offset[rows]
+        logs = outcomes.log_density(etas, list(np.transpose(own)[..., None]))
         return np.asarray(logs.sum(axis=1) - (points[:, 1] / _LOG_SPREAD_RANGE) ** 2 / 2)
 
-    mode = climb(partial(finite, objective), np.zeros(2), np.ones(2, bool), gain=1e-3)
+    mode = climb(partial(finite, objective), np.zeros(2), cautious=np.ones(2, bool), gain=1e-3)
     if mode is None:
         return value, unit
     spread = unit * math.exp(mode.point[1])

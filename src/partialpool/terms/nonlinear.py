@@ -16,13 +16,13 @@ from partialpool.terms.fixed import Coefficients
 from partialpool.terms.knee import Knee
 from partialpool.terms.space import Block, Parameter, Scale, Space
 
-_ON_THE_LINE = ("normal", "logistic", "student_t", "known")
+_ON_THE_LINE = ("normal", "logistic", "student_t", "known")  # other priors are those of a scale
 
 
 def width_of(prior: Prior) -> float:
     """Roughly its SD."""
     if prior.kind in _ON_THE_LINE:
-        return prior.arguments[-1] * (prior.known is None)
+        return prior.arguments[-1] if prior.known is None else 0.0
     return min(prior.typical, (prior.support[1] - prior.support[0]) / 3)
 
 
@@ -40,51 +40,73 @@ def _block(parameter: Parameter) -> Block:
     return Coefficients([parameter], basis, np.zeros(free.sum()))
 
 
+def _default_for_covariate(first: Parameter, step: float) -> Prior:
+    """Its unit comes from the prior on the `first` coefficient of the same parameter."""
+    assert first.prior is not None
+    unit = width_of(first.prior) or abs(centre_of(first.prior)) or 1
+    return default("normal", 0, WIDTH * unit / step)
+
+
 class CurveCoefficients:
-    """A block made of one for each coefficient. The printed ones are `origin` plus `turn` times their values."""
+    """A block made of one for each coefficient. A column's `owner` is its parameter of the mean.
+
+    The priors are on the blocks' values, and the printed coefficients are `origin` plus `to_printed`
+    times those. The two differ only under a knee's default priors.
+    """
 
     def __init__(self, data: Reduced, given: Priors, knee: Knee | None) -> None:
         self.columns = columns = data.design.fixed
-        found = [given.find(column.name, "coef", "parameter") for column in columns]
-        firsts = {c.owner: i for i, c in reversed(list(enumerate(columns)))}
-        bare = {owner for owner, i in firsts.items() if columns[i].parts}  # without an intercept
-        needed = [i for i, c in enumerate(columns) if i in firsts.values() or c.owner in bare]
-        if missing := [columns[i].name for i in needed if not found[i] and not knee]:
+        priors = [given.find(column.name, "coef", "parameter") for column in columns]
+        firsts: dict[str, int] = {}  # the place of each parameter's first column
+        for i, column in enumerate(columns):
+            firsts.setdefault(column.owner, i)
+        # A parameter's baseline is set by its intercept or, if it has none, by all its coefficients.
+        no_intercept = {owner for owner, i in firsts.items() if columns[i].parts}
+        self.baselines = [
+            i for i, c in enumerate(columns) if i == firsts[c.owner] or c.owner in no_intercept
+        ]
+        missing = [columns[i].name for i in self.baselines if not priors[i]]
+        if missing and not knee:
             raise InputError(
                 f"Each parameter of a nonlinear mean needs a prior, which is also where the search starts. "
                 f"Give one for {listing(missing)}, as in priors={{{quoted(missing[0])}: 'normal(200, 100)'}}."
             )
         self.origin = np.zeros(len(columns))
-        steps, means = column_steps(data, columns), data.linear.x @ data.row_weights
-        self.turn, parameters = np.eye(len(columns)), list[Parameter]()
-        for i, (column, prior) in enumerate(zip(columns, found, strict=True)):
-            remark, first = "", firsts[column.owner]
-            if knee and i in needed and (not prior or prior.default):
+        self.to_printed = np.eye(len(columns))
+        steps = column_steps(data, columns)
+        means = data.linear.x @ data.row_weights
+        parameters: list[Parameter] = []
+        for i, (column, prior) in enumerate(zip(columns, priors, strict=True)):
+            remark = ""
+            if knee and i in self.baselines and (not prior or prior.default):
                 prior = prior or knee.priors[column.owner]
-                own = [c.owner == column.owner and n not in needed for n, c in enumerate(columns)]
-                self.turn[i] -= means * own
-                remarks = [CENTRED] * any(own)
-                if column.owner == "drop":
-                    self.turn[i, i], self.origin[i] = (
-                        math.copysign(1, knee.least_drop),
-                        knee.least_drop,
-                    )
-                    remarks.append(f"of its size beyond {abs(knee.least_drop):.3g}")
-                remark = ", ".join(remarks)
-            if not prior:
-                level = parameters[first].prior
-                assert level is not None
-                prior = default(
-                    "normal", 0, WIDTH * (width_of(level) or abs(centre_of(level)) or 1) / steps[i]
-                )
-            by_log = prior.kind in ("log_normal", "gamma") and not self.turn[i, i + 1 :].any()
+                remark = self._place_knee_prior(i, knee, means)
+            prior = prior or _default_for_covariate(parameters[firsts[column.owner]], steps[i])
+            is_centred = self.to_printed[i, i + 1 :].any()
+            by_log = prior.kind in ("log_normal", "gamma") and not is_centred
             parameters.append(Parameter(column.name, prior, "coef", remark, by_log))
-        self.needed = needed
         self.parameters = parameters
         self.blocks = list(map(_block, parameters))
         self.space = Space(self.blocks)
         self.axes = list(self.space.axes)
         self.width = sum(block.width for block in self.blocks)
+
+    def _place_knee_prior(self, i: int, knee: Knee, means: Floats) -> str:
+        """Makes value i what the default prior is on, and returns a remark that says so.
+
+        That is the parameter at the covariates' `means`; for the drop, its size beyond the least.
+        """
+        owner = self.columns[i].owner
+        covariates = [
+            n for n, c in enumerate(self.columns) if c.owner == owner and n not in self.baselines
+        ]
+        self.to_printed[i, covariates] -= means[covariates]
+        remarks = [CENTRED] if covariates else []
+        if owner == "drop":
+            self.to_printed[i, i] = math.copysign(1, knee.least_drop)
+            self.origin[i] = knee.least_drop
+            remarks.append(f"of its size beyond {abs(knee.least_drop):.3g}")
+        return ", ".join(remarks)
 
     def decode(self, u: Floats) -> tuple[Floats, Floats]:
         return self.space.decode(u)
@@ -96,22 +118,23 @@ class CurveCoefficients:
         return self.space.start(stretch, plugin)
 
     def report(self, values: Floats) -> Floats:
-        return np.asarray(self.origin[:, None] + self.turn @ self.space.report(values))
+        return np.asarray(self.origin[:, None] + self.to_printed @ self.space.report(values))
 
     def smooth(self, values: Floats) -> Floats:
         return self.space.smooth_coordinates(values)
 
     def point(self, values: dict[str, float]) -> Floats:
-        """At which these parameters have these values, as far as their priors allow."""
-        parts: list[Sequence[float] | Floats] = [[]]
+        """The point where the mean's parameters have these values, as far as their priors allow."""
+        coordinates: list[Sequence[float] | Floats] = [[]]
         for i, (column, block) in enumerate(zip(self.columns, self.blocks, strict=True)):
-            if i not in self.needed or not block.axes:
-                parts.append(block.start(1, False))
+            if i not in self.baselines or not block.axes:
+                coordinates.append(block.start(1, plugin=False))
                 continue
-            value = (values[column.owner] - self.origin[i]) * self.turn[i, i]
+            sign = self.to_printed[i, i]
+            value = (values[column.owner] - self.origin[i]) * sign
             if isinstance(block, Coefficients):
-                parts.append((value - block.basis.origin) / block.basis.transform[0])
+                coordinates.append((value - block.basis.origin) / block.basis.transform[0])
             else:
-                own = Scale(block.parameters[0], value) if 0 < value < math.inf else block
-                parts.append(own.start(1, False))
-        return np.concatenate(parts)
+                scale = Scale(block.parameters[0], guess=value) if 0 < value < math.inf else block
+                coordinates.append(scale.start(1, plugin=False))
+        return np.concatenate(coordinates)

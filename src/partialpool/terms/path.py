@@ -51,15 +51,17 @@ class Path(Term):
         return np.ones((1, 1))
 
     def __init__(self, data: Reduced, place: int) -> None:
-        """`place` is that among the formula's processes."""
+        """`place` is this term's among the formula's processes."""
         formula = data.design.formula
         assert data.linear.inputs is not None
         self.place = place
         self.process = formula.processes[place]
         self.factor = formula.factors.index(self.process.keys)
-        codes, times = data.linear.codes[self.factor], data.linear.inputs[place]
+        codes = data.linear.codes[self.factor]
+        times = data.linear.inputs[place]
         examples, self.row_levels = _in_order(codes, times)
-        self.groups, self.times = codes[examples], times[examples]
+        self.groups = codes[examples]  # (levels,), as are the times and `is_first`
+        self.times = times[examples]
         self.count = len(examples)
         self.is_first = np.diff(self.groups, prepend=-1) > 0
         self.gaps = np.diff(self.times)[~self.is_first[1:]]
@@ -80,7 +82,7 @@ class Path(Term):
 
     @cached_property
     def _distinct_gaps(self) -> tuple[Floats, Ints]:
-        """And which of them comes before each level."""
+        """The distinct gaps since a group's last level or the origin, and which one each level has."""
         last_times = np.where(self.is_first, self.origin, np.roll(self.times, 1))
         return np.unique(self.times - last_times, return_inverse=True)
 
@@ -88,17 +90,20 @@ class Path(Term):
         """A level at the origin is in no row, so it may as well be an independent standard normal."""
         assert self.links is not None
         earlier, later = self.links
-        gaps, kinds = self._distinct_gaps
-        carried, variances = np.broadcast_arrays(*self.transition(values, gaps), values[:, :1])[:2]
+        gaps, gap_of_level = self._distinct_gaps
+        carried, variances = self.transition(values, gaps)
+        carried, variances, _ = np.broadcast_arrays(carried, variances, values[:, :1])  # to K rows
         variances = np.where(gaps > 0, np.maximum(variances, _LEAST_VARIANCE), 1)
         joined = self.times[earlier] > self.origin
-        diagonal = (1 / variances).take(kinds, axis=1)
-        diagonal[:, earlier] += (carried**2 / variances).take(kinds[later], axis=1) * joined
-        links = (-carried / variances).take(kinds[later], axis=1) * joined
+        gap_of_link = gap_of_level[later]
+        diagonal = (1 / variances).take(gap_of_level, axis=1)
+        diagonal[:, earlier] += (carried**2 / variances).take(gap_of_link, axis=1) * joined
+        links = (-carried / variances).take(gap_of_link, axis=1) * joined
         signs = self.signs(values, self.groups, self.times)
         if signs.shape[1] > 1:
             links *= signs[:, earlier] * signs[:, later]
-        return LevelPrecision(diagonal, links, -np.log(variances) @ np.bincount(kinds))
+        log_determinant: Floats = -np.log(variances) @ np.bincount(gap_of_level)
+        return LevelPrecision(diagonal, links, log_determinant)
 
     def _points(self, rows: Linear) -> tuple[Ints, Floats]:
         """Each row's group and time. The time is NaN where the row has no path."""
@@ -108,7 +113,8 @@ class Path(Term):
     def _neighbours(self, groups: Ints, times: Floats) -> _Neighbours:
         # Complex numbers are ordered by their real parts first, as the levels are by their groups.
         following = np.searchsorted(self.groups + 1j * self.times, groups + 1j * times, "right")
-        before, after = np.maximum(following - 1, 0), np.minimum(following, self.count - 1)
+        before = np.maximum(following - 1, 0)
+        after = np.minimum(following, self.count - 1)
         has_before = (following > 0) & (self.groups[before] == groups)
         has_before &= self.times[before] > self.origin
         has_after = (following < self.count) & (self.groups[after] == groups)
@@ -123,15 +129,19 @@ class Path(Term):
         self, values: Floats, since: Floats, until: Floats
     ) -> tuple[Floats, Floats, Floats]:
         """Between two known effects: the weight of each in the mean, and the variance that they leave."""
-        bounded = np.isfinite(until)
+        has_after = np.isfinite(until)
         carried, variance = self.transition(values, since)
-        onward, later_variance = self.transition(values, np.where(bounded, until, self.median_gap))
-        onward = onward * bounded
+        # Where no effect follows, any finite gap will do, since nothing is carried onward.
+        finite_until = np.where(has_after, until, self.median_gap)
+        onward, later_variance = self.transition(values, finite_until)
+        onward = onward * has_after
+        # The variance of the later effect, given the earlier.
         total = later_variance + onward**2 * variance + 1e-300
-        kept = later_variance / total
-        return carried * kept, onward * variance / total, variance * kept
+        unexplained = later_variance / total
+        return carried * unexplained, onward * variance / total, variance * unexplained
 
     def design(self, rows: Linear, values: Floats) -> Design:
+        """A row has three slots: the level before it, the one after it, and what those leave open."""
         groups, times = self._points(rows)
         present = np.isfinite(times)
         if not present.any():
@@ -152,22 +162,31 @@ class Path(Term):
         self, queries: Sequence[Linear], values: Floats, count: int, rng: np.random.Generator
     ) -> list[Floats]:
         """Within each gap between fitted levels, a bridge is drawn from one asked time to the next."""
-        groups, times = map(np.concatenate, zip(*map(self._points, queries), strict=True))
-        if not len(present := np.flatnonzero(np.isfinite(times))):
+        of_queries = [self._points(rows) for rows in queries]
+        row_groups = np.concatenate([groups for groups, _ in of_queries])
+        row_times = np.concatenate([times for _, times in of_queries])
+        present = np.flatnonzero(np.isfinite(row_times))
+        if not len(present):
             return super().unseen(queries, values, count, rng)
-        examples, points = _in_order(groups[present], times[present])
-        drawn = np.zeros((count, len(times)))
-        groups, times = groups[present[examples]], times[present[examples]]
+        examples, row_points = _in_order(row_groups[present], row_times[present])
+        groups = row_groups[present[examples]]
+        times = row_times[present[examples]]
+
+        # A point continues the bridge of the one before it, if both lie in the same gap.
         before, _, since, until = self._neighbours(groups, times)
         continues = np.append(False, (np.diff(groups) == 0) & (np.diff(before) == 0))
         since = np.where(continues, np.diff(times, prepend=0), since)
         of_last, _, variance = self._bridge(values, since, until)
         bridges = np.sqrt(variance).T * rng.standard_normal((len(times), count))
-        step = np.flatnonzero(~continues)
-        while len(step := step[np.append(continues, False)[step + 1]] + 1):
-            bridges[step] += of_last.T[step] * bridges[step - 1]
+
+        # All bridges advance together, one point at a time.
+        has_next = np.append(continues[1:], False)
+        points = np.flatnonzero(~continues)
+        while len(points := points[has_next[points]] + 1):
+            bridges[points] += of_last.T[points] * bridges[points - 1]
         bridges = bridges.T * self.signs(values, groups, times) * self.root(values)[:, 0]
-        drawn[:, present] = bridges[:, points]
+        drawn = np.zeros((count, len(row_times)))
+        drawn[:, present] = bridges[:, row_points]
         return split_like(drawn, map(len, queries))
 
     def has_unseen(self, rows: Linear) -> Bools:
@@ -204,7 +223,8 @@ class Path(Term):
 
     @property
     def symbol(self) -> str:
-        groups, time = plain(":".join(self.process.keys), 40), plain(show(self.process.time), 40)
+        groups = plain(":".join(self.process.keys), 40)
+        time = plain(show(self.process.time), 40)
         return f"{self.process.kind}[{groups}]({time})"
 
 
@@ -220,7 +240,8 @@ def _in_order(groups: Ints, times: Floats) -> tuple[Ints, Ints]:
 class _StepAndNoise(NamedTuple):
     """The data tell well how much neighbouring rows differ, but not whether the path or the noise does it.
 
-    So the log SD gives way to the log of that total, and the log noise to the log of their ratio.
+    With step the path's part in that difference, the SD's axis holds log hypot(step, noise), and the
+    noise's axis holds log(noise / step).
     """
 
     path: Path
@@ -228,7 +249,7 @@ class _StepAndNoise(NamedTuple):
     noise_axis: int
 
     def _log_step(self, points: Floats) -> Floats:
-        """Of the path's part in that total, where its SD is 1."""
+        """Where the path's SD is 1. The step's square is half the variance of a change over the median gap."""
         coordinates = points[:, self.path_axes].copy()
         coordinates[:, 0] = 0
         values = self.path.space.values(coordinates)
@@ -237,17 +258,20 @@ class _StepAndNoise(NamedTuple):
         return np.asarray(np.log(change / 2) / 2)
 
     def to_blocks(self, points: Floats) -> Floats:
-        total, ratio = points[:, self.path_axes.start], points[:, self.noise_axis]
-        noise = total - np.logaddexp(0, -2 * ratio) / 2
-        return self._with(points, noise - ratio - self._log_step(points), noise)
+        log_total = points[:, self.path_axes.start]
+        log_ratio = points[:, self.noise_axis]
+        log_noise = log_total - np.logaddexp(0, -2 * log_ratio) / 2
+        log_sd = log_noise - log_ratio - self._log_step(points)
+        return self._with(points, log_sd, log_noise)
 
     def from_blocks(self, points: Floats) -> Floats:
-        step = points[:, self.path_axes.start] + self._log_step(points)
-        noise = points[:, self.noise_axis]
-        return self._with(points, np.logaddexp(2 * step, 2 * noise) / 2, noise - step)
+        log_step = points[:, self.path_axes.start] + self._log_step(points)
+        log_noise = points[:, self.noise_axis]
+        log_total = np.logaddexp(2 * log_step, 2 * log_noise) / 2
+        return self._with(points, log_total, log_noise - log_step)
 
-    def _with(self, points: Floats, first: Floats, second: Floats) -> Floats:
+    def _with(self, points: Floats, on_sd_axis: Floats, on_noise_axis: Floats) -> Floats:
         changed = points.copy(order="K")
-        changed[:, self.path_axes.start] = first
-        changed[:, self.noise_axis] = second
+        changed[:, self.path_axes.start] = on_sd_axis
+        changed[:, self.noise_axis] = on_noise_axis
         return changed

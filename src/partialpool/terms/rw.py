@@ -26,9 +26,10 @@ class RandomWalk(Path):
         usual = scaling.usual.times(1 / math.sqrt(np.ptp(self.times)))
         prior = given.find(name, "sd", "scale") or usual
         steps = self.count / len(data.factors[self.factor])
-        typical_sd = math.sqrt(self.median_gap * math.sqrt(steps))
+        # With an SD of 1, a walk moves this far in a time between one step and a group's whole span.
+        typical_move = math.sqrt(self.median_gap * math.sqrt(steps))
         guess, noise_floor = scaling.guess(self.factor, self.row_levels)
-        sd = Scale(Parameter(name, prior, "sd"), guess / typical_sd, noise_floor / typical_sd)
+        sd = Scale(Parameter(name, prior, "sd"), guess / typical_move, noise_floor / typical_move)
         self.scales = [sd]
         self.blocks = [sd]
 

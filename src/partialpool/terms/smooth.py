@@ -46,7 +46,7 @@ class Smooth(Term):
 def smooths(
     data: Reduced, given: Priors, usual: Prior, error: float, estimates: Floats | None = None
 ) -> list[Smooth]:
-    """`usual` is the default prior on a group SD, and `error` that of the overall mean.
+    """`usual` is the default prior on a group SD, and `error` the standard error of the overall mean.
 
     There may be rough `estimates` of the penalised coefficients.
     """

@@ -1,4 +1,8 @@
-"""Hyperparameters: from unconstrained points (K, d) to values theta (K, D), with their prior."""
+"""Hyperparameters: from unconstrained points (K, d) to values theta (K, D), with their prior.
+
+A plug-in fit, such as ml or reml, maximises without priors. It has coordinates of its own, in which
+a boundary such as an SD of zero can be reached.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,9 +22,8 @@ class Parameter:
     name: str
     prior: Prior | None  # None for one that is derived from others
     group: str | None = None  # its class: coef, sd, cor, rho or threshold
-    remark: str = (
-        ""  # on the prior, such as what it applies to where that is not the printed parameter
-    )
+    # On the prior, such as what it applies to where that is not the printed parameter.
+    remark: str = ""
     by_log: bool = False  # whether its error is that of its log, as it may span orders of magnitude
 
     @property
@@ -30,7 +33,7 @@ class Parameter:
     @property
     def least_unit(self) -> float:
         """Of its numerical error. Far from x = 0, a correlation is 1 but for digits that nobody reads."""
-        return 0.01 * (self.group == "cor")
+        return 0.01 if self.group == "cor" else 0.0
 
     @property
     def flat(self) -> bool:
@@ -65,6 +68,8 @@ class Block(Protocol):
 
 
 class Guided(ABC):
+    """A block that gives the polynomial rule more terms to fit, besides its `smooth` coordinates."""
+
     guides: int
 
     @abstractmethod
@@ -73,13 +78,18 @@ class Guided(ABC):
 
 
 class Scale:
+    """A block of one number that is bounded below, such as an SD."""
+
     width = 1
 
     def __init__(self, parameter: Parameter, guess: float, noise_floor: float = 0.0) -> None:
         """`noise_floor` is the size below which noise hides this scale; zero for that of the noise itself."""
         assert parameter.prior is not None
-        self.parameters, self.prior = [parameter], parameter.prior
-        self.guess, self.noise_floor, self.can_vanish = guess, noise_floor, noise_floor > 0
+        self.parameters = [parameter]
+        self.prior = parameter.prior
+        self.guess = guess
+        self.noise_floor = noise_floor
+        self.can_vanish = noise_floor > 0
         self.low, self.high = self.prior.support
         bounded = math.isfinite(self.high)
         self.axes = [] if self.prior.known is not None else ["logit" if bounded else "log"]
@@ -96,9 +106,8 @@ class Scale:
 
     def decode(self, u: Floats) -> tuple[Floats, Floats]:
         value, log_jacobian = self.transform(u)
-        return value[:, None], log_jacobian + self.prior.log_density(
-            value
-        ) if self.axes else log_jacobian
+        log_prior = log_jacobian + self.prior.log_density(value) if self.axes else log_jacobian
+        return value[:, None], log_prior
 
     def decode_plugin(self, u: Floats) -> Floats:
         if not self.axes:
@@ -115,8 +124,8 @@ class Scale:
             # A guess that the prior all but rules out is a long climb from anywhere.
             with np.errstate(all="ignore"):
                 typical = self.prior.typical
-                here, there = self.prior.log_density(np.array([guess, typical]))
-            guess = guess if here > there - 1e3 else typical
+                at_guess, at_typical = self.prior.log_density(np.array([guess, typical]))
+            guess = guess if at_guess > at_typical - 1e3 else typical
         excess = guess - self.low if guess > self.low else self.low / 10
         if self.axes == ["log"]:
             return np.log([excess])
@@ -139,18 +148,20 @@ class Warp(Protocol):
 
 class Space:
     def __init__(self, blocks: Sequence[Block], warp: Warp | None = None) -> None:
-        self.blocks, self.warp = list(blocks), warp
+        self.blocks = list(blocks)
+        self.warp = warp
         self.parameters = [parameter for block in blocks for parameter in block.parameters]
         self.axes = np.array([axis for block in blocks for axis in block.axes], dtype=str)
-        self.coordinates = consecutive([len(block.axes) for block in blocks])
+        self.coordinates = consecutive([len(block.axes) for block in blocks])  # each one's in u
         self.guides = sum(block.guides for block in blocks if isinstance(block, Guided))
-        self.places = consecutive([block.width for block in blocks])
+        self.places = consecutive([block.width for block in blocks])  # each one's in theta
 
     def decode(self, points: Floats) -> tuple[Floats, Floats]:
         points = self.warp.to_blocks(points) if self.warp else points
-        parts = [b.decode(points[:, u]) for b, u in zip(self.blocks, self.coordinates, strict=True)]
-        log_prior = sum((part[1] for part in parts), start=np.zeros(len(points)))
-        return np.vstack([points.T[:0], *(part[0].T for part in parts)]).T, log_prior
+        blocks = zip(self.blocks, self.coordinates, strict=True)
+        decoded = [block.decode(points[:, u]) for block, u in blocks]
+        log_prior = sum((of_block for _, of_block in decoded), start=np.zeros(len(points)))
+        return np.vstack([points.T[:0], *(values.T for values, _ in decoded)]).T, log_prior
 
     def decode_plugin(self, points: Floats) -> Floats:
         blocks = zip(self.blocks, self.coordinates, strict=True)

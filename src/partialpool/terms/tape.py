@@ -15,7 +15,8 @@ LEAF, ADD, SUBTRACT, MULTIPLY, DIVIDE, LARGER, EXP, LOG, SOFTPLUS, STEP, SINE = 
 LEAST_LOG = -745.0  # of zero, so that t^power and its derivatives are zero at t = 0
 # At a dose of zero, (ed / dose)^h is huge and not infinite, so that the mean and its derivatives
 # reach their limits where infinity over infinity would be undefined.
-LARGEST_EXPONENT, _LEAST_DIVISOR = 300.0, 1e-40
+LARGEST_EXPONENT = 300.0
+_LEAST_DIVISOR = 1e-40
 
 _OPERATIONS: dict[int, Callable[[Floats, Floats], Floats]] = {
     ADD: np.add,
@@ -30,50 +31,58 @@ _OPERATIONS: dict[int, Callable[[Floats, Floats], Floats]] = {
     SINE: lambda a, _: np.sin(a),
 }
 _SYMBOLS = {"+": ADD, "-": SUBTRACT, "*": MULTIPLY, "/": DIVIDE}
+_LOG_BASES = {"log10": 10, "log2": 2}
 
 
 class Tape:
-    """Each value has a number: first the inputs and the parameters, then constants and steps."""
+    """A value is known by its place in `steps`, so the ints below are places, not numbers.
+
+    The step (code, a, b) applies an operation to the values at the earlier places a and b. A leaf
+    is an input, a parameter or a constant, and names itself. The inputs come first, then the parameters.
+    """
 
     def __init__(self, curve: Curve) -> None:
-        self.names, self.inputs = list(curve.parameters), len(curve.inputs)
+        self.names = list(curve.parameters)
+        self.inputs = len(curve.inputs)
         self.leaves = self.inputs + len(self.names)
         self.steps = [(LEAF, i, i) for i in range(self.leaves)]
         self.constants: dict[int, float] = {}
         self._plans: dict[tuple[int, ...], list[tuple[int, list[int]]]] = {}
-        self._known: dict[object, int] = {}
-        self.zero, self.one = self.number(0), self.number(1)
+        self._places: dict[object, int] = {}  # of each constant and step, so that none is repeated
+        self.zero = self.number(0)
+        self.one = self.number(1)
         self.mean = self._compile(curve.mean)
         self.slopes = [self.derivative(self.mean, k) for k in range(len(self.names))]
 
     def number(self, value: float) -> int:
-        if value not in self._known:
-            self._known[value], self.constants[len(self.steps)] = len(self.steps), float(value)
-            self.steps.append((LEAF, len(self.steps), len(self.steps)))
-        return self._known[value]
+        if value not in self._places:
+            place = len(self.steps)
+            self._places[value] = place
+            self.constants[place] = float(value)
+            self.steps.append((LEAF, place, place))
+        return self._places[value]
 
     def step(self, code: int, a: int, b: int | None = None) -> int:
+        """The place of the result. Constants are folded, and zeros and ones simplified away."""
         b = a if b is None else b
         if a in self.constants and b in self.constants:
+            arguments = np.array([self.constants[a], self.constants[b]])
             with np.errstate(all="ignore"):
-                return self.number(
-                    float(_OPERATIONS[code](*np.array([self.constants[a], self.constants[b]])))
-                )
-        if code in (MULTIPLY, DIVIDE) and (a == self.zero or (code, b) == (MULTIPLY, self.zero)):
+                return self.number(float(_OPERATIONS[code](*arguments)))
+        if code in (MULTIPLY, DIVIDE) and a == self.zero:
+            return self.zero
+        if code == MULTIPLY and b == self.zero:
             return self.zero
         if (code, a) in ((ADD, self.zero), (MULTIPLY, self.one)):
             return b
-        if (code, b) in (
-            (ADD, self.zero),
-            (SUBTRACT, self.zero),
-            (MULTIPLY, self.one),
-            (DIVIDE, self.one),
-        ):
+        if code in (ADD, SUBTRACT) and b == self.zero:
             return a
-        if (code, a, b) not in self._known:
-            self._known[code, a, b] = len(self.steps)
+        if code in (MULTIPLY, DIVIDE) and b == self.one:
+            return a
+        if (code, a, b) not in self._places:
+            self._places[code, a, b] = len(self.steps)
             self.steps.append((code, a, b))
-        return self._known[code, a, b]
+        return self._places[code, a, b]
 
     def _minus(self, a: int) -> int:
         return self.step(SUBTRACT, self.zero, a)
@@ -82,23 +91,21 @@ class Tape:
         return self.step(DIVIDE, self.one, self.step(ADD, self.one, self.step(EXP, self._minus(a))))
 
     def _power(self, base: int, power: int) -> int:
-        whole = self.constants.get(power, math.nan)
-        if whole in range(-8, 9):  # the base may then be negative
-            product = reduce(
-                lambda a, b: self.step(MULTIPLY, a, b), [base] * int(abs(whole)), self.one
-            )
-            return product if whole >= 0 else self.step(DIVIDE, self.one, product)
+        exponent = self.constants.get(power, math.nan)
+        if exponent in range(-8, 9):  # by multiplying, so that the base may be negative
+            product = self.one
+            for _ in range(int(abs(exponent))):
+                product = self.step(MULTIPLY, product, base)
+            return product if exponent >= 0 else self.step(DIVIDE, self.one, product)
         return self.step(EXP, self.step(MULTIPLY, power, self.step(LOG, base)))
 
     def _call(self, function: str, a: int, *others: int) -> int:
-        step, bases = self.step, {"log10": 10, "log2": 2}
+        step = self.step
         match function:
-            case "log" | "log10" | "log2" if others or function in bases:
-                return step(
-                    DIVIDE,
-                    step(LOG, a),
-                    step(LOG, others[0] if others else self.number(bases[function])),
-                )
+            case "log" | "log10" | "log2" if others or function in _LOG_BASES:
+                natural_log = step(LOG, a)
+                base = others[0] if others else self.number(_LOG_BASES[function])
+                return step(DIVIDE, natural_log, step(LOG, base))
             case "log1p":
                 return step(LOG, step(ADD, self.one, a))
             case "sqrt":
@@ -128,56 +135,59 @@ class Tape:
             case Call(function, arguments):
                 return self._call(function, *map(self._compile, arguments))
         assert isinstance(node, Chain)
-        found = self._compile(node.first)
+        left = self._compile(node.first)
         for symbol, operand in node.rest:
-            other = self._compile(operand)
-            if symbol == "/" and other not in self.constants and not self.uses(other):
-                other = self.step(ADD, other, self.number(_LEAST_DIVISOR))
-            found = (
-                self._power(found, other)
+            right = self._compile(operand)
+            if symbol == "/" and right not in self.constants and not self.uses(right):
+                # This divisor is made of data alone, and may be zero.
+                right = self.step(ADD, right, self.number(_LEAST_DIVISOR))
+            left = (
+                self._power(left, right)
                 if symbol == "^"
-                else self.step(_SYMBOLS[symbol], found, other)
+                else self.step(_SYMBOLS[symbol], left, right)
             )
-        return found
+        return left
 
     def derivative(self, value: int, parameter: int) -> int:
-        step, found = self.step, {self.inputs + parameter: self.one}
+        """By the chain rule, forwards. A value that is not in `slopes` has the derivative zero."""
+        step = self.step
+        slopes = {self.inputs + parameter: self.one}
         for i in self.needed([value]):
             code, a, b = self.steps[i]
-            by_a, by_b = found.get(a, self.zero), found.get(b, self.zero)
-            if code in (LEAF, STEP) or by_a == by_b == self.zero:
+            da = slopes.get(a, self.zero)
+            db = slopes.get(b, self.zero)
+            if code in (LEAF, STEP) or da == db == self.zero:
                 continue
             if code in (ADD, SUBTRACT):
-                found[i] = step(code, by_a, by_b)
+                slopes[i] = step(code, da, db)
             elif code == MULTIPLY:
-                found[i] = step(ADD, step(MULTIPLY, by_a, b), step(MULTIPLY, a, by_b))
+                slopes[i] = step(ADD, step(MULTIPLY, da, b), step(MULTIPLY, a, db))
             elif code == DIVIDE:
-                found[i] = step(DIVIDE, step(SUBTRACT, by_a, step(MULTIPLY, i, by_b)), b)
+                slopes[i] = step(DIVIDE, step(SUBTRACT, da, step(MULTIPLY, i, db)), b)
             elif code == LARGER:
-                first = step(STEP, step(SUBTRACT, a, b))
-                found[i] = step(ADD, by_b, step(MULTIPLY, first, step(SUBTRACT, by_a, by_b)))
+                a_is_larger = step(STEP, step(SUBTRACT, a, b))
+                slopes[i] = step(ADD, db, step(MULTIPLY, a_is_larger, step(SUBTRACT, da, db)))
             else:
-                found[i] = step(MULTIPLY, by_a, self._outer(code, a, i))
-        return found.get(value, self.zero)
+                slopes[i] = step(MULTIPLY, da, self._outer(code, a, i))
+        return slopes.get(value, self.zero)
 
     def _outer(self, code: int, a: int, value: int) -> int:
-        """The derivative of a function of one argument."""
-        if code == LOG:  # finite at zero
+        """The derivative of a function of one argument, which has this `value` at `a`."""
+        if code == LOG:  # unlike 1 / a, this is finite at zero
             return self.step(EXP, self._minus(value))
-        return (
-            value
-            if code == EXP
-            else self._logistic(a)
-            if code == SOFTPLUS
-            else self._call("cos", a)
-        )
+        if code == EXP:
+            return value
+        if code == SOFTPLUS:
+            return self._logistic(a)
+        return self._call("cos", a)
 
     def needed(self, values: Sequence[int]) -> list[int]:
         """All that these are made from, in order."""
-        found = set(values)
+        places = set(values)
         for i in range(max(values), -1, -1):
-            found |= set(self.steps[i][1:] if i in found else ())
-        return sorted(found)
+            if i in places:
+                places.update(self.steps[i][1:])
+        return sorted(places)
 
     def uses(self, value: int) -> set[int]:
         """The parameters on which it depends."""

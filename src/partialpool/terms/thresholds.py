@@ -19,7 +19,7 @@ from partialpool.terms.space import Parameter
 def _log_chance_of_order(means: Floats, sds: Floats) -> float:
     """That independent normal variables come out rising."""
     x = np.sort((means + sds * np.linspace(-6, 6, 601)[:, None]).ravel())
-    below = np.ones(len(x))
+    below = np.ones(len(x))  # the chance that those so far rise, and all lie below x
     for cdf in ndtr((x[:, None] - means) / sds).T:
         below = np.append(0, np.cumsum(np.diff(cdf) * (below[1:] + below[:-1]) / 2))
     return math.log(below[-1] + 1e-300)
@@ -29,7 +29,9 @@ class Thresholds:
     """Its values are each one's distance from the centre."""
 
     def __init__(self, printed: Sequence[Parameter], guess: Floats) -> None:
-        self.printed, self.width, self.guess = list(printed), len(printed), guess
+        self.printed = list(printed)
+        self.width = len(printed)
+        self.guess = guess
         self.parameters: list[Parameter] = []
         priors = [parameter.prior for parameter in printed if parameter.prior]
         if len({(prior.kind, prior.default) for prior in priors}) > 1:
@@ -37,9 +39,13 @@ class Thresholds:
                 f"{listing(p.name for p in printed)} go together: give them all a normal prior, "
                 "all a flat one, or a number each."
             )
-        self.intercept, self.known = priors[0], priors[0].known is not None
+        self.intercept = priors[0]  # the intercept's prior, as it follows from theirs
+        self.known = priors[0].known is not None
         self.axes = [] if self.known else ["log"] * (self.width - 1)
-        self.means, self.precisions, self.constant = np.zeros(self.width), np.zeros(self.width), 0.0
+        # The distances' log prior is constant - precisions @ (distances - means)^2 / 2.
+        self.means = np.zeros(self.width)
+        self.precisions = np.zeros(self.width)
+        self.constant = 0.0
         self.shares = np.full(self.width, 1 / self.width)  # of each in the centre
         if self.known:
             self.guess = np.array([prior.known for prior in priors])
@@ -49,7 +55,8 @@ class Thresholds:
         elif self.intercept.kind == "normal":
             means, sds = np.transpose([prior.arguments for prior in priors])
             self.precisions = sds**-2
-            self.shares, sd = self.precisions / self.precisions.sum(), self.precisions.sum() ** -0.5
+            self.shares = self.precisions / self.precisions.sum()
+            sd = self.precisions.sum() ** -0.5  # of the centre
             self.means = means - self.shares @ means
             self.intercept = Prior("normal", (-self.shares @ means, sd), default=priors[0].default)
             self.constant = math.log(sd) - np.log(sds).sum() - _log_chance_of_order(means, sds)
