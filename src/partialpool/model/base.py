@@ -120,7 +120,8 @@ class Model(ABC):
         """The data as the likelihood takes them: rows that hold by definition count for nothing."""
         if not self._set_aside:
             return self.data
-        data, kept = self.data, ~np.any(list(self._set_aside.values()), axis=0)
+        data = self.data
+        kept = ~np.any(list(self._set_aside.values()), axis=0)
         size = data.size * kept if data.merging == "squares" else data.size
         return replace(data, count=data.count * kept, constants=data.constants * kept, size=size)
 
@@ -130,7 +131,8 @@ class Model(ABC):
 
     def ask_effect(self, value: GroupValue, groups: Ints, new: bool = False) -> Ask:
         """For the groups' deviations from the population, or those of `new` groups in their place."""
-        rows, centring = self.ask(value, groups).linear, self.terms.of_factor(value.factor).centring
+        rows = self.ask(value, groups).linear
+        centring = self.terms.of_factor(value.factor).centring
         z = [0 * z for z in rows.z]
         z[value.factor] += np.linalg.inv(centring.uncentre)[value.column, :, None]
         return Ask(Linear(0 * rows.x, tuple(z), rows.codes).as_new(value.factor, new))
@@ -170,7 +172,8 @@ class Model(ABC):
         unseen = np.zeros(len(ask.linear), bool)
         for term in self.terms.varying:
             unseen |= term.has_unseen(ask.linear)
-        df, link = self.request.effects_df, self.link(ask)
+        df = self.request.effects_df
+        link = self.link(ask)
         if link != LOG:
             return np.where(unseen & (link == IDENTITY), df or math.inf, math.inf)
         bound = 0 if df else math.inf
@@ -183,10 +186,11 @@ class Model(ABC):
     def notes(self) -> list[str]:
         """What a user should know about these data under this model."""
         notes = []
-        for term in self.terms.groups if self.request.method not in PLUG_INS else ():
+        uses_priors = self.request.method not in PLUG_INS
+        for term in self.terms.groups:
             factor = self.data.factors[term.factor]
             free = [scale.parameters[0].name for scale in term.scales if scale.axes]
-            if len(factor) <= FEW_GROUPS and free:
+            if uses_priors and len(factor) <= FEW_GROUPS and free:
                 notes.append(
                     f"With only {counted(len(factor), 'group')} of {quoted(factor.name)}, the prior drives "
                     f"{plain(free[0])} and with it the intervals. "
@@ -208,7 +212,9 @@ class Model(ABC):
                     f"{quoted(factor.name)} has only one group, {quoted(factor.labels[0])}, so there "
                     "is nothing to pool. Add data from other groups, or remove the group term."
                 )
-        for tail in tails if self.request.method not in PLUG_INS else ():
+        if self.request.method in PLUG_INS:
+            return
+        for tail in tails:
             if tail.bound <= 0:
                 raise InputError(
                     f"The posterior is improper: these data can't bound {listing(tail.names)} under "
@@ -218,7 +224,8 @@ class Model(ABC):
 
 def as_printed(parameters: list[Parameter], own: OwnParameters) -> Printed:
     """From the coefficients. Each threshold is its distance from the centre, less the intercept."""
-    p, width = len(parameters), own.width
+    p = len(parameters)
+    width = own.width
     if not own.thresholds or not parameters or parameters[0].name != INTERCEPT:
         return Printed(parameters, np.eye(p), np.zeros((width, p)))
     loadings = np.hstack([np.eye(p)[:, 1:], np.repeat(-np.eye(p, 1), width, axis=1)])

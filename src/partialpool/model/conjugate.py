@@ -56,7 +56,14 @@ class ConjugateModel(Model):
         guess, noise_floor = _guess_dispersion(data, events, size, level.value)
         dispersion = Scale(Parameter("dispersion", prior), guess, noise_floor)
         one = np.eye(1)
-        block = Covariance([dispersion], [], one, False, len(events), noise_floor**2 * one)
+        block = Covariance(
+            [dispersion],
+            correlations=[],
+            uncentre=one,
+            priors_at_zero=False,
+            groups=len(events),
+            noise=noise_floor**2 * one,
+        )
         return cls(
             request=request,
             data=data,
@@ -102,12 +109,15 @@ class ConjugateModel(Model):
 
 
 def _refuse_other_shapes(request: Request, data: Reduced) -> None:
-    family, general, likelihood = request.family, CONJUGATE[request.family], data.likelihood
+    family = request.family
+    general = CONJUGATE[family]
+    likelihood = data.likelihood
     effects = [column.name for factor in data.factors for column in factor.effects.columns]
     if effects != [INTERCEPT] or (likelihood.bounded and request.formula.offset):
+        no_offset = ", and no offset" if likelihood.bounded else ""
         raise InputError(
             f"The family {quoted(family)} takes one group term, (1 | group)"
-            f"{', and no offset' * likelihood.bounded}. For this formula use family='{general}'."
+            f"{no_offset}. For this formula use family='{general}'."
         )
     factor = data.factors[0]
     if varying := [show(v) for v in request.formula.variables if v not in factor.constant]:
@@ -130,7 +140,7 @@ def _unit(data: Reduced, level: Level) -> float:
 def _guess_dispersion(
     data: Reduced, events: Floats, size: Floats, level: float
 ) -> tuple[float, float]:
-    """By moments; and its noise floor."""
+    """A guess by moments, and its noise floor."""
     mean = data.likelihood.link.value(np.array(level))
     groups = np.count_nonzero(size)
     deviations = events - size * mean

@@ -31,7 +31,8 @@ from partialpool.terms.own import Estimates, OwnParameters
 from partialpool.terms.space import Scale
 from partialpool.terms.tape import Tape
 
-_ROUGH_ROWS, _TRIED = 2_000, 200
+_ROUGH_ROWS = 2_000  # at most, in the pooled curve
+_TRIED = 200  # points about the priors' centre, from the best of which the search also starts
 _STEEPEST = 1e30  # of the mean in a parameter. Only a division by zero with no limit gives more
 _UNDEFINED = (
     "The mean is undefined or infinite in some rows, at the priors' centres and near them. "
@@ -62,10 +63,8 @@ class CurveModel(Model):
         tape = Tape(curve)
         knee = Knee.of(on_link) if curve.knee else None
         effects = [column for factor in data.factors for column in factor.effects.columns]
-        x_owners, z_owners = (
-            np.array([tape.names.index(column.owner) for column in columns], np.int64)
-            for columns in (data.design.fixed, effects)
-        )
+        x_owners = np.array([tape.names.index(c.owner) for c in data.design.fixed], np.int64)
+        z_owners = np.array([tape.names.index(c.owner) for c in effects], np.int64)
         coefficients = CurveCoefficients(data, request.priors, knee)
         mean = CurveMean(tape, coefficients, x_owners, z_owners)
         pooled = _PooledCurve(on_link, mean, knee)
@@ -110,9 +109,8 @@ class CurveModel(Model):
 def _own_parameters(request: Request, data: Reduced, pooled: "_PooledCurve") -> OwnParameters:
     level = float(np.average(pooled.y, weights=pooled.weights))
     noise = pooled.misfit / 2 if data.factors else pooled.misfit  # the effects take the rest
-    alone, fitted = (
-        data.likelihood.guess(data.y, data.count, level, unit) for unit in (pooled.spread, noise)
-    )
+    alone = data.likelihood.guess(data.y, data.count, level, pooled.spread)
+    fitted = data.likelihood.guess(data.y, data.count, level, noise)
     sigma = request.priors.find("sigma", None, "scale")
     known = sigma.known if sigma else None
     fits_exactly = known is None and pooled.misfit < 1e-9 * pooled.spread + 1e-300
@@ -128,26 +126,27 @@ def _terms(request: Request, data: Reduced, pooled: "_PooledCurve", knee: Knee |
     """An SD's unit moves the curve by the response's spread, unless its parameter's prior is narrower."""
     if not data.factors:
         return Terms([])
-    mean, (factor,) = pooled.mean, data.factors
+    mean = pooled.mean
+    (factor,) = data.factors
     z = pooled.slopes[mean.z_owners] * pooled.rows.z[0]  # how far each effect moves each row
-    gram, q = z @ z.T / z.shape[1], len(z)
+    q = len(z)
+    gram = z @ z.T / z.shape[1]
     sizes = np.sqrt(gram.diagonal()) + 1e-100
     priors = {parameter.name: parameter.prior for parameter in mean.coefficients.parameters}
     units = pooled.spread / sizes
     for t, column in enumerate(factor.effects.columns):
         if prior := priors.get(column.name):
-            units[t] = min(
-                units[t], max(abs(centre_of(prior)), WIDTH * width_of(prior)) or math.inf
-            )
+            prior_size = max(abs(centre_of(prior)), WIDTH * width_of(prior))
+            units[t] = min(units[t], prior_size or math.inf)
         if knee and column.name == "knee.Intercept":
             units[t] = knee.spread.arguments[0] / WIDTH
     guesses = np.minimum(pooled.misfit / sizes / math.sqrt(q), units)
-    noise_floors = np.minimum(
-        pooled.misfit / 2 / sizes / math.sqrt(data.weight / len(factor)), units
-    )
+    rows_per_group = data.weight / len(factor)
+    noise_floors = np.minimum(pooled.misfit / 2 / sizes / math.sqrt(rows_per_group), units)
     lower = lanes.cholesky(gram + 1e-3 * np.diag(sizes**2))
     centring = Centring(np.eye(q), sizes, lower / lower.diagonal())
-    usual, pairs = default("half_normal", WIDTH), list(zip(guesses, noise_floors, strict=True))
+    usual = default("half_normal", WIDTH)
+    pairs = list(zip(guesses, noise_floors, strict=True))
     blocks = covariances(data, 0, centring, request.priors, usual, 1 / units, pairs)
     return Terms([Groups(data, 0, centring, blocks)])
 
@@ -156,10 +155,10 @@ class _PooledCurve:
     """One curve through some rows of all the groups, from which the search starts."""
 
     def __init__(self, data: Reduced, mean: CurveMean, knee: Knee | None) -> None:
-        some = slice(None, None, len(data.y) // _ROUGH_ROWS + 1)
-        self.rows = data.linear.take(some)
-        self.y = data.y[some]
-        self.weights = data.count[some]
+        sample = slice(None, None, len(data.y) // _ROUGH_ROWS + 1)
+        self.rows = data.linear.take(sample)
+        self.y = data.y[sample]
+        self.weights = data.count[sample]
         self.mean = mean
         self.space = mean.coefficients.space
         self.spread = response_spread(data)
@@ -181,7 +180,8 @@ class _PooledCurve:
         return np.asarray(self.space.log_prior(points) - len(self.y) / 2 * logs)
 
     def _search(self, knee: Knee | None) -> Floats:
-        centre, log_density = self.space.start(), partial(finite, self._log_posterior)
+        centre = self.space.start()
+        log_density = partial(finite, self._log_posterior)
         if knee:
             tried = np.array([self.mean.coefficients.point(start) for start in knee.starts])
         else:
@@ -191,14 +191,15 @@ class _PooledCurve:
             raise InputError(_UNDEFINED)
         if not len(centre):
             return centre
-        starts = tried[sorted({int(values.argmax()), *([] if knee else [0])})]
-        modes = (
-            climb(log_density, start, self.space.axes != "linear", gain=0.1) for start in starts
-        )
+        best = int(values.argmax())
+        starts = tried[[best] if knee else sorted({0, best})]  # point 0 is the priors' centre
+        cautious = self.space.axes != "linear"
+        modes = (climb(log_density, start, cautious, gain=0.1) for start in starts)
         return max(filter(None, modes), key=lambda mode: mode.value).point
 
     def _refuse_poor_fit(self, beta: Floats) -> None:
-        spread, parameters = self.spread, self.space.parameters
+        spread = self.spread
+        parameters = self.space.parameters
         steepest = np.abs(self.slopes).max(axis=1)
         if steepest.max() > _STEEPEST * (spread or 1):
             raise InputError(_UNDEFINED)
@@ -210,7 +211,8 @@ class _PooledCurve:
         if spread and (self.misfit > 5 * spread or (idle and self.misfit > 0.95 * spread)):
             end = ", ".join(f"{p.name} = {v:.3g}" for p, v in zip(parameters, beta, strict=True))
             if idle:
-                end += f", where {listing(idle)} no longer move{'s' * (len(idle) == 1)} the mean"
+                verb = "moves" if len(idle) == 1 else "move"
+                end += f", where {listing(idle)} no longer {verb} the mean"
             raise InputError(
                 f"From the priors, the search found no curve that follows the data. It ended at {end}. "
                 "Centre each prior near a plausible value, in the data's units."

@@ -47,7 +47,8 @@ class Glmm(Model):
     ) -> "Glmm":
         level = level or Level.of(data)
         coefficients = GlmmCoefficients(data, request.priors, level, defaults)
-        terms, own = _terms(request, data, level, coefficients.defaults), coefficients.own
+        terms = _terms(request, data, level, coefficients.defaults)
+        own = coefficients.own
         if any(term.varies for term in terms.processes):
             own = own.with_vanishing_noise()
         return cls(
@@ -63,10 +64,8 @@ class Glmm(Model):
     def under(self, request: Request) -> "Glmm":
         """The default priors rest on a rough fit, which holds while the same coefficients are known."""
         names = [column.name for column in self.data.design.fixed]
-        known_before, known_now = (
-            [priors.is_known(name, "coef") for name in names]
-            for priors in (self.request.priors, request.priors)
-        )
+        known_before = [self.request.priors.is_known(name, "coef") for name in names]
+        known_now = [request.priors.is_known(name, "coef") for name in names]
         defaults = self.coefficients.defaults if known_before == known_now else None
         return Glmm.of(request, self.data, defaults, self.level)
 
@@ -115,8 +114,7 @@ class Glmm(Model):
         if not data.merging or data.design.penalised:
             return slice(None), data.outcomes
         examples, kinds = distinct([*self.coefficients.x, self.coefficients.offset])
-        sums = {"y": sum_by(kinds, data.y), "size": sum_by(kinds, data.size)}
-        return examples, Outcomes(self.likelihood, **sums)
+        return examples, Outcomes(self.likelihood, sum_by(kinds, data.y), sum_by(kinds, data.size))
 
     @cached_property
     def coefficient_tails(self) -> list[Tail]:
@@ -124,7 +122,8 @@ class Glmm(Model):
 
     def decay(self, grown: tuple[Scale, ...]) -> float:
         """A group costs one power if its rows bound its effect on both sides; for the noise, a row does."""
-        data, flat = self.data, [p.flat for p in self.coefficients.parameters]
+        data = self.data
+        flat = [parameter.flat for parameter in self.coefficients.parameters]
         own = zip(self.likelihood.own, self.own.blocks, strict=False)
         if any(block in grown and not spec.levels_off for spec, block in own):
             return float(data.count @ (data.outcomes.sides == 0)) - sum(flat)
@@ -173,7 +172,8 @@ class Glmm(Model):
 
 
 def _terms(request: Request, data: Reduced, level: Level, defaults: GlmmDefaults) -> Terms:
-    given, rough = request.priors, defaults.rough
+    given = request.priors
+    rough = defaults.rough
     usual = scale_prior(defaults.unit, on_link=not data.two_sided)
     centrings = [Centring.of(data, f) for f in range(len(data.factors))]
     guesses = []
@@ -194,16 +194,20 @@ def _terms(request: Request, data: Reduced, level: Level, defaults: GlmmDefaults
 
 
 def _guess_sd(data: Reduced, codes: Ints, level: Level, rough: Rough | None) -> tuple[float, float]:
-    """And its noise floor, from the spread of the own estimates of the groups that have these codes."""
-    likelihood, unit = data.likelihood, level.unit
+    """The SD of the groups that have these codes, and its noise floor: by moments, from their raw estimates."""
+    likelihood = data.likelihood
+    unit = level.unit
     if rough and not data.merging:
         information = sum_by(codes, rough.information) + 1e-9 / unit**2
         scores = rough.score + rough.information * rough.row_effects
-        estimates, variances = sum_by(codes, scores) / information, 1 / information
+        estimates = sum_by(codes, scores) / information
+        variances = 1 / information
     else:
-        events, size = sum_by(codes, data.y), sum_by(codes, data.size)
+        events = sum_by(codes, data.y)
+        size = sum_by(codes, data.size)
         sample = np.flatnonzero(size > 0)[:: len(size) // _GROUPS_TO_GUESS_BY + 1]
-        events, size = events[sample], size[sample]
+        events = events[sample]
+        size = size[sample]
         estimates = likelihood.rough(events, size) - level.value
         variances = 1 / (events + 0.5) + (1 / (size - events + 0.5) if likelihood.bounded else 0)
         variances *= likelihood.width(size) ** 2

@@ -32,7 +32,7 @@ class Mean(ABC):
     def eta(
         self, inputs: Floats | None, parameters: list[Floats], slopes: Sequence[int] = ()
     ) -> list[Floats]:
-        """And then its `slopes` in some parameters. Without inputs it is their plain sum."""
+        """eta, and then its derivative in each parameter of `slopes`. Without inputs it is the parameters' sum."""
         return [sum(parameters[1:], start=parameters[0]), *(np.ones(()) for _ in slopes)]
 
     def is_linear_in(self, parameters: set[int]) -> bool:
@@ -81,13 +81,13 @@ class CurveMean(Mean):
         self.all_slopes = range(len(tape.names))
 
     def fixed(self, gamma: Floats, rows: Linear) -> list[Floats]:
-        beta, parameters = self.coefficients.report(gamma).T, []
+        beta = self.coefficients.report(gamma).T
+        parameters = []
         for parameter in self.all_slopes:
-            x = rows.x[self.x_owners == parameter]
+            columns = self.x_owners == parameter
+            x = rows.x[columns]
             same_in_all_rows = (x == x[:, :1]).all()
-            parameters.append(
-                beta[:, self.x_owners == parameter] @ (x[:, :1] if same_in_all_rows else x)
-            )
+            parameters.append(beta[:, columns] @ (x[:, :1] if same_in_all_rows else x))
         return parameters
 
     def loadings(self, rows: Linear) -> Floats:

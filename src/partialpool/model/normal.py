@@ -88,9 +88,9 @@ class NormalModel(Model):
             return ""
         if len(self.data.factors) > 1:
             return "several factors come with Student-t effects or per-group noise"
-        if others := ["s"] * len(self.terms.smooths) + [
-            p.kind for p in self.request.formula.processes
-        ]:
+        others = ["s" for _ in self.terms.smooths]
+        others += [process.kind for process in self.request.formula.processes]
+        if others:
             return f"{others[0]}() comes with Student-t effects or per-group noise"
         if self.request.effects_df and (self.group_noise or len(self.terms.blocks) > 1):
             return "each group has more than one scale of its own"
@@ -111,10 +111,11 @@ class NormalModel(Model):
         """How much a group's rows say of its effect, what they say, and perhaps how noisy they are."""
         if self.pinned:
             return []
-        projection, t = self.prepared.projections[value.factor], value.column
+        projection = self.prepared.projections[value.factor]
         traits = []
         if len(projection.r):
-            weight, score = projection.r[t, t], projection.c[t, -1]
+            weight = projection.r[value.column, value.column]
+            score = projection.c[value.column, -1]
             traits = [weight, score, score / (np.abs(weight) + 1e-100)]
         if self.has_group_scales:
             traits.append(projection.within[-1, -1] / self.data.factors[value.factor].weight)
@@ -139,15 +140,16 @@ def _noise(request: Request, prepared: NormalData) -> Scale:
 
 def _terms(request: Request, prepared: NormalData, sigma: float) -> Terms:
     """`sigma` is a guess."""
-    data, given = prepared.data, request.priors
+    data = prepared.data
+    given = request.priors
     usual = scale_prior(prepared.spread or sigma)  # every response may be the same
     guesses = [prepared.guess_sds(f, sigma) for f in range(len(data.factors))]
     guesses = with_inner_noise(data, guesses)
-    groups = [
-        Groups(data, f, c, covariances(data, f, c, given, usual, c.spreads, guesses[f]))
-        for f, c in enumerate(prepared.centrings)
-        if len(c.spreads)
-    ]
+    groups = []
+    for f, centring in enumerate(prepared.centrings):
+        if len(centring.spreads):
+            blocks = covariances(data, f, centring, given, usual, centring.spreads, guesses[f])
+            groups.append(Groups(data, f, centring, blocks))
     error_of_mean = sigma / math.sqrt(data.size @ data.one**2)
     estimates = prepared.withins[0].slopes if prepared.penalised else None
 
@@ -164,7 +166,8 @@ def _terms(request: Request, prepared: NormalData, sigma: float) -> Terms:
 
 
 def _error_notes(data: Reduced) -> list[str]:
-    formula, notes = data.design.formula, []
+    formula = data.design.formula
+    notes = []
     if isinstance(formula.size, Name):
         name = formula.size.text
         if formula.size_kind == "se" and _VARIANCE_NAME.fullmatch(name):

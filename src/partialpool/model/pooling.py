@@ -18,7 +18,7 @@ from partialpool.terms.covariance import Centring, block_names
 from partialpool.terms.space import Parameter
 
 FLAT = 100.0  # an SD that stands for a flat prior, in units over the term's spread
-_FAR = 30.0  # units from its own estimate, at which a row says nothing of the coefficients
+_FAR = 30.0  # units from its rough eta, at which a row says nothing of the coefficients
 
 
 def complete(model: Model) -> Model:
@@ -56,8 +56,9 @@ def sums_suffice(model: Model, factor: int) -> bool:
 
 
 def with_one_factor(data: Reduced, factor: int) -> Reduced:
-    """And no process. Its effects form one block, so that all its slopes are centred."""
-    groups, linear = data.factors[factor], data.linear
+    """Without the other factors or any path. The effects form one block, so that all slopes are centred."""
+    groups = data.factors[factor]
+    linear = data.linear
     effects = replace(groups.effects, blocks=(slice(0, len(groups.effects.columns)),))
     return replace(
         data,
@@ -72,15 +73,15 @@ class _Reduction:
     """From the sums of a full model to those of one factor's groups, each on its own."""
 
     factor: int
-    shared: Bools
-    overlap: (
-        Floats  # of the other columns with each shared one, which the groups' effects take over
-    )
+    shared: Bools  # as `shared_columns` gives them
+    # Each shared column's regression on the other columns, which the groups' effects take over.
+    overlap: Floats
     centres: Floats  # (q,) of the effects' wide priors
 
     def __call__(self, rows: Linear) -> Linear:
         x = rows.x[self.shared] - self.overlap @ rows.x[~self.shared]
-        z, codes = rows.z[self.factor], rows.codes[self.factor]
+        z = rows.z[self.factor]
+        codes = rows.codes[self.factor]
         offset = rows.offset + self.centres @ z
         return replace(rows, x=x, z=(z,), codes=(codes,), offset=offset, inputs=None)
 
@@ -103,20 +104,23 @@ class UnpooledGlmm(Glmm):
 
 
 def unpooled(model: Glmm, factor: int) -> UnpooledGlmm:
-    data, shared = with_one_factor(model.data, factor), shared_columns(model.data, factor)
-    x, (groups,), level = data.linear.x, data.factors, model.level
-    centres = (
-        np.array([column.name == INTERCEPT for column in groups.effects.columns]) * level.value
-    )
-    overlap = np.linalg.lstsq(x[~shared].T, x[shared].T)[0].T
-    reduction = _Reduction(factor, shared, overlap, 0 * centres if data.merging else centres)
+    data = with_one_factor(model.data, factor)
+    (groups,) = data.factors
+    level = model.level
+    shared = shared_columns(model.data, factor)
+    overlap = np.linalg.lstsq(data.linear.x[~shared].T, data.linear.x[shared].T)[0].T
+    centres = np.zeros(len(groups.effects.columns))
+    if not data.merging:  # counts that add up get their intercepts' prior from added rows instead
+        centres[[column.name == INTERCEPT for column in groups.effects.columns]] = level.value
+    reduction = _Reduction(factor, shared, overlap, centres)
 
     sd_names, correlation_names = block_names(groups, groups.effects.blocks[0])
     sds = FLAT * level.unit / Centring.of(data, 0).spreads
     priors = {name: default("known", sd) for name, sd in zip(sd_names, sds, strict=True)}
     priors |= dict.fromkeys(correlation_names, default("known", 0))
     request = _derived_request(model, priors)
-    if model.own.thresholds:  # whose centre the groups' own intercepts take over
+    if model.own.thresholds:
+        # The groups' intercepts take over their centre, so the user's priors on them are dropped.
         thresholds = dict.fromkeys(p.name for p in model.own.thresholds.printed)
         request = replace(request, priors=request.priors.replacing(thresholds))
 
@@ -126,9 +130,9 @@ def unpooled(model: Glmm, factor: int) -> UnpooledGlmm:
         data = _with_bounded_groups(data, reduction(model.data.linear), level.unit)
     design = replace(data.design, fixed=tuple(compress(data.design.fixed, shared)))
     defaults = model.coefficients.defaults.take(shared[model.coefficients.basis.free])
-    alone = Glmm.of(request, replace(data, design=design), defaults, level)
-    parts = {field.name: getattr(alone, field.name) for field in fields(alone)}
-    return replace(UnpooledGlmm(**parts, full=model, reduction=reduction), derived=True)
+    glmm = Glmm.of(request, replace(data, design=design), defaults, level)
+    attributes = {field.name: getattr(glmm, field.name) for field in fields(glmm)}
+    return replace(UnpooledGlmm(**attributes, full=model, reduction=reduction), derived=True)
 
 
 def _with_prior_rows(model: Glmm, data: Reduced, reduction: _Reduction) -> Reduced:
@@ -159,15 +163,19 @@ def _with_prior_rows(model: Glmm, data: Reduced, reduction: _Reduction) -> Reduc
 def _with_bounded_groups(data: Reduced, linear: Linear, unit: float) -> Reduced:
     """A group whose rows bound it on one side only has no estimate of its own.
 
-    Its rows are held far to the other side, where they speak only of the family's own parameters.
+    Its rows' etas are held far out on the open side, where the rows speak only of the family's own
+    parameters.
     """
-    (codes,), (z,) = linear.codes, linear.z
+    (codes,) = linear.codes
+    (z,) = linear.z
     sides = np.nan_to_num(data.outcomes.sides_by(codes))[codes]
-    far = data.likelihood.rough(data.y, data.size) + _FAR * unit * sides
-    penalised = None if linear.penalised is None else linear.penalised * (sides == 0)
-    z = z * np.where(sides, 1e-4, 1)
+    held = sides != 0
+    far_eta = data.likelihood.rough(data.y, data.size) + _FAR * unit * sides
+    x = linear.x * ~held
+    z = z * np.where(held, 1e-4, 1)
+    penalised = None if linear.penalised is None else linear.penalised * ~held
     return replace(
         data,
-        linear=replace(linear, x=linear.x * (sides == 0), z=(z,), offset=0.0, penalised=penalised),
-        offset=np.where(sides, far, data.offset + linear.offset),
+        linear=replace(linear, x=x, z=(z,), offset=0.0, penalised=penalised),
+        offset=np.where(held, far_eta, data.offset + linear.offset),
     )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,10 @@ from partialpool.numerics.arrays import Floats
 from partialpool.terms.collection import Terms
 from partialpool.terms.covariance import Covariance
 from partialpool.terms.space import Scale, Space
+
+_HEAVY = 3  # a tail is heavy if the order at which its moments end is less than this
+_MOST_COMBINED = 6  # more heavy scales than this are tried only alone and all together
+_AMPLE_RANK = 40  # effects that add more dimensions than this leave no heavy tail
 
 
 @dataclass(frozen=True)
@@ -23,54 +28,65 @@ class Tail:
     bound: float
 
 
+class _HeavyScale(NamedTuple):
+    axis: int
+    scale: Scale
+    names: list[str]  # the parameters that grow with it
+
+
 def scale_tails(space: Space, decay: Callable[[tuple[Scale, ...]], float]) -> list[Tail]:
     """The heavy tails of the scales, alone and together.
 
     `decay` gives the power at which the likelihood falls as the scales grow.
     """
-    heavy: list[tuple[int, Scale, tuple[str, ...]]] = []
-    for block, coordinates in zip(space.blocks, space.coordinates, strict=True):
-        scales = block.scales if isinstance(block, Covariance) else [block]
-        for i, scale in enumerate(s for s in scales if isinstance(s, Scale) and s.axes):
-            names = [scale.parameters[0].name]
-            if (
-                isinstance(block, Covariance)
-                and block.uncentre[0, 1:].any()
-                and not block.priors_at_zero
-            ):
-                names.append(
-                    block.parameters[0].name
-                )  # at x = 0 the intercept takes on a slope's tail
-            if scale.prior.moments < 3:
-                heavy.append((coordinates.start + i, scale, tuple(names)))
-    sizes = range(1, len(heavy) + 1) if len(heavy) <= 6 else (1, len(heavy))
+    heavy = _heavy_scales(space)
+    sizes = range(1, len(heavy) + 1) if len(heavy) <= _MOST_COMBINED else (1, len(heavy))
     tails = []
-    for chosen in (subset for size in sizes for subset in combinations(heavy, size)):
-        axes, grown, named = zip(*chosen, strict=True)
-        bound = decay(grown) + sum(scale.prior.moments for scale in grown)
-        if bound < 3:
-            tails.append(
-                Tail(axes, tuple(dict.fromkeys(n for names in named for n in names)), bound)
-            )
+    for size in sizes:
+        for chosen in combinations(heavy, size):
+            grown = tuple(each.scale for each in chosen)
+            bound = decay(grown) + sum(scale.prior.moments for scale in grown)
+            if bound < _HEAVY:
+                names = dict.fromkeys(name for each in chosen for name in each.names)
+                tails.append(Tail(tuple(each.axis for each in chosen), tuple(names), bound))
     return tails
+
+
+def _heavy_scales(space: Space) -> list[_HeavyScale]:
+    """The free scales whose priors have heavy tails."""
+    heavy = []
+    for block, coordinates in zip(space.blocks, space.coordinates, strict=True):
+        scales = [block] if isinstance(block, Scale) else []
+        also_grows = []
+        if isinstance(block, Covariance):
+            scales = block.scales
+            if block.uncentre[0, 1:].any() and not block.priors_at_zero:
+                # The intercept's SD is printed at x = 0, where it takes on a slope's tail.
+                also_grows = [block.parameters[0].name]
+        for i, scale in enumerate(scale for scale in scales if scale.axes):
+            if scale.prior.moments < _HEAVY:
+                names = [scale.parameters[0].name, *also_grows]
+                heavy.append(_HeavyScale(coordinates.start + i, scale, names))
+    return heavy
 
 
 def effect_rank(data: Reduced, columns: list[tuple[int, int]], flat: Floats) -> float:
     """The dimensions that these (factor, column) effects add to the columns `flat` (p, R)."""
-    pieces = []
+    effect_columns = []
     for f, t in columns:
-        z, codes = data.linear.z[f][t], data.linear.codes[f]
+        z = data.linear.z[f][t]
+        codes = data.linear.codes[f]
         present = np.flatnonzero(np.bincount(codes, z != 0))
-        if len(present) > len(flat) + 40:
+        if len(present) > len(flat) + _AMPLE_RANK:
             return math.inf
-        pieces.append((codes == present[:, None]) * z)
+        effect_columns.append((codes == present[:, None]) * z)
 
     def rank(matrix: Floats) -> int:
         gram = matrix @ matrix.T
         lengths = np.sqrt(np.diag(gram)) + 1e-300
         return int((np.linalg.eigvalsh(gram / lengths / lengths[:, None]) > 1e-12).sum())
 
-    return rank(np.vstack([flat, *pieces])) - rank(flat)
+    return rank(np.vstack([flat, *effect_columns])) - rank(flat)
 
 
 def effects_decay(data: Reduced, terms: Terms, grown: tuple[Scale, ...], flat: Floats) -> float:
