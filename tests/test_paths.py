@@ -6,6 +6,7 @@ import pytest
 from dense import Factor, Gaussian, Truth, assert_close
 from helpers import assert_same, holds, noted
 from kriging import Kriging, prediction_error, same
+from scipy import signal
 
 import partialpool as pp
 
@@ -264,3 +265,13 @@ def test_calendar_months_are_a_lattice():
     dated = data.with_columns(t=pl.date(2020 + month // 12, month % 12 + 1, 1))
     counted, found = (pp.fit("y ~ ar1(t | g)", rows).population() for rows in (data, dated))
     assert_same(found, counted, within=0.4)
+
+
+def test_a_negative_rho_alternates_though_the_gaps_differ_a_little():
+    rng, (g, step) = np.random.default_rng(0), np.indices((12, 30)).reshape(2, -1)
+    y = signal.lfilter([1], [1, 0.8], rng.normal(size=(12, 30))).ravel() + rng.normal(0, 0.3, 360)
+    even, uneven = (
+        pp.fit("y ~ ar1(t | g)", {"g": g, "t": step * gap, "y": y}).population()
+        for gap in (1.0, np.where(g % 2, 0.95, 1.05))
+    )
+    assert_same(uneven, even, within=0.6)

@@ -132,7 +132,8 @@ class _Design:
             lambda points: np.zeros(len(points)), (scores, log_base)
         )
         if len(outliers):
-            log_weights = np.append(log_weights, np.full(len(outliers), log_weights.min()))
+            least = log_weights.min(where=np.isfinite(log_weights), initial=0)
+            log_weights = np.append(log_weights, np.full(len(outliers), least))
             points = np.vstack([points, outliers])
         self._add(points, log_weights)
 
