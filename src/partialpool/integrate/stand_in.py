@@ -436,7 +436,9 @@ def integrate_by_stand_in(
             break
 
         if good_enough and mostly_cheap and not target.regular:
-            return rule.integral(tolerance, 0, sampled_node_tolerance=0.88 * tolerance), proposal
+            with one_blas_thread(True):
+                sampled = rule.integral(tolerance, 0, sampled_node_tolerance=0.88 * tolerance)
+            return sampled, proposal
         if good_enough or (judged and last_turn):
             influence = target.influence(rule.nodes)
             with one_blas_thread(True):
@@ -447,9 +449,10 @@ def integrate_by_stand_in(
             if can_sample and shortfall > attainable:  # the fitted points will never do as nodes
                 if d <= 2:
                     break
-                sampled = rule.integral(
-                    tolerance, node_error, sampled_node_tolerance=0.9 * node_aim
-                )
+                with one_blas_thread(True):
+                    sampled = rule.integral(
+                        tolerance, node_error, sampled_node_tolerance=0.9 * node_aim
+                    )
                 return sampled, proposal
 
         batch = 5 * d if turn == 0 else int(_growth(rule, shortfall) * design.evaluations) + 1
