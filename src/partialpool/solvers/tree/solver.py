@@ -1,4 +1,9 @@
-"""Integrates out the effects of nested factors, innermost first, in time linear in the groups."""
+"""Integrates out the effects of nested factors, innermost first, in time linear in the groups.
+
+Level 0 is the innermost factor, whose groups are the leaves. Each group has a Gram matrix of
+[its own z, z of the levels above, x, y]. Integrating its effects out leaves a Schur complement,
+which is added to its parent's Gram matrix.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +16,8 @@ from partialpool.solvers.base import Conditionals, EffectPriors, Solution, Solve
 from partialpool.solvers.one_group import as_lanes, conditional_effect, draw_effects
 from partialpool.solvers.tree.leaves import Leaves
 from partialpool.solvers.tree.projection import Projection
+
+_ROUNDING = 1e-15  # this share more on the diagonal keeps a Schur complement positive
 
 
 class TreeSolver(Solver):
@@ -25,29 +32,36 @@ class TreeSolver(Solver):
         `leaves` projects [z of the outer factors in that order, x, y] on the innermost one's z.
         parents[i] gives each group of order[i] its group in order[i + 1].
         """
-        self.leaves, self.order, self.sizes, self.parents = leaves, order, sizes, parents
+        self.leaves = leaves
+        self.order = order
+        self.sizes = sizes
+        self.parents = parents
         self.counts = [leaves.c.shape[2], *(int(parent.max()) + 1 for parent in parents)]
-        self.sums = Leaves(leaves, parents[0] if parents else None)
+        self.leaf_sums = Leaves(leaves, parents[0] if parents else None)
         self.members = [membership(parent) for parent in parents[1:]]
-        m, above = leaves.c.shape[1], sum(self.counts[1:], 1)
-        self.cost = 1e-7 + self.sums.cost + 6e-9 * m**2 * above
-        self.batch = max(1, int(5e5 / (m**2 * above)))
+        m = leaves.c.shape[1]
+        grams = sum(self.counts[1:], 1)  # one for each group above the leaves, and one for all
+        self.cost = 1e-7 + self.leaf_sums.cost + 6e-9 * m**2 * grams
+        self.batch = max(1, int(5e5 / (m**2 * grams)))
 
     def solve(self, priors: EffectPriors) -> "TreeSolution":
         roots = [prior.root for prior in priors]
-        gram, log_determinant = self.sums.eliminate(roots[self.order[0]])
+        gram, log_determinant = self.leaf_sums.eliminate(roots[self.order[0]])
         blocks = []
         for level in range(1, len(self.order)):
-            q, lifted = self.sizes[level], as_lanes(roots[self.order[level]])
+            q = self.sizes[level]
+            root = as_lanes(roots[self.order[level]])
             blocks.append(gram[:q])
-            spread, determinant = lanes.conditional_root(gram[:q, :q], lifted)
+            conditional_root, determinant = lanes.conditional_root(gram[:q, :q], root)
             log_determinant += np.log(determinant).sum(axis=1)
-            coupling = lanes.product(spread, gram[:q, q:])
-            rounding = 1e-15 * np.eye(len(gram) - q)[..., None, None]  # keeps what is left positive
-            gram = gram[q:, q:] * (1 + rounding) - lanes.product(coupling.swapaxes(0, 1), coupling)
+            explained = lanes.product(conditional_root, gram[:q, q:])
+            rounding = _ROUNDING * np.eye(len(gram) - q)[..., None, None]
+            gram = gram[q:, q:] * (1 + rounding) - lanes.product(
+                explained.swapaxes(0, 1), explained
+            )
             if level < len(self.parents):
-                flat = self.members[level - 1] @ gram.reshape(-1, gram.shape[3]).T
-                gram = flat.T.reshape(*gram.shape[:3], -1)
+                by_parent = self.members[level - 1] @ gram.reshape(-1, gram.shape[3]).T
+                gram = by_parent.T.reshape(*gram.shape[:3], -1)
         return TreeSolution(
             self, roots, blocks, gram.sum(axis=3).transpose(2, 0, 1), log_determinant
         )
@@ -62,52 +76,63 @@ class TreeSolution(Solution):
     log_determinant: Floats
 
     def _block(self, level: int, groups: Ints) -> Floats:
-        """A new group, whose code is negative, has no data."""
+        """The first q rows of these groups' Gram matrices. A new group's, with a negative code, are zero."""
         seen = np.maximum(groups, 0)
-        if level:
+        if level > 0:
             block = self.blocks[level - 1].take(seen, axis=3)
         else:
-            r, c = self.tree.leaves.r.take(seen, axis=2), self.tree.leaves.c.take(seen, axis=2)
+            r = self.tree.leaves.r.take(seen, axis=2)
+            c = self.tree.leaves.c.take(seen, axis=2)
             block = lanes.product(r.swapaxes(0, 1), np.concatenate([r, c], axis=1))[:, :, None]
         return block * (groups >= 0) if groups.min(initial=0) < 0 else block
 
     def conditionals(self, queries: Sequence[Sums]) -> list[Conditionals]:
-        tree, found = self.tree, []
+        """From the leaves up, each effect gives way to its mean given the levels above it."""
+        tree = self.tree
+        conditionals = []
         # The values of one factor are asked together, and share their groups.
         inverted: dict[tuple[int, bytes], tuple[Floats, Floats]] = {}
         for designs, x in queries:
-            rest = np.vstack([*(designs[f].z for f in tree.order), x])[:, None]
+            loadings = np.vstack([*(designs[term].z for term in tree.order), x])[:, None]
             by_term = {}
-            for level, (f, q) in enumerate(zip(tree.order, tree.sizes, strict=True)):
-                z, rest, (codes,) = rest[:q], rest[q:], designs[f].levels
+            for level, (term, q) in enumerate(zip(tree.order, tree.sizes, strict=True)):
+                z = loadings[:q]
+                loadings = loadings[q:]
+                (codes,) = designs[term].levels
                 if not z.any():
                     continue
                 if (key := (level, codes.tobytes())) not in inverted:
-                    block, root = self._block(level, codes), as_lanes(self.roots[f])
+                    block = self._block(level, codes)
+                    root = as_lanes(self.roots[term])
                     inverted[key] = block[:, q:], lanes.conditional_root(block[:, :q], root)[0]
-                coupling, spread = inverted[key]
-                carried, by_term[f] = conditional_effect(spread, z)
-                rest = rest - lanes.transposed_times(coupling, carried)
-            found.append(Conditionals(rest, sum(by_term.values(), start=np.zeros((1, 1))), by_term))
-        return found
+                coupling, conditional_root = inverted[key]
+                covariances, by_term[term] = conditional_effect(conditional_root, z)
+                loadings = loadings - lanes.transposed_times(coupling, covariances)
+            variances = sum(by_term.values(), start=np.zeros((1, 1)))
+            conditionals.append(Conditionals(loadings, variances, by_term))
+        return conditionals
 
     def draw(
         self, weights: Floats, sigma: Floats, wanted: Sequence[Ints], rng: np.random.Generator
     ) -> list[Floats]:
+        """From the top down. Every group above the leaves is drawn, and of the leaves only those wanted."""
         tree = self.tree
         effects: dict[int, Floats] = {}
-        above = weights[:, :, None]
+        above = weights[:, :, None]  # the effects drawn so far, and then the weights on the columns
         for level in reversed(range(len(tree.order))):
-            f, q = tree.order[level], tree.sizes[level]
-            groups = np.arange(tree.counts[level]) if level else wanted[f]
+            term = tree.order[level]
+            q = tree.sizes[level]
+            groups = np.arange(tree.counts[level]) if level > 0 else wanted[term]
             if level < len(tree.parents):
                 above = above.take(tree.parents[level][groups], axis=2)
             block = self._block(level, groups)
             score = -lanes.times(block[:, q:], above)
-            drawn = draw_effects(block[:, :q], score, as_lanes(self.roots[f]), sigma, rng)
-            effects[f] = drawn.take(wanted[f], axis=2) if level else drawn
-            if level:
+            drawn = draw_effects(block[:, :q], score, as_lanes(self.roots[term]), sigma, rng)
+            if level > 0:
+                effects[term] = drawn.take(wanted[term], axis=2)
                 above = np.concatenate(
                     [drawn, np.broadcast_to(above, (len(above), *drawn.shape[1:]))]
                 )
-        return [effects[f] for f in range(len(effects))]
+            else:
+                effects[term] = drawn
+        return [effects[term] for term in range(len(effects))]
