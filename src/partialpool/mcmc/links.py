@@ -23,19 +23,23 @@ class Links:
         self.effects = effects
         self.sd_axes = sum(len(scale.axes) for scale in term.scales)  # which Q does not depend on
         count = axes.stop - axes.start
+        # The first row is the point itself, and each of the others nudges one axis of Q.
         self.nudges = _STEP * np.pad(np.eye(count)[self.sd_axes :], [(1, 0), (0, 0)])
-        self.constant = None
+        self.constant = None  # Q, if no hyperparameter changes it
         if count == self.sd_axes:
             self.constant = term.precision(term.space.values(self.nudges))
 
     def add(self, point: Floats, standard: Floats, pulls: Floats, gradient: Floats) -> float:
         """Fills in its `pulls` and its hyperparameters' `gradient`, and gives its value."""
-        term, e = self.term, standard[self.effects]
+        term = self.term
+        e = standard[self.effects]
         precision = self.constant or term.precision(
             term.space.values(point[self.axes] + self.nudges)
         )
         assert precision is not None
-        first, second, links = e[self.first], e[self.second], precision.links[0]
+        first = e[self.first]
+        second = e[self.second]
+        links = precision.links[0]
         pulls[self.effects] = (precision.diagonal[0] - 1) * e
         pulls[self.effects] += sum_by(self.first, links * second, len(e))
         pulls[self.effects] += sum_by(self.second, links * first, len(e))

@@ -11,9 +11,9 @@ from partialpool.terms.own import OwnParameters
 _STEP = 1e-6
 
 
-def plain_rows(outcomes: Outcomes, eta: Floats, none: Floats) -> tuple[float, Floats, Floats]:
-    """Of a family without parameters."""
-    return float(outcomes.log_density(eta).sum()), outcomes.derivatives(eta)[0], none
+def plain_rows(outcomes: Outcomes, eta: Floats, point: Floats) -> tuple[float, Floats, Floats]:
+    """Of a family without parameters, so that `point` and the gradient in it are empty."""
+    return float(outcomes.log_density(eta).sum()), outcomes.derivatives(eta)[0], point
 
 
 class OwnDifferences:
@@ -23,14 +23,18 @@ class OwnDifferences:
     """
 
     def __init__(self, data: Reduced, own: OwnParameters) -> None:
-        self.data, self.own, count = data, own, len(own.space.axes)
-        self.nudges, self.in_eta = _STEP * np.eye(count + 2, count, -2), np.eye(count + 2, 1, -1)
+        self.data = data
+        self.own = own
+        # One call evaluates the point itself, then a nudge of eta, then a nudge of each own parameter.
+        count = len(own.space.axes)
+        self.eta_nudges = np.eye(count + 2, 1, k=-1)
+        self.nudges = _STEP * np.eye(count + 2, count, k=-2)
 
     def __call__(self, eta: Floats, point: Floats) -> tuple[float, Floats, Floats]:
         values, log_priors = self.own.space.decode(point + self.nudges)
         given = self.own.at(values, self.data.linear.own)
         step = _STEP * self.data.likelihood.width(self.data.size, *(each[0] for each in given))
-        logs = self.data.outcomes.log_density(eta + self.in_eta * step, given)
+        logs = self.data.outcomes.log_density(eta + self.eta_nudges * step, given)
         changes = logs[1:] - logs[0]
         by_own = (changes[1:].sum(axis=1) + log_priors[2:] - log_priors[0]) / _STEP
         return float(logs[0].sum() + log_priors[0]), changes[0] / step, by_own

@@ -60,18 +60,20 @@ class Sampled(Engine):
         """(1, M), from rough weights of the group's rows."""
         if ask.factor is None:
             return None
-        parts, terms = self.joint.parts, self.model.terms
+        parts = self.joint.parts
+        terms = self.model.terms
         theta = self.thetas[:: len(self.thetas) // _SHRINKAGE_DRAWS + 1]
         if ask.quantity == "sigma":
             spread = parts.roots(theta)[-1][:, 0]
             rows = self.data.factors[ask.factor].weight[ask.linear.codes[ask.factor]]
             return np.asarray((1 / (1 + spread**2 * rows / 2)).mean(axis=0, keepdims=True))
         block = next(block for block in parts.blocks if block.term is terms.of_factor(ask.factor))
-        weights, total = self.joint.row_information(block)[None], np.zeros((1, len(ask.linear)))
-        for part in chunks(len(theta), 16 * CHUNK / len(self.data.y)):
-            priors = terms.priors(self.of_model(theta[part]), parts.sigma(theta[part]))
+        weights = self.joint.row_information(block)[None]
+        total = np.zeros((1, len(ask.linear)))
+        for chunk in chunks(len(theta), 16 * CHUNK / len(self.data.y)):
+            priors = terms.priors(self.of_model(theta[chunk]), parts.sigma(theta[chunk]))
             shrinkage = terms.shrinkage(priors, weights)(ask.factor, ask.linear)
-            total += shrinkage.mean(axis=0) * (part.stop - part.start)
+            total += shrinkage.mean(axis=0) * (chunk.stop - chunk.start)
         return total / len(theta)
 
     def _bounds(self, ask: Ask) -> Floats:
@@ -81,10 +83,9 @@ class Sampled(Engine):
             return bounds
         for term in self.model.terms.varying:
             names = {scale.parameters[0].name for scale in term.scales}
-            heavy = [tail.bound for tail in self.base.tails if names & set(tail.names)]
-            bounds = np.where(
-                term.has_unseen(ask.linear), np.minimum(bounds, min(heavy, default=np.inf)), bounds
-            )
+            of_scales = [tail.bound for tail in self.base.tails if names & set(tail.names)]
+            if_new = np.minimum(bounds, min(of_scales, default=np.inf))
+            bounds = np.where(term.has_unseen(ask.linear), if_new, bounds)
         return bounds
 
     def coefficients_at(self, theta: Floats) -> Floats:

@@ -17,6 +17,7 @@ from partialpool.numerics.arrays import Bools, Floats
 from partialpool.numerics.work import advance, thread_count
 
 INSTALL = 'pip install ".[mcmc]" in the partialpool folder'
+_THREADED_ROWS = 3000  # with fewer rows, the chains' gradients would only queue for the GIL
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def nuts(
 
         return record
 
-    engine = from_pyfunc(
+    model = from_pyfunc(
         joint.dimension,
         partial(_density_for_thread, joint),
         recorder,
@@ -75,8 +76,7 @@ def nuts(
         ["point"],
         make_initial_point_fn=joint.initial_point,
     )
-    # Small gradients would only queue for the GIL.
-    cores = thread_count() if len(joint.engine.data.y) > 3000 else 1
+    cores = thread_count() if len(joint.engine.data.y) > _THREADED_ROWS else 1
     options: dict[str, object] = {
         "chains": chains,
         "draws": draws,
@@ -89,7 +89,7 @@ def nuts(
     else:  # the last nutpie for Python 3.11
         options["low_rank_modified_mass_matrix"] = low_rank
     running = nutpie.sample(
-        engine, seed=seed + 1, save_warmup=False, progress_bar=False, blocking=False, **options
+        model, seed=seed + 1, save_warmup=False, progress_bar=False, blocking=False, **options
     )
     try:
         trace = _wait(running, drawn, chains * (tune + draws))
@@ -126,15 +126,19 @@ def _wait(running: Any, drawn: list[int], total: int) -> Any:
 def metropolis(joint: Joint, draws: int, seed: int, step: float) -> Run:
     """One chain that moves every coordinate at once, from the centre and with no warm-up."""
     rng = np.random.default_rng(seed)
-    points = step * rng.standard_normal((draws, joint.dimension))
-    here = np.append(joint.start, np.zeros(len(joint.centering)))
+    points = step * rng.standard_normal((draws, joint.dimension))  # each move gives way to its draw
+    current = np.append(joint.start, np.zeros(len(joint.centering)))
     density = joint.density()
-    height, accepted = density(here)[0], 0
-    for row, threshold in zip(points, -rng.standard_exponential(draws), strict=True):
-        there = here + row
-        if (value := density(there)[0]) - height > threshold:
-            here, height, accepted = there, value, accepted + 1
-        row[:] = here
+    current_log_density = density(current)[0]
+    accepted = 0
+    for row, log_uniform in zip(points, -rng.standard_exponential(draws), strict=True):
+        proposal = current + row
+        log_density = density(proposal)[0]
+        if log_density - current_log_density > log_uniform:
+            current = proposal
+            current_log_density = log_density
+            accepted += 1
+        row[:] = current
     return Run(points[None], np.zeros((1, draws), dtype=bool), accepted / draws, draws)
 
 
@@ -143,5 +147,6 @@ def tune(joint: Joint, parameterization: str, seed: int, pilot: bool = True) -> 
     joint.tune(joint.start[None], "auto")
     points = joint.start[None]
     if pilot:
-        points = nuts(joint, 2, 200, seed + 1000, 250, 0.85).points.reshape(-1, joint.dimension)
+        run = nuts(joint, chains=2, draws=200, seed=seed + 1000, tune=250, target=0.85)
+        points = run.points.reshape(-1, joint.dimension)
     joint.tune(points[:, : joint.hyperparameters], parameterization)
