@@ -17,7 +17,7 @@ _SCALES = {"logit": "log odds", "probit": "probits", "cloglog": "complementary l
 
 
 class Rule(NamedTuple):
-    """Rows that can't be."""
+    """Rows that a family refuses: those where `wrong` holds."""
 
     wrong: nw.Expr
     about: tuple[str, ...]  # the columns that it concerns, such as y, size or weight
@@ -132,11 +132,11 @@ class Likelihood(ABC):
         return ""
 
     def with_levels(self, labels: tuple[str, ...]) -> Self:
-        """If it is `ordered`."""
+        """The same family for a response with these levels. Only an `ordered` one has levels."""
         raise NotImplementedError
 
     def scores(self, y: Floats) -> Floats:
-        """As users know the values."""
+        """y as users know it, which differs where y only numbers the levels."""
         return y
 
     @property
@@ -161,8 +161,9 @@ class Likelihood(ABC):
     @property
     def scale(self) -> str:
         """What eta is called, if it is not the mean."""
-        logs = f"the log of the {self.centre}" * (self.link.name == "log")
-        return _SCALES.get(self.link.name, logs)
+        if self.link.name == "log":
+            return f"the log of the {self.centre}"
+        return _SCALES.get(self.link.name, "")
 
     def mean(self, size: Floats, eta: Floats, *own: Floats) -> Floats:
         """Of y, for each unit of its size."""

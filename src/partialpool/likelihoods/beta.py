@@ -18,7 +18,9 @@ def shapes(link: Logit, eta: Floats, dispersion: Floats) -> tuple[Floats, Floats
 
 class Beta(Likelihood):
     link: Logit
-    links, suits, value = CDF_LINKS, "a share between 0 and 1", "proportion"
+    links = CDF_LINKS
+    suits = "a share between 0 and 1"
+    value = "proportion"
     own = (Own("dispersion", "spread", MEANING),)
 
     def support(self, y: nw.Expr, size: nw.Expr) -> list[Rule]:
@@ -36,9 +38,9 @@ class Beta(Likelihood):
         return self.link.working(y)
 
     def guess(self, y: Floats, weights: Floats, level: float, unit: float) -> list[float]:
-        at = np.array(level)
-        variance = self.link.value(at) * self.link.rest(at)
-        return [float(min(unit, unit**0.5) * self.link.slope(at) / variance**0.5)]
+        eta = np.array(level)
+        variance = self.link.value(eta) * self.link.rest(eta)
+        return [float(min(unit, unit**0.5) * self.link.slope(eta) / variance**0.5)]
 
     def constant(self, y: Floats, size: Floats) -> Floats:
         return -np.log(y) - np.log1p(-y)

@@ -15,10 +15,11 @@ class Binomial(Successes):
 
     def constant(self, y: Floats, size: Floats) -> Floats:
         if size.max() < len(size):  # a table is faster where counts repeat
-            k, n = y.astype(np.int64), size.astype(np.int64)
+            k = y.astype(np.int64)
+            n = size.astype(np.int64)
             if (k == y).all() and (n == size).all():
-                factorial = gammaln(np.arange(size.max() + 1) + 1)
-                return np.asarray(factorial[n] - factorial[k] - factorial[n - k])
+                log_factorial = gammaln(np.arange(size.max() + 1) + 1)
+                return np.asarray(log_factorial[n] - log_factorial[k] - log_factorial[n - k])
         return np.asarray(-np.log1p(size) - betaln(y + 1, size - y + 1))
 
     def log_density(self, y: Floats, size: Floats, eta: Floats, *own: Floats) -> Floats:

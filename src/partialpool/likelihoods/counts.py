@@ -46,8 +46,11 @@ class Counts(Likelihood):
 
 
 class Events(Counts):
-    links, value, offset_in_size = (LOG,), "rate", True
-    size_terms, size_name = ("exposure",), "exposure"
+    links = (LOG,)
+    value = "rate"
+    offset_in_size = True
+    size_terms = ("exposure",)
+    size_name = "exposure"
     prior_row = 0.5, 0.0  # Gamma(1/2, 0)
 
     def support(self, y: nw.Expr, size: nw.Expr) -> list[Rule]:
@@ -69,7 +72,9 @@ class Events(Counts):
 
 class Successes(Counts):
     link: Logit
-    links, value, bounded = CDF_LINKS, "proportion", True
+    links = CDF_LINKS
+    value = "proportion"
+    bounded = True
     size_terms: ClassVar[tuple[str, ...]] = ("trials",)
     size_name = "trials"
     prior_row = 1.0, 2.0  # Beta(1, 1)

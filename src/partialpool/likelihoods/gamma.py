@@ -23,8 +23,9 @@ class Gamma(Positive):
         return -np.log(y)
 
     def log_density(self, y: Floats, size: Floats, eta: Floats, *own: Floats) -> Floats:
-        shape, above = own[0] ** -2, np.minimum(np.log(y) - eta, 300)
-        return np.asarray(shape * (above + 1 - np.exp(above)) + log_gamma_constant(shape))
+        shape = own[0] ** -2
+        log_ratio = np.minimum(np.log(y) - eta, 300)  # of y to its mean
+        return np.asarray(shape * (log_ratio + 1 - np.exp(log_ratio)) + log_gamma_constant(shape))
 
     def tail(self, y: Floats, size: Floats, eta: Floats, *own: Floats, above: bool) -> Floats:
         shape = own[0] ** -2

@@ -11,7 +11,8 @@ from partialpool.numerics.arrays import Floats
 
 
 class Lognormal(Positive):
-    suits, centre = "positive and skewed, so that it is best modelled in logs", "median"
+    suits = "positive and skewed, so that it is best modelled in logs"
+    centre = "median"
     own = (Own("sigma", "spread", "sigma is the SD of the noise in the logs."),)
     merges: Merging = "squares"
 

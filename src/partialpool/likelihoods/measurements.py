@@ -12,7 +12,9 @@ from partialpool.numerics.links import IDENTITY, LOG
 class Located(Likelihood):
     """y is its mean plus noise. Known errors give the size, and then take the place of sigma."""
 
-    links, size_terms, size_name = (IDENTITY, LOG), ("se", "var"), "precision, 1 / error^2"
+    links = (IDENTITY, LOG)
+    size_terms = ("se", "var")
+    size_name = "precision, 1 / error^2"
 
     @property
     def own(self) -> tuple[Own, ...]:
@@ -29,18 +31,23 @@ class Located(Likelihood):
         return size**-0.5 if self.sized else own[0]
 
     def rough(self, y: Floats, size: Floats) -> Floats:
-        return (
-            y if self.link == IDENTITY else np.log(np.maximum(y, 0.03 * np.abs(y).mean() + 1e-100))
-        )
+        if self.link == IDENTITY:
+            return y
+        least: float = 0.03 * np.abs(y).mean() + 1e-100
+        return np.log(np.maximum(y, least))
 
     def guess(self, y: Floats, weights: Floats, level: float, unit: float) -> list[float]:
-        return [unit * float(self.link.slope(np.array(level)))] * (not self.sized)
+        if self.sized:
+            return []
+        return [unit * float(self.link.slope(np.array(level)))]
 
     def width(self, size: Floats, *own: Floats) -> Floats | float:
         return self.error(size, own) if self.link == IDENTITY else 0.5
 
     def side(self, y: Floats, size: Floats) -> Floats:
-        return np.zeros(len(y)) - (self.link == LOG) * (y <= 0)
+        if self.link == LOG:  # a positive mean is closest to such a y as eta falls
+            return np.where(y <= 0, -1.0, 0.0)
+        return np.zeros(len(y))
 
     @property
     def pins(self) -> bool:
@@ -48,7 +55,8 @@ class Located(Likelihood):
 
 
 class Positive(Likelihood):
-    links, floor = (LOG,), 0.0
+    links = (LOG,)
+    floor = 0.0
 
     def support(self, y: nw.Expr, size: nw.Expr) -> list[Rule]:
         why = "this family is for values above zero"

@@ -24,27 +24,32 @@ class NegativeBinomial(Events):
         return [unit]
 
     def log_density(self, y: Floats, size: Floats, eta: Floats, *own: Floats) -> Floats:
-        shape, largest = _shape(*own), np.max(y, initial=0)
+        shape = _shape(*own)
+        largest = np.max(y, initial=0)
         if shape.shape[-1:] == (1,) and largest < y.size / 2:  # a table is faster
             ways = log_multichoose(shape, np.arange(largest + 1))[..., y.astype(np.int64)]
         else:
             ways = log_multichoose(shape, y)
-        odds = (size / shape) * np.exp(eta := np.minimum(eta, 300))
+        eta = np.minimum(eta, 300)
+        odds = (size / shape) * np.exp(eta)
         if largest > 1e5:  # the form below would cancel
             return ways - y * log1p(1 / (odds + 1e-300)) - shape * log1p(odds)
-        quick = largest > 0 and shape.max() < 1e5  # else the small digits of this log count
+        # The plain log is quicker, but its last digits count under a large shape or with only zeros.
+        quick = largest > 0 and shape.max() < 1e5
         logs = np.log(1 + odds) if quick else log1p(odds)
         return np.asarray(ways + y * np.log((size + 1e-300) / shape) + y * eta - (y + shape) * logs)
 
     def derivatives(
         self, y: Floats, size: Floats, eta: Floats, *own: Floats
     ) -> tuple[Floats, Floats]:
-        shape, expected = _shape(*own), self.expected(size, eta)
+        shape = _shape(*own)
+        expected = self.expected(size, eta)
         share = shape / (shape + expected)
         return (y - expected) * share, expected * share * share * (1 + y / shape)
 
     def tail(self, y: Floats, size: Floats, eta: Floats, *own: Floats, above: bool) -> Floats:
-        shape, expected = np.minimum(_shape(*own), 1e10), self.expected(size, eta)
+        shape = np.minimum(_shape(*own), 1e10)
+        expected = self.expected(size, eta)
         if above:
             return betainc(y + 1, shape, expected / (shape + expected))
         return betainc(shape, y + 1, shape / (shape + expected))
@@ -62,4 +67,5 @@ class NegativeBinomial(Events):
         words = (
             f"In each row, {y} counts events, which vary more than chance alone would make them."
         )
-        return words, f"{y} ~ NegativeBinomial({size}{'*' * bool(size)}{centre}, dispersion)"
+        mean = f"{size}*{centre}" if size else centre
+        return words, f"{y} ~ NegativeBinomial({mean}, dispersion)"

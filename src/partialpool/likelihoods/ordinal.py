@@ -23,8 +23,8 @@ _MEANING = (
 
 def levels_named(names: Iterable[str]) -> tuple[str, ...]:
     """Those that the thresholds among these parameters part, in order."""
-    found = (re.fullmatch(r"threshold\[(.*)\|(.*)\]", name) for name in names)
-    following = {match[1]: match[2] for match in found if match}
+    matches = (re.fullmatch(r"threshold\[(.*)\|(.*)\]", name) for name in names)
+    following = {match[1]: match[2] for match in matches if match}
     levels = [level for level in following if level not in following.values()][:1]
     while levels and levels[-1] in following:
         levels.append(following.pop(levels[-1]))
@@ -32,7 +32,7 @@ def levels_named(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def _threshold(numbers: Floats, thresholds: tuple[Floats, ...]) -> Floats:
-    """Each row's, where number -1 is below all and the last level's is above all."""
+    """Each row's threshold above the level with that number: -inf for -1, and inf for the last level."""
     every = np.stack(np.broadcast_arrays(-np.inf, *thresholds, np.inf), axis=-1)
     places = (numbers + 1).astype(np.int64).reshape((1,) * (every.ndim - 2) + (-1, 1))
     return np.take_along_axis(every, places, axis=-1)[..., 0]
@@ -43,8 +43,12 @@ class Ordinal(Successes):
     link: Logit
     labels: tuple[str, ...] = ()
 
-    suits, value, centre = "one of a few ordered values", "mean", "eta"
-    size_terms, size_name, ordered = (), "rows", True
+    suits = "one of a few ordered values"
+    value = "mean"
+    centre = "eta"
+    size_terms = ()
+    size_name = "rows"
+    ordered = True
 
     def with_levels(self, labels: tuple[str, ...]) -> Self:
         return replace(self, labels=labels)
@@ -85,16 +89,16 @@ class Ordinal(Successes):
         return self.link.log_between(_threshold(y - 1, own), _threshold(y, own), eta)
 
     def tail(self, y: Floats, size: Floats, eta: Floats, *own: Floats, above: bool) -> Floats:
-        found = (self.link.rest if above else self.link.value)(_threshold(y, own) - eta)
-        return np.asarray(found)
+        distance = _threshold(y, own) - eta
+        return np.asarray(self.link.rest(distance) if above else self.link.value(distance))
 
     def working_mean(self, size: Floats, eta: Floats, *own: Floats) -> Floats:
         steps = list(zip(np.diff(self._scores), own, strict=True))
-        up, down = (
+        above_lowest, below_highest = (
             sum(step * tail(threshold - eta) for step, threshold in steps) + 1e-300
             for tail in (self.link.rest, self.link.value)
         )
-        return np.asarray(np.log(up / down))
+        return np.asarray(np.log(above_lowest / below_highest))
 
     def variance(self, size: Floats, eta: Floats, *own: Floats) -> Floats:
         rises = zip(np.diff((self._scores - self._scores[0]) ** 2), own, strict=True)

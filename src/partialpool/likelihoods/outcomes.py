@@ -19,7 +19,7 @@ _STEP = 1e-4  # of differences, in widths
 
 
 def of_rows(values: Any, rows: Any) -> Any:
-    """Unless all rows share them."""
+    """The `values` of these rows, or all the values if every row shares them."""
     return values if np.shape(values)[-1:] in ((), (1,)) else values[..., rows]
 
 
@@ -44,21 +44,21 @@ class Outcomes:
 
     @property
     def constants(self) -> Floats:
-        found = self.likelihood.constant(self.y, self.size)
-        return self.weighted(
-            found if self.censored is None else found * (self.censored == OBSERVED)
-        )
+        constants = self.likelihood.constant(self.y, self.size)
+        if self.censored is not None:  # a censored row's tail is whole, with no constant left out
+            constants = constants * (self.censored == OBSERVED)
+        return self.weighted(constants)
 
     def _of_kind(self, kind: int, y: Floats, size: Floats, eta: Floats, *own: Floats) -> Floats:
         likelihood = self.likelihood
         if kind == OBSERVED:
             return likelihood.log_density(y, size, eta, *own)
         tail = likelihood.tail(y, size, eta, *own, above=kind == RIGHT)
-        found: Floats = np.log(np.maximum(tail, _FAINTEST))
+        log_tail: Floats = np.log(np.maximum(tail, _FAINTEST))
         if (tail < _FAINTEST).any():
             beyond = likelihood.log_density(y, size, eta, *own)
-            return np.where(tail < _FAINTEST, np.minimum(beyond, found), found)
-        return found
+            return np.where(tail < _FAINTEST, np.minimum(beyond, log_tail), log_tail)
+        return log_tail
 
     def log_density(self, eta: Floats, own: Sequence[Floats] = ()) -> Floats:
         """Without the `constants`."""
@@ -89,10 +89,12 @@ class Outcomes:
         ):
             return self.weighted(exact[0]), self.weighted(exact[1])
         width = self.likelihood.width(self.size, *own)
-        step, single = _STEP * width, replace(self, weights=None)
-        down, at, up = (single.log_density(eta + way * step, own) for way in (-1, 0, 1))
-        score, least = (up - down) / (2 * step), np.minimum(np.abs(up - down) / 2, _STEP) ** 2 / 4
-        information = np.maximum(2 * at - up - down, least) / step**2
+        step = _STEP * width
+        unweighted = replace(self, weights=None)
+        down, middle, up = (unweighted.log_density(eta + way * step, own) for way in (-1, 0, 1))
+        score = (up - down) / (2 * step)
+        least = np.minimum(np.abs(up - down) / 2, _STEP) ** 2 / 4
+        information = np.maximum(2 * middle - up - down, least) / step**2
         return self.weighted(score), self.weighted(information)
 
     @cached_property
@@ -105,5 +107,7 @@ class Outcomes:
 
     def sides_by(self, codes: Ints, groups: int = 0) -> Floats:
         """The same, of each group's rows together."""
-        below, above = (sum_by(codes, 1.0 * (way * self.sides >= 0), groups) > 0 for way in (1, -1))
-        return np.where(below | above, 1.0 * below - above, np.nan)
+        # A group's density falls away as eta falls if any of its rows' does, and likewise as eta grows.
+        bounded_below = sum_by(codes, 1.0 * (self.sides >= 0), groups) > 0
+        bounded_above = sum_by(codes, 1.0 * (self.sides <= 0), groups) > 0
+        return np.where(bounded_below | bounded_above, 1.0 * bounded_below - bounded_above, np.nan)

@@ -9,7 +9,7 @@ from partialpool.likelihoods.counts import LEAST_DISPERSION, Successes
 from partialpool.numerics.arrays import Floats
 from partialpool.numerics.special import log_multichoose, softplus
 
-_EVEN = np.linspace(-3.3, 3.3, 45)  # steps of an integral, whose sinh is in SDs
+_STEPS = np.linspace(-3.3, 3.3, 45)  # steps of an integral, whose sinh is in SDs
 
 
 class OverdispersedBinomial(Successes):
@@ -17,16 +17,17 @@ class OverdispersedBinomial(Successes):
     own = (Own("dispersion", "excess", MEANING),)
 
     def objection(self, y: Floats, size: Floats) -> str:
-        return "Single trials can't be overdispersed. Use family='binomial'." * bool(
-            size.max() <= 1
-        )
+        if size.max() <= 1:
+            return "Single trials can't be overdispersed. Use family='binomial'."
+        return ""
 
     def guess(self, y: Floats, weights: Floats, level: float, unit: float) -> list[float]:
         return [unit * float(self.unit_variance(self.link.value(np.array(level)))) ** 0.5]
 
     def log_density(self, y: Floats, size: Floats, eta: Floats, *own: Floats) -> Floats:
         dispersion = np.maximum(own[0], LEAST_DISPERSION)
-        (a, b), total = shapes(self.link, eta, dispersion), dispersion**-2
+        a, b = shapes(self.link, eta, dispersion)
+        total = dispersion**-2
         if max(total.max(), size.max(initial=0)) > 1e5:  # the quick form below would cancel
             return (
                 log_multichoose(a, y) + log_multichoose(b, size - y) - log_multichoose(total, size)
@@ -41,17 +42,24 @@ class OverdispersedBinomial(Successes):
         """
         a, b = shapes(self.link, eta, np.maximum(own[0], 1e-5))
         a, b, c, d = np.broadcast_arrays(a, b, y + 1, np.maximum(size - y, 1))
-        high = a * d < c * b  # whether y is, so that the smaller tail is the upper one
+        upper_is_smaller = a * d < c * b
+        # Swap the two so that Beta(a, b) is the narrower. Then mirror both if need be, so that the
+        # smaller tail is the chance that it exceeds Beta(c, d).
         swapped = 1 / a + 1 / b > 1 / c + 1 / d
         a, b, c, d = np.where(swapped, (c, d, a, b), (a, b, c, d))
-        a, b, c, d = np.where(high == swapped, (b, a, d, c), (a, b, c, d))
-        centre, sd = np.log((a + c) / (b + d)), 2 * np.sqrt(1 / (a + c) + 1 / (b + d))
-        small, top = np.zeros(a.shape), betaln(a, b)
-        for step in _EVEN:
-            x = centre + sd * np.sinh(step)
-            density = np.exp(-a * softplus(-x) - b * softplus(x) - top)
-            small += density * betainc(c, d, expit(x)) * sd * np.cosh(step) * (_EVEN[1] - _EVEN[0])
-        return np.where(y < size, np.where(high == above, small, 1 - small), 1.0 - above)
+        a, b, c, d = np.where(upper_is_smaller == swapped, (b, a, d, c), (a, b, c, d))
+        centre = np.log((a + c) / (b + d))
+        sd = 2 * np.sqrt(1 / (a + c) + 1 / (b + d))
+        log_normaliser = betaln(a, b)
+        smaller = np.zeros(a.shape)
+        for step in _STEPS:
+            logit = centre + sd * np.sinh(step)
+            density = np.exp(-a * softplus(-logit) - b * softplus(logit) - log_normaliser)
+            smaller += (
+                density * betainc(c, d, expit(logit)) * sd * np.cosh(step) * (_STEPS[1] - _STEPS[0])
+            )
+        tail = np.where(upper_is_smaller == above, smaller, 1 - smaller)
+        return np.where(y < size, tail, 0.0 if above else 1.0)
 
     def variance(self, size: Floats, eta: Floats, *own: Floats) -> Floats:
         inflation = (1 + size * own[0] ** 2) / (1 + own[0] ** 2)

@@ -40,5 +40,5 @@ class Poisson(Events):
         return draw_counts(rng, self.expected(size, eta))
 
     def describe(self, y: str, size: str, centre: str) -> tuple[str, str]:
-        mean = f"{size}{'*' * bool(size)}{centre}"
+        mean = f"{size}*{centre}" if size else centre
         return f"In each row, {y} counts events.", f"{y} ~ Poisson({mean})"

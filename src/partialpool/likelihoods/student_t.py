@@ -26,9 +26,10 @@ class StudentT(Located):
         return super().width(size, *own) * np.minimum(np.sqrt(own[-1]) / 3, 2)
 
     def log_density(self, y: Floats, size: Floats, eta: Floats, *own: Floats) -> Floats:
-        df, error = own[-1], self.error(size, own)
-        top = -betaln(0.5, df / 2) - np.log(error * np.sqrt(size * df / (2 * np.pi)))
-        return top - (df + 1) / 2 * log1p((y - self.link.value(eta)) ** 2 / (df * error**2))
+        df = own[-1]
+        error = self.error(size, own)
+        at_peak = -betaln(0.5, df / 2) - np.log(error * np.sqrt(size * df / (2 * np.pi)))
+        return at_peak - (df + 1) / 2 * log1p((y - self.link.value(eta)) ** 2 / (df * error**2))
 
     def tail(self, y: Floats, size: Floats, eta: Floats, *own: Floats, above: bool) -> Floats:
         standard = (y - self.link.value(eta)) / self.error(size, own)

@@ -13,10 +13,8 @@ _MEANING = (
 
 
 class Weibull(Positive):
-    suits, centre = (
-        "a life, or another positive value with a long lower tail",
-        "characteristic life",
-    )
+    suits = "a life, or another positive value with a long lower tail"
+    centre = "characteristic life"
     own = (Own("shape", "shape", _MEANING),)
 
     def guess(self, y: Floats, weights: Floats, level: float, unit: float) -> list[float]:

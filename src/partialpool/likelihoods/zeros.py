@@ -12,6 +12,7 @@ from partialpool.numerics.arrays import Floats
 from partialpool.numerics.special import log1m_exp
 
 _ZERO = np.zeros(1)
+_LEAST_ETA = -200  # keeps the chance of a count above zero from underflowing
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class _Zeros(Events):
 
     @abstractmethod
     def log_factor(self, size: Floats, eta: Floats, *own: Floats) -> Floats:
-        """On the chances that `base` gives to counts above zero."""
+        """The log of the factor on the chances that `base` gives to counts above zero."""
 
     @property
     def suits(self) -> str:
@@ -41,17 +42,18 @@ class _Zeros(Events):
         return self.base.constant(y, size)
 
     def working_mean(self, size: Floats, eta: Floats, *own: Floats) -> Floats:
-        eta = np.maximum(eta, -200)
+        eta = np.maximum(eta, _LEAST_ETA)
         return eta + self.log_factor(size, eta, *own)
 
     def tail(self, y: Floats, size: Floats, eta: Floats, *own: Floats, above: bool) -> Floats:
-        eta = np.maximum(eta, -200)
+        eta = np.maximum(eta, _LEAST_ETA)
         upper = self.base.tail(y, size, eta, *own[1:], above=True)
         upper = np.minimum(upper * np.exp(self.log_factor(size, eta, *own)), 1)
         return upper if above else 1 - upper
 
     def variance(self, size: Floats, eta: Floats, *own: Floats) -> Floats:
-        factor, mean = np.exp(self.log_factor(size, eta, *own)), self.expected(size, eta)
+        factor = np.exp(self.log_factor(size, eta, *own))
+        mean = self.expected(size, eta)
         square = self.base.variance(size, eta, *own[1:]) + mean**2
         return np.maximum(factor * square - (factor * mean) ** 2, 0)
 
@@ -93,7 +95,7 @@ class Hurdle(_Zeros):
         return np.log1p(-own[0]) - log1m_exp(self.base.log_density(_ZERO, size, eta, *own[1:]))
 
     def log_density(self, y: Floats, size: Floats, eta: Floats, *own: Floats) -> Floats:
-        eta = np.maximum(eta, -200)
+        eta = np.maximum(eta, _LEAST_ETA)
         counted = self.base.log_density(y, size, eta, *own[1:]) + self.log_factor(size, eta, *own)
         return np.where(y == 0, np.log(own[0] + 1e-300) * (size > 0), counted)
 
@@ -102,16 +104,20 @@ class Hurdle(_Zeros):
 
     def sample(self, rng: np.random.Generator, size: Floats, eta: Floats, *own: Floats) -> Floats:
         """A count that comes out as zero is drawn again, by inverting the tail above zero."""
-        size, eta, *rest = np.broadcast_arrays(size, np.maximum(eta, -200), *own[1:])
-        y, passed = self.base.sample(rng, size, eta, *rest), rng.random(eta.shape) >= own[0]
+        size, eta, *rest = np.broadcast_arrays(size, np.maximum(eta, _LEAST_ETA), *own[1:])
+        y = self.base.sample(rng, size, eta, *rest)
+        passed = rng.random(eta.shape) >= own[0]
         again = passed & (y == 0) & (size > 0)
         given = [values[again] for values in (size, eta, *rest)]
-        low, high = np.zeros(again.sum()), np.full(again.sum(), LARGEST_COUNT)
+        low = np.zeros(again.sum())
+        high = np.full(again.sum(), LARGEST_COUNT)
         target = self.base.tail(low, *given, above=True) * rng.random(len(low))
+        # The search doubles until it passes the target, and then halves the bracket.
         while len(rows := np.flatnonzero(high - low > 1)):
             middle = np.minimum(2 * low[rows] + 1, (low[rows] + high[rows]) // 2)
             past = self.base.tail(middle, *(a[rows] for a in given), above=True) <= target[rows]
-            high[rows[past]], low[rows[~past]] = middle[past], middle[~past]
+            high[rows[past]] = middle[past]
+            low[rows[~past]] = middle[~past]
         y[again] = high
         return y * passed
 

@@ -21,7 +21,7 @@ from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.by_node import ByNode
 from partialpool.numerics.work import batches
 
-_WHOLE = np.ones((1, 1, 1))
+_WHOLE = np.ones((1, 1, 1))  # the share of a row's only level
 
 
 class Design(NamedTuple):
@@ -124,7 +124,7 @@ class Solver(ABC):
         return 0.0
 
     def parts(self, nodes: int) -> list[slice]:
-        return batches(nodes, self.cost * self.threads, self.batch)
+        return batches(nodes, self.cost if self.threads else 0.0, self.batch)
 
 
 @dataclass(frozen=True)

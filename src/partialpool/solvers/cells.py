@@ -25,6 +25,7 @@ def merge_cells(terms: Sequence[Effects], columns: Floats) -> tuple[Sequence[Eff
     if 2 * len(examples) > count:
         return terms, columns
     projection = project(np.vstack([term.rows.z for term in terms]), columns, cells, len(examples))
+    # A triangle's rows of zeros are dropped.
     row, cell = np.nonzero(np.einsum("aaj->aj", projection.r))
     unexplained = triangular_root(projection.residual).T
     z = np.pad(projection.r[row, :, cell].T, [(0, 0), (0, len(columns))])

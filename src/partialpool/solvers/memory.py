@@ -27,4 +27,5 @@ class Memory:
             results |= zip(missing, fresh, strict=True)
             if len(self.results) < self.room:
                 self.results |= results
-        return tuple(np.array(part) for part in zip(*(results[key] for key in keys), strict=True))
+        by_output = zip(*(results[key] for key in keys), strict=True)
+        return tuple(np.array(by_node) for by_node in by_output)

@@ -8,7 +8,7 @@ from partialpool.solvers.base import Effects
 
 
 def enclosing_terms(terms: Sequence[Effects]) -> list[tuple[int, ...]]:
-    """For each term, those of which each of its levels meets only one level."""
+    """For each term, the terms that enclose it: each of its levels meets only one level of theirs."""
     codes = [term.rows.levels[0] for term in terms]
     enclosing: list[tuple[int, ...]] = []
     for inner, term in enumerate(terms):
@@ -16,6 +16,7 @@ def enclosing_terms(terms: Sequence[Effects]) -> list[tuple[int, ...]]:
         if not coarser:
             enclosing.append(())
             continue
+        # Each row is compared with one example row of its own level.
         example = np.zeros(term.count, np.int64)
         example[codes[inner]] = np.arange(len(codes[inner]))
         peers = example[codes[inner]]

@@ -27,12 +27,13 @@ ShrinkageOf: TypeAlias = Callable[[int, Design], Floats]
 
 class Shrinkage:
     def __init__(self, terms: Sequence[Effects], enclosing: Sequence[Sequence[int]]) -> None:
-        self.terms, self.enclosing = terms, enclosing
+        self.terms = terms
+        self.enclosing = enclosing
         self._members: dict[int, sparse.csr_array] = {}
         self._solvers: dict[int, SparseSolver] = {}
 
     def _within(self, t: int) -> list[int]:
-        """Of terms that cross too much to be factored, only the largest count."""
+        """The terms within term t. If they cross too much to be factored, only their largest chain counts."""
         inner = [other for other, outer in enumerate(self.enclosing) if t in outer]
         sizes = [self.terms[other].size for other in inner]
         enclosing = [[inner.index(o) for o in self.enclosing[i] if o in inner] for i in inner]
@@ -47,25 +48,27 @@ class Shrinkage:
         def shrinkage(t: int, design: Design) -> Floats:
             root = as_lanes(priors[t].root)
             if inner := self._within(t):
-                count = design.z.shape[1]
-                none = [
-                    Design.of_groups(
-                        np.full(count, -1), np.zeros((len(self.terms[i].rows.z), count))
-                    )
-                    for i in inner
-                ]
                 solution = solved(t)
-                sums = Sums([design, *none], np.zeros((0, count)))
-                left = solution.variances(
-                    solution.solver.slots(sums, solution.priors, root.shape[2])
-                )
+                sums = self._without_inner(design, inner)
+                slots = solution.solver.slots(sums, solution.priors, root.shape[2])
+                variances = solution.variances(slots)
             else:
-                spread = lanes.conditional_root(self._grams(t, design, weights), root)[0]
-                left = conditional_effect(spread, design.z[:, None])[1]
+                conditional_root = lanes.conditional_root(self._grams(t, design, weights), root)[0]
+                variances = conditional_effect(conditional_root, design.z[:, None])[1]
             loading = lanes.transposed_times(root, design.z[:, None])
-            return np.minimum(left / lanes.dot(loading, loading), 1)
+            prior_variances = lanes.dot(loading, loading)
+            return np.minimum(variances / prior_variances, 1)
 
         return shrinkage
+
+    def _without_inner(self, design: Design, inner: list[int]) -> Sums:
+        """Sums that load on the group's effects alone, for the solver of `_solved`."""
+        count = design.z.shape[1]
+        unloaded = [
+            Design.of_groups(np.full(count, -1), np.zeros((len(self.terms[i].rows.z), count)))
+            for i in inner
+        ]
+        return Sums([design, *unloaded], np.zeros((0, count)))
 
     def _solved(self, priors: EffectPriors, weights: Floats, t: int) -> "SparseSolution":
         """With only this term and those within it."""
@@ -80,11 +83,13 @@ class Shrinkage:
 
     def _grams(self, t: int, design: Design, weights: Floats) -> Floats:
         """(q, q, K, M): what each group's rows say of its effects."""
-        (codes,), rows = design.levels, self.terms[t].rows
+        (codes,) = design.levels
+        rows = self.terms[t].rows
         if t not in self._members:
             self._members[t] = membership(rows.levels[0])
         members = self._members[t][np.maximum(codes, 0)]
-        weights, z = weights[:, members.indices], rows.z[:, members.indices]
+        weights = weights[:, members.indices]
+        z = rows.z[:, members.indices]
         starts = members.indptr[:-1]
         grams = [[np.add.reduceat(weights * (a * b), starts, axis=1) for a in z] for b in z]
         return np.asarray(np.array(grams) * (codes >= 0))

@@ -55,7 +55,8 @@ def net_of(slots: Slots, values: Floats) -> Floats:
                 net[k, r, a] = x[r, a]
             for s in range(len(effects)):
                 if effects[s, r] >= 0:
-                    effect, loading = np.uint64(effects[s, r]), z[k, s, r]
+                    effect = np.uint64(effects[s, r])
+                    loading = z[k, s, r]
                     for a in range(x.shape[1]):
                         net[k, r, a] -= loading * values[k, effect, a]
     return net
@@ -69,7 +70,8 @@ def cross_products(rows: Slots, weights: Floats, count: int) -> Floats:
     for k in range(len(z)):
         for s in range(len(effects)):
             for r in range(len(x)):
-                effect, loading = np.uint64(effects[s, r]), weights[k, r] * z[k, s, r]
+                effect = np.uint64(effects[s, r])
+                loading = weights[k, r] * z[k, s, r]
                 for a in range(x.shape[1]):
                     products[k, effect, a] += loading * x[r, a]
     return products
@@ -82,7 +84,9 @@ class WeightedSolver(Solver):
         self, terms: Sequence[Effects], columns: Floats, order: list[int], firsts: list[Ints]
     ) -> None:
         """Slots follow the `order` of the terms. `firsts` has, by term, the first effect of each level."""
-        self.terms, self.order, self.firsts = terms, order, firsts
+        self.terms = terms
+        self.order = order
+        self.firsts = firsts
         self.count = sum(term.size for term in terms)
         self.x = np.ascontiguousarray(columns.T)
         self.row_effects = self.effects_of([term.rows for term in terms], len(self.x))
@@ -91,7 +95,7 @@ class WeightedSolver(Solver):
         )
 
     def effects_of(self, designs: Sequence[Design], count: int) -> Ints:
-        """(Q, count)"""
+        """(Q, count): the effect in each slot of each sum, or -1 for a new level's."""
         slots = [
             np.where(levels < 0, -1, self.firsts[t][np.maximum(levels, 0)] + place)
             for t in self.order
@@ -107,10 +111,11 @@ class WeightedSolver(Solver):
         spans = consecutive(len(designs[t].levels) * len(designs[t].z) for t in self.order)
         z = np.empty((nodes, spans[-1].stop if spans else 0, count))
         for t, span in zip(self.order, spans, strict=True):
-            (levels, shares, columns), turned = designs[t], priors[t].root.swapaxes(1, 2)
+            levels, shares, columns = designs[t]
+            transposed_root = priors[t].root.swapaxes(1, 2)
             out = z[:, span].reshape(nodes, len(levels), len(columns), count)
             multiply = np.multiply if len(columns) == 1 else np.matmul
-            multiply(turned[:, None], shares[:, :, None] * columns, out=out)
+            multiply(transposed_root[:, None], shares[:, :, None] * columns, out=out)
         return z
 
     def slots(self, sums: Sums, priors: EffectPriors, nodes: int) -> Slots:
@@ -177,12 +182,14 @@ class WeightedSolution(Solution, ByNode):
         Here it is only through the effects that the two share, which carry most of it.
         """
         lengths = pairs.ends - pairs.starts
-        places, owners = runs(pairs.starts, lengths), np.repeat(np.arange(len(lengths)), lengths)
-        rows, covariances = pairs.partners[places], np.zeros((len(self.z), len(pairs.partners)))
-        for s, (effects, theirs) in enumerate(
+        places = runs(pairs.starts, lengths)
+        owners = np.repeat(np.arange(len(lengths)), lengths)
+        rows = pairs.partners[places]
+        covariances = np.zeros((len(self.z), len(pairs.partners)))
+        for s, (effects, row_effects) in enumerate(
             zip(sums.effects, self.solver.row_effects, strict=True)
         ):
-            shared = np.flatnonzero(effects[owners] == theirs[rows])
+            shared = np.flatnonzero(effects[owners] == row_effects[rows])
             products = sums.z[:, s, owners[shared]] * self.own_covariances[:, s, rows[shared]]
             covariances[:, places[shared]] += products
         return covariances
@@ -212,20 +219,20 @@ class WeightedSolution(Solution, ByNode):
     def draw(
         self, weights: Floats, sigma: Floats, wanted: Sequence[Ints], rng: np.random.Generator
     ) -> list[Floats]:
-        nodes, count = len(self.z), len(sigma)
+        nodes = len(self.z)
+        count = len(sigma)
         by_term = [
             firsts[levels] + np.arange(prior.root.shape[1])[:, None]
             for firsts, levels, prior in zip(self.solver.firsts, wanted, self.priors, strict=True)
         ]
         effects = np.concatenate([np.zeros(0, np.int64), *(places.ravel() for places in by_term)])
-        standard = self.deviations(effects, count // nodes, rng) * sigma.reshape(nodes, 1, -1)
-        standard -= self.shifts[:, effects] @ weights.reshape(-1, nodes, count // nodes).swapaxes(
-            0, 1
-        )
+        per_node = count // nodes
+        standard = self.deviations(effects, per_node, rng) * sigma.reshape(nodes, 1, -1)
+        standard -= self.shifts[:, effects] @ weights.reshape(-1, nodes, per_node).swapaxes(0, 1)
         drawn = []
         spans = consecutive(places.size for places in by_term)
         for prior, places, span in zip(self.priors, by_term, spans, strict=True):
-            own = standard[:, span].reshape(nodes, *places.shape, count // nodes)
-            scaled = np.einsum("kab,kbjn->aknj", prior.root, own)
+            of_term = standard[:, span].reshape(nodes, *places.shape, per_node)
+            scaled = np.einsum("kab,kbjn->aknj", prior.root, of_term)
             drawn.append(scaled.reshape(len(places), count, places.shape[1]))
         return drawn

@@ -3,6 +3,8 @@
 Each node's matrix is one flat array. The first columns are sparse, each from its diagonal down.
 The last T form a dense square, which LAPACK factors. A column's parent is its first row below the
 diagonal, and all its other rows are ancestors too (Davis, 2006).
+
+Indices are cast to unsigned integers, for which Numba skips its check for negative ones.
 """
 
 import math
@@ -23,7 +25,7 @@ class Pattern(NamedTuple):
     skips: Ints  # zero for a sparse column; the dense ones share one list of rows
     rows: Ints
     parents: Ints  # E where a column has none
-    sparse: int  # how many columns are
+    sparse: int  # the number of sparse columns
 
 
 @kernel
@@ -45,21 +47,24 @@ def eliminate(pattern: Pattern, matrices: Floats) -> None:
     starts, ends, _, rows, _, sparse = pattern
     for matrix in matrices:
         for c in range(sparse):
-            first, end = np.uint64(starts[c]), np.uint64(ends[c])
+            first = np.uint64(starts[c])
+            end = np.uint64(ends[c])
             pivot = matrix[first] = math.sqrt(matrix[first])
             for i in range(first + np.uint64(1), end):
                 matrix[i] /= pivot
+            # The column's outer product is taken from the later columns, which have all its rows.
             for i in range(first + np.uint64(1), end):
-                target, entry = rows[i], matrix[i]
-                at = np.uint64(starts[target])
+                target = rows[i]
+                entry = matrix[i]
+                place = np.uint64(starts[target])
                 if target < sparse:
                     for j in range(i, end):
-                        while rows[at] != rows[j]:
-                            at += np.uint64(1)
-                        matrix[at] -= entry * matrix[j]
+                        while rows[place] != rows[j]:
+                            place += np.uint64(1)
+                        matrix[place] -= entry * matrix[j]
                 else:
                     for j in range(i, end):
-                        matrix[at + rows[j] - target] -= entry * matrix[j]
+                        matrix[place + rows[j] - target] -= entry * matrix[j]
 
 
 @kernel
@@ -67,12 +72,14 @@ def solve_forward(pattern: Pattern, factors: Floats, right: Floats) -> None:
     """In place: the inverse of L, times `right` (K, E, n)."""
     starts, ends, skips, rows, _, _ = pattern
     for k in range(len(right)):
-        factor, values = factors[k], right[k]
+        factor = factors[k]
+        values = right[k]
         for c in range(len(values)):
             for a in range(values.shape[1]):
                 values[c, a] /= factor[starts[c]]
             for i in range(starts[c] + 1, ends[c]):
-                row, entry = rows[np.uint64(i + skips[c])], factor[np.uint64(i)]
+                row = rows[np.uint64(i + skips[c])]
+                entry = factor[np.uint64(i)]
                 for a in range(values.shape[1]):
                     values[row, a] -= entry * values[c, a]
 
@@ -87,15 +94,18 @@ def solve_back(
     """
     starts, ends, skips, rows, _, _ = pattern
     for k in range(len(right)):
-        factor, values = factors[k], right[k]
+        factor = factors[k]
+        values = right[k]
         for place in range(len(columns) - 1, -1, -1):
-            c, own = columns[place], np.uint64(place)
+            c = columns[place]
+            unknown = np.uint64(place)
             for i in range(starts[c] + 1, ends[c]):
-                row, entry = np.uint64(places[rows[np.uint64(i + skips[c])]]), factor[np.uint64(i)]
+                row = np.uint64(places[rows[np.uint64(i + skips[c])]])
+                entry = factor[np.uint64(i)]
                 for a in range(values.shape[1]):
-                    values[own, a] -= entry * values[row, a]
+                    values[unknown, a] -= entry * values[row, a]
             for a in range(values.shape[1]):
-                values[own, a] /= factor[starts[c]]
+                values[unknown, a] /= factor[starts[c]]
 
 
 @kernel
@@ -106,22 +116,26 @@ def select_inverse(pattern: Pattern, factors: Floats, inverses: Floats) -> None:
     """
     starts, ends, _, rows, _, sparse = pattern
     for k in range(len(factors)):
-        factor, inverse = factors[k], inverses[k]
+        factor = factors[k]
+        inverse = inverses[k]
         for c in range(sparse - 1, -1, -1):
-            first, end = np.uint64(starts[c]), np.uint64(ends[c])
+            first = np.uint64(starts[c])
+            end = np.uint64(ends[c])
             variance = 1 / factor[first]
+            # The covariance of rows i and j is stored once, so it serves both of their sums here.
             for i in range(first + np.uint64(1), end):
-                target, entry = rows[i], factor[i]
-                diagonal = at = np.uint64(starts[target])
-                total = inverse[at] * entry
+                target = rows[i]
+                entry = factor[i]
+                diagonal = place = np.uint64(starts[target])
+                total = inverse[place] * entry
                 for j in range(i + np.uint64(1), end):
                     if target < sparse:
-                        while rows[at] != rows[j]:
-                            at += np.uint64(1)
+                        while rows[place] != rows[j]:
+                            place += np.uint64(1)
                     else:
-                        at = diagonal + rows[j] - target
-                    total += inverse[at] * factor[j]
-                    inverse[j] -= inverse[at] * entry
+                        place = diagonal + rows[j] - target
+                    total += inverse[place] * factor[j]
+                    inverse[j] -= inverse[place] * entry
                 inverse[i] = (inverse[i] - total) / factor[first]
                 variance -= inverse[i] * entry
             inverse[first] = variance / factor[first]
@@ -148,80 +162,112 @@ def own_covariances(pair_entries: Ints, z: Floats, inverses: Floats) -> Floats:
 def covariances(
     pattern: Pattern, factors: Floats, dense: Floats, sums: Slots, others: Slots, pairs: Pairs
 ) -> tuple[Floats, Floats]:
-    """Each sum's variance (K, M), and its covariances with its partners among the `others`.
+    """Each sum's variance (K, M), and its covariances with its partners among `others` of fitted levels.
 
     `dense` (K, T, T) is the upper triangle of the dense effects' covariance. The forward solve for a
     sum reaches only the ancestors of its effects, and the backward one is done only where it is asked for.
     """
     starts, ends, _, rows, parents, sparse = pattern
-    effects, z, other_effects, other_z = sums.effects, sums.z, others.effects, others.z
+    effects = sums.effects
+    z = sums.z
+    other_effects = others.effects
+    other_z = others.z
     pair_starts, pair_ends, partners = pairs
     count = len(starts)
-    variances, paired = np.zeros((len(z), z.shape[2])), np.zeros((len(z), len(partners)))
-    forward, backward = np.zeros(count), np.zeros(count)
-    # The last sum for which an effect's value in `forward`, or in `backward`, was set.
-    reached, solved = np.full(count, -1), np.full(count, -1)
-    ancestors, path = np.empty(count, np.int64), np.empty(count, np.int64)
+    variances = np.zeros((len(z), z.shape[2]))
+    paired = np.zeros((len(z), len(partners)))
+    forward = np.zeros(count)  # the sum's loadings, solved through the sparse columns
+    backward = np.zeros(count)  # each effect's covariance with the sum
+    # Each sum at each node has a stamp. An effect's value in `forward`, or in `backward`, counts only
+    # if it has that stamp here, so that nothing needs clearing between sums.
+    reached = np.full(count, -1)
+    solved = np.full(count, -1)
+    ancestors = np.empty(count, np.int64)  # from `top` on: sparse effects, each before its parent
+    path = np.empty(count, np.int64)
     dense_reached = np.empty(count - sparse, np.int64)
 
-    def with_dense(k: int, effect: Any, used: int) -> float:
+    def with_dense(k: int, effect: Any, dense_count: int) -> float:
         """A dense effect's covariance with the sum."""
         total = 0.0
-        for n in range(used):
-            low, high = min(effect, dense_reached[n]), max(effect, dense_reached[n])
+        for n in range(dense_count):
+            low = min(effect, dense_reached[n])
+            high = max(effect, dense_reached[n])
             total += forward[dense_reached[n]] * dense[k, low - sparse, high - sparse]
         return total
 
-    for turn in range(variances.size):
-        k, m = divmod(turn, z.shape[2])
-        top, used, variance = count, 0, 0.0
+    for stamp in range(variances.size):
+        k, m = divmod(stamp, z.shape[2])
+        top = count
+        dense_count = 0
+        variance = 0.0
+
+        # Gather the sum's loadings, and the ancestors of its effects.
         for s in range(len(effects)):
-            c, length = effects[s, m], 0
-            if c < 0 or z[k, s, m] == 0:
+            c = effects[s, m]
+            length = 0
+            if c < 0 or z[k, s, m] == 0:  # a new level has its prior variance of 1
                 variance += z[k, s, m] ** 2
                 continue
-            while c < sparse and reached[c] != turn:
-                path[length], reached[c], forward[c] = c, turn, 0.0
-                c, length = parents[c], length + 1
+            while c < sparse and reached[c] != stamp:
+                path[length] = c
+                reached[c] = stamp
+                forward[c] = 0.0
+                c = parents[c]
+                length += 1
             for n in range(length):
                 ancestors[top - length + n] = path[n]
-            top, c = top - length, effects[s, m]
-            if reached[c] != turn:
-                dense_reached[used], reached[c], forward[c] = c, turn, 0.0
-                used += 1
+            top -= length
+            c = effects[s, m]
+            if reached[c] != stamp:
+                dense_reached[dense_count] = c
+                reached[c] = stamp
+                forward[c] = 0.0
+                dense_count += 1
             forward[c] += z[k, s, m]
+
+        # Solve forward through those ancestors. What reaches the dense effects meets their covariance.
         for n in range(top, count):
             c = ancestors[n]
             forward[c] /= factors[k, starts[c]]
             variance += forward[c] ** 2
             for i in range(starts[c] + 1, ends[c]):
                 row = np.int64(rows[i])
-                if reached[row] != turn:
-                    dense_reached[used], reached[row], forward[row] = row, turn, 0.0
-                    used += 1
+                if reached[row] != stamp:
+                    dense_reached[dense_count] = row
+                    reached[row] = stamp
+                    forward[row] = 0.0
+                    dense_count += 1
                 forward[row] -= factors[k, i] * forward[c]
-        for n in range(used):
+        for n in range(dense_count):
             c = dense_reached[n]
-            backward[c], solved[c] = with_dense(k, c, used), turn
+            backward[c] = with_dense(k, c, dense_count)
+            solved[c] = stamp
             variance += forward[c] * backward[c]
         variances[k, m] = variance
 
+        # Solve back for each effect of each partner, down from its nearest solved ancestor.
         for pair in range(pair_starts[m], pair_ends[m]):
             for s in range(len(other_effects)):
                 effect = other_effects[s, partners[pair]]
-                c, length = effect, 0
-                while c < sparse and solved[c] != turn:
-                    path[length], c, length = c, parents[c], length + 1
+                c = effect
+                length = 0
+                while c < sparse and solved[c] != stamp:
+                    path[length] = c
+                    c = parents[c]
+                    length += 1
                 for n in range(length - 1, -1, -1):
                     c = path[n]
-                    total = forward[c] if reached[c] == turn else 0.0
+                    total = forward[c] if reached[c] == stamp else 0.0
                     for i in range(starts[c] + 1, ends[c]):
                         row = np.int64(rows[i])
-                        if solved[row] != turn:
-                            backward[row], solved[row] = with_dense(k, row, used), turn
+                        if solved[row] != stamp:
+                            backward[row] = with_dense(k, row, dense_count)
+                            solved[row] = stamp
                         total -= factors[k, i] * backward[row]
-                    backward[c], solved[c] = total / factors[k, starts[c]], turn
-                if solved[effect] != turn:
-                    backward[effect], solved[effect] = with_dense(k, effect, used), turn
+                    backward[c] = total / factors[k, starts[c]]
+                    solved[c] = stamp
+                if solved[effect] != stamp:
+                    backward[effect] = with_dense(k, effect, dense_count)
+                    solved[effect] = stamp
                 paired[k, pair] += other_z[k, s, partners[pair]] * backward[effect]
     return variances, paired

@@ -18,7 +18,7 @@ from partialpool.solvers.sparse.solver import SparseSolution, SparseSolver
 from partialpool.solvers.weighted import Pairs, Slots
 
 _LEAST_PIVOT = 1e-11  # of I - Sigma D, below which too few digits are left
-_MOST_PAIRS = 5e7
+_MOST_PAIRS = 5e7  # of effects that share a group, past which the cost counts as infinite
 
 
 @kernel
@@ -53,16 +53,21 @@ def _downdate(
     """(K, M). Group m touches sizes[m] effects, and has the rows members[bounds[m] : bounds[m + 1]].
 
     `covariances` (K, .) has the groups' lower triangles in turn, and `places` (Q, members) each
-    slot's effect among those of its group.
+    slot's effect among those of its group. The unknowns are first whitened by Sigma's root, so
+    that `others` is I - Sigma D in a symmetric form: the precision that the other rows give them.
     """
-    logs, p = np.empty((len(z), len(sizes))), loadings.shape[2]
+    logs = np.empty((len(z), len(sizes)))
+    p = loadings.shape[2]
     most = sizes.max() + p
-    root, left = np.zeros((most, most)), np.empty((most, most))
-    row, score = np.empty(most), np.empty(most)
+    root = np.zeros((most, most))
+    others = np.empty((most, most))
+    row = np.empty(most)
+    score = np.empty(most)
     for k in range(len(z)):
         entry = 0
         for m in range(len(sizes)):
-            effects, size = sizes[m], sizes[m] + p
+            effects = sizes[m]
+            size = sizes[m] + p
             for a in range(effects):
                 for b in range(a + 1):
                     root[a, b] = covariances[k, entry]
@@ -72,7 +77,7 @@ def _downdate(
             for a in range(size):
                 score[a] = 0.0
                 for b in range(a + 1):
-                    left[a, b] = a == b
+                    others[a, b] = a == b
             for i in range(bounds[m], bounds[m + 1]):
                 r = members[i]
                 for a in range(size):
@@ -83,12 +88,12 @@ def _downdate(
                 for a in range(size):
                     score[a] += scores[k, r] * row[a]
                     for b in range(a + 1):
-                        left[a, b] -= weights[k, r] * row[a] * row[b]
-            logs[k, m] = _factor(left, size, _LEAST_PIVOT)
+                        others[a, b] -= weights[k, r] * row[a] * row[b]
+            logs[k, m] = _factor(others, size, _LEAST_PIVOT)
             for a in range(size):
                 for b in range(a):
-                    score[a] -= left[a, b] * score[b]
-                score[a] /= left[a, a]
+                    score[a] -= others[a, b] * score[b]
+                score[a] /= others[a, a]
                 logs[k, m] -= score[a] * score[a] / 2
     return logs
 
@@ -96,8 +101,10 @@ def _downdate(
 class LeftOut:
     def __init__(self, solver: SparseSolver, codes: Ints) -> None:
         """`codes` has the group of each of the solver's first rows."""
-        self.members, self.counts = np.argsort(codes, kind="stable"), np.bincount(codes)
+        self.members = np.argsort(codes, kind="stable")
+        self.counts = np.bincount(codes)
         self.first_rows = np.cumsum(self.counts) - self.counts
+        # The distinct effects that each group's rows touch are listed group by group.
         keys = codes.astype(np.int64) * solver.count + solver.row_effects[:, : len(codes)]
         touched, places = np.unique(keys, return_inverse=True)
         owners, self.effects = np.divmod(touched, solver.count)
@@ -105,11 +112,12 @@ class LeftOut:
         self.first_effects = np.cumsum(self.sizes) - self.sizes
         self.places = places.reshape(keys.shape) - self.first_effects[codes]
 
-        pattern, sizes = solver.pattern, self.sizes + float(solver.x.shape[1])
-        column = float(np.mean((pattern.ends - pattern.starts)[: max(pattern.sparse, 1)]))
+        pattern = solver.pattern
+        unknowns = self.sizes + float(solver.x.shape[1])
+        column_length = float(np.mean((pattern.ends - pattern.starts)[: max(pattern.sparse, 1)]))
         pairs = float(self.sizes @ (self.sizes / 2.0))
-        self.cost = 2 * solver.cost + 4e-10 * float(sizes**2 @ (sizes + self.counts))
-        self.cost += 5e-9 * pairs * column if pairs < _MOST_PAIRS else math.inf
+        self.cost = 2 * solver.cost + 4e-10 * float(unknowns**2 @ (unknowns + self.counts))
+        self.cost += 5e-9 * pairs * column_length if pairs < _MOST_PAIRS else math.inf
         self.batch = max(1, min(solver.batch, int(4e6 / pairs)))
 
     def __call__(
@@ -124,15 +132,18 @@ class LeftOut:
 
         The rows have these `loadings` (K, R, p) on the coefficients' axes, and `scores` at their means.
         """
-        sizes, counts = self.sizes[groups], self.counts[groups]
+        sizes = self.sizes[groups]
+        counts = self.counts[groups]
         effects = self.effects[runs(self.first_effects[groups], sizes)]
         units = np.ones((len(scores), 1, len(effects)))
         touched = Slots(effects[None], units, np.zeros((len(effects), 0)))
+        # Each effect is paired with those of its group up to itself, which makes a lower triangle.
         lengths = runs(np.ones(len(groups), np.int64), sizes)
         partners = runs(np.repeat(np.cumsum(sizes) - sizes, sizes), lengths)
         pairs = Pairs(np.cumsum(lengths) - lengths, np.cumsum(lengths), partners)
         covariances = solution.covariances(touched, touched, pairs)[1]
         members = self.members[runs(self.first_rows[groups], counts)]
-        rows = np.append(0, np.cumsum(counts)), members, self.places.take(members, axis=1)
-        values = (np.ascontiguousarray(by_row) for by_row in (loadings, weights, scores))
-        return _downdate(sizes, covariances, *rows, solution.z, *values)
+        bounds = np.append(0, np.cumsum(counts))
+        places = self.places.take(members, axis=1)
+        by_row = (np.ascontiguousarray(values) for values in (loadings, weights, scores))
+        return _downdate(sizes, covariances, bounds, members, places, solution.z, *by_row)

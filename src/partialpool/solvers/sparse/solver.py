@@ -26,13 +26,14 @@ from partialpool.solvers.weighted import (
     net_of,
 )
 
-# A hair more on the diagonal keeps the matrix positive where an SD is huge.
-_HAIR = 1 + 1e-14
+# This factor on the diagonal keeps the matrix positive where an SD is huge.
+_JITTER = 1 + 1e-14
 # Where less than this share of a column's sum of squares is left, subtraction has lost half its digits.
 _CANCELLED = 1e-7
 # Among more crossed effects, exact covariances with rows would cost more than they change.
 _MOST_DENSE_FOR_PAIRS = 200
-_BATCH_NUMBERS, _DRAWN_NUMBERS = 4e5, 4e6
+_BATCH_NUMBERS = 4e5  # in the nodes that are solved at once
+_DRAWN_NUMBERS = 4e6  # in the draws that are made at once
 
 
 class SparseSolver(WeightedSolver):
@@ -40,17 +41,21 @@ class SparseSolver(WeightedSolver):
         """`columns` is (m, R)."""
         self.pattern, firsts = analyse(terms)
         super().__init__(terms, columns, list(range(len(terms))), firsts)
-        pattern, (rows, m), slots = self.pattern, self.x.shape, len(self.row_effects)
+        pattern = self.pattern
+        rows, m = self.x.shape
+        slots = len(self.row_effects)
+        # (pairs, R): the entry of the precision to which each two slots of each row add.
         pairs = combinations_with_replacement(self.row_effects, 2)
         self.pair_entries = np.array([entries_of(pattern, *pair) for pair in pairs], np.int64)
         self.pair_entries = self.pair_entries.reshape(-1, rows)
+        # The entries that a term's prior joins, for each of its q effects.
         self.link_entries = {
-            (t, place): entries_of(pattern, *(firsts[t][term.links] + place))
+            (t, effect): entries_of(pattern, *(firsts[t][term.links] + effect))
             for t, term in enumerate(terms)
             if term.links is not None
-            for place in range(len(term.rows.z))
+            for effect in range(len(term.rows.z))
         }
-        self.every = np.arange(self.count)
+        self.all_effects = np.arange(self.count)
         self.dense = dense = self.count - pattern.sparse
         lengths = (pattern.ends - pattern.starts)[: pattern.sparse].astype(float)
         self.entries = int(lengths.sum()) + dense**2
@@ -73,37 +78,40 @@ class SparseSolver(WeightedSolver):
         return matrices[:, self.entries - self.dense**2 :].reshape(len(matrices), *[self.dense] * 2)
 
     def _prior_matrices(self, priors: EffectPriors, nodes: int) -> tuple[Floats, Floats]:
-        """And their log determinants."""
-        matrices, logs = np.zeros((nodes, self.entries)), np.zeros(nodes)
+        """The prior precision of the standard effects (K, entries), and its log determinant."""
+        matrices = np.zeros((nodes, self.entries))
+        logs = np.zeros(nodes)
         matrices[:, self.pattern.starts] = 1
-        for (t, place), entries in self.link_entries.items():
+        for (t, effect), entries in self.link_entries.items():
             precision = priors[t].precision
             assert precision is not None
-            matrices[:, self.pattern.starts[self.firsts[t] + place]] = precision.diagonal
+            matrices[:, self.pattern.starts[self.firsts[t] + effect]] = precision.diagonal
             matrices[:, entries] = precision.links
             logs += precision.log_determinant
         return matrices, logs
 
     def solve(self, priors: EffectPriors, weights: Floats | None = None) -> "SparseSolution":
         if weights is None:
-            weights, whole = np.ones((len(priors[0].root), len(self.x))), self._unit_gram[None]
+            weights = np.ones((len(priors[0].root), len(self.x)))
+            raw_gram = self._unit_gram[None]
         else:
-            whole = (self.x.T * weights[:, None]) @ self.x
-        pattern, z = self.pattern, self.row_loadings(priors, len(weights))
+            raw_gram = (self.x.T * weights[:, None]) @ self.x
+        pattern = self.pattern
+        z = self.row_loadings(priors, len(weights))
         factors, prior_logs = self._prior_matrices(priors, len(weights))
         cholesky.add_rows(self.pair_entries, z, weights, factors)
-        factors[:, pattern.starts] *= _HAIR
+        factors[:, pattern.starts] *= _JITTER
         cholesky.eliminate(pattern, factors)
         if self.dense:  # a node so far out that this fails counts as impossible
             factors[~lapack.cholesky(self.square(factors), self.dense, upper=True)] = np.nan
         explained = cross_products(Slots(self.row_effects, z, self.x), weights, self.count)
         cholesky.solve_forward(pattern, factors, explained)
-        gram = whole - explained.swapaxes(1, 2) @ explained
+        gram = raw_gram - explained.swapaxes(1, 2) @ explained
         logs = 2 * np.log(factors[:, pattern.starts]).sum(axis=1) - prior_logs
         solution = SparseSolution(self, priors, z, factors, explained, gram, logs)
-        left, before = (np.einsum("kaa->ka", matrix) for matrix in (gram, whole))
-        if len(lost := np.flatnonzero((left < _CANCELLED * before).any(axis=1))):
-            gram[lost] = solution.take(lost).gram_from_residuals(weights[lost])
+        cancelled = np.einsum("kaa->ka", gram) < _CANCELLED * np.einsum("kaa->ka", raw_gram)
+        if len(nodes := np.flatnonzero(cancelled.any(axis=1))):
+            gram[nodes] = solution.take(nodes).gram_from_residuals(weights[nodes])
         return solution
 
 
@@ -125,7 +133,9 @@ class SparseSolution(WeightedSolution):
 
     def _solved_back(self, right: Floats) -> Floats:
         solver = self.solver
-        cholesky.solve_back(solver.pattern, self.factors, solver.every, solver.every, right)
+        cholesky.solve_back(
+            solver.pattern, self.factors, solver.all_effects, solver.all_effects, right
+        )
         return right
 
     def _shifts(self) -> Floats:
@@ -150,13 +160,15 @@ class SparseSolution(WeightedSolution):
         return cholesky.own_covariances(self.solver.pair_entries, self.z, inverses)
 
     def covariances(self, sums: Slots, others: Slots, pairs: Pairs) -> tuple[Floats, Floats]:
-        """The sums' variances, and their covariances with their partners among any `others`."""
-        pattern, dense = self.solver.pattern, self._dense_covariance
+        """The sums' variances, and their covariances with their partners among `others` of fitted levels."""
+        pattern = self.solver.pattern
+        dense = self._dense_covariance
         return cholesky.covariances(pattern, self.factors, dense, sums, others, pairs)
 
     def variances(self, sums: Slots) -> Floats:
-        none = np.zeros(len(sums.x), np.int64)
-        return self.covariances(sums, sums, Pairs(none, none, none[:0]))[0]
+        zeros = np.zeros(len(sums.x), np.int64)
+        no_pairs = Pairs(starts=zeros, ends=zeros, partners=zeros[:0])
+        return self.covariances(sums, sums, no_pairs)[0]
 
     def row_covariances(self, sums: Slots, pairs: Pairs) -> Floats:
         if self.solver.dense > _MOST_DENSE_FOR_PAIRS and not self.solver.link_entries:
@@ -166,15 +178,17 @@ class SparseSolution(WeightedSolution):
     def deviations(self, effects: Ints, count: int, rng: np.random.Generator) -> Floats:
         """Only these effects and their ancestors are drawn."""
         pattern = self.solver.pattern
-        needed, fresh = np.zeros(self.solver.count + 1, bool), effects
+        needed = np.zeros(self.solver.count + 1, bool)  # the last stands for no parent
         needed[pattern.sparse :] = True
+        fresh = effects
         while len(fresh := np.unique(fresh[~needed[fresh]])):
             needed[fresh] = True
             fresh = pattern.parents[fresh]
-        columns, places = np.flatnonzero(needed[:-1]), np.cumsum(needed[:-1]) - 1
+        columns = np.flatnonzero(needed[:-1])
+        places = np.cumsum(needed[:-1]) - 1
         drawn = np.empty((len(self.z), len(effects), count))
-        for part in chunks(count, _DRAWN_NUMBERS / (1 + len(self.z) * len(columns))):
-            noise = rng.standard_normal((len(self.z), len(columns), part.stop - part.start))
+        for chunk in chunks(count, _DRAWN_NUMBERS / (1 + len(self.z) * len(columns))):
+            noise = rng.standard_normal((len(self.z), len(columns), chunk.stop - chunk.start))
             cholesky.solve_back(pattern, self.factors, columns, places, noise)
-            drawn[..., part] = noise[:, places[effects]]
+            drawn[..., chunk] = noise[:, places[effects]]
         return drawn
