@@ -6,6 +6,7 @@ from scipy.linalg import block_diag
 
 from partialpool.solvers.base import Design, EffectPrior, Effects, LevelPrecision, Sums
 from partialpool.solvers.cells import merge_cells
+from partialpool.solvers.iterative.solver import IterativeSolver
 from partialpool.solvers.sparse.solver import SparseSolver
 from partialpool.solvers.weighted import Pairs
 
@@ -134,3 +135,17 @@ def test_merged_cells_have_the_likelihood_of_their_rows():
     few, all_rows = SparseSolver(*merged).solve(priors), SparseSolver(terms, columns).solve(priors)
     assert few.gram == pytest.approx(all_rows.gram)
     assert few.log_determinant == pytest.approx(all_rows.log_determinant)
+
+
+def test_iteration_gives_no_other_variance_where_a_loading_is_exactly_zero():
+    rng = np.random.default_rng(0)
+    codes, z = every(rng, 30), np.array([np.ones(ROWS), rng.normal(1, size=ROWS)])
+    terms = [groups(rng, every(rng, 70)), Effects(30, Design.of_groups(codes, z))]
+    priors = EffectPrior(np.eye(1)[None]), EffectPrior(np.eye(2)[None])
+    solution = IterativeSolver(terms, np.ones((1, ROWS)), seed=0).solve(priors)
+
+    def variances(slope):
+        designs = [terms[0].rows, Design.of_groups(codes, z * [[1], [slope]])]
+        return solution.conditionals([Sums(designs, np.ones((1, ROWS)))])[0].variances
+
+    assert variances(0) == pytest.approx(variances(1e-12))

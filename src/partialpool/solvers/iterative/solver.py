@@ -109,7 +109,8 @@ class IterativeSolver(WeightedSolver):
         def at_node(k: int) -> None:
             # Under unit weights the latest nodes are kept, as those are the ones that the tables use.
             key = b"".join(prior.root[k].round(90).tobytes() for prior in priors)
-            precisions[k] = self._kept.get(key) or Precision.of(
+            kept = self._kept.get(key) if weights is None else None
+            precisions[k] = kept or Precision.of(
                 self.structure, np.ascontiguousarray(z[k].T), row_weights[k], self.x, self.probes
             )
             if weights is None:
@@ -193,10 +194,13 @@ class IterativeSolver(WeightedSolver):
         self._keep_samples(samples)
         return error
 
-    def _find_slot_pairs(self, effects: Ints, used: Bools) -> list[_SlotPair]:
+    def _find_slot_pairs(self, effects: Ints, loaded: Bools) -> list[_SlotPair]:
         structure = self.structure
         pairs = []
-        used = used & (effects >= 0) & (effects < self.inner)
+        used = (effects >= 0) & (effects < self.inner)
+        # Whitening mixes a group's effects, so a loading on one of them is a loading on all.
+        for slots in structure.slots:
+            used[:, slots] &= loaded[:, slots].any(axis=1, keepdims=True)
         for s, t in combinations(np.flatnonzero(used.any(axis=0)).tolist(), 2):
             sums = np.flatnonzero(used[:, s] & used[:, t])
             if not len(sums):
@@ -213,14 +217,14 @@ class IterativeSolver(WeightedSolver):
             pairs.append(_SlotPair(s, t, sums, np.concatenate(products), entries))
         return pairs
 
-    def slot_pairs(self, effects: Ints, used: Bools) -> list[_SlotPair]:
-        """Each two slots that are `used` (M, Q) together in sums of `effects` (M, Q).
+    def slot_pairs(self, effects: Ints, loaded: Bools) -> list[_SlotPair]:
+        """Each two slots that are `loaded` (M, Q) together in sums of `effects` (M, Q).
 
         Those of the fitted rows are kept, because every sweep needs them.
         """
         if effects is not self.structure.row_effects:
-            return self._find_slot_pairs(effects, used)
-        self._row_pairs = self._row_pairs or self._find_slot_pairs(effects, used)
+            return self._find_slot_pairs(effects, loaded)
+        self._row_pairs = self._row_pairs or self._find_slot_pairs(effects, np.ones_like(loaded))
         return self._row_pairs
 
 
@@ -239,9 +243,8 @@ class IterativeSolution(WeightedSolution):
         self.priors = priors
         self.z = z
         self.weights = weights
-        self.precisions = (
-            precisions  # one for each node, in an array so that `take` picks from them
-        )
+        # There is one for each node, in an array so that `take` picks from them.
+        self.precisions = precisions
         small = solver.small
         borders = np.array([precision.border for precision in precisions])
         roots = [lanes.cholesky(border[:small, :small]) for border in borders]
