@@ -25,6 +25,7 @@ MAX_COLUMNS = 1_000
 MAX_EFFECTS = 30  # varying coefficients in one factor
 MAX_OWN_COLUMNS = 60  # in the formulas for a family's own parameters; each is a hyperparameter
 INTERCEPT = "Intercept"
+_LEAST_NEW_LENGTH = 1e-7  # of what earlier columns leave of a pattern of 0 and 1; less is rounding
 
 Monomial: TypeAlias = frozenset[Node]  # a product of numeric variables
 
@@ -77,9 +78,11 @@ class Design:
     fixed: tuple[Column, ...]
     effects: tuple[Effects, ...]
     dropped: tuple[str, ...] = ()  # columns that an interaction's empty cells leave without meaning
-    cells: dict[tuple[Node, ...], Ints] = field(default_factory=dict)  # such a one's observed cells
+    # For each such interaction, the levels (variables, cells) of the cells that do occur.
+    cells: dict[tuple[Node, ...], Ints] = field(default_factory=dict)
     own: dict[str, tuple[Column, ...]] = field(default_factory=dict)  # of the family's parameters
-    smooths: dict[str, tuple[Column, ...]] = field(default_factory=dict)  # each spline's bends
+    # Each spline's penalised columns.
+    smooths: dict[str, tuple[Column, ...]] = field(default_factory=dict)
     aliases: tuple[Alias, ...] = ()
 
     @property
@@ -101,15 +104,15 @@ class Design:
         return any(column.parts == {(variable, 0)} for column in columns)
 
     def settings(self, held: Mapping[Node, float]) -> list[str]:
-        """A spline has one, for its column."""
-        found = []
+        """A `setting` for each variable. A spline gets just one, in the units of its column."""
+        settings = []
         for variable, value in held.items():
             match variable:
                 case Call("center", (x,)) if any(x == s.x for s in self.formula.smooths):
-                    found.append(self.setting(x, value + self.coding.constants[variable][0]))
+                    settings.append(self.setting(x, value + self.coding.constants[variable][0]))
                 case _ if not is_penalised(variable):
-                    found.append(self.setting(variable, value))
-        return found
+                    settings.append(self.setting(variable, value))
+        return settings
 
     def axis_name(self, column: str) -> str:
         """A date is drawn in days."""
@@ -127,6 +130,7 @@ class Design:
 
 
 def monomials(formula: Formula, coding: Coding) -> list[Monomial]:
+    """The distinct numeric parts of the terms, beginning with the intercept's, which is empty."""
     terms = [(), *formula.terms]
     numeric = (frozenset(v for v in term if v not in coding.categorical) for term in terms)
     return list(dict.fromkeys(numeric))
@@ -135,7 +139,7 @@ def monomials(formula: Formula, coding: Coding) -> list[Monomial]:
 def matrix(
     columns: Sequence[Column], values: Mapping[Monomial, Floats], codes: Mapping[Node, Ints]
 ) -> Floats:
-    """(columns, rows)"""
+    """The design matrix (columns, rows), from the monomials' `values` and the categories' `codes`."""
     result = np.empty((len(columns), len(values[frozenset()])))
     for row, column in zip(result, columns, strict=True):
         row[:] = values[column.monomial]
@@ -148,7 +152,8 @@ def matrix(
 def _refuse_comparison(comparison: Node, term: Term) -> None:
     """R would give a coefficient to TRUE and one to FALSE, where a column of 0 and 1 has only the first."""
     others = plain(":".join(show(v) for v in term if v != comparison) or "1")
-    product, condition = plain(":".join(map(show, term))), plain(show(comparison)[1:])
+    product = plain(":".join(map(show, term)))
+    condition = plain(show(comparison)[1:])  # without the I of I(a > b)
     raise InputError(
         f"In R, {quoted(product)} has one coefficient where the comparison holds and another where it does not. "
         f"For both, write {others} + {product}. For the first alone, write as.numeric{condition} in place of I{condition}."
@@ -157,14 +162,16 @@ def _refuse_comparison(comparison: Node, term: Term) -> None:
 
 @dataclass(frozen=True)
 class _Expander:
-    categorical: dict[Node, str]
-    levels: dict[str, pl.Series]
-    reserved: Sequence[str]
-    logical: frozenset[Node]
+    """Expands terms into columns, with treatment contrasts."""
+
+    categorical: dict[Node, str]  # variable -> column
+    levels: dict[str, pl.Series]  # by column
+    reserved: Sequence[str]  # a column with one of these names is put in backticks
+    logical: frozenset[Node]  # the variables that are comparisons
 
     def columns(self, terms: Sequence[Term]) -> list[Column]:
         columns: list[Column] = []
-        spanned: set[Monomial] = set()
+        spanned: set[Monomial] = set()  # the numeric parts that some earlier columns add up to
         for position, term in enumerate(terms):
             earlier = [set(other) for other in terms[:position]]
             numeric = frozenset(v for v in term if v not in self.categorical)
@@ -185,24 +192,30 @@ class _Expander:
                     f"With {quoted(':'.join(map(show, term)))}, the formula expands past the limit "
                     f"of {MAX_COLUMNS:,} columns. Make such a term a group: (1 | a:b)."
                 )
-            found = [self.column(parts[::-1]) for parts in product(*choices)]
-            if not any(first_level.values()):  # these columns add up to the numeric part
-                found = found[numeric in spanned :]
+            # As in R, the first variable's levels change fastest.
+            term_columns = [self.column(parts[::-1]) for parts in product(*choices)]
+            if not any(first_level.values()):
+                # With every level, these columns add up to the numeric part. If earlier ones do
+                # too, the first of these is redundant.
+                if numeric in spanned:
+                    term_columns = term_columns[1:]
                 spanned.add(numeric)
-            columns += found
+            columns += term_columns
         return columns
 
     def owned(self, terms: Sequence[Term], owners: Sequence[str]) -> list[Column]:
         """With `owners`, each term adds to that parameter of a nonlinear mean."""
         if not owners:
             return self.columns(terms)
-        return [
-            Column(f"{owner}.{column.name}", column.parts, owner)
-            for owner in dict.fromkeys(owners)
-            for column in self.columns(list(compress(terms, map(owner.__eq__, owners))))
-        ]
+        columns = []
+        for owner in dict.fromkeys(owners):
+            its_terms = list(compress(terms, (name == owner for name in owners)))
+            for column in self.columns(its_terms):
+                columns.append(Column(f"{owner}.{column.name}", column.parts, owner))
+        return columns
 
     def choices(self, variable: Node, first: int | None) -> list[tuple[Node, int | None]]:
+        """The parts that a variable can give a column: itself, or each level from the `first` on."""
         if first is None:
             return [(variable, None)]
         name = self.categorical[variable]
@@ -237,35 +250,81 @@ def _distinct(columns: Sequence[Column], where: str) -> tuple[Column, ...]:
 
 def _observed_cells(formula: Formula, codes: Mapping[Node, Ints]) -> dict[tuple[Node, ...], Ints]:
     """For each product of categories that has an empty cell, the levels (variables, cells) of the rest."""
-    found = {}
+    cells = {}
     for term in formula.terms:
-        if len(own := tuple(v for v in term if v in codes)) > 1 and own not in found:
-            example = distinct([codes[v] for v in own])[0]
-            if len(example) < math.prod(int(codes[v].max()) + 1 for v in own):
-                found[own] = np.array([codes[v][example] for v in own])
-    return found
+        categories = tuple(v for v in term if v in codes)
+        if len(categories) > 1 and categories not in cells:
+            example = distinct([codes[v] for v in categories])[0]
+            possible = math.prod(int(codes[v].max()) + 1 for v in categories)
+            if len(example) < possible:
+                cells[categories] = np.array([codes[v][example] for v in categories])
+    return cells
 
 
 def _estimable(columns: Sequence[Column], cells: Mapping[tuple[Node, ...], Ints]) -> list[Column]:
-    """Without those that the observed cells can't tell from earlier ones, as in lme4."""
+    """Without the columns that the observed cells can't tell from earlier ones, as in lme4.
+
+    A column's indicators make a pattern of 0 and 1 over an interaction's cells. Gram-Schmidt finds
+    the patterns that add nothing to those of earlier columns with the same numeric part.
+    """
     kept = list(columns)
     for variables, levels in sorted(cells.items(), key=lambda pair: len(pair[0])):
         bases: dict[tuple[str, Monomial], Floats] = {}
         for column in list(kept):
-            own = {v: level for v, level in column.parts if level is not None}
-            if own.keys() <= set(variables):
-                pattern = np.ones(levels.shape[1])
-                for v, level in own.items():
-                    pattern *= levels[variables.index(v)] == level
-                basis = bases.get(
-                    key := (column.owner, column.monomial), np.zeros((0, len(pattern)))
-                )
-                left = pattern - (basis @ pattern) @ basis
-                if (length := np.linalg.norm(left)) > 1e-7:
-                    bases[key] = np.vstack([basis, left / length])
-                elif len(own) == len(variables):
-                    kept.remove(column)
+            indicators = {v: level for v, level in column.parts if level is not None}
+            if not indicators.keys() <= set(variables):
+                continue
+            pattern = np.ones(levels.shape[1])
+            for v, level in indicators.items():
+                pattern *= levels[variables.index(v)] == level
+            key = column.owner, column.monomial
+            basis = bases.get(key, np.zeros((0, len(pattern))))
+            residual = pattern - (basis @ pattern) @ basis
+            length = np.linalg.norm(residual)
+            if length > _LEAST_NEW_LENGTH:
+                bases[key] = np.vstack([basis, residual / length])
+            elif len(indicators) == len(variables):  # only the interaction's own columns may go
+                kept.remove(column)
     return kept
+
+
+def _varying_columns(
+    formula: Formula,
+    keys: tuple[str, ...],
+    expander: _Expander,
+    cells: Mapping[tuple[Node, ...], Ints],
+) -> Effects:
+    """Those of the factor with these `keys`. Each (terms | factor) of the formula is one block."""
+    columns: list[Column] = []
+    blocks = []
+    for varying in dict.fromkeys(v for v in formula.varying if v.keys == keys):
+        start = len(columns)
+        columns += _estimable(expander.owned(varying.terms, varying.owners), cells)
+        blocks.append(slice(start, len(columns)))
+    where = f"among the effects of {quoted(':'.join(keys))}"
+    if len(columns) > MAX_EFFECTS:
+        raise InputError(
+            f"There are {len(columns):,} columns {where}, past the limit of {MAX_EFFECTS}. "
+            "Let a category vary as a group instead: (1 | group:category)."
+        )
+    return Effects(keys, _distinct(columns, where), tuple(blocks))
+
+
+def _own_columns(
+    formula: Formula, expander: _Expander, cells: Mapping[tuple[Node, ...], Ints]
+) -> dict[str, tuple[Column, ...]]:
+    """Those of each of the family's own parameters that has a formula, such as sigma ~ x."""
+    own = {
+        name: tuple(_estimable(_distinct(expander.columns(terms), f"for {quoted(name)}"), cells))
+        for name, terms in formula.own.items()
+    }
+    if (count := sum(map(len, own.values()))) > MAX_OWN_COLUMNS:
+        hint = " For each group's own noise, use noise='per-group'." if "sigma" in own else ""
+        raise InputError(
+            f"There are {count:,} coefficients for {listing(own)}, past the limit of {MAX_OWN_COLUMNS}. Merge some levels."
+            + hint
+        )
+    return own
 
 
 def make_design(
@@ -278,41 +337,22 @@ def make_design(
     """`parameters` are the names that a covariate must not be mistaken for."""
     reserved = INTERCEPT, "coef", "sd", "cor", *parameters
     expander = _Expander(coding.categorical, levels, reserved, formula.logical)
-    effects, cells = [], _observed_cells(formula, codes)
-    for keys in formula.factors:
-        columns: list[Column] = []
-        blocks = []
-        for varying in dict.fromkeys(v for v in formula.varying if v.keys == keys):
-            start = len(columns)
-            columns += _estimable(expander.owned(varying.terms, varying.owners), cells)
-            blocks.append(slice(start, len(columns)))
-        where = f"among the effects of {quoted(':'.join(keys))}"
-        if len(columns) > MAX_EFFECTS:
-            raise InputError(
-                f"There are {len(columns):,} columns {where}, past the limit of {MAX_EFFECTS}. "
-                "Let a category vary as a group instead: (1 | group:category)."
-            )
-        effects.append(Effects(keys, _distinct(columns, where), tuple(blocks)))
+    cells = _observed_cells(formula, codes)
+    effects = tuple(_varying_columns(formula, keys, expander, cells) for keys in formula.factors)
     columns = expander.columns(formula.fixed)
-    for name, terms in formula.curve.parameters.items() if formula.curve else ():
-        columns += expander.owned(terms, [name] * len(terms))
+    if formula.curve:
+        for name, terms in formula.curve.parameters.items():
+            columns += expander.owned(terms, [name] * len(terms))
     fixed = _distinct(columns, "among its terms")
     kept = tuple(_estimable(fixed, cells))
     dropped = tuple(column.name for column in fixed if column not in kept)
-    own = {
-        name: tuple(_estimable(_distinct(expander.columns(terms), f"for {quoted(name)}"), cells))
-        for name, terms in formula.own.items()
-    }
-    if (count := sum(map(len, own.values()))) > MAX_OWN_COLUMNS:
-        raise InputError(
-            f"There are {count:,} coefficients for {listing(own)}, past the limit of {MAX_OWN_COLUMNS}. Merge some levels."
-            + " For each group's own noise, use noise='per-group'." * ("sigma" in own)
-        )
+    own = _own_columns(formula, expander, cells)
+    # A penalised column that the data could not support has no constants, and is left out.
     smooths = {
         smooth.name: tuple(expander.columns([t for t in smooth.terms if coding.constants[t[0]]]))
         for smooth in formula.smooths
     }
-    return Design(formula, coding, levels, kept, tuple(effects), dropped, cells, own, smooths)
+    return Design(formula, coding, levels, kept, effects, dropped, cells, own, smooths)
 
 
 def design_notes(design: Design) -> list[str]:

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from partialpool.data.compress import Rows
-from partialpool.data.design import Design, matrix, monomials
+from partialpool.data.design import Column, Design, matrix, monomials
 from partialpool.data.labels import find_labels, joined, look_up
 from partialpool.data.read.source import open_source
 from partialpool.data.reduced import Linear, Observed, Reduced
@@ -47,8 +47,8 @@ def read_rows(
     if not columns(formula):
         raise InputError(nothing)
     try:
-        how = request.reading.for_rows(new)
-        source = open_source(new, columns(without(optional)), how, columns(formula))
+        reading = request.reading.for_rows(new)
+        source = open_source(new, columns(without(optional)), reading, columns(formula))
         if not source.columns:
             raise InputError(nothing)
         lacking = (
@@ -64,31 +64,40 @@ def read_rows(
 def find_codes(data: Reduced, table: Table, rows: Rows) -> tuple[list[Ints], dict[Node, Ints]]:
     """Each row's groups, and its levels of the categorical predictors."""
     design = data.design
-    found = {
-        n: find_labels(n, rows.labels[table.labels[n]], own) for n, own in design.levels.items()
-    }
-    text = {name: labels for name, (labels, _) in found.items()}
+    text = {}
+    level_codes = {}
+    for name, levels in design.levels.items():
+        text[name], level_codes[name] = find_labels(name, rows.labels[table.labels[name]], levels)
     categories = {}
     for variable, name in design.coding.categorical.items():
-        categories[variable] = found[name][1]
-        for row in np.flatnonzero(categories[variable] < 0)[:1]:
+        categories[variable] = level_codes[name]
+        if (unknown := level_codes[name] < 0).any():
+            row = int(unknown.argmax())
             raise InputError(
-                f"In row {row + 1:,}, {quoted(name)} is {quoted(text[name][int(row)])}, which the fit never "
+                f"In row {row + 1:,}, {quoted(name)} is {quoted(text[name][row])}, which the fit never "
                 f"saw, so its effect is not known. Its levels are {listing(design.levels[name])}."
             )
     labels = [joined([text[key] for key in factor.effects.keys]) for factor in data.factors]
     codes = [
-        _group_codes(own, factor.labels) for own, factor in zip(labels, data.factors, strict=True)
+        _group_codes(names, factor.labels)
+        for names, factor in zip(labels, data.factors, strict=True)
     ]
-    for own, names, factor in zip(codes, labels, data.factors, strict=True):
+    _refuse_moved_groups(data, codes, labels)
+    return codes, categories
+
+
+def _refuse_moved_groups(data: Reduced, codes: list[Ints], labels: list[pl.Series]) -> None:
+    """A nested group that the fit knows must lie in the same outer group as it did there."""
+    for group, names, factor in zip(codes, labels, data.factors, strict=True):
         for outer in factor.enclosing:
-            fitted = data.linear.codes[outer][factor.example[np.maximum(own, 0)]]
-            for row in np.flatnonzero((own >= 0) & (fitted != codes[outer]))[:1]:
+            fitted_outer = data.linear.codes[outer][factor.example[np.maximum(group, 0)]]
+            moved = (group >= 0) & (fitted_outer != codes[outer])
+            if moved.any():
+                row = int(moved.argmax())
                 raise InputError(
-                    f"In row {row + 1:,}, {quoted(factor.name)} {quoted(names[int(row)])} is not in the "
+                    f"In row {row + 1:,}, {quoted(factor.name)} {quoted(names[row])} is not in the "
                     f"{quoted(data.factors[outer].name)} that it was fitted in. Correct it, or give it a new label."
                 )
-    return codes, categories
 
 
 def coded(data: Reduced, table: Table, rows: Rows) -> Observed:
@@ -98,19 +107,27 @@ def coded(data: Reduced, table: Table, rows: Rows) -> Observed:
 def observed(
     design: Design, rows: Rows, codes: list[Ints], categories: dict[Node, Ints]
 ) -> Observed:
-    fixed = design.fixed, design.own_columns, design.penalised
-    x, own, penalised, *z = (
-        matrix(columns, rows.monomials, categories)
-        for columns in (*fixed, *(e.columns for e in design.effects))
+    """The rows with their design matrices, given their groups' `codes` and their categories' levels."""
+
+    def matrix_of(columns: Sequence[Column]) -> Floats:
+        return matrix(columns, rows.monomials, categories)
+
+    formula = design.formula
+    x = matrix_of(design.fixed)
+    inputs = np.reshape([rows.variables[v] for v in formula.inputs], (-1, x.shape[1]))
+    linear = Linear(
+        x=x,
+        z=tuple(matrix_of(effects.columns) for effects in design.effects),
+        codes=tuple(codes),
+        offset=rows.offset,
+        size=rows.size,
+        own=matrix_of(design.own_columns) if design.own_columns else None,
+        penalised=matrix_of(design.penalised) if design.penalised else None,
+        inputs=inputs if formula.processes or formula.curve else None,
     )
-    inputs = np.reshape([rows.variables[v] for v in design.formula.inputs], (-1, x.shape[1]))
-    extras = (values if len(values) else None for values in (own, penalised))
-    linear = Linear(x, tuple(z), tuple(codes), rows.offset, rows.size, *extras)
-    if design.formula.processes or design.formula.curve:
-        linear = replace(linear, inputs=inputs)
     variables = rows.variables | {v: code.astype(float) for v, code in categories.items()}
     # A whole weight is so many rows. Any other is taken for a survey's, which is not.
-    whole = not design.formula.weights or (rows.count % 1 == 0).all()
+    whole = not formula.weights or (rows.count % 1 == 0).all()
     repeats = rows.count if whole else rows.number
     return Observed(linear, rows.y, variables, rows.censored, repeats, rows.count)
 
@@ -122,24 +139,22 @@ def rows_with(
     categories: dict[Node, Ints] = {
         v: variables[v].astype(np.int64) for v in design.coding.categorical
     }
-    numeric, ones = (
-        {v: own for v, own in variables.items() if v not in categories},
-        np.ones(len(old.y)),
-    )
+    numeric = {v: values for v, values in variables.items() if v not in categories}
+    ones = np.ones(len(old.y))
     products = {
         m: math.prod((numeric[v] for v in m), start=ones)
         for m in monomials(design.formula, design.coding)
     }
-    count, linear = ones if old.repeats is None else old.repeats, old.linear
+    count = ones if old.repeats is None else old.repeats
     rows = Rows(
-        pl.DataFrame(),
-        old.y,
-        linear.size * ones,
-        linear.offset * ones,
-        count,
-        count,
-        numeric,
-        products,
-        old.censored,
+        labels=pl.DataFrame(),
+        y=old.y,
+        size=old.linear.size * ones,
+        offset=old.linear.offset * ones,
+        number=count,
+        count=count,
+        variables=numeric,
+        monomials=products,
+        censored=old.censored,
     )
     return rows, categories

@@ -42,6 +42,7 @@ from partialpool.spec.functions import Category
 from partialpool.spec.syntax import Name, Node
 
 _DITTO_MARKS = ['"', "\N{DITTO MARK}", "\N{RIGHT DOUBLE QUOTATION MARK}"]
+# By the kind of merging, the names of parameters that a covariate must not be mistaken for.
 _RESERVED = {
     "squares": ("sigma", "sigma_spread"),
     "sums": ("dispersion", "alpha", "beta"),
@@ -51,70 +52,98 @@ _RESERVED = {
 
 def _merging(request: Request, table: Table) -> Merging:
     formula = request.formula
-    merging = None if table.censored or formula.own or formula.curve else table.likelihood.merges
+    if table.censored or formula.own or formula.curve:
+        return None
     # Student-t effects on a link's scale are sampled, from the rows themselves.
-    return (
-        None if merging == "squares" and request.effects_df and table.likelihood.scale else merging
-    )
+    if table.likelihood.merges == "squares" and request.effects_df and table.likelihood.scale:
+        return None
+    return table.likelihood.merges
 
 
 def reduce(request: Request, data: Any) -> Reduced:
+    """Collects the rows as they are, or the distinct ones, or each cell's sums of squares."""
     formula = request.formula
-    table = prepare(
-        open_source(data, wanted_columns(formula), request.reading), formula, request.likelihood
-    )
-    products, merging = monomials(formula, table.coding), _merging(request, table)
+    source = open_source(data, wanted_columns(formula), request.reading)
+    table = prepare(source, formula, request.likelihood)
+    products = monomials(formula, table.coding)
+    merging = _merging(request, table)
     width = len(products) + len(table.labels)
+
     # Known errors seldom repeat, so there is little to merge.
-    whole = isinstance(table.frame, nw.DataFrame) or (
+    little_to_merge = (
         merging == "squares" and formula.size and table.frame.implementation.is_polars()
     )
-    needs_times = merging == "squares" and formula.processes  # which sums of squares would lose
-    if needs_times:
+    prefer_every_row = merging and (isinstance(table.frame, nw.DataFrame) or little_to_merge)
+    # A process needs each row's time, which sums of squares would lose.
+    need_every_row = merging == "squares" and formula.processes
+    if need_every_row:
         check_memory(table.rows, width)
-    if needs_times or (merging and whole and bytes_needed(table.rows, width) < usable_bytes()):
+    if need_every_row or (prefer_every_row and bytes_needed(table.rows, width) < usable_bytes()):
         return assemble(request, table, as_rows(collect(table.frame), table, products))
     if merging != "squares":
         return assemble(request, table, as_rows(distinct_rows(table, width), table, products))
-    rows = compress_measurements(table, products, bool(formula.size), bool(formula.offset))
+
+    rows = compress_measurements(
+        table, products, known_errors=bool(formula.size), has_offset=bool(formula.offset)
+    )
     reduced = assemble(request, table, rows, compressed=True)
-    some = as_rows(sample_rows(table, rows, reduced.factors), table, products)
-    return replace(reduced, sampled=coded(reduced, table, some), ranges=rows.ranges)
+    # Compressed rows are no observations, so checks and pictures need a sample of the real ones.
+    sample = as_rows(sample_rows(table, rows, reduced.factors), table, products)
+    return replace(reduced, sampled=coded(reduced, table, sample), ranges=rows.ranges)
 
 
 def assemble(request: Request, table: Table, rows: Rows, compressed: bool = False) -> Reduced:
-    formula, likelihood = request.formula, table.likelihood
+    """Codes the labels, lays out the design, and leaves out its collinear columns."""
+    formula = request.formula
+    likelihood = table.likelihood
     merging = _merging(request, table)
     if objection := likelihood.objection(rows.y, rows.size):
         raise InputError(objection)
     encoded = {name: _encode(formula, table, name, rows) for name in table.labels}
-    levels = {name: own for name, (own, _) in encoded.items()}
+    levels = {name: labels for name, (labels, _) in encoded.items()}
     categories = {v: encoded[name][1] for v, name in table.coding.categorical.items()}
-    reserved = [*_RESERVED[merging], *(own.name for own in likelihood.own)]
-    reserved += ["threshold"] * likelihood.ordered + ["rho"] * bool(formula.processes)
+    reserved = _parameter_names(formula, likelihood, merging)
     design = make_design(formula, table.coding, levels, categories, reserved)
     _refuse_saturated(request, design, table.rows)
-    columns = (
-        design.fixed,
-        design.own_columns,
-        design.penalised,
-        *(e.columns for e in design.effects),
-    )
-    check_memory(len(rows.y), sum(map(len, columns)))
+    check_memory(len(rows.y), _column_count(design))
     groups = [encode_keys([encoded[key] for key in effects.keys]) for effects in design.effects]
-    parts = table.origin, likelihood, merging, rows, groups, categories, compressed
-    found = from_rows(design, *parts)
-    if (estimable := without_aliases(found, request.priors)).aliases:
-        found = from_rows(estimable, *parts)
-    text = [name for name, alias in table.labels.items() if rows.labels[alias].dtype == pl.String]
-    levels = {name: levels[name] for name in text}
-    warnings = (
+
+    def reduced_with(design: Design) -> Reduced:
+        return from_rows(
+            design, table.origin, likelihood, merging, rows, groups, categories, compressed
+        )
+
+    reduced = reduced_with(design)
+    estimable = without_aliases(reduced, request.priors)
+    if estimable.aliases:
+        reduced = reduced_with(estimable)
+    text_levels = {
+        name: levels[name]
+        for name, alias in table.labels.items()
+        if rows.labels[alias].dtype == pl.String
+    }
+    warnings = [
         *table.warnings,
-        *_left_out(table, found.factors),
-        *alias_warnings(found.design),
-        *(warning for pair in levels.items() for warning in label_warnings(*pair)),
-    )
-    return replace(found, text_levels=levels, warnings=warnings)
+        *_missing_value_warnings(table, reduced.factors),
+        *alias_warnings(reduced.design),
+    ]
+    for name, labels in text_levels.items():
+        warnings += label_warnings(name, labels)
+    return replace(reduced, text_levels=text_levels, warnings=tuple(warnings))
+
+
+def _parameter_names(formula: Formula, likelihood: Likelihood, merging: Merging) -> list[str]:
+    names = [*_RESERVED[merging], *(parameter.name for parameter in likelihood.own)]
+    if likelihood.ordered:
+        names.append("threshold")
+    if formula.processes:
+        names.append("rho")
+    return names
+
+
+def _column_count(design: Design) -> int:
+    varying = sum(len(effects.columns) for effects in design.effects)
+    return len(design.fixed) + len(design.own_columns) + len(design.penalised) + varying
 
 
 def from_rows(
@@ -127,67 +156,75 @@ def from_rows(
     categories: dict[Node, Ints],
     compressed: bool = False,
 ) -> Reduced:
-    """`groups` has each factor's labels, and the rows' codes."""
-    formula, codes, total = design.formula, [code for _, code in groups], int(rows.number.sum())
+    """`groups` has each factor's labels, and the rows' codes.
+
+    Rows are `compressed` if they come from `compress_measurements`, and else are the user's own.
+    """
+    formula = design.formula
+    codes = [code for _, code in groups]
+    user_rows = int(rows.number.sum())
     sampled = singles = None
     if merging == "squares" and not compressed and (likelihood.scale or formula.weights):
         sampled = observed(design, rows, codes, categories)
-        rows = as_normal(rows, likelihood, bool(formula.weights))
-    constants = (
-        rows.sums[2]
-        if rows.sums is not None
-        else Outcomes(likelihood, rows.y, rows.size, rows.censored, rows.count).constants
-    )
+        rows = as_normal(rows, likelihood, weighted=bool(formula.weights))
+    if rows.sums is None:
+        constants = Outcomes(likelihood, rows.y, rows.size, rows.censored, rows.count).constants
+        response_sums = None
+    else:
+        constants = rows.sums[2]
+        response_sums = rows.sums[:2]
     squares: Floats = np.zeros(0)
     if merging == "sums":
         if not likelihood.bounded or rows.size.max() > 1:
-            singles = _some(design, rows, codes, categories)
+            singles = _sample(design, rows, codes, categories)
         rows, squares, constants, kept = _merge_counts(
             rows, constants, [*codes, *categories.values()]
         )
         codes = [code[kept] for code in codes]
         categories = {v: code[kept] for v, code in categories.items()}
-    own = observed(design, rows, codes, categories)
-    factors = _factors(design, [labels for labels, _ in groups], codes, rows, own.variables)
+    coded_rows = observed(design, rows, codes, categories)
+    factors = _factors(design, [labels for labels, _ in groups], codes, rows, coded_rows.variables)
     return Reduced(
         design=design,
         origin=origin,
         likelihood=likelihood,
         merging=merging,
-        linear=replace(own.linear, offset=0.0, size=1.0),
+        linear=replace(coded_rows.linear, offset=0.0, size=1.0),
         y=rows.y,
         size=rows.size,
         offset=rows.offset,
         count=rows.count,
-        rows=total,
+        rows=user_rows,
         one=rows.monomials[frozenset()],
-        variables=own.variables,
+        variables=coded_rows.variables,
         factors=factors,
         constants=constants,
         squares=squares,
         text_levels={},
         warnings=(),
         censored=rows.censored,
-        repeats=own.repeats if merging is None else None,
-        sums=None if rows.sums is None else rows.sums[:2],
+        repeats=coded_rows.repeats if merging is None else None,
+        sums=response_sums,
         sampled=sampled,
         singles=singles,
     )
 
 
-def _some(design: Design, rows: Rows, codes: list[Ints], categories: dict[Node, Ints]) -> Observed:
+def _sample(
+    design: Design, rows: Rows, codes: list[Ints], categories: dict[Node, Ints]
+) -> Observed:
     """Whole groups of the finest factor, where those are small."""
     kept = some_rows(len(rows.y), SAMPLE_ROWS, finest(codes))
-    some = {v: code[kept] for v, code in categories.items()}
-    return observed(design, rows.take(kept), [code[kept] for code in codes], some)
+    kept_categories = {v: code[kept] for v, code in categories.items()}
+    return observed(design, rows.take(kept), [code[kept] for code in codes], kept_categories)
 
 
 def _encode(formula: Formula, table: Table, name: str, rows: Rows) -> tuple[pl.Series, Ints]:
-    values, stated = rows.labels[table.labels[name]], formula.categories.get(name, Category(name))
-    if (
-        values.dtype.is_float()
-        and (values.abs() > 2 ** (53 if values.dtype == pl.Float64 else 24)).any()
-    ):
+    """The levels of a column of labels, and each row's code."""
+    values = rows.labels[table.labels[name]]
+    stated = formula.categories.get(name, Category(name))
+    significand_bits = 53 if values.dtype == pl.Float64 else 24
+    if values.dtype.is_float() and (values.abs() > 2**significand_bits).any():
         raise InputError(
             f"{quoted(name)} holds long ids as floats, which lose their last digits. Read it as integers or text."
         )
@@ -202,8 +239,8 @@ def _encode(formula: Formula, table: Table, name: str, rows: Rows) -> tuple[pl.S
 def _refuse_saturated(request: Request, design: Design, rows: int) -> None:
     """Counts without groups may have a coefficient each, as the two arms of a trial do."""
     free = sum(not request.priors.is_known(column.name, "coef") for column in design.fixed)
-    counts = request.likelihood.offset_in_size or request.formula.size is not None
-    if free >= rows > 1 and (design.effects or not counts):
+    has_sizes = request.likelihood.offset_in_size or request.formula.size is not None
+    if free >= rows > 1 and (design.effects or not has_sizes):
         raise InputError(
             f"The formula has {free:,} coefficients for {rows:,} rows, so it would fit anything. "
             "Remove terms, or make a category a group: (1 | name)."
@@ -213,11 +250,14 @@ def _refuse_saturated(request: Request, design: Design, rows: int) -> None:
 def _merge_counts(
     rows: Rows, constants: Floats, codes: list[Ints]
 ) -> tuple[Rows, Floats, Floats, Ints | slice]:
-    """Adds up rows with the same groups and covariates. Also gives one old row for each new one."""
+    """Adds up rows with the same groups and covariates.
+
+    Returns the new rows, and for each its sum of y² / size, its constant and one of its old rows.
+    """
     count = rows.count
     squares = np.divide(count * rows.y**2, rows.size, out=np.zeros(len(count)), where=rows.size > 0)
     rows = replace(rows, y=count * rows.y, size=count * rows.size)
-    if any(code.max() + 1 == len(count) for code in codes):
+    if any(code.max() + 1 == len(count) for code in codes):  # each row has a label to itself
         return rows, squares, constants, slice(None)
     keys = {f"k{i}": key for i, key in enumerate([*codes, *rows.variables.values(), rows.offset])}
     sums = {
@@ -253,31 +293,37 @@ def _factors(
     variables: dict[Node, Floats],
 ) -> tuple[Factor, ...]:
     factors = []
-    for f, (effects, own) in enumerate(zip(design.effects, codes, strict=True)):
+    for f, (effects, group) in enumerate(zip(design.effects, codes, strict=True)):
         example = np.empty(len(labels[f]), dtype=np.int64)
-        example[own] = np.arange(len(own))
-        peer = example[own] if variables or len(codes) > 1 else own
+        example[group] = np.arange(len(group))
+        # Whatever equals its value in the example row of each row's group is constant within groups.
+        anything_to_compare = variables or len(codes) > 1
+        peer = example[group] if anything_to_compare else group
+        # Of two factors with the same groups, only the earlier one encloses the other.
         enclosing = tuple(
             other
             for other, outer in enumerate(codes)
             if (len(labels[other]), other) < (len(labels[f]), f) and (outer[peer] == outer).all()
         )
         constant = frozenset(v for v, values in variables.items() if (values[peer] == values).all())
-        number = weight = sum_by(own, rows.number)
-        if design.formula.weights:
-            weight = sum_by(own, rows.count)
-        sizes = number.astype(np.int64), weight
-        factors.append(Factor(effects, labels[f], *sizes, example, enclosing, constant))
+        number = sum_by(group, rows.number)
+        weight = sum_by(group, rows.count) if design.formula.weights else number
+        factors.append(
+            Factor(
+                effects, labels[f], number.astype(np.int64), weight, example, enclosing, constant
+            )
+        )
     return tuple(factors)
 
 
-def _left_out(table: Table, factors: tuple[Factor, ...]) -> tuple[str, ...]:
+def _missing_value_warnings(table: Table, factors: tuple[Factor, ...]) -> tuple[str, ...]:
     if not table.left_out:
         return ()
     where = ", ".join(f"{n:,} in {quoted(name)}" for name, n in table.missing.items())
     message = f"Left out {counted(table.left_out, 'row')} with missing values ({where})."
-    for factor in factors if table.incomplete is not None else ():
-        assert table.incomplete is not None
+    if table.incomplete is None:
+        return (message,)
+    for factor in factors:
         keys = [table.labels[key] for key in factor.effects.keys]
         seen = collect(table.incomplete.select(*keys).unique()).drop_nulls().sort(keys)
         labels = joined([as_text(seen[key]) for key in keys])

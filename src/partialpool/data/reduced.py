@@ -18,12 +18,16 @@ from partialpool.likelihoods.outcomes import Outcomes
 from partialpool.numerics.arrays import Bools, Floats, Index, Ints, sum_by
 from partialpool.spec.syntax import Name, Node, columns_of
 
+FEWEST_SAMPLED_GROUPS = 30  # in a sample of whole groups, if the data have so many
+_SAMPLE_SLACK = 1.2  # a sample may be this many times the size asked for before it is thinned
+
 
 @dataclass(frozen=True)
 class Linear:
-    """M sums of coefficients and group effects: a table's rows, or the groups' own values.
+    """M linear predictors, each x beta + z b: a table's rows, or the groups' own values.
 
-    x is (p, M). For each factor, z is (q, M) and codes (M,). Each group never seen has its own negative code.
+    x is (p, M). For each factor, z is (q, M), and codes (M,) says which group's effects b apply.
+    Each group never seen has its own negative code.
     """
 
     x: Floats
@@ -41,11 +45,12 @@ class Linear:
         return int(self.x.shape[1])
 
     def extras(self) -> dict[str, Floats]:
-        found = {name: getattr(self, name) for name in ("own", "penalised", "inputs")}
-        return {name: values for name, values in found.items() if values is not None}
+        """The optional arrays that are present, by the names of their fields."""
+        arrays = {name: getattr(self, name) for name in ("own", "penalised", "inputs")}
+        return {name: values for name, values in arrays.items() if values is not None}
 
     def with_penalised(self, count: int) -> Floats:
-        """(count + p, M): the bends and then x."""
+        """(count + p, M): the splines' `count` penalised columns, and then x."""
         if not count:
             return self.x
         return np.vstack(
@@ -65,20 +70,23 @@ class Linear:
 
     def as_new(self, factor: int, new: bool = True) -> "Linear":
         """With a group never seen in the place of each of a factor's."""
-        codes = (-1 - c if f == factor and new else c for f, c in enumerate(self.codes))
+        codes = list(self.codes)
+        if new:
+            codes = [-1 - code if f == factor else code for f, code in enumerate(codes)]
         return replace(self, codes=tuple(codes))
 
     def in_new_groups(self) -> "Linear":
-        """The same for every factor."""
+        """As `as_new`, for every factor."""
         return replace(self, codes=tuple(-1 - codes for codes in self.codes))
 
     def unseen(self, factors: Iterable[int]) -> Bools:
         """Which sums hold an effect of a group never seen, in any of these factors."""
-        found = [(self.codes[f] < 0) & self.z[f].any(axis=0) for f in factors]
-        return np.asarray(np.any([np.zeros(len(self), bool), *found], axis=0))
+        by_factor = [(self.codes[f] < 0) & self.z[f].any(axis=0) for f in factors]
+        return np.asarray(np.any([np.zeros(len(self), bool), *by_factor], axis=0))
 
     def take(self, index: Index) -> "Linear":
-        z, codes = tuple(z[:, index] for z in self.z), tuple(c[index] for c in self.codes)
+        z = tuple(z[:, index] for z in self.z)
+        codes = tuple(code[index] for code in self.codes)
         offset, size = (a if isinstance(a, float) else a[index] for a in (self.offset, self.size))
         extras = {name: values[:, index] for name, values in self.extras().items()}
         return Linear(self.x[:, index], z, codes, offset, size, **extras)
@@ -86,11 +94,13 @@ class Linear:
 
 @dataclass(frozen=True)
 class Factor:
+    """A grouping factor, such as `school` in (1 | school), with its J groups."""
+
     effects: Effects
     labels: pl.Series  # (J,) text, in the declared order or else sorted
     rows: Ints  # (J,) how many of the user's rows each group has
     weight: Floats  # (J,) the same, with each counted by its weight
-    example: Ints  # (J,) a reduced row of each group
+    example: Ints  # (J,) the index of one reduced row of each group
     enclosing: tuple[int, ...]  # the factors in whose groups this one's lie
     constant: frozenset[Node]  # the variables that are constant in every group
 
@@ -103,17 +113,23 @@ class Factor:
 
     def includes(self, term: int, column: Column) -> bool:
         """Whether a column is this varying term times variables constant in every group."""
-        own = self.effects.columns[term]
-        return column.holds(own) and all(v in self.constant for v, _ in column.parts - own.parts)
+        varying = self.effects.columns[term]
+        other_parts = column.parts - varying.parts
+        return column.holds(varying) and all(v in self.constant for v, _ in other_parts)
 
 
 def some_rows(count: int, most: int, codes: Ints | None) -> Ints:
-    """About `most` of so many rows: whole groups, as far as that leaves a few."""
+    """The indices of about `most` out of `count` rows, whose groups are `codes`.
+
+    Every so-manyth group is kept whole. If that is still too many rows, they are thinned at random.
+    """
     kept = np.arange(count)
     if count > most and codes is not None:
         groups = rank_integers(codes)[1]
-        kept = kept[groups % max(1, min(-(-count // most), groups.max() // 30)) == 0]
-    if len(kept) > 1.2 * most:
+        wanted_stride = -(-count // most)  # rounded up
+        stride = max(1, min(wanted_stride, groups.max() // FEWEST_SAMPLED_GROUPS))
+        kept = kept[groups % stride == 0]
+    if len(kept) > _SAMPLE_SLACK * most:
         kept = np.sort(np.random.default_rng(0).choice(kept, most, replace=False))
     return kept
 
@@ -130,16 +146,18 @@ class Observed:
     weights: Floats | None = None  # how much each counts, which need not be a whole number
 
     def sample(self, most: int) -> "Observed":
-        """Each of its rows occurs once."""
+        """About `most` rows at most, with a row that `repeats` written out each time."""
         kept = some_rows(len(self.y), most, finest(self.linear.codes))
         if self.repeats is not None:
+            # Rounding the running total, not each row's share, keeps the size of the sample.
             ends = np.cumsum(self.repeats[kept])
-            ends = np.floor(ends * min(1, 1.2 * most / ends[-1]) + 0.5)
+            share = min(1, _SAMPLE_SLACK * most / ends[-1])
+            ends = np.floor(ends * share + 0.5)
             kept = np.repeat(kept, np.diff(ends, prepend=0).astype(np.int64))
         return self.take(kept)
 
     def take(self, rows: Ints) -> "Observed":
-        """Each of these once."""
+        """These rows, without their repeats and weights."""
         variables = {v: values[rows] for v, values in self.variables.items()}
         censored = None if self.censored is None else self.censored[rows]
         return Observed(self.linear.take(rows), self.y[rows], variables, censored)
@@ -150,6 +168,10 @@ class Reduced:
     """R rows with the likelihood of the user's.
 
     For measurements, `size` is a row's precision; for counts, its trials or exposure.
+
+    `merging` says what a row is. With "sums", it is the total of the counts that share their groups
+    and covariates. With "squares", the rows have the sums of squares and products of the user's,
+    but need not be observations (see `compress.py`). With None, only equal rows were merged.
     """
 
     design: Design
@@ -169,19 +191,19 @@ class Reduced:
     squares: Floats  # for counts, the sum of y^2 / size over the rows merged into each
     text_levels: dict[str, pl.Series]  # of each column whose labels were typed as text
     warnings: tuple[str, ...]
-    censored: Floats | None = None  # as `Outcomes` takes it
-    repeats: Floats | None = None  # as `Observed` takes them
+    censored: Floats | None = None  # each row's mark: OBSERVED, LEFT or RIGHT
+    repeats: Floats | None = None  # how often each row occurs, where only equal rows were merged
     sums: Floats | None = None  # (2, R) of the user's y and y², where `y` does not give them
     singles: Observed | None = None  # some of the user's counts, before they were added up
     sampled: Observed | None = None  # some of the user's rows, where the rows above are not they
-    ranges: dict[Node, Floats] = field(default_factory=dict)  # as `range_of` gives them
+    ranges: dict[Node, Floats] = field(default_factory=dict)  # (3, R): least, mean and greatest
 
     def range_of(self, variable: Node) -> Sequence[Floats]:
         """Its least, mean and greatest value among the user's rows that each row stands for."""
         return tuple(self.ranges.get(variable, (self.variables[variable],) * 3))
 
     def mean_of(self, variable: Node) -> Floats:
-        """(1,)"""
+        """(1,): over the user's rows, each counted by its weight."""
         return np.array([np.average(self.range_of(variable)[1], weights=self.count)])
 
     def held_at(self, centre: Callable[[Node], Floats]) -> dict[Node, Floats]:
@@ -189,13 +211,14 @@ class Reduced:
 
         Variables that share a column, as x and I(x^2) do, follow from that column's centre.
         """
-        coding, variables = self.design.coding, self.design.formula.variables
+        coding = self.design.coding
+        variables = self.design.formula.variables
         held: dict[Node, Floats] = {variable: np.zeros(1) for variable in variables}
         numeric = [variable for variable in variables if variable not in coding.categorical]
         uses = Counter(name for variable in numeric for name in columns_of(variable))
         for variable in numeric:
             held[variable] = centre(variable)
-            if max((uses[name] for name in columns_of(variable)), default=0) > 1:
+            if any(uses[name] > 1 for name in columns_of(variable)):
                 columns = {name: centre(Name(name)) for name in columns_of(variable)}
                 value = evaluate(variable, columns, coding.constants)
                 held[variable] = np.where(np.isfinite(value), value, held[variable])
@@ -216,14 +239,14 @@ class Reduced:
         return {variable: float(value[0]) for variable, value in held.items()}
 
     def at_reference(self, columns: Sequence[Column]) -> Floats:
-        at = self.reference
-        return np.array(
-            [
-                math.prod(at[v] if level is None else at[v] == level for v, level in c.parts)
-                for c in columns
-            ],
-            float,
-        )
+        """Each column's value when the variables are at `reference`."""
+        reference = self.reference
+
+        def value(variable: Node, level: int | None) -> float:
+            return reference[variable] if level is None else reference[variable] == level
+
+        products = [math.prod(value(v, level) for v, level in column.parts) for column in columns]
+        return np.array(products, float)
 
     @property
     def observed(self) -> Observed:
@@ -243,7 +266,7 @@ class Reduced:
 
     @cached_property
     def usual_size(self) -> float:
-        """At which a group's mean is taken."""
+        """The size at which a group's mean is taken: the average over the rows that have any."""
         if not self.likelihood.size_matters:
             return 1.0
         return float(self.size @ self.count / (self.count[self.size > 0].sum() + 1e-300))
@@ -260,12 +283,14 @@ class Reduced:
         """(2, R): each row's part in the sum of the user's y, and of y². For counts the second is zero."""
         if self.sums is not None:
             return self.sums
-        weights, y = 1.0 if self.merging else self.count, self.likelihood.scores(self.y)
-        return weights * np.array([y * self.one, y**2 * (not self.likelihood.counts)])
+        weights = 1.0 if self.merging else self.count  # merged rows have their weights in them
+        y = self.likelihood.scores(self.y)
+        squares = np.zeros(len(y)) if self.likelihood.counts else y**2
+        return weights * np.array([y * self.one, squares])
 
     @cached_property
     def weight(self) -> float:
-        """Of all the user's rows."""
+        """The total weight of the user's rows: their number, if they have no weights."""
         return float(self.count.sum())
 
     @property
@@ -284,14 +309,19 @@ class Reduced:
         return [*self.design.fixed, *self.design.penalised, *effects]
 
     def same_covariates(self, factor: int) -> tuple[Ints, Ints]:
-        """By the variables constant in its groups: one group of each kind, and each one's kind."""
-        own = self.factors[factor]
-        keys = [values[own.example] for v, values in self.variables.items() if v in own.constant]
-        return (
-            distinct(keys)
-            if keys
-            else (np.zeros(1, dtype=np.int64), np.zeros(len(own), dtype=np.int64))
-        )
+        """Sorts the groups into kinds that agree in every variable that is constant within groups.
+
+        Returns one group of each kind, and each group's kind.
+        """
+        grouping = self.factors[factor]
+        keys = [
+            values[grouping.example]
+            for variable, values in self.variables.items()
+            if variable in grouping.constant
+        ]
+        if not keys:
+            return np.zeros(1, dtype=np.int64), np.zeros(len(grouping), dtype=np.int64)
+        return distinct(keys)
 
     def with_a_factor(self) -> "Reduced":
         """For curves: without any factor, all the rows are one group that has no effects."""
@@ -301,53 +331,81 @@ class Reduced:
         def grouped(rows: Linear) -> Linear:
             return replace(rows, z=(rows.x[:0],), codes=(np.zeros(len(rows), np.int64),))
 
-        sizes = np.array([self.rows]), np.array([self.weight]), np.zeros(1, np.int64)
-        factor = Factor(Effects((), (), ()), pl.Series(["all rows"]), *sizes, (), frozenset())
+        factor = Factor(
+            effects=Effects((), (), ()),
+            labels=pl.Series(["all rows"]),
+            rows=np.array([self.rows]),
+            weight=np.array([self.weight]),
+            example=np.zeros(1, np.int64),
+            enclosing=(),
+            constant=frozenset(),
+        )
         sampled = self.sampled and replace(self.sampled, linear=grouped(self.sampled.linear))
         return replace(self, factors=(factor,), linear=grouped(self.linear), sampled=sampled)
 
     def without_effects(self, rows: Linear, factors: Collection[int]) -> Linear:
         """These sums with a typical group of some factors, whose effects and paths are zero."""
-        formula, inputs = self.design.formula, rows.inputs
+        formula = self.design.formula
+        inputs = rows.inputs
         if inputs is not None and formula.processes:
-            left_out = [formula.factors.index(own.keys) in factors for own in formula.processes]
+            left_out = [
+                formula.factors.index(process.keys) in factors for process in formula.processes
+            ]
             inputs = np.where(np.array(left_out)[:, None], np.nan, inputs)
         z = tuple(0 * z if f in factors else z for f, z in enumerate(rows.z))
         return replace(rows, z=z, inputs=inputs)
 
     def held_variables(self, factor: int, term: int) -> list[Node]:
-        """Those that a varying term's value depends on, and that differ within the groups."""
-        own = self.factors[factor]
-        column = own.effects.columns[term]
-        own_columns = () if column.parts or self.likelihood.plain_mean else self.design.own_columns
-        wider = (c for c in (*self.columns, *own_columns) if c.holds(column))
-        others = {v for c in wider for v, _ in c.parts - column.parts}
-        return [v for v in self.design.formula.variables if v in others - own.constant]
+        """The variables that a varying term's value depends on, and that differ within the groups."""
+        grouping = self.factors[factor]
+        varying = grouping.effects.columns[term]
+        columns = self.columns
+        if not varying.parts and not self.likelihood.plain_mean:
+            # The term is the intercept, and the family's own parameters enter the mean.
+            columns = [*columns, *self.design.own_columns]
+        multiples = (column for column in columns if column.holds(varying))
+        multipliers = {v for column in multiples for v, _ in column.parts - varying.parts}
+        return [v for v in self.design.formula.variables if v in multipliers - grouping.constant]
 
-    def own_values(self, factor: int, term: int, groups: Index, at: Mapping[Node, float]) -> Linear:
+    def own_values(
+        self, factor: int, term: int, groups: Index, held: Mapping[Node, float]
+    ) -> Linear:
         """A varying term's value in each group, with the group's own covariates.
 
-        Variables that differ within groups are as `at` says; a column with any other is left out.
+        In y ~ x * arm + (x | g), a group's slope is the coefficient of x, plus that of x:arm for
+        its arm, plus its effect. Variables that differ within groups are as `held` says; a column
+        with any other such variable is left out.
         """
-        own, design = self.factors[factor], self.design
-        varying, example = own.effects.columns[term], own.example[groups]
+        design = self.design
+        grouping = self.factors[factor]
+        varying = grouping.effects.columns[term]
+        example = grouping.example[groups]
 
-        def loadings(columns: tuple[Column, ...], included: bool) -> Floats:
+        def loadings(columns: tuple[Column, ...]) -> Floats:
+            """(columns, groups): what multiplies the varying term in each column, or else zero."""
             result = np.zeros((len(columns), len(example)))
-            for row, column in zip(result, columns if included else (), strict=False):
-                rest = sorted(column.parts - varying.parts, key=repr)
-                if column.holds(varying) and all(v in own.constant or v in at for v, _ in rest):
+            for row, column in zip(result, columns, strict=True):
+                other_parts = sorted(column.parts - varying.parts, key=repr)
+                known = all(v in grouping.constant or v in held for v, _ in other_parts)
+                if column.holds(varying) and known:
                     row[:] = 1
-                    for v, level in rest:
-                        values = self.variables[v][example] if v in own.constant else at[v]
+                    for v, level in other_parts:
+                        values = self.variables[v][example] if v in grouping.constant else held[v]
                         row *= values if level is None else values == level
             return result
 
-        z = [
-            loadings(f.effects.columns, i in own.enclosing or (i == factor and bool(at)))
-            for i, f in enumerate(self.factors)
-        ]
+        z = []
+        for f, other in enumerate(self.factors):
+            if f in grouping.enclosing or (f == factor and held):
+                z.append(loadings(other.effects.columns))
+            else:
+                z.append(np.zeros((len(other.effects.columns), len(example))))
         z[factor][term] = 1
-        codes = tuple(codes[example] for codes in self.linear.codes)
-        extras = (loadings(c, True) if c else None for c in (design.own_columns, design.penalised))
-        return Linear(loadings(design.fixed, True), tuple(z), codes, 0.0, self.usual_size, *extras)
+        return Linear(
+            x=loadings(design.fixed),
+            z=tuple(z),
+            codes=tuple(codes[example] for codes in self.linear.codes),
+            size=self.usual_size,
+            own=loadings(design.own_columns) if design.own_columns else None,
+            penalised=loadings(design.penalised) if design.penalised else None,
+        )
