@@ -30,6 +30,7 @@ Reader: TypeAlias = Notation | Dates | Durations | Flags
 _BARE = "^-?[0-9]+(?:[.][0-9]+)?(?:[eE][-+]?[0-9]+)?$"
 _WHOLE = "^(?:0|-?[1-9][0-9]{0,14})$"  # as a number prints it
 _MICROSECONDS_A_DAY = 86_400e6
+# Such as $5 or 5 mg. The groups are what stands before the number, and its unit.
 _AMOUNT = re.compile(r"([^\d\s]{0,3} ?)[-+]?\d[\d.,]*( ?[^\d\s,;]{1,10}(?: [^\d\s]{1,10})?)?")
 _SPANS = re.compile(r"(\d[\d.]* ?[a-z]{1,7},? ?){2,4}|PT?(\d[\d.]*[DHMS]T?)+")  # 1h 30m, PT1H30M
 _TIME = re.compile(  # Jan 2024, 13Jan2024, 2024-01, 2024-W07, 01/13, 2024年1月, 2:00 PM
@@ -47,8 +48,9 @@ def totals(frame: Frame, conditions: Sequence[nw.Expr]) -> list[int]:
 
 
 def _totals_of_each(frame: Frame, conditions: Sequence[Sequence[nw.Expr]]) -> list[list[int]]:
-    found = iter(totals(frame, [condition for own in conditions for condition in own]))
-    return [[next(found) for _ in own] for own in conditions]
+    """`totals` for several lists of conditions, still in one pass."""
+    counts = iter(totals(frame, [condition for batch in conditions for condition in batch]))
+    return [[next(counts) for _ in batch] for batch in conditions]
 
 
 def first_row(frame: Frame, condition: nw.Expr) -> dict[str, Any]:
@@ -57,11 +59,13 @@ def first_row(frame: Frame, condition: nw.Expr) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Column:
+    """One of the user's columns, which the frame holds under `alias`."""
+
     name: str
     alias: str
     dtype: Any
     reader: Reader = PLAIN  # of its cells, if they are text
-    bare: bool = False  # whether they are all numbers that an engine reads as they stand
+    bare: bool = False  # whether they are all numbers that a plain cast reads as they stand
 
     @property
     def is_text(self) -> bool:
@@ -118,10 +122,11 @@ def columns_in(source: Source) -> dict[str, Column]:
 
 
 def _refusal(source: Source, column: Column, optional: bool, why: str = "") -> InputError:
-    wrong = ~column.readable() if not why else column.readable()
+    """Quotes the first cell that can't be read; or, with a reason `why`, the first that can."""
+    wrong = column.readable() if why else ~column.readable()
     row = first_row(source.frame, column.filled() & wrong)
     cell = str(row[column.alias]).strip()
-    remedy = f", or write factor({column.name}) if these are categories" * optional
+    remedy = f", or write factor({column.name}) if these are categories" if optional else ""
     return InputError(
         f"The column {quoted(column.name)} has {quoted(cell)} in {place_of(row)}, which "
         f"{why or column.reader.why_not(cell) + '. Correct it or empty the cell'}{remedy}."
@@ -131,26 +136,92 @@ def _refusal(source: Source, column: Column, optional: bool, why: str = "") -> I
 def _dated(
     source: Source, column: Column, filled: int, fitted: Reader | None, optional: bool
 ) -> Column:
-    """In the one order that fits every cell; or, of several, in the one that was `fitted`."""
+    """A column of `filled` dates, read in the one order of day, month and year that fits them all.
+
+    If several fit, the one that was `fitted` decides.
+    """
     patterns = [reader.matches(column.text) for reader in times.date_readers(True)]
     *matched, named = totals(source.frame, [*patterns, column.text.str.contains(times.NAMED_MONTH)])
-    tried = [
+    candidates = [
         replace(column, reader=reader)
         for reader, count in zip(times.date_readers(bool(named)), matched, strict=True)
         if count == max(matched)
     ]
-    counts = totals(source.frame, [own.readable() for own in tried])
+    counts = totals(source.frame, [candidate.readable() for candidate in candidates])
     if max(counts) < filled:
-        raise _refusal(source, tried[counts.index(max(counts))], optional)
-    fitting = [own for own, count in zip(tried, counts, strict=True) if count == filled]
+        raise _refusal(source, candidates[counts.index(max(counts))], optional)
+    fitting = [c for c, count in zip(candidates, counts, strict=True) if count == filled]
     if isinstance(fitted, Dates):
-        fitting = [
-            own for own in fitting if own.reader == Dates(fitted.order, bool(named))
-        ] or fitting
+        as_fitted = [c for c in fitting if c.reader == Dates(fitted.order, bool(named))]
+        fitting = as_fitted or fitting
     if len(fitting) > 1:
         why = "is a date whose order is ambiguous. Write dates as 2024-12-31"
         raise _refusal(source, fitting[0], optional, why)
     return fitting[0]
+
+
+@dataclass(frozen=True)
+class _Look:
+    """What a column of text holds."""
+
+    bare: bool  # whether a plain cast reads every cell
+    ambiguous: bool  # whether some cell, such as 1.250, could have a mark for thousands
+    filled: int = 0  # cells that are not missing; not counted in a bare column
+    plain: int = 0  # of those, the numbers in the plain notation
+
+    @property
+    def unclear(self) -> bool:
+        return self.plain < self.filled
+
+
+def _look_at(source: Source, text: Sequence[Column]) -> dict[Column, _Look]:
+    """One pass settles the bare columns. Only the others get a second."""
+
+    def first_look(column: Column) -> list[nw.Expr]:
+        cells = nw.col(column.alias).cast(nw.String)
+        conditions = [~cells.is_null() & ~cells.str.contains(_BARE)]
+        if source.origin.separator != ",":
+            conditions.append(column.text.str.contains(ambiguous(".")))
+        return conditions
+
+    counts = _totals_of_each(source.frame, [first_look(column) for column in text])
+    looks = {
+        column: _Look(bare=not not_bare, ambiguous=any(doubtful))
+        for column, (not_bare, *doubtful) in zip(text, counts, strict=True)
+    }
+    others = [column for column in text if not looks[column].bare]
+    counts = _totals_of_each(source.frame, [[c.filled(), c.readable()] for c in others])
+    for column, (filled, plain) in zip(others, counts, strict=True):
+        looks[column] = replace(looks[column], filled=filled, plain=plain)
+    return looks
+
+
+def _in_one_notation(
+    source: Source,
+    columns: Sequence[Column],
+    required: Collection[str],
+    counts: Collection[str],
+    fitted: Mapping[str, Reader],
+) -> list[Column]:
+    """A table has one way to write numbers, so the evidence of all its columns is pooled."""
+    usual = next((reader for reader in fitted.values() if isinstance(reader, Notation)), PLAIN)
+    shown = _totals_of_each(source.frame, [evidence(c.text) for c in columns])
+    whole = [c.name in counts for c in columns]
+    notation = find_notation(shown, whole, source.origin.separator, usual)
+    read = [replace(c, reader=notation) for c in columns]
+    unread = totals(source.frame, [c.filled() & ~c.readable() for c in read])
+    for column in compress(read, unread):
+        raise _refusal(source, column, optional=column.name not in required)
+    return read
+
+
+def _without_codes(source: Source, columns: Sequence[Column], required: set[str]) -> list[Column]:
+    """In a frame, whole numbers that are all held as text are codes, and so on purpose."""
+    doubted = [c for c in columns if c.name not in required | source.origin.text]
+    not_digits = [~c.text.str.contains("^[0-9]+$") & ~c.text.is_null() for c in doubted]
+    counts = totals(source.frame, not_digits)
+    codes = [column for column, count in zip(doubted, counts, strict=True) if not count]
+    return [column for column in columns if column not in codes]
 
 
 def find_numeric(
@@ -165,58 +236,44 @@ def find_numeric(
     Optional text is one of those if most of its cells look so, so a typo never makes categories.
     `counts` must be whole numbers, and `fitted` has the readers of a fit's own table.
     """
-    required, frame, separator = {c.name for c in needed}, source.frame, source.origin.separator
+    fitted = fitted or {}
+    required = {c.name for c in needed}
     every = {c.name: c for c in [*needed, *optional]}.values()
-    typed = [c for c in every if c.name in required or not (c.is_text or c.dtype == nw.Boolean)]
+    numeric = {
+        c.name: c for c in every if c.name in required or not (c.is_text or c.dtype == nw.Boolean)
+    }
     text = [c for c in every if c.dtype == nw.String or (c.is_text and c.name in required)]
-    numeric, fitted = {c.name: c for c in typed}, fitted or {}
-    usual = next((own for own in fitted.values() if isinstance(own, Notation)), PLAIN)
-
-    def first_look(c: Column) -> list[nw.Expr]:
-        cells = nw.col(c.alias).cast(nw.String)
-        doubt = [c.text.str.contains(ambiguous("."))] if separator != "," else []
-        return [~cells.is_null() & ~cells.str.contains(_BARE), *doubt]
-
-    quick = dict(zip(text, _totals_of_each(frame, list(map(first_look, text))), strict=True))
-    odd = [c for c in text if quick[c][0]]
-    looks = dict(
-        zip(odd, _totals_of_each(frame, [[c.filled(), c.readable()] for c in odd]), strict=True)
-    )
+    looks = _look_at(source, text)
+    text_numbers = [c for c in text if not looks[c].unclear]
+    unclear = [c for c in text if looks[c].unclear]
     kinds = NUMBER_LIKE, times.DATE_LIKE, times.DURATION, Flags.pattern
-    unclear = [c for c, (filled, plain) in looks.items() if plain < filled]
-    likes = _totals_of_each(frame, [[c.text.str.contains(k) for k in kinds] for c in unclear])
-    written = [c for c in text if c not in unclear]
+    likes = _totals_of_each(
+        source.frame, [[c.text.str.contains(k) for k in kinds] for c in unclear]
+    )
     for column, (numbers, dates, spans, flags) in zip(unclear, likes, strict=True):
-        filled, loose = looks[column][0], column.name not in required
+        name = column.name
+        filled = looks[column].filled
+        is_optional = name not in required
         if 2 * dates > filled:
-            numeric[column.name] = _dated(source, column, filled, fitted.get(column.name), loose)
-        elif flags == filled and not loose:
-            numeric[column.name] = replace(column, reader=Flags())
+            numeric[name] = _dated(source, column, filled, fitted.get(name), is_optional)
+        elif flags == filled and not is_optional:
+            numeric[name] = replace(column, reader=Flags())
         elif 2 * spans > filled:
-            numeric[column.name] = replace(column, reader=Durations())
+            numeric[name] = replace(column, reader=Durations())
             if spans < filled:
-                raise _refusal(source, numeric[column.name], loose)
-        elif not numbers and not loose:
+                raise _refusal(source, numeric[name], is_optional)
+        elif not numbers and not is_optional:
             raise InputError(
-                f"{_refusal(source, column, loose)} If it is a response of categories, use "
+                f"{_refusal(source, column, is_optional)} If it is a response of categories, use "
                 "family='binomial' for two, or 'ordinal' for ordered ones."
             )
-        elif 2 * numbers > filled or not loose:
-            written.append(column)
-    if any(c in unclear or any(quick[c][1:]) for c in written):
-        found = _totals_of_each(frame, [evidence(c.text) for c in written])
-        notation = find_notation(found, [c.name in counts for c in written], separator, usual)
-        written = [replace(c, reader=notation) for c in written]
-        unread = totals(frame, [c.filled() & ~c.readable() for c in written])
-        for column in compress(written, unread):
-            raise _refusal(source, column, column.name not in required)
+        elif 2 * numbers > filled or not is_optional:
+            text_numbers.append(column)
+    if any(looks[c].unclear or looks[c].ambiguous for c in text_numbers):
+        text_numbers = _in_one_notation(source, text_numbers, required, counts, fitted)
     else:
-        written = [replace(c, bare=c not in odd) for c in written]
-    # In a frame, whole numbers that are all held as text are codes, and so on purpose.
-    doubted = [c for c in written if c.name not in required | source.origin.text]
-    others = totals(frame, [~c.text.str.contains("^[0-9]+$") & ~c.text.is_null() for c in doubted])
-    codes = [column for column, count in zip(doubted, others, strict=True) if not count]
-    return numeric | {c.name: c for c in written if c not in codes}
+        text_numbers = [replace(c, bare=looks[c].bare) for c in text_numbers]
+    return numeric | {c.name: c for c in _without_codes(source, text_numbers, required)}
 
 
 def _marked(
@@ -228,10 +285,9 @@ def _marked(
         return PLAIN
     source = Source(nw.from_native(cells.to_frame()), {name: "c0"}, origin)
     with suppress(InputError):  # it is text after all
-        for column in find_numeric(
-            source, [], [Column(name, "c0", nw.String())], (), readers
-        ).values():
-            return column.reader
+        numeric = find_numeric(source, [], [Column(name, "c0", nw.String())], fitted=readers)
+        if name in numeric:
+            return numeric[name].reader
     return PLAIN
 
 
@@ -244,15 +300,14 @@ def with_numbers(
     decimals and thousands would be forgotten. So such columns become numbers: the first kind if that
     changes no label, and the second unless they are `labels`. `readers` are of the columns that were read.
     """
-    known, labels = (
-        {folded(name): reader for name, reader in readers.items()},
-        set(map(folded, labels)),
-    )
+    known = {folded(name): reader for name, reader in readers.items()}
+    labels = set(map(folded, labels))
     for name in origin.text:
         reader = known.get(folded(name), PLAIN)
         if reader == PLAIN and folded(name) not in labels:
             reader = _marked(table, name, origin, readers)
-        column, frame = Column(name, name, nw.String(), reader), nw.from_native(table[[name]])
+        column = Column(name, name, nw.String(), reader)
+        frame = nw.from_native(table[[name]])
         marked = isinstance(reader, Notation) and reader != PLAIN
         if marked or totals(frame, [column.filled() & ~column.text.str.contains(_WHOLE)]) == [0]:
             numbers = collect(frame.select(column.numbers().alias(name)))[name]
@@ -265,16 +320,15 @@ def with_numbers(
 def refuse_amounts(name: str, levels: pl.Series) -> None:
     """Text such as 5 mg would pass for categories, each with a coefficient of its own."""
     cells = levels.head(2000).to_list()
-    amounts = [found for cell in cells if (found := _AMOUNT.fullmatch(cell))]
-    units = {(found[2] or "").strip().rstrip("s") for found in amounts}
-    # Not T1, 1st or 2B. A sign of money has no letters.
-    amounts = [
-        found
-        for found in amounts
-        if not any(map(str.isalpha, found[1]))
-        and (len(units - {""}) <= 1 or (found[2] or " ").startswith(" "))
-    ]
-    like = [found[0] for found in amounts]
+    matches = [match for cell in cells if (match := _AMOUNT.fullmatch(cell))]
+    units = {(match[2] or "").strip().rstrip("s") for match in matches} - {""}
+    like = []
+    for match in matches:
+        prefix, unit = match.groups()
+        # Not T1, 1st or 2B: a sign of money has no letters, and units that differ follow a space.
+        glued_unit = unit and not unit.startswith(" ")
+        if not any(map(str.isalpha, prefix)) and (len(units) <= 1 or not glued_unit):
+            like.append(match[0])
     like += [cell for cell in cells if _SPANS.fullmatch(cell) or _TIME.fullmatch(cell)]
     if len(like) > max(2, len(cells) / 2) and not all(map(str.isdigit, cells)):
         odd = [cell for cell in cells if not re.match(PLAIN.pattern, cell)] or cells

@@ -6,6 +6,7 @@ import narwhals as nw
 import numpy as np
 import polars as pl
 
+from partialpool.data.design import Design
 from partialpool.data.expressions import evaluate, learn_constants
 from partialpool.data.labels import rank_integers
 from partialpool.data.new_rows import observed, rows_with
@@ -13,13 +14,12 @@ from partialpool.data.reduce import from_rows
 from partialpool.data.reduced import Observed, Reduced
 from partialpool.errors import InputError
 from partialpool.likelihoods.outcomes import OBSERVED
-from partialpool.numerics.arrays import Bools, Ints
+from partialpool.numerics.arrays import Bools, Floats, Ints
 from partialpool.spec.syntax import Name, Node
 
 
-def split(data: Reduced, kept: Bools) -> tuple[Reduced, Observed]:
-    """Of `data.observed`: the `kept` rows to fit, and the others. Knots and centres are learnt anew."""
-    old, design = data.observed, data.design
+def _relearnt(design: Design, old: Observed, kept: Bools) -> tuple[Design, dict[Node, Floats]]:
+    """The design with the knots and centres of the `kept` rows, and all rows' variables under it."""
     numeric = [v for v in old.variables if v not in design.coding.categorical]
     columns = {v.text: old.variables[v] for v in numeric if isinstance(v, Name)}
     aliases = {name: f"c{i}" for i, name in enumerate(columns)}
@@ -28,27 +28,40 @@ def split(data: Reduced, kept: Bools) -> tuple[Reduced, Observed]:
     )
     coding = replace(design.coding, constants=learn_constants(frame, numeric, aliases, {}))
     smooths = {
-        name: tuple(c for c in own if all(coding.constants.get(v) != () for v in c.monomial))
-        for name, own in design.smooths.items()
+        name: tuple(c for c in penalised if all(coding.constants.get(v) != () for v in c.monomial))
+        for name, penalised in design.smooths.items()
     }
-    design = replace(design, coding=coding, smooths=smooths)
     variables = {v: evaluate(v, columns, coding.constants) for v in numeric}
-    rows, categories = rows_with(design, old, old.variables | variables)
-    first, later, groups, codes = np.flatnonzero(kept), np.flatnonzero(~kept), [], []
-    for factor, own in zip(data.factors, old.linear.codes, strict=True):
-        present, places = rank_integers(own[first])
-        groups.append((factor.labels.gather(present), places))
-        codes.append(
-            np.where(
-                np.isin(own[later], present), np.searchsorted(present, own[later]), -1 - own[later]
-            )
-        )
-    if rows.censored is not None and (rows.censored[first] != OBSERVED).all():
+    return replace(design, coding=coding, smooths=smooths), old.variables | variables
+
+
+def split(data: Reduced, kept: Bools) -> tuple[Reduced, Observed]:
+    """Of `data.observed`: the `kept` rows to fit, and the others. Knots and centres are learnt anew."""
+    old = data.observed
+    design, variables = _relearnt(data.design, old, kept)
+    rows, categories = rows_with(design, old, variables)
+    early = np.flatnonzero(kept)
+    later = np.flatnonzero(~kept)
+    early_groups = []
+    later_codes = []
+    for factor, codes in zip(data.factors, old.linear.codes, strict=True):
+        present, places = rank_integers(codes[early])
+        early_groups.append((factor.labels.gather(present), places))
+        # A group without early rows is one that their fit never sees, so its code is negative.
+        group = codes[later]
+        seen = np.isin(group, present)
+        later_codes.append(np.where(seen, np.searchsorted(present, group), -1 - group))
+    if rows.censored is not None and (rows.censored[early] != OBSERVED).all():
         raise InputError("All of them are censored.")
-    early: dict[Node, Ints] = {v: own[first] for v, own in categories.items()}
-    return (
-        from_rows(
-            design, data.origin, data.likelihood, data.merging, rows.take(first), groups, early
-        ),
-        observed(design, rows.take(later), codes, {v: own[later] for v, own in categories.items()}),
+    early_levels: dict[Node, Ints] = {v: levels[early] for v, levels in categories.items()}
+    later_levels: dict[Node, Ints] = {v: levels[later] for v, levels in categories.items()}
+    to_fit = from_rows(
+        design,
+        data.origin,
+        data.likelihood,
+        data.merging,
+        rows.take(early),
+        early_groups,
+        early_levels,
     )
+    return to_fit, observed(design, rows.take(later), later_codes, later_levels)

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from partialpool.data.read.source import Frame, collect
-from partialpool.data.splines import bend, learn_spline
+from partialpool.data.splines import learn_spline, spline_column
 from partialpool.errors import InputError, quoted
 from partialpool.numerics.arrays import Floats
 from partialpool.spec.functions import is_penalised
@@ -62,8 +62,8 @@ _FUNCTIONS: dict[str, Callable[[nw.Expr], nw.Expr]] = {
 }
 
 
-def _extreme(least: bool, a: nw.Expr, b: nw.Expr) -> nw.Expr:
-    """Undefined if either is."""
+def _extreme(a: nw.Expr, b: nw.Expr, *, least: bool) -> nw.Expr:
+    """The last term makes it undefined if either is."""
     return nw.when(a < b if least else a > b).then(a).otherwise(b) + 0 * (a + b)
 
 
@@ -79,13 +79,13 @@ def compile_node(node: Node, columns: Mapping[str, str], constants: Constants) -
         case Call(function, arguments):
             inner = [compile_node(argument, columns, constants) for argument in arguments]
             if function in ("pmin", "pmax"):
-                return reduce(partial(_extreme, function == "pmin"), inner)
+                return reduce(partial(_extreme, least=function == "pmin"), inner)
             if function == "log" and len(inner) == 2:
                 return inner[0].log() / inner[1].log()
             if function in _FUNCTIONS:
                 return _FUNCTIONS[function](inner[0])
             if function == "s":
-                return bend(inner[0], constants[node])
+                return spline_column(inner[0], constants[node])
             if node.keywords:  # a raw polynomial
                 return inner[0] ** float(node.part)
             origin, unit, *recurrence = constants[node]
@@ -98,6 +98,7 @@ def compile_node(node: Node, columns: Mapping[str, str], constants: Constants) -
         if symbol in _OPERATORS:
             result = _OPERATORS[symbol](result, other)
         else:
+            # The last term makes it undefined if either side is.
             result = _CONDITIONS[symbol](result, other).cast(nw.Float64) + 0 * (result + other)
     return result
 
@@ -108,75 +109,84 @@ def _orthonormal(x: nw.Expr, recurrence: Sequence[float]) -> nw.Expr:
     `recurrence` is norm(0), centre(0), norm(1), centre(1) and so on, and ends with a norm.
     """
     norms, centres = recurrence[::2], recurrence[1::2]
-    before, last = nw.lit(0.0), nw.lit(1 / norms[0])
+    before = nw.lit(0.0)
+    last = nw.lit(1 / norms[0])
     for centre, (norm, next_norm) in zip(centres, pairwise(norms), strict=True):
         before, last = last, ((x - centre) * last - before * norm) / next_norm
     return last
 
 
-def _recurrences(frame: Frame, part: Call) -> dict[Node, tuple[float, ...]]:
+def _recurrences(frame: Frame, call: Call) -> dict[Node, tuple[float, ...]]:
     """For each column of poly(), scaled as in R.
 
     Stieltjes's procedure takes a pass for each degree, where sums of powers would lose every
     digit to one far value (Gautschi, 1982).
     """
-    degree, x = int(float(show(part.arguments[1]))), nw.col("x")
+    degree = int(float(show(call.arguments[1])))
+    x = nw.col("x")
     if len(collect(frame.unique().head(degree + 1))) <= degree:
         raise InputError(
-            f"There are too few distinct values for {quoted(show(replace(part, part=0)))}. Lower its degree."
+            f"There are too few distinct values for {quoted(show(replace(call, part=0)))}. Lower its degree."
         )
-    recurrence, found = list[float](), {}
+    recurrence: list[float] = []
+    by_column: dict[Node, tuple[float, ...]] = {}
     for power in range(degree + 1):
         unscaled = _orthonormal(x, [*recurrence, 1.0]) + x * 0.0
         squares = frame.with_columns(square=unscaled).with_columns(nw.col("square") ** 2.0)
         sums = squares.with_columns(x * nw.col("square")).select(nw.col("square", "x").sum())
         total, moment = collect(sums).row(0)
-        found[replace(part, part=power)] = (*recurrence, total**0.5)
+        if power > 0:  # the constant is no column
+            by_column[replace(call, part=power)] = (*recurrence, total**0.5)
         recurrence += [total**0.5, moment / total]
-    return {column: own for column, own in found.items() if column.part}
+    return by_column
+
+
+def _depends_on_data(call: Call) -> bool:
+    if call.function == "poly":
+        return not call.keywords  # its only keyword is raw = TRUE
+    return call.function in ("center", "scale", "s", "share")
+
+
+def _learn(frame: Frame, call: Call) -> dict[Node, tuple[float, ...]]:
+    """From the call's argument, in the column x. All the columns of a poly() or s() come at once."""
+    x = nw.col("x")
+    if call.function == "s":
+        return learn_spline(frame, call)
+    if call.function == "share":  # of the largest value
+        return {call: (0.0, collect(frame.select(x.max())).item() or 1.0)}
+    mean = collect(frame.select(x.mean())).item() or 0.0
+    if call.function == "center":
+        return {call: (mean, 1.0)}
+    frame = frame.select(x=x - mean)
+    spread = collect(frame.select(x.std())).item() or 0
+    if not spread > 0:
+        raise InputError(f"{quoted(show(call))} has no spread to scale by. Remove it.")
+    if call.function == "scale":
+        return {call: (mean, spread)}
+    recurrences = _recurrences(frame.select(x=x / spread), call)
+    return {column: (mean, spread, *recurrence) for column, recurrence in recurrences.items()}
 
 
 def learn_constants(
     frame: Frame, nodes: Sequence[Node], columns: Mapping[str, str], known: Constants
 ) -> Constants:
+    """The centres, scales and knots of the calls within `nodes`, where they are not yet `known`."""
     constants = dict(known)
-    for part in dict.fromkeys(part for node in nodes for part in walk(node)):
-        if (
-            not isinstance(part, Call)
-            or part.function not in ("center", "scale", "poly", "s", "share")
-            or (part.function == "poly" and part.keywords)
-            or part in constants
-        ):
-            continue
-        inner = frame.select(x=compile_node(part.arguments[0], columns, constants))
-        inner = inner.filter(nw.col("x").abs() <= LARGEST)  # the rules refuse the others
-        if part.function == "s":
-            constants |= learn_spline(inner, part)
-            continue
-        if part.function == "share":  # of the largest value
-            constants[part] = (0.0, collect(inner.select(nw.col("x").max())).item() or 1.0)
-            continue
-        mean = collect(inner.select(nw.col("x").mean())).item() or 0.0
-        constants[part] = (mean, 1.0)
-        if part.function == "center":
-            continue
-        inner = inner.select(x=nw.col("x") - mean)
-        if not (spread := collect(inner.select(nw.col("x").std())).item() or 0) > 0:
-            raise InputError(f"{quoted(show(part))} has no spread to scale by. Remove it.")
-        found = (
-            _recurrences(inner.select(x=nw.col("x") / spread), part) if part.part else {part: ()}
-        )
-        constants |= {node: (mean, spread, *own) for node, own in found.items()}
+    for call in dict.fromkeys(inner for node in nodes for inner in walk(node)):
+        if isinstance(call, Call) and _depends_on_data(call) and call not in constants:
+            argument = frame.select(x=compile_node(call.arguments[0], columns, constants))
+            argument = argument.filter(nw.col("x").abs() <= LARGEST)  # the rules refuse the others
+            constants |= _learn(argument, call)
     return constants
 
 
 def evaluate(node: Node, values: Mapping[str, Floats], constants: Constants) -> Floats:
     """At these values of its columns, which broadcast together."""
     if isinstance(node, Call) and is_penalised(node):  # so long an expression is slow to plan
-        return bend(evaluate(node.arguments[0], values, constants), constants[node])
+        return spline_column(evaluate(node.arguments[0], values, constants), constants[node])
     names = {name: f"c{i}" for i, name in enumerate(values)}
     frame = pl.DataFrame(
         dict(zip(names.values(), np.broadcast_arrays(*values.values()), strict=True))
     )
-    found = nw.from_native(frame).select(value=compile_node(node, names, constants))
-    return np.asarray(found["value"].to_numpy())
+    result = nw.from_native(frame).select(value=compile_node(node, names, constants))
+    return np.asarray(result["value"].to_numpy())

@@ -10,23 +10,21 @@ import numpy as np
 import polars as pl
 
 from partialpool.errors import InputError, listing, quoted
-from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.arrays import Bools, Floats, Ints
 from partialpool.spec.functions import Category
 
 MISSING_WORDS = ["NA", "NaN", "nan", "N/A", "n/a", "#N/A", "NULL", "null"]
 _MOMENT = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[-+]\d\d(:?\d\d)?)?"
 _RESPELT = rf"(?i)[^\x00-\x7f]|^(-?\d+\.0+|true|false|{_MOMENT})$"  # text whose key may differ
+_JOIN_FROM = 2000  # values and levels together; for fewer, a join's fixed cost is not repaid
 
 
 def as_text(values: pl.Series) -> pl.Series:
     """The label of each value. Text stays as it was typed."""
     if values.dtype == pl.Datetime:
-        universal = (
-            values.dt.convert_time_zone("UTC")
-            if getattr(values.dtype, "time_zone", None)
-            else values
-        )
-        return universal.dt.to_string("%Y-%m-%d %H:%M:%S%.f").str.strip_suffix(" 00:00:00")
+        if getattr(values.dtype, "time_zone", None):
+            values = values.dt.convert_time_zone("UTC")
+        return values.dt.to_string("%Y-%m-%d %H:%M:%S%.f").str.strip_suffix(" 00:00:00")
     if values.dtype == pl.Duration:
         return values.dt.to_string("polars")
     text = values.cast(pl.String)
@@ -39,9 +37,9 @@ def _key(label: str) -> str:
     if re.fullmatch(_MOMENT, label):
         with suppress(ValueError):
             moment = datetime.fromisoformat(label)
-            return str(
-                moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
-            ).removesuffix(" 00:00:00")
+            if moment.tzinfo:
+                moment = moment.astimezone(UTC).replace(tzinfo=None)
+            return str(moment).removesuffix(" 00:00:00")
     if label.lower() in ("true", "false"):
         return label.title()
     return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", label))
@@ -61,6 +59,7 @@ def keys_of(labels: pl.Series) -> pl.Series:
 
 def rank_integers(values: Ints) -> tuple[Ints, Ints]:
     """The distinct values in order, and each value's place among them."""
+    # Where their range is not much wider than their number, counting them takes no sort.
     if len(values) and (low := int(values.min())) + 4 * len(values) + 1000 > int(values.max()):
         offsets = values - low
         if (offsets[1:] > offsets[:-1]).all():
@@ -77,16 +76,17 @@ def distinct(keys: Sequence[Floats | Ints]) -> tuple[Ints, Ints]:
     for key in keys:
         if key.min() == key.max():
             continue
-        whole = (
-            np.clip(key, -1e18, 1e18).astype(np.int64)
-            if key.dtype.kind == "f"
-            else key.astype(np.int64, copy=False)
-        )
-        exact = key.dtype.kind != "f" or (whole == key).all()
-        values, codes = rank_integers(whole) if exact else np.unique(key, return_inverse=True)
+        if key.dtype.kind == "f":
+            whole = np.clip(key, -1e18, 1e18).astype(np.int64)
+            is_whole = bool((whole == key).all())
+        else:
+            whole = key.astype(np.int64, copy=False)
+            is_whole = True
+        values, codes = rank_integers(whole) if is_whole else np.unique(key, return_inverse=True)
         if kinds > 1:
             values, codes = rank_integers(kind * len(values) + codes)
-        kind, kinds = codes, len(values)
+        kind = codes
+        kinds = len(values)
     example = np.empty(kinds, dtype=np.int64)
     example[kind] = np.arange(len(kind))
     return example, kind
@@ -94,14 +94,12 @@ def distinct(keys: Sequence[Floats | Ints]) -> tuple[Ints, Ints]:
 
 def look_up(values: pl.Series, levels: pl.Series) -> Ints:
     """Each value's place among the levels, or -1."""
-    if (
-        len(values) + len(levels) < 2000 and not levels.dtype.is_temporal()
-    ):  # a join has a fixed cost
+    if len(values) + len(levels) < _JOIN_FROM and not levels.dtype.is_temporal():
         place = {level: i for i, level in enumerate(levels.to_list())}
         return np.array([place.get(value, -1) for value in values.to_list()], dtype=np.int64)
     places = levels.to_frame("label").with_row_index("place")
-    found = values.to_frame("label").join(places, on="label", how="left", maintain_order="left")
-    return found["place"].cast(pl.Int64).fill_null(-1).to_numpy()
+    matched = values.to_frame("label").join(places, on="label", how="left", maintain_order="left")
+    return matched["place"].cast(pl.Int64).fill_null(-1).to_numpy()
 
 
 def _as_numbers(keys: pl.Series) -> pl.Series:
@@ -111,28 +109,40 @@ def _as_numbers(keys: pl.Series) -> pl.Series:
     return whole.cast(pl.String).fill_null(as_text(number.fill_nan(None)))
 
 
+def _refuse_respelt_numbers(
+    name: str, labels: pl.Series, keys: pl.Series, unknown: Bools, levels: pl.Series
+) -> None:
+    """An `unknown` label such as 1, beside a level 01, may be that group or a new one."""
+    numbers = _as_numbers(keys)
+    doubted = np.flatnonzero(unknown & numbers.is_not_null().to_numpy())
+    if not len(doubted):
+        return
+    level_numbers = _as_numbers(keys_of(levels))
+    equal = numbers.gather(doubted).is_in(level_numbers.drop_nulls().implode()).to_numpy()
+    if equal.any():
+        i = int(doubted[equal][0])
+        raise InputError(
+            f"{quoted(name)} has no label {quoted(labels[i])}, but has "
+            f"{listing(levels.filter(level_numbers == numbers[i]))}. Write it so, as text; or give a new group another label."
+        )
+
+
 def find_labels(name: str, values: pl.Series, levels: pl.Series) -> tuple[pl.Series, Ints]:
     """Values as labels, in the spelling of the `levels`; and each one's place among those, or -1."""
     text = as_text(values).str.strip_chars()
     codes = look_up(text, levels)
     if (codes >= 0).all():
         return text, codes
-    new, places = encode(text.filter(codes < 0))
-    keys, known = keys_of(new), keys_of(levels)
-    found, numbers = look_up(keys, known), _as_numbers(keys)
-    if len(doubted := np.flatnonzero((found < 0) & numbers.is_not_null().to_numpy())):
-        theirs = _as_numbers(known)
-        for i in doubted[numbers.gather(doubted).is_in(theirs.drop_nulls().implode()).to_numpy()][
-            :1
-        ]:
-            raise InputError(
-                f"{quoted(name)} has no label {quoted(new[int(i)])}, but has "
-                f"{listing(levels.filter(theirs == numbers[int(i)]))}. Write it so, as text; or give a new group another label."
-            )
-    spelt = levels.gather(np.maximum(found, 0)).zip_with(pl.Series(found >= 0), new)
-    missed, codes = np.flatnonzero(codes < 0), codes.copy()
-    codes[missed] = found[places]
-    return text.scatter(missed, spelt.gather(places)), codes
+    # The others may be levels in another spelling, so they are looked up again by their keys.
+    missed = np.flatnonzero(codes < 0)
+    others, which = encode(text.filter(codes < 0))
+    keys = keys_of(others)
+    by_key = look_up(keys, keys_of(levels))
+    _refuse_respelt_numbers(name, others, keys, by_key < 0, levels)
+    spelt = levels.gather(np.maximum(by_key, 0)).zip_with(pl.Series(by_key >= 0), others)
+    codes = codes.copy()
+    codes[missed] = by_key[which]
+    return text.scatter(missed, spelt.gather(which)), codes
 
 
 def _in_order(levels: pl.Series) -> pl.Series:
@@ -157,16 +167,19 @@ def encode(values: pl.Series, first: Sequence[str] = ()) -> tuple[pl.Series, Int
     else:
         levels = values.unique().sort()
         levels = _in_order(levels) if levels.dtype == pl.String else levels
-        levels, codes = as_text(levels), look_up(values, levels)
+        codes = look_up(values, levels)
+        levels = as_text(levels)
         keys = keys_of(levels) if values.dtype == pl.String else levels
-        if keys is not levels and keys.n_unique() < len(keys):
+        if keys is not levels and keys.n_unique() < len(keys):  # spellings of one label merge
             kept = keys.is_first_distinct()
-            levels, codes = levels.filter(kept), look_up(keys, keys.filter(kept))[codes]
+            levels = levels.filter(kept)
+            codes = look_up(keys, keys.filter(kept))[codes]
     if len(first):
         leading = keys_of(pl.Series(first, dtype=pl.String).str.strip_chars())
         places = look_up(keys_of(levels), leading.unique(maintain_order=True))
         order = np.argsort(np.where(places < 0, len(first), places), kind="stable")
-        levels, codes = levels.gather(order), np.argsort(order)[codes]
+        levels = levels.gather(order)
+        codes = np.argsort(order)[codes]
     return levels, codes
 
 
@@ -174,14 +187,15 @@ def encode_stated(
     values: pl.Series, stated: Category, declared: Sequence[str]
 ) -> tuple[pl.Series, Ints]:
     """As `encode`, with the levels that the formula states first, and then those of the column's type."""
-    name, (levels, codes) = stated.column, encode(values, [*stated.first, *declared])
+    name = stated.column
+    levels, codes = encode(values, [*stated.first, *declared])
     if stated.first:
-        found = find_labels(name, pl.Series(stated.first), levels)[1]
-        if found[0] < 0 and not stated.complete:
+        places = find_labels(name, pl.Series(stated.first), levels)[1]
+        if places[0] < 0 and not stated.complete:
             raise InputError(
                 f"{quoted(name)} has no level {quoted(stated.first[0])}. It has {listing(levels)}."
             )
-        if stated.complete and len(others := levels[int(found.max()) + 1 :]):
+        if stated.complete and len(others := levels[int(places.max()) + 1 :]):
             raise InputError(f"{quoted(name)} also has {listing(others)}. Add that to its levels.")
     return levels, codes
 

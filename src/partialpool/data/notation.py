@@ -16,6 +16,7 @@ NUMBER_LIKE = rf"^[(<>≤≥~]?\s*{_SIGN}{_MONEY}?\s*[.,]?[0-9][0-9.,:{_SPACES}]
 
 
 def ambiguous(mark: str) -> str:
+    """The pattern of a cell such as 1.234, whose mark could be for decimals or for thousands."""
     return f"^{_SIGN}[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}$"
 
 
@@ -43,8 +44,10 @@ class Notation:
         return _number(f"(?:{whole})(?:{point}[0-9]*)?|{point}[0-9]+", "")
 
     def reads(self, text: nw.Expr) -> nw.Expr:
-        found = text.str.contains(self.pattern)
-        return found & ~text.str.contains(ambiguous(self.doubtful)) if self.doubtful else found
+        readable = text.str.contains(self.pattern)
+        if self.doubtful:
+            return readable & ~text.str.contains(ambiguous(self.doubtful))
+        return readable
 
     def value(self, text: nw.Expr) -> nw.Expr:
         """Of text that it reads."""
@@ -89,7 +92,11 @@ _SIGNS = {  # that a mark is used for decimals, or for thousands
 
 
 def evidence(text: nw.Expr) -> list[nw.Expr]:
-    """The conditions whose counts `find_notation` takes."""
+    """The conditions whose counts `find_notation` takes.
+
+    In order: one for each of `_SIGNS`; cells such as 1.234; cells such as 1,234; whole numbers of up
+    to three digits; and cells that end in a mark and 000.
+    """
     unsure = {mark: text.str.contains(ambiguous(mark)) for mark in ".,"}
     sure = [text.str.contains(sign) & ~unsure[mark] for (_, mark), sign in _SIGNS.items()]
     small = text.str.contains(f"^{_SIGN}[0-9]{{1,3}}$")
@@ -97,27 +104,37 @@ def evidence(text: nw.Expr) -> list[nw.Expr]:
 
 
 def find_notation(
-    found: Sequence[Sequence[int]], counts: Sequence[bool], separator: str, fitted: Notation = PLAIN
+    tallies: Sequence[Sequence[int]],
+    counts: Sequence[bool],
+    separator: str,
+    fitted: Notation = PLAIN,
 ) -> Notation:
-    """From each column's `evidence`, and whether it must hold whole numbers.
+    """From the `tallies` of each column's `evidence`, and whether it must hold whole numbers.
 
     Rows to predict that show nothing themselves follow the `fitted` table.
     """
-    shown, doubtful = set(), ""
-    for (*sure, dots, commas, small, zeros), whole in zip(found, counts, strict=True):
-        shown |= {sign for sign, times in zip(_SIGNS, sure, strict=True) if times}
-        for mark, times in (".", dots), (",", commas):
+    shown = set()
+    doubtful = ""
+    for (*sure, dots, commas, small, zeros), whole in zip(tallies, counts, strict=True):
+        shown |= {sign for sign, cells in zip(_SIGNS, sure, strict=True) if cells}
+        for mark, cells in (".", dots), (",", commas):
+            if not (whole and cells):
+                continue
             # A count can't be 6.718, and nobody writes 250 beside 3.000 for three.
-            foreign = (mark == ",") == (separator == ",")
-            if whole and times and (foreign if small or zeros < times else mark == separator):
+            plainly_thousands = small or zeros < cells
+            # The likely mark for thousands is a comma in a comma-separated file, and else a dot.
+            likely_mark = (mark == ",") == (separator == ",")
+            marks_thousands = likely_mark if plainly_thousands else mark == separator
+            if marks_thousands:
                 shown.add(("thousands", mark))
         if dots and small and separator != ",":
             doubtful = "."
     if not shown and fitted.decimal == "," and separator != ",":
         return fitted
-    comma = ("decimal", ",") in shown or ("thousands", ".") in shown
-    point = ("decimal", ".") in shown or ("thousands", ",") in shown
-    if comma and not point:
-        return Notation(",", f"[{_SPACES}{'.' * (('thousands', '.') in shown)}]")
-    grouped = ("thousands", ",") in shown and not comma
-    return Notation(".", f"[{_SPACES}{',' * grouped}]", doubtful * (not point))
+    decimal_comma = ("decimal", ",") in shown or ("thousands", ".") in shown
+    decimal_point = ("decimal", ".") in shown or ("thousands", ",") in shown
+    if decimal_comma and not decimal_point:
+        thousands = "." if ("thousands", ".") in shown else ""
+        return Notation(",", f"[{_SPACES}{thousands}]")
+    thousands = "," if ("thousands", ",") in shown and not decimal_comma else ""
+    return Notation(".", f"[{_SPACES}{thousands}]", "" if decimal_point else doubtful)

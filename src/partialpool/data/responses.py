@@ -19,12 +19,13 @@ _MARKS = {
     LEFT: ["left", "-1", "-1.0"],
     OBSERVED: ["none", "false", "0", "0.0"],
 }
+_NO_MARK = 9.0  # any number but those three
 
 
 def _distinct(
     frame: Frame, response: nw.Expr, stated: Category, declared: Sequence[str]
 ) -> tuple[pl.Series, pl.Series, pl.Series]:
-    """Some more values than there may be, their levels in order, and each value's level."""
+    """The distinct values, up to one past the limit; their levels in order; and each value's level."""
     values = collect(frame.select(y=response).unique().head(MAX_LEVELS + 1))["y"]
     levels, codes = encode_stated(values, stated, declared)
     return values, levels, levels.gather(codes)
@@ -34,7 +35,8 @@ def two_valued(
     frame: Frame, response: nw.Expr, stated: Category, declared: Sequence[str]
 ) -> tuple[nw.Expr, str]:
     """1 for the second level, and that level."""
-    (values, levels, own), name = _distinct(frame, response, stated, declared), stated.column
+    name = stated.column
+    values, levels, level_of = _distinct(frame, response, stated, declared)
     if values.dtype.is_numeric() and values.is_in([0.0, 1.0]).all() and not stated.first:
         return response, "1"
     if len(levels) != 2:
@@ -42,21 +44,24 @@ def two_valued(
             f"Without trials, {quoted(name)} must have two values, but it has {listing(levels, 5)}. "
             f"For counts of successes write '{plain(name)} | trials(n) ~ ...'; for ordered levels, use family='ordinal'."
         )
-    return response.is_in(values.filter(own == levels[1]).to_list()).cast(nw.Float64), levels[1]
+    successes = values.filter(level_of == levels[1]).to_list()
+    return response.is_in(successes).cast(nw.Float64), levels[1]
 
 
 def ordered(
     frame: Frame, response: nw.Expr, stated: Category, declared: Sequence[str]
 ) -> tuple[nw.Expr, tuple[str, ...]]:
     """Each row's level, from 0, and the levels. Those that were declared count even if no row has them."""
-    (values, levels, own), name = _distinct(frame, response, stated, declared), stated.column
+    name = stated.column
+    values, levels, level_of = _distinct(frame, response, stated, declared)
     if named := stated.first if stated.complete else declared:
         levels = find_labels(name, pl.Series(list(named)), levels)[0].unique(maintain_order=True)
     if not 2 <= len(levels) <= MAX_LEVELS:
-        found = "more" if len(levels) > 2 else f"only {listing(levels)}"
+        has = "more. Merge some, or use another family"
+        if len(levels) < 2:
+            has = f"only {listing(levels)}"
         raise InputError(
-            f"An ordinal response has 2 to {MAX_LEVELS} levels, but {quoted(name)} has {found}."
-            + " Merge some, or use another family." * (len(levels) > 2)
+            f"An ordinal response has 2 to {MAX_LEVELS} levels, but {quoted(name)} has {has}."
         )
     numbers = levels.cast(pl.Float64, strict=False)
     if not named and numbers.has_nulls() and set(levels) != {"False", "True"}:
@@ -65,8 +70,9 @@ def ordered(
             f'high, as in: ordered({plain(name)}, levels = c("lowest", ..., "highest")) ~ ...'
         )
     number: nw.Expr = nw.lit(0.0)
-    for k in np.flatnonzero(levels.is_in(own.implode()).to_numpy()).tolist():
-        number += response.is_in(values.filter(own == levels[k]).to_list()).cast(nw.Float64) * k
+    for k in np.flatnonzero(levels.is_in(level_of.implode()).to_numpy()).tolist():
+        spellings = values.filter(level_of == levels[k]).to_list()
+        number += response.is_in(spellings).cast(nw.Float64) * k
     return number, tuple(levels)
 
 
@@ -86,8 +92,10 @@ def missing_codes(frame: Frame, response: nw.Expr) -> dict[object, str]:
         return {}
     # Ratings such as 7, 8 and 9 that carry on from the others belong to the scale.
     low, high = ratings.min(), ratings.max()
-    while low - 1 in numbers or high + 1 in numbers:
-        low, high = low - (low - 1 in numbers), high + (high + 1 in numbers)
+    while low - 1 in numbers:
+        low -= 1
+    while high + 1 in numbers:
+        high += 1
     far = (numbers > high + 2) | (numbers < (low - 2 if low < 0 else 0))
     return dict(zip(values.filter(usual & far), labels.filter(usual & far), strict=True))
 
@@ -101,7 +109,8 @@ def code_warnings(name: str, codes: dict[object, str]) -> list[str]:
 
 def censoring(words: nw.Expr) -> nw.Expr:
     """From marks such as "right". Any other gives a number that the rules refuse."""
-    lower, kind = words.str.to_lowercase(), nw.lit(9.0)
+    lower = words.str.to_lowercase()
+    kind = nw.lit(_NO_MARK)
     for number, marks in _MARKS.items():
         kind = nw.when(lower.is_in(marks)).then(float(number)).otherwise(kind)
     return kind

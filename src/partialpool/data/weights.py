@@ -34,8 +34,8 @@ def _scaled(frame: Frame, formula: Formula) -> Frame:
     """Sampling weights add up to Kish's (1965) effective size. Others must be able to count rows."""
     assert formula.weights is not None
     weight = nw.col("weight")
-    away = (weight - (weight + 0.5).floor()).abs()
-    moments = frame.select(weight=weight, square=weight * weight, away=away).select(
+    off_whole = (weight - (weight + 0.5).floor()).abs()
+    moments = frame.select(weight=weight, square=weight * weight, away=off_whole).select(
         weight.mean(), nw.col("square").mean(), nw.col("away").max()
     )
     mean, square, fraction = collect(moments).row(0)
@@ -53,7 +53,8 @@ def _scaled(frame: Frame, formula: Formula) -> Frame:
 
 def informative_rows(frame: Frame, formula: Formula, likelihood: Likelihood) -> Informative:
     """Without the rows whose weight is zero, and those censored where every value must lie anyway."""
-    y, marks = nw.col("y"), nw.col("censored") if formula.censored else nw.col("y") * 0.0
+    y = nw.col("y")
+    marks = nw.col("censored") if formula.censored else y * 0.0
     if formula.weights:
         frame = frame.filter(nw.col("weight") > 0)
     idle = (marks > 0) & (y <= likelihood.floor)
