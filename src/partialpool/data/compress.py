@@ -268,7 +268,7 @@ def _cells_as_rows(
 
     The row of means is always kept, and carries the cell's counts and sums. Other rows of zeros go.
     """
-    kept = stacked.any(axis=1)
+    kept = np.asarray(stacked.any(axis=1))
     kept[0] = True
     place, cell = np.nonzero(kept)
     is_mean = place == 0

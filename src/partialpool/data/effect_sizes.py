@@ -16,6 +16,7 @@ from partialpool.numerics.arrays import Bools, Floats
 from partialpool.spec.options import Reading, choice
 
 _MEASURES = ("OR", "RR", "MD", "SMD")
+# The roles of the columns, named as in metafor's escalc(). Each tuple is one way to give the data.
 _TABLES = [("ai", "bi", "ci", "di"), ("ai", "n1i", "ci", "n2i")]
 _MEANS = [("m1i", "sd1i", "n1i", "m2i", "sd2i", "n2i")]
 _COUNTS = {role for layout in _TABLES for role in layout}
@@ -27,12 +28,11 @@ def _refuse(wrong: Bools | np.bool_, what: str) -> None:
 
 
 def _from_tables(measure: str, given: Mapping[str, Floats]) -> tuple[Floats, Floats]:
-    a, c = given["ai"], given["ci"]
-    cells = np.array(
-        [a, given["bi"], c, given["di"]]
-        if "bi" in given
-        else [a, given["n1i"] - a, c, given["n2i"] - c]
-    )
+    a = given["ai"]
+    c = given["ci"]
+    b = given["bi"] if "bi" in given else given["n1i"] - a
+    d = given["di"] if "bi" in given else given["n2i"] - c
+    cells = np.array([a, b, c, d])
     _refuse((cells < 0).any(axis=0), "a count is negative, or the events outnumber their arm")
     _refuse((cells[0] + cells[1] == 0) | (cells[2] + cells[3] == 0), "an arm is empty")
     a, b, c, d = cells + 0.5 * (cells == 0).any(axis=0)  # only in tables with a zero
@@ -58,15 +58,21 @@ def _read(
 ) -> tuple[pl.DataFrame, dict[str, Reader]]:
     """The columns with these roles, and how each was read. `words` may name a row of totals."""
     source = open_source(data, list(dict.fromkeys([*names.values(), *words])), how)
-    found = columns_in(source)
+    columns = columns_in(source)
     counts = [name for role, name in names.items() if role in _COUNTS]
-    found |= find_numeric(source, [found[name] for name in names.values()], [], counts)
-    numbers = collect(source.frame.select(**{r: found[n].numbers() for r, n in names.items()}))
+    columns |= find_numeric(source, [columns[name] for name in names.values()], [], counts)
+    by_role = {role: columns[name] for role, name in names.items()}
+    numbers = collect(source.frame.select(**{role: c.numbers() for role, c in by_role.items()}))
     # Equal arms add up alike, so they count as one sign of a total.
     summed = {tuple(numbers[role]): role for role in names if role in _COUNTS}.values()
-    sums, labels = [float(numbers[role].sum()) for role in summed], [found[name] for name in words]
-    refuse_totals(source, [found[names[role]] for role in summed], labels, len(numbers), sums)
-    return numbers, {name: found[name].reader for name in names.values()}
+    refuse_totals(
+        source,
+        sums=[by_role[role] for role in summed],
+        labels=[columns[name] for name in words],
+        rows=len(numbers),
+        totals=[float(numbers[role].sum()) for role in summed],
+    )
+    return numbers, {name: columns[name].reader for name in names.values()}
 
 
 def effect_sizes(
@@ -74,14 +80,14 @@ def effect_sizes(
 ) -> tuple[pl.DataFrame, Origin]:
     """An argument that is not given stands for the column of its own name."""
     measure = choice("measure", str(measure).upper(), _MEASURES)
-    layouts, compute = (_TABLES, _from_tables) if measure in ("OR", "RR") else (_MEANS, _from_means)
+    of_counts = measure in ("OR", "RR")
+    layouts = _TABLES if of_counts else _MEANS
+    compute = _from_tables if of_counts else _from_means
     if not all(isinstance(name, str) for name in columns.values()):
         raise InputError("Give each column by its name, as in ai='treated_events'.")
     table, origin = whole_table(data, list(dict.fromkeys(columns.values())), how)
-    fitting = [
-        own for own in layouts if all(name in columns or name in table.columns for name in own)
-    ]
-    if not fitting or set(columns) - {name for own in layouts for name in own}:
+    fitting = [roles for roles in layouts if all(r in columns or r in table.columns for r in roles)]
+    if not fitting or set(columns) - {role for roles in layouts for role in roles}:
         raise InputError(
             f"{quoted(measure)} takes the columns {' or '.join(map(listing, layouts))}, as in {layouts[0][0]}='name'."
         )
@@ -89,16 +95,14 @@ def effect_sizes(
         raise InputError(
             f"The table already has {listing(sorted(taken))}. Rename or drop that first."
         )
-    names = {
-        key: columns.get(key, key)
-        for key in max(fitting, key=lambda own: len(set(own) & set(columns)))
-    }
-    names = dict(zip(names, match_columns(list(names.values()), table.columns), strict=True))
+    layout = max(fitting, key=lambda roles: len(set(roles) & set(columns)))
+    wanted = [columns.get(role, role) for role in layout]
+    names = dict(zip(layout, match_columns(wanted, table.columns), strict=True))
     text = [c for c in table if c.name in origin.text and c.name not in names.values()]
     words = [c.name for c in text if c.str.contains(r"\p{L}").any()]
     numbers, readers = _read(data, names, words, how)
     table = with_numbers(table, origin, readers)
-    yi, vi = compute(measure, {key: numbers[key].to_numpy() for key in names})
-    return table.with_columns(
-        pl.Series("yi", yi, nan_to_null=True), pl.Series("vi", vi + 0 * yi, nan_to_null=True)
-    ), origin
+    yi, vi = compute(measure, {role: numbers[role].to_numpy() for role in names})
+    vi = vi + 0 * yi  # missing wherever the estimate is
+    sizes = pl.Series("yi", yi, nan_to_null=True), pl.Series("vi", vi, nan_to_null=True)
+    return table.with_columns(*sizes), origin

@@ -16,7 +16,8 @@ from partialpool.data.read.inert import inert
 from partialpool.errors import InputError, listing, quoted
 
 REPORT_ENDINGS = [".html", ".htm"]
-_EXCEL_ROWS, _EXCEL_COLUMNS = 1 << 20, 1 << 14
+_EXCEL_ROWS = 1 << 20
+_EXCEL_COLUMNS = 1 << 14
 
 
 def to_pandas(table: pl.DataFrame) -> Any:
@@ -79,11 +80,9 @@ def _parquet(table: pl.DataFrame) -> bytes:
 def _jsonable(value: Any) -> Any:
     if isinstance(value, pl.DataFrame):
         finite = value.select(pl.col(pl.Float64).is_finite().all())
-        return (
-            value.to_dicts()
-            if all(finite.row(0) if finite.width else ())
-            else _jsonable(value.to_dicts())
-        )
+        if not finite.width or all(finite.row(0)):  # then no cell needs a look
+            return value.to_dicts()
+        return _jsonable(value.to_dicts())
     if isinstance(value, Mapping):
         return {key: _jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -121,6 +120,7 @@ def check_destination(path: Path, inputs: list[Path], endings: list[str] | None 
 
 
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:
+    """`write` fills a draft beside the file, which takes the file's place once it is complete."""
     path = path.resolve()
     draft = path.with_name(f".{os.getpid()}-{path.name}")
     try:

@@ -1,4 +1,4 @@
-"""Dates and durations in days, by arithmetic that every engine has."""
+"""Dates and durations in days, by arithmetic that every data frame library has."""
 
 from dataclasses import dataclass
 from datetime import date, timedelta
@@ -8,8 +8,11 @@ import narwhals as nw
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
 _MONTH = f"(?:{'|'.join(_MONTHS)})[a-z]*[.]?"
 _WEEKDAY = "(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
-_TWO, _YEAR, _GAP = "[0-9]{1,2}", "(?:[0-9]{4}|[0-9]{2})", "(?:[-/.] ?|,? )"
-_DAY, _ANY_MONTH = f"{_TWO}(?:st|nd|rd|th)?", f"(?:{_TWO}|{_MONTH})"
+_TWO = "[0-9]{1,2}"
+_YEAR = "(?:[0-9]{4}|[0-9]{2})"
+_GAP = "(?:[-/.] ?|,? )"
+_DAY = f"{_TWO}(?:st|nd|rd|th)?"
+_ANY_MONTH = f"(?:{_TWO}|{_MONTH})"
 _CLOCK = "[0-9]{1,2}:[0-5][0-9](?::[0-6][0-9](?:[.][0-9]+)?)?"
 _ZONE = "(?:z|utc|gmt|(?:utc|gmt)?[-+][0-9]{2}(?::?[0-9]{2})?)"
 _TIME = f"(?:(?:t|,? +){_CLOCK}(?: ?[ap]m)?(?: ?{_ZONE})?)?"
@@ -23,13 +26,14 @@ COMPACT = (
     f"(?i)^[12][0-9]{{7}}[-t_ ](?:[01][0-9]|2[0-4])[0-5][0-9](?:[0-6][0-9](?:[.][0-9]+)?)?{_ZONE}?$"
 )
 DATE_LIKE = f"(?i)^{_WEEKDAY}(?:{'|'.join(_ORDERS.values())})(?:[t, ].*)?$|{COMPACT}"
-_DAYS, _SPAN = "-?[0-9]+ ?(?:d|days?)", "[0-9]+:[0-5][0-9]:[0-5][0-9](?:[.][0-9]+)?"
+_DAYS = "-?[0-9]+ ?(?:d|days?)"
+_SPAN = "[0-9]+:[0-5][0-9]:[0-5][0-9](?:[.][0-9]+)?"
 DURATION = f"^(?:{_DAYS}(?:,? [+]?{_SPAN})?|{_SPAN})$"
 _ORDINAL_OF_1970 = 719_163
 
 
 def _number(text: nw.Expr, place: int) -> nw.Expr:
-    """The first, second, ... run of digits; null if there is none. No engine-wide way has groups."""
+    """The first, second, ... run of digits; null if there is none. Not every library can extract a group."""
     rest = text.str.replace_all(f"^[^0-9]*(?:[0-9]+[^0-9]+){{{place}}}", "")
     digits = rest.str.replace_all("[^0-9].*$", "")
     present = text.str.contains(f"^[^0-9]*(?:[0-9]+[^0-9]+){{{place}}}[0-9]")
@@ -52,13 +56,15 @@ def _days_before(year: nw.Expr) -> nw.Expr:
 
 
 def _first_of(year: nw.Expr, month: nw.Expr) -> nw.Expr:
-    """Since 1970. Counted from March, the months' lengths follow a line; month 13 is January."""
-    early = (month <= 2).cast(nw.Float64)
-    return _days_before(year + 1 - early) + ((153 * (month - 3 + 12 * early) + 2) / 5).floor() - 305
+    """Days since 1970. Counted from March, the months' lengths follow a line; month 13 is January."""
+    early = (month <= 2).cast(nw.Float64)  # these months close the year that began in March
+    days_since_march = ((153 * (month - 3 + 12 * early) + 2) / 5).floor()
+    # The first of March is 305 days before the last day of its year.
+    return _days_before(year + 1 - early) + days_since_march - 305
 
 
 def moment_days(moment: nw.Expr) -> nw.Expr:
-    """Since 1970, from the calendar: no difference of timestamps works on every engine."""
+    """Since 1970, from the calendar: no difference of timestamps works in every library."""
     dt = moment.dt
     parts = dt.year(), dt.ordinal_day(), dt.hour(), dt.minute(), dt.second(), dt.microsecond()
     year, day, hour, minute, second, micro = (part.cast(nw.Float64) for part in parts)
@@ -77,6 +83,7 @@ class Dates:
         for number, name in enumerate(_MONTHS if self.named_months else (), 1):
             text = text.str.replace_all(f"{name}[a-z]*", str(number))
         year, month, day = (_number(text, self.order.index(part)) for part in "ymd")
+        # A year of two digits lies between 1969 and 2068.
         century = (year < 100).cast(nw.Float64) * 1900 + (year < 69).cast(nw.Float64) * 100
         return year + century, month, day
 
@@ -94,11 +101,15 @@ class Dates:
             f"^{_WEEKDAY}{_ORDERS[self.order]}[t, ]*", ""
         )
         clock = _clock_days(time.str.replace_all("[^0-9:.].*$", ""))
-        noon, after = (clock >= 0.5).cast(nw.Float64), time.str.contains("pm").cast(nw.Float64)
-        return clock + time.str.contains("[ap]m").cast(nw.Float64) * (after - noon) / 2, time
+        # With am or pm, 12 counts as 0, and pm adds half a day.
+        is_twelve = (clock >= 0.5).cast(nw.Float64)
+        is_pm = time.str.contains("pm").cast(nw.Float64)
+        return clock + time.str.contains("[ap]m").cast(nw.Float64) * (is_pm - is_twelve) / 2, time
 
     def value(self, text: nw.Expr) -> nw.Expr:
-        (year, month, day), (clock, time) = self._date(text), self._time(text)
+        year, month, day = self._date(text)
+        clock, time = self._time(text)
+        # The zone's shift is written +hh or +hhmm. It becomes hh.mm, and then hours.
         zone = time.str.replace_all("^[^-+]*", "").str.replace_all(":", "")
         shift = _number(zone, 0).fill_null(0)
         shift = nw.when(zone.str.len_chars() > 3).then(shift / 100).otherwise(shift)
@@ -120,9 +131,11 @@ class CompactDates(Dates):
     def _time(self, text: nw.Expr) -> tuple[nw.Expr, nw.Expr]:
         time = text.str.to_lowercase().str.slice(9, 40)
         digits = time.str.replace_all("[^0-9.].*$", "")
+        # hhmm is padded to hhmmss.
         clock = digits.cast(nw.Float64) * (1 + 99 * (digits.str.len_chars() == 4).cast(nw.Float64))
-        hours, minutes = (clock / 10_000).floor(), (clock / 100).floor()
-        seconds = 3600 * hours + 60 * (minutes - 100 * hours) + (clock - 100 * minutes)
+        hh = (clock / 10_000).floor()
+        hhmm = (clock / 100).floor()
+        seconds = 3600 * hh + 60 * (hhmm - 100 * hh) + (clock - 100 * hhmm)
         return seconds / 86_400, time
 
     def matches(self, text: nw.Expr) -> nw.Expr:
@@ -130,9 +143,9 @@ class CompactDates(Dates):
 
     def _date(self, text: nw.Expr) -> tuple[nw.Expr, nw.Expr, nw.Expr]:
         digits = nw.when(text.str.contains("^[0-9]{8}")).then(text)
-        year, month, day = (
-            digits.str.slice(*at).cast(nw.Float64) for at in ((0, 4), (4, 2), (6, 2))
-        )
+        year = digits.str.slice(0, 4).cast(nw.Float64)
+        month = digits.str.slice(4, 2).cast(nw.Float64)
+        day = digits.str.slice(6, 2).cast(nw.Float64)
         return year, month, day
 
 

@@ -1,8 +1,13 @@
-"""A row of totals would pass for one more group, or one more measurement. Its sums give it away."""
+"""A row of totals would pass for one more group, or one more measurement. Its sums give it away.
+
+Only a file's first and last rows are searched, which are `Source.ends`. Arrays of values are (C, n):
+the C columns that a total would add up, in n rows. `steps` (C, 1) is each column's `_resolution`.
+"""
 
 import math
 import re
 from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
 import narwhals as nw
 import numpy as np
@@ -14,7 +19,11 @@ from partialpool.data.read.source import FIRST, Source, collect
 from partialpool.errors import InputError, quoted
 from partialpool.numerics.arrays import Bools, Floats
 
-_CHANCE, _CERTAIN = 0.01, 1e-8  # that sums match by accident: all through a table, or at its start
+# Sums that match are taken for totals if the chance that they do so by accident is below these.
+_CHANCE = 0.01  # for a match that holds all through the table
+_CERTAIN = 1e-8  # for one that holds only at its start
+_MOST_CHAINS = 200  # of subtotals, that are followed up
+_LAST_PLACES = 3  # a grand total or a summary is sought among so many last rows
 _TOTAL = re.compile(
     r"(?i).*\b(sub-?)?(totals?|totale|sum|summe|gesamt|insgesamt|합계|총계|소계|合計|合计)\b\W*"
 )
@@ -29,6 +38,17 @@ _STATISTIC = re.compile(
     r"(?i)(?:s\.?d|st(?:an)?d(?:ard)?\.? ?(?:dev(?:iation)?|err(?:or)?)?|stdev|sem|"
     r"min(?:imum)?|max(?:imum)?|range|count|var(?:iance)?|cv)\W*"
 )
+
+
+_Row: TypeAlias = tuple[pl.DataFrame, int]  # one of `Source.ends`, and a place in it
+
+
+class _Chain(NamedTuple):
+    """Blocks of rows from the table's start on, each of which adds up to its subtotal."""
+
+    start: int  # of the next block
+    chance: float  # that all its sums match by accident
+    first_subtotal: int | None
 
 
 def _resolution(values: Floats) -> float:
@@ -46,32 +66,52 @@ def _chance(values: Floats, sums: Floats, rows: Floats | int, steps: Floats) -> 
     return np.where((np.abs(values - sums) <= rounding).all(axis=0), chance, np.nan)
 
 
-def _subtotal(values: Floats, fresh: Bools, steps: Floats, whole: bool, above: bool) -> int | None:
-    """The first of a chain of rows, each the sum of those since the last; or, if the sums stand
-    `above`, of those up to the next. Only `fresh` rows may be one."""
-    signed, count = (values < 0).any(), values.shape[1]
+def _subtotal(
+    values: Floats, new_label: Bools, steps: Floats, *, whole_table: bool, above: bool
+) -> int | None:
+    """The first of a chain of subtotals, if there is one.
+
+    Each is the sum of the rows since the last one; or, if they stand `above`, of the rows up to the
+    next. A subtotal must have a `new_label`, which differs from that of the row before it.
+    """
+    if not (np.abs(values) > steps).any():
+        return None
+    count = values.shape[1]
+    signed = (values < 0).any()
+    # With subtotals and a grand total, every value is in the column three times.
     ends_in_total = not above and np.allclose(3 * values[:, -1], values.sum(axis=1), 1e-3)
-    chains: list[tuple[int, float, int | None]] = [(0, 1.0, None)]
-    for _ in range(200 * bool((np.abs(values) > steps).any())):
+    end_of_blocks = count - 1 if ends_in_total else count
+    may_be_subtotal = np.append(new_label, True)  # the table's end closes a block too
+    chains = [_Chain(start=0, chance=1.0, first_subtotal=None)]
+    for _ in range(_MOST_CHAINS):
         if not chains:
             break
         start, chance, first = chains.pop()
-        if chance < _CERTAIN or (whole and start >= count - ends_in_total and chance < _CHANCE):
+        if chance < _CERTAIN or (whole_table and start >= end_of_blocks and chance < _CHANCE):
             return first
-        parts = values[:, start + 1 :] if above else values[:, start:-1]
-        rows, addends = np.arange(1, count - start), np.cumsum(parts.any(axis=0))
-        claimed = values[:, start : start + 1] if above else values[:, start + 1 :]
-        own = _chance(claimed, np.cumsum(parts, axis=1), rows, steps)
+        # Entry i of the arrays below is for a block of i + 1 addends.
+        if above:
+            addends = values[:, start + 1 :]
+            claimed = values[:, start : start + 1]
+            closes = may_be_subtotal[start + 2 :]
+        else:
+            addends = values[:, start:-1]
+            claimed = values[:, start + 1 :]
+            closes = may_be_subtotal[start + 1 :]
+        rows = np.arange(1, count - start)
+        chances = _chance(claimed, np.cumsum(addends, axis=1), rows, steps)
         # A copy of one row proves nothing, and a sum that wanders has many chances.
-        weight = np.where(addends > 1, np.minimum(own * (rows if signed else 1), 1), 1)
-        ends = np.append(fresh, True)[start + 1 + above :][: len(own)]
-        for i in np.flatnonzero(~np.isnan(own) & ends)[:3][::-1]:
+        nonzero_addends = np.cumsum(addends.any(axis=0))
+        tries = rows if signed else 1
+        weight = np.where(nonzero_addends > 1, np.minimum(chances * tries, 1), 1)
+        matches = np.flatnonzero(~np.isnan(chances) & closes[: len(chances)])
+        for i in matches[:3][::-1]:  # so that the shortest block is followed up first
             last = start + 1 + int(i)
-            chains.append((last + 1, chance * weight[i], 0 if above else first or last))
+            chains.append(_Chain(last + 1, chance * weight[i], 0 if above else first or last))
     return None
 
 
-def _named_summary(source: Source, labels: Sequence[str]) -> tuple[pl.DataFrame, int] | None:
+def _named_summary(source: Source, labels: Sequence[str]) -> _Row | None:
     """A row of means or a pooled estimate is no sum, so only its name shows it: once, and at an end."""
     assert source.ends is not None
     head, tail = source.ends
@@ -84,7 +124,7 @@ def _named_summary(source: Source, labels: Sequence[str]) -> tuple[pl.DataFrame,
         ]
         summaries = [i for i in lone if _SUMMARY.fullmatch(last[i])]
         statistics = summaries + [i for i in lone if _STATISTIC.fullmatch(last[i])]
-        if len(statistics) > 1 or (summaries and summaries[0] >= len(tail) - 3):
+        if len(statistics) > 1 or (summaries and summaries[0] >= len(tail) - _LAST_PLACES):
             return tail, min(statistics)
         if (
             _SUMMARY.fullmatch(first[0])
@@ -95,38 +135,52 @@ def _named_summary(source: Source, labels: Sequence[str]) -> tuple[pl.DataFrame,
     return None
 
 
-def _suspect(
+def _row_of_totals(
     source: Source, sums: Sequence[Column], labels: Sequence[str], rows: int, totals: Floats
-) -> tuple[pl.DataFrame, int] | None:
+) -> _Row | None:
     assert source.ends is not None
     head, tail = source.ends
     numbers = [c.numbers().fill_null(0).alias(c.alias) for c in sums]
     first, last = (collect(nw.from_native(end).select(numbers)).to_numpy().T for end in source.ends)
     steps = np.array([[_resolution(values)] for values in first])
     text = head.select(pl.col(labels).str.strip_chars().fill_null(""))
-    fresh = text.select(pl.any_horizontal(pl.all().ne_missing(pl.all().shift()))).to_series()
+
+    # 1. Subtotals, below their rows or above them.
+    changes = text.select(pl.any_horizontal(pl.all().ne_missing(pl.all().shift())))
+    new_label = changes.to_series().to_numpy()
     for above in (False, True):
-        if (row := _subtotal(first, fresh.to_numpy(), steps, len(head) == rows, above)) is not None:
+        row = _subtotal(first, new_label, steps, whole_table=len(head) == rows, above=above)
+        if row is not None:
             return head, row
-    # Sorting puts a total anywhere, and then every row has had its chance.
-    halves = len(head) * _chance(first, totals[:, None] - first, rows, steps)
-    for row in np.flatnonzero((halves < _CHANCE / 10) & (rows > 3))[:1]:
-        return head, int(row)
+
+    # 2. A row that is the sum of all the others. Sorting puts a total anywhere, and then every row
+    # has had its chance.
+    chances = len(head) * _chance(first, totals[:, None] - first, rows, steps)
+    matches = np.flatnonzero(chances < _CHANCE / 10)
+    if len(matches) and rows > 3:
+        return head, int(matches[0])
+
+    # 3. The same on less evidence, where a total is likely: at an end, or under a name like Total.
     named = text.select(pl.any_horizontal(pl.all().str.contains(f"^{_TOTAL.pattern}$"))).to_series()
-    inner = [(head, first, row) for row in [0, *named.arg_true()[:3]]]
-    for end, values, row in [*inner, *((tail, last, i) for i in range(len(tail))[-3:])]:
-        value, at_an_end = values[:, [row]], end is tail or row == 0
-        chance = _chance(value, totals[:, None] - value, rows, steps)[0]
+    candidates = [(head, first, place) for place in [0, *named.arg_true()[:3]]]
+    candidates += [(tail, last, place) for place in range(len(tail))[-_LAST_PLACES:]]
+    for end, values, place in candidates:
+        value = values[:, [place]]
+        sum_of_others = totals[:, None] - value
+        at_an_end = end is tail or place == 0
+        chance = _chance(value, sum_of_others, rows, steps)[0]
+        adds_up = not np.isnan(chance)
+        surely_adds_up = chance < _CHANCE and rows > 3
         # An empty cell spoils its own column's sum, but not the others'.
-        each = _chance(value.T, (totals[:, None] - value).T, rows, steps.T)
+        a_column_adds_up = (_chance(value.T, sum_of_others.T, rows, steps.T) < _CHANCE).any()
         for name in labels:
-            label, others = (end[name][row] or "").strip(), text[name]
-            summed, total = chance < _CHANCE and rows > 3, _TOTAL.fullmatch(label)
-            if not (summed or total) or (others == label).sum() > 1:
+            label = (end[name][place] or "").strip()
+            column = text[name]
+            if not (surely_adds_up or _TOTAL.fullmatch(label)) or (column == label).sum() > 1:
                 continue
-            alone = 2 * others.n_unique() <= len(others) + 1  # where other labels have several rows
-            if summed or (alone and at_an_end) or chance <= 1 or (each < _CHANCE).any():
-                return end, row
+            other_labels_repeat = 2 * column.n_unique() <= len(column) + 1
+            if adds_up or a_column_adds_up or (other_labels_repeat and at_an_end):
+                return end, place
     return None
 
 
@@ -140,16 +194,18 @@ def refuse_totals(
     """`sums` are the columns that a row of totals would add up, to `totals` over all `rows`."""
     if source.ends is None or not sums or rows < 3:
         return
-    numeric = source.ends[0][FIRST].str.contains(r"^[-\d.,\s]*$").all()
-    names = [column.alias for column in labels] + [FIRST] * (not numeric)
+    names = [column.alias for column in labels]
+    if not source.ends[0][FIRST].str.contains(r"^[-\d.,\s]*$").all():
+        names.append(FIRST)  # the file's first column has words, so it may name the row
     if not names:
         return
-    found = _suspect(source, sums, names, rows, np.array(totals, float))
-    if found := found or _named_summary(source, names):
-        row = found[0].row(found[1], named=True)
-        if all(map(math.isfinite, totals)):
-            label = next(filter(None, (row[name] for name in names)), "").strip()
-            raise InputError(
-                f"Line {row[LINE]:,} of {quoted(source.origin.path)}, {quoted(label)}, looks like a row of "
-                "totals or a summary, not of data. Delete such rows; or, if it is data, pass the table as a data frame."
-            )
+    suspect = _row_of_totals(source, sums, names, rows, np.array(totals, float))
+    suspect = suspect or _named_summary(source, names)
+    if suspect and all(map(math.isfinite, totals)):
+        end, place = suspect
+        row = end.row(place, named=True)
+        label = next(filter(None, (row[name] for name in names)), "").strip()
+        raise InputError(
+            f"Line {row[LINE]:,} of {quoted(source.origin.path)}, {quoted(label)}, looks like a row of "
+            "totals or a summary, not of data. Delete such rows; or, if it is data, pass the table as a data frame."
+        )

@@ -24,7 +24,7 @@ class Varying:
 
 @dataclass(frozen=True)
 class Smooth:
-    """A penalised spline: a straight line in `x`, and `terms` that bend it."""
+    """A penalised spline: a straight line in `x` plus the penalised `terms`, each multiplied by `by`."""
 
     name: str
     x: Node
@@ -47,9 +47,10 @@ class Expansion:
     arithmetic: Arithmetic
     categories: dict[str, Category]
     intercept: bool = True
+    # Variables by their first mention. Products are sorted so, which makes a:b and b:a one term.
     order: dict[Node, int] = field(default_factory=dict)
     offsets: list[Node] = field(default_factory=list)
-    bars: list[Chain] = field(default_factory=list)
+    bars: list[Chain] = field(default_factory=list)  # group terms, such as (x | g)
     smooths: list[Smooth] = field(default_factory=list)
     processes: list[Call] = field(default_factory=list)
 
@@ -58,10 +59,12 @@ class Expansion:
         return bool(self.offsets or self.smooths or self.processes)
 
     def terms(self, node: Node) -> tuple[Term, ...]:
-        found = sorted(self.sum(node, [], "+"), key=len)
-        return ((),) * self.intercept + tuple(found)
+        """The intercept, if there is one; then main effects, products of two, and so on."""
+        terms = tuple(sorted(self.sum(node, [], "+"), key=len))
+        return ((), *terms) if self.intercept else terms
 
     def sum(self, node: Node, terms: list[Term], sign: str) -> list[Term]:
+        """`terms`, with those of the node added or removed, as the `sign` says."""
         match node:
             case Negative(operand):
                 return self.sum(operand, terms, "-" if sign == "+" else "+")
@@ -88,18 +91,17 @@ class Expansion:
         return terms
 
     def product(self, node: Node) -> list[Term]:
+        """The terms that one addend stands for: a * b gives a, b and a:b."""
         match node:
-            case Call() if found := category(node):
-                if (
-                    self.categories.get(found.column, found).first not in ((), found.first)
-                    and found.first
-                ):
-                    raise InputError(f"{quoted(found.column)} is given two orders. Keep one.")
-                if found.first or found.column not in self.categories:
-                    self.categories[found.column] = found
-                return self.variable(Call("factor", (Name(found.column),)))
+            case Call() if stated := category(node):
+                earlier = self.categories.get(stated.column)
+                if earlier and earlier.first and stated.first and earlier.first != stated.first:
+                    raise InputError(f"{quoted(stated.column)} is given two orders. Keep one.")
+                if stated.first or not earlier:
+                    self.categories[stated.column] = stated
+                return self.variable(Call("factor", (Name(stated.column),)))
             case Call("poly"):
-                return [self.variable(part)[0] for part in polynomial(node, self.arithmetic)]
+                return [self.variable(column)[0] for column in polynomial(node, self.arithmetic)]
             case Name("."):
                 raise InputError(
                     "Name the columns in the formula: '.' does not stand for the rest."
@@ -139,7 +141,7 @@ class Expansion:
             raise InputError(f"In {quoted(show(call))}, by= takes one column.")
         self.arithmetic.logical.difference_update(within[0])  # by= multiplies the curve
         name = show(Call("s", (x,), (("by", by),) if by else ()))
-        return Smooth(name, x, within[0], tuple((bend, *within[0]) for bend in penalised))
+        return Smooth(name, x, within[0], tuple((column, *within[0]) for column in penalised))
 
     def inner(self) -> "Expansion":
         return Expansion(self.arithmetic, self.categories, self.intercept, self.order)
@@ -171,9 +173,11 @@ class Expansion:
 
 
 def varying_of(bar: Chain, outer: Expansion) -> list[Varying]:
-    effects, groups = (Expansion(outer.arithmetic, outer.categories) for _ in range(2))
+    """The blocks of (terms | groups): one for each factor, or with || one for each factor and term."""
+    effects = Expansion(outer.arithmetic, outer.categories)
+    groups = Expansion(outer.arithmetic, outer.categories)
     terms = effects.terms(bar.first)
-    factors = groups.terms(bar.rest[0][1])[1:]
+    factors = groups.terms(bar.rest[0][1])[1:]  # without the intercept
     names = [[v.text if isinstance(v, Name) else factor_column(v) for v in f] for f in factors]
     stray = effects.bars or groups.bars or effects.has_extras or groups.has_extras
     if len(bar.rest) > 1 or stray or not terms or not names or any(None in keys for keys in names):

@@ -40,6 +40,8 @@ class Process:
 
 @dataclass(frozen=True)
 class Formula:
+    """A parsed formula: response | size + censored + weights ~ the mean; and any further formulas."""
+
     text: str
     response: Node
     size_kind: str | None  # one of SIZE_TERMS
@@ -62,9 +64,14 @@ class Formula:
 
     @property
     def terms(self) -> list[Term]:
-        parts = [self.fixed, *(self.curve.parameters.values() if self.curve else ())]
-        parts += [*(varying.terms for varying in self.varying), *self.own.values()]
-        return [term for part in (*parts, *(s.terms for s in self.smooths)) for term in part]
+        """Of every part of the formula, with repeats."""
+        sums = [self.fixed]
+        if self.curve:
+            sums += self.curve.parameters.values()
+        sums += [varying.terms for varying in self.varying]
+        sums += self.own.values()
+        sums += [smooth.terms for smooth in self.smooths]
+        return [term for terms in sums for term in terms]
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -80,25 +87,36 @@ class Formula:
     @property
     def uses_pi(self) -> bool:
         nodes = [self.response, self.size, self.offset, self.weights, *self.variables]
-        nodes += [self.curve.mean] if self.curve else []
+        if self.curve:
+            nodes.append(self.curve.mean)
         return any(Number(math.pi) in walk(node) for node in nodes if node)
 
     def of_only(self, variables: Sequence[Node]) -> "Formula":
         """For reading these variables and nothing else."""
         fixed = tuple((variable,) for variable in variables)
         return Formula(
-            self.text, self.response, None, None, {}, self.matches, None, None, False, fixed=fixed
+            text=self.text,
+            response=self.response,
+            size_kind=None,
+            size=None,
+            categories={},
+            matches=self.matches,
+            censored=None,
+            weights=None,
+            ordered=False,
+            fixed=fixed,
         )
 
     @property
     def factors(self) -> list[tuple[str, ...]]:
+        """The columns that make up each grouping factor, such as ("a", "b") for a:b."""
         keys = [varying.keys for varying in self.varying]
         return list(dict.fromkeys(keys + [process.keys for process in self.processes]))
 
 
 def _response_terms(node: Node) -> tuple[Node, dict[str, Node]]:
     """The response, and the arguments of the terms after its bar."""
-    found: list[tuple[str, Node]] = []
+    given: list[tuple[str, Node]] = []
     if isinstance(node, Chain) and node.operator in ("|", "||"):
         (bar, after), *more = node.rest
         node = node.first
@@ -109,7 +127,7 @@ def _response_terms(node: Node) -> tuple[Node, dict[str, Node]]:
         for term in addends(after):
             match term:
                 case Call(kind, (argument,), ()) if kind in RESPONSE_TERMS and bar == "|":
-                    found.append((kind, argument))
+                    given.append((kind, argument))
                 case _:
                     raise InputError(
                         "After its bar the response takes se(column), var(column), trials(column) or "
@@ -118,18 +136,18 @@ def _response_terms(node: Node) -> tuple[Node, dict[str, Node]]:
                     )
     match node:
         case Call("cbind", (node, failures)):
-            found.append(("trials", Chain(node, (("+", failures),))))
+            given.append(("trials", Chain(node, (("+", failures),))))
         case Call("Surv"):
             raise InputError("For Surv(time, failed), write 'time | cens(1 - failed) ~ ...'.")
+    # Terms that fill the same field of the formula exclude each other.
     slot_of = dict.fromkeys(SIZE_TERMS, "size") | {"survey": "weights"}
-    slots = [slot_of.get(kind, kind) for kind, _ in found]
-    if twice := [
-        kind for (kind, _), slot in zip(found, slots, strict=True) if slots.count(slot) > 1
-    ]:
+    slots = [slot_of.get(kind, kind) for kind, _ in given]
+    twice = [kind for (kind, _), slot in zip(given, slots, strict=True) if slots.count(slot) > 1]
+    if twice:
         raise InputError(
             f"The response takes only one of {' and '.join(f'{kind}()' for kind in twice)}."
         )
-    return node, dict(found)
+    return node, dict(given)
 
 
 def _own_formulas(parts: Sequence[Node], right: Expansion) -> dict[str, tuple[Term, ...]]:
@@ -145,20 +163,23 @@ def _own_formulas(parts: Sequence[Node], right: Expansion) -> dict[str, tuple[Te
                     f"formula, as in '; sigma ~ diet'; not {quoted(show(part))}."
                 )
         if expansion.bars or expansion.has_extras or not own[name]:
+            hint = " For each group's own noise, use noise='per-group'." if name == "sigma" else ""
             raise InputError(
                 f"The formula of {quoted(name)} takes one or more fixed terms, and no group term, s() or offset."
-                + " For each group's own noise, use noise='per-group'." * (name == "sigma")
+                + hint
             )
     return own
 
 
 def _with_lines(formula: Formula) -> Formula:
     """Adds each spline's straight line, centred unless the formula has its column as a term."""
-    fixed, used = list(formula.fixed), {v for term in formula.terms for v in term}
+    fixed = list(formula.fixed)
+    used = {v for term in formula.terms for v in term}
     for smooth in formula.smooths:
         line = smooth.x if smooth.x in used else Call("center", (smooth.x,))
         for term in filter(None, [smooth.by, (line, *smooth.by)]):
-            fixed += [term] * (set(term) not in map(set, fixed))
+            if set(term) not in map(set, fixed):
+                fixed.append(term)
     names = [smooth.name for smooth in formula.smooths]
     if twice := {name for name in names if names.count(name) > 1}:
         raise InputError(f"The formula has {listing(twice)} twice. Remove one.")
@@ -166,8 +187,9 @@ def _with_lines(formula: Formula) -> Formula:
 
 
 def _linear(formula: Formula, mean: Node, others: Sequence[Node], right: Expansion) -> Formula:
+    """Adds a linear mean, and the `others` after a semicolon. `right` gathers the mean's group terms."""
     fixed = right.terms(mean)
-    # a:b and b:a are one factor.
+    # a:b and b:a are one factor, which keeps the order that it was first written in.
     keys: dict[frozenset[str], tuple[str, ...]] = {}
     varying = tuple(
         Varying(v.terms, keys.setdefault(frozenset(v.keys), v.keys))
@@ -186,11 +208,15 @@ def _linear(formula: Formula, mean: Node, others: Sequence[Node], right: Expansi
                 f"The formula has {call.function}() twice for {quoted(':'.join(groups))}. Remove one."
             )
     formula = replace(
-        formula, offset=offset, fixed=fixed, varying=varying, processes=tuple(processes.values())
+        formula,
+        offset=offset,
+        fixed=fixed,
+        varying=varying,
+        processes=tuple(processes.values()),
+        own=_own_formulas(others, right),
+        smooths=tuple(right.smooths),
     )
-    return _with_lines(
-        replace(formula, own=_own_formulas(others, right), smooths=tuple(right.smooths))
-    )
+    return _with_lines(formula)
 
 
 def parse_formula(text: str) -> Formula:
@@ -205,7 +231,8 @@ def parse_formula(text: str) -> Formula:
     if isinstance(response, Call) and ordered:
         response = replace(response, function="factor")
     if isinstance(response, Call) and (levels := category(response)):
-        response, right.categories[levels.column] = Name(levels.column), levels
+        response = Name(levels.column)
+        right.categories[levels.column] = levels
     response = right.arithmetic(response)
     given = {kind: right.arithmetic(argument) for kind, argument in given.items()}
     size_kind = next((kind for kind in given if kind in SIZE_TERMS), None)
@@ -214,19 +241,20 @@ def parse_formula(text: str) -> Formula:
     if has_bare_bar(text):
         raise InputError(f"Put the group term in parentheses, as in {EXAMPLE}.")
     formula = Formula(
-        text.strip(),
-        response,
-        "exposure" if size_kind == "rate" else size_kind,
-        given.get(size_kind or ""),
-        right.categories,
-        right.arithmetic.matches,
-        given.get("cens"),
-        given.get("weights") or given.get("survey"),
-        ordered,
+        text=text.strip(),
+        response=response,
+        size_kind="exposure" if size_kind == "rate" else size_kind,
+        size=given.get(size_kind or ""),
+        categories=right.categories,
+        matches=right.arithmetic.matches,
+        censored=given.get("cens"),
+        weights=given.get("weights") or given.get("survey"),
+        ordered=ordered,
         survey="survey" in given,
         rate=size_kind == "rate",
     )
-    if is_nonlinear(mean := tree.rest[0][1], others):
+    _, mean = tree.rest[0]
+    if is_nonlinear(mean, others):
         curve, varying = parse_curve(mean, others, right)
         formula = replace(formula, curve=curve, varying=varying)
     else:

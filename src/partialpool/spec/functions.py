@@ -20,8 +20,9 @@ from partialpool.spec.syntax import (
 SIZE_TERMS = ("se", "var", "trials", "exposure", "rate")
 RESPONSE_TERMS = (*SIZE_TERMS, "cens", "weights", "survey")
 MAX_DEGREE = 10
-USUAL_KNOTS, MAX_KNOTS = 10, 50
-_OF_ONE = (
+USUAL_KNOTS = 10
+MAX_KNOTS = 50
+_OF_ONE_ARGUMENT = (
     "I",
     "log",
     "log10",
@@ -37,9 +38,10 @@ _OF_ONE = (
     "center",
     "scale",
 )
-FUNCTIONS = (*_OF_ONE, "pmin", "pmax")
+FUNCTIONS = (*_OF_ONE_ARGUMENT, "pmin", "pmax")
 _CATEGORIES = ("factor", "as.factor", "C", "relevel")
-# Not typos, so no near name is offered for them.
+_SYNONYMS = {"as.numeric": "I", "plogis": "inv_logit", "log1p_exp": "softplus"}
+# R's functions that are not supported. They are not typos, so no near name is offered for them.
 _OF_R = {
     "tan",
     "sign",
@@ -80,15 +82,21 @@ def _bound(call: Call, *names: str) -> dict[str, Node]:
     return given
 
 
-def _flag(given: dict[str, Node], name: str, usual: bool) -> bool:
-    word = show(given[name]).upper() if name in given else "FT"[usual]
+def _flag(given: dict[str, Node], name: str, *, default: bool) -> bool:
+    if name not in given:
+        return default
+    word = show(given[name]).upper()
     if word not in ("T", "TRUE", "F", "FALSE"):
         raise InputError(f"{name}= takes TRUE or FALSE, not {quoted(show(given[name]))}.")
     return word[0] == "T"
 
 
+def _is_word(node: Node) -> bool:
+    return isinstance(node, Text) or show(node) in ("TRUE", "FALSE")
+
+
 def _label(node: Node) -> str:
-    if isinstance(node, Text | Number | Negative) or show(node) in ("TRUE", "FALSE"):
+    if _is_word(node) or isinstance(node, Number | Negative):
         return node.text if isinstance(node, Text) else show(node)
     raise InputError(f'Put the level in quotation marks: "{plain(show(node))}".')
 
@@ -106,36 +114,39 @@ def category(call: Call) -> Category | None:
         return None
     given = _bound(call, "x", *(["ref"] if call.function == "relevel" else ["levels", "ref"]))
     inner = given["x"]
-    found = (
-        Category(inner.text)
-        if isinstance(inner, Name)
-        else isinstance(inner, Call) and category(inner)
-    )
-    if not found:
+    stated = None
+    if isinstance(inner, Name):
+        stated = Category(inner.text)
+    elif isinstance(inner, Call):
+        stated = category(inner)
+    if stated is None:
         raise InputError(f"{call.function}() takes a column, not {quoted(show(inner))}.")
     if levels := given.get("levels"):
         if not isinstance(levels, Call) or levels.function != "c":
             raise InputError(f'Write levels = c("low", "high"), not {quoted(show(levels))}.')
-        found = Category(found.column, tuple(map(_label, levels.arguments)), True)
-    return replace(found, first=(_label(given["ref"]), *found.first)) if "ref" in given else found
+        stated = Category(stated.column, tuple(map(_label, levels.arguments)), complete=True)
+    if "ref" in given:
+        return replace(stated, first=(_label(given["ref"]), *stated.first))
+    return stated
 
 
 @dataclass
 class Arithmetic:
     """Checks an expression, and brings its calls to one form."""
 
+    # Each comparison with a label, such as arm == "b", becomes a name. This has its column and label.
     matches: dict[str, tuple[str, str]] = field(default_factory=dict)
     # The terms that are TRUE or FALSE in R, which codes them as two categories.
     logical: set[Node] = field(default_factory=set)
 
     def __call__(self, node: Node) -> Node:
-        found = self._plain(node, len(columns_of(node)) > 1)
+        checked = self._plain(node, pi=len(columns_of(node)) > 1)
         match node:
             case Call("I", (Chain() as inner,)) if inner.operator in ("&", "|", *COMPARISONS):
-                self.logical.add(found)
-        if not columns_of(found) and not isinstance(found, Number):
+                self.logical.add(checked)
+        if not columns_of(checked) and not isinstance(checked, Number):
             raise InputError(f"{quoted(show(node))} names no column. Write a plain number instead.")
-        return found
+        return checked
 
     def _plain(self, node: Node, pi: bool) -> Node:
         """With `pi`, that name is the number: it is a column only where it stands alone."""
@@ -147,9 +158,7 @@ class Arithmetic:
                     f"{show(node)} is text, which can only be compared with a column. "
                     f"For a column's name, use backticks: `{plain(node.text)}`."
                 )
-            case Chain(Name(column), (("==" | "!=" as symbol, label),)) if isinstance(
-                label, Text
-            ) or show(label) in ("TRUE", "FALSE"):
+            case Chain(Name(column), (("==" | "!=" as symbol, label),)) if _is_word(label):
                 name = f"{column} {symbol} {show(label)}"
                 self.matches[name] = column, _label(label)
                 return Name(name)
@@ -171,16 +180,14 @@ class Arithmetic:
 
 
 def _plain_call(call: Call) -> Call:
-    """Without keywords."""
-    name = {"as.numeric": "I", "plogis": "inv_logit", "log1p_exp": "softplus"}.get(
-        call.function, call.function
-    )
+    """Under the function's usual name, and without keywords."""
+    name = _SYNONYMS.get(call.function, call.function)
     if name in RESPONSE_TERMS:
         raise InputError(f"{name}() belongs before the ~: 'y | {show(call)} ~ ...'.")
     if name in ("s", "rw", "ar1", "knee"):
+        hint = " For a curve in each level of f, write s(x, by = f)." if name == "s" else ""
         raise InputError(
-            f"{quoted(show(call))} must be a term of its own in the main formula, added with +."
-            + " For a curve in each level of f, write s(x, by = f)." * (name == "s")
+            f"{quoted(show(call))} must be a term of its own in the main formula, added with +.{hint}"
         )
     if name in ("te", "ti", "t2"):
         raise InputError(f"Tensor smooths, such as {name}(), are not supported. Add s(x) + s(z).")
@@ -193,20 +200,23 @@ def _plain_call(call: Call) -> Call:
         return Call(name, tuple(given[key] for key in ("x", "base") if key in given))
     if name == "scale":
         given = _bound(call, "x", "center", "scale")
-        if not _flag(given, "center", True):
+        if not _flag(given, "center", default=True):
             raise InputError("scale() always centres. To change a unit, write I(x / 10).")
-        return Call("scale" if _flag(given, "scale", True) else "center", (given["x"],))
+        return Call("scale" if _flag(given, "scale", default=True) else "center", (given["x"],))
     if name in FUNCTIONS:
         return Call(name, (_bound(call, "x")["x"],))
+    raise _unknown_function(name, call)
+
+
+def _unknown_function(name: str, call: Call) -> InputError:
     known = (*FUNCTIONS, "poly", "factor", "relevel", "offset")
-    advice = "" if name in (*_OF_R, *known) else suggestion(name, known)
-    if (
-        not advice
-        and name not in (*_OF_R, *known)
-        and isinstance(call.arguments[-1:] and call.arguments[0], Name)
-    ):
-        advice = f" If it is a column's name, put it in backticks: `{plain(name)} ({plain(show(call.arguments[0]))})`."
-    raise InputError(
+    advice = ""
+    if name not in (*_OF_R, *known):
+        advice = suggestion(name, known)
+        # A column such as weight (kg) reads as a call.
+        if not advice and call.arguments and isinstance(call.arguments[0], Name):
+            advice = f" If it is a column's name, put it in backticks: `{plain(name)} ({plain(show(call.arguments[0]))})`."
+    return InputError(
         f"The function {quoted(name)} can't be used there.{advice} A term may use "
         f"{listing(FUNCTIONS, 20)}; factor(), poly(), s() and offset() stand on their own."
     )
@@ -215,17 +225,18 @@ def _plain_call(call: Call) -> Call:
 def polynomial(call: Call, arithmetic: Arithmetic) -> list[Node]:
     """The columns of poly(x, degree)."""
     given = _bound(call, "x", "degree", "raw")
-    x, degree = arithmetic(given["x"]), given.get("degree", Number(1))
+    x = arithmetic(given["x"])
+    degree = given.get("degree", Number(1))
     if not isinstance(degree, Number) or degree.value not in range(1, MAX_DEGREE + 1):
         raise InputError(
             f"The degree in {quoted(show(call))} must be a whole number from 1 to {MAX_DEGREE}."
         )
-    raw = (("raw", Name("TRUE")),) * _flag(given, "raw", False)
+    raw = (("raw", Name("TRUE")),) if _flag(given, "raw", default=False) else ()
     return [Call("poly", (x, degree), raw, part) for part in range(1, int(degree.value) + 1)]
 
 
 def spline(call: Call, arithmetic: Arithmetic) -> tuple[Node, Node | None, list[Node]]:
-    """Of s(x, k = 10, by = f): x, f, and the columns that bend the curve."""
+    """Of s(x, k = 10, by = f): x, f, and the spline's penalised columns."""
     if len(call.arguments) > 1:
         raise InputError(
             f"Smooths of several columns, such as {quoted(show(call))}, are not supported. Add "
@@ -237,7 +248,9 @@ def spline(call: Call, arithmetic: Arithmetic) -> tuple[Node, Node | None, list[
             f"s() is always a cubic regression spline, so leave bs= out of {quoted(show(call))}. "
             "For group effects, write (1 | group)."
         )
-    x, k, by = arithmetic(given["x"]), given.get("k", Number(USUAL_KNOTS)), given.get("by")
+    x = arithmetic(given["x"])
+    k = given.get("k", Number(USUAL_KNOTS))
+    by = given.get("by")
     if not columns_of(x) or not isinstance(k, Number) or k.value not in range(3, MAX_KNOTS + 1):
         raise InputError(
             f"{quoted(show(call))} needs a column, and k must be a whole number from 3 to {MAX_KNOTS}."

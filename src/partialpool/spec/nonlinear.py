@@ -22,6 +22,7 @@ from partialpool.spec.syntax import (
 
 MAX_PARAMETERS = 12
 KNEE = ("level", "fade", "knee", "power", "drop", "width")  # the first three vary by group
+_INTERCEPT_ONLY: tuple[Term, ...] = ((),)
 _LOGS = ("log", "log10", "log2")
 _KNEE_MEAN = "level + fade * input(1)^power + drop * width * softplus((input(0) - knee) / width)"
 
@@ -41,6 +42,7 @@ def _named(left: Node) -> list[str]:
 
 
 def _formulas(parts: Sequence[Node]) -> list[tuple[str, Node]]:
+    """Each parameter with the right side of its formula, from the `parts` after a semicolon."""
     return [
         (name, part.rest[0][1])
         for part in parts
@@ -64,9 +66,11 @@ def _with_inputs(
 
     A log within an exponent stays, since the mean may have a limit where that log is of zero.
     """
-    columns, function = columns_of(node), node.function if isinstance(node, Call) else ""
+    columns = columns_of(node)
+    function = node.function if isinstance(node, Call) else ""
     if columns and not set(columns) & set(parameters) and not (in_exponent and function in _LOGS):
-        inputs += [node] * (node not in inputs)
+        if node not in inputs:
+            inputs.append(node)
         return Call("input", (Number(inputs.index(node)),))
     is_power = isinstance(node, Chain) and node.operator == "^"
     in_exponent |= is_power or function in ("exp", "inv_logit")
@@ -95,16 +99,19 @@ class _Effects:
     def __init__(self) -> None:
         self.blocks: dict[tuple[object, frozenset[str]], Varying] = {}
 
-    def add(self, owner: str, own: Varying, tag: object) -> None:
-        key = tag or len(self.blocks), frozenset(own.keys)
-        block = self.blocks.get(key, Varying((), own.keys))
-        owners = (*block.owners, *[owner] * len(own.terms))
-        self.blocks[key] = Varying((*block.terms, *own.terms), block.keys, owners)
+    def add(self, owner: str, varying: Varying, tag: object) -> None:
+        key = tag or len(self.blocks), frozenset(varying.keys)  # without a tag, a block of its own
+        block = self.blocks.get(key, Varying((), varying.keys))
+        owners = (*block.owners, *[owner] * len(varying.terms))
+        self.blocks[key] = Varying((*block.terms, *varying.terms), block.keys, owners)
 
     def add_bar(self, owner: str, bar: Chain, outer: Expansion) -> None:
-        tagged = [sign for sign, _ in bar.rest] == ["|", "|"]
-        for own in varying_of(Chain(bar.first, bar.rest[1:]) if tagged else bar, outer):
-            self.add(owner, own, bar.rest[0][1] if tagged else None)
+        tag = None
+        if [sign for sign, _ in bar.rest] == ["|", "|"]:
+            _, tag = bar.rest[0]
+            bar = Chain(bar.first, bar.rest[1:])
+        for varying in varying_of(bar, outer):
+            self.add(owner, varying, tag)
 
 
 def _knee(mean: Node, outer: Expansion, effects: _Effects) -> Curve:
@@ -114,12 +121,12 @@ def _knee(mean: Node, outer: Expansion, effects: _Effects) -> Curve:
             "parameters, as in 'y ~ knee(cycle | cell); knee ~ temp; fade ~ temp'."
         )
     time, keys = along(mean, outer)
-    for name in KNEE[
-        2::-1
-    ]:  # the least informed comes last, which keeps the correlations' axes apart
-        effects.add(name, Varying(((),), keys), KNEE)
-    inputs = time, Call("share", (time,))
-    return Curve(parse(_KNEE_MEAN)[0], inputs, dict.fromkeys(KNEE, ((),)), show(mean), True)
+    # The least informed comes last, which keeps the correlations' axes apart.
+    for name in reversed(KNEE[:3]):
+        effects.add(name, Varying(_INTERCEPT_ONLY, keys), tag=KNEE)
+    inputs = time, Call("share", (time,))  # the time, and the same over its largest value
+    parameters = dict.fromkeys(KNEE, _INTERCEPT_ONLY)
+    return Curve(parse(_KNEE_MEAN)[0], inputs, parameters, show(mean), knee=True)
 
 
 def _general(mean: Node, names: list[str], outer: Expansion) -> Curve:
@@ -133,13 +140,14 @@ def _general(mean: Node, names: list[str], outer: Expansion) -> Curve:
     plain = _with_inputs(outer.arithmetic(mean), names, inputs)
     if len(names) > MAX_PARAMETERS:
         raise InputError(f"A nonlinear mean may have up to {MAX_PARAMETERS} parameters.")
-    return Curve(plain, tuple(inputs), dict.fromkeys(names, ((),)), show(mean))
+    return Curve(plain, tuple(inputs), dict.fromkeys(names, _INTERCEPT_ONLY), show(mean))
 
 
 def parse_curve(
     mean: Node, parts: Sequence[Node], outer: Expansion
 ) -> tuple[Curve, tuple[Varying, ...]]:
-    formulas, effects = _formulas(parts), _Effects()
+    formulas = _formulas(parts)
+    effects = _Effects()
     names = [name for name, _ in formulas]
     if len(set(names)) < len(names) or not all(_formulas([part]) for part in parts):
         raise InputError("After a semicolon, give each parameter one formula, as in '; a ~ 1'.")

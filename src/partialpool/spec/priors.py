@@ -67,7 +67,12 @@ _KINDS = {
     "flat": _Kind((), np.zeros_like, lambda: math.nan, lambda: -1),
     "normal": _Kind(("mean", "sd"), _normal, lambda mean, sd: mean),
     "logistic": _Kind(("mean", "scale"), _logistic, lambda mean, scale: mean),
-    "student_t": _Kind(("df", "mean", "scale"), _student_t, lambda *a: a[1], lambda *a: a[0]),
+    "student_t": _Kind(
+        ("df", "mean", "scale"),
+        _student_t,
+        typical=lambda df, mean, scale: mean,
+        moments=lambda df, mean, scale: df,
+    ),
     "uniform": _Kind(
         ("low", "high"),
         lambda x, a, b: np.where(x > b * (1 + 1e-12), -np.inf, -math.log(b - a)),
@@ -104,11 +109,21 @@ _RANGES: dict[Role, tuple[float, float]] = {
 _ALLOWED: dict[Role, tuple[str, ...]] = {
     "normal coefficient": ("flat", "normal"),
     "coefficient": ("flat", "normal", "logistic", "student_t"),
-    "scale": ("flat", *list(_KINDS)[4:-1]),
+    "scale": (
+        "flat",
+        "uniform",
+        "half_normal",
+        "half_cauchy",
+        "half_t",
+        "exponential",
+        "log_normal",
+        "inv_gamma_variance",
+        "gamma",
+    ),
     "probability": ("uniform", "beta"),
     "persistence": ("uniform", "beta"),  # rho, which may be negative
     "correlation": ("lkj",),
-    "parameter": tuple(_KINDS)[1:],  # of a nonlinear mean
+    "parameter": tuple(kind for kind in _KINDS if kind != "flat"),  # of a nonlinear mean
 }
 
 
@@ -118,8 +133,8 @@ class Prior:
 
     kind: str
     arguments: tuple[float, ...] = ()
-    frozen: Any = None
-    default: bool = False
+    frozen: Any = None  # the scipy.stats distribution, for that kind
+    default: bool = False  # whether the library chose it, and not the user
 
     @property
     def known(self) -> float | None:
@@ -162,7 +177,7 @@ class Prior:
         return self._power(1e-12) + 1 if self.kind in ("scipy", "gamma") else 1.0
 
     def _power(self, ratio: float) -> float:
-        """The density's power law, measured far from its bulk."""
+        """The slope of the log density in log x, far from the bulk: at `ratio` times a typical value."""
         with np.errstate(all="ignore"):
             first, second = self.log_density(self.typical * ratio * np.array([1, math.e]))
             power = round(float(second - first), 3)
@@ -214,16 +229,16 @@ def parse_prior(key: str, value: object) -> Prior:
         return prior
     if isinstance(value, Real | str) and math.isfinite(_number(str(value))):
         return known(float(value))
-    found = (
-        re.fullmatch(r"([\w-]+)\s*(?:\((.*)\))?", value.strip()) if isinstance(value, str) else None
-    )
-    kind = found[1].lower().replace("-", "_") if found else ""
-    if not found or kind not in _ARGUMENTS:
+    call = None
+    if isinstance(value, str):
+        call = re.fullmatch(r"([\w-]+)\s*(?:\((.*)\))?", value.strip())
+    kind = call[1].lower().replace("-", "_") if call else ""
+    if not call or kind not in _ARGUMENTS:
         raise InputError(
             f"{where} is not known.{suggestion(kind, _ARGUMENTS)} Give a number, a frozen "
             f"scipy.stats distribution, or one of {', '.join(map(_signature, _ARGUMENTS))}."
         )
-    arguments = tuple(map(_number, found[2].split(","))) if (found[2] or "").strip() else ()
+    arguments = tuple(map(_number, call[2].split(","))) if (call[2] or "").strip() else ()
     if len(arguments) != len(_ARGUMENTS[kind]) or not all(map(math.isfinite, arguments)):
         raise InputError(f"{where} should read {_signature(kind)}, with finite numbers.")
     for name, argument in zip(_ARGUMENTS[kind], arguments, strict=True):
@@ -235,6 +250,7 @@ def parse_prior(key: str, value: object) -> Prior:
 
 
 def _compact(name: str) -> str:
+    """Without spaces around operators, so that a parameter's name matches however it is spaced."""
     return re.sub(r"\s*([-+*/|,:()^])\s*", r"\1", name.strip())
 
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NoReturn, TypeAlias
+from typing import NamedTuple, NoReturn, TypeAlias
 
 from partialpool.errors import InputError, quoted
 
@@ -57,6 +57,7 @@ class Negative:
 Node: TypeAlias = Name | Number | Text | Call | Chain | Negative
 
 COMPARISONS = ("==", "!=", "<=", ">=", "<", ">")
+# The binary operators, from the loosest to the tightest. Only a sign and ^ bind more tightly.
 _LEVELS = (("~",), ("|", "||"), ("&",), COMPARISONS, ("+", "-"), ("*", "/"), (":",))
 _WORD = r"""[^\s~|+\-*/:^(),`'"=<>!&%$@#;?\[\]{}\\]"""
 _TOKEN = re.compile(
@@ -67,25 +68,34 @@ _TOKEN = re.compile(
 )
 
 
+class _Token(NamedTuple):
+    kind: str  # the name of a group of _TOKEN, or "end"
+    text: str
+    end: int  # its place in the formula
+
+
 class _Parser:
+    """By recursive descent."""
+
     def __init__(self, text: str) -> None:
         self.tokens = [
-            (str(m.lastgroup), m[str(m.lastgroup)], m.end()) for m in _TOKEN.finditer(text)
+            _Token(str(m.lastgroup), m[str(m.lastgroup)], m.end()) for m in _TOKEN.finditer(text)
         ]
-        self.tokens.append(("end", "", len(text)))
+        self.tokens.append(_Token("end", "", len(text)))
         self.position = 0
         self.depth = 0
 
     def fail(self, expected: str) -> NoReturn:
         kind, text, end = self.tokens[self.position]
-        found = "its end" if kind == "end" else f"{quoted(text)} at character {end - len(text) + 1}"
-        # A name with a space or a sign in it breaks off right after one of its words.
-        before = self.tokens[self.position - 1][0] if self.position else ""
-        broken = before in ("name", "number") and kind in ("name", "number", "other")
-        hint = " Put a name with spaces or symbols in backticks: `my column`." * (
-            broken and text != "!"
+        culprit = (
+            "its end" if kind == "end" else f"{quoted(text)} at character {end - len(text) + 1}"
         )
-        raise InputError(f"The formula has {found} where {expected} should be.{hint}")
+        # A name with a space or a sign in it breaks off right after one of its words.
+        before = self.tokens[self.position - 1].kind if self.position else ""
+        hint = ""
+        if before in ("name", "number") and kind in ("name", "number", "other") and text != "!":
+            hint = " Put a name with spaces or symbols in backticks: `my column`."
+        raise InputError(f"The formula has {culprit} where {expected} should be.{hint}")
 
     def accept(self, *symbols: str) -> str | None:
         kind, text, _ = self.tokens[self.position]
@@ -95,9 +105,11 @@ class _Parser:
         return text
 
     def chain(self, level: int = 0) -> Node:
+        """Operands joined by the operators of this level or tighter ones. From level 1 on, without ~."""
         if level == len(_LEVELS):
             return self.signed()
-        first, rest = self.chain(level + 1), []
+        first = self.chain(level + 1)
+        rest = []
         while operator := self.accept(*_LEVELS[level]):
             rest.append((operator, self.chain(level + 1)))
         return Chain(first, tuple(rest)) if rest else first
@@ -129,11 +141,8 @@ class _Parser:
         arguments: list[Node] = []
         keywords: list[tuple[str, Node]] = []
         while not (arguments or keywords) or self.accept(","):
-            (kind, name, _), following = (
-                self.tokens[self.position],
-                self.tokens[self.position + 1 :][:1],
-            )
-            if kind == "name" and following[0][1] == "=":
+            kind, name, _ = self.tokens[self.position]
+            if kind == "name" and self.tokens[self.position + 1].text == "=":
                 self.position += 2
                 keywords.append((name, self.chain(1)))
             else:
@@ -152,16 +161,17 @@ def parse(text: str) -> list[Node]:
         raise InputError(f"The formula is longer than the limit of {MAX_LENGTH:,} characters.")
     parser = _Parser(text)
     nodes = [parser.chain()]
-    while parser.accept(";") and parser.tokens[parser.position][0] != "end":
+    while parser.accept(";") and parser.tokens[parser.position].kind != "end":
         nodes.append(parser.chain())
-    if parser.tokens[parser.position][0] != "end":
+    if parser.tokens[parser.position].kind != "end":
         parser.fail("an operator")
     return nodes
 
 
 def has_bare_bar(text: str) -> bool:
     """Whether a | after the ~ stands outside all parentheses."""
-    depth, symbols = 0, [m["symbol"] for m in _TOKEN.finditer(text)]
+    depth = 0
+    symbols = [m["symbol"] for m in _TOKEN.finditer(text)]
     for symbol in symbols[symbols.index("~") :]:
         depth += (symbol == "(") - (symbol == ")")
         if symbol in ("|", "||") and not depth:
@@ -186,7 +196,7 @@ def walk(node: Node) -> list[Node]:
 
 
 def columns_of(node: Node) -> list[str]:
-    return list(dict.fromkeys(part.text for part in walk(node) if isinstance(part, Name)))
+    return list(dict.fromkeys(inner.text for inner in walk(node) if isinstance(inner, Name)))
 
 
 def _precedence(node: Node) -> int:

@@ -77,11 +77,12 @@ def _from_items(name: str, items: list[Any]) -> pl.Series:
         if all(item.strip() in gaps for item in items if type(item) is str):
             return _from_items(name, [None if type(item) is str else item for item in items])
     exact = kinds & {int, Decimal}  # of any length, so they may be ids
-    whole = [abs(item) for item in items if type(item) in exact] if exact else [0]
+    sizes = [abs(item) for item in items if type(item) in exact] if exact else [0]
+    # Numbers that neither an integer nor a float holds exactly fall through, and become text.
     if kinds and all(issubclass(k, Real | Decimal) for k in kinds) and kinds != {bool}:
-        if all(issubclass(k, Integral) for k in kinds) and max(whole) < 2**63:
+        if all(issubclass(k, Integral) for k in kinds) and max(sizes) < 2**63:
             return pl.Series(name, items, pl.Int64)
-        if max(whole) <= 2**53:
+        if max(sizes) <= 2**53:
             return pl.Series(name, [None if item is None else float(item) for item in items])
     elif len(kinds) <= 1:
         return pl.Series(name, items, None if kinds else pl.Float64)
@@ -150,7 +151,7 @@ def series_of(name: str, values: Any) -> pl.Series:
 
 
 def frame_of(columns: Mapping[str, Any]) -> pl.DataFrame:
-    """As c0, c1, ..."""
+    """The columns as c0, c1, ... They must have one length, and pandas series one index."""
     indexed = {n: c.index for n, c in columns.items() if nw.dependencies.is_pandas_series(c)}
     series = [series_of(name, values) for name, values in columns.items()]
     if len({len(column) for column in series}) > 1:
@@ -171,6 +172,8 @@ def frame_of(columns: Mapping[str, Any]) -> pl.DataFrame:
 
 def index_of(data: Any) -> Any:
     """That of a pandas frame, or of a series in a dict; else None."""
-    parts = data.values() if isinstance(data, Mapping) else [data]
-    of_pandas = nw.dependencies.is_pandas_dataframe, nw.dependencies.is_pandas_series
-    return next((part.index for part in parts if any(test(part) for test in of_pandas)), None)
+    candidates = data.values() if isinstance(data, Mapping) else [data]
+    for item in candidates:
+        if nw.dependencies.is_pandas_dataframe(item) or nw.dependencies.is_pandas_series(item):
+            return item.index
+    return None

@@ -16,7 +16,7 @@ from typing import IO, TextIO, cast
 import polars as pl
 
 from partialpool.data.read.grid import Grid
-from partialpool.data.read.parquet import is_own, scan_parquet
+from partialpool.data.read.parquet import is_table_file, scan_parquet
 from partialpool.data.read.text import text_grid
 from partialpool.data.read.workbook import workbook_grid
 from partialpool.errors import InputError, quoted, suggestion
@@ -27,7 +27,10 @@ MAX_UNPACKED = 2_000_000_000  # bytes of gzip or of standard input
 _GREATEST_RATIO = 1032  # by which gzip can compress
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 ENCODINGS = (*_UNICODE, "cp1252", "euc-kr", "cp949")
-_GZIP, _PARQUET, _WORKBOOKS = b"\x1f\x8b", b"PAR1", (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+# The bytes that each kind of file starts with.
+_GZIP = b"\x1f\x8b"
+_PARQUET = b"PAR1"
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 @dataclass(frozen=True)
@@ -39,28 +42,32 @@ class File:
 
 def input_paths(path: str) -> list[Path]:
     """The files that a path, a folder of Parquet files or a pattern stands for."""
+    if not path:
+        return []
     location = Path(path).expanduser()
-    if not path or location.is_file() or location.is_fifo():
-        return [location] * bool(path)
+    if location.is_file() or location.is_fifo():
+        return [location]
     if location.is_dir():
-        found, folder = list(location.rglob("*.parquet")), location
+        files = list(location.rglob("*.parquet"))
+        folder = location
     else:
-        found = list(map(Path, glob.glob(str(location), recursive=True)))
+        files = list(map(Path, glob.glob(str(location), recursive=True)))
         folder = Path(*takewhile(lambda part: not glob.has_magic(part), location.parts))
         if folder / location.name == location:  # _a.csv is as good a name as any
-            return sorted(found)
-    return sorted(file for file in found if is_own(file, folder) and not file.is_dir())
+            return sorted(files)
+    return sorted(file for file in files if is_table_file(file, folder) and not file.is_dir())
 
 
 def _limited(stream: IO[bytes] | gzip.GzipFile, path: str) -> Iterator[bytes]:
     size = 0
-    while part := stream.read(1 << 24):
-        if (size := size + len(part)) > MAX_UNPACKED:
+    while chunk := stream.read(1 << 24):
+        size += len(chunk)
+        if size > MAX_UNPACKED:
             raise InputError(
                 f"{quoted(path)} holds more than the limit of {MAX_UNPACKED / 1e9:g} GB that is read into memory. "
                 "Save it as plain CSV or as Parquet, which are streamed."
             )
-        yield part
+        yield chunk
 
 
 def _unzipped(stream: IO[bytes], path: str) -> bytes:
@@ -86,14 +93,14 @@ def _is_parquet(stream: IO[bytes]) -> bool:
 
 
 def _encoding(stream: IO[bytes]) -> str | None:
-    """By the first part that is not plain ASCII."""
+    """Guessed from the first chunk that is not plain ASCII. None for binary data."""
     import chardet
 
-    parts = iter(lambda: stream.read(1 << 17) + stream.readline(1 << 17), b"")
-    part = next((part for part in parts if not part.isascii() or b"\0" in part), b"")
-    found = chardet.detect_all(part, True, max_bytes=1 << 18, include_encodings=ENCODINGS)
+    chunks = iter(lambda: stream.read(1 << 17) + stream.readline(1 << 17), b"")
+    telling = next((chunk for chunk in chunks if not chunk.isascii() or b"\0" in chunk), b"")
+    guesses = chardet.detect_all(telling, True, max_bytes=1 << 18, include_encodings=ENCODINGS)
     # cp949 adds to EUC-KR many pairs that are common in Western text, such as the one in 25°C.
-    names = (f["encoding"] for f in found if f["encoding"] != "CP949" or f["confidence"] > 0.02)
+    names = (g["encoding"] for g in guesses if g["encoding"] != "CP949" or g["confidence"] > 0.02)
     return next((name and name.replace("EUC-KR", "cp949") for name in names), "cp949")
 
 

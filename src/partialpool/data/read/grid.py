@@ -17,13 +17,15 @@ from partialpool.numerics.arrays import Ints
 
 HEAD_ROWS = 200  # among which the header is sought
 IN_MEMORY_BYTES = 500_000_000  # of the cells that are used; past this they wait on disk
-LINE = "line"
+LINE = "line"  # the column of each row's line in the file
 END_ROWS = 20_000  # at a table's start, among which totals are sought
 _LAST_ROWS = 12  # the same, at its end
 
 
 @dataclass(frozen=True)
 class Block:
+    """Consecutive rows of a file. Only the columns that are asked for are parsed."""
+
     cells: Callable[[Sequence[int]], pl.DataFrame]  # the columns at these places, as c0, c1, ...
     width: int
     lines: Ints  # of each row, in the file
@@ -57,7 +59,10 @@ def block_of(rows: Sequence[Sequence[object]], width: int, lines: Ints) -> Block
 def find_header(
     rows: Sequence[Sequence[str]], wanted: Sequence[str]
 ) -> tuple[int, tuple[int, int]]:
-    """The first row with most of the names, and then most cells; and those two counts."""
+    """The header's place, and its score: how many of the names it has, and how many filled cells.
+
+    It is the first row of several cells that has all the names, or else the one with the best score.
+    """
     names = set(map(folded, wanted))
     scores = [
         (len(names & set(map(folded, row))), sum(bool(cell.strip()) for cell in row))
@@ -100,32 +105,37 @@ def _refuse_extra_cells(block: Block, cells: pl.DataFrame, width: int, path: str
 def _tidy(
     grid: Grid, used: Sequence[int], kept: Sequence[int], path: str
 ) -> Iterator[pl.DataFrame]:
-    """Without blank rows, repeated headers and a footnote: lone cells after the last blank row."""
-    header, waiting = names_of(grid), pl.DataFrame()
-    width, least = len(header), min(len(used), 2)
-    repeated = pl.all_horizontal(pl.col(f"c{i}").str.strip_chars() == header[i] for i in used)
+    """The `kept` columns, without blank rows, repeated headers and a footnote.
+
+    A footnote is the lone cells that follow a blank row at the table's end. `used` are the places of
+    the columns that the formula needs.
+    """
+    header = names_of(grid)
+    width = len(header)
+    least_filled = min(len(used), 2)  # cells that make a row of data
+    is_header = pl.all_horizontal(pl.col(f"c{i}").str.strip_chars() == header[i] for i in used)
+    held_back = pl.DataFrame()  # what is a footnote, unless a later block has more data
     for block in grid.blocks():
         cells = block.cells([*kept, *range(width, block.width)])
         _refuse_extra_cells(block, cells, width, path)
-        own = [cells[f"c{i}"] for i in used]
-        filled = pl.repeat(least, len(cells), dtype=pl.Int64, eager=True)
-        # Only where a cell may be blank do the other columns need a look.
-        if (
-            any(c.has_nulls() or str(c.min()) < "!" for c in own)
-            and (cells.select(_filled(used)).to_series() < least).any()
-        ):
+        filled = pl.repeat(least_filled, len(cells), dtype=pl.Int64, eager=True)
+        # Only where a cell may be blank do the other columns need a look. Blanks sort before "!".
+        used_columns = (cells[f"c{i}"] for i in used)
+        may_be_blank = any(c.has_nulls() or str(c.min()) < "!" for c in used_columns)
+        if may_be_blank and (cells.select(_filled(used)).to_series() < least_filled).any():
             filled = block.cells(range(width)).select(_filled(range(width))).to_series()
         rows = cells.select(f"c{i}" for i in kept).with_columns(
             pl.Series(LINE, block.lines), filled=filled.cast(pl.Int64)
         )
         if cells[f"c{used[0]}"].str.contains(header[used[0]], literal=True).any():
-            rows = rows.filter(~repeated.fill_null(False))
-        rows = pl.concat([waiting, rows]) if len(waiting) else rows
-        full = (rows["filled"] >= least).arg_true()
-        after = full[-1] + 1 if len(full) else 0
-        blank = (rows["filled"][after:] == 0).arg_true()
-        cut = after + blank[0] if len(blank) else len(rows)
-        waiting = rows[cut:]
+            rows = rows.filter(~is_header.fill_null(False))
+        if len(held_back):
+            rows = pl.concat([held_back, rows])
+        data_rows = (rows["filled"] >= least_filled).arg_true()
+        after_data = data_rows[-1] + 1 if len(data_rows) else 0
+        blank = (rows["filled"][after_data:] == 0).arg_true()
+        cut = after_data + blank[0] if len(blank) else len(rows)
+        held_back = rows[cut:]
         yield rows[:cut].filter(pl.col("filled") > 0).drop("filled")
 
 
@@ -134,24 +144,26 @@ class _Spill:
 
     def __init__(self) -> None:
         self.file = TemporaryFile()  # noqa: SIM115
-        self.ends, self.lock = [0], threading.Lock()
+        self.ends = [0]  # of each block, in bytes
+        self.lock = threading.Lock()
         weakref.finalize(self, self.file.close)
 
-    def add(self, part: pl.DataFrame) -> None:
-        part.write_ipc(packed := io.BytesIO(), compression="lz4")
+    def add(self, block: pl.DataFrame) -> None:
+        block.write_ipc(packed := io.BytesIO(), compression="lz4")
         self.ends.append(self.ends[-1] + self.file.write(packed.getbuffer()))
 
     def scan(
         self, columns: list[str] | None, condition: pl.Expr | None, rows: int | None, _: int | None
     ) -> Iterator[pl.DataFrame]:
+        """Takes what Polars passes to a source of its own: the columns, the filter and a limit."""
         for start, end in pairwise(self.ends):
             with self.lock:
                 self.file.seek(start)
                 packed = self.file.read(end - start)
-            part = pl.read_ipc(packed, columns=columns if condition is None else None, n_rows=rows)
-            found = part if condition is None else part.filter(condition)
-            yield found if columns is None else found.select(columns)
-            if rows is not None and (rows := rows - len(part)) <= 0:
+            block = pl.read_ipc(packed, columns=columns if condition is None else None, n_rows=rows)
+            matching = block if condition is None else block.filter(condition)
+            yield matching if columns is None else matching.select(columns)
+            if rows is not None and (rows := rows - len(block)) <= 0:
                 return
 
 
@@ -162,16 +174,18 @@ def read_grid(grid: Grid, wanted: Sequence[str], kept: Sequence[int], path: str)
     kept = sorted(set(kept))
     schema = pl.Schema({f"c{i}": pl.String for i in kept} | {LINE: pl.Int64})
     head = tail = pl.DataFrame(schema=schema)
-    parts, size, spill = [head], 0.0, None
-    for part in _tidy(grid, used, kept, path):
-        head = pl.concat([head, part.head(END_ROWS - len(head))]) if len(head) < END_ROWS else head
-        tail = pl.concat([tail, part]).tail(_LAST_ROWS)
-        parts.append(part)
-        size += part.estimated_size() + 16 * part.width * len(part)  # and each cell's address
+    blocks = [head]
+    size = 0.0
+    spill = None
+    for block in _tidy(grid, used, kept, path):
+        if len(head) < END_ROWS:
+            head = pl.concat([head, block.head(END_ROWS - len(head))])
+        tail = pl.concat([tail, block]).tail(_LAST_ROWS)
+        blocks.append(block)
+        size += block.estimated_size() + 16 * block.width * len(block)  # and each cell's address
         if size > IN_MEMORY_BYTES:
             spill = spill or _Spill()
-            while parts:
-                spill.add(parts.pop(0))
-    return Cells(
-        register_io_source(spill.scan, schema=schema) if spill else pl.concat(parts), head, tail
-    )
+            while blocks:
+                spill.add(blocks.pop(0))
+    frame = register_io_source(spill.scan, schema=schema) if spill else pl.concat(blocks)
+    return Cells(frame, head, tail)

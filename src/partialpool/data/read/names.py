@@ -13,7 +13,7 @@ def folded(name: str) -> str:
 
 def match_columns(wanted: Sequence[str], available: Sequence[str]) -> list[str]:
     """The table's name for each wanted one: the same, or else alike but for case and spaces."""
-    found = []
+    table_names = []
     for name in wanted:
         matches = [c for c in available if c.strip() == name]
         matches = matches or [c for c in available if folded(c) == folded(name)]
@@ -32,5 +32,5 @@ def match_columns(wanted: Sequence[str], available: Sequence[str]) -> list[str]:
             raise InputError(
                 f"{quoted(name)} could be any of {listing(matches)}. Rename all but one."
             )
-        found.append(matches[0])
-    return found
+        table_names.append(matches[0])
+    return table_names

@@ -15,7 +15,7 @@ _TABLE_FORMATS = {
 }
 
 
-def is_own(path: Path, folder: Path) -> bool:
+def is_table_file(path: Path, folder: Path) -> bool:
     """Writers keep their drafts and checksums under names that start with _ or a dot."""
     parts = path.relative_to(folder).parts
     return not any(part.startswith(("_", ".")) and "=" not in part for part in parts)

@@ -20,7 +20,8 @@ from partialpool.errors import InputError, plain, quoted
 from partialpool.spec.options import Reading
 
 Frame: TypeAlias = nw.DataFrame[Any] | nw.LazyFrame[Any]
-ROW, FIRST = "row", "first"
+ROW = "row"  # the column of each row's number, from 0
+FIRST = "first"  # the copy of a file's first column, where a row of totals may have its name
 
 
 @dataclass(frozen=True)
@@ -33,21 +34,20 @@ class Origin:
     separator: str = ","
     text: frozenset[str] = frozenset()  # the columns that have no type of their own
     names: Sequence[str] = ()  # of all the table's columns
-    unordered: frozenset[str] = (
-        frozenset()
-    )  # categories whose sequence is declared to be no ranking
+    # The columns of categories whose sequence is declared to be no ranking.
+    unordered: frozenset[str] = frozenset()
     merged: Mapping[str, int] = field(default_factory=dict)  # by column, a line with merged cells
 
 
 @dataclass(frozen=True)
 class Source:
-    """`frame` holds the columns as c0, c1, ..., names that no engine trips on.
+    """`frame` holds the columns as c0, c1, ..., names that no data frame library trips on.
 
     In Polars it also has ROW. From text or a workbook it has LINE and the file's FIRST column.
     """
 
     frame: Frame
-    columns: dict[str, str]
+    columns: dict[str, str]  # the name that was asked for -> c0, c1, ...
     origin: Origin
     ends: tuple[pl.DataFrame, pl.DataFrame] | None = None  # such a file's first and last rows
 
@@ -90,11 +90,12 @@ class _Choice:
     every: bool = False  # whether to take all, under the table's own names
 
     def places(self, names: Sequence[str]) -> dict[str, int]:
+        """The place among the table's `names` of each column to take."""
         present = set(map(folded, names))
         chosen = [*self.wanted, *(name for name in self.optional if folded(name) in present)]
-        found = match_columns(chosen, names)
-        pairs = zip(names, names, strict=True) if self.every else zip(chosen, found, strict=True)
-        return {name: names.index(own) for name, own in pairs if own}
+        matched = match_columns(chosen, names)  # which also refuses a wanted column that is absent
+        pairs = zip(names, names, strict=True) if self.every else zip(chosen, matched, strict=True)
+        return {name: names.index(in_table) for name, in_table in pairs if in_table}
 
 
 def _selected(places: Mapping[str, int]) -> list[pl.Expr]:
@@ -176,7 +177,7 @@ def _open(data: Any, choice: _Choice, how: Reading) -> Source:
 
 def _in_utc(frame: Frame) -> Frame:
     """Spark's times stay in its session's zone."""
-    schema, native = frame.collect_schema(), frame.to_native()
+    schema = frame.collect_schema()
     zoned = [name for name, dtype in schema.items() if getattr(dtype, "time_zone", None)]
     if not zoned or frame.implementation.is_pyspark():
         return frame
@@ -184,7 +185,7 @@ def _in_utc(frame: Frame) -> Frame:
         columns = (
             f"timezone('UTC', {name}) AS {name}" if name in zoned else name for name in schema
         )
-        converted: Frame = nw.from_native(native.project(", ".join(columns)))
+        converted: Frame = nw.from_native(frame.to_native().project(", ".join(columns)))
         return converted
     return frame.with_columns(nw.col(zoned).dt.convert_time_zone("UTC").dt.replace_time_zone(None))
 

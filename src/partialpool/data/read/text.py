@@ -41,42 +41,53 @@ def text_grid(opened: Opener, path: str, wanted: Sequence[str]) -> Grid:
     if not head.strip():
         raise InputError(f"{quoted(path)} is empty.")
     if re.match(r'\s*(\[\s*)?\{\s*"', head):
-        return _json_grid(opened, path, head.lstrip().startswith("["))
+        return _json_grid(opened, path, array=head.lstrip().startswith("["))
     lines = [line[:100_000] for line in head.split("\n")[:HEAD_ROWS]]
     heads = {
         s: [next(csv.reader([line], delimiter=s, skipinitialspace=True), []) for line in lines]
         for s in _SEPARATORS
     }
-    found = {separator: find_header(rows, wanted) for separator, rows in heads.items()}
-    separator = max(_SEPARATORS, key=lambda s: found[s][1])
-    place = found[separator][0]
+    # The separator is the one under which some line looks most like the header.
+    places = {}
+    scores = {}
+    for candidate, rows in heads.items():
+        places[candidate], scores[candidate] = find_header(rows, wanted)
+    separator = max(_SEPARATORS, key=scores.__getitem__)
+    place = places[separator]
     with opened() as stream:  # a name may span lines
         reader = csv.reader(islice(stream, place, None), delimiter=separator, skipinitialspace=True)
-        header, skipped = next(reader), place + reader.line_num
+        header = next(reader)
+        skipped = place + reader.line_num
     quoted_names = re.fullmatch(f'"[^"]*"(?:[{separator}]"[^"]*")*', lines[place].strip())
     body = [line for line in lines[skipped:] if line.strip()]
     comments = 2 * sum(line.startswith("#") for line in body) <= len(body)
-    layout = _Layout(path, separator, len(header), bool(quoted_names), comments)
+    layout = _Layout(
+        path, separator, len(header), quotes_text=bool(quoted_names), comments=comments
+    )
     header = as_typed(pl.Series(header, dtype=pl.String)).to_list()
     return Grid(header, partial(_blocks, opened, layout, skipped), separator)
 
 
 def _blocks(opened: Opener, layout: _Layout, skipped: int) -> Iterator[Block]:
-    separator, names = layout.separator, [f"c{i}" for i in range(layout.width + _SPARE)]
+    """Whole lines at a time, after the `skipped` ones, rewritten where Polars would misread them."""
+    separator = layout.separator
+    names = [f"c{i}" for i in range(layout.width + _SPARE)]
     cell = f'(?:[^"\n{separator}]*|"(?:[^"\n]|"")*")'
-    standard = f"^{cell}(?:[\n{separator}]{cell})*$"
+    standard_quoting = f"^{cell}(?:[\n{separator}]{cell})*$"
     with opened() as stream:
         line = 1 + sum(1 for _ in islice(stream, skipped))
         while text := stream.read(BLOCK) + stream.readline():
-            text += "\n" * (not text.endswith("\n"))
+            if not text.endswith("\n"):
+                text += "\n"
             if layout.comments and (text.startswith("#") or "\n#" in text):
                 text = _without_comments(text, layout, line)
             if layout.quotes_text and "NA" in text:
+                # This puts back all that it matches, except a bare NA.
                 cells_or_na = f'("[^"]*")|NA([\n{separator}])|([^"\n{separator}]+)'
                 text = pl.Series([text]).str.replace_all(cells_or_na, "${1}${2}${3}").item()
             lines: Ints = np.arange(text.count("\n") + 1)
             if '"' in text:
-                regular = pl.Series([text]).str.contains(standard).item()
+                regular = pl.Series([text]).str.contains(standard_quoting).item()
                 two_dittos = f'{separator}"{separator}"' in text or f'\n"{separator}"' in text
                 if two_dittos or not regular:
                     text, lines = _requoted(text, stream, layout, line)
@@ -84,8 +95,8 @@ def _blocks(opened: Opener, layout: _Layout, skipped: int) -> Iterator[Block]:
 
             def cells(columns: Sequence[int], content: bytes = content) -> pl.DataFrame:
                 options = {"infer_schema": False, "truncate_ragged_lines": True}
-                found = pl.read_csv(content, separator=separator, columns=columns, **options)  # type: ignore[arg-type]
-                return pl.DataFrame(list(map(as_typed, found))) if b"'" in content else found
+                table = pl.read_csv(content, separator=separator, columns=columns, **options)  # type: ignore[arg-type]
+                return pl.DataFrame(list(map(as_typed, table))) if b"'" in content else table
 
             yield Block(cells, len(names), line + lines[:-1])
             line += int(lines[-1])
@@ -94,12 +105,12 @@ def _blocks(opened: Opener, layout: _Layout, skipped: int) -> Iterator[Block]:
 def _without_comments(text: str, layout: _Layout, line: int) -> str:
     """Each becomes a blank line, so that the others keep their numbers."""
 
-    def kept(found: re.Match[str]) -> str:
-        if found[0].startswith('"'):
-            return found[0]
-        like_a_row = len(next(csv.reader([found[0]], delimiter=layout.separator))) == layout.width
-        if like_a_row and not re.match(r"#(#|\s+[^\s\d])", found[0]):
-            number = line + text.count("\n", 0, found.start())
+    def kept(match: re.Match[str]) -> str:
+        if match[0].startswith('"'):
+            return match[0]
+        like_a_row = len(next(csv.reader([match[0]], delimiter=layout.separator))) == layout.width
+        if like_a_row and not re.match(r"#(#|\s+[^\s\d])", match[0]):
+            number = line + text.count("\n", 0, match.start())
             raise InputError(
                 f"Line {number:,} of {quoted(layout.path)} starts with #, so it could be a comment or a row. "
                 "Delete it, or put its first cell in quotation marks."
@@ -131,7 +142,8 @@ def _requoted(text: str, rest: TextIO, layout: _Layout, line: int) -> tuple[str,
     separator = layout.separator
     reader = csv.reader(chain(io.StringIO(text), rest), delimiter=separator, skipinitialspace=True)
     writer = csv.writer(out := io.StringIO(), delimiter=separator, lineterminator="\n")
-    lines, last = [0], text.count("\n")
+    lines = [0]
+    last = text.count("\n")
     try:
         while lines[-1] < last:
             row = next(reader)
@@ -154,8 +166,10 @@ def _records(
     opened: Opener, path: str, array: bool
 ) -> Iterator[list[tuple[int, dict[str, object]]]]:
     """Each with its line. Numbers stay text, so that long ids keep their digits."""
-    decode, line = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode, 0
+    decode = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
+    line = 0
     with opened() as stream:
+        # An array is one piece, and in JSON Lines each line is.
         while pieces := [stream.read()] if array and not line else stream.readlines(BLOCK):
             records = []
             try:
@@ -164,7 +178,7 @@ def _records(
                     value = decode(piece) if piece.strip() else []
                     if type(value) is dict and "notes" in value:  # as the command writes a table
                         tables = (value.get(key) for key in ("table", "groups"))
-                        value = next((own for own in tables if type(own) is list), value)
+                        value = next((table for table in tables if type(table) is list), value)
                     records += [
                         (line, dict(r)) for r in (value if type(value) is list else [value])
                     ]

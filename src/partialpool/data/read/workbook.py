@@ -21,24 +21,28 @@ _FILLED = re.compile(rb'<c r="([A-Z]+)([0-9]+)"[^>/]*>')
 
 
 def _cells_up_to(column: bytes, row: bytes) -> int:
+    """The area from A1 to a cell such as AB12. A column's letters are digits in base 26, with A as 1."""
     return int(sum((c - 64) * 26**i for i, c in enumerate(column[::-1])) * int(row))
 
 
 def _far_corner(archive: zipfile.ZipFile, sheet: zipfile.ZipInfo) -> str | None:
-    """That of a sheet whose rectangle is too large for what it holds."""
+    """The name of the sheet's last cell, if its rectangle is too large for what it holds."""
     most = MAX_EMPTY_CELLS + sheet.file_size // 10  # a filled cell takes more bytes than that
-    with archive.open(sheet) as part:
-        extent = _EXTENT.search(text := part.read(1 << 22))
+    with archive.open(sheet) as stream:
+        text = stream.read(1 << 22)
+        extent = _EXTENT.search(text)
         if extent and _cells_up_to(extent[1], extent[2]) <= most:
             return None
         # The stated extent may be missing, or count cells that have only a format.
-        column, row = b"A", b"0"
+        column = b"A"
+        row = b"0"
         while text:
             if cells := _FILLED.findall(text):
-                column = max({column, *(own for own, _ in cells)}, key=lambda c: (len(c), c))
+                columns = {column, *(letters for letters, _ in cells)}
+                column = max(columns, key=lambda letters: (len(letters), letters))
                 row = cells[-1][1]
-            more = part.read(1 << 22)
-            text = text[-200:] + more if more else b""  # a cell may straddle two parts
+            more = stream.read(1 << 22)
+            text = text[-200:] + more if more else b""  # a cell may straddle two chunks
     return (column + row).decode() if _cells_up_to(column, row) > most else None
 
 
@@ -46,14 +50,13 @@ def _check_size(content: bytes, path: str) -> None:
     if not zipfile.is_zipfile(io.BytesIO(content)):
         return
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        if (size := sum(part.file_size for part in archive.infolist())) > MAX_UNPACKED:
+        if (size := sum(member.file_size for member in archive.infolist())) > MAX_UNPACKED:
             raise InputError(
                 f"{quoted(path)} unpacks to {size / 1e9:.1f} GB, past the limit of {MAX_UNPACKED / 1e9:g} GB. "
                 "Save the sheet as CSV."
             )
-        for sheet in (
-            own for own in archive.infolist() if own.filename.startswith("xl/worksheets/")
-        ):
+        sheets = [m for m in archive.infolist() if m.filename.startswith("xl/worksheets/")]
+        for sheet in sheets:
             if corner := _far_corner(archive, sheet):
                 raise InputError(
                     f"A sheet of {quoted(path)} reaches to the cell {corner}, past the limit of "
@@ -85,18 +88,16 @@ def _choose(book: Any, path: str, wanted: Sequence[str], sheet: str | int | None
                 f"{quoted(path)} has no sheet {quoted(sheet)}.{suggestion(str(sheet), names)} It has {listing(names)}."
             )
         return matches[0]
-    found = {
-        name: find_header(
-            _rows(book.get_sheet_by_name(name, load_merged_cells=False), HEAD_ROWS), wanted
-        )[1]
-        for name in names
-    }
-    fitting = [name for name in names if found[name][0] == len(set(map(folded, wanted)))]
+    scores = {}
+    for name in names:
+        first_rows = _rows(book.get_sheet_by_name(name, load_merged_cells=False), HEAD_ROWS)
+        scores[name] = find_header(first_rows, wanted)[1]
+    fitting = [name for name in names if scores[name][0] == len(set(map(folded, wanted)))]
     if len(fitting) > 1:
         raise InputError(
             f"Several sheets of {quoted(path)} have these columns: {listing(fitting)}. Choose one with sheet= or --sheet."
         )
-    return max(names, key=found.__getitem__)
+    return max(names, key=scores.__getitem__)
 
 
 def workbook_grid(
@@ -119,6 +120,7 @@ def workbook_grid(
             if left < len(row) and top > place and rows[top][left]:
                 row[left] = rows[top][left]
                 merged.setdefault(left, top + 1)
-    header, body = rows[place] if rows else [], rows[place + 1 :]
+    header = rows[place] if rows else []
+    body = rows[place + 1 :]
     block = block_of(body, len(header), place + 2 + np.arange(len(body)))
     return Grid(header, lambda: iter([block]), merged=merged)
