@@ -113,7 +113,7 @@ def _check_cells(table: Table, keys: list[str], rows_each: int, width: int) -> N
 
 
 def distinct_rows(table: Table, width: int) -> pl.DataFrame:
-    """Equal rows merged and counted, in an order that does not depend on the engine."""
+    """Equal rows merged and counted, in an order that does not depend on the table's library."""
     names = table.frame.collect_schema().names()
     keys = [name for name in names if name != "weight"]
     weight = [nw.col("weight").sum()] if "weight" in names else []

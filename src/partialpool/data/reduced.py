@@ -121,7 +121,7 @@ class Factor:
 def some_rows(count: int, most: int, codes: Ints | None) -> Ints:
     """The indices of about `most` out of `count` rows, whose groups are `codes`.
 
-    Every so-manyth group is kept whole. If that is still too many rows, they are thinned at random.
+    Evenly spaced groups are kept whole. If that is still too many rows, they are thinned at random.
     """
     kept = np.arange(count)
     if count > most and codes is not None:
@@ -146,7 +146,7 @@ class Observed:
     weights: Floats | None = None  # how much each counts, which need not be a whole number
 
     def sample(self, most: int) -> "Observed":
-        """About `most` rows at most, with a row that `repeats` written out each time."""
+        """Up to about `most` rows. One that occurs several times is written out that often."""
         kept = some_rows(len(self.y), most, finest(self.linear.codes))
         if self.repeats is not None:
             # Rounding the running total, not each row's share, keeps the size of the sample.
@@ -367,13 +367,11 @@ class Reduced:
         multipliers = {v for column in multiples for v, _ in column.parts - varying.parts}
         return [v for v in self.design.formula.variables if v in multipliers - grouping.constant]
 
-    def own_values(
-        self, factor: int, term: int, groups: Index, held: Mapping[Node, float]
-    ) -> Linear:
+    def own_values(self, factor: int, term: int, groups: Index, at: Mapping[Node, float]) -> Linear:
         """A varying term's value in each group, with the group's own covariates.
 
         In y ~ x * arm + (x | g), a group's slope is the coefficient of x, plus that of x:arm for
-        its arm, plus its effect. Variables that differ within groups are as `held` says; a column
+        its arm, plus its effect. Variables that differ within groups are as `at` says; a column
         with any other such variable is left out.
         """
         design = self.design
@@ -386,17 +384,17 @@ class Reduced:
             result = np.zeros((len(columns), len(example)))
             for row, column in zip(result, columns, strict=True):
                 other_parts = sorted(column.parts - varying.parts, key=repr)
-                known = all(v in grouping.constant or v in held for v, _ in other_parts)
+                known = all(v in grouping.constant or v in at for v, _ in other_parts)
                 if column.holds(varying) and known:
                     row[:] = 1
                     for v, level in other_parts:
-                        values = self.variables[v][example] if v in grouping.constant else held[v]
+                        values = self.variables[v][example] if v in grouping.constant else at[v]
                         row *= values if level is None else values == level
             return result
 
         z = []
         for f, other in enumerate(self.factors):
-            if f in grouping.enclosing or (f == factor and held):
+            if f in grouping.enclosing or (f == factor and at):
                 z.append(loadings(other.effects.columns))
             else:
                 z.append(np.zeros((len(other.effects.columns), len(example))))
