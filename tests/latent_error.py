@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from scipy.special import expit
 
-from partialpool.data.reduce import reduce
+from partialpool.data.reduce.fitted_rows import reduce
 from partialpool.engines.by_group.engine import ByGroup
 from partialpool.engines.by_group.linear import linear_rule
 from partialpool.engines.latent.engine import Latent

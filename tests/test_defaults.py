@@ -11,7 +11,7 @@ from scipy.special import expit, logit
 
 import partialpool as pp
 from partialpool.cli.main import main
-from partialpool.data.reduce import reduce
+from partialpool.data.reduce.fitted_rows import reduce
 from partialpool.model.build import build_model
 from partialpool.request import make_request
 

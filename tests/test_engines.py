@@ -12,7 +12,7 @@ import pytest
 from helpers import assert_same, noted
 
 import partialpool as pp
-from partialpool.data.reduce import reduce
+from partialpool.data.reduce.fitted_rows import reduce
 from partialpool.request import make_request
 
 rng = np.random.default_rng(0)
@@ -138,7 +138,7 @@ def test_missing_and_impossible_values(frame):
 
 
 def test_checks_get_their_rows_from_a_second_pass(frame, monkeypatch):
-    monkeypatch.setattr("partialpool.data.compress.SAMPLE_ROWS", 200)
+    monkeypatch.setattr("partialpool.data.reduce.compress.SAMPLE_ROWS", 200)
     assert noted(pp.fit("I(x * x / 1e8 + k) ~ x + (1 | g)", frame), "curve")
 
 
@@ -150,7 +150,7 @@ def test_rows_that_would_not_fit_are_refused(frame, monkeypatch):
 
 
 def test_rows_sorted_by_time_are_sampled_throughout(monkeypatch):
-    monkeypatch.setattr("partialpool.data.compress.SAMPLE_ROWS", 200)
+    monkeypatch.setattr("partialpool.data.reduce.compress.SAMPLE_ROWS", 200)
     rng, time = np.random.default_rng(0), np.repeat(np.arange(3000.0), 4)
     y = rng.normal(0.01 * time + 0.01 * np.maximum(time - 2000, 0))
     data = pl.DataFrame({"y": y, "time": time, "g": np.arange(12_000) % 4})
@@ -162,6 +162,6 @@ def test_rows_sorted_by_time_are_sampled_throughout(monkeypatch):
 
 
 def test_each_engine_thins_large_groups(frame, monkeypatch):
-    monkeypatch.setattr("partialpool.data.compress.SAMPLE_ROWS", 40)
+    monkeypatch.setattr("partialpool.data.reduce.compress.SAMPLE_ROWS", 40)
     sampled = pp.fit("wide ~ x + (1 | g)", frame)._result.engine.data.observed
     assert abs(len(sampled.y) - 160) < 4 * (360 * 0.25) ** 0.5

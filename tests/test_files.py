@@ -19,7 +19,7 @@ from python_calamine import CalamineWorkbook
 
 import partialpool as pp
 from partialpool.cli.main import main
-from partialpool.data.reduce import reduce
+from partialpool.data.reduce.fitted_rows import reduce
 from partialpool.request import make_request
 
 FORMULA, KNOWN = "load ~ hours + (1 | cell)", {"sd": 300, "sigma": 50}

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import partialpool as pp
-from partialpool.data.reduce import reduce
+from partialpool.data.reduce.fitted_rows import reduce
 from partialpool.request import make_request
 
 rng = np.random.default_rng(0)
@@ -234,3 +234,8 @@ def test_a_polynomial_keeps_its_digits_beside_one_far_value():
         powers = mpmath.matrix([[mpmath.mpf(value) ** k for k in range(6)] for value in x])
         expected = np.array(mpmath.qr(powers, mode="skinny")[0].tolist(), float).T[1:]
     np.testing.assert_allclose(np.abs(columns), np.abs(expected), atol=1e-3)
+
+
+def test_no_factor_is_lost_beside_a_removed_intercept():
+    data = {"y": [1.0, 2, 4, 3, 7, 5], "a": [0, 0, 1, 1, 2, 2], "b": [0, 1, 2, 0, 1, 2]}
+    assert set(pp.fit("y ~ (1 | a + b - 1)", data).groups()["factor"]) == {"a", "b"}

@@ -7,7 +7,7 @@ from dense import Factor, Gaussian, Truth, assert_close
 from scipy import linalg, stats
 
 import partialpool as pp
-from partialpool.data.reduce import reduce
+from partialpool.data.reduce.fitted_rows import reduce
 from partialpool.engines.choose import first_engine
 from partialpool.integrate.modes import climb
 from partialpool.integrate.target import finite

@@ -11,7 +11,7 @@ from scipy import stats
 from scipy.special import expit, logsumexp
 
 import partialpool as pp
-from partialpool.data.reduce import reduce
+from partialpool.data.reduce.fitted_rows import reduce
 from partialpool.engines.latent.engine import Latent
 from partialpool.model.build import build_model
 from partialpool.request import make_request
@@ -173,8 +173,8 @@ def test_among_many_groups_loo_holds_the_other_sites(formula, monkeypatch):
 
 def test_where_the_polynomial_fails_the_density_itself_is_sampled(monkeypatch):
     """So many trials make the logits normal, with known errors."""
-    monkeypatch.setattr("partialpool.integrate.stand_in._COVER", 1e6)
-    monkeypatch.setattr("partialpool.integrate.stand_in._MOST_POINTS", 20)
+    monkeypatch.setattr("partialpool.integrate.polynomial.rule._COVER", 1e6)
+    monkeypatch.setattr("partialpool.integrate.polynomial.stand_in._MOST_POINTS", 20)
     rng, g, x = np.random.default_rng(0), np.arange(60) // 4, np.arange(60) % 4 - 1.5
     eta = rng.normal(0, 0.03, 15)[g] + rng.normal(0, 0.02, 15)[g] * x
     k = rng.binomial(40_000, 1 / (1 + np.exp(-eta)))

@@ -14,8 +14,8 @@ from helpers import EXAMPLES, ROOT
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import partialpool as pp
-from partialpool.data import memory
 from partialpool.data.read import files
+from partialpool.data.reduce import memory
 from partialpool.numerics.work import one_blas_thread, working
 
 FIT = "pp.fit('fade ~ (1 | cell)', pp.example('eight_cells'))"

@@ -209,3 +209,8 @@ def test_codes_for_no_answer_are_told_from_ratings(ratings, codes, recwarn):
     fit = pp.fit("y ~ 1", {"y": y}, family="ordinal")
     assert len(fit.population()) == len(ratings) - 1
     assert any("missing answer" in str(warning.message) for warning in recwarn) == bool(codes)
+
+
+def test_a_huge_rating_is_one_more_level():
+    fit = pp.fit("y ~ 1", {"y": [1.0, 2, 3, 1e17] * 3}, family="ordinal")
+    assert len(fit.population()) == 3

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 import partialpool as pp
-from partialpool.data.reduce import reduce
+from partialpool.data.reduce.fitted_rows import reduce
 from partialpool.request import make_request
 
 V = np.tile([1, 2, 4], 4)

@@ -8,7 +8,7 @@ import polars as pl
 from numpy.typing import ArrayLike
 
 from partialpool.api.findings import Findings, Table, as_table
-from partialpool.data.reduce import reduce
+from partialpool.data.reduce.fitted_rows import reduce
 from partialpool.engines.choose import joint_parts
 from partialpool.errors import InputError
 from partialpool.inference.draws import draw_names

@@ -19,9 +19,9 @@ from partialpool.cli.options import (
     Term,
     places_of,
 )
-from partialpool.data.cells import with_numbers
+from partialpool.data.columns.cells import with_numbers
+from partialpool.data.columns.table import wanted_columns
 from partialpool.data.read.source import whole_table
-from partialpool.data.table import wanted_columns
 
 
 def _unit_notes(fitted: Fit, target: str, scale: str | None) -> list[str]:

@@ -11,9 +11,9 @@ from typing import TypeAlias
 import numpy as np
 import polars as pl
 
+from partialpool.data.columns.table import Coding
+from partialpool.data.columns.times import as_date
 from partialpool.data.labels import distinct
-from partialpool.data.table import Coding
-from partialpool.data.times import as_date
 from partialpool.errors import InputError, listing, plain, quoted
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.spec.expansion import Term

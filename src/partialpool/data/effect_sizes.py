@@ -7,10 +7,10 @@ import numpy as np
 import polars as pl
 from scipy.special import gammaln
 
-from partialpool.data.cells import Reader, columns_in, find_numeric, with_numbers
+from partialpool.data.columns.cells import Reader, columns_in, find_numeric, with_numbers
+from partialpool.data.columns.totals import refuse_totals
 from partialpool.data.read.names import match_columns
 from partialpool.data.read.source import Origin, collect, open_source, whole_table
-from partialpool.data.totals import refuse_totals
 from partialpool.errors import InputError, listing, quoted
 from partialpool.numerics.arrays import Bools, Floats
 from partialpool.spec.options import Reading, choice

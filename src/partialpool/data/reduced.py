@@ -9,8 +9,8 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
+from partialpool.data.columns.expressions import evaluate
 from partialpool.data.design import Column, Design, Effects
-from partialpool.data.expressions import evaluate
 from partialpool.data.labels import distinct, finest, rank_integers
 from partialpool.data.read.source import Origin
 from partialpool.likelihoods.base import Likelihood, Merging

@@ -18,7 +18,7 @@ from partialpool.model.tails import Tail, scale_tails
 from partialpool.model.values import Ask, GroupValue
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.distributions import Conditional
-from partialpool.terms.space import Parameter, Space
+from partialpool.terms.priors.space import Parameter, Space
 
 POINT_ERROR = 3.5  # in SDs, of an interval's end from one of an answer's weighted points
 SIMULATION_SHARE = 0.6  # of the usual tolerance, that a solver which simulates may use

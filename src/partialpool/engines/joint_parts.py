@@ -14,11 +14,11 @@ from partialpool.model.values import Ask
 from partialpool.numerics.arrays import Floats, Ints, consecutive, split_like
 from partialpool.solvers.base import Design
 from partialpool.terms.base import Term
+from partialpool.terms.coefficients.fixed import Coefficients
 from partialpool.terms.collection import fitted_levels, sum_of_effects
-from partialpool.terms.covariance import Covariance
-from partialpool.terms.fixed import Coefficients
 from partialpool.terms.groups import new_groups
-from partialpool.terms.space import Scale
+from partialpool.terms.priors.covariance import Covariance
+from partialpool.terms.priors.space import Scale
 
 Population: TypeAlias = Literal["normal", "student", "beta", "gamma"]
 # From a block's place and some of its levels, their effects (q, K, levels).

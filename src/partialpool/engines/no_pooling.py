@@ -14,8 +14,8 @@ from partialpool.model.pooling import sums_suffice, with_one_factor
 from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Floats
 from partialpool.numerics.work import CHUNK, chunks, each
-from partialpool.terms.covariance import Centring
-from partialpool.terms.rough_fit import own_estimates
+from partialpool.terms.priors.covariance import Centring
+from partialpool.terms.priors.rough_fit import own_estimates
 
 
 def closed_form(engine: Engine, factor: int) -> Collapsed | None:

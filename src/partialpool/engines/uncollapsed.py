@@ -17,8 +17,8 @@ from partialpool.model.tails import scale_tails
 from partialpool.model.values import Ask
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats, Ints
-from partialpool.terms.fixed import Coefficients
-from partialpool.terms.space import Block, Parameter, Space
+from partialpool.terms.coefficients.fixed import Coefficients
+from partialpool.terms.priors.space import Block, Parameter, Space
 
 
 class Uncollapsed(Engine):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from partialpool.data.reduce import reduce
+from partialpool.data.reduce.fitted_rows import reduce
 from partialpool.data.reduced import Reduced
 from partialpool.engines.choose import choices
 from partialpool.errors import InputError

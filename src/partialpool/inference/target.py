@@ -9,7 +9,7 @@ from partialpool.inference.probes import Probes, existing
 from partialpool.integrate.target import Function, Target
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats
-from partialpool.terms.space import Space
+from partialpool.terms.priors.space import Space
 
 
 def log_posterior(space: Space, log_likelihood: Function, points: Floats) -> Floats:

@@ -8,7 +8,7 @@ from partialpool.integrate.grid import integrate_on_grid
 from partialpool.integrate.importance.proposal import adapt, first_proposal
 from partialpool.integrate.importance.sampling import integrate_by_sampling
 from partialpool.integrate.modes import Mode
-from partialpool.integrate.stand_in import integrate_by_stand_in
+from partialpool.integrate.polynomial.stand_in import integrate_by_stand_in
 from partialpool.integrate.target import Integral, Point, Target
 from partialpool.numerics import costs
 

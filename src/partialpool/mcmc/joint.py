@@ -14,10 +14,10 @@ from partialpool.mcmc.rows import OwnDifferences, plain_rows
 from partialpool.model.count_data import counts_of
 from partialpool.model.glmm import Glmm
 from partialpool.numerics.arrays import Floats, consecutive, sum_by
-from partialpool.terms.covariance import Covariance
+from partialpool.terms.coefficients.own import OwnParameters
 from partialpool.terms.groups import Groups
-from partialpool.terms.own import OwnParameters
-from partialpool.terms.space import Block, Scale
+from partialpool.terms.priors.covariance import Covariance
+from partialpool.terms.priors.space import Block, Scale
 
 Density: TypeAlias = Callable[[Floats], tuple[float, Floats]]
 

@@ -6,7 +6,7 @@ import numpy as np
 from partialpool.data.reduced import Reduced
 from partialpool.likelihoods.outcomes import Outcomes
 from partialpool.numerics.arrays import Floats
-from partialpool.terms.own import OwnParameters
+from partialpool.terms.coefficients.own import OwnParameters
 
 _STEP = 1e-6
 

@@ -13,7 +13,7 @@ from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.distributions import Exact
 from partialpool.numerics.links import IDENTITY, LOG
 from partialpool.numerics.work import CHUNK, chunks
-from partialpool.terms.space import Parameter
+from partialpool.terms.priors.space import Parameter
 
 _SHRINKAGE_DRAWS = 400
 

@@ -24,10 +24,10 @@ from partialpool.numerics.links import IDENTITY, LOG, Link
 from partialpool.request import Request
 from partialpool.spec.options import PLUG_INS
 from partialpool.terms.base import Term
+from partialpool.terms.coefficients.own import OwnParameters
 from partialpool.terms.collection import Terms
 from partialpool.terms.group_noise import GroupNoise
-from partialpool.terms.own import OwnParameters
-from partialpool.terms.space import Block, Parameter, Scale, Space, Warp
+from partialpool.terms.priors.space import Block, Parameter, Scale, Space, Warp
 
 FEW_GROUPS = 4  # with no more, the prior decides their SD
 

@@ -27,13 +27,13 @@ from partialpool.model.values import Ask, GroupValue
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.request import Request
 from partialpool.spec.syntax import show
+from partialpool.terms.coefficients.glmm import GlmmCoefficients
 from partialpool.terms.collection import Terms
-from partialpool.terms.covariance import Centring, Covariance
-from partialpool.terms.defaults import scale_prior
-from partialpool.terms.glmm_coefficients import GlmmCoefficients
 from partialpool.terms.groups import Groups
-from partialpool.terms.level import Level
-from partialpool.terms.space import Parameter, Scale
+from partialpool.terms.priors.covariance import Centring, Covariance
+from partialpool.terms.priors.defaults import scale_prior
+from partialpool.terms.priors.level import Level
+from partialpool.terms.priors.space import Parameter, Scale
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

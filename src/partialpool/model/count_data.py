@@ -15,7 +15,7 @@ from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.request import Request
 from partialpool.spec.options import PLUG_INS
 from partialpool.spec.syntax import show
-from partialpool.terms.glmm_coefficients import GlmmCoefficients
+from partialpool.terms.coefficients.glmm import GlmmCoefficients
 
 
 def totals(data: Reduced, factor: int) -> tuple[Floats, Floats]:

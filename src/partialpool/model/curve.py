@@ -21,15 +21,15 @@ from partialpool.request import Request
 from partialpool.spec.options import PLUG_INS
 from partialpool.spec.priors import default
 from partialpool.spec.syntax import show
+from partialpool.terms.coefficients.nonlinear import CurveCoefficients, centre_of, width_of
+from partialpool.terms.coefficients.own import Estimates, OwnParameters
+from partialpool.terms.coefficients.tape import Tape
 from partialpool.terms.collection import Terms
-from partialpool.terms.covariance import Centring, covariances
-from partialpool.terms.defaults import WIDTH, response_spread
 from partialpool.terms.groups import Groups
-from partialpool.terms.knee import Knee
-from partialpool.terms.nonlinear import CurveCoefficients, centre_of, width_of
-from partialpool.terms.own import Estimates, OwnParameters
-from partialpool.terms.space import Scale
-from partialpool.terms.tape import Tape
+from partialpool.terms.priors.covariance import Centring, covariances
+from partialpool.terms.priors.defaults import WIDTH, response_spread
+from partialpool.terms.priors.knee import Knee
+from partialpool.terms.priors.space import Scale
 
 _ROUGH_ROWS = 2_000  # at most, in the pooled curve
 _TRIED = 200  # points about the priors' centre, from the best of which the search also starts

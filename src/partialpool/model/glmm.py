@@ -19,15 +19,15 @@ from partialpool.numerics.arrays import Floats, Index, Ints, sum_by
 from partialpool.numerics.links import LOG, LOGIT
 from partialpool.request import Request
 from partialpool.terms.base import Scaling
+from partialpool.terms.coefficients.glmm import GlmmCoefficients, GlmmDefaults
 from partialpool.terms.collection import Terms, processes
-from partialpool.terms.covariance import Centring, covariances, with_inner_noise
-from partialpool.terms.defaults import column_steps, scale_prior
-from partialpool.terms.glmm_coefficients import GlmmCoefficients, GlmmDefaults
 from partialpool.terms.groups import Groups
-from partialpool.terms.level import Level
-from partialpool.terms.rough_fit import Rough
+from partialpool.terms.priors.covariance import Centring, covariances, with_inner_noise
+from partialpool.terms.priors.defaults import column_steps, scale_prior
+from partialpool.terms.priors.level import Level
+from partialpool.terms.priors.rough_fit import Rough
+from partialpool.terms.priors.space import Scale
 from partialpool.terms.smooth import smooths
-from partialpool.terms.space import Scale
 
 _GROUPS_TO_GUESS_BY = 20_000
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from partialpool.data.reduced import Linear
 from partialpool.numerics.arrays import Floats, Ints
-from partialpool.terms.fixed import Coefficients
+from partialpool.terms.coefficients.fixed import Coefficients
+from partialpool.terms.coefficients.nonlinear import CurveCoefficients
+from partialpool.terms.coefficients.tape import Tape
 from partialpool.terms.groups import Groups
-from partialpool.terms.nonlinear import CurveCoefficients
-from partialpool.terms.space import Block
-from partialpool.terms.tape import Tape
+from partialpool.terms.priors.space import Block
 
 
 class Mean(ABC):

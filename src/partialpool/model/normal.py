@@ -18,14 +18,14 @@ from partialpool.request import Request
 from partialpool.spec.priors import Prior, default
 from partialpool.spec.syntax import Name
 from partialpool.terms.base import Scaling
+from partialpool.terms.coefficients.own import OwnParameters
 from partialpool.terms.collection import Terms, processes
-from partialpool.terms.covariance import covariances, with_inner_noise
-from partialpool.terms.defaults import scale_prior
 from partialpool.terms.group_noise import GroupNoise
 from partialpool.terms.groups import Groups
-from partialpool.terms.own import OwnParameters
+from partialpool.terms.priors.covariance import covariances, with_inner_noise
+from partialpool.terms.priors.defaults import scale_prior
+from partialpool.terms.priors.space import Parameter, Scale
 from partialpool.terms.smooth import smooths
-from partialpool.terms.space import Parameter, Scale
 
 _VARIANCE_NAME = re.compile(
     r"v|vi|v_i|(.*[_. ])?(var|vars|variance|variances)([_. ].*)?", re.IGNORECASE

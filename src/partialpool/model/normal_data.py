@@ -11,9 +11,9 @@ from partialpool.data.reduced import Linear, Reduced
 from partialpool.numerics.arrays import Floats, triangular_root
 from partialpool.solvers.tree.projection import Projection, project
 from partialpool.spec.priors import Prior
-from partialpool.terms.basis import Basis, whiten
-from partialpool.terms.covariance import Centring, Guesses
-from partialpool.terms.defaults import response_spread
+from partialpool.terms.coefficients.basis import Basis, whiten
+from partialpool.terms.priors.covariance import Centring, Guesses
+from partialpool.terms.priors.defaults import response_spread
 
 _SAMPLE = 20_000  # rows or groups, at most, behind a median or a guess
 _LEAST_SINGULAR_VALUE = 1e-9  # of columns of unit length; below it, a direction is not determined

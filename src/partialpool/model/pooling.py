@@ -15,8 +15,8 @@ from partialpool.model.values import Ask, GroupValue
 from partialpool.numerics.arrays import Bools, Floats, Index
 from partialpool.request import Request
 from partialpool.spec.priors import Prior, default, known
-from partialpool.terms.covariance import Centring, block_names
-from partialpool.terms.space import Parameter
+from partialpool.terms.priors.covariance import Centring, block_names
+from partialpool.terms.priors.space import Parameter
 
 FLAT = 100.0  # an SD that stands for a flat prior, in units over the term's spread
 _FAR = 30.0  # units from its rough eta, at which a row says nothing of the coefficients

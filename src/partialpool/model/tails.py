@@ -11,8 +11,8 @@ import numpy as np
 from partialpool.data.reduced import Reduced
 from partialpool.numerics.arrays import Floats
 from partialpool.terms.collection import Terms
-from partialpool.terms.covariance import Covariance
-from partialpool.terms.space import Scale, Space
+from partialpool.terms.priors.covariance import Covariance
+from partialpool.terms.priors.space import Scale, Space
 
 _HEAVY = 3  # a tail is heavy if the order at which its moments end is less than this
 _MOST_COMBINED = 6  # more heavy scales than this are tried only alone and all together

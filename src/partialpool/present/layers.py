@@ -11,8 +11,8 @@ from partialpool.likelihoods.outcomes import LEFT, RIGHT
 from partialpool.model.base import Model
 from partialpool.spec.functions import is_penalised
 from partialpool.spec.syntax import show
-from partialpool.terms.covariance import block_names
-from partialpool.terms.own import link_of
+from partialpool.terms.coefficients.own import link_of
+from partialpool.terms.priors.covariance import block_names
 
 _POPULATIONS = {
     "beta-binomial": "Beta(alpha, beta), alpha + beta = 1 / dispersion^2",

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import polars as pl
 
 from partialpool.analysis.findings import Diagnosis
-from partialpool.data.times import as_date
+from partialpool.data.columns.times import as_date
 from partialpool.errors import counted, plain, printable
 from partialpool.inference.posterior import Accuracy
 from partialpool.inference.result import Result
 from partialpool.model.values import GroupValue, taken_at
 from partialpool.present.layers import layers
 from partialpool.present.text import align, table_lines
-from partialpool.terms.space import Parameter
+from partialpool.terms.priors.space import Parameter
 
 WIDTH = 96
 GROUP_KEY = (

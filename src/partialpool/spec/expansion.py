@@ -177,7 +177,7 @@ def varying_of(bar: Chain, outer: Expansion) -> list[Varying]:
     effects = Expansion(outer.arithmetic, outer.categories)
     groups = Expansion(outer.arithmetic, outer.categories)
     terms = effects.terms(bar.first)
-    factors = groups.terms(bar.rest[0][1])[1:]  # without the intercept
+    factors = [term for term in groups.terms(bar.rest[0][1]) if term]  # the intercept is empty
     names = [[v.text if isinstance(v, Name) else factor_column(v) for v in f] for f in factors]
     stray = effects.bars or groups.bars or effects.has_extras or groups.has_extras
     if len(bar.rest) > 1 or stray or not terms or not names or any(None in keys for keys in names):

@@ -11,7 +11,7 @@ from partialpool.spec.priors import Priors, default
 from partialpool.spec.syntax import show
 from partialpool.terms.base import Description, Scaling
 from partialpool.terms.path import Path
-from partialpool.terms.space import Parameter, Scale
+from partialpool.terms.priors.space import Parameter, Scale
 
 # The share of a step by which a gap may miss a whole number of steps, as calendar months do.
 _OFF_LATTICE = 0.15

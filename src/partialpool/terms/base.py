@@ -18,7 +18,7 @@ from partialpool.data.reduced import Linear, Reduced
 from partialpool.numerics.arrays import Bools, Floats, Ints
 from partialpool.solvers.base import Design, EffectPrior, Effects, LevelPrecision
 from partialpool.spec.priors import Prior
-from partialpool.terms.space import Block, Scale, Space, Warp
+from partialpool.terms.priors.space import Block, Scale, Space, Warp
 
 ZERO_SD = 1e-100  # stands for an SD of zero, so that shrinkage has its limit there
 

@@ -17,8 +17,8 @@ from partialpool.solvers.shrinkage import Shrinkage
 from partialpool.spec.priors import Priors
 from partialpool.terms.base import Scaling, Term
 from partialpool.terms.groups import Groups
+from partialpool.terms.priors.space import Block
 from partialpool.terms.smooth import Smooth
-from partialpool.terms.space import Block
 
 
 def processes(data: Reduced, given: Priors, scaling: Scaling) -> list[Term]:

@@ -9,7 +9,7 @@ from partialpool.numerics.arrays import Floats
 from partialpool.solvers.base import Design
 from partialpool.spec.priors import Priors, default
 from partialpool.terms.base import Term
-from partialpool.terms.space import Parameter, Scale
+from partialpool.terms.priors.space import Parameter, Scale
 
 SPREAD = "sigma_spread"
 _GUESSED_SPREAD = 0.4

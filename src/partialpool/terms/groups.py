@@ -10,7 +10,7 @@ from partialpool.data.reduced import Linear, Reduced
 from partialpool.numerics.arrays import Floats, Ints, consecutive, split_like
 from partialpool.solvers.base import Design
 from partialpool.terms.base import ZERO_SD, Term
-from partialpool.terms.covariance import Centring, Covariance
+from partialpool.terms.priors.covariance import Centring, Covariance
 
 
 class Groups(Term):

@@ -22,7 +22,7 @@ from partialpool.solvers.base import Design, LevelPrecision
 from partialpool.spec.syntax import show
 from partialpool.terms.base import Term
 from partialpool.terms.exact_rows import baseline_rows, refuse_repeats
-from partialpool.terms.space import Scale, Space, Warp
+from partialpool.terms.priors.space import Scale, Space, Warp
 
 # Of an innovation's variance. Its inverse is added to numbers near 1, which must keep some digits.
 _LEAST_VARIANCE = 1e-9

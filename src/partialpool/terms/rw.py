@@ -11,7 +11,7 @@ from partialpool.spec.priors import Priors
 from partialpool.spec.syntax import show
 from partialpool.terms.base import Description, Scaling
 from partialpool.terms.path import Path
-from partialpool.terms.space import Parameter, Scale
+from partialpool.terms.priors.space import Parameter, Scale
 
 
 class RandomWalk(Path):

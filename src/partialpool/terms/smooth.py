@@ -12,7 +12,7 @@ from partialpool.numerics.arrays import Floats, consecutive
 from partialpool.solvers.base import Design
 from partialpool.spec.priors import Prior, Priors
 from partialpool.terms.base import Term
-from partialpool.terms.space import Parameter, Scale
+from partialpool.terms.priors.space import Parameter, Scale
 
 _WIGGLY = 4.0  # a curve with several turns needs an SD so many times its own size
 _LEAST = 1e-7  # of the noise floor: an SD that stands for zero

@@ -9,15 +9,15 @@ import numpy as np
 import polars as pl
 
 from partialpool.analysis.question.each_row import summarise_rows
-from partialpool.data.cells import with_numbers
-from partialpool.data.compress import Rows, as_rows
+from partialpool.data.columns.cells import with_numbers
+from partialpool.data.columns.responses import censoring
+from partialpool.data.columns.table import Coding, Table, prepare, wanted_columns
 from partialpool.data.design import monomials
-from partialpool.data.new_rows import coded
 from partialpool.data.read.source import collect, open_source, whole_table
-from partialpool.data.reduce import assemble
+from partialpool.data.reduce.compress import Rows, as_rows
+from partialpool.data.reduce.fitted_rows import assemble
+from partialpool.data.reduce.new_rows import coded
 from partialpool.data.reduced import Linear, Reduced
-from partialpool.data.responses import censoring
-from partialpool.data.table import Coding, Table, prepare, wanted_columns
 from partialpool.engines.base import Engine
 from partialpool.engines.choose import first_engine, joint_parts
 from partialpool.engines.joint_parts import JointParts

@@ -17,8 +17,8 @@ from partialpool.analysis.question.held import (
     read_settings,
 )
 from partialpool.analysis.question.rows import QuestionRows, Settings, settable_offset
+from partialpool.data.columns.expressions import evaluate
 from partialpool.data.design import Column, Monomial
-from partialpool.data.expressions import evaluate
 from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.errors import InputError, listing, quoted

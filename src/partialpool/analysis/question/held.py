@@ -16,12 +16,12 @@ from typing import TypeAlias
 import numpy as np
 
 from partialpool.analysis.question.rows import QuestionRows, Settings, settable_offset
-from partialpool.data.compress import as_rows
+from partialpool.data.columns.table import prepare
 from partialpool.data.design import INTERCEPT
 from partialpool.data.labels import distinct, find_labels
 from partialpool.data.read.source import collect, open_source
+from partialpool.data.reduce.compress import as_rows
 from partialpool.data.reduced import Reduced
-from partialpool.data.table import prepare
 from partialpool.engines.base import Collapsed, Engine
 from partialpool.errors import InputError, listing, quoted, suggestion
 from partialpool.model.values import Ask, GroupValue, taken_at

@@ -12,12 +12,12 @@ from partialpool.analysis.question.unseen import (
     refuse_moved_groups,
     refuse_respelt_labels,
 )
-from partialpool.data.compress import as_rows
+from partialpool.data.columns.expressions import evaluate
 from partialpool.data.design import monomials
-from partialpool.data.expressions import evaluate
 from partialpool.data.labels import distinct, encode
-from partialpool.data.new_rows import find_codes, observed, read_rows, rows_with
 from partialpool.data.read.source import collect
+from partialpool.data.reduce.compress import as_rows
+from partialpool.data.reduce.new_rows import find_codes, observed, read_rows, rows_with
 from partialpool.data.reduced import Linear, Observed, Reduced
 from partialpool.engines.base import Engine
 from partialpool.errors import InputError, listing, quoted

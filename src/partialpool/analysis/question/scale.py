@@ -9,8 +9,8 @@ import numpy as np
 from numpy.polynomial.hermite_e import hermegauss
 from scipy.special import ndtr
 
-from partialpool.data.expressions import evaluate
-from partialpool.data.table import Coding
+from partialpool.data.columns.expressions import evaluate
+from partialpool.data.columns.table import Coding
 from partialpool.engines.base import Collapsed
 from partialpool.errors import InputError, quoted
 from partialpool.numerics.arrays import Floats

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import polars as pl
 
-from partialpool.data.collinear import relation
 from partialpool.data.design import Column, Design
 from partialpool.data.labels import distinct, find_labels, look_up, loosely
+from partialpool.data.reduce.collinear import relation
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.errors import InputError, listing, quoted
 from partialpool.numerics.arrays import Floats, Ints

@@ -20,9 +20,9 @@ from partialpool.numerics.arrays import Floats
 from partialpool.request import Request
 from partialpool.spec.priors import Priors
 from partialpool.spec.syntax import Name, show
-from partialpool.terms.level import Level
-from partialpool.terms.own import Estimates, OwnParameters
-from partialpool.terms.rough_fit import RoughModel
+from partialpool.terms.coefficients.own import Estimates, OwnParameters
+from partialpool.terms.priors.level import Level
+from partialpool.terms.priors.rough_fit import RoughModel
 
 FAMILY = "family"
 _ROWS = 3_000

@@ -12,7 +12,7 @@ from partialpool.analysis.question.drawing import shared_points
 from partialpool.analysis.question.each_row import draw_observations, new_observations
 from partialpool.analysis.question.held import numeric_columns
 from partialpool.analysis.trust.faults import ALARM
-from partialpool.data.earlier import split
+from partialpool.data.reduce.earlier import split
 from partialpool.data.reduced import Observed
 from partialpool.errors import InputError, quoted
 from partialpool.inference.methods import fit_reduced

@@ -19,7 +19,7 @@ from partialpool.likelihoods import CONJUGATE
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats, Ints, sum_by
 from partialpool.numerics.work import CHUNK, chunks, each
-from partialpool.terms.space import Parameter
+from partialpool.terms.priors.space import Parameter
 
 FALSE_ALARM = 0.05  # of flagging any group, where all are exchangeable
 

@@ -24,7 +24,7 @@ from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Floats, Ints, sum_by
 from partialpool.numerics.distributions import Conditional
 from partialpool.numerics.work import CHUNK, chunks
-from partialpool.terms.rough_fit import own_estimates
+from partialpool.terms.priors.rough_fit import own_estimates
 
 _NODES = 16  # of the hyperparameters, over which a score is averaged
 _DRAWS = 400  # that take the nodes' place in a sampled fit

@@ -32,8 +32,8 @@ from partialpool.model.base import Model
 from partialpool.numerics.arrays import Floats, normalised
 from partialpool.spec.options import probabilities
 from partialpool.spec.priors import Prior, Priors, default
-from partialpool.terms.defaults import WIDTH, response_spread
-from partialpool.terms.level import Level
+from partialpool.terms.priors.defaults import WIDTH, response_spread
+from partialpool.terms.priors.level import Level
 
 Alternatives: TypeAlias = Mapping[str, Mapping[str, object]] | Sequence[Mapping[str, object]]
 

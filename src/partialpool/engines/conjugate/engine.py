@@ -21,8 +21,8 @@ from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.distributions import Conditional, Exact
 from partialpool.numerics.special import log_multichoose
 from partialpool.numerics.work import CHUNK, chunks, each
-from partialpool.terms.glmm_coefficients import GlmmCoefficients
-from partialpool.terms.space import Parameter
+from partialpool.terms.coefficients.glmm import GlmmCoefficients
+from partialpool.terms.priors.space import Parameter
 
 _LEAST_DISPERSION = 1e-14  # stands for zero
 _BATCH_SECONDS = 2e-3  # of the nodes that one thread takes at once

@@ -26,9 +26,9 @@ from partialpool.numerics.distributions import Exact
 from partialpool.numerics.work import each
 from partialpool.solvers.base import Sums
 from partialpool.solvers.one_group import as_lanes
-from partialpool.terms.basis import Basis
-from partialpool.terms.fixed import Coefficients
-from partialpool.terms.space import Space
+from partialpool.terms.coefficients.basis import Basis
+from partialpool.terms.coefficients.fixed import Coefficients
+from partialpool.terms.priors.space import Space
 
 # Where a row's error is below this share of the response's spread, least squares has left too much
 # in y for the sums of squares to keep their digits.

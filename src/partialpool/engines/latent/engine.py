@@ -24,10 +24,10 @@ from partialpool.engines.effort import Effort
 from partialpool.engines.latent.error import error_left
 from partialpool.engines.latent.left_out import EvidenceWithout
 from partialpool.engines.latent.nodes import SettledNodes
-from partialpool.engines.latent.normal import NormalPosterior
-from partialpool.engines.latent.sites import Approximation
+from partialpool.engines.latent.propagation.normal import NormalPosterior
+from partialpool.engines.latent.propagation.sites import Approximation
+from partialpool.engines.latent.propagation.system import System
 from partialpool.engines.latent.start import improved_start
-from partialpool.engines.latent.system import System
 from partialpool.errors import InputError
 from partialpool.model.glmm import Glmm
 from partialpool.model.pooling import UnpooledGlmm
@@ -36,7 +36,7 @@ from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.links import LOG
 from partialpool.numerics.skewed import SCORES, Skewed, mapped
-from partialpool.terms.space import Parameter, Space
+from partialpool.terms.priors.space import Parameter, Space
 
 _FEW_HELD = 20  # where no more approximations fit in memory, each ask finds them anew
 _NARROW = 0.1  # a span of the hyperparameters' coordinates over which no shape changes

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from partialpool.engines.latent.corrections import Corrections
-from partialpool.engines.latent.sites import FOR_ANSWERS, Approximation
-from partialpool.engines.latent.store import Store
-from partialpool.engines.latent.system import System
+from partialpool.engines.latent.corrections.combined import Corrections
+from partialpool.engines.latent.propagation.sites import FOR_ANSWERS, Approximation
+from partialpool.engines.latent.propagation.store import Store
+from partialpool.engines.latent.propagation.system import System
 from partialpool.numerics.arrays import Floats
 from partialpool.numerics.work import batches, chunks, each, one_blas_thread
 

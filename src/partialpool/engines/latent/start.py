@@ -7,7 +7,7 @@ import numpy as np
 
 from partialpool.engines.latent.nodes import SettledNodes
 from partialpool.numerics.arrays import Floats, Ints, consecutive
-from partialpool.terms.space import Space
+from partialpool.terms.priors.space import Space
 
 _UPDATES = 4
 _NEAR = 0.3  # a squared step, in the SDs that the informed effects give

@@ -10,7 +10,7 @@ from partialpool.model.base import Model
 from partialpool.model.count_data import counts_of, totals
 from partialpool.model.values import Ask
 from partialpool.numerics.arrays import Floats
-from partialpool.terms.space import Space
+from partialpool.terms.priors.space import Space
 
 
 class CountsUnpooled(Collapsed):

@@ -11,7 +11,7 @@ from partialpool.model.curve import CurveModel
 from partialpool.model.values import Ask
 from partialpool.numerics.arrays import Floats, group_grams, sum_by
 from partialpool.numerics.distributions import Normal
-from partialpool.terms.space import Space
+from partialpool.terms.priors.space import Space
 
 _WIDE = 100.0  # population SDs, of a prior that stands for a flat one
 _STEPS = 40

@@ -19,7 +19,7 @@ from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Bools, Floats, sum_by
 from partialpool.numerics.distributions import Closed
 from partialpool.spec.priors import default
-from partialpool.terms.space import Parameter, Space
+from partialpool.terms.priors.space import Parameter, Space
 
 _UNDETERMINED = 1e-7  # the share of a sum that may lie where the data say nothing, from rounding
 _NO_NOISE = 1e-11  # of the response's spread: a group's residual SD that is only rounding

@@ -31,8 +31,8 @@ from partialpool.present.plots.style import (
     legend,
 )
 from partialpool.spec.options import choice
-from partialpool.terms.own import LEANING
-from partialpool.terms.space import Parameter
+from partialpool.terms.coefficients.own import LEANING
+from partialpool.terms.priors.space import Parameter
 
 _SCORES = np.linspace(-2.9, 2.9, 73)
 

@@ -1,0 +1,1 @@
+"""From a table's cells to the model's own columns, checked and complete."""

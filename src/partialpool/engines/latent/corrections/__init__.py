@@ -1,0 +1,1 @@
+"""What the normal sites leave out of the evidence and of each marginal."""

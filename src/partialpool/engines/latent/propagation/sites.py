@@ -1,0 +1,302 @@
+"""Expectation propagation (Minka, 2001): a normal site exp(shift eta - precision eta^2 / 2) stands
+in for each row, set so that swapping it for the row's true density changes no mean or variance.
+
+The ratio of the two, scaled to a mean of 1 under the row's normal marginal, is the row's excess.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from partialpool.engines.latent.propagation.normal import CoefficientPrior, Means, NormalPosterior
+from partialpool.engines.latent.propagation.rows import SiteRows
+from partialpool.engines.latent.propagation.rules import hermite_sums, rules
+from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.by_node import ByNode
+from partialpool.numerics.compiled import kernel
+from partialpool.numerics.work import CHUNK, chunks, each
+from partialpool.solvers.base import EffectPriors
+from partialpool.solvers.weighted import WeightedSolver
+
+_SWEEPS = 60
+_STRIDE = 2.0  # the most that a sweep moves any eta, in widths of its density
+_FIRST_STRIDE = 4.0  # the same for Newton's first step, on the link's scale
+_STALLED = 0.85  # a sweep that leaves this share of the last one's move shortens later steps
+_DAMPING = 0.6  # by this factor
+_LEAST_DAMPING = 0.1
+_LOST = 1  # in SDs: a node that would still move so far after all its sweeps counts as impossible
+_NEWTON_GAIN = 0.5  # in the log density: a whole step that gains less ends the search for the mode
+_SPECK = 1e-3  # an SD, in widths of a row's density, that changes no result
+# Moves, in SDs, that are not worth another sweep. The evidence is stationary in the sites.
+FOR_EVIDENCE = 0.03
+FOR_ANSWERS = 0.003
+
+
+@kernel
+def _around(means: Floats, sds: Floats, rows: Ints, nodes: Floats) -> Floats:
+    """(nodes, K, rows): the points of each row's rule."""
+    out = np.empty((len(nodes), len(means), len(rows)))
+    for k in range(len(means)):
+        for i in range(len(rows)):
+            mean = means[k, rows[i]]
+            sd = sds[k, rows[i]]
+            for n in range(len(nodes)):
+                out[n, k, i] = mean + nodes[n] * sd
+    return out
+
+
+@kernel
+def _over_sites(
+    logs: Floats, nodes: Floats, linear: Floats, square: Floats, rows: Ints, tops: Floats
+) -> None:
+    """In place: takes each row's log site from its log density, and then the largest that is left.
+
+    That largest goes to `tops`. At the standard score t, the log site is linear t - square t^2.
+    """
+    for k in range(len(linear)):
+        for i in range(len(rows)):
+            slope = linear[k, rows[i]]
+            curvature = square[k, rows[i]]
+            top = -np.inf
+            for n in range(len(nodes)):
+                logs[n, k, i] -= (slope - curvature * nodes[n]) * nodes[n]
+                top = max(top, logs[n, k, i])
+            tops[k, rows[i]] = top
+            for n in range(len(nodes)):
+                logs[n, k, i] -= top
+
+
+@kernel
+def _normalise(
+    sums: Floats, logs: Floats, rows: Ints, hermites: Floats, log_scales: Floats
+) -> None:
+    """Writes these rows' `hermites` from `sums` (5, K rows), and adds the `logs` of sums[0] to their scales."""
+    for k in range(len(hermites)):
+        for i in range(len(rows)):
+            scale = 1 / sums[0, k * len(rows) + i]
+            log_scales[k, rows[i]] += logs[k * len(rows) + i]
+            for n in range(4):
+                hermites[k, n, rows[i]] = sums[n + 1, k * len(rows) + i] * scale
+
+
+@kernel
+def _changes(hermites: Floats, variances: Floats, precision: Floats) -> tuple[Floats, Floats]:
+    """To each site's precision, and to its score at eta, that match the row's mean and variance."""
+    change = np.zeros(variances.shape)
+    score = np.zeros(variances.shape)
+    for k, r in np.ndindex(variances.shape):
+        if variances[k, r] > 1e-100:
+            mean_shift = hermites[k, 0, r]
+            sd = math.sqrt(variances[k, r])
+            variance_ratio = min(max(1 + hermites[k, 1, r] - mean_shift * mean_shift, 0.1), 10.0)
+            # A negative precision would break the solver, so there only the mean is matched.
+            change[k, r] = max((1 / variance_ratio - 1) / variances[k, r], -precision[k, r])
+            score[k, r] = mean_shift * (1 / sd + change[k, r] * sd)
+    return change, score
+
+
+@kernel
+def _distances(
+    change: Floats, score: Floats, moves: Floats, variances: Floats, unknowns: int
+) -> Floats:
+    """(K,), in SDs: the most that any row would move or narrow, or all of them together."""
+    distances = np.empty(len(change))
+    for k in range(len(change)):
+        largest_square_move = joint_square_move = 0.0
+        largest_narrowing = narrowings = square_narrowings = 0.0
+        for r in range(change.shape[1]):
+            narrowing = abs(change[k, r]) * variances[k, r]
+            largest_square_move = max(
+                largest_square_move, moves[k, r] ** 2 / (variances[k, r] + 1e-300)
+            )
+            largest_narrowing = max(largest_narrowing, narrowing)
+            narrowings = narrowings + narrowing
+            joint_square_move = joint_square_move + score[k, r] * moves[k, r]
+            square_narrowings = square_narrowings + narrowing * narrowing
+        together = math.sqrt(abs(joint_square_move) + square_narrowings) / 2
+        distances[k] = max(
+            math.sqrt(largest_square_move), largest_narrowing, narrowings / max(unknowns, 1)
+        )
+        distances[k] = together if not together <= distances[k] else distances[k]  # keeps a NaN
+    return distances
+
+
+@dataclass(frozen=True)
+class Setting(ByNode):
+    """What the hyperparameters decide, at K nodes."""
+
+    priors: EffectPriors
+    own: Floats  # (K, .): the values of the family's own parameters, and then the splines' SDs
+
+
+@dataclass(frozen=True)
+class Approximation(ByNode):
+    """The normal posterior that some sites imply, and how each row departs from it."""
+
+    normal: NormalPosterior
+    own: Floats  # as in a `Setting`
+    precision: Floats  # (K, R), of the sites
+    shift: Floats
+    means: Means
+    variances: Floats  # (K, R), of eta
+    log_scales: Floats  # (K, R): the log mean of the density over the site, with the site 1 at eta
+    hermites: Floats  # (K, 4, R): the means of the excess times He_1 to He_4
+    log_evidence: Floats  # (K,)
+
+    def __len__(self) -> int:
+        return len(self.precision)
+
+
+@dataclass(frozen=True)
+class Propagation:
+    rows: SiteRows
+    prior: CoefficientPrior
+    solver: WeightedSolver
+
+    def laplace(
+        self, setting: Setting, gamma: Floats, near: Floats | None
+    ) -> tuple[Floats, Floats]:
+        """Sites (1, R) at the mode, by Newton's method from these coefficients, or from etas `near` it."""
+        etas = self.solver.x @ gamma if near is None else near
+        means = Means(np.zeros((1, self.solver.count)), gamma[None], etas[None])
+        all_rows = slice(None)
+        own = self.rows.at(setting.own, all_rows)
+        log_density = -math.inf
+        for _ in range(_SWEEPS):
+            score, precision = self.rows.derivatives(means.etas, all_rows, own)
+            normal = NormalPosterior.of(self.solver, setting.priors, precision, self.prior)
+            target = normal.means(score + precision * means.etas, self.prior.shift)
+            before = log_density
+            longest = 1.0
+            if near is None and not math.isfinite(before):  # nothing yet says if a step is too long
+                longest = min(1, _FIRST_STRIDE / (np.abs(target.etas - means.etas).max() + 1e-300))
+            for step in longest * 0.5 ** np.arange(30):
+                trial = means.toward(target, step)
+                log_likelihood = self.rows.log_density(trial.etas, all_rows, own).sum()
+                log_density = normal.log_prior(trial)[0] + log_likelihood
+                if log_density >= before - 1e-9 * abs(before):
+                    break
+            means = trial
+            if step == 1 and log_density - before < _NEWTON_GAIN:
+                break
+        score, precision = self.rows.derivatives(means.etas, all_rows, own)
+        return precision, score + precision * means.etas
+
+    def solved(self, setting: Setting, precision: Floats, shift: Floats) -> Approximation:
+        """With the rows' departures and the evidence still unset. It overwrites the splines' sites."""
+        spline_rows, penalties = self.rows.penalties(setting.own)
+        precision[:, spline_rows] = penalties
+        shift[:, spline_rows] = 0
+        normal = NormalPosterior.of(self.solver, setting.priors, precision, self.prior)
+        variances = normal.row_variances()
+        if self.prior.plugged:  # an eta without effects is certain, yet its site must follow it
+            variances += (_SPECK / self.rows.reaches(setting.own, np.ones(shift.shape))) ** 2
+        nodes, rows = shift.shape
+        return Approximation(
+            normal=normal,
+            own=setting.own,
+            precision=precision,
+            shift=shift,
+            means=normal.means(shift, self.prior.shift),
+            variances=variances,
+            log_scales=np.empty((nodes, rows)),
+            hermites=np.empty((nodes, 4, rows)),
+            log_evidence=np.empty(nodes),
+        )
+
+    def at(
+        self, setting: Setting, precision: Floats, shift: Floats, present: Floats | None = None
+    ) -> Approximation:
+        """The whole approximation at these sites. `present` (K, R) is zero in rows that are left out."""
+        now = self.solved(setting, precision, shift)
+        own = setting.own
+        etas = now.means.etas
+        sds = np.sqrt(now.variances)
+        log_scales = now.log_scales
+        # The log site, as a polynomial in eta's standard score.
+        linear = (shift - precision * etas) * sds
+        square = precision * now.variances / 2
+        reaches = self.rows.reaches(own, sds if present is None else sds * present)
+        spline_rows, penalties = self.rows.penalties(own)
+
+        def integrate(task: tuple[Ints, Floats, Floats]) -> None:
+            rows, nodes, sums = task
+            points = _around(etas, sds, rows, nodes)
+            logs = self.rows.log_density(points, rows, self.rows.at(own, rows))
+            logs = np.ascontiguousarray(logs if present is None else logs * present[:, rows])
+            _over_sites(logs, nodes, linear, square, rows, log_scales)
+            totals = sums @ np.exp(logs, out=logs).reshape(len(nodes), -1)
+            _normalise(totals, np.log(totals[0]), rows, now.hermites, log_scales)
+
+        tasks = [
+            (rows[chunk], nodes, hermite_sums(tuple(nodes), tuple(weights)))
+            for rows, nodes, weights in rules(reaches[:, : spline_rows.start].max(axis=0))
+            for chunk in chunks(len(rows), CHUNK / (len(nodes) * len(etas)))
+        ]
+        each(integrate, tasks, threads=len(tasks) > 40)
+        # A spline's row is normal, so its site is exact and its scale is its density at eta.
+        now.hermites[:, :, spline_rows] = 0
+        squares = penalties * etas[:, spline_rows] ** 2
+        log_scales[:, spline_rows] = (np.log(penalties / (2 * math.pi)) - squares) / 2
+        now.log_evidence[:] = now.normal.log_prior(now.means) + now.normal.log_volume
+        now.log_evidence[:] += log_scales.sum(axis=1)
+        return now
+
+    def _update(self, now: Approximation) -> tuple[Floats, Floats, Floats]:
+        """The changes to the sites' precisions and scores, and how far they would move, in SDs."""
+        change, score = _changes(now.hermites, now.variances, now.precision)
+        # Many small changes can add up in a shared effect, which takes a solve to see.
+        moves = now.normal.means(score).etas
+        unknowns = self.solver.count + len(self.prior.shift)
+        distance = _distances(change, score, moves, now.variances, unknowns)
+        if self.rows.own.blocks:  # such a density may level off, and a whole step would overshoot
+            leaps = self.rows.reaches(now.own, np.abs(moves, out=moves)).max(axis=1, keepdims=True)
+            if (leaps > _STRIDE).any():
+                share = _STRIDE / leaps.clip(_STRIDE)
+                change = share * change
+                score = share * score
+        return change, score, distance
+
+    def settle(
+        self,
+        setting: Setting,
+        precision: Floats,
+        shift: Floats,
+        present: Floats | None = None,
+        still: float = FOR_EVIDENCE,
+    ) -> Approximation:
+        """Updates all sites at once, until a sweep would move them by at most `still` SDs.
+
+        Each node drops out as soon as it has settled.
+        """
+        settled: list[tuple[Ints, Approximation]] = []
+        active = np.arange(len(shift))
+        damping = np.ones((len(shift), 1))
+        last_distance = np.full(len(shift), np.inf)
+        for sweep in count(1):
+            now = self.at(setting, precision, shift, None if present is None else present[active])
+            change, score, distance = self._update(now)
+            moving = distance > still
+            if not moving.any() or sweep == _SWEEPS:
+                now.log_evidence[distance > _LOST] = np.nan
+                settled.append((active, now))
+                break
+            stalled = distance > _STALLED * last_distance
+            damping[stalled] = np.maximum(_DAMPING * damping[stalled], _LEAST_DAMPING)
+            precision = precision + damping * change
+            shift = shift + damping * (score + change * now.means.etas)
+            last_distance = distance
+            if not moving.all():
+                settled.append((active[~moving], now.take(np.flatnonzero(~moving))))
+                setting = setting.take(np.flatnonzero(moving))
+                active = active[moving]
+                damping = damping[moving]
+                last_distance = distance[moving]
+                precision = precision[moving]
+                shift = shift[moving]
+            del now, change, score  # a sweep over a million rows holds 200 MB
+        order, parts = zip(*settled, strict=True)
+        whole = Approximation.joined(parts)
+        return whole.take(np.argsort(np.concatenate(order))) if len(parts) > 1 else whole
