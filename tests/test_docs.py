@@ -9,6 +9,7 @@ import runpy
 import shlex
 import shutil
 
+import numpy as np
 import pytest
 from helpers import EXAMPLES, ROOT
 
@@ -41,10 +42,41 @@ def test_page(page, scratch, capsys):
             assert part in printed
 
 
+def figures(pattern, printed):
+    return np.array(re.findall(pattern, printed), float)
+
+
+def lives_are_covered(printed):
+    lower, upper, truth = figures(r"\((\d+) to (\d+)\); truly (\d+)", printed).T
+    return len(truth) >= 8 and ((lower <= truth) & (truth <= upper)).mean() >= 0.75
+
+
+def only_full_bayes_covers(printed):
+    empirical, full = figures(r"short +\w+ Bayes +\S+ +\S+ +(\S+)", printed)
+    return empirical < 0.85 and abs(full - 0.9) < 0.025
+
+
+def partial_pooling_is_best(printed):
+    none, complete, partial = figures(r"RMSE (\S+)", printed)
+    return partial < min(none, complete)
+
+
+# What each script is there to show. The figures of James-Stein and of the rats are the published ones.
+LESSONS = {
+    "battery_life.py": lives_are_covered,
+    "coverage_study.py": only_full_bayes_covers,
+    "funnel.py": re.compile("The centered form is wrong").search,
+    "james_stein.py": re.compile(r"keeps 0\.212 .* 3\.5 times less").search,
+    "prior_sensitivity.py": re.compile("The results hang on the prior").search,
+    "rat_tumours.py": re.compile(r"\n +71 +1 +0\.21\d ").search,
+    "three_poolings.py": partial_pooling_is_best,
+}
+
+
 @pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
 def test_example(script, scratch, capsys):
     runpy.run_path(f"examples/{script.name}", run_name="__main__")
-    assert capsys.readouterr().out
+    assert LESSONS[script.name](capsys.readouterr().out)
 
 
 def test_links_lead_somewhere():

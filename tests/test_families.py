@@ -9,6 +9,7 @@ import polars as pl
 import pytest
 from helpers import assert_same, by, noted
 from references import NAMES, NEWER, distribution, formula_of, planted, truth_of
+from scipy import stats
 
 import partialpool as pp
 from partialpool.cli.main import main
@@ -26,8 +27,11 @@ def test_every_feature(name, tmp_path):
     fit = pickle.loads(pickle.dumps(fitted(name, data)))
     groups, truth = fit.groups(), data["mean"][::60]
     assert fit.accuracy.met and fit.accuracy.method != "nuts"
-    assert ((groups["mean"] - truth).abs() < 4 * groups["sd"]).all()
-    assert ((groups["unpooled"] - truth).abs() < 5 * groups["sd"]).all()
+    # The misses are as large as the SDs say, neither more nor less, and far below the groups' spread.
+    least, most = stats.chi2.interval(0.999, len(truth))
+    assert least < (((groups["mean"] - truth) / groups["sd"]) ** 2).sum() < most
+    for estimate in "mean", "unpooled":
+        assert ((groups[estimate] - truth) ** 2).mean() < truth.var() / 2
     assert_same(fit.predict(NEW)[:1], groups[:1], 0.1)
     assert fit.rank()["group"][0] == groups["group"][groups["median"].arg_max()]
     difference = groups["mean"][0] - groups["mean"][1]

@@ -17,6 +17,7 @@ from partialpool.numerics.arrays import Bools, Floats
 from partialpool.numerics.work import advance, thread_count
 
 INSTALL = 'pip install ".[mcmc]" in the partialpool folder'
+_BETWEEN_UPDATES = 0.25  # seconds, of the progress bar
 _THREADED_ROWS = 3000  # with fewer rows, the chains' gradients would only queue for the GIL
 
 
@@ -118,7 +119,7 @@ def _wait(running: Any, drawn: list[int], total: int) -> Any:
     """Meanwhile it moves the progress bar, which shows the time that is left."""
     while True:
         try:
-            return running.wait(timeout=0.25)
+            return running.wait(timeout=_BETWEEN_UPDATES)
         except TimeoutError:
             advance(sum(drawn), total)
 

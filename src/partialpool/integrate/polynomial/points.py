@@ -8,10 +8,10 @@ import numpy as np
 
 from partialpool.integrate.importance.base_points import even_normals
 from partialpool.integrate.importance.proposal import Proposal
-from partialpool.integrate.polynomial.rule import remaining
 from partialpool.integrate.regression import Basis, Regression
 from partialpool.integrate.target import (
     Function,
+    Leeway,
     Target,
 )
 from partialpool.numerics import costs
@@ -153,3 +153,8 @@ class FittedPoints:
         seconds = self.evaluations * (self.target.cost + costs.FITTED_POINT)
         leeway = remaining(self.target.leeway)
         return leeway.settles(error, aim, lambda factor: seconds * (factor - 1))
+
+
+def remaining(leeway: Leeway) -> Leeway:
+    """What is left of the leeway, once the part for work of more than a moment is spent."""
+    return Leeway(1, leeway.after_a_second / leeway.after_a_moment)

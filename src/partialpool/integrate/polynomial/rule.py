@@ -10,12 +10,11 @@ from partialpool.integrate.grid import integrate_on_grid
 from partialpool.integrate.importance.proposal import Proposal, adapt, effective_size
 from partialpool.integrate.importance.sampling import Sampler
 from partialpool.integrate.modes import Mode
-from partialpool.integrate.polynomial.points import FALL, FittedPoints
+from partialpool.integrate.polynomial.points import FALL, FittedPoints, remaining
 from partialpool.integrate.target import (
     NORMAL_WIDTH,
     Density,
     Integral,
-    Leeway,
     Nodes,
     Target,
     mean_and_sd,
@@ -27,11 +26,6 @@ from partialpool.numerics.arrays import Floats
 _COVER = 1.6  # from the jackknife's standard error to a bound
 _UNEVEN = 0.4  # effective share of the points, below which their weights count as uneven
 _OUTLYING = 1.02  # half-widths from the box's middle, past which a point may be added to widen it
-
-
-def remaining(leeway: Leeway) -> Leeway:
-    """What is left of the leeway, once the part for work of more than a moment is spent."""
-    return Leeway(1, leeway.after_a_second / leeway.after_a_moment)
 
 
 @np.errstate(all="ignore")

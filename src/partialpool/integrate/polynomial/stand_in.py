@@ -18,8 +18,8 @@ import numpy as np
 
 from partialpool.integrate.importance.proposal import Proposal, adapt
 from partialpool.integrate.modes import Mode
-from partialpool.integrate.polynomial.points import RELEVANT, FittedPoints
-from partialpool.integrate.polynomial.rule import PolynomialRule, remaining
+from partialpool.integrate.polynomial.points import RELEVANT, FittedPoints, remaining
+from partialpool.integrate.polynomial.rule import PolynomialRule
 from partialpool.integrate.target import (
     Integral,
     Target,
