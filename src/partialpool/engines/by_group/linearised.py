@@ -18,6 +18,8 @@ from partialpool.solvers.one_group import as_lanes, conditional_effect
 from partialpool.solvers.tree.leaves import Leaves
 from partialpool.solvers.tree.projection import project
 
+_LEAST_NOISE = 0.5  # of sigma at the centre
+
 
 class Linearised:
     def __init__(self, model: CurveModel, at: Population, effects: Floats, weights: Floats) -> None:
@@ -49,7 +51,12 @@ class Linearised:
         if not (noise := self.model.own.noise):
             return np.ones(at.nodes)
         here, centre = (self.model.space.of(noise, own.theta)[:, 0] for own in (at, self.centre))
-        return here / centre
+        if self.model.normal_rows:
+            return here / centre
+        # As sigma falls, the parabolas would promise without end what a heavy-tailed row can't give.
+        return np.asarray(
+            (((here / centre) ** 4 + _LEAST_NOISE**4) / (1 + _LEAST_NOISE**4)) ** 0.25
+        )
 
     def _on_columns(self, at: Population) -> Floats:
         """(p + 1, K): the weights that give the residual from [x, y]."""
