@@ -99,7 +99,9 @@ class Nonlinear(ByGroup):
         while finer := rule.finer():
             change = np.nan_to_num((finer_values := finer.log_likelihood(at)) - values)
             error = float(np.abs(change[1:] - change[0]).max(initial=0))
-            if error <= SIMULATION_SHARE / 2 * self.request.tolerance.usual or not finer.finer():
+            tolerance = self.request.tolerance
+            aim = tolerance.limit if finer.effort.node > costs.UNSAMPLED else tolerance.usual
+            if error <= SIMULATION_SHARE / 2 * aim or not finer.finer():
                 break
             rule, values = finer, finer_values
         self.use(rule)
