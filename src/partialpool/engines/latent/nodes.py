@@ -38,7 +38,9 @@ class SettledNodes:
 
     def starts(self, theta: Floats) -> tuple[Floats, Floats]:
         """The sites' precisions and shifts (K, R), from those of the nearest nodes."""
-        return self.store.starts(self._places(theta))
+        precision, shift = self.store.starts(self._places(theta))
+        self.system.rows.set_exact_sites(self.system.model.own_values(theta), precision, shift)
+        return precision, shift
 
     @cached_property
     def corrections(self) -> Corrections:

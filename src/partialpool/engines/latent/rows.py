@@ -1,12 +1,12 @@
 """The rows that get a site: the data's, one for each coefficient whose prior is not normal, and one for each bend."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from partialpool.likelihoods.outcomes import Outcomes
+from partialpool.likelihoods.outcomes import OBSERVED, Outcomes
 from partialpool.numerics.arrays import Floats
 from partialpool.spec.priors import Prior
 from partialpool.terms.own import OwnParameters
@@ -41,6 +41,18 @@ class SiteRows:
         for i, prior in enumerate(self.priors, -len(self.priors)):
             reaches[:, i] = 2 * sds[:, i] / prior.arguments[-1]
         return reaches
+
+    def set_exact_sites(self, values: Floats, precision: Floats, shift: Floats) -> None:
+        """In place (K, R): an observed normal row is its own site, however small sigma is."""
+        if self.outcomes.likelihood.merges != "squares":
+            return
+        rows = np.arange(len(self.offset) - len(self.priors))
+        if self.outcomes.censored is not None:
+            rows = rows[self.outcomes.censored[rows] == OBSERVED]
+        observed = replace(self.outcomes.take(rows), censored=None)
+        shift[:, rows], precision[:, rows] = observed.derivatives(
+            self.offset[rows], self.at(values, rows)
+        )
 
     def _prior_rows(self, rows: Any) -> list[tuple[Any, Prior]]:
         if not self.priors:
