@@ -225,7 +225,9 @@ class Propagation:
         unknowns = self.solver.count + len(self.prior.shift)
         distance = _distances(change, score, moves, now.variances, unknowns)
         if self.rows.own.blocks:  # such a density may level off, and a whole step would overshoot
-            leaps = self.rows.reaches(now.own, np.abs(moves, out=moves)).max(axis=1, keepdims=True)
+            leaps = self.rows.reaches(now.own, np.abs(moves, out=moves))
+            # A row that is far sharper than its eta is known, as beside a path, may move by SDs of that.
+            leaps = np.fmin(leaps, moves / np.sqrt(now.variances)).max(axis=1, keepdims=True)
             if (leaps > _STRIDE).any():
                 share = _STRIDE / leaps.clip(_STRIDE)
                 change, score = share * change, share * score
