@@ -56,6 +56,6 @@ def target_of(engine: Collapsed, probes: Probes) -> Target:
         regular=groups >= costs.MANY_GROUPS,
         heavy=groups < costs.FEW_GROUPS,
         cost=engine.effort.node,
-        noisy=engine.noisy,
+        noisy=engine.noisy and not engine.exact_sites,
         approximation=engine.approximation and partial(log_posterior, space, engine.approximation),
     )

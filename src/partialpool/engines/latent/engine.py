@@ -66,6 +66,9 @@ class Latent(Engine):
         self.system = System(model, self.simulates)
         self.nodes = SettledNodes(self.system)
         self.corrected = True
+        # A path can take all the noise, and no polynomial follows that plateau in log sigma.
+        is_normal = self.likelihood.merges == "squares" and self.data.censored is None
+        self.exact_sites = is_normal and bool(model.terms.processes)
         self.effort = Effort(
             self.nodes.cost,
             batch=1024,
