@@ -85,7 +85,7 @@ def _likelihood(family: str, link: str | None, formula: Formula) -> Likelihood:
     two_valued = likelihood.bounded and formula.size is None
     if show(formula.response) in formula.categories and not two_valued:
         raise InputError("A response of categories needs family='ordinal', or 'binomial' for two.")
-    if likelihood.ordered and () not in formula.fixed:
+    if likelihood.ordered and () not in formula.fixed and not formula.curve:
         raise InputError("The thresholds take the intercept's place already. Remove the 0 or -1.")
     return likelihood
 
