@@ -101,7 +101,8 @@ def summarise_asks(
         if len(posterior.integral.nodes) > 1:
             heaviest = nodes.points[weights.argmax()]
             bounds = np.minimum(bounds, moment_bounds(engine, posterior.theta, heaviest, [ask])[0])
-        mark_missing_moments(summary, bounds, answer.conditional.link.name != "identity")
+        links = answer.conditional.link, engine.model.link(ask)  # points come already transformed
+        mark_missing_moments(summary, bounds, any(link.name != "identity" for link in links))
         shrinkage = np.ones(summary[:1].shape) if answer.shrinkage is None else answer.shrinkage
         return np.vstack([summary, mixture.mix(weights, shrinkage)])
 
