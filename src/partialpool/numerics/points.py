@@ -13,6 +13,7 @@ from partialpool.numerics.distributions import Pooled
 from partialpool.numerics.links import IDENTITY, Link
 
 _BINS = 2048
+_WIDE = 100.0  # positive values that span more than this factor, as rates may, are binned in logs
 
 
 @kernel
@@ -73,14 +74,20 @@ class Points(Pooled):
         return np.take_along_axis(self.values[None, :, columns], chosen[..., None], 3)[..., 0]
 
     def quantiles(self, shares: Floats, probabilities: Sequence[float]) -> Floats:
-        wanted, given = np.array(probabilities), (self.values, self.weights, self.places, shares)
-        ranges = np.array([self.values.min(axis=(0, 2)), self.values.max(axis=(0, 2))])
+        wanted, values = np.array(probabilities), self.values
+        ranges = np.array([values.min(axis=(0, 2)), values.max(axis=(0, 2))])
+        if (in_logs := (ranges[0] >= 0) & (ranges[1] > _WIDE * ranges[0])).any():
+            values = values.copy()
+            values[:, in_logs] = np.log(values[:, in_logs].clip(1e-300, 1e300))
+            ranges[:, in_logs] = np.log(ranges[:, in_logs].clip(1e-300, 1e300))
+        given = values, self.weights, self.places, shares
         for _ in range(8):  # a long tail leaves the bulk in a few bins, so then look closer
             found, step = _quantiles(*given, ranges, wanted), np.diff(ranges, axis=0)[0] / _BINS
             closer = np.array([found.min(axis=0) - 2 * step, found.max(axis=0) + 2 * step])
             if len(wanted) == 1 or (np.diff(closer, axis=0)[0] >= 50 * step).all():
                 break
             ranges = closer
+        found[:, in_logs] = np.exp(found[:, in_logs])
         return found
 
 
