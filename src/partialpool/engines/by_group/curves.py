@@ -32,6 +32,7 @@ _POINT_SHARE = 0.45  # of the usual tolerance, that an answer's weighted points 
 _WIDEN = 1.25  # those points are spread wider than the posterior, so that they reach its tails
 _SHIFTS, _MOST_POINTS = 4096, 1 << 16
 _GROUPS_TO_CHOOSE_BY = 50
+_LARGEST = 1e75  # of a value, so that its fourth power is finite: a new group's rate may overflow
 
 
 @cache
@@ -181,6 +182,7 @@ def point_values(
         values = model.likelihood.sample(rng, np.asarray(ask.linear.size), eta, *own)
     else:
         values = model.link(ask).value(model.from_eta(ask, at.theta, eta))
+        values = np.minimum(values, _LARGEST)
     return values.transpose(1, 2, 0)
 
 
