@@ -146,7 +146,8 @@ def test_a_new_groups_rate_under_a_heavy_tailed_sd():
 
 def test_student_t_saves_a_knee_from_one_spoilt_reading():
     formula, clean = "capacity ~ knee(cycle | cell)", example("knee_cells")
-    spoilt = clean.with_columns(pl.col("capacity") * (1 - 0.2 * (pl.int_range(pl.len()) == 40)))
+    slipped_point = 1 + 9 * (pl.int_range(pl.len()) == 200)
+    spoilt = clean.with_columns(pl.col("capacity") * slipped_point)
     expected, fit = pp.fit(formula, clean), pp.fit(formula, spoilt, family="student-t")
     assert fit.accuracy.met
     found, truth = (

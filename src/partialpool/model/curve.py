@@ -58,7 +58,7 @@ class CurveModel(Model):
             raise InputError(
                 "A nonlinear mean starts from its priors, so it needs the default method."
             )
-        on_link = replace(data, y=data.likelihood.rough(data.y, data.size))
+        on_link = replace(data, y=_rough_etas(data))
         tape = Tape(curve)
         knee = Knee.of(on_link) if curve.knee else None
         effects = [column for factor in data.factors for column in factor.effects.columns]
@@ -105,6 +105,15 @@ class CurveModel(Model):
 
     def traits(self, value: GroupValue) -> list[Floats]:
         return [self.data.factors[value.factor].rows.astype(float)]
+
+
+def _rough_etas(data: Reduced) -> Floats:
+    """Under heavy tails a wild row must not decide the starts and the default priors, so it is drawn in."""
+    etas = data.likelihood.rough(data.y, data.size)
+    low, high = np.quantile(etas, [0.02, 0.98])
+    if high == low or not any(own.levels_off for own in data.likelihood.own):
+        return etas
+    return np.asarray(etas.clip(low - (high - low) / 4, high + (high - low) / 4))
 
 
 def _own_parameters(request: Request, data: Reduced, pooled: "_PooledCurve") -> OwnParameters:
