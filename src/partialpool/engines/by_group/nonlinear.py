@@ -100,8 +100,9 @@ class Nonlinear(ByGroup):
             change = np.nan_to_num((finer_values := finer.log_likelihood(at)) - values)
             error = float(np.abs(change[1:] - change[0]).max(initial=0))
             tolerance = self.request.tolerance
-            aim = tolerance.limit if finer.effort.node > costs.UNSAMPLED else tolerance.usual
-            if error <= SIMULATION_SHARE / 2 * aim or not finer.finer():
+            is_slow = finer.effort.node > costs.UNSAMPLED and not tolerance.stated
+            aim = tolerance.limit if is_slow else tolerance.usual / 2
+            if error <= SIMULATION_SHARE * aim or not finer.finer():
                 break
             rule, values = finer, finer_values
         self.use(rule)
