@@ -95,7 +95,10 @@ def _refuse_curves(request: Request) -> None:
     if request.family in CONJUGATE and (formula.smooths or formula.processes or formula.curve):
         kinds = ["s"] * bool(formula.smooths) + [process.kind for process in formula.processes]
         term = f"{kinds[0]}()" if kinds else "a nonlinear mean"
-        raise InputError(f"For {term}, use family='{CONJUGATE[request.family]}'.")
+        raise InputError(
+            f"The family {quoted(request.family)} takes no curve or path. "
+            f"For {term}, use family='{CONJUGATE[request.family]}'."
+        )
     if not formula.curve:
         return
     if likelihood.ordered:
