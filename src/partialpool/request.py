@@ -85,7 +85,7 @@ def _likelihood(family: str, link: str | None, formula: Formula) -> Likelihood:
     two_valued = likelihood.bounded and formula.size is None
     if show(formula.response) in formula.categories and not two_valued:
         raise InputError("A response of categories needs family='ordinal', or 'binomial' for two.")
-    if likelihood.ordered and () not in formula.fixed:
+    if likelihood.ordered and () not in formula.fixed and not formula.curve:
         raise InputError("The thresholds take the intercept's place already. Remove the 0 or -1.")
     return likelihood
 
@@ -95,7 +95,10 @@ def _refuse_curves(request: Request) -> None:
     if request.family in CONJUGATE and (formula.smooths or formula.processes or formula.curve):
         kinds = ["s"] * bool(formula.smooths) + [process.kind for process in formula.processes]
         term = f"{kinds[0]}()" if kinds else "a nonlinear mean"
-        raise InputError(f"For {term}, use family='{CONJUGATE[request.family]}'.")
+        raise InputError(
+            f"The family {quoted(request.family)} takes no curve or path. "
+            f"For {term}, use family='{CONJUGATE[request.family]}'."
+        )
     if not formula.curve:
         return
     if likelihood.ordered:

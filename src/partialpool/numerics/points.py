@@ -14,6 +14,7 @@ from partialpool.numerics.links import IDENTITY, Link
 
 _BINS = 2048
 _RESOLVED = 50  # bins that the wanted quantiles must span, or the histogram is made again on less
+_WIDE = 100.0  # positive values that span more than this factor, as rates may, are binned in logs
 
 
 @kernel
@@ -81,14 +82,20 @@ class Points(Pooled):
 
     def quantiles(self, shares: Floats, probabilities: Sequence[float]) -> Floats:
         wanted = np.array(probabilities)
-        ranges = np.array([self.values.min(axis=(0, 2)), self.values.max(axis=(0, 2))])
+        values = self.values
+        ranges = np.array([values.min(axis=(0, 2)), values.max(axis=(0, 2))])
+        if (in_logs := (ranges[0] >= 0) & (ranges[1] > _WIDE * ranges[0])).any():
+            values = values.copy()
+            values[:, in_logs] = np.log(values[:, in_logs].clip(1e-300, 1e300))
+            ranges[:, in_logs] = np.log(ranges[:, in_logs].clip(1e-300, 1e300))
         for _ in range(8):  # a long tail leaves the bulk in a few bins, so then look closer
-            quantiles = _quantiles(self.values, self.weights, self.places, shares, ranges, wanted)
+            quantiles = _quantiles(values, self.weights, self.places, shares, ranges, wanted)
             step = np.diff(ranges, axis=0)[0] / _BINS
             closer = np.array([quantiles.min(axis=0) - 2 * step, quantiles.max(axis=0) + 2 * step])
             if len(wanted) == 1 or (np.diff(closer, axis=0)[0] >= _RESOLVED * step).all():
                 break
             ranges = closer
+        quantiles[:, in_logs] = np.exp(quantiles[:, in_logs])
         return quantiles
 
 
