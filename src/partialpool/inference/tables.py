@@ -110,7 +110,9 @@ def summarise_asks(
             heaviest = nodes.points[weights.argmax()]
             bounds = np.minimum(bounds, moment_bounds(engine, posterior.theta, heaviest, [ask])[0])
         links = answer.conditional.link, engine.model.link(ask)  # points come already transformed
-        mark_missing_moments(summary, bounds, positive=any(link.name != "identity" for link in links))
+        mark_missing_moments(
+            summary, bounds, positive=any(link.name != "identity" for link in links)
+        )
         shrinkage = np.ones(summary[:1].shape) if answer.shrinkage is None else answer.shrinkage
         return np.vstack([summary, mixture.mix(weights, shrinkage)])
 

@@ -22,7 +22,6 @@ _FAST_MATH = {"reassoc", "contract", "arcp", "nsz"}
 def _source_checksum() -> str:
     """Numba watches a kernel's own file, but not those of its helpers and constants."""
     sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-    sources = (s for s in sources if b"@kernel" in s or b"@helper" in s)  # DEV
     return f"{zlib.crc32(b''.join(sources)):08x}"
 
 

@@ -86,6 +86,13 @@ class Path(Term):
         last_times = np.where(self.is_first, self.origin, np.roll(self.times, 1))
         return np.unique(self.times - last_times, return_inverse=True)
 
+    @cached_property
+    def _onward_gaps(self) -> Ints:
+        """Which distinct gap follows each level; one past the last, if it carries nothing onward."""
+        gaps, gap_of_level = self._distinct_gaps
+        carries = ~np.roll(self.is_first, -1) & (self.times > self.origin)
+        return np.where(carries, np.roll(gap_of_level, -1), len(gaps))
+
     def precision(self, values: Floats) -> LevelPrecision:
         """A level at the origin is in no row, so it may as well be an independent standard normal."""
         assert self.links is not None
@@ -94,11 +101,12 @@ class Path(Term):
         carried, variances = self.transition(values, gaps)
         carried, variances, _ = np.broadcast_arrays(carried, variances, values[:, :1])  # to K rows
         variances = np.where(gaps > 0, np.maximum(variances, _LEAST_VARIANCE), 1)
-        joined = self.times[earlier] > self.origin
-        gap_of_link = gap_of_level[later]
+        # Each level gets a part from its own innovation, and one from that of the next level, if any.
+        to_next = np.pad(-carried / variances, [(0, 0), (0, 1)])
+        from_next = np.pad(carried**2 / variances, [(0, 0), (0, 1)])
         diagonal = (1 / variances).take(gap_of_level, axis=1)
-        diagonal[:, earlier] += (carried**2 / variances).take(gap_of_link, axis=1) * joined
-        links = (-carried / variances).take(gap_of_link, axis=1) * joined
+        diagonal += from_next.take(self._onward_gaps, axis=1)
+        links = to_next.take(self._onward_gaps[earlier], axis=1)
         signs = self.signs(values, self.groups, self.times)
         if signs.shape[1] > 1:
             links *= signs[:, earlier] * signs[:, later]

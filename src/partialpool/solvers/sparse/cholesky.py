@@ -16,6 +16,10 @@ from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.compiled import kernel
 from partialpool.solvers.weighted import Pairs, Slots
 
+# This factor on the diagonal keeps the matrix positive where an SD is huge.
+_JITTER = 1 + 1e-14
+_SAFE_PRODUCT = 1e100  # of pivots, which one more can't make overflow
+
 
 class Pattern(NamedTuple):
     """Column c has the entries i from starts[c] up to ends[c], in the rows rows[i + skips[c]]."""
@@ -26,6 +30,14 @@ class Pattern(NamedTuple):
     rows: Ints
     parents: Ints  # E where a column has none
     sparse: int  # the number of sparse columns
+
+
+@kernel
+def set_entries(entries: Ints, values: Floats, matrices: Floats) -> None:
+    """As matrices[:, entries] = values, which NumPy does several times slower."""
+    for k in range(len(matrices)):
+        for i in range(len(entries)):
+            matrices[k, np.uint64(entries[i])] = values[k, i]
 
 
 @kernel
@@ -46,6 +58,8 @@ def eliminate(pattern: Pattern, matrices: Floats) -> None:
     """In place: factors the sparse columns, and leaves in the dense square what they don't explain."""
     starts, ends, _, rows, _, sparse = pattern
     for matrix in matrices:
+        for diagonal in starts:
+            matrix[np.uint64(diagonal)] *= _JITTER
         for c in range(sparse):
             first = np.uint64(starts[c])
             end = np.uint64(ends[c])
@@ -65,6 +79,21 @@ def eliminate(pattern: Pattern, matrices: Floats) -> None:
                 else:
                     for j in range(i, end):
                         matrix[place + rows[j] - target] -= entry * matrix[j]
+
+
+@kernel
+def log_determinants(pattern: Pattern, factors: Floats) -> Floats:
+    """(K,), of L L'. The pivots are multiplied for as long as that is safe, since logs are slow."""
+    logs = np.zeros(len(factors))
+    for k in range(len(factors)):
+        product = 1.0
+        for diagonal in pattern.starts:
+            product *= factors[k, np.uint64(diagonal)]
+            if not 1 / _SAFE_PRODUCT < product < _SAFE_PRODUCT:
+                logs[k] += math.log(product)
+                product = 1.0
+        logs[k] += math.log(product)
+    return 2 * logs
 
 
 @kernel

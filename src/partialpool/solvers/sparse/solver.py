@@ -26,8 +26,6 @@ from partialpool.solvers.weighted import (
     net_of,
 )
 
-# This factor on the diagonal keeps the matrix positive where an SD is huge.
-_JITTER = 1 + 1e-14
 # Where less than this share of a column's sum of squares is left, subtraction has lost half its digits.
 _CANCELLED = 1e-7
 # Among more crossed effects, exact covariances with rows would cost more than they change.
@@ -81,12 +79,16 @@ class SparseSolver(WeightedSolver):
         """The prior precision of the standard effects (K, entries), and its log determinant."""
         matrices = np.zeros((nodes, self.entries))
         logs = np.zeros(nodes)
-        matrices[:, self.pattern.starts] = 1
+
+        def put(entries: Ints, values: Floats) -> None:
+            cholesky.set_entries(entries, np.broadcast_to(values, (nodes, len(entries))), matrices)
+
+        put(self.pattern.starts, np.ones(1))
         for (t, effect), entries in self.link_entries.items():
             precision = priors[t].precision
             assert precision is not None
-            matrices[:, self.pattern.starts[self.firsts[t] + effect]] = precision.diagonal
-            matrices[:, entries] = precision.links
+            put(self.pattern.starts[self.firsts[t] + effect], precision.diagonal)
+            put(entries, precision.links)
             logs += precision.log_determinant
         return matrices, logs
 
@@ -100,14 +102,13 @@ class SparseSolver(WeightedSolver):
         z = self.row_loadings(priors, len(weights))
         factors, prior_logs = self._prior_matrices(priors, len(weights))
         cholesky.add_rows(self.pair_entries, z, weights, factors)
-        factors[:, pattern.starts] *= _JITTER
         cholesky.eliminate(pattern, factors)
         if self.dense:  # a node so far out that this fails counts as impossible
             factors[~lapack.cholesky(self.square(factors), self.dense, upper=True)] = np.nan
         explained = cross_products(Slots(self.row_effects, z, self.x), weights, self.count)
         cholesky.solve_forward(pattern, factors, explained)
         gram = raw_gram - explained.swapaxes(1, 2) @ explained
-        logs = 2 * np.log(factors[:, pattern.starts]).sum(axis=1) - prior_logs
+        logs = cholesky.log_determinants(pattern, factors) - prior_logs
         solution = SparseSolution(self, priors, z, factors, explained, gram, logs)
         cancelled = np.einsum("kaa->ka", gram) < _CANCELLED * np.einsum("kaa->ka", raw_gram)
         if len(nodes := np.flatnonzero(cancelled.any(axis=1))):
