@@ -270,6 +270,7 @@ def test_loo_where_the_groups_are_held_alike(formula, options):
 
 def test_an_answer_that_needs_another_fit_warns_if_that_misses(monkeypatch):
     fit = pp.fit("effect | se(se) ~ (1 | school)", example("eight_schools"), method="reml")
+    monkeypatch.setattr("partialpool.mcmc.samplers.has_nuts", lambda: False)
     monkeypatch.setattr(
         "partialpool.inference.posterior.Integration._table_nodes", lambda *a: (a[1].nodes, 0.7)
     )

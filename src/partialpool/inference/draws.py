@@ -45,6 +45,27 @@ def few_points(result: Result, count: int) -> Floats:
     return points[np.unique(_stand_ins(points, count, np.random.default_rng(seed))[1])]
 
 
+def _coefficient_slopes(result: Result, points: Floats) -> Floats | None:
+    """(d, coefficients): how their means follow the family's own parameters, if those enter a row's mean.
+
+    More zeros go with a larger rate, so that their product is better known than either. A draw at
+    its box's theta would lose some of that.
+    """
+    engine = result.engine
+    posterior = result.posterior
+    if engine.likelihood.plain_mean or not engine.integrated or posterior.plugin:
+        return None
+    steps = np.diag(points.std(axis=0))[engine.space.axes_of(engine.model.own.blocks)]
+    if not steps.any():
+        return None
+
+    def means_at(step: Floats) -> Floats:
+        return engine.coefficients_at(posterior.theta(points.mean(axis=0)[None] + step))
+
+    changes = np.array([(means_at(step) - means_at(-step)) / 2 for step in steps])
+    return np.asarray(np.linalg.pinv(steps) @ changes)
+
+
 def joint_draws(
     result: Result,
     points: Floats,
@@ -68,10 +89,16 @@ def joint_draws(
         most = min(max(effort.batch, 16), 512 if effort.node > costs.THREADED else 1 << 14)
         size = min(most, 16 * CHUNK / max(width * engine.numbers_per_value, 1))
     theta = result.posterior.theta(points)[chosen]
+    slopes = _coefficient_slopes(result, points) if effort.draw_nodes else None
 
     def of_batch(task: tuple[slice, np.random.Generator]) -> tuple[Index, Any]:
         batch, stream = task
         values = engine.draw(theta[batch], asks, stream) if asks else []
+        if slopes is not None:
+            moves = (points[order[batch]] - points[chosen[batch]]) @ slopes
+            for ask, drawn in zip(asks, values, strict=True):
+                if ask.quantity == "linear":
+                    drawn += moves @ ask.linear.with_penalised(moves.shape[1] - len(ask.linear.x))
         return order[batch], finish(values, stream)
 
     # Each batch has a random stream of its own, so that threads don't change the draws.
