@@ -3,7 +3,7 @@
 Rows that are kept as sums or squares got their weights in the reduce step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -34,9 +34,15 @@ class Outcomes:
     weights: Floats | None = None
 
     def take(self, rows: Any) -> Self:
-        censored, weights = (None if a is None else a[rows] for a in (self.censored, self.weights))
+        return self.mapped(lambda values: values[rows])
+
+    def mapped(self, change: Callable[[Any], Any]) -> Self:
+        """With the same `change` made to each array that has a value for each row."""
+        censored, weights = (
+            None if a is None else change(a) for a in (self.censored, self.weights)
+        )
         return replace(
-            self, y=self.y[rows], size=self.size[rows], censored=censored, weights=weights
+            self, y=change(self.y), size=change(self.size), censored=censored, weights=weights
         )
 
     def weighted(self, values: Floats) -> Floats:

@@ -12,6 +12,10 @@ from numba.extending import get_cython_function_address
 
 from partialpool.numerics.arrays import Bools, Floats
 from partialpool.numerics.compiled import kernel
+from partialpool.numerics.work import one_blas_thread
+
+# On smaller matrices, BLAS's threads gain nothing, and wait long for each other on a busy machine.
+_THREADED_FROM = 500
 
 
 @kernel
@@ -36,7 +40,8 @@ def _routine(name: str) -> Callable[..., Bools]:
         """On the leading n rows and columns of each. Says where it succeeded."""
         assert stack[0].flags.c_contiguous
         # LAPACK reads a C-ordered matrix as its transpose, so the triangles swap.
-        return _on_each(function, stack, n, ord("L" if upper else "U"))
+        with one_blas_thread(n < _THREADED_FROM):
+            return _on_each(function, stack, n, ord("L" if upper else "U"))
 
     return call
 

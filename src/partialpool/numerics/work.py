@@ -99,14 +99,19 @@ class _BlasLimits:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.counts: list[int] = []  # the limits now asked for, of which the least holds
+        self.applied: tuple[int | None, bool] | None = None
         self.undo = ExitStack()
 
     def _apply(self) -> None:
+        limit = min(self.counts, default=None)
+        # SciPy has a BLAS of its own, so the controller is made anew once that has loaded.
+        scipy_loaded = "scipy.linalg" in sys.modules
+        if self.applied == (limit, scipy_loaded):
+            return
+        self.applied = limit, scipy_loaded
         self.undo.close()
-        if self.counts:
-            # SciPy has a BLAS of its own, so the controller is made anew once that has loaded.
-            controller = _controller("scipy.linalg" in sys.modules)
-            self.undo.enter_context(controller.limit(limits=min(self.counts), user_api="blas"))
+        if limit:
+            self.undo.enter_context(_controller(scipy_loaded).limit(limits=limit, user_api="blas"))
 
     @contextmanager
     def __call__(self, count: int) -> Iterator[None]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from partialpool.engines.by_group.panel import IMPOSSIBLE, Panel
+from partialpool.engines.by_group.panel import IMPOSSIBLE, Panel, take_units
 from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Bools, Floats, Ints
 
@@ -38,7 +38,7 @@ class Grid:
     def take(self, units: Ints) -> "Grid":
         if len(units) == self.panel.units:
             return self
-        by_unit = (values[..., units] for values in (self.effects, self.logs, self.spread))
+        by_unit = (take_units(values, units) for values in (self.effects, self.logs, self.spread))
         return Grid(self.panel.take(units), *by_unit)
 
     def between(self, places: Floats) -> Floats:
@@ -98,7 +98,7 @@ def profile(panel: Panel, starts: Floats, least_gain: float) -> Grid:
     units: Ints | slice = slice(None)
     searching = panel
     for _ in range(_MOST_STEPS):
-        here = effects[..., units]
+        here = take_units(effects, units)
         value, gradient, precision = searching.curvature(here)
         inverse = lanes.inverse_triangular(lanes.cholesky(precision))
         white = lanes.times(inverse, gradient)
@@ -107,7 +107,7 @@ def profile(panel: Panel, starts: Floats, least_gain: float) -> Grid:
             effects[1:] += np.nan_to_num(step)
             logs = np.fmax(value + gain + _log_determinant(inverse), IMPOSSIBLE)
             return Grid(panel, effects, logs, np.broadcast_to(inverse, spread.shape))
-        better = (value + gain > IMPOSSIBLE) & (value >= best_value[..., units] - 0.01)
+        better = (value + gain > IMPOSSIBLE) & (value >= take_units(best_value, units) - 0.01)
         step *= _LONGEST_STEP / np.maximum(np.abs(step).max(axis=0), _LONGEST_STEP)
         marginal = value + np.minimum(gain, 1) + _log_determinant(inverse)
         for kept, new in (
@@ -116,11 +116,11 @@ def profile(panel: Panel, starts: Floats, least_gain: float) -> Grid:
             (best_value, value),
             (best_effects, here[1:]),
         ):
-            kept[..., units] = np.where(better, new, kept[..., units])
-        retreat = _RETREAT * (best_effects[..., units] - here[1:])
+            kept[..., units] = np.where(better, new, take_units(kept, units))
+        retreat = _RETREAT * (take_units(best_effects, units) - here[1:])
         effects[1:, :, units] += np.where(better, step, retreat)
 
-        best = best_value[..., units]
+        best = take_units(best_value, units)
         hope = np.where(better, value + 1.5 * gain, best)
         goes_on = ((~better | (gain > least_gain)) & (hope > best.max(axis=0) - _DROP)).any(axis=0)
         if not goes_on.any():

@@ -7,6 +7,7 @@ The effects are standard normals e (q, P, U) at P points, which the population's
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
@@ -24,6 +25,11 @@ IMPOSSIBLE = -1e300  # a log density
 _IN_CACHE = 2 * CHUNK  # points times rows, in one call of the likelihood
 _PANEL_POINTS, _PANEL_ROWS = 2 * CHUNK, 16 * CHUNK  # over all of a panel's units
 _SHORTEST = 0.6  # of a panel's longest group, unless another panel would cost more than the padding
+
+
+def take_units(values: Floats, units: Index) -> Floats:
+    """Indexing by an array would put the units first in memory, which makes all later steps far slower."""
+    return values[..., units] if isinstance(units, slice) else values.take(units, axis=-1)
 
 
 class Curvature(NamedTuple):
@@ -52,16 +58,17 @@ class Panel:
         return len(self.groups)
 
     def take(self, units: Index) -> "Panel":
+        of_units = partial(take_units, units=units)
         return replace(
             self,
             nodes=self.nodes[units],
             groups=self.groups[units],
-            root=self.root[..., units],
-            inputs=None if self.inputs is None else self.inputs[..., units],
-            fixed=[values[:, units] for values in self.fixed],
-            z=[values[:, units] for values in self.z],
-            outcomes=self.outcomes.take(np.s_[:, units]),
-            own=[values[:, units] for values in self.own],
+            root=of_units(self.root),
+            inputs=None if self.inputs is None else of_units(self.inputs),
+            fixed=list(map(of_units, self.fixed)),
+            z=list(map(of_units, self.z)),
+            outcomes=self.outcomes.mapped(of_units),
+            own=list(map(of_units, self.own)),
         )
 
     def _in_parts(self, effects: Floats) -> Iterator[tuple["Panel", Floats]]:
@@ -174,7 +181,8 @@ class SortedRows:
             shaped = np.broadcast_to(values, (len(values), index.size)).reshape(-1, *index.shape)
             shaped = shaped[:, :1] if (shaped == shaped[:, :1]).all() else shaped[:, kept]
             shaped = np.broadcast_to(shaped, (len(nodes), *shaped.shape[1:]))
-            return shaped.swapaxes(0, 1).reshape(shaped.shape[1], len(nodes) * len(groups))
+            by_row = np.ascontiguousarray(shaped.swapaxes(0, 1))
+            return by_row.reshape(len(by_row), len(nodes) * len(groups))
 
         outcomes = self.outcomes.take(np.tile(index[kept], len(nodes)))
         if (sizes < sizes.max()).any():
@@ -186,7 +194,7 @@ class SortedRows:
             order=self.order,
             nodes=np.repeat(nodes, len(groups)),
             groups=np.tile(groups, len(nodes)),
-            root=np.repeat(root[:, :, None, nodes], len(groups), axis=3),
+            root=take_units(root[:, :, None], np.repeat(nodes, len(groups))),
             inputs=None
             if inputs is None
             else np.tile(inputs.take(index[kept], axis=1), len(nodes)),
