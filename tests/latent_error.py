@@ -1,13 +1,19 @@
-"""The latent engine against the exact one-effect rule, on random hard problems.
+"""How often the latent engine's true error exceeds the stated one, on random problems.
 
-Run `python tests/latent_error.py 200` to see how often the true error exceeds the stated one.
+    python tests/latent_error.py small 3000 3105    # all families and layouts, against importance sampling
+    python tests/latent_error.py hard 120 180       # one factor of up to 200 groups, against the exact rule
+
+The numbers are a range of seeds. error.py was tuned on those below 120, and from 1000 to 1104.
 """
 
 import sys
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
+import small_glmms
 from scipy.special import expit
+from weighted_draws import replicates
 
 from partialpool.data.reduce import reduce
 from partialpool.engines.by_group.engine import ByGroup
@@ -22,6 +28,15 @@ from partialpool.model.glmm import Glmm
 from partialpool.request import make_request
 
 KINDS = ["few binary rows", "rare events", "a large SD", "separation", "small counts", "ordinary"]
+_RESOLUTION = 6  # the reference's standard error aims at the stated error over this
+
+
+class Errors(NamedTuple):
+    """The largest of any reported number, in posterior SDs."""
+
+    true: float
+    stated: float
+    certain: float  # the true one, less two of the reference's standard errors
 
 
 def problem_and_sd(seed):
@@ -62,16 +77,52 @@ def numbers(found):
     return np.hstack([population_summary(posterior, CHECKED), *groups])
 
 
-def errors(seed, known=False):
-    """The true error, and the stated one."""
+def hard_errors(seed, known=False):
     formula, data, sd = problem_and_sd(seed)
     priors = {"sd": sd} if known else {}
     exact = result(by_group, formula, data, priors=priors, tolerance=0.015)
     latent = result(Latent, formula, data, priors=priors)
-    return misses(numbers(latent), numbers(exact)).max(), latent.posterior.accuracy.error
+    true = misses(numbers(latent), numbers(exact)).max()
+    return Errors(true, latent.posterior.accuracy.error, true)
+
+
+@np.errstate(all="ignore")
+def reference(model, seed, aim, count):
+    """The summaries and their standard errors. `count` has the fewest and the most replicates."""
+    estimates = []
+    for estimate in replicates(model, CHECKED, np.random.default_rng(seed)):
+        estimates.append(estimate)
+        if len(estimates) < count[0]:
+            continue
+        mean = np.mean(estimates, axis=0)
+        noise = misses(mean + np.std(estimates, axis=0, ddof=1) / len(estimates) ** 0.5, mean)
+        if noise[2:].max() < aim or len(estimates) == count[1]:
+            return mean, noise
+
+
+def small_errors(seed, count=(8, 24)):
+    """Groups' SDs on a log link are left out: they hang on a tail that the draws do not reach."""
+    small = small_glmms.problem(seed)
+    latent = result(Latent, small.formula, small.data, **small.options)
+    stated = latent.posterior.accuracy.error
+    names = [parameter.name for parameter in latent.posterior.engine.parameters]
+    found = numbers(latent)
+    found[:, : len(names)] = found[:, [names.index(name) for name in small.parameters]]
+    expected, noise = reference(small.model, seed, stated / _RESOLUTION, count)
+    errors = misses(found, expected)
+    errors[:2][np.isinf(found[:2])] = 0  # the moments that the fit says do not exist
+    if small_glmms.FAMILIES[small.family].unbounded:
+        errors[1, len(names) :] = 0
+    return Errors(errors.max(), stated, (errors - 2 * noise).max())
 
 
 if __name__ == "__main__":
-    true, stated = np.array([errors(seed) for seed in range(int(sys.argv[1]))]).T
-    print(f"exceeded in {(true > stated).sum()} of {len(true)}; accepted {(stated <= 0.05).sum()}")
-    print(f"worst true error of those accepted: {true[stated <= 0.05].max():.3f}")
+    measure = {"small": small_errors, "hard": hard_errors}[sys.argv[1]]
+    seeds = range(int(sys.argv[2]), int(sys.argv[3]))
+    true, stated, certain = np.array([measure(seed) for seed in seeds]).T
+    print(f"exceeded in {(true > stated).sum()} of {len(true)}:", np.array(seeds)[true > stated])
+    print(f"by more than the reference's noise in {(certain > stated).sum()}")
+    print(f"median of stated over true: {np.median(stated / true):.2f}")
+    for tolerance in (0.05, 0.15):
+        met = stated <= tolerance
+        print(f"stated within {tolerance}: {met.sum()}, worst true {true[met].max(initial=0):.3f}")

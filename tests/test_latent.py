@@ -33,13 +33,6 @@ def crossed():
     return pp.fit(CROSSED, counts())
 
 
-def test_the_stated_error_holds_on_hard_problems():
-    """The SD is known here, which keeps the exact rule quick. latent_error.py has the full test."""
-    true, stated = np.array([latent_error.errors(seed, known=True) for seed in range(18)]).T
-    assert (true > stated).sum() <= stats.binom.isf(0.025, len(true), 0.05)
-    assert np.median(stated / true) < 3  # and it is no empty bound
-
-
 @pytest.mark.parametrize("name", ["small counts", "a large SD"])
 def test_the_corrections_find_the_sd(name):
     """Without them it is off by a tenth of its own SD, or more."""

@@ -1,6 +1,7 @@
 """What the corrections leave out, in posterior SDs: it is taken to be a share of what they changed.
 
-tests/latent_error.py measures how well these shares hold, and docs/validation.md has the figures.
+The shares are empirical. tests/latent_error.py measures how well they hold together, and
+docs/validation.md has the figures.
 """
 
 import math
@@ -10,15 +11,33 @@ import numpy as np
 
 from partialpool.model.glmm import Glmm
 from partialpool.numerics.arrays import Floats
+from partialpool.numerics.links import LOG
 
-_OF_EVIDENCE = 0.04  # of how far the corrected evidence moves the hyperparameters
+# Of how far the corrected evidence moves the hyperparameters. It decides among thousands of small
+# groups, where the groups' slight errors add up while the SD's posterior narrows.
+_OF_EVIDENCE = 0.06
+
 _OF_GROUPS = 0.06  # of how far the shapes move the groups' values
-# Of how far they move the coefficients. A very skewed one has its rows integrated, so it gets the least.
-_OF_COEFFICIENTS, _USUAL_FOR_COEFFICIENTS = (0.02, 0.14), 0.025
-_OF_PAIRS, _OF_APPLIED_PAIRS = 2.5, 0.8  # of what pairs of rows could do to a coefficient
-_UNSETTLED = 0.007  # what the last sweep leaves
-_LARGE_SKEW = 0.6  # a move of a group's value, beyond which skew alone is corrected better
-_SLIGHT_MOVE = 0.1  # of the hyperparameters
+
+# That share among few groups, once divided by the root of their number in the largest factor. A
+# shape takes the rows as independent given the value, and is measured near the mode. But here the
+# rows share uncertain effects too, and an interval's end comes from SDs far above the mode.
+_OF_FEW_GROUPS = 0.5
+_OF_FEW_GROUPS_ON_LOG_LINK = 0.9  # which stretches that upper end
+_FEWEST_GROUPS = 4  # for which these were measured
+
+# Of how far the shapes move the coefficients. A very skewed one has its rows integrated, so its
+# error stops growing with the move.
+_OF_COEFFICIENTS = 0.14
+_MOST_FOR_COEFFICIENTS = 0.025
+
+# Of what pairs of rows could do to a coefficient. That is the first term of a series, so more than
+# it may be missing. Applying it helps only while the evidence's correction moves the SDs slightly.
+_OF_PAIRS = 2.5
+_OF_APPLIED_PAIRS = 0.8
+_SLIGHT_MOVE = 0.1
+
+_UNSETTLED = 0.007  # the sweeps stop short of their fixed point, even where nothing is corrected
 
 
 def error_left(
@@ -29,17 +48,15 @@ def error_left(
     `pairs` has what pairs of rows could do to each coefficient, of which a share was `applied`.
     """
     values = len(model.group_values)
-    of_groups, of_coefficients = max(shaped[:values], default=0), max(shaped[values:], default=0)
-    # With a logit or log link, a group that is only skewed is corrected more accurately than its
-    # move suggests. The evidence then changes little, which shows only where the SDs are free.
-    if model.canonical and all(scale.axes for term in model.terms.groups for scale in term.scales):
-        share = min(2 / 3 + moved / (3 * _SLIGHT_MOVE), 1)
-        of_groups = max(min(of_groups, _LARGE_SKEW), share * of_groups)
-    trusted = applied if moved < _SLIGHT_MOVE else 0  # beside the groups' own corrections
+    groups_move = max(shaped[:values], default=0)
+    coefficients_move = max(shaped[values:], default=0)
+    groups = max([_FEWEST_GROUPS, *map(len, model.data.factors)])
+    of_few_groups = _OF_FEW_GROUPS_ON_LOG_LINK if model.likelihood.link == LOG else _OF_FEW_GROUPS
+    trusted = applied if moved < _SLIGHT_MOVE else 0
     return math.hypot(
         _OF_EVIDENCE * moved,
-        _OF_GROUPS * of_groups,
-        np.clip(_USUAL_FOR_COEFFICIENTS, *np.multiply(_OF_COEFFICIENTS, of_coefficients)),
+        max(_OF_GROUPS, of_few_groups / math.sqrt(groups)) * groups_move,
+        min(_OF_COEFFICIENTS * coefficients_move, _MOST_FOR_COEFFICIENTS),
         np.max(pairs * (_OF_PAIRS + (_OF_APPLIED_PAIRS - _OF_PAIRS) * trusted), initial=0),
         _UNSETTLED,
     )
