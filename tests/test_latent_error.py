@@ -26,7 +26,7 @@ def assert_holds(errors):
 
 
 def test_the_stated_error_holds_with_free_sds_in_all_families_and_layouts():
-    assert_holds([latent_error.small_errors(seed, QUICK) for seed in range(2000, 2007)])
+    assert_holds([latent_error.small_errors(seed, QUICK) for seed in range(2000, 2014)])
 
 
 def test_the_stated_error_holds_on_hard_problems():
