@@ -94,9 +94,10 @@ class Linearised:
         The places of the nodes and of the groups broadcast together.
         """
         seen, known = np.maximum(groups, 0), groups >= 0
-        r, c = self.projection.r[:, :, seen] * known, self.projection.c[:, :, seen]
+        r = self.projection.r.take(seen, axis=2) * known
+        c = self.projection.c.take(seen, axis=2)
         precision = self._noise(at)[nodes] ** -2
-        residuals = lanes.times(c, self._on_columns(at)[:, nodes])
+        residuals = lanes.times(c, self._on_columns(at).take(nodes, axis=1))
         gram = lanes.product(r.swapaxes(0, 1), r)
         return gram * precision, lanes.transposed_times(r, residuals) * precision
 
