@@ -80,7 +80,9 @@ class _Attempts:
 
 def _is_slow(engine: Engine) -> bool:
     points = costs.POINTS_BY_SQUARE * len(engine.space.axes) ** 2
-    return points * (engine.effort.node + costs.FITTED_POINT) > costs.SECOND
+    effort = engine.effort
+    of_tables = costs.TABLES * effort.node if effort.costly_values else 0
+    return points * (effort.node + costs.FITTED_POINT) + of_tables > costs.SECOND
 
 
 def _error_of_nuts(model: Model) -> float:

@@ -17,6 +17,9 @@ LEAVING_OUT = 600.0
 GRADIENT = 1.2e-8  # seconds for each row
 GRADIENT_ROWS = 3_000  # what a gradient costs besides its rows, counted as more rows
 GRADIENTS_PER_DRAW = 300  # for one that is as good as independent
+TABLES = (
+    50_000  # likelihoods, in whose time costly values may be found at all the nodes that they need
+)
 POINTS_BY_SQUARE = 25  # a polynomial rule takes about this times d² points
 
 # Seconds for one node:

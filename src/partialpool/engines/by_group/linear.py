@@ -37,7 +37,8 @@ class OneEffectRule(Rule):
     def __init__(self, model: Glmm, mean: Mean) -> None:
         super().__init__(model, mean)
         self.rows = SortedRows(model, mean)
-        self.effort = Effort(1e-6 + 2e-8 * (2 * _TO_SEARCH + _TO_SUM) * len(self.data.y))
+        node = 1e-6 + 2e-8 * (2 * _TO_SEARCH + _TO_SUM) * len(self.data.y)
+        self.effort = Effort(node, costly_values=True)
 
     def _on_grids(
         self, at: Population, groups: Ints, points: int, summarise: Callable[[Grid], Floats]

@@ -23,7 +23,9 @@ _OF_GROUPS = 0.06  # of how far the shapes move the groups' values
 # shape takes the rows as independent given the value, and is measured near the mode. But here the
 # rows share uncertain effects too, and an interval's end comes from SDs far above the mode.
 _OF_FEW_GROUPS = 0.5
-_OF_FEW_GROUPS_ON_LOG_LINK = 0.9  # which stretches that upper end
+_OF_FEW_STRETCHED = (
+    0.9  # where several factors add up in that upper end, and a log link stretches it
+)
 _FEWEST_GROUPS = 4  # for which these were measured
 
 # Of how far the shapes move the coefficients. A very skewed one has its rows integrated, so its
@@ -51,7 +53,8 @@ def error_left(
     groups_move = max(shaped[:values], default=0)
     coefficients_move = max(shaped[values:], default=0)
     groups = max([_FEWEST_GROUPS, *map(len, model.data.factors)])
-    of_few_groups = _OF_FEW_GROUPS_ON_LOG_LINK if model.likelihood.link == LOG else _OF_FEW_GROUPS
+    is_stretched = model.likelihood.link == LOG and len(model.data.factors) > 1
+    of_few_groups = _OF_FEW_STRETCHED if is_stretched else _OF_FEW_GROUPS
     trusted = applied if moved < _SLIGHT_MOVE else 0
     return math.hypot(
         _OF_EVIDENCE * moved,
