@@ -50,7 +50,9 @@ def test_against_the_draws_of_each_row(family, size):
     both = pl.concat([census, *(census.with_columns(arm=pl.lit(arm)) for arm in "ab")])
     # A prediction with an offset is a count, and an average is a rate.
     exposures = both["people"].to_numpy() if "offset" in MODELS[family] else 1
-    own, a, b = np.split(fit.predict(both, draws=24_000, seed=0).to_numpy() / exposures, 3, axis=1)
+    # Draws of one seed may share a few hundred values of the hyperparameters, so several are pooled.
+    draws = np.vstack([fit.predict(both, draws=4000, seed=seed).to_numpy() for seed in range(4)])
+    own, a, b = np.split(draws / exposures, 3, axis=1)
     options = {"rows": census, "weights": "people", "by": "state"}
     assert_same(fit.average(**options), of_draws(own @ shares), within=0.2)
     ratios = fit.effect("arm", kind="ratio", **options).filter(level="b", base="a")

@@ -263,7 +263,9 @@ def test_loo_where_the_groups_are_held_alike(formula, options):
     priors = {"sd": 0, "coef": "normal(1, 3)"}
     priors |= {"dispersion": "half_normal(1)"} if options else {}
     priors |= {"sigma": "half_normal(3)"} if "exp" in formula else {}
-    fit, rest = (pp.fit(formula, d, priors=priors, **options) for d in (data, data.filter(g != 0)))
+    # Three integrals are compared, so each gets a part of the slack.
+    options = options | {"priors": priors, "tolerance": 0.02}
+    fit, rest = (pp.fit(formula, d, **options) for d in (data, data.filter(g != 0)))
     score = fit.loo("g").table["elpd"][0]
     assert score == pytest.approx(fit.log_evidence - rest.log_evidence, abs=0.05)
 
