@@ -10,7 +10,9 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.extending import register_jitable
+from numba.extending import overload, register_jitable
+
+from partialpool.numerics.arrays import Floats
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -69,3 +71,21 @@ def exact_helper(function: Function) -> Function:
     """As `helper`, for arithmetic whose order matters."""
     jitable = register_jitable(forceinline=True, fastmath={"contract"}, error_model="numpy")
     return cast(Function, jitable(function))
+
+
+def borrowed(array: Floats) -> Floats:
+    """The same contiguous memory without a count of references, for an array that Python gave the kernel.
+
+    Numba counts them by atomic operations at each call of a helper, which can cost more than a
+    short helper's own work. An array that the kernel made itself would be freed too early.
+    """
+    return array
+
+
+@overload(borrowed, inline="always", strict=False)  # type: ignore[untyped-decorator]
+def _compile_borrowed(array: Any) -> Callable[[Any], Any] | None:
+    if array.layout != "C":
+        return None
+    pointer = numba.types.CPointer(array.dtype)
+    as_pointer = numba.njit(pointer(pointer))(lambda address: address)
+    return lambda array: numba.carray(as_pointer(array.ctypes), array.shape)
