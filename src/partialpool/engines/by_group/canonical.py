@@ -31,19 +31,29 @@ class CanonicalRule(Rule):
 
     def __init__(self, model: Glmm, mean: Mean) -> None:
         super().__init__(model, mean)
-        data, block, self.df = self.data, model.coefficients, model.request.effects_df
-        effect = data.linear.z[0][0], data.linear.codes[0], len(data.factors[0])
-        bounded = model.likelihood.bounded
-        self.grouped = Grouped.of(block.x, block.offset, data.y, data.size, *effect, bounded)
+        data = self.data
+        self.df = model.request.effects_df
+        self.grouped = Grouped.of(
+            x=model.coefficients.x,
+            offset=model.coefficients.offset,
+            y=data.y,
+            size=data.size,
+            z=data.linear.z[0][0],
+            codes=data.linear.codes[0],
+            groups=len(data.factors[0]),
+            logistic=model.likelihood.bounded,
+        )
         self._kinds = self.grouped.kinds()
-        self.distinct, self.repeats = self.grouped, np.ones(len(self.grouped))
+        self.distinct = self.grouped
+        self.repeats = np.ones(len(self.grouped))
         if self._kinds:
             self.distinct = self.grouped.take(self._kinds[0])
             self.repeats = np.bincount(self._kinds[1]).astype(float)
         node = 2e-7 * len(self.distinct) + 1e-8 * len(self.distinct.size)
-        self.effort = (
-            Effort(20 * node, batch=64, inner_nodes=16) if self.df else Effort(node, batch=1024)
-        )
+        if self.df:
+            self.effort = Effort(20 * node, batch=64, inner_nodes=16)
+        else:
+            self.effort = Effort(node, batch=1024)
 
     def kinds(self) -> tuple[Ints, Ints] | None:
         return self._kinds
@@ -51,7 +61,8 @@ class CanonicalRule(Rule):
     @cached_property
     def _sufficient(self) -> Floats:
         """(p + 1, J): each group's counts times its columns and offset, which the inner integral leaves out."""
-        block, (codes,) = self.model.coefficients, self.data.linear.codes
+        block = self.model.coefficients
+        (codes,) = self.data.linear.codes
         return np.array(
             [sum_by(codes, column * self.data.y) for column in (*block.x, block.offset)]
         )
@@ -77,8 +88,8 @@ class CanonicalRule(Rule):
     def _log_terms(self, at: Population, groups: Grouped) -> Floats:
         """(K, L, J): each group's weighted integral at each precision."""
         precisions, log_weights = self._precisions(at)
-        terms = np.empty((*precisions.shape, len(groups)))
-        concave.log_integrals(groups.at(at.gamma, self.fineness), precisions, terms)
+        rows = groups.at(at.gamma, self.fineness)
+        terms = concave.log_integrals(rows, precisions, concave.Workspace.of(rows))
         terms += log_weights[..., None]
         return terms
 
@@ -92,8 +103,9 @@ class CanonicalRule(Rule):
 
     def log_likelihood(self, at: Population) -> Floats:
         def of_task(task: tuple[slice, slice]) -> Floats:
-            logs = self._log_integrals(at.take(task[0]), self.distinct.take(task[1]))
-            return np.asarray(np.einsum("kj,j->k", logs, self.repeats[task[1]]))
+            nodes, groups = task
+            logs = self._log_integrals(at.take(nodes), self.distinct.take(groups))
+            return np.asarray(np.einsum("kj,j->k", logs, self.repeats[groups]))
 
         parts = chunks(len(self.distinct), CHUNK / 4)
         batches = chunks(at.nodes, min(self.effort.batch, 2e-3 * len(parts) / self.effort.node))
@@ -108,16 +120,18 @@ class CanonicalRule(Rule):
         answers = []
         for ask in asks:
             rows = self.grouped.take(ask.linear.codes[0]).at(at.gamma, self.fineness)
-            shift, scale = self.fixed(at, ask), ask.linear.z[0][0]
-            effect = Effect.of(rows, precisions, shift, scale, self.model.link(ask))
-            shrinkage = np.minimum(effect.known[concave.VARIANCE] * precisions[..., None], 1)
+            loadings = ask.linear.z[0][0]
+            effect = Effect.of(
+                rows, precisions, self.fixed(at, ask), loadings, self.model.link(ask)
+            )
+            shrinkage = np.minimum(effect.summaries.variance * precisions[..., None], 1)
             bounds = self.model.moment_bounds(
                 replace(ask, linear=_without_rows_as_new(ask.linear, rows))
             )
             if not self.df:
                 answers.append(Answer(effect, shrinkage[:, 0], bounds))
                 continue
-            log_masses = effect.known[concave.LOG_MASS] + log_weights[..., None]
+            log_masses = effect.summaries.log_mass + log_weights[..., None]
             weights = normalised(log_masses, axis=1)[0]
             answers.append(
                 Answer(Mixed(effect, weights), (weights * shrinkage).sum(axis=1), bounds)
@@ -125,15 +139,17 @@ class CanonicalRule(Rule):
         return answers
 
     def draw(self, at: Population, groups: Ints, rng: np.random.Generator) -> Drawn:
-        grouped, precisions = self.grouped.take(groups), self._precisions(at)[0][..., None]
+        grouped = self.grouped.take(groups)
+        precisions = self._precisions(at)[0][..., None]
         starts = run_starts(np.hstack([at.gamma, at.theta]))
         if self.df:
             chosen = choose(normalised(self._log_terms(at, grouped), axis=1)[0], rng)
             precisions = np.take_along_axis(precisions, chosen, axis=1)
             starts = np.arange(at.nodes + 1)
-        effects, distinct = np.empty((at.nodes, len(groups))), starts[:-1]
+        distinct = starts[:-1]
         rows = grouped.at(at.gamma[distinct], self.fineness)
-        concave.sample(rows, precisions[distinct, 0] + np.zeros(len(groups)), starts, rng, effects)
+        by_group = precisions[distinct, 0] + np.zeros(len(groups))
+        effects = concave.sample(rows, by_group, starts, rng, concave.Workspace.of(rows))
         return Drawn(effects[None])
 
     def centres(self, at: Population) -> tuple[Floats, float]:

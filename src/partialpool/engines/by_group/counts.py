@@ -133,7 +133,7 @@ class Effect:
     precisions: Floats  # (K, L)
     shift: Floats  # (K, M)
     scale: Floats  # (M,)
-    known: Floats  # (SUMMARIES, K, L, M): what `concave.summaries` found, by its indices
+    summaries: concave.Summaries
     link: Link
     smooth: bool = True
 
@@ -142,16 +142,17 @@ class Effect:
         cls, rows: concave.GroupedRows, precisions: Floats, shift: Floats, scale: Floats, link: Link
     ) -> "Effect":
         scale = np.where(scale == 0, 1e-100, scale)
-        summaries = np.empty((*precisions.shape, len(scale), concave.SUMMARIES))
-        concave.summaries(rows, precisions, np.ascontiguousarray(shift), scale, summaries)
-        known = np.moveaxis(summaries, -1, 0)
+        shape = (*precisions.shape, len(scale))
+        summaries = concave.Summaries(*(np.empty(shape) for _ in concave.Summaries._fields))
+        work = concave.Workspace.of(rows)
+        concave.summarise(rows, precisions, np.ascontiguousarray(shift), scale, work, summaries)
         empty = np.diff(rows.starts) == 0
         if link.name == "log" and empty.any():  # a rate without rows is lognormal
             variance = np.minimum(scale[empty] ** 2 / precisions[..., None], 300)
             mean = np.exp(np.minimum(shift[:, None, empty] + variance / 2, 200))
-            known[concave.VALUE][..., empty] = mean
-            known[concave.VALUE_VARIANCE][..., empty] = mean**2 * np.expm1(variance)
-        return cls(rows, precisions, shift, scale, known, link)
+            summaries.value_mean[..., empty] = mean
+            summaries.value_variance[..., empty] = mean**2 * np.expm1(variance)
+        return cls(rows, precisions, shift, scale, summaries, link)
 
     def _flat(self, *arrays: Floats) -> tuple[Floats, ...]:
         return tuple(array.reshape(self.precisions.size, -1) for array in arrays)
@@ -160,24 +161,26 @@ class Effect:
         if self.link.name == "identity":
             mean, variance, *_ = self.cumulants()
         else:
-            mean, variance = self._flat(
-                self.known[concave.VALUE], self.known[concave.VALUE_VARIANCE]
-            )
+            mean, variance = self._flat(self.summaries.value_mean, self.summaries.value_variance)
         return mean, variance
 
     def cumulants(self) -> tuple[Floats, ...]:
-        higher = [self.known[concave.MEAN + n - 1] * self.scale**n for n in (2, 3, 4)]
-        return self._flat(self.shift[:, None] + self.scale * self.known[concave.MEAN], *higher)
+        return self._flat(
+            self.shift[:, None] + self.scale * self.summaries.mean,
+            self.scale**2 * self.summaries.variance,
+            self.scale**3 * self.summaries.third_cumulant,
+            self.scale**4 * self.summaries.fourth_cumulant,
+        )
 
     def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
         groups = np.arange(len(self.scale))[columns]
         scale = self.scale[groups]
-        out = np.empty((2, *self.precisions.shape, len(groups)))
         if x.ndim > 1:  # it is the same for all of a node's precisions
             x = x[:: self.precisions.shape[1]]
         u = np.ascontiguousarray((x - self.shift[:, groups]) / scale)
-        concave.distributions(
-            self.rows, self.precisions, np.moveaxis(self.known, 0, -1), groups, u, out
+        work = concave.Workspace.of(self.rows)
+        cdf, density = concave.distributions(
+            self.rows, self.precisions, self.summaries, groups, u, work
         )
-        cdf, density = self._flat(np.where(scale > 0, out[0], 1 - out[0]), out[1] / np.abs(scale))
+        cdf, density = self._flat(np.where(scale > 0, cdf, 1 - cdf), density / np.abs(scale))
         return cdf, density
