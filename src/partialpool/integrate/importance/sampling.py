@@ -39,6 +39,8 @@ _GROWTH = 1.8  # the points grow as this power of the factor by which the error 
 _SHORT = (32, 128, 256, 512)  # the lengths below one block that may be asked for
 _BLOCK = 1024  # points of each replicate that are generated and evaluated together
 _REFIT = 2.5  # error over its aim, from which a better proposal saves more than it costs
+_REFIT_SIZES = (8192, 16_384, 32_768)  # the points of each new fit. More than the last gain nothing
+_EVEN = 0.5  # the effective share of the points, above which one new fit is enough
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,10 @@ def _cloud_error(target: Target, values: Floats, log_weights: Floats) -> tuple[f
     return float(np.nan_to_num(max(errors[best], evidence_error), nan=np.inf)), WIDTHS[best]
 
 
+def _effective_share(log_weights: Floats) -> float:
+    return effective_size(normalised(log_weights.ravel())[0]) / log_weights.size
+
+
 class Sampler:
     """The replicates' points so far, to which it adds as longer lengths are asked for."""
 
@@ -193,7 +199,7 @@ class Sampler:
         target = self.target
         values = np.empty((len(target.moments), REPLICATES, 0))  # of the reported quantities
         least_error = 0.0
-        refitted = False
+        refits = 0
         while True:
             points, log_weights = self._up_to(length)
             with np.errstate(all="ignore"):
@@ -207,10 +213,13 @@ class Sampler:
                 log_density = partial(finite, target.log_density)
                 return Sample(log_density, self.proposal, points, log_weights, width), error
             shortfall = error / (tolerance * target.leeway.factor(seconds(2)))
-            if shortfall > _REFIT and not refitted:
-                better = adapt(target, self.proposal, self.seed + 1, rounds=1, size=8 * _BLOCK)[0]
-                self._restart(better)
-                refitted = True
+            may_gain = not refits or _effective_share(log_weights) < _EVEN
+            if shortfall > _REFIT and may_gain and refits < len(_REFIT_SIZES):
+                size = _REFIT_SIZES[refits]
+                refits += 1
+                self._restart(
+                    adapt(target, self.proposal, self.seed + refits, rounds=1, size=size)[0]
+                )
                 values = values[..., :0]
                 length *= 2
                 continue
@@ -278,5 +287,5 @@ def integrate_by_sampling(
         error=error,
         node_error=math.hypot(node_error, error / 3),
         evaluations=sampler.log_weights.size,
-        ess=effective_size(cloud.weights) / sample.log_weights.size,
+        ess=_effective_share(sample.log_weights),
     )
