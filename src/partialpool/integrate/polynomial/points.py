@@ -20,7 +20,11 @@ from partialpool.numerics.arrays import Floats, normalised
 RELEVANT = 14.0  # log weight below the best, past which a point is not fitted
 _OVERSHOOT = 7.0  # of the polynomial above such a point, at which it is fitted after all
 _FAR = 4.2  # the normal score of the points that hold each axis's tails
-FALL = 10.0  # of the log density, for each half-width beyond the box of the fitted points
+_FALL = 10.0  # of the log density, for each half-width beyond the box of the fitted points
+_DOUBTED_FALL = (
+    0.7  # the share of that fall which is in doubt, even where the polynomial bears it out
+)
+_MOST_DOUBT = 5.0  # on the log scale, so that one far point of a sample does not decide the error
 _POOR_FIT = 0.01  # mean squared leave-one-out residual, above which a stronger ridge is tried
 
 
@@ -35,11 +39,28 @@ class StandIn:
 
     def __call__(self, points: Floats) -> Floats:
         z = self.basis.scaled(self.smooth(points))
+        costly = self._within_box(z) - _FALL * self.basis.beyond(z)
+        return np.asarray(self.cheap_part(points) + costly)
+
+    def _within_box(self, z: Floats) -> Floats:
         polynomial, ceiling = np.hstack(
             [self.coefficients @ terms for _, terms in self.basis.in_chunks(z)]
         )
-        costly = np.minimum(polynomial, ceiling) - FALL * self.basis.beyond(z)
-        return np.asarray(self.cheap_part(points) + costly)
+        return np.asarray(np.minimum(polynomial, ceiling))
+
+    def doubt(self, z: Floats) -> Floats:
+        """For scaled points outside the box: the factor of their mass by which it may be wrong.
+
+        The assumed fall suits a normal density. A long tail falls more slowly, and is taken to go on
+        as it does over the same distance inside the box.
+        """
+        d = self.basis.dimension
+        mirrored = z.copy()
+        mirrored[:d] = 2 * z[:d].clip(-1, 1) - z[:d]
+        assumed_fall = _FALL * self.basis.beyond(z)
+        inner_fall = np.maximum(self._within_box(mirrored) - self._within_box(z), 0)
+        if_slower = np.expm1(np.minimum(assumed_fall - inner_fall, _MOST_DOUBT))
+        return np.maximum(if_slower, np.minimum(_DOUBTED_FALL * assumed_fall, 2))
 
 
 def best_regression(target: Target, points: Floats, values: Floats, weights: Floats) -> Regression:

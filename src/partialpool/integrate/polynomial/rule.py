@@ -10,7 +10,7 @@ from partialpool.integrate.grid import integrate_on_grid
 from partialpool.integrate.importance.proposal import Proposal, adapt, effective_size
 from partialpool.integrate.importance.sampling import Sampler
 from partialpool.integrate.modes import Mode
-from partialpool.integrate.polynomial.points import FALL, FittedPoints, remaining
+from partialpool.integrate.polynomial.points import FittedPoints, remaining
 from partialpool.integrate.target import (
     NORMAL_WIDTH,
     Density,
@@ -136,9 +136,8 @@ class PolynomialRule:
         residual_error = _jackknife(per_residual * self.residuals)
 
         # Outside the box the stand-in's fall is only assumed, so the mass there is in doubt.
-        beyond = basis.beyond(z)
-        outside = np.flatnonzero(beyond)
-        doubtful_mass = cloud.weights[outside] * np.minimum(0.7 * FALL * beyond[outside], 2)
+        outside = np.flatnonzero(basis.beyond(z))
+        doubtful_mass = cloud.weights[outside] * self.stand_in.doubt(z[:, outside])
         outside_influence = np.vstack([on_moments, on_ends])[:, fitted + outside]
         self.outside_error = float((np.abs(outside_influence) @ doubtful_mass).max())
         if self.outside_error > tolerance / 4:
