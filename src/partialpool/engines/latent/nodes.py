@@ -16,8 +16,8 @@ from partialpool.numerics.work import batches, chunks, each, one_blas_thread
 
 Result = TypeVar("Result")
 
-_SWEEPS = 3  # that a node usually takes
-_BATCH_NUMBERS = 1e6
+_USUAL_SWEEPS = 3  # A node usually settles in this many, which serves to estimate its cost.
+_BATCH_NUMBERS = 1e6  # To bound memory, a batch of nodes holds about this many numbers.
 
 
 class SettledNodes:
@@ -26,8 +26,10 @@ class SettledNodes:
         self.propagation = system.propagation
         self.space = system.model.space
         rows, p = system.solver.x.shape
+        # These are rough estimates for one node: the numbers that it holds, and its seconds.
         numbers = rows * (12 + p + len(system.solver.row_effects)) + system.solver.numbers
-        self.cost = 1e-4 + _SWEEPS * (rows * (2e-7 + 3e-10 * p**2) + 2 * system.solver.cost)
+        sweep_cost = rows * (2e-7 + 3e-10 * p**2) + 2 * system.solver.cost
+        self.cost = 1e-4 + _USUAL_SWEEPS * sweep_cost
         self.at_once = max(1, int(_BATCH_NUMBERS / numbers))
         self.store = Store(rows, numbers)
         self._corrected: dict[bytes, Approximation] = {}  # by batch of theta
@@ -44,11 +46,13 @@ class SettledNodes:
 
     @cached_property
     def corrections(self) -> Corrections:
-        """They need a first node: at the guessed scales, from Laplace's approximation."""
-        system, theta = self.system, self.space.values(self.space.start()[None])
+        """Building them settles the first node, at the guessed SDs and from Laplace's approximation."""
+        system = self.system
+        theta = self.space.values(self.space.start()[None])
         setting = system.setting(theta)
         precision, shift = self.propagation.laplace(setting, system.guess, system.rough_etas)
-        system.solver.tune(setting.priors, precision, np.inf)  # roughly, for the search of the mode
+        # A rough solver will do for the search of the mode.
+        system.solver.tune(setting.priors, precision, np.inf)
         first = self.propagation.settle(setting, precision, shift)
         self.store.add(theta, self._places(theta), replace(first, log_evidence=np.zeros(1)))
         self.store.whole.clear()
@@ -57,53 +61,58 @@ class SettledNodes:
     def in_batches(self, task: Callable[[slice], Result], count: int) -> list[Result]:
         threads = self.system.solver.threads
         with np.errstate(all="ignore"), one_blas_thread(threads):
-            _ = self.corrections  # before any thread asks
+            _ = self.corrections  # They must be built before several threads ask for them.
             return each(task, batches(count, self.cost, self.at_once), threads)
 
     def settled(self, theta: Floats) -> Approximation:
         keys = [row.tobytes() for row in theta]
         if all(key in self.store.whole for key in keys):
             return Approximation.joined([self.store.whole[key] for key in keys])
-        is_known = all(key in self.store.sites for key in keys)
-        find = self.propagation.at if is_known else self.propagation.settle
-        return find(self.system.setting(theta), *self.starts(theta))
+        if all(key in self.store.sites for key in keys):
+            return self.propagation.at_sites(self.system.setting(theta), *self.starts(theta))
+        return self.propagation.settle(self.system.setting(theta), *self.starts(theta))
 
     def plain(self, theta: Floats) -> Approximation:
-        """Where the sites are known, it lacks the rows' departures, which only corrections need."""
-        keys, store = [row.tobytes() for row in theta], self.store
+        """As `settled`, but it may lack the rows' excesses, which only the corrections need."""
+        keys = [row.tobytes() for row in theta]
+        store = self.store
         if all(key in store.sites for key in keys) and not all(key in store.whole for key in keys):
             return self.propagation.solved(self.system.setting(theta), *self.starts(theta))
         return self.settled(theta)
 
     def corrected(self, theta: Floats) -> Approximation:
-        """With sites that are still enough for answers, and with corrected means."""
-        if (at := self._corrected.get(theta.tobytes())) is None:
-            setting = self.system.setting(theta)
-            at = self.propagation.settle(setting, *self.starts(theta), still=FOR_ANSWERS)
-            at = replace(at, means=self.corrections.means(at))
-            held, room = sum(map(len, list(self._corrected.values()))), self.store.room
-            if held + len(theta) <= max(1, min(4, room / 2), room / 8):
-                self._corrected[theta.tobytes()] = at
-        return at
+        """The approximation for answers: its sites are settled more tightly, and its means corrected."""
+        if (cached := self._corrected.get(theta.tobytes())) is not None:
+            return cached
+        setting = self.system.setting(theta)
+        ep = self.propagation.settle(setting, *self.starts(theta), tolerance=FOR_ANSWERS)
+        ep = replace(ep, means=self.corrections.means(ep))
+        # The values are copied to a list because another thread may be adding to them.
+        held = sum(map(len, list(self._corrected.values())))
+        # These are held besides the store's own, so they get only a small share of its room.
+        room = max(1, min(4, self.store.room / 2), self.store.room / 8)
+        if held + len(theta) <= room:
+            self._corrected[theta.tobytes()] = ep
+        return ep
 
     def log_evidence(self, theta: Floats, corrected: bool) -> Floats:
-        def of_batch(nodes: Floats, part: slice) -> tuple[Floats, Approximation, Floats]:
-            at = self.settled(nodes[part])
-            change = self.corrections.changes(at).total if corrected else 0
-            return nodes[part], at, at.log_evidence + change
+        def of_batch(round_theta: Floats, batch: slice) -> tuple[Floats, Approximation, Floats]:
+            ep = self.settled(round_theta[batch])
+            change = self.corrections.changes(ep).total if corrected else 0
+            return round_theta[batch], ep, ep.log_evidence + change
 
-        def of_round(nodes: Floats) -> Floats:
-            results = self.in_batches(partial(of_batch, nodes), len(nodes))
-            for some, at, _ in results:
-                self.store.add(some, self._places(some), at)
+        def of_round(round_theta: Floats) -> Floats:
+            results = self.in_batches(partial(of_batch, round_theta), len(round_theta))
+            for batch_theta, ep, _ in results:
+                self.store.add(batch_theta, self._places(batch_theta), ep)
             return np.concatenate([values for _, _, values in results])
 
-        # In rounds, so that few nodes are held at once, and later ones start from earlier ones.
+        # Rounds keep few nodes in memory at once, and let later ones start from earlier ones.
         rounds = chunks(len(theta), max(2, self.store.room / 4))
-        return np.concatenate([of_round(theta[part]) for part in rounds])
+        return np.concatenate([of_round(theta[batch]) for batch in rounds])
 
     def tune(self, theta: Floats, aim: float) -> float:
-        """For a solver that simulates."""
+        """Has a solver that simulates aim at this error, and returns the error that it reaches."""
         priors = self.system.setting(theta).priors
         error = self.system.solver.tune(priors, self.starts(theta)[0], aim)
         self.store.unsettle()
@@ -111,5 +120,6 @@ class SettledNodes:
 
     def close(self) -> None:
         self.store.close()
-        if len(self.space.axes):  # then those so far only served to judge the error
+        # With unknown hyperparameters, the nodes corrected so far served only to judge the error.
+        if len(self.space.axes):
             self._corrected.clear()

@@ -1,7 +1,8 @@
 """What the sites leave out of the evidence and the means: a group's rows depart from them together.
 
-Each group has one direction, its mean eta. Its rows' excesses are integrated along that, and for
-the rows of an inner group this replaces what the enclosing group's direction gave.
+Each group has one direction, its weighted mean of eta, whose standard score is z. The product of
+its rows' mean excesses given z is integrated over z. For the rows of an inner group, this replaces
+what the enclosing group's direction gave.
 """
 
 from collections.abc import Sequence
@@ -52,27 +53,27 @@ class Along(NamedTuple):
 def _mean_etas(system: System, t: int, weights: Floats) -> Sums:
     """For each level of term t: the weighted mean of its rows' etas, without other terms' effects.
 
-    Those of the terms that enclose it do count, as all its rows share them.
+    The effects of the terms that enclose t do count, because all of a level's rows share them.
     """
     terms = system.solver.terms
     (codes,) = terms[t].rows.levels
     counted = (t, *system.model.terms.enclosing[t])
-    means = membership(codes, (weights / sum_by(codes, weights)[codes])[None])
-    examples = means.indices[means.indptr[:-1]]  # a row of each level
+    averaging = membership(codes, (weights / sum_by(codes, weights)[codes])[None])
+    example_rows = averaging.indices[averaging.indptr[:-1]]  # one of each level
     designs = []
     for s, term in enumerate(terms):
-        z = (means @ term.rows.z.T).T
+        z = (averaging @ term.rows.z.T).T
         if s not in counted:
             z = 0 * z
-        designs.append(Design.of_groups(term.rows.levels[0, examples], z))
-    return Sums(designs, (means @ system.solver.x).T)
+        designs.append(Design.of_groups(term.rows.levels[0, example_rows], z))
+    return Sums(designs, (averaging @ system.solver.x).T)
 
 
-def directions_of(system: System, at: Approximation, of_data: Floats) -> list[Direction]:
-    """From the finest term out. The sums of coefficients `of_data` (n, p) are those of all the data."""
+def directions_of(system: System, ep: Approximation, of_data: Floats) -> list[Direction]:
+    """The terms' directions, the finest first, and then one for each sum of coefficients in `of_data` (n, p)."""
     terms = system.solver.terms
     enclosing = system.model.terms.enclosing
-    weights = row_weights(system, at)
+    weights = row_weights(system, ep)
     # A term with a level for each row joins no rows.
     shared = [t for t, term in enumerate(terms) if term.count < system.data_rows]
     shared.sort(key=lambda t: (terms[t].count, t), reverse=True)
@@ -90,9 +91,9 @@ def directions_of(system: System, at: Approximation, of_data: Floats) -> list[Di
     return [*directions, *(Direction(all_data, Sums(no_effects, x[:, None])) for x in of_data)]
 
 
-def row_weights(system: System, at: Approximation) -> Floats:
+def row_weights(system: System, ep: Approximation) -> Floats:
     """(R,): each row's weight in its group's mean eta. The rows of the splines' priors are no data."""
-    weights: Floats = at.precision[0] + 1e-200
+    weights: Floats = ep.precision[0] + 1e-200
     weights[len(weights) - system.penalised :] = 1e-200
     return weights
 
@@ -132,40 +133,41 @@ def _correlate(
 
 
 def _integrate(
-    at: Approximation,
+    ep: Approximation,
     grouping: Grouping,
     rho: Floats,
     series: Floats,
     close: Ints,
-    logs: Floats,
-    derivatives: Floats | None,
+    close_logs: Floats,
+    close_scores: Floats | None,
 ) -> tuple[Floats, Floats | None]:
     """The log of the groups' integrals (K, groups); and its derivative in each row's eta (K, R).
 
-    `close` has the flat places in (K, R) of the close rows. `logs` and `derivatives` are their
-    `log_excess`. Without `derivatives`, none is returned either.
+    `close` has the flat indices in (K, R) of the close rows, and `close_logs` and `close_scores` are from
+    their `log_excess`. The derivative is None if `close_scores` is.
     """
     count = len(rho) * grouping.groups
     owners = (np.arange(len(rho))[:, None] * grouping.groups + grouping.codes).ravel()
     tilts = np.column_stack([sum_by(owners, terms.ravel(), count) for terms in series]) @ SERIES
     if len(close):
-        tilts += added_by(owners[close], count, logs)
+        tilts += added_by(owners[close], count, close_logs)
     masses = np.exp(tilted(tilts))
     totals = masses.sum(axis=1)
-    # The series lacks its constant, which gives each row's excess a mean of 1.
+    # The series lacks the constant that gives each row's excess a mean of 1. To second order that
+    # is minus half the series' variance, and He_n / n! has the variance 1 / n!.
     squares = np.einsum("nkr,nkr,n->kr", series, series, [1 / 4, 1 / 12, 1 / 48])
     log_integrals = (np.log(totals) - sum_by(owners, squares.ravel(), count)).reshape(len(rho), -1)
-    if derivatives is None:
+    if close_scores is None:
         return log_integrals, None
     masses /= totals[:, None]
     means = (SERIES_DERIVATIVES @ masses.T)[:, owners].reshape(series.shape)
     scores = np.einsum("nkr,nkr->kr", series, means) / (
-        np.where(rho == 0, 1, rho) * np.sqrt(at.variances)
+        np.where(rho == 0, 1, rho) * np.sqrt(ep.variances)
     )
-    scores.ravel()[close] = np.einsum("ng,gn->n", masses[owners[close]], derivatives)
+    scores.ravel()[close] = np.einsum("ng,gn->n", masses[owners[close]], close_scores)
     # The scores should move z by its mean. At a cliff the grid finds that mean better than they
     # do, so a group's close rows share what is missing.
-    covariances = (rho * np.sqrt(at.variances)).ravel()  # of each eta with z
+    covariances = (rho * np.sqrt(ep.variances)).ravel()  # of each eta with z
     missing = masses @ GRID - sum_by(owners, covariances * scores.ravel(), count)
     close_owners = owners[close]
     sharers = np.bincount(close_owners)[close_owners]
@@ -174,44 +176,44 @@ def _integrate(
 
 
 def integrate_along(
-    system: System, at: Approximation, direction: Direction, with_scores: bool
+    system: System, ep: Approximation, direction: Direction, *, with_scores: bool
 ) -> Along:
-    solution = at.normal.solution
+    solution = ep.normal.solution
     grouping, sums = direction
-    slots = system.solver.slots(sums, solution.priors, len(at))
-    variances, loadings = at.normal.spread(slots)
+    slots = system.solver.slots(sums, solution.priors, len(ep))
+    variances, loadings = ep.normal.spread(slots)
     sds = np.sqrt(variances)
-    row_sds = np.sqrt(at.variances)
+    row_sds = np.sqrt(ep.variances)
     sds[:, np.bincount(grouping.codes) == 1] = np.inf  # a lone row's site is exact already
-    reaches = system.rows.reaches(at.own, row_sds)
+    reaches = system.rows.reaches(ep.own, row_sds)
     rho, series, row_is_close = _correlate(
         grouping.codes,
         slots.z,
         loadings,
         sds,
         solution.own_covariances,
-        at.normal.row_loadings,
+        ep.normal.row_loadings,
         row_sds,
         reaches,
-        at.hermites,
+        ep.hermites,
     )
     close = np.flatnonzero(row_is_close)
-    logs: Floats = np.zeros((len(GRID), 0))
-    derivatives = logs
+    close_logs: Floats = np.zeros((len(GRID), 0))
+    close_scores = close_logs
     if len(close):
         nodes, rows = np.divmod(close, rho.shape[1])
         close_rho = rho.ravel()[close]
-        logs, derivatives = log_excess(
-            system.rows, at, reaches, nodes, rows, close_rho, with_scores=with_scores
+        close_logs, close_scores = log_excess(
+            system.rows, ep, reaches, nodes, rows, close_rho, with_scores=with_scores
         )
     changes = []
     scores: Floats | float = 0.0
     # The inner groups have their own directions, so what they give along this one is taken out.
     for sign, summed in [(1, grouping), *((-1, inner) for inner in grouping.inner)]:
-        change, its_scores = _integrate(
-            at, summed, rho, series, close, logs, derivatives if with_scores else None
+        change, change_scores = _integrate(
+            ep, summed, rho, series, close, close_logs, close_scores if with_scores else None
         )
         changes.append((summed, sign * change))
-        if its_scores is not None:
-            scores = scores + sign * its_scores
+        if change_scores is not None:
+            scores = scores + sign * change_scores
     return Along(rho, changes, scores)

@@ -25,11 +25,23 @@ _EVEN = np.arange(-10, 11) * STEP
 GRID = STRETCH * np.sinh(_EVEN / STRETCH)  # of z
 # The log of a standard normal's mass at each point.
 LOG_NORMAL = -(GRID**2) / 2 + np.log(np.cosh(_EVEN / STRETCH) * STEP / math.sqrt(2 * math.pi))
-_NEAR = np.clip(GRID, -3.5, 3.5)  # beyond which the series goes on as a line
-_HERMITE = hermevander(_NEAR, 4).T / np.array([1, 1, 2, 6, 24])[:, None]
-SERIES = _HERMITE[2:] + _HERMITE[1:4] * (GRID - _NEAR)  # He_n / n!, for n = 2, 3, 4
+# Polynomials grow too fast in the tails, so beyond this z the series goes on as a line.
+_SERIES_LIMIT = 3.5
+_CLIPPED = np.clip(GRID, -_SERIES_LIMIT, _SERIES_LIMIT)
+_HERMITE = hermevander(_CLIPPED, 4).T / np.array([1, 1, 2, 6, 24])[:, None]
+SERIES = _HERMITE[2:] + _HERMITE[1:4] * (GRID - _CLIPPED)  # He_n / n!, for n = 2, 3, 4
 SERIES_DERIVATIVES = _HERMITE[1:4]
-FAINT = 1e-3  # a change in a log density that does not matter
+FAINT = 1e-3  # A change this small in a log density does not matter.
+
+# The farther a row's eta moves with z, in widths of its density, the more slowly its series
+# converges. Beyond one width only a faint series is trusted. Beyond this reach, one up to this size is.
+_MODERATE_REACH = 0.55
+_MODERATE_SERIES = 0.15
+
+# Rows that stand for others could overstate a far tail. So a tilt is capped by a parabola with
+# this curvature and height, a little flatter than the z^2 / 2 at which the tail would no longer fall.
+_CAP_CURVATURE = 0.46
+_CAP_HEIGHT = 1.5
 
 
 @helper
@@ -47,14 +59,21 @@ def log_series(hermites: Floats, k: Any, r: Any, rho: Any) -> tuple[float, float
 
 @helper
 def is_close(series: tuple[float, float, float], reach: Any, weight: float) -> bool:
-    """Whether the series ends too soon. `reach` is how far the row's eta moves with z, in widths."""
+    """Whether the row needs quadrature in place of its series.
+
+    `reach` is how far the row's eta moves with z, in widths of its density.
+    """
     strength = weight * (abs(series[0]) + abs(series[1]) + abs(series[2]))
-    return strength > (FAINT if reach > 1 else 0.15 if reach > 0.55 else math.inf)
+    if reach > 1:
+        return strength > FAINT
+    if reach > _MODERATE_REACH:
+        return strength > _MODERATE_SERIES
+    return False
 
 
 def log_excess(
-    data: SiteRows,
-    at: Approximation,
+    site_rows: SiteRows,
+    ep: Approximation,
     reaches: Floats,
     nodes: Ints,
     rows: Ints,
@@ -66,28 +85,28 @@ def log_excess(
     Entry i is the row rows[i] at the node nodes[i]. The scores are unset unless they are asked for.
     """
     logs, derivatives = np.empty((2, len(GRID), len(rows)))
-    sds = np.sqrt(at.variances[nodes, rows])
+    sds = np.sqrt(ep.variances[nodes, rows])
     share_given_z = np.sqrt(1 - rho**2)
     sds_given_z = sds * share_given_z
-    for places, points, weights in rules(reaches[nodes, rows] * share_given_z, light=True):
-        for chunk in chunks(len(places), CHUNK / (len(GRID) * len(points))):
-            i = places[chunk]
+    for indices, points, weights in rules(reaches[nodes, rows] * share_given_z, light=True):
+        for chunk in chunks(len(indices), CHUNK / (len(GRID) * len(points))):
+            i = indices[chunk]
             entries = nodes[i], rows[i]
-            own = data.at(at.own[nodes[i]], rows[i], paired=True)
-            precision = at.precision[entries]
-            eta = at.means.etas[entries]
+            own = site_rows.own_at(ep.own[nodes[i]], rows[i], paired=True)
+            precision = ep.precision[entries]
+            eta = ep.means.etas[entries]
             # (points, GRID, n): how far eta is from its mean.
-            away = GRID[:, None] * (rho[i] * sds[i]) + points[:, None, None] * sds_given_z[i]
-            site_score = at.shift[entries] - precision * eta  # at the mean
-            score_drop = precision * away
-            log_site = (site_score - score_drop / 2) * away
-            log_ratios = data.log_density(eta + away, rows[i], own) - log_site
-            top = log_ratios.max(axis=0)
-            shares = np.exp(log_ratios - top) * weights[:, None, None]
+            deviations = GRID[:, None] * (rho[i] * sds[i]) + points[:, None, None] * sds_given_z[i]
+            site_score = ep.shift[entries] - precision * eta  # at the mean
+            score_drop = precision * deviations
+            log_site = (site_score - score_drop / 2) * deviations
+            log_ratios = site_rows.log_density(eta + deviations, rows[i], own) - log_site
+            largest = log_ratios.max(axis=0)
+            shares = np.exp(log_ratios - largest) * weights[:, None, None]
             total = shares.sum(axis=0)
-            logs[:, i] = top + np.log(total) - at.log_scales[entries]
+            logs[:, i] = largest + np.log(total) - ep.log_scales[entries]
             if with_scores:
-                scores = data.derivatives(eta + away, rows[i], own)[0] + score_drop
+                scores = site_rows.derivatives(eta + deviations, rows[i], own)[0] + score_drop
                 derivatives[:, i] = np.einsum("ngr,ngr->gr", shares, scores) / total - site_score
     return logs, derivatives
 
@@ -100,11 +119,7 @@ def added_by(owners: Ints, count: int, values: Floats, weights: Floats | None = 
 
 
 def tilted(tilts: Floats) -> Floats:
-    """Log masses on GRID, of a standard normal times exp(tilts).
-
-    Rows that stand for others could overstate a far tail. So the tilt is capped, a little below
-    the z^2 / 2 at which the tail would no longer fall.
-    """
+    """Log masses on GRID, of a standard normal times exp(tilts), with the tilts capped."""
     at_zero = tilts[..., [len(GRID) // 2]]
-    cap = 0.46 * GRID**2 + 1.5 + at_zero.clip(0)
+    cap = _CAP_CURVATURE * GRID**2 + _CAP_HEIGHT + at_zero.clip(0)
     return np.asarray(np.minimum(tilts, cap) + LOG_NORMAL)

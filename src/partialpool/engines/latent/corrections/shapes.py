@@ -29,21 +29,26 @@ from partialpool.numerics.compiled import kernel
 from partialpool.solvers.base import Sums
 from partialpool.solvers.weighted import Pairs, Slots
 
-_MOST_PAIRS = 2e6  # of a sum and a row, over all nodes, that are held at once
-_MILD = 0.25  # the size of a series, up to which its quantiles need no grid
+_MOST_PAIRS = (
+    2e6  # To bound memory, only this many pairs of a sum and a row are held, over all nodes.
+)
+_MILD = 0.25  # Up to this size of a series, the Cornish-Fisher expansion gives its quantiles.
+_NEGLIGIBLE = (
+    3 * FAINT
+)  # A sum's far partners are skipped if they cannot add this much to its series.
 
 
 @dataclass(frozen=True)
 class Tilts:
-    """Of M sums at K nodes, flat."""
+    """The logs of the factors on the normal densities of M sums at K nodes, flattened to K M."""
 
     series: Floats  # (K M, 3)
-    strong: Ints  # those that need the grid
+    strong: Ints  # the indices of those that need the grid
     log_masses: Floats  # (strong, GRID)
 
 
 class _Close(NamedTuple):
-    """The rows whose series ends too soon."""
+    """The pairs of a sum and a row that need quadrature in place of a series."""
 
     owners: Ints  # each one's node and sum, flat
     rows: Ints
@@ -53,35 +58,38 @@ class _Close(NamedTuple):
 
 @kernel
 def _partners(samples: LevelSamples, levels: Ints, ranks: Ints, room: int) -> tuple[Pairs, Floats]:
-    """And their weights. Each sum's far partners follow its near ones, up to the next sum's start.
+    """Each sum's partners, and their weights.
 
-    `levels` (S, M) are the sums' own, or -1, and `ranks` (S,) their terms' places in the samples' order.
-    The last is that of all the data. A row counts once, for the first term that has it near.
+    A sum's near partners run from its start to its end, and its far ones from there to the next start.
+    `levels` and `ranks` are from `_levels_of`. A row counts once, for the first term that has it near.
     """
-    (starts, rows, weights), row_levels = samples.sample, samples.row_levels
-    pair_starts, pair_ends = (
-        np.empty(levels.shape[1] + 1, np.int64),
-        np.empty(levels.shape[1], np.int64),
-    )
-    partners, partner_weights = np.empty(room, np.int64), np.empty(room)
-    visited, count = np.full(len(starts), -1), 0
+    starts, rows, weights = samples.sample
+    row_levels = samples.row_levels
+    pair_starts = np.empty(levels.shape[1] + 1, np.int64)
+    pair_ends = np.empty(levels.shape[1], np.int64)
+    partners = np.empty(room, np.int64)
+    partner_weights = np.empty(room)
+    visited = np.full(len(starts), -1)
+    count = 0
     for m in range(levels.shape[1]):
         pair_starts[m] = count
         for slot in range(len(levels)):
-            pair_ends[m], own = count, levels[slot, m]
-            if own < 0:
+            pair_ends[m] = count
+            sum_level = levels[slot, m]
+            if sum_level < 0:
                 continue
-            for n in range(samples.near_starts[own], samples.near_starts[own + 1]):
+            for n in range(samples.near_starts[sum_level], samples.near_starts[sum_level + 1]):
                 level = samples.near[n]
                 if visited[level] == m:
                     continue
                 visited[level] = m
                 for i in range(starts[level], starts[level + 1]):
-                    fresh = True
+                    is_new = True
                     for rank in range(ranks[slot]):
-                        fresh &= visited[row_levels[rank, rows[i]]] != m
-                    if fresh:
-                        partners[count], partner_weights[count] = rows[i], weights[i]
+                        is_new &= visited[row_levels[rank, rows[i]]] != m
+                    if is_new:
+                        partners[count] = rows[i]
+                        partner_weights[count] = weights[i]
                         count += 1
     pair_starts[-1] = count
     return Pairs(pair_starts, pair_ends, partners[:count]), partner_weights[:count]
@@ -100,17 +108,22 @@ def _series(
 ) -> tuple[Floats, Bools]:
     """The series' coefficients (K, M, 3), and which pairs (K, .) are close instead.
 
-    `covariances` (K, .) are given the coefficients. Each pair's correlation takes their place.
+    `covariances` (K, .) are conditional on the coefficients. They are overwritten with the pairs'
+    marginal correlations.
     """
-    (variances, loadings), partners = spread, pairs.partners
-    series, close = np.zeros((*variances.shape, 3)), np.zeros(covariances.shape, np.bool_)
+    variances, loadings = spread
+    partners = pairs.partners
+    series = np.zeros((*variances.shape, 3))
+    close = np.zeros(covariances.shape, np.bool_)
     for k, m in np.ndindex(variances.shape):
         sd = np.sqrt(variances[k, m])
         for pair in range(pairs.starts[m], pairs.starts[m + 1]):
-            r, covariance = np.uint64(partners[pair]), covariances[k, pair]
+            r = np.uint64(partners[pair])
+            covariance = covariances[k, pair]
             for a in range(loadings.shape[2]):
                 covariance += loadings[k, m, a] * row_loadings[k, r, a]
-            rho = covariances[k, pair] = min(max(covariance / (sd * row_sds[k, r]), -1.0), 1.0)
+            rho = min(max(covariance / (sd * row_sds[k, r]), -1.0), 1.0)
+            covariances[k, pair] = rho
             terms = log_series(hermites, k, r, rho)
             if is_close(terms, abs(rho) * reaches[k, r], weights[pair]):
                 close[k, pair] = True
@@ -121,8 +134,12 @@ def _series(
 
 
 def _levels_of(samples: LevelSamples, sums: Sums, has_far: Bools) -> tuple[Ints, Ints]:
-    """As `_partners` takes them."""
-    levels, ranks = [], []
+    """The levels (S, M) in each sum, or -1; and the places (S,) of their terms in the samples' order.
+
+    The last level is that of all the data, for the sums that have far partners.
+    """
+    levels = []
+    ranks = []
     for rank, t in enumerate(samples.order):
         design = sums.designs[t]
         used = (design.levels >= 0) & design.z.any(axis=0) & design.shares.any(axis=0)
@@ -132,41 +149,46 @@ def _levels_of(samples: LevelSamples, sums: Sums, has_far: Bools) -> tuple[Ints,
     return np.array([*levels, of_data]), np.array([*ranks, len(samples.order)])
 
 
-def _has_far_partners(samples: LevelSamples, at: Approximation, spread: Spread) -> Bools:
-    """(M,). Most sums owe next to nothing to the rows outside their groups."""
+def _has_far_partners(samples: LevelSamples, ep: Approximation, spread: Spread) -> Bools:
+    """(M,): whether the rows outside a sum's groups could change its shape. For most sums they cannot."""
     of_data = slice(samples.sample.starts[-2], None)
-    rows, weights = samples.sample.rows[of_data], samples.sample.weights[of_data]
-    of_rows = (at.normal.row_loadings[:, rows] ** 2).sum(axis=2) / at.variances[:, rows]
-    most = (np.abs(at.hermites[:, 1:, rows]).sum(axis=1) * of_rows**1.5) @ weights
-    explained = np.einsum("kmp,kmp->km", spread.loadings, spread.loadings) / spread.variances
-    return np.asarray((explained**1.5 * most[:, None] > 3 * FAINT).any(axis=0))
+    rows = samples.sample.rows[of_data]
+    weights = samples.sample.weights[of_data]
+    rows_explained = (ep.normal.row_loadings[:, rows] ** 2).sum(axis=2) / ep.variances[:, rows]
+    largest_series = (np.abs(ep.hermites[:, 1:, rows]).sum(axis=1) * rows_explained**1.5) @ weights
+    sums_explained = np.einsum("kmp,kmp->km", spread.loadings, spread.loadings) / spread.variances
+    return np.asarray((sums_explained**1.5 * largest_series[:, None] > _NEGLIGIBLE).any(axis=0))
 
 
 def tilts_of(
-    data: SiteRows,
+    site_rows: SiteRows,
     samples: LevelSamples,
-    at: Approximation,
+    ep: Approximation,
     sums: Sums,
     slots: Slots,
     spread: Spread,
 ) -> Tilts:
     nodes, count = spread.variances.shape
-    levels, ranks = _levels_of(samples, sums, _has_far_partners(samples, at, spread))
-    ends = np.cumsum((samples.near_rows[levels] * (levels >= 0)).sum(axis=0))
-    row_sds = np.sqrt(at.variances)
-    reaches = data.reaches(at.own, row_sds)
-    of_rows = at.normal.row_loadings, row_sds, reaches, at.hermites
+    levels, ranks = _levels_of(samples, sums, _has_far_partners(samples, ep, spread))
+    partner_ends = np.cumsum((samples.near_rows[levels] * (levels >= 0)).sum(axis=0))
+    row_sds = np.sqrt(ep.variances)
+    reaches = site_rows.reaches(ep.own, row_sds)
     series: Floats = np.empty((nodes, count, 3))
     close = []
-    for part in _in_parts(ends, _MOST_PAIRS / nodes):
-        room = int(ends[part.stop - 1] - (ends[part.start - 1] if part.start else 0))
-        pairs, weights = _partners(samples, np.ascontiguousarray(levels[:, part]), ranks, room)
-        near = pairs._replace(starts=pairs.starts[:-1])
-        rho = at.normal.solution.row_covariances(slots.take(part), near)
-        own = Spread(*(np.ascontiguousarray(values[:, part]) for values in spread))
-        series[:, part], is_near = _series(pairs, weights, rho, own, *of_rows)
-        node, pair = np.nonzero(is_near)
-        owners = node * count + part.start + np.searchsorted(pairs.starts, pair, "right") - 1
+    for chunk in _chunks_by_size(partner_ends, _MOST_PAIRS / nodes):
+        room = int(
+            partner_ends[chunk.stop - 1] - (partner_ends[chunk.start - 1] if chunk.start else 0)
+        )
+        pairs, weights = _partners(samples, np.ascontiguousarray(levels[:, chunk]), ranks, room)
+        near_pairs = pairs._replace(starts=pairs.starts[:-1])
+        rho = ep.normal.solution.row_covariances(slots.take(chunk), near_pairs)
+        chunk_spread = Spread(*(np.ascontiguousarray(values[:, chunk]) for values in spread))
+        # `rho` holds covariances until this call turns them into correlations.
+        series[:, chunk], pair_is_close = _series(
+            pairs, weights, rho, chunk_spread, ep.normal.row_loadings, row_sds, reaches, ep.hermites
+        )
+        node, pair = np.nonzero(pair_is_close)
+        owners = node * count + chunk.start + np.searchsorted(pairs.starts, pair, "right") - 1
         close.append(_Close(owners, pairs.partners[pair], rho[node, pair], weights[pair]))
 
     owners, rows, rho, weights = map(np.concatenate, zip(*close, strict=True))
@@ -176,12 +198,12 @@ def tilts_of(
     strong = np.flatnonzero(needs_grid)
     tilts = series[strong] @ SERIES
     if len(owners):
-        logs = log_excess(data, at, reaches, owners // count, rows, rho)[0]
+        logs = log_excess(site_rows, ep, reaches, owners // count, rows, rho)[0]
         tilts += added_by((np.cumsum(needs_grid) - 1)[owners], len(strong), logs, weights)
     return Tilts(series, strong, tilted(tilts))
 
 
-def _in_parts(ends: Ints, most: float) -> list[slice]:
-    """Of items whose sizes add up to these `ends`, so that each part has about `most`."""
+def _chunks_by_size(ends: Ints, most: float) -> list[slice]:
+    """Slices of items whose cumulative sizes are `ends`, each with a total size of about `most`."""
     edges = np.flatnonzero(np.diff(ends // int(most + 1))) + 1
     return list(starmap(slice, pairwise([0, *edges.tolist(), len(ends)])))

@@ -27,23 +27,27 @@ class CoefficientPrior(NamedTuple):
 
 @dataclass(frozen=True)
 class Means(ByNode):
-    effects: Floats  # (K, E), of the standard ones
+    effects: Floats  # (K, E), standardised
     gamma: Floats  # (K, p)
     etas: Floats  # (K, R)
 
     def toward(self, other: "Means", step: float) -> "Means":
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Means(*(here + step * (there - here) for here, there in pairs))
+        return Means(
+            self.effects + step * (other.effects - self.effects),
+            self.gamma + step * (other.gamma - self.gamma),
+            self.etas + step * (other.etas - self.etas),
+        )
 
     def of(self, sums: Slots) -> Floats:
-        """(K, M)"""
+        """(K, M): the means of these sums."""
+        # `net_of` subtracts the effects' part from the columns, so zero columns leave minus that part.
         no_columns = sums._replace(x=np.zeros((len(sums.x), 1)))
         effects = -net_of(no_columns, np.ascontiguousarray(self.effects)[..., None])[..., 0]
         return np.asarray(effects + self.gamma @ sums.x.T)
 
 
 class Spread(NamedTuple):
-    """Of M sums."""
+    """The posterior variances of M sums, and how they depend on the coefficients."""
 
     variances: Floats  # (K, M)
     loadings: Floats  # (K, M, p): on independent standard axes of the coefficients
@@ -61,19 +65,23 @@ class NormalPosterior(ByNode):
     def of(
         cls, solver: WeightedSolver, priors: EffectPriors, weights: Floats, prior: CoefficientPrior
     ) -> "NormalPosterior":
-        solution, p = solver.solve(priors, weights), len(prior.shift)
-        root = solution.gram + prior.precision
-        failed = ~lapack.cholesky(root, p) | ~np.isfinite(root).all(axis=(1, 2))
-        root[failed] = np.eye(p)
-        axes = np.linalg.inv(np.tril(root)).swapaxes(1, 2)
+        solution = solver.solve(priors, weights)
+        p = len(prior.shift)
+        cholesky = solution.gram + prior.precision
+        failed = ~lapack.cholesky(cholesky, p) | ~np.isfinite(cholesky).all(axis=(1, 2))
+        cholesky[failed] = np.eye(p)
+        axes = np.linalg.inv(np.tril(cholesky)).swapaxes(1, 2)
         log_volume = -solution.log_determinant / 2
         if not prior.plugged:
-            log_volume += np.log(math.sqrt(2 * math.pi) / np.einsum("kaa->ka", root)).sum(axis=1)
-        log_volume[failed] = np.nan  # a node so far out that it counts as impossible
-        return cls(solution, prior, axes, net_of(solution.rows, solution.shifts) @ axes, log_volume)
+            log_volume += np.log(math.sqrt(2 * math.pi) / np.einsum("kaa->ka", cholesky)).sum(
+                axis=1
+            )
+        log_volume[failed] = np.nan  # Such a node is so far out that it counts as impossible.
+        row_loadings = net_of(solution.rows, solution.shifts) @ axes
+        return cls(solution, prior, axes, row_loadings, log_volume)
 
     def uncertain(self, loadings: Floats) -> Floats:
-        """None of them, where the coefficients are plugged in."""
+        """The loadings that add variance: all of them, or none if the coefficients are plugged in."""
         return np.zeros((*loadings.shape[:2], 0)) if self.prior.plugged else loadings
 
     def row_variances(self) -> Floats:
@@ -82,10 +90,11 @@ class NormalPosterior(ByNode):
         variances += np.einsum("krp,krp->kr", loadings, loadings)
         return np.asarray(np.maximum(variances, 1e-200))
 
-    def spread(self, sums: Slots, with_errors: bool = False) -> Spread:
+    def spread(self, sums: Slots, *, with_errors: bool = False) -> Spread:
         """`with_errors`, even plugged-in coefficients are as uncertain as the rows leave them."""
         loadings: Floats = net_of(sums, self.solution.shifts) @ self.axes
-        loadings = loadings if with_errors else self.uncertain(loadings)
+        if not with_errors:
+            loadings = self.uncertain(loadings)
         variances = self.solution.variances(sums) + np.einsum("kmp,kmp->km", loadings, loadings)
         return Spread(np.maximum(variances, 1e-200), loadings)
 
@@ -101,9 +110,9 @@ class NormalPosterior(ByNode):
 
     def log_prior(self, means: Means) -> Floats:
         """(K,), without the part of the effects' constant that `log_volume` has."""
-        gamma, effects = means.gamma, means.effects
+        gamma = means.gamma
+        effects = means.effects
         of_gamma = np.einsum("kp,kp->k", gamma, self.prior.shift - gamma @ self.prior.precision / 2)
-        squares = np.einsum(
-            "ke,ke->k", effects, self.solution.times_prior(effects[..., None])[..., 0]
-        )
+        times_precision = self.solution.times_prior(effects[..., None])[..., 0]
+        squares = np.einsum("ke,ke->k", effects, times_precision)
         return np.asarray(self.prior.constant + of_gamma - squares / 2)

@@ -15,10 +15,16 @@ from partialpool.numerics.arrays import Floats
 from partialpool.spec.priors import Prior
 from partialpool.terms.coefficients.own import OwnParameters
 
+# A prior has no formula for its score, so a central difference of this many of its scales gives it.
+_DIFFERENCE = 1e-5
+
 
 @dataclass(frozen=True)
 class SiteRows:
-    """eta is (..., rows), without the offset. `own` is as `at` gives it, for the same rows."""
+    """The rows' log densities as functions of eta (..., rows), which is without the offset.
+
+    The methods' `values` are those of `Setting.own`, and their `own` is from `own_at` for the same rows.
+    """
 
     outcomes: Outcomes
     offset: Floats
@@ -26,7 +32,7 @@ class SiteRows:
     own: OwnParameters
     columns: Floats | None  # of the own parameters' formulas
 
-    def at(self, values: Floats, rows: Any, paired: bool = False) -> list[Floats]:
+    def own_at(self, values: Floats, rows: Any, *, paired: bool = False) -> list[Floats]:
         """The family's own parameters, from their `values` (K, W)."""
         columns = None if self.columns is None else self.columns[:, rows]
         return self.own.at(values[:, : self.own.width], columns, paired)
@@ -38,7 +44,9 @@ class SiteRows:
 
     def reaches(self, values: Floats, sds: Floats) -> Floats:
         """SDs of eta (K, R), each in widths of its row's density."""
-        width = self.outcomes.likelihood.width(self.outcomes.size, *self.at(values, slice(None)))
+        width = self.outcomes.likelihood.width(
+            self.outcomes.size, *self.own_at(values, slice(None))
+        )
         if not self.priors and np.isscalar(width) and width == 1:
             return sds
         reaches: Floats = sds / width
@@ -55,7 +63,7 @@ class SiteRows:
             rows = rows[self.outcomes.censored[rows] == OBSERVED]
         observed = replace(self.outcomes.take(rows), censored=None)
         shift[:, rows], precision[:, rows] = observed.derivatives(
-            self.offset[rows], self.at(values, rows)
+            self.offset[rows], self.own_at(values, rows)
         )
 
     def _prior_rows(self, rows: Any) -> list[tuple[Any, Prior]]:
@@ -73,14 +81,16 @@ class SiteRows:
         return logs
 
     def derivatives(self, eta: Floats, rows: Any, own: Sequence[Floats]) -> tuple[Floats, Floats]:
-        """A prior's score comes from a difference; it has the information of its own scale."""
+        """Each row's score and information. A prior's information is a rough one, from its scale."""
         eta = eta + self.offset[rows]
         score, information = self.outcomes.take(rows).derivatives(eta, own)
         if information.shape != score.shape:
             information = information + np.zeros(score.shape)
         for mask, prior in self._prior_rows(rows):
             scale = prior.arguments[-1]
-            up, down = (prior.log_density(eta[..., mask] + h * scale) for h in (1e-5, -1e-5))
-            score[..., mask] = (up - down) / (2e-5 * scale)
+            step = _DIFFERENCE * scale
+            up = prior.log_density(eta[..., mask] + step)
+            down = prior.log_density(eta[..., mask] - step)
+            score[..., mask] = (up - down) / (2 * step)
             information[..., mask] = 1 / (scale**2 + (eta[..., mask] - prior.typical) ** 2)
         return score, information

@@ -14,6 +14,10 @@ from partialpool.numerics.compiled import kernel
 _ORDERS = {0.2: 5, 0.45: 6, 0.7: 9, 1.0: 14, 1.4: 22}
 _LIGHT_ORDERS = {0.35: 3, 0.8: 5, 1.4: 9}  # where only the integral itself is wanted
 _STEPPED_LIMITS = 2 ** np.arange(1, 5.5, 0.5)  # the largest SD for each length of step
+# The trapezoid rule spans this many SDs to either side, and has this longest step. The Hermite
+# polynomials give weight to the tails, so the full rule reaches farther than the light one.
+_TRAPEZOID = 7, 0.5
+_LIGHT_TRAPEZOID = 5, 0.75
 
 
 @cache
@@ -22,7 +26,7 @@ def _rule(kind: int, light: bool) -> tuple[Floats, Floats]:
     if kind < len(orders):
         nodes, weights = hermegauss(orders[kind])
     else:
-        reach, step = (5, 0.75) if light else (7, 0.5)
+        reach, step = _LIGHT_TRAPEZOID if light else _TRAPEZOID
         step /= 2 ** ((kind - len(orders)) / 2)
         nodes = np.arange(-(reach // step), reach // step + 1) * step
         weights = np.exp(-(nodes**2) / 2)
@@ -39,8 +43,8 @@ def _kinds(limits: Floats, sds: Floats) -> Ints:
     return kinds
 
 
-def rules(sds: Floats, light: bool = False) -> Iterator[tuple[Ints, Floats, Floats]]:
-    """The places among `sds` that share a rule for a standard normal, its nodes and its weights."""
+def rules(sds: Floats, *, light: bool = False) -> Iterator[tuple[Ints, Floats, Floats]]:
+    """For each rule that is needed: the indices of the `sds` that it serves, its nodes and its weights."""
     limits = [*(_LIGHT_ORDERS if light else _ORDERS), *_STEPPED_LIMITS]
     kinds = _kinds(np.array(limits), sds)
     for kind in np.flatnonzero(np.bincount(kinds)):

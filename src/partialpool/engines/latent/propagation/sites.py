@@ -20,22 +20,39 @@ from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.solvers.base import EffectPriors
 from partialpool.solvers.weighted import WeightedSolver
 
-_SWEEPS = 60
-_STRIDE = 2.0  # the most that a sweep moves any eta, in widths of its density
-_FIRST_STRIDE = 4.0  # the same for Newton's first step, on the link's scale
-_STALLED = 0.85  # a sweep that leaves this share of the last one's move shortens later steps
-_DAMPING = 0.6  # by this factor
+_MOST_SWEEPS = 60
+# A node that would still move by this many SDs after all its sweeps counts as impossible.
+_UNSETTLED = 1
+# A density with own parameters may level off, so that a whole step would overshoot. A sweep then
+# moves no eta by more than this many widths of its density.
+_LONGEST_STRIDE = 2.0
+# One sweep changes a row's variance by at most these factors, as quadrature far from the fixed point is rough.
+_LEAST_VARIANCE_RATIO = 0.1
+_MOST_VARIANCE_RATIO = 10.0
+# Parallel updates can oscillate. So a sweep that leaves this share of the last one's move shortens
+# all later steps by the factor `_DAMPING`.
+_STALLED = 0.85
+_DAMPING = 0.6
 _LEAST_DAMPING = 0.1
-_LOST = 1  # in SDs: a node that would still move so far after all its sweeps counts as impossible
-_NEWTON_GAIN = 0.5  # in the log density: a whole step that gains less ends the search for the mode
-_SPECK = 1e-3  # an SD, in widths of a row's density, that changes no result
-# Moves, in SDs, that are not worth another sweep. The evidence is stationary in the sites.
+# An SD of this many widths of a row's density is too small to change any result.
+_NEGLIGIBLE_SD = 1e-3
+# Threads repay their overhead only beyond this many chunks of rows.
+_MOST_SERIAL_TASKS = 40
+
+# Newton's first step has no earlier density to be checked against, so it moves no eta by more than this.
+_LONGEST_FIRST_STEP = 4.0
+_HALVINGS = 30
+# The mode is only a start, so the search ends once a whole step gains less than this in log density.
+_NEWTON_GAIN = 0.5
+
+# Moves of so few SDs are not worth another sweep. The evidence is stationary in the sites, so it
+# allows more than the answers do.
 FOR_EVIDENCE = 0.03
 FOR_ANSWERS = 0.003
 
 
 @kernel
-def _around(means: Floats, sds: Floats, rows: Ints, nodes: Floats) -> Floats:
+def _rule_points(means: Floats, sds: Floats, rows: Ints, nodes: Floats) -> Floats:
     """(nodes, K, rows): the points of each row's rule."""
     out = np.empty((len(nodes), len(means), len(rows)))
     for k in range(len(means)):
@@ -48,24 +65,24 @@ def _around(means: Floats, sds: Floats, rows: Ints, nodes: Floats) -> Floats:
 
 
 @kernel
-def _over_sites(
-    logs: Floats, nodes: Floats, linear: Floats, square: Floats, rows: Ints, tops: Floats
+def _subtract_log_sites(
+    logs: Floats, nodes: Floats, linear: Floats, square: Floats, rows: Ints, maxima: Floats
 ) -> None:
     """In place: takes each row's log site from its log density, and then the largest that is left.
 
-    That largest goes to `tops`. At the standard score t, the log site is linear t - square t^2.
+    That largest goes to `maxima`. At the standard score t, the log site is linear t - square t^2.
     """
     for k in range(len(linear)):
         for i in range(len(rows)):
             slope = linear[k, rows[i]]
             curvature = square[k, rows[i]]
-            top = -np.inf
+            largest = -np.inf
             for n in range(len(nodes)):
                 logs[n, k, i] -= (slope - curvature * nodes[n]) * nodes[n]
-                top = max(top, logs[n, k, i])
-            tops[k, rows[i]] = top
+                largest = max(largest, logs[n, k, i])
+            maxima[k, rows[i]] = largest
             for n in range(len(nodes)):
-                logs[n, k, i] -= top
+                logs[n, k, i] -= largest
 
 
 @kernel
@@ -82,15 +99,16 @@ def _normalise(
 
 
 @kernel
-def _changes(hermites: Floats, variances: Floats, precision: Floats) -> tuple[Floats, Floats]:
-    """To each site's precision, and to its score at eta, that match the row's mean and variance."""
+def _site_changes(hermites: Floats, variances: Floats, precision: Floats) -> tuple[Floats, Floats]:
+    """The changes to each site's precision, and to its score at eta, that match the row's mean and variance."""
     change = np.zeros(variances.shape)
     score = np.zeros(variances.shape)
     for k, r in np.ndindex(variances.shape):
         if variances[k, r] > 1e-100:
             mean_shift = hermites[k, 0, r]
             sd = math.sqrt(variances[k, r])
-            variance_ratio = min(max(1 + hermites[k, 1, r] - mean_shift * mean_shift, 0.1), 10.0)
+            variance_ratio = 1 + hermites[k, 1, r] - mean_shift * mean_shift
+            variance_ratio = min(max(variance_ratio, _LEAST_VARIANCE_RATIO), _MOST_VARIANCE_RATIO)
             # A negative precision would break the solver, so there only the mean is matched.
             change[k, r] = max((1 / variance_ratio - 1) / variances[k, r], -precision[k, r])
             score[k, r] = mean_shift * (1 / sd + change[k, r] * sd)
@@ -104,22 +122,25 @@ def _distances(
     """(K,), in SDs: the most that any row would move or narrow, or all of them together."""
     distances = np.empty(len(change))
     for k in range(len(change)):
-        largest_square_move = joint_square_move = 0.0
-        largest_narrowing = narrowings = square_narrowings = 0.0
+        largest_square_move = 0.0
+        joint_square_move = 0.0
+        largest_narrowing = 0.0
+        narrowings = 0.0
+        square_narrowings = 0.0
         for r in range(change.shape[1]):
             narrowing = abs(change[k, r]) * variances[k, r]
-            largest_square_move = max(
-                largest_square_move, moves[k, r] ** 2 / (variances[k, r] + 1e-300)
-            )
+            square_move = moves[k, r] ** 2 / (variances[k, r] + 1e-300)
+            largest_square_move = max(largest_square_move, square_move)
             largest_narrowing = max(largest_narrowing, narrowing)
-            narrowings = narrowings + narrowing
-            joint_square_move = joint_square_move + score[k, r] * moves[k, r]
-            square_narrowings = square_narrowings + narrowing * narrowing
+            narrowings += narrowing
+            joint_square_move += score[k, r] * moves[k, r]
+            square_narrowings += narrowing * narrowing
         together = math.sqrt(abs(joint_square_move) + square_narrowings) / 2
         distances[k] = max(
             math.sqrt(largest_square_move), largest_narrowing, narrowings / max(unknowns, 1)
         )
-        distances[k] = together if not together <= distances[k] else distances[k]  # keeps a NaN
+        if not together <= distances[k]:  # Unlike `max`, this keeps a NaN.
+            distances[k] = together
     return distances
 
 
@@ -156,43 +177,53 @@ class Propagation:
     solver: WeightedSolver
 
     def laplace(
-        self, setting: Setting, gamma: Floats, near: Floats | None
+        self, setting: Setting, gamma: Floats, rough_etas: Floats | None
     ) -> tuple[Floats, Floats]:
-        """Sites (1, R) at the mode, by Newton's method from these coefficients, or from etas `near` it."""
-        etas = self.solver.x @ gamma if near is None else near
+        """The sites' precisions and shifts (1, R) under Laplace's approximation.
+
+        Newton's method starts from `rough_etas` if there are any, and otherwise from `gamma`.
+        """
+        etas = self.solver.x @ gamma if rough_etas is None else rough_etas
         means = Means(np.zeros((1, self.solver.count)), gamma[None], etas[None])
         all_rows = slice(None)
-        own = self.rows.at(setting.own, all_rows)
+        own = self.rows.own_at(setting.own, all_rows)
         log_density = -math.inf
-        for _ in range(_SWEEPS):
+        for _ in range(_MOST_SWEEPS):
             score, precision = self.rows.derivatives(means.etas, all_rows, own)
             normal = NormalPosterior.of(self.solver, setting.priors, precision, self.prior)
             target = normal.means(score + precision * means.etas, self.prior.shift)
-            before = log_density
+            previous = log_density
             longest = 1.0
-            if near is None and not math.isfinite(before):  # nothing yet says if a step is too long
-                longest = min(1, _FIRST_STRIDE / (np.abs(target.etas - means.etas).max() + 1e-300))
-            for step in longest * 0.5 ** np.arange(30):
+            if rough_etas is None and not math.isfinite(previous):
+                largest_move = np.abs(target.etas - means.etas).max()
+                longest = min(1, _LONGEST_FIRST_STEP / (largest_move + 1e-300))
+            for step in longest * 0.5 ** np.arange(_HALVINGS):
                 trial = means.toward(target, step)
                 log_likelihood = self.rows.log_density(trial.etas, all_rows, own).sum()
                 log_density = normal.log_prior(trial)[0] + log_likelihood
-                if log_density >= before - 1e-9 * abs(before):
+                if log_density >= previous - 1e-9 * abs(previous):
                     break
             means = trial
-            if step == 1 and log_density - before < _NEWTON_GAIN:
+            if step == 1 and log_density - previous < _NEWTON_GAIN:
                 break
         score, precision = self.rows.derivatives(means.etas, all_rows, own)
         return precision, score + precision * means.etas
 
     def solved(self, setting: Setting, precision: Floats, shift: Floats) -> Approximation:
-        """With the rows' departures and the evidence still unset. It overwrites the splines' sites."""
+        """The approximation at these sites, with `log_scales`, `hermites` and `log_evidence` unset.
+
+        It overwrites the splines' sites in `precision` and `shift`.
+        """
         spline_rows, penalties = self.rows.penalties(setting.own)
         precision[:, spline_rows] = penalties
         shift[:, spline_rows] = 0
         normal = NormalPosterior.of(self.solver, setting.priors, precision, self.prior)
         variances = normal.row_variances()
-        if self.prior.plugged:  # an eta without effects is certain, yet its site must follow it
-            variances += (_SPECK / self.rows.reaches(setting.own, np.ones(shift.shape))) ** 2
+        if self.prior.plugged:
+            # An eta without effects is certain, but its site can follow it only if it has some variance.
+            variances += (
+                _NEGLIGIBLE_SD / self.rows.reaches(setting.own, np.ones(shift.shape))
+            ) ** 2
         nodes, rows = shift.shape
         return Approximation(
             normal=normal,
@@ -206,57 +237,57 @@ class Propagation:
             log_evidence=np.empty(nodes),
         )
 
-    def at(
+    def at_sites(
         self, setting: Setting, precision: Floats, shift: Floats, present: Floats | None = None
     ) -> Approximation:
         """The whole approximation at these sites. `present` (K, R) is zero in rows that are left out."""
-        now = self.solved(setting, precision, shift)
+        ep = self.solved(setting, precision, shift)
         own = setting.own
-        etas = now.means.etas
-        sds = np.sqrt(now.variances)
-        log_scales = now.log_scales
-        # The log site, as a polynomial in eta's standard score.
+        etas = ep.means.etas
+        sds = np.sqrt(ep.variances)
+        log_scales = ep.log_scales
+        # These give the log site as a polynomial in eta's standard score.
         linear = (shift - precision * etas) * sds
-        square = precision * now.variances / 2
+        square = precision * ep.variances / 2
         reaches = self.rows.reaches(own, sds if present is None else sds * present)
         spline_rows, penalties = self.rows.penalties(own)
 
         def integrate(task: tuple[Ints, Floats, Floats]) -> None:
             rows, nodes, sums = task
-            points = _around(etas, sds, rows, nodes)
-            logs = self.rows.log_density(points, rows, self.rows.at(own, rows))
+            points = _rule_points(etas, sds, rows, nodes)
+            logs = self.rows.log_density(points, rows, self.rows.own_at(own, rows))
             logs = np.ascontiguousarray(logs if present is None else logs * present[:, rows])
-            _over_sites(logs, nodes, linear, square, rows, log_scales)
+            _subtract_log_sites(logs, nodes, linear, square, rows, log_scales)
             totals = sums @ np.exp(logs, out=logs).reshape(len(nodes), -1)
-            _normalise(totals, np.log(totals[0]), rows, now.hermites, log_scales)
+            _normalise(totals, np.log(totals[0]), rows, ep.hermites, log_scales)
 
         tasks = [
             (rows[chunk], nodes, hermite_sums(tuple(nodes), tuple(weights)))
             for rows, nodes, weights in rules(reaches[:, : spline_rows.start].max(axis=0))
             for chunk in chunks(len(rows), CHUNK / (len(nodes) * len(etas)))
         ]
-        each(integrate, tasks, threads=len(tasks) > 40)
+        each(integrate, tasks, threads=len(tasks) > _MOST_SERIAL_TASKS)
         # A spline's row is normal, so its site is exact and its scale is its density at eta.
-        now.hermites[:, :, spline_rows] = 0
+        ep.hermites[:, :, spline_rows] = 0
         squares = penalties * etas[:, spline_rows] ** 2
         log_scales[:, spline_rows] = (np.log(penalties / (2 * math.pi)) - squares) / 2
-        now.log_evidence[:] = now.normal.log_prior(now.means) + now.normal.log_volume
-        now.log_evidence[:] += log_scales.sum(axis=1)
-        return now
+        ep.log_evidence[:] = ep.normal.log_prior(ep.means) + ep.normal.log_volume
+        ep.log_evidence[:] += log_scales.sum(axis=1)
+        return ep
 
-    def _update(self, now: Approximation) -> tuple[Floats, Floats, Floats]:
+    def _update(self, ep: Approximation) -> tuple[Floats, Floats, Floats]:
         """The changes to the sites' precisions and scores, and how far they would move, in SDs."""
-        change, score = _changes(now.hermites, now.variances, now.precision)
+        change, score = _site_changes(ep.hermites, ep.variances, ep.precision)
         # Many small changes can add up in a shared effect, which takes a solve to see.
-        moves = now.normal.means(score).etas
+        moves = ep.normal.means(score).etas
         unknowns = self.solver.count + len(self.prior.shift)
-        distance = _distances(change, score, moves, now.variances, unknowns)
-        if self.rows.own.blocks:  # such a density may level off, and a whole step would overshoot
-            leaps = self.rows.reaches(now.own, np.abs(moves, out=moves))
-            # A row that is far sharper than its eta is known, as beside a path, may move by SDs of that.
-            leaps = np.fmin(leaps, moves / np.sqrt(now.variances)).max(axis=1, keepdims=True)
-            if (leaps > _STRIDE).any():
-                share = _STRIDE / leaps.clip(_STRIDE)
+        distance = _distances(change, score, moves, ep.variances, unknowns)
+        if self.rows.own.blocks:
+            strides = self.rows.reaches(ep.own, np.abs(moves, out=moves))
+            # Beside a path, eta's SD may be far more than its row's width. The SD is then the unit.
+            strides = np.fmin(strides, moves / np.sqrt(ep.variances)).max(axis=1, keepdims=True)
+            if (strides > _LONGEST_STRIDE).any():
+                share = _LONGEST_STRIDE / strides.clip(_LONGEST_STRIDE)
                 change = share * change
                 score = share * score
         return change, score, distance
@@ -267,9 +298,9 @@ class Propagation:
         precision: Floats,
         shift: Floats,
         present: Floats | None = None,
-        still: float = FOR_EVIDENCE,
+        tolerance: float = FOR_EVIDENCE,
     ) -> Approximation:
-        """Updates all sites at once, until a sweep would move them by at most `still` SDs.
+        """Updates all sites at once, until a sweep would move them by at most `tolerance` SDs.
 
         Each node drops out as soon as it has settled.
         """
@@ -278,27 +309,29 @@ class Propagation:
         damping = np.ones((len(shift), 1))
         last_distance = np.full(len(shift), np.inf)
         for sweep in count(1):
-            now = self.at(setting, precision, shift, None if present is None else present[active])
-            change, score, distance = self._update(now)
-            moving = distance > still
-            if not moving.any() or sweep == _SWEEPS:
-                now.log_evidence[distance > _LOST] = np.nan
-                settled.append((active, now))
+            ep = self.at_sites(
+                setting, precision, shift, None if present is None else present[active]
+            )
+            change, score, distance = self._update(ep)
+            moving = distance > tolerance
+            if not moving.any() or sweep == _MOST_SWEEPS:
+                ep.log_evidence[distance > _UNSETTLED] = np.nan
+                settled.append((active, ep))
                 break
             stalled = distance > _STALLED * last_distance
             damping[stalled] = np.maximum(_DAMPING * damping[stalled], _LEAST_DAMPING)
             precision = precision + damping * change
-            shift = shift + damping * (score + change * now.means.etas)
+            shift = shift + damping * (score + change * ep.means.etas)
             last_distance = distance
             if not moving.all():
-                settled.append((active[~moving], now.take(np.flatnonzero(~moving))))
+                settled.append((active[~moving], ep.take(np.flatnonzero(~moving))))
                 setting = setting.take(np.flatnonzero(moving))
                 active = active[moving]
                 damping = damping[moving]
                 last_distance = distance[moving]
                 precision = precision[moving]
                 shift = shift[moving]
-            del now, change, score  # a sweep over a million rows holds 200 MB
-        order, parts = zip(*settled, strict=True)
-        whole = Approximation.joined(parts)
-        return whole.take(np.argsort(np.concatenate(order))) if len(parts) > 1 else whole
+            del ep, change, score  # A sweep over a million rows holds 200 MB.
+        order, approximations = zip(*settled, strict=True)
+        joined = Approximation.joined(approximations)
+        return joined.take(np.argsort(np.concatenate(order))) if len(approximations) > 1 else joined

@@ -7,16 +7,21 @@ import numpy as np
 from partialpool.engines.latent.propagation.sites import Approximation
 from partialpool.numerics.arrays import Floats, Ints
 
-_MOST_NUMBERS = 2.5e7  # in sites, and again in whole approximations
-_MOST_SITES = 1_500  # more would cost more to search than they save
-_FEWEST_SITES = 5  # that are kept, however many rows there are
+_MOST_NUMBERS = (
+    2.5e7  # This bounds the memory of the sites, and again that of whole approximations.
+)
+_MOST_SITES = 1_500  # More nodes would cost more to search than they save.
+_FEWEST_SITES = 5  # However many rows there are, a line needs the sites of a few nodes.
 _KEPT_AS_STARTS = 12
-# Where the line gives less than this share of the nearest node's precision, that node's site is used.
+# A line can overshoot towards a negative precision. Where it gives less than this share of the
+# nearest node's, that node's site is used.
 _LEAST_PRECISION = 0.2
-# Squared distances to the nearest node, between which a line through the neighbours is of use.
+# A line through the neighbours is of use only if the squared distance to the nearest is between these.
 _SAME = 1e-20
 _FAR = 2
-_RIDGE = 0.02  # on that line's slopes, times the squared distance to the nearest
+# The neighbours may not span every axis, so the line's slopes have a ridge penalty: this times the
+# squared distance to the nearest.
+_RIDGE = 0.02
 
 
 class _Sites(NamedTuple):
@@ -32,21 +37,21 @@ class Store:
     """
 
     def __init__(self, rows: int, numbers: int) -> None:
-        """One approximation holds so many `numbers`."""
+        """`numbers` is the size of one whole approximation."""
         self.sites: dict[bytes, _Sites] = {}
         self.whole: dict[bytes, Approximation] = {}
         self.room_for_sites = min(_MOST_NUMBERS / rows / 4, _MOST_SITES)
         self.room = _MOST_NUMBERS / numbers  # for whole approximations
 
-    def add(self, theta: Floats, places: Floats, at: Approximation) -> None:
-        if not self.room_for_sites:  # it is closed
+    def add(self, theta: Floats, places: Floats, ep: Approximation) -> None:
+        if not self.room_for_sites:  # The store is closed.
             return
-        for k in np.flatnonzero(np.isfinite(at.log_evidence)):
+        for k in np.flatnonzero(np.isfinite(ep.log_evidence)):
             if len(self.sites) > max(self.room_for_sites, _FEWEST_SITES):
                 del self.sites[next(iter(self.sites))]
             key = theta[k].tobytes()
-            self.sites[key] = _Sites(places[k], at.precision[k], at.shift[k])
-            self.whole[key] = at.take(slice(k, k + 1))
+            self.sites[key] = _Sites(places[k], ep.precision[k], ep.shift[k])
+            self.whole[key] = ep.take(slice(k, k + 1))
             if len(self.whole) > self.room:
                 del self.whole[next(iter(self.whole))]
 
@@ -72,9 +77,9 @@ class Store:
             shift[k] = nearest.shift
             if shares.any():
                 line = shares @ [known[i].precision for i in neighbours]
-                sound = line > _LEAST_PRECISION * nearest.precision
-                np.copyto(precision[k], line, where=sound)
-                np.copyto(shift[k], shares @ [known[i].shift for i in neighbours], where=sound)
+                is_usable = line > _LEAST_PRECISION * nearest.precision
+                np.copyto(precision[k], line, where=is_usable)
+                np.copyto(shift[k], shares @ [known[i].shift for i in neighbours], where=is_usable)
         return precision, shift
 
 
@@ -84,19 +89,19 @@ def _neighbours(known: Floats, places: Floats) -> tuple[Ints, Floats]:
     The weights are zero where the nearest is the place itself, or is far away.
     """
     d = places.shape[1]
-    squares = np.full((len(places), len(known)), 1e-24)  # of the distances
+    square_distances = np.full((len(places), len(known)), 1e-24)
     for known_axis, axis in zip(known.T, places.T, strict=True):
-        squares += np.square(known_axis - axis[:, None])
+        square_distances += np.square(known_axis - axis[:, None])
     count = min(2 * d + 2, len(known))
-    near = np.argpartition(squares, count - 1)[:, :count]
-    near = np.take_along_axis(near, np.take_along_axis(squares, near, 1).argsort(), 1)
-    squares = np.take_along_axis(squares, near, 1)
-    useful = (squares[:, 0] > _SAME) & (squares[:, 0] < _FAR)
-    least = squares[useful, :1]
+    near = np.argpartition(square_distances, count - 1)[:, :count]
+    near = np.take_along_axis(near, np.take_along_axis(square_distances, near, 1).argsort(), 1)
+    square_distances = np.take_along_axis(square_distances, near, 1)
+    useful = (square_distances[:, 0] > _SAME) & (square_distances[:, 0] < _FAR)
+    to_nearest = square_distances[useful, :1]
     weights = np.zeros(near.shape)
-    # A regression about the place, weighted by inverse squared distance. Its intercept is wanted.
+    # The line's value is the intercept of a regression about the place, weighted by inverse squared distance.
     columns = np.insert(known[near[useful]] - places[useful, None], 0, 1, axis=2)
-    weighted = columns * (least / squares[useful])[..., None]
-    gram = weighted.swapaxes(1, 2) @ columns + least[..., None] * np.diag([0, *[_RIDGE] * d])
+    weighted = columns * (to_nearest / square_distances[useful])[..., None]
+    gram = weighted.swapaxes(1, 2) @ columns + to_nearest[..., None] * np.diag([0, *[_RIDGE] * d])
     weights[useful] = (weighted @ np.linalg.inv(gram)[..., :1])[..., 0]
     return near, weights
