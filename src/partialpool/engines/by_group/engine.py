@@ -17,22 +17,27 @@ from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.spec.options import PLUG_INS
 
-_INNER_SHARE = 0.05  # of the finest tolerance, that the inner rule may use
-_REACH = 2.0  # SDs from the mode at which it is judged, since a large SD is its hardest case
+# The inner rule may use only this share of the finest tolerance, which leaves the rest to the outer one.
+_INNER_SHARE = 0.05
+# The inner rule is judged this many SDs from the mode, because a large SD is its hardest case.
+_REACH = 2.0
 
 
 class ByGroup(Uncollapsed):
     def __init__(self, model: Model, rule: Rule) -> None:
         super().__init__(model, rule.mean.coefficients)
-        # A search for the maximum has no step in which the rule would be judged.
-        self.use((rule.finer() or rule) if model.request.method in PLUG_INS else rule)
+        if model.request.method in PLUG_INS:
+            # A search for the maximum never judges the rule, so it takes a finer one to be safe.
+            rule = rule.finer() or rule
+        self.use(rule)
 
     def use(self, rule: Rule) -> None:
         self.rule = rule
         self.effort = rule.effort
 
     def population(self, theta: Floats) -> Population:
-        terms, of_model = self.model.terms, self.of_model(theta)
+        terms = self.model.terms
+        of_model = self.of_model(theta)
         root: Floats = np.zeros((len(theta), 0, 0))
         if terms.groups:
             root = terms.groups[0].root(terms.values(terms.groups[0], of_model))
@@ -42,6 +47,7 @@ class ByGroup(Uncollapsed):
         return self.rule.log_likelihood(self.population(theta)) + self.data.log_constant
 
     def group_marginals(self, theta: Floats, factor: int, groups: Ints) -> Floats:
+        # Only a model without effects has more than one factor here.
         rule = NoEffectsRule(self.model, self.rule.mean, factor) if factor else self.rule
         marginals = rule.log_marginals(self.population(theta), groups)
         return marginals + self.data.group_constants(factor, groups)
@@ -51,7 +57,8 @@ class ByGroup(Uncollapsed):
         sds = np.linalg.norm(around.root, axis=1)
         sds = np.where(self.space.axes == "linear", sds, around.sds)
         points = around.mode + np.outer([-_REACH, 0, _REACH] if len(sds) else [0], sds)
-        theta, error = self.space.values(points), 0.0
+        theta = self.space.values(points)
+        error = 0.0
         while rule := self.rule.finer():
             finer = copy.copy(self)
             finer.use(rule)
@@ -66,26 +73,23 @@ class ByGroup(Uncollapsed):
         return partial(self.rule.answers, self.population(theta))
 
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
-        at = self.population(theta)
-        named = (
-            np.zeros(0, np.int64)
-            if self.model.pinned and not self.data.factors
-            else named_groups(asks)
-        )
-        effects, sigmas = self.rule.draw(at, named, rng)
+        population = self.population(theta)
+        has_no_groups = self.model.pinned and not self.data.factors
+        groups = np.zeros(0, np.int64) if has_no_groups else named_groups(asks)
+        effects, sigmas = self.rule.draw(population, groups, rng)
 
         def eta_of(ask: Ask, nodes: slice) -> Floats:
             of_rows = None
             if effects is not None:
-                of_rows = effects[:, nodes, np.searchsorted(named, ask.linear.codes[0]), None]
-            return self.rule.mean.at(ask.linear, at.gamma[nodes], of_rows)[0][..., 0]
+                of_rows = effects[:, nodes, np.searchsorted(groups, ask.linear.codes[0]), None]
+            return self.rule.mean.at(ask.linear, population.gamma[nodes], of_rows)[0][..., 0]
 
         def value(ask: Ask) -> Floats:
             if ask.quantity == "sigma" and sigmas is not None:
-                return sigmas[:, np.searchsorted(named, ask.linear.codes[0])]
-            parts = chunks(len(theta), 4 * CHUNK / len(ask.linear))
-            eta = np.vstack(each(partial(eta_of, ask), parts))
-            return self.model.link(ask).value(self.model.from_eta(ask, at.theta, eta))
+                return sigmas[:, np.searchsorted(groups, ask.linear.codes[0])]
+            batches = chunks(len(theta), 4 * CHUNK / len(ask.linear))
+            eta = np.vstack(each(partial(eta_of, ask), batches))
+            return self.model.link(ask).value(self.model.from_eta(ask, population.theta, eta))
 
         return list(map(value, asks))
 
@@ -95,9 +99,12 @@ class ByGroup(Uncollapsed):
     def fitted(self, theta: Floats, without: int | None = None) -> Fitted | None:
         if self.data.merging == "squares" or self.request.formula.curve:
             return None
-        at, rows = self.population(theta), replace(self.data.linear, offset=self.data.offset)
-        eta, coefficients = self.rule.fixed(at, Ask(rows))[0], len(self.coefficients.axes)
-        if without is not None or not (centres := self.rule.centres(at)):
+        population = self.population(theta)
+        rows = replace(self.data.linear, offset=self.data.offset)
+        eta = self.rule.fixed(population, Ask(rows))[0]
+        coefficients = len(self.coefficients.axes)
+        centres = self.rule.centres(population) if without is None else None
+        if not centres:
             return Fitted(eta, coefficients)
         effects, informed = centres
         return Fitted(eta + effects[rows.codes[0]] * rows.z[0][0], coefficients + informed)

@@ -1,13 +1,14 @@
-"""The integral over each group's standard effects e.
+"""The integral over each group's standardised effects, for U units of a panel at P grid points.
 
-The first, the lead, is summed over a grid that closes in on its mass, so its posterior may be
-one-sided. At each grid point the others get a normal at their mode, by Gauss-Newton steps. That is
-exact for normal rows whose mean is linear in them; else weighted points about the mode make up the difference.
+The first effect, the *lead*, is summed over a grid that closes in on its mass, so its posterior may
+be one-sided. At each grid point the others get Laplace's approximation, by Gauss-Newton steps. That
+is exact for normal rows whose mean is linear in them; otherwise importance weights correct it.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,13 +16,34 @@ from partialpool.engines.by_group.panel import IMPOSSIBLE, Panel, take_units
 from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Bools, Floats, Ints
 
-EXACT = math.inf  # in the place of a gain, where one step reaches the mode
-_MOST_POINTS, _MOST_GRIDS, _MOST_STEPS = 256, 30, 25
-_DROP = 12.0  # of the log density, at which a grid may end
-_SHARP = 2.5  # a second difference of the log density, beyond which a grid is too coarse
-_SLIGHT = 0.002  # of the highest density for each point, below which a sharp turn does no harm
-_LONGEST_STEP = 2.0  # of a standard effect
-_RETREAT = 0.7  # the share of a step that is taken back, if the density fell
+EXACT = math.inf  # As `least_gain`, this says that one step reaches the other effects' mode.
+
+# The search for the lead's grid.
+_MOST_POINTS = 256
+_MOST_GRIDS = 30
+_DROP = 12.0  # A point this far below the peak in log density adds nothing to the integral.
+_END_DROP = 0.75 * _DROP  # If an end is higher than this below the peak, mass may lie beyond it.
+# A second difference of the log density above this is too sharp for the trapezoid rule. It does no
+# harm where the density is below `_SLIGHT` of the peak's, times the number of points.
+_SHARP = 2.5
+_SLIGHT = 0.002
+_FULL = 0.8  # If the mass spans this share of a grid, narrowing gains little, so the points double.
+# A grid that is placed by a parabola spans this many SDs to either side, and at least this many old steps.
+_PARABOLA_SDS = 6.5
+_LEAST_REACH = 0.2
+_DIVERGED = 1e6  # A standardised effect this large has run away, so it starts again from zero.
+
+# The search for the other effects' mode.
+_MOST_STEPS = 25
+_LONGEST_STEP = (
+    2.0  # The mean may be far from linear, so no step moves an effect by more SDs than this.
+)
+_SLACK = 0.01  # A step that loses no more log density than this still counts as a success.
+_RETREAT = 0.7  # After a step that fails, this share of it is taken back.
+# The gain that a step predicts is only a guess. The log density is credited with at most
+# `_TRUSTED_GAIN` of it, and a point is given up only if `_OPTIMISM` times it would not make it matter.
+_TRUSTED_GAIN = 1
+_OPTIMISM = 1.5
 
 
 @dataclass(frozen=True)
@@ -48,19 +70,23 @@ class Grid:
         """
         points, units = self.logs.shape
         before = np.clip(places.astype(np.int64), 0, points - 2)
-        flat, at = self.effects[1:].reshape(-1, points * units), before * units + np.arange(units)
-        low = flat.take(at, axis=1)
-        others = low + np.clip(places - before, 0, 1) * (flat.take(at + units, axis=1) - low)
+        flat = self.effects[1:].reshape(-1, points * units)
+        indices = before * units + np.arange(units)
+        low = flat.take(indices, axis=1)
+        others = low + np.clip(places - before, 0, 1) * (flat.take(indices + units, axis=1) - low)
         return np.concatenate([(self.effects[0, 0] + places * self.step)[None], others])
 
     def mass(self) -> tuple[Ints, Ints]:
-        """The first and the last point that matter."""
+        """The indices (U,) of the first and the last point that matter."""
         matters = self.logs > self.logs.max(axis=0) - _DROP
         return matters.argmax(axis=0), len(matters) - 1 - matters[::-1].argmax(axis=0)
 
     def across_mass(self, points: int) -> "Grid":
+        """A grid of so many points that spans just the mass of this one."""
         first, last = self.mass()
-        return profile(self.panel, self.between(np.linspace(first - 1, last + 1, points)), EXACT)
+        return _profile_in_one_step(
+            self.panel, self.between(np.linspace(first - 1, last + 1, points))
+        )
 
     def log_integral(self, scores: Floats | None = None) -> Floats:
         """(U,). The `scores` (n, q - 1) are an equally weighted rule for the other effects' standard normals."""
@@ -69,14 +95,14 @@ class Grid:
             logs = np.vstack(
                 [self.log_weights(self.effects, self.spread, s[:, None, None])[0] for s in scores]
             )
-        top = logs.max(axis=0)
-        total = np.exp(np.maximum(logs - top, -700)).sum(axis=0) * len(self.logs) / len(logs)
-        return np.asarray(top + np.log(total * self.step / math.sqrt(2 * math.pi)))
+        largest = logs.max(axis=0)
+        total = np.exp(np.maximum(logs - largest, -700)).sum(axis=0) * len(self.logs) / len(logs)
+        return np.asarray(largest + np.log(total * self.step / math.sqrt(2 * math.pi)))
 
     def log_weights(
         self, modes: Floats, spread: Floats, scores: Floats, widen: float = 1.0
     ) -> tuple[Floats, Floats]:
-        """Of the points that have these normal `scores` about the other effects' `modes`; and the points."""
+        """The log importance weights, and the points, at these normal `scores` about the others' `modes`."""
         effects = modes.copy()
         effects[1:] += widen * lanes.transposed_times(spread, scores)
         log_proposal = -(scores * scores).sum(axis=0) / 2 - _log_determinant(spread)
@@ -87,54 +113,95 @@ def _log_determinant(triangular: Floats) -> Floats:
     return np.asarray(np.log(np.einsum("aa...->a...", triangular).prod(axis=0)))
 
 
-def profile(panel: Panel, starts: Floats, least_gain: float) -> Grid:
-    """At each value of the lead, from `starts` for the others. Their search ends on a step that gains little."""
-    others, shape = len(starts) - 1, starts.shape[1:]
-    if not others:
-        return Grid(panel, starts, panel.log_density(starts), np.zeros((0, 0, *shape)))
-    effects, logs = starts.copy(), np.full(shape, IMPOSSIBLE)
-    spread = np.zeros((others, others, *shape))
-    best_value, best_effects = logs.copy(), np.zeros((others, *shape))
-    units: Ints | slice = slice(None)
-    searching = panel
-    for _ in range(_MOST_STEPS):
-        here = take_units(effects, units)
-        value, gradient, precision = searching.curvature(here)
-        inverse = lanes.inverse_triangular(lanes.cholesky(precision))
-        white = lanes.times(inverse, gradient)
-        step, gain = lanes.transposed_times(inverse, white), lanes.dot(white, white) / 2
-        if least_gain == EXACT:
-            effects[1:] += np.nan_to_num(step)
-            logs = np.fmax(value + gain + _log_determinant(inverse), IMPOSSIBLE)
-            return Grid(panel, effects, logs, np.broadcast_to(inverse, spread.shape))
-        better = (value + gain > IMPOSSIBLE) & (value >= take_units(best_value, units) - 0.01)
-        step *= _LONGEST_STEP / np.maximum(np.abs(step).max(axis=0), _LONGEST_STEP)
-        marginal = value + np.minimum(gain, 1) + _log_determinant(inverse)
-        for kept, new in (
-            (logs, marginal),
-            (spread, inverse),
-            (best_value, value),
-            (best_effects, here[1:]),
-        ):
-            kept[..., units] = np.where(better, new, take_units(kept, units))
-        retreat = _RETREAT * (take_units(best_effects, units) - here[1:])
-        effects[1:, :, units] += np.where(better, step, retreat)
+class _Step(NamedTuple):
+    """A Gauss-Newton step in the effects besides the lead, at each point of each unit."""
 
-        best = take_units(best_value, units)
-        hope = np.where(better, value + 1.5 * gain, best)
-        goes_on = ((~better | (gain > least_gain)) & (hope > best.max(axis=0) - _DROP)).any(axis=0)
+    logs: Floats  # (P, U): the log density before the step
+    move: Floats  # (q - 1, P, U)
+    gain: Floats  # (P, U): the rise in log density that the step predicts
+    spread: Floats  # as in a `Grid`, but with one point if all have the same
+
+
+def _gauss_newton(panel: Panel, effects: Floats) -> _Step:
+    logs, gradient, precision = panel.curvature(effects)
+    spread = lanes.inverse_triangular(lanes.cholesky(precision))
+    whitened = lanes.times(spread, gradient)
+    move = lanes.transposed_times(spread, whitened)
+    return _Step(logs, move, lanes.dot(whitened, whitened) / 2, spread)
+
+
+def profile(panel: Panel, starts: Floats, least_gain: float) -> Grid:
+    """The lead's marginal density at the points starts[0], with the other effects integrated out.
+
+    Their mode is sought from starts[1:], until a step predicts no more than `least_gain`.
+    """
+    if least_gain == EXACT or len(starts) == 1:
+        return _profile_in_one_step(panel, starts)
+    return _profile_by_search(panel, starts, least_gain)
+
+
+def _profile_in_one_step(panel: Panel, starts: Floats) -> Grid:
+    others = len(starts) - 1
+    spread_shape = (others, others, *starts.shape[1:])
+    if not others:
+        return Grid(panel, starts, panel.log_density(starts), np.zeros(spread_shape))
+    effects = starts.copy()
+    step = _gauss_newton(panel, effects)
+    effects[1:] += np.nan_to_num(step.move)
+    logs = np.fmax(step.logs + step.gain + _log_determinant(step.spread), IMPOSSIBLE)
+    return Grid(panel, effects, logs, np.broadcast_to(step.spread, spread_shape))
+
+
+def _profile_by_search(panel: Panel, starts: Floats, least_gain: float) -> Grid:
+    """All the points step at once. A unit drops out when none of its points that matter can gain more."""
+    others = len(starts) - 1
+    shape = starts.shape[1:]
+    effects = starts.copy()
+    # These four hold what each point had at its last successful step.
+    marginal_logs = np.full(shape, IMPOSSIBLE)
+    spread = np.zeros((others, others, *shape))
+    best_logs = np.full(shape, IMPOSSIBLE)
+    best_others = np.zeros((others, *shape))
+
+    active: Ints | slice = slice(None)
+    active_panel = panel
+    for _ in range(_MOST_STEPS):
+        current = take_units(effects, active)
+        step = _gauss_newton(active_panel, current)
+        is_possible = step.logs + step.gain > IMPOSSIBLE
+        succeeded = is_possible & (step.logs >= take_units(best_logs, active) - _SLACK)
+        laplace = step.logs + np.minimum(step.gain, _TRUSTED_GAIN) + _log_determinant(step.spread)
+        _update_where(succeeded, marginal_logs, active, laplace)
+        _update_where(succeeded, spread, active, step.spread)
+        _update_where(succeeded, best_logs, active, step.logs)
+        _update_where(succeeded, best_others, active, current[1:])
+
+        advance = step.move
+        advance *= _LONGEST_STEP / np.maximum(np.abs(advance).max(axis=0), _LONGEST_STEP)
+        retreat = _RETREAT * (take_units(best_others, active) - current[1:])
+        effects[1:, :, active] += np.where(succeeded, advance, retreat)
+
+        reached = take_units(best_logs, active)
+        attainable = np.where(succeeded, step.logs + _OPTIMISM * step.gain, reached)
+        may_matter = attainable > reached.max(axis=0) - _DROP
+        may_gain = ~succeeded | (step.gain > least_gain)
+        goes_on = (may_gain & may_matter).any(axis=0)
         if not goes_on.any():
             break
         if not goes_on.all():
-            units = np.arange(panel.units)[units][goes_on]
-            searching = panel.take(units)
-    return Grid(panel, effects, logs, spread)
+            active = np.arange(panel.units)[active][goes_on]
+            active_panel = panel.take(active)
+    return Grid(panel, effects, marginal_logs, spread)
+
+
+def _update_where(mask: Bools, values: Floats, units: Ints | slice, new: Floats) -> None:
+    values[..., units] = np.where(mask, new, take_units(values, units))
 
 
 def search(
     panel: Panel, ends: Floats, points: int, least_gain: float = EXACT
 ) -> Iterator[tuple[Ints, Grid]]:
-    """Some units at a time, with grids that hold their mass; from a guess of the `ends` (q, 2, U)."""
+    """Yields some units at a time, with grids that hold their mass. `ends` (q, 2, U) is a first guess."""
     first: Floats = ends[:, :1] + np.linspace(0, 1, points)[:, None] * (ends[:, 1:] - ends[:, :1])
     waiting = [(np.arange(panel.units), first, 1)]
     while waiting:
@@ -145,40 +212,40 @@ def search(
         if settled.any():
             yield units[settled], grid.take(np.flatnonzero(settled))
         for factor, unsettled in (1, ~settled & ~too_coarse), (2, ~settled & too_coarse):
-            if len(some := np.flatnonzero(unsettled)):
-                places = np.linspace(low[some], high[some], factor * len(grid.logs))
-                starts = grid.take(some).between(places)
-                starts[1:] = np.where(np.abs(starts[1:]) < 1e6, starts[1:], 0)
-                waiting.append((units[some], starts, tries + 1))
+            again = np.flatnonzero(unsettled)
+            if len(again):
+                places = np.linspace(low[again], high[again], factor * len(grid.logs))
+                starts = grid.take(again).between(places)
+                starts[1:] = np.where(np.abs(starts[1:]) < _DIVERGED, starts[1:], 0)
+                waiting.append((units[again], starts, tries + 1))
 
 
 def _next_grid(grid: Grid) -> tuple[Floats, Floats, Bools, Bools]:
-    """Its ends, in steps of this one; whether this one will do; and whether the next needs more points."""
-    logs, points = grid.logs, len(grid.logs)
-    top, (first, last) = logs.max(axis=0), grid.mass()
+    """By unit: the next grid's ends, in steps of this one; whether this one will do; and whether it is too coarse."""
+    logs = grid.logs
+    points = len(grid.logs)
+    peak = logs.max(axis=0)
+    first, last = grid.mass()
     low, high = first - 1.0, last + 1.0
     curvatures = 2 * logs[1:-1] - logs[:-2] - logs[2:]
-    slight = top + math.log(max(_SLIGHT * points, 1e-300))
+    slight = peak + math.log(max(_SLIGHT * points, 1e-300))
     is_rough = ((curvatures > _SHARP) & (logs[1:-1] > slight)).any(axis=0) & (points < _MOST_POINTS)
-    goes_beyond = np.maximum(logs[0], logs[-1]) > top - 0.75 * _DROP
+    goes_beyond = np.maximum(logs[0], logs[-1]) > peak - _END_DROP
     fills_half = 2 * (high - low) > points
-    settled = (top <= IMPOSSIBLE) | (~goes_beyond & fills_half & ~is_rough)
-    too_coarse = ~goes_beyond & (high - low > 0.8 * points)
+    settled = (peak <= IMPOSSIBLE) | (~goes_beyond & fills_half & ~is_rough)
+    too_coarse = ~goes_beyond & (high - low > _FULL * points)
     low -= points / 2 * (goes_beyond & (first == 0))
     high += points / 2 * (goes_beyond & (last == points - 1))
 
     # Where the mass lies between two or three points, a parabola through them saves a grid.
-    if len(narrow := np.flatnonzero(~goes_beyond & (last - first < 2))):
+    narrow = np.flatnonzero(~goes_beyond & (last - first < 2))
+    if len(narrow):
         best = logs[:, narrow].argmax(axis=0)
-        before, after, curvature = (
-            logs[best - 1, narrow],
-            logs[best + 1, narrow],
-            curvatures[best - 1, narrow],
-        )
-        centre, reach = (
-            best + (after - before) / (2 * curvature),
-            np.maximum(6.5 / np.sqrt(curvature), 0.2),
-        )
+        before = logs[best - 1, narrow]
+        after = logs[best + 1, narrow]
+        curvature = curvatures[best - 1, narrow]
+        centre = best + (after - before) / (2 * curvature)
+        reach = np.maximum(_PARABOLA_SDS / np.sqrt(curvature), _LEAST_REACH)
         reach[np.minimum(before, after) <= IMPOSSIBLE] = np.inf
         low[narrow] = np.fmax(low[narrow], centre - reach)
         high[narrow] = np.fmin(high[narrow], centre + reach)

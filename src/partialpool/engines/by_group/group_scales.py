@@ -21,10 +21,17 @@ from partialpool.numerics.special import stirling_remainder
 
 _FEWEST_NODES = 9
 _MOST_NODES = 80  # at a fineness of one
-_LEAST_SPREAD = 1e-5  # stands for a sigma_spread of zero
-_STIRLING_FROM = 30  # a shape beyond which k log k and log Gamma(k) would cancel
-_CELLS = 8  # between two inner nodes, when a noise is drawn
-_JACOBI_SWEEPS = {1: 0, 2: 1, 3: 4}  # by q; one rotation is exact for two rows
+# A few wild groups must not set the count of nodes for all, so it suffices for this share of them.
+# The others' steps are at most twice too long, which still errs by under 1%.
+_WELL_SERVED = 0.9
+_WIDEST_RANGE = 150  # The nodes span no more than this in log variance, however heavy its tail.
+_LEAST_SPREAD = 1e-5  # This stands for a sigma_spread of zero, whose shape would be infinite.
+_STIRLING_FROM = 30  # Beyond this shape, k log k and log Gamma(k) would cancel.
+# To draw a noise, the log density is interpolated to this many cells between two inner nodes. It
+# has a floor this far below its peak, because a cubic overshoots beside a steep fall.
+_CELLS = 8
+_FLOOR = 30
+_JACOBI_SWEEPS = {1: 0, 2: 1, 3: 4}  # These are by q. One rotation is exact for two rows.
 _MOST_JACOBI_SWEEPS = 7
 
 
@@ -33,26 +40,26 @@ class InnerNodes:
     """Each broadcasts to (K, L, M)."""
 
     noise: Floats  # s
-    looseness: Floats  # kappa
+    kappa: Floats  # the factor on the effects' covariance
     log_weights: Floats
 
     def draw(self, weights: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
         """s and kappa, (K, M). s is drawn between its nodes, since it is reported."""
         chosen = choose(weights, rng)
-        noise, looseness = (
+        noise, kappa = (
             np.take_along_axis(np.broadcast_to(a, weights.shape), chosen, axis=1)[:, 0]
-            for a in (self.noise, self.looseness)
+            for a in (self.noise, self.kappa)
         )
         if self.noise.shape[1] > 1:
             logs = np.log(self.noise)
             noise = np.exp(_between(logs, np.log(weights + 1e-300), rng))
-        return noise, looseness
+        return noise, kappa
 
 
 def _between(nodes: Floats, log_weights: Floats, rng: np.random.Generator) -> Floats:
     """Draws (K, M) from the density whose log is cubic between equally spaced `nodes` (K, L, M)."""
-    floored = np.maximum(log_weights, log_weights.max(axis=1, keepdims=True) - 30)
-    fine = np.exp(interpolate(floored.swapaxes(1, 2), _CELLS).swapaxes(1, 2))
+    floored_logs = np.maximum(log_weights, log_weights.max(axis=1, keepdims=True) - _FLOOR)
+    fine = np.exp(interpolate(floored_logs.swapaxes(1, 2), _CELLS).swapaxes(1, 2))
     cell = choose(fine / fine.sum(axis=1, keepdims=True), rng)[:, 0]
     step = nodes[:, 1] - nodes[:, 0]
     return np.asarray(nodes[:, 0] + step * (cell + rng.random(cell.shape)) / _CELLS)
@@ -62,12 +69,16 @@ def _rotate(rows: Floats, q: int) -> None:
     """Jacobi rotations of `rows` (q, n, K, M), in place, until their first q columns are orthogonal."""
     for _ in range(_JACOBI_SWEEPS.get(q, _MOST_JACOBI_SWEEPS)):
         for a, b in combinations(range(q), 2):
-            first, second = rows[a, :q], rows[b, :q]
+            first = rows[a, :q]
+            second = rows[b, :q]
             across = 2 * lanes.dot(first, second)
             gap = lanes.dot(first, first) - lanes.dot(second, second)
             angle = 0.5 * np.arctan2(across, gap)
-            cos, sin = np.cos(angle), np.sin(angle)
-            rows[a], rows[b] = cos * rows[a] + sin * rows[b], cos * rows[b] - sin * rows[a]
+            cos = np.cos(angle)
+            sin = np.sin(angle)
+            rotated_a = cos * rows[a] + sin * rows[b]
+            rows[b] = cos * rows[b] - sin * rows[a]
+            rows[a] = rotated_a
 
 
 @dataclass(frozen=True)
@@ -76,9 +87,9 @@ class GroupFits:
 
     r: Floats  # (q, q, 1, M)
     root: Floats  # (q, q, K, 1), of Sigma
-    left: Floats  # (q, K, M): the projected residuals
+    residuals: Floats  # (q, K, M): the projected residuals
     rotated: Floats  # (q, q, K, M): R root, rotated to have orthogonal rows
-    rotated_residuals: Floats  # (q, K, M): `left`, under the same rotation
+    rotated_residuals: Floats  # (q, K, M): `residuals`, under the same rotation
     eigenvalues: Floats  # (q, K, M), of R Sigma R': the squared lengths of the rotated rows
     squares: Floats  # (K, M): the residual sum of squares within the group
     rows: Floats  # (M,): how many each group has
@@ -90,13 +101,14 @@ class GroupFits:
         """`r`, `c` and `within` are as in a `Projection`. `weights` (p + 1, K) is [gamma, -1]."""
         q = len(r)
         r = r[:, :, None]
-        left = -weights.T @ c
+        residuals = -weights.T @ c
         squares = np.maximum(np.einsum("akm,ak->km", weights.T @ within, weights), 0)
-        both = np.concatenate([lanes.product(r, root), left[:, None]], axis=1)
+        both = np.concatenate([lanes.product(r, root), residuals[:, None]], axis=1)
         _rotate(both, q)
-        rotated, rotated_residuals = both[:, :q], both[:, q]
+        rotated = both[:, :q]
+        rotated_residuals = both[:, q]
         eigenvalues = np.einsum("abkm,abkm->akm", rotated, rotated)
-        return cls(r, root, left, rotated, rotated_residuals, eigenvalues, squares, rows)
+        return cls(r, root, residuals, rotated, rotated_residuals, eigenvalues, squares, rows)
 
     def in_one_row(self) -> "GroupFits":
         """As K M groups at one node, for `log_terms` alone: NumPy is slow where the last axis is short."""
@@ -114,7 +126,7 @@ class GroupFits:
         noise = nodes.noise
         total = (self.rows - len(self.r)) * np.log(noise) + self.squares[:, None] / noise
         for residual, eigenvalue in zip(self.rotated_residuals, self.eigenvalues, strict=True):
-            variance = noise + nodes.looseness * eigenvalue[:, None]
+            variance = noise + nodes.kappa * eigenvalue[:, None]
             total = total + np.log(variance) + residual[:, None] ** 2 / variance
         return nodes.log_weights - total / 2
 
@@ -132,11 +144,11 @@ class GroupFits:
         mean = np.zeros(1)
         variance = np.where(uninformed > 1e-13 * prior, uninformed, 0)[:, None]
         for a in range(len(along)):
-            inverse = 1 / (nodes.noise + nodes.looseness * self.eigenvalues[a][:, None])
+            inverse = 1 / (nodes.noise + nodes.kappa * self.eigenvalues[a][:, None])
             mean = mean + (along[a] * self.rotated_residuals[a])[:, None] * inverse
             variance = variance + informed[a][:, None] * nodes.noise * inverse
         shrinkage = variance / np.maximum(prior, 1e-300)[:, None]
-        return nodes.looseness * mean, nodes.looseness * variance, shrinkage
+        return nodes.kappa * mean, nodes.kappa * variance, shrinkage
 
 
 def student_nodes(fits: GroupFits, variance: Floats, df: float, fineness: float) -> InnerNodes:
@@ -160,10 +172,12 @@ def _noise_range(
     # Far above the effects' variance every row counts; below it, each effect uses one up.
     farthest = np.log((rate + (excess + eigenvalues).sum(axis=0) / (2 * variance)) / shape)
     high = farthest + gamma_reach(np.maximum(shape - 1, shape / 2), fineness)[0]
-    weakest = shape - rank / 2 - (excess / (8 * np.maximum(eigenvalues, 1e-300))).sum(axis=0) - 1
-    weakest = np.maximum(weakest, 1e-6)
-    high = np.minimum(high, np.log(rate / weakest) + gamma_reach(weakest, fineness)[0])
-    return low, np.minimum(high, low + 150)
+    least_shape = (
+        shape - rank / 2 - (excess / (8 * np.maximum(eigenvalues, 1e-300))).sum(axis=0) - 1
+    )
+    least_shape = np.maximum(least_shape, 1e-6)
+    high = np.minimum(high, np.log(rate / least_shape) + gamma_reach(least_shape, fineness)[0])
+    return low, np.minimum(high, low + _WIDEST_RANGE)
 
 
 def _log_prior_peak(k: Floats) -> Floats:
@@ -177,13 +191,12 @@ def _log_prior_peak(k: Floats) -> Floats:
 def noise_nodes(fits: GroupFits, variance: Floats, spread: Floats, fineness: float) -> InnerNodes:
     """Each group's own nodes, equally spaced in t = log(s / sigma^2). `variance` is sigma^2."""
     k = np.maximum(spread, _LEAST_SPREAD) ** -2
-    # The prior exp(-t) ~ Gamma(k, k), updated by the count of rows and the squares within the group.
+    # The count of rows and the squares within the group update the prior exp(-t) ~ Gamma(k, k).
     shape = k + fits.rows / 2
     rate = k + fits.squares / (2 * variance)
     low, high = _noise_range(fits, variance, shape, rate, fineness)
-    # A few wild cases must not set the count for all; a step twice too long still errs by under 1%.
     needed = np.nan_to_num((high - low) / gamma_step(shape, fineness))
-    enough = max(np.quantile(needed, 0.9), needed.max() / 2) + 2
+    enough = max(np.quantile(needed, _WELL_SERVED), needed.max() / 2) + 2
     count = int(np.clip(enough, _FEWEST_NODES, _MOST_NODES * fineness))
     step = (high - low) / (count - 1)
     t = low[:, None] + np.arange(count)[:, None] * step[:, None]

@@ -20,8 +20,11 @@ from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.links import IDENTITY, LOG
 from partialpool.numerics.skewed import SCORES, Skewed, mapped
 
-_TO_SEARCH, _TO_SUM, _FOR_QUANTILES = 12, 24, 128  # points of a grid, by its use
-_REACH = 7.0  # of a first grid, in SDs of the population
+# A grid's points depend on its use: few find the mass, more integrate it, and many give its quantiles.
+_TO_SEARCH = 12
+_TO_SUM = 24
+_FOR_QUANTILES = 128
+_REACH = 7.0  # The first grid spans this many SDs of the population to either side.
 
 
 def linear_rule(model: Glmm) -> Rule:
@@ -37,11 +40,11 @@ class OneEffectRule(Rule):
     def __init__(self, model: Glmm, mean: Mean) -> None:
         super().__init__(model, mean)
         self.rows = SortedRows(model, mean)
-        node = 1e-6 + 2e-8 * (2 * _TO_SEARCH + _TO_SUM) * len(self.data.y)
-        self.effort = Effort(node, costly_values=True)
+        node_cost = 1e-6 + 2e-8 * (2 * _TO_SEARCH + _TO_SUM) * len(self.data.y)
+        self.effort = Effort(node_cost, costly_values=True)
 
     def _on_grids(
-        self, at: Population, groups: Ints, points: int, summarise: Callable[[Grid], Floats]
+        self, population: Population, groups: Ints, points: int, summarise: Callable[[Grid], Floats]
     ) -> Floats:
         """(..., K, M), from a grid of so many points across each effect's mass."""
 
@@ -50,50 +53,57 @@ class OneEffectRule(Rule):
             grids = search(panel, ends, _TO_SEARCH)
             return in_order((units, summarise(grid.across_mass(points))) for units, grid in grids)
 
-        return self.rows.over_panels(at, groups, of_panel, points)
+        return self.rows.over_panels(population, groups, of_panel, points)
 
-    def log_marginals(self, at: Population, groups: Ints) -> Floats:
-        return self._on_grids(at, groups, round(_TO_SUM * self.fineness), Grid.log_integral)
+    def log_marginals(self, population: Population, groups: Ints) -> Floats:
+        return self._on_grids(population, groups, round(_TO_SUM * self.fineness), Grid.log_integral)
 
-    def _knots(self, at: Population, groups: Ints) -> Floats:
+    def _knots(self, population: Population, groups: Ints) -> Floats:
         """(K, M, SCORES): quantiles of the standard effects."""
-        named, places = rank_integers(np.maximum(groups, -1))
-        return self._on_grids(at, named, _FOR_QUANTILES, _quantiles).transpose(1, 2, 0)[:, places]
+        distinct_groups, places = rank_integers(np.maximum(groups, -1))
+        return self._on_grids(population, distinct_groups, _FOR_QUANTILES, _quantiles).transpose(
+            1, 2, 0
+        )[:, places]
 
     @np.errstate(all="ignore")
-    def answers(self, at: Population, asks: Sequence[Ask]) -> list[Answer]:
+    def answers(self, population: Population, asks: Sequence[Ask]) -> list[Answer]:
         answers = []
         for ask in asks:
-            standard, link = self._knots(at, ask.linear.codes[0]), self.model.link(ask)
+            standard = self._knots(population, ask.linear.codes[0])
+            link = self.model.link(ask)
             # The knots must rise, even in a sum that has no effect in it.
-            scale = at.root[:, 0] * ask.linear.z[0][0] + 1e-12
-            etas = np.sort(standard.transpose(2, 0, 1) * scale + self.fixed(at, ask), axis=0)
-            knots = np.ascontiguousarray(
-                self.model.from_eta(ask, at.theta, etas).transpose(1, 2, 0)
+            scale = population.root[:, 0] * ask.linear.z[0][0] + 1e-12
+            etas = np.sort(
+                standard.transpose(2, 0, 1) * scale + self.fixed(population, ask), axis=0
             )
+            knots = np.ascontiguousarray(
+                self.model.from_eta(ask, population.theta, etas).transpose(1, 2, 0)
+            )
+            # A standard effect's prior variance is 1, so its posterior variance is the shrinkage.
             shrinkage = np.minimum(Skewed(standard, link).cumulants()[1], 1)
             bounds = self.model.moment_bounds(ask)
             answers.append(Answer(Skewed(knots, link), shrinkage, bounds, wild=link == LOG))
         return answers
 
-    def draw(self, at: Population, groups: Ints, rng: np.random.Generator) -> Drawn:
-        examples, kinds = at.distinct()
-        knots = self._knots(at.take(examples), groups)[kinds].reshape(-1, len(SCORES))
-        standard = mapped(knots, rng.standard_normal((1, len(knots)))).reshape(at.nodes, -1)
-        return Drawn((at.root[:, 0] * standard)[None])
+    def draw(self, population: Population, groups: Ints, rng: np.random.Generator) -> Drawn:
+        examples, kinds = population.distinct()
+        knots = self._knots(population.take(examples), groups)[kinds].reshape(-1, len(SCORES))
+        standard = mapped(knots, rng.standard_normal((1, len(knots)))).reshape(population.nodes, -1)
+        return Drawn((population.root[:, 0] * standard)[None])
 
-    def centres(self, at: Population) -> tuple[Floats, float]:
-        knots = self._knots(at, np.arange(len(self.data.factors[0])))
+    def centres(self, population: Population) -> tuple[Floats, float]:
+        knots = self._knots(population, np.arange(len(self.data.factors[0])))
         means, variances = Skewed(knots, IDENTITY).cumulants()[:2]
-        return at.root[0, 0] * means[0], float((1 - variances).sum())
+        return population.root[0, 0] * means[0], float((1 - variances).sum())
 
 
 def _quantiles(grid: Grid) -> Floats:
-    """(SCORES, U), of the standard effect."""
+    """(SCORES, U): the standard effect's quantiles, by interpolating its CDF on the probit scale."""
     masses = np.exp(grid.logs - grid.logs.max(axis=0)) + 1e-30
     below = masses.cumsum(axis=0) - masses / 2
     scores = ndtri(np.clip(below / masses.sum(axis=0), 1e-12, 1 - 1e-12))
     after = np.clip([(scores < score).sum(axis=0) for score in SCORES], 1, len(scores) - 1)
-    low, high = (np.take_along_axis(scores, after - i, 0) for i in (1, 0))
+    low = np.take_along_axis(scores, after - 1, 0)
+    high = np.take_along_axis(scores, after, 0)
     share = np.clip((SCORES[:, None] - low) / (high - low + 1e-300), 0, 1)
     return np.asarray(grid.effects[0, 0] + (after - 1 + share) * grid.step)

@@ -35,33 +35,46 @@ class NoEffectsRule(Rule):
         return replace(self.data.linear, offset=self.data.offset, z=(), codes=()).take(kept)
 
     def _added_up(
-        self, at: Population, rows: Linear, outcomes: Outcomes, add_up: Callable[[Floats], Floats]
+        self,
+        population: Population,
+        rows: Linear,
+        outcomes: Outcomes,
+        add_up: Callable[[Floats], Floats],
     ) -> Floats:
-        def of_part(nodes: slice) -> Floats:
-            eta = self.mean.at(rows, at.gamma[nodes])[0][..., 0]
-            return add_up(outcomes.log_density(eta, self.model.own_at(at.theta[nodes], rows)))
+        """`add_up` reduces the rows' log densities (K, R), for one batch of nodes at a time."""
 
-        return np.concatenate(each(of_part, chunks(at.nodes, max(CHUNK / len(rows), len(rows.x)))))
+        def of_batch(nodes: slice) -> Floats:
+            eta = self.mean.at(rows, population.gamma[nodes])[0][..., 0]
+            return add_up(
+                outcomes.log_density(eta, self.model.own_at(population.theta[nodes], rows))
+            )
 
-    def log_likelihood(self, at: Population) -> Floats:
-        return self._added_up(at, self.rows, self.outcomes, lambda logs: logs.sum(axis=1))
-
-    def log_marginals(self, at: Population, groups: Ints) -> Floats:
-        members = membership(self.data.linear.codes[self.factor])[groups]
-        rows, outcomes = self._rows(members.indices), self.data.outcomes.take(members.indices)
-        return self._added_up(
-            at, rows, outcomes, lambda logs: np.add.reduceat(logs, members.indptr[:-1], 1)
+        return np.concatenate(
+            each(of_batch, chunks(population.nodes, max(CHUNK / len(rows), len(rows.x))))
         )
 
-    def answers(self, at: Population, asks: Sequence[Ask]) -> list[Answer]:
+    def log_likelihood(self, population: Population) -> Floats:
+        return self._added_up(population, self.rows, self.outcomes, lambda logs: logs.sum(axis=1))
+
+    def log_marginals(self, population: Population, groups: Ints) -> Floats:
+        members = membership(self.data.linear.codes[self.factor])[groups]
+        rows = self._rows(members.indices)
+        outcomes = self.data.outcomes.take(members.indices)
+        return self._added_up(
+            population, rows, outcomes, lambda logs: np.add.reduceat(logs, members.indptr[:-1], 1)
+        )
+
+    def answers(self, population: Population, asks: Sequence[Ask]) -> list[Answer]:
         model = self.model
-        values = (model.from_eta(ask, at.theta, self.fixed(at, ask)) for ask in asks)
+        values = (
+            model.from_eta(ask, population.theta, self.fixed(population, ask)) for ask in asks
+        )
         return [
             Answer(Exact(value, model.link(ask)), None, model.moment_bounds(ask))
             for ask, value in zip(asks, values, strict=True)
         ]
 
-    def draw(self, at: Population, groups: Ints, rng: np.random.Generator) -> Drawn:
+    def draw(self, population: Population, groups: Ints, rng: np.random.Generator) -> Drawn:
         return Drawn(None)
 
     def finer(self) -> None:

@@ -2,7 +2,8 @@
 
 A unit is one group at one node. Arrays end in (n, U): the units' rows, padded to one length with
 rows of no weight. What is the same in all of a unit's rows has one row, and is worked out once.
-The effects are standard normals e (q, P, U) at P points, which the population's root turns into the groups' own.
+The *standard* effects e (q, P, U), at P points, have a standard normal prior. The root of the
+population's covariance turns them into the groups' effects.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,10 +22,17 @@ from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.numerics.work import CHUNK, chunks, each
 
-IMPOSSIBLE = -1e300  # a log density
-_IN_CACHE = 2 * CHUNK  # points times rows, in one call of the likelihood
-_PANEL_POINTS, _PANEL_ROWS = 2 * CHUNK, 16 * CHUNK  # over all of a panel's units
-_SHORTEST = 0.6  # of a panel's longest group, unless another panel would cost more than the padding
+IMPOSSIBLE = -1e300  # This log density stands for minus infinity, whose differences would be NaN.
+_IN_CACHE = (
+    2 * CHUNK
+)  # One call of the likelihood takes this many points times rows, to stay in the cache.
+# A panel has at most so many points, and so many rows, over all its units.
+_PANEL_POINTS = 2 * CHUNK
+_PANEL_ROWS = 16 * CHUNK
+# Padding wastes work, so a panel's groups have at least this share of the rows of its longest.
+_SHORTEST = 0.6
+# Shorter groups do join if that takes fewer points times rows than this, as another panel would cost more.
+_CHEAP_PADDING = 4 * _IN_CACHE
 
 
 def take_units(values: Floats, units: Index) -> Floats:
@@ -71,34 +79,38 @@ class Panel:
             own=list(map(of_units, self.own)),
         )
 
-    def _in_parts(self, effects: Floats) -> Iterator[tuple["Panel", Floats]]:
-        parts = chunks(self.units, _IN_CACHE / (effects.shape[1] * len(self.outcomes.y) + 1))
-        for part in parts:
-            yield self.take(part) if len(parts) > 1 else self, effects[..., part]
+    def _in_chunks(self, standard: Floats) -> Iterator[tuple["Panel", Floats]]:
+        """Panels small enough for the cache, each with its units' effects."""
+        effects = lanes.times(self.root, standard)
+        slices = chunks(self.units, _IN_CACHE / (effects.shape[1] * len(self.outcomes.y) + 1))
+        for units in slices:
+            panel = self.take(units) if len(slices) > 1 else self
+            yield panel, effects[..., units]
 
     def _eta(self, effects: Floats, slopes: Sequence[int] = ()) -> list[Floats]:
+        """eta (P, n, U), followed by its derivatives in those of the mean's parameters that `slopes` lists."""
         parameters = list(self.fixed)
         for t, effect, z in zip(self.order, effects, self.z, strict=True):
-            owner = self.mean.z_owners[t]
-            parameters[owner] = parameters[owner] + effect[:, None] * z
+            parameter = self.mean.z_owners[t]
+            parameters[parameter] = parameters[parameter] + effect[:, None] * z
         eta, *rest = self.mean.eta(self.inputs, parameters, slopes)
         return [np.broadcast_to(eta, (effects.shape[1], *self.outcomes.y.shape)), *rest]
 
-    def _with_prior(self, standard: Floats, parts: Iterable[Floats]) -> Floats:
-        logs = np.hstack(list(parts)) - lanes.dot(standard, standard) / 2
-        return np.fmax(logs, IMPOSSIBLE)  # which a NaN is too
+    def _with_prior(self, standard: Floats, log_likelihoods: Iterable[Floats]) -> Floats:
+        logs = np.hstack(list(log_likelihoods)) - lanes.dot(standard, standard) / 2
+        return np.fmax(logs, IMPOSSIBLE)  # This makes a NaN impossible too.
 
     def log_density(self, standard: Floats) -> Floats:
-        """(P, U)"""
-        parts = (
-            part.outcomes.log_density(part._eta(effects)[0], part.own).sum(axis=1)
-            for part, effects in self._in_parts(lanes.times(self.root, standard))
+        """(P, U): the log posterior of the standard effects, without its constant."""
+        log_likelihoods = (
+            panel.outcomes.log_density(panel._eta(effects)[0], panel.own).sum(axis=1)
+            for panel, effects in self._in_chunks(standard)
         )
-        return self._with_prior(standard, parts)
+        return self._with_prior(standard, log_likelihoods)
 
     def curvature(self, standard: Floats) -> Curvature:
-        parts = (part._sums(own) for part, own in self._in_parts(lanes.times(self.root, standard)))
-        logs, scores, informations = zip(*parts, strict=True)
+        sums = (panel._sums(effects) for panel, effects in self._in_chunks(standard))
+        logs, scores, informations = zip(*sums, strict=True)
         root = self.root[1:, 1:]
         gradient = lanes.transposed_times(root, np.concatenate(scores, axis=-1)) - standard[1:]
         information = np.concatenate(informations, axis=-1)
@@ -134,7 +146,8 @@ class SortedRows:
     """A model's rows by group, from which panels are cut."""
 
     def __init__(self, model: Model, mean: Mean, lead: int = 0) -> None:
-        data, (codes,) = model.measured, model.data.linear.codes
+        data = model.measured
+        (codes,) = model.data.linear.codes
         self.model = model
         self.mean = mean
         self.order = [lead, *(t for t in range(len(mean.z_owners)) if t != lead)]
@@ -145,76 +158,85 @@ class SortedRows:
         self.starts = np.cumsum(self.sizes) - self.sizes
 
     def over_panels(
-        self, at: Population, groups: Ints, summarise: Callable[[Panel], Floats], points: int
+        self,
+        population: Population,
+        groups: Ints,
+        summarise: Callable[[Panel], Floats],
+        points: int,
     ) -> Floats:
         """(..., K, M), from what `summarise` gives for each panel's units (..., U) with so many points."""
         sizes = self.sizes[np.maximum(groups, -1)]
         tasks = []
-        for similar in _of_similar_size(sizes, at.nodes * points):
+        for similar in _of_similar_size(sizes, population.nodes * points):
             units = min(_PANEL_POINTS / points, _PANEL_ROWS / (sizes[similar[0]] + 1))
-            for part in chunks(len(similar), units):
-                batches = chunks(at.nodes, units / (part.stop - part.start))
-                tasks += [(np.arange(at.nodes)[batch], similar[part]) for batch in batches]
-        root = self._lead_first(at.root)
+            for chunk in chunks(len(similar), units):
+                batches = chunks(population.nodes, units / (chunk.stop - chunk.start))
+                tasks += [(np.arange(population.nodes)[batch], similar[chunk]) for batch in batches]
+        root = self._lead_first(population.root)
 
         def of_task(task: tuple[Ints, Ints]) -> Floats:
             with np.errstate(all="ignore"):
-                return summarise(self._panel(at, root, task[0], groups[task[1]]))
+                return summarise(self._panel(population, root, task[0], groups[task[1]]))
 
         units_of = ((nodes[:, None] * len(groups) + places).ravel() for nodes, places in tasks)
         flat = in_order(zip(units_of, each(of_task, tasks), strict=True))
-        return flat.reshape(*flat.shape[:-1], at.nodes, len(groups))
+        return flat.reshape(*flat.shape[:-1], population.nodes, len(groups))
 
     def _lead_first(self, root: Floats) -> Floats:
-        """(q, q, K)"""
-        turned = np.ascontiguousarray(root[:, self.order].transpose(1, 2, 0))
-        return lanes.cholesky(lanes.product(turned, turned.swapaxes(0, 1)))
+        """(q, q, K): the lower triangular root of the same covariance, with the effects in `order`."""
+        reordered = np.ascontiguousarray(root[:, self.order].transpose(1, 2, 0))
+        return lanes.cholesky(lanes.product(reordered, reordered.swapaxes(0, 1)))
 
-    def _panel(self, at: Population, root: Floats, nodes: Ints, groups: Ints) -> Panel:
+    def _panel(self, population: Population, root: Floats, nodes: Ints, groups: Ints) -> Panel:
         sizes, starts = (values[np.maximum(groups, -1)] for values in (self.sizes, self.starts))
-        steps = np.arange(max(sizes.max(), 1))[:, None]
-        index = starts + np.minimum(steps, sizes - 1)  # (n, groups)
-        rows, kept = self.rows.take(index.ravel()), slice(sizes.max())
+        # A short group is padded with copies of its last row. A panel of new groups gets one row,
+        # from which to read what is the same in all rows, and then keeps none.
+        row_numbers = np.arange(max(sizes.max(), 1))[:, None]
+        index = starts + np.minimum(row_numbers, sizes - 1)  # (n, groups)
+        rows = self.rows.take(index.ravel())
+        kept = slice(sizes.max())
 
         def by_unit(values: Floats) -> Floats:
-            """From (K or 1, rows or 1)."""
+            """(n or 1, U), from (K or 1, rows or 1)."""
             shaped = np.broadcast_to(values, (len(values), index.size)).reshape(-1, *index.shape)
-            shaped = shaped[:, :1] if (shaped == shaped[:, :1]).all() else shaped[:, kept]
+            same_in_all_rows = (shaped == shaped[:, :1]).all()
+            shaped = shaped[:, :1] if same_in_all_rows else shaped[:, kept]
             shaped = np.broadcast_to(shaped, (len(nodes), *shaped.shape[1:]))
             by_row = np.ascontiguousarray(shaped.swapaxes(0, 1))
             return by_row.reshape(len(by_row), len(nodes) * len(groups))
 
         outcomes = self.outcomes.take(np.tile(index[kept], len(nodes)))
         if (sizes < sizes.max()).any():
-            real = np.tile(steps < sizes, len(nodes)).astype(float)
-            outcomes = replace(outcomes, weights=outcomes.weighted(real))
+            is_real = np.tile(row_numbers < sizes, len(nodes)).astype(float)
+            outcomes = replace(outcomes, weights=outcomes.weighted(is_real))
         inputs = self.rows.inputs
+        if inputs is not None:
+            inputs = np.tile(inputs.take(index[kept], axis=1), len(nodes))
         return Panel(
             mean=self.mean,
             order=self.order,
             nodes=np.repeat(nodes, len(groups)),
             groups=np.tile(groups, len(nodes)),
             root=take_units(root[:, :, None], np.repeat(nodes, len(groups))),
-            inputs=None
-            if inputs is None
-            else np.tile(inputs.take(index[kept], axis=1), len(nodes)),
-            fixed=list(map(by_unit, self.mean.fixed(at.gamma[nodes], rows))),
+            inputs=inputs,
+            fixed=list(map(by_unit, self.mean.fixed(population.gamma[nodes], rows))),
             z=[by_unit(z[None]) for z in self.mean.loadings(rows)[self.order]],
             outcomes=outcomes,
-            own=list(map(by_unit, self.model.own_at(at.theta[nodes], rows))),
+            own=list(map(by_unit, self.model.own_at(population.theta[nodes], rows))),
         )
 
 
 def _of_similar_size(sizes: Ints, points: int) -> Iterator[Ints]:
     """The places of groups that can share a panel, the largest first. New groups have one of their own."""
-    left = np.argsort(-sizes, kind="stable")
-    while len(left):
-        longest, with_rows = sizes[left[0]], np.count_nonzero(sizes[left])
-        count = np.count_nonzero(sizes[left] >= _SHORTEST * longest)
-        if (with_rows - count) * longest * points < 4 * _IN_CACHE:
+    remaining = np.argsort(-sizes, kind="stable")
+    while len(remaining):
+        longest = sizes[remaining[0]]
+        with_rows = np.count_nonzero(sizes[remaining])
+        count = np.count_nonzero(sizes[remaining] >= _SHORTEST * longest)
+        if (with_rows - count) * longest * points < _CHEAP_PADDING:
             count = max(count, with_rows)
-        yield left[:count]
-        left = left[count:]
+        yield remaining[:count]
+        remaining = remaining[count:]
 
 
 def in_order(parts: Iterable[tuple[Ints, Floats]]) -> Floats:

@@ -31,8 +31,15 @@ from partialpool.numerics.inner_scales import Mixed, Tabulated
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.solvers.one_group import as_lanes, draw_effects
 
-_TO_SUM, _TO_DRAW, _TO_INTERPOLATE = 0.8, 1.0, 1.4  # the fineness of the inner nodes, by their use
-_PAIRS = CHUNK / 4  # of a node and a group, at once; with fewer, threads only queue for the GIL
+# The inner nodes' fineness depends on their use: a sum needs fewer than an interpolated density does.
+_TO_SUM = 0.8
+_TO_DRAW = 1.0
+_TO_INTERPOLATE = 1.4
+# A task takes this many pairs of a node and a group. With fewer, threads only queue for the GIL.
+_PAIRS = CHUNK / 4
+# An unknown sigma_spread may have no upper bound, so its prior counts for at least this many rows
+# when deciding which moments of a group's sigma exist.
+_LEAST_PRIOR_ROWS = 0.3
 
 
 class ScaleRule(Rule):
@@ -43,90 +50,109 @@ class ScaleRule(Rule):
         refuse_silent_groups(model)
         super().__init__(model, LinearMean(plain.coefficient_block(), model.terms.groups))
         state = plain.guessed_state()
-        self.centre, self.axes = state.gamma, state.spread[..., 0].T
+        self.centre = state.gamma
+        self.axes = state.spread[..., 0].T
         self.projection = plain.marginal.prepared.projections[0]
         self.effort = Effort(1e-6 + 6e-7 * self.projection.r[0].size, batch=256, inner_nodes=16)
 
     @cached_property
     def _statistics(self) -> list[Floats]:
         """Each group's R, C, residual Gram matrix and rows; the last group is one without data."""
-        part, rows = self.projection, self.data.factors[0].weight
+        projection = self.projection
+        rows = self.data.factors[0].weight
         return [
             np.concatenate([a, 0 * a[..., :1]], axis=-1)
-            for a in (part.r, part.c, part.within, rows)
+            for a in (projection.r, projection.c, projection.within, rows)
         ]
 
-    def _spread(self, at: Population) -> Floats:
+    def _spread(self, population: Population) -> Floats:
         """(K, 1): sigma_spread."""
         assert self.model.group_noise
-        return self.model.space.of(self.model.group_noise.scales[0], at.theta)
+        return self.model.space.of(self.model.group_noise.scales[0], population.theta)
 
     def _fits(
-        self, at: Population, groups: Ints, use: float, in_one_row: bool = False
+        self, population: Population, groups: Ints, fineness: float, *, in_one_row: bool = False
     ) -> tuple[GroupFits, InnerNodes]:
-        weights = with_response(self.centre + self.axes @ at.gamma.T)
+        weights = with_response(self.centre + self.axes @ population.gamma.T)
         r, c, within, rows = (a.take(np.maximum(groups, -1), axis=-1) for a in self._statistics)
-        fits = GroupFits.of(r, c, within, rows, weights, as_lanes(at.root))
+        fits = GroupFits.of(r, c, within, rows, weights, as_lanes(population.root))
 
         def laid_out(by_node: Floats) -> Floats:
             return np.repeat(by_node, len(groups))[None] if in_one_row else by_node
 
-        fits = fits.in_one_row() if in_one_row else fits
-        variance = laid_out(self.model.own_values(at.theta).prod(axis=1, keepdims=True) ** 2)
+        if in_one_row:
+            fits = fits.in_one_row()
+        # The only own parameter is sigma. With known errors there is none, and the product is 1.
+        variance = laid_out(
+            self.model.own_values(population.theta).prod(axis=1, keepdims=True) ** 2
+        )
         if df := self.model.request.effects_df:
-            return fits, student_nodes(fits, variance, df, use * self.fineness)
-        return fits, noise_nodes(fits, variance, laid_out(self._spread(at)), use * self.fineness)
+            return fits, student_nodes(fits, variance, df, fineness * self.fineness)
+        return fits, noise_nodes(
+            fits, variance, laid_out(self._spread(population)), fineness * self.fineness
+        )
 
-    def log_marginals(self, at: Population, groups: Ints) -> Floats:
-        fits, inner = self._fits(at, groups, _TO_SUM, in_one_row=True)
-        return np.asarray(normalised(fits.log_terms(inner), axis=1)[1]).reshape(at.nodes, -1)
+    def log_marginals(self, population: Population, groups: Ints) -> Floats:
+        fits, inner = self._fits(population, groups, _TO_SUM, in_one_row=True)
+        return np.asarray(normalised(fits.log_terms(inner), axis=1)[1]).reshape(
+            population.nodes, -1
+        )
 
-    def log_likelihood(self, at: Population) -> Floats:
+    def log_likelihood(self, population: Population) -> Floats:
         groups = np.arange(len(self.data.factors[0]))
-        order = np.argsort(at.theta[:, -1])  # neighbours in the last scale need as many inner nodes
-        parts = chunks(len(groups), _PAIRS)
-        batches = chunks(at.nodes, _PAIRS * len(parts) / len(groups))
-        tasks = [(order[batch], groups[part]) for batch in batches for part in parts]
-        sums = each(lambda task: self.log_marginals(at.take(task[0]), task[1]).sum(axis=1), tasks)
-        total = np.zeros(at.nodes)
+        # Nodes with a similar last scale need a similar number of inner nodes, so they share a batch.
+        order = np.argsort(population.theta[:, -1])
+        group_chunks = chunks(len(groups), _PAIRS)
+        batches = chunks(population.nodes, _PAIRS * len(group_chunks) / len(groups))
+        tasks = [(order[batch], groups[chunk]) for batch in batches for chunk in group_chunks]
+        sums = each(
+            lambda task: self.log_marginals(population.take(task[0]), task[1]).sum(axis=1), tasks
+        )
+        total = np.zeros(population.nodes)
         for (nodes, _), of_task in zip(tasks, sums, strict=True):
             total[nodes] += of_task
         return total
 
-    def answers(self, at: Population, asks: Sequence[Ask]) -> list[Answer]:
-        return [(self._sigmas if ask.quantity == "sigma" else self._sums)(at, ask) for ask in asks]
+    def answers(self, population: Population, asks: Sequence[Ask]) -> list[Answer]:
+        return [
+            (self._sigmas if ask.quantity == "sigma" else self._sums)(population, ask)
+            for ask in asks
+        ]
 
-    def _sigmas(self, at: Population, ask: Ask) -> Answer:
-        fits, inner = self._fits(at, ask.linear.codes[0], _TO_INTERPOLATE)
+    def _sigmas(self, population: Population, ask: Ask) -> Answer:
+        fits, inner = self._fits(population, ask.linear.codes[0], _TO_INTERPOLATE)
         weights = normalised(fits.log_terms(inner), axis=1)[0]
-        shape = np.maximum(self._spread(at), 1e-100) ** -2
+        shape = np.maximum(self._spread(population), 1e-100) ** -2
         spread = self.model.hyperparameters[-1]
         widest = spread.prior.support[1] if spread.prior and spread.free else spread.known
-        bounds = fits.rows + max(0.3 * spread.free, 2 / max(widest or 0, 1e-100) ** 2)
+        # The precision 1 / sigma_j^2 has a gamma tail of shape k + rows / 2, so sigma_j has moments
+        # below the order 2 k + rows, with k from the widest spread.
+        bounds = fits.rows + max(_LEAST_PRIOR_ROWS * spread.free, 2 / max(widest or 0, 1e-100) ** 2)
         shrinkage = shape / (shape + fits.rows / 2)
         return Answer(Tabulated(np.log(inner.noise) / 2, weights), shrinkage, bounds)
 
-    def _sums(self, at: Population, ask: Ask) -> Answer:
+    def _sums(self, population: Population, ask: Ask) -> Answer:
         rows = ask.linear
-        fits, inner = self._fits(at, rows.codes[0], _TO_SUM)
+        fits, inner = self._fits(population, rows.codes[0], _TO_SUM)
         weights = normalised(fits.log_terms(inner), axis=1)[0]
         mean, variance, shrinkage = fits.effect(inner, self.mean.loadings(rows))
-        mean += self.fixed(at, ask)[:, None]
+        mean += self.fixed(population, ask)[:, None]
         if ask.quantity == "observation":
             variance = variance + inner.noise / rows.size
-        parts = Normal(mean.reshape(-1, len(rows)), variance.reshape(-1, len(rows)))
+        components = Normal(mean.reshape(-1, len(rows)), variance.reshape(-1, len(rows)))
         bounds = np.where(fits.rows == 0, self.model.request.effects_df or np.inf, np.inf)
-        return Answer(Mixed(parts, weights), (weights * shrinkage).sum(axis=1), bounds)
+        return Answer(Mixed(components, weights), (weights * shrinkage).sum(axis=1), bounds)
 
-    def draw(self, at: Population, groups: Ints, rng: np.random.Generator) -> Drawn:
-        effects, variances = [], []
-        for part in chunks(len(groups), 4 * CHUNK / at.nodes):
-            fits, inner = self._fits(at, groups[part], _TO_DRAW)
-            variance, looseness = inner.draw(normalised(fits.log_terms(inner), axis=1)[0], rng)
-            turned = fits.r.swapaxes(0, 1)
-            gram = lanes.product(turned, fits.r) / variance
-            score = lanes.times(turned, fits.left) / variance
-            root = fits.root * np.sqrt(looseness)
-            effects.append(draw_effects(gram, score, root, np.ones(at.nodes), rng))
+    def draw(self, population: Population, groups: Ints, rng: np.random.Generator) -> Drawn:
+        effects = []
+        variances = []
+        for chunk in chunks(len(groups), 4 * CHUNK / population.nodes):
+            fits, inner = self._fits(population, groups[chunk], _TO_DRAW)
+            variance, kappa = inner.draw(normalised(fits.log_terms(inner), axis=1)[0], rng)
+            r_transposed = fits.r.swapaxes(0, 1)
+            gram = lanes.product(r_transposed, fits.r) / variance
+            score = lanes.times(r_transposed, fits.residuals) / variance
+            root = fits.root * np.sqrt(kappa)
+            effects.append(draw_effects(gram, score, root, np.ones(population.nodes), rng))
             variances.append(np.broadcast_to(variance, score.shape[1:]))
         return Drawn(np.concatenate(effects, axis=2), np.sqrt(np.hstack(variances)))
