@@ -21,7 +21,7 @@ from partialpool.terms.priors.covariance import Covariance
 from partialpool.terms.priors.space import Scale
 
 Population: TypeAlias = Literal["normal", "student", "beta", "gamma"]
-# From a block's place and some of its levels, their effects (q, K, levels).
+# It takes a block's index and some of its levels, and returns their effects (q, K, levels).
 FittedEffects: TypeAlias = Callable[[int, Ints], Floats]
 
 
@@ -68,14 +68,18 @@ class EffectBlock:
             if self.population == "student" and df:
                 standard /= np.sqrt(rng.chisquare(df, (*mean.shape, 1)) / df)
             return standard @ root.swapaxes(1, 2)
-        size = np.maximum(root[:, 0], 1e-14) ** -2 + 0 * mean
+        # A conjugate population's root is its dispersion. An effect is the group's rate or
+        # proportion on the link's scale, less `mean`; a beta's logit is the log ratio of two gammas.
+        concentration = np.maximum(root[:, 0], 1e-14) ** -2 + 0 * mean
 
         def log_gamma(shape: Floats) -> Floats:
             return np.log(rng.standard_gamma(shape) + 1e-300)
 
         if self.population == "gamma":
-            return np.asarray((log_gamma(size) - np.log(size))[..., None])
-        return (log_gamma(size * expit(mean)) - log_gamma(size * expit(-mean)) - mean)[..., None]
+            return np.asarray((log_gamma(concentration) - np.log(concentration))[..., None])
+        return (
+            log_gamma(concentration * expit(mean)) - log_gamma(concentration * expit(-mean)) - mean
+        )[..., None]
 
 
 def _blocks(model: Model) -> list[EffectBlock]:
@@ -86,9 +90,8 @@ def _blocks(model: Model) -> list[EffectBlock]:
     for groups in model.terms.groups:
         spans = consecutive(covariance.q for covariance in groups.covariances)
         for covariance, columns in zip(groups.covariances, spans, strict=True):
-            covariance.axes_at_zero = (
-                covariance.priors_at_zero
-            )  # each prior needs an axis of its own
+            # Each prior needs an axis of its own.
+            covariance.axes_at_zero = covariance.priors_at_zero
             blocks.append(EffectBlock(groups, covariance, columns, population))
     for term in (*model.terms.smooths, *model.terms.processes):
         blocks.append(EffectBlock(term, term.scales[0], slice(0, 1), "normal"))
@@ -110,7 +113,7 @@ class JointParts:
 
     @property
     def noise(self) -> Scale | None:
-        """Of normal rows."""
+        """The residual SD, if the rows are normal and it is a parameter."""
         model = self.engine.model
         return model.own.noise if model.data.merging == "squares" else None
 
@@ -131,11 +134,13 @@ class JointParts:
         fitted: FittedEffects,
     ) -> list[Floats]:
         """One joint draw (K, M) of all the asks at each node, given the `fitted` levels' effects there."""
+        if not asks:
+            return []
         queries = [ask.linear for ask in asks]
         means = [self.fixed(theta, rows) for rows in queries]
         etas = [mean.copy() for mean in means]
         log_precisions = [np.zeros(mean.shape) for mean in means]
-        for place, block in enumerate(self.blocks if asks else ()):
+        for place, block in enumerate(self.blocks):
             values = theta[:, self.engine.space.places_of(block.term.blocks)]
             designs = [block.on_own_axes(block.term.design(rows, values)) for rows in queries]
             if block.term.links is None:
@@ -148,7 +153,10 @@ class JointParts:
             for total, design, new in zip(totals, designs, unseen, strict=True):
                 total += new + sum_of_effects(design, levels, effects)
         sigmas = (self.sigma(theta)[:, None] * np.exp(-logs / 2) for logs in log_precisions)
-        return [self._value(theta, *of_ask, rng) for of_ask in zip(asks, etas, sigmas, strict=True)]
+        return [
+            self._value(theta, ask, eta, sigma, rng)
+            for ask, eta, sigma in zip(asks, etas, sigmas, strict=True)
+        ]
 
     def _new_groups(
         self,
@@ -158,13 +166,14 @@ class JointParts:
         means: list[Floats],
         rng: np.random.Generator,
     ) -> list[Floats]:
-        """Each is drawn once for all the sums."""
+        """What new groups add to each design's sums (K, M). A group is drawn once for all of them."""
         codes = np.concatenate([design.levels[0] for design in designs])
         drawn = np.zeros((len(theta), len(codes)))
         new, groups = new_groups(codes)
         if len(new):
             examples = new[np.unique(groups, return_index=True)[1]]
-            root, df = self.roots(theta)[place], self.engine.request.effects_df
+            root = self.roots(theta)[place]
+            df = self.engine.request.effects_df
             effects = self.blocks[place].draw(root, np.hstack(means)[:, examples], df, rng)
             z = np.hstack([design.z for design in designs])
             drawn[:, new] = np.einsum("kmq,qm->km", effects[:, groups], z[:, new])
@@ -175,7 +184,8 @@ class JointParts:
     ) -> Floats:
         if ask.quantity == "sigma":
             return sigma
-        likelihood, size = self.engine.likelihood, np.asarray(ask.linear.size)
+        likelihood = self.engine.likelihood
+        size = np.asarray(ask.linear.size)
         own = [sigma] if self.noise else self.engine.own_at(theta, ask.linear)
         if ask.quantity == "observation":
             return likelihood.sample(rng, size, eta, *own)

@@ -20,6 +20,10 @@ from partialpool.numerics.arrays import Floats, Ints
 from partialpool.terms.coefficients.fixed import Coefficients
 from partialpool.terms.priors.space import Block, Parameter, Space
 
+# A prior in conflict with the data can give a second mode. Each start in search of it costs a
+# climb, so they are tried only if a node takes less than this.
+_AFFORDABLE_NODE = 10 * costs.COSTLY
+
 
 class Uncollapsed(Engine):
     def __init__(self, model: Model, coefficients: Block) -> None:
@@ -28,11 +32,11 @@ class Uncollapsed(Engine):
         self.effort = Effort(1e-8 * len(self.data.y))
         # A coefficient under a flat prior ranges as widely as the scales do.
         flat = [parameter.name for parameter in coefficients.parameters if parameter.flat]
-        grown = [
+        tails_of_scales = [
             replace(tail, names=(*tail.names, *flat)) if tail.bound > 0 else tail
             for tail in scale_tails(self.space, model.decay)
         ]
-        self.tails = [*model.coefficient_tails, *grown]
+        self.tails = [*model.coefficient_tails, *tails_of_scales]
         if not model.derived:
             model.check(self.tails)
 
@@ -41,10 +45,11 @@ class Uncollapsed(Engine):
         return theta[:, : self.coefficients.width]
 
     def of_model(self, theta: Floats) -> Floats:
+        """The values of the model's own blocks, which follow the coefficients'."""
         return theta[:, self.coefficients.width :]
 
     def starts(self) -> Floats:
-        affordable = self.effort.node < 10 * costs.COSTLY
+        affordable = self.effort.node < _AFFORDABLE_NODE
         if isinstance(self.coefficients, Coefficients) and self.request.priors.given and affordable:
             return self.coefficients.conflicting_starts(self.space)
         return super().starts()
@@ -54,9 +59,11 @@ class Uncollapsed(Engine):
         return [*self.model.printed.parameters, *self.model.hyperparameters]
 
     def report(self, theta: Floats) -> Floats:
-        model, values = self.model, self.space.report(theta)
+        model = self.model
+        values = self.space.report(theta)
         printed = values[: len(self.coefficients.parameters)]
         if model.own.thresholds:
+            # An ordinal model's printed thresholds combine the intercept with own parameters.
             own = model.own_values(self.of_model(theta))
             printed = (printed.T @ model.printed.on_coefficients + own @ model.printed.on_own).T
         return np.vstack([printed, values[len(values) - len(model.hyperparameters) :]])

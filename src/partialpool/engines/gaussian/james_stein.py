@@ -35,7 +35,9 @@ def james_stein(model: Model) -> Floats:
     within = prepared.withins[0]
     precision = projection.r[0, 0] ** 2
     columns = projection.c[0]  # (p + 1, J): the groups' means of x and y, times sqrt(precision)
-    if np.ptp(precision) > 1e-6 * precision[0] or len(within.root):
+    errors_differ = np.ptp(precision) > 1e-6 * precision[0]
+    has_row_covariates = len(within.root) > 0
+    if errors_differ or has_row_covariates:
         raise InputError(
             "james-stein needs the same error in every group, and covariates of the group only. "
             "These data differ; use method='reml', its counterpart for them."
@@ -46,7 +48,8 @@ def james_stein(model: Model) -> Floats:
             f"james-stein needs at least {len(columns) + 2} groups. Use method='bayes'."
         )
     sigma = noise.guess if noise else 1.0
-    x, y = columns[:-1], columns[-1]
+    x = columns[:-1]
+    y = columns[-1]
     residuals = y - np.linalg.lstsq(x.T, y)[0] @ x
     tau = math.sqrt(max(residuals @ residuals / freedom - sigma**2, 0) / precision[0])
     return np.array([[tau, sigma] if noise else [tau]])

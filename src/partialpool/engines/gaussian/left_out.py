@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from partialpool.solvers.sparse.left_out import LeftOut
     from partialpool.solvers.sparse.solver import SparseSolver
 
-_SETTING_UP = 1e-7  # seconds for each row, of a solver of its own
+_SETTING_UP = 1e-7  # A new solver takes about this many seconds for each row.
 
 
 class GroupsLeftOut:
@@ -38,7 +38,8 @@ class GroupsLeftOut:
 
     @cached_property
     def _unmerged(self) -> "SparseSolver":
-        from partialpool.solvers.sparse.solver import SparseSolver  # compiled, so only when needed
+        # This import loads Numba, so it waits until it is needed.
+        from partialpool.solvers.sparse.solver import SparseSolver
 
         return SparseSolver(*weighted_rows(self.model, self.marginal.prepared))
 
@@ -61,36 +62,42 @@ class GroupsLeftOut:
         return min(self._downdate(factor).cost, self._cost_of_solving(factor))
 
     def log_likelihood(self, theta: Floats, factor: int, groups: Ints) -> Floats:
-        """(K, M)"""
+        """(K, M): the log likelihood without each of these groups."""
         rows = sum_by(self.data.linear.codes[factor], self.data.count)[groups]
         constants = self.data.group_constants(factor, groups)
         if self.by_sums:
             return self._less_its_sums(theta, groups, self.data.weight - rows) - constants
         values = np.full((len(theta), len(groups)), np.nan)
         if len(groups) > 1 and self.cost(factor) < self._cost_of_solving(factor):
-            parts = [theta[part] for part in chunks(len(theta), self._downdate(factor).batch)]
-            given_others = np.vstack(each(partial(self._given_others, factor, groups), parts))
+            batches = [theta[batch] for batch in chunks(len(theta), self._downdate(factor).batch)]
+            given_others = np.vstack(each(partial(self._given_others, factor, groups), batches))
             values = self.marginal.log_likelihood(theta)[:, None] - given_others
-        for place in np.flatnonzero(np.isnan(values).any(axis=0)):
-            values[:, place] = self._without(factor, groups[place]).log_likelihood(theta)
+        for column in np.flatnonzero(np.isnan(values).any(axis=0)):
+            values[:, column] = self._without(factor, groups[column]).log_likelihood(theta)
         return np.asarray(values + rows * np.log(self.marginal.sigma(theta))[:, None] - constants)
 
     def _less_its_sums(self, theta: Floats, groups: Ints, rows_left: Floats) -> Floats:
-        state, (term,) = self.marginal.state(theta), self.model.terms.groups
-        projection, sigma = self.marginal.prepared.projections[0], state.sigma[:, None]
+        """Subtracts each group's terms from G and log det V. See "Normal data" in docs/method.md."""
+        state = self.marginal.state(theta)
+        (term,) = self.model.terms.groups
+        projection = self.marginal.prepared.projections[0]
+        sigma = state.sigma[:, None]
         root = term.root(self.model.terms.values(term, theta)) / sigma[..., None]
-        r, c = projection.r[:, :, None, groups], projection.c[:, :, None, groups]
-        turned = lanes.product(r, as_lanes(root))
+        r = projection.r[:, :, None, groups]
+        c = projection.c[:, :, None, groups]
+        r_lambda = lanes.product(r, as_lanes(root))
         identity = np.eye(len(r))[..., None, None]
-        lower = lanes.cholesky(lanes.product(turned, turned.swapaxes(0, 1)) + identity)
+        lower = lanes.cholesky(lanes.product(r_lambda, r_lambda.swapaxes(0, 1)) + identity)
         c = lanes.product(lanes.inverse_triangular(lower), c)
-        its_gram = lanes.product(c.swapaxes(0, 1), c) + projection.within[:, :, None, groups]
-        its_logs = 2 * np.log(np.einsum("aa...->a...", lower)).sum(axis=0)
+        group_gram = lanes.product(c.swapaxes(0, 1), c) + projection.within[:, :, None, groups]
+        group_log_determinant = 2 * np.log(np.einsum("aa...->a...", lower)).sum(axis=0)
 
         prior = state.prior[..., None]
-        gram = (state.solution.gram.transpose(1, 2, 0)[..., None] - its_gram) / sigma**2 + prior
-        logs = state.solution.log_determinant[:, None] - its_logs
-        return self.marginal.log_density(lanes.cholesky(gram), prior, logs, rows_left, sigma)
+        gram = (state.solution.gram.transpose(1, 2, 0)[..., None] - group_gram) / sigma**2 + prior
+        log_determinant = state.solution.log_determinant[:, None] - group_log_determinant
+        return self.marginal.log_density(
+            lanes.cholesky(gram), prior, log_determinant, rows_left, sigma
+        )
 
     def _given_others(self, factor: int, groups: Ints, theta: Floats) -> Floats:
         """(K, M): each group's log density given the other groups, but for its constant and sigma's power."""
@@ -110,8 +117,10 @@ class GroupsLeftOut:
         return np.asarray(logs - (members @ residuals.T**2).T / 2)
 
     def _without(self, factor: int, group: int) -> Marginal:
-        prepared, kept = self.marginal.prepared, self.data.linear.codes[factor] != group
+        """A marginal in which the group's rows are all zero."""
+        prepared = self.marginal.prepared
+        kept = self.data.linear.codes[factor] != group
         effects, columns = weighted_rows(self.model, prepared)
-        effects = [e._replace(rows=e.rows._replace(z=e.rows.z * kept)) for e in effects]
+        effects = [term._replace(rows=term.rows._replace(z=term.rows.z * kept)) for term in effects]
         solver = general_solver(effects, columns * kept) if effects else NoEffects(columns * kept)
         return Marginal(self.model, prepared, solver)

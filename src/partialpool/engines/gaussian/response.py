@@ -11,7 +11,8 @@ from partialpool.numerics.distributions import Normal
 
 
 def on_response(model: Model, ask: Ask, mean: Floats, variance: Floats, sigma: Floats) -> Answer:
-    likelihood, noise = model.likelihood, model.own.noise
+    likelihood = model.likelihood
+    noise = model.own.noise
     mean, variance = np.broadcast_arrays(mean, variance)
     if not likelihood.scale or ask.quantity in ("linear", "printed"):
         return Answer(Normal(mean, variance))
@@ -19,9 +20,8 @@ def on_response(model: Model, ask: Ask, mean: Floats, variance: Floats, sigma: F
     if ask.quantity == "response":
         mean = likelihood.working_mean(np.ones(1), mean, sigma)
     varying = [term.factor for term in model.terms.groups if term.varies]
-    bounds = np.full(
-        len(ask.linear), mean_bound(model.data, [noise.guess], [not noise.axes], varying)
-    )
+    bound = mean_bound(model.data, [noise.guess], [not noise.axes], varying)
+    bounds = np.full(len(ask.linear), bound)
     # A new group's mean holds exp(sd^2 / 2), which outgrows the tail of any usual prior.
     for term in model.terms.varying:
         if any(scale.axes for scale in term.scales):

@@ -13,10 +13,13 @@ from partialpool.numerics.arrays import Floats, group_grams, sum_by
 from partialpool.numerics.distributions import Normal
 from partialpool.terms.priors.space import Space
 
-_WIDE = 100.0  # population SDs, of a prior that stands for a flat one
+_WIDE = (
+    100.0  # A prior this many population SDs wide stands for a flat one, and keeps each fit finite.
+)
 _STEPS = 40
-_LEAST_GAIN = 1e-4  # in a group's log density, that another step must promise
-_DETERMINED = 0.01  # of the wide prior's variance: the most that the rows may leave of it
+_LEAST_GAIN = 1e-4  # The search ends when no group's step promises this much log density.
+# If the rows leave more than this share of the wide prior's variance, a value would reflect that prior.
+_DETERMINED = 0.01
 
 
 class _Fit(NamedTuple):

@@ -21,8 +21,10 @@ from partialpool.numerics.distributions import Closed
 from partialpool.spec.priors import default
 from partialpool.terms.priors.space import Parameter, Space
 
-_UNDETERMINED = 1e-7  # the share of a sum that may lie where the data say nothing, from rounding
-_NO_NOISE = 1e-11  # of the response's spread: a group's residual SD that is only rounding
+# Rounding alone may put this share of a sum in directions about which the data say nothing.
+_UNDETERMINED = 1e-7
+# A group's residual SD is only rounding if it is below this share of the response's spread.
+_NO_NOISE = 1e-11
 
 
 def _forward_solve(r: Floats, z: Floats) -> tuple[Floats, Bools]:
@@ -41,7 +43,7 @@ class NormalUnpooled(Collapsed):
 
     effort = Effort(1e-7)
 
-    def __init__(self, model: NormalModel, factor: int, shared_noise: bool = True) -> None:
+    def __init__(self, model: NormalModel, factor: int, *, shared_noise: bool = True) -> None:
         super().__init__(model, Space(model.own.blocks if shared_noise else []))
         self.prepared = model.prepared
         self.factor = factor
@@ -65,13 +67,14 @@ class NormalUnpooled(Collapsed):
         c = projection.c[:, -len(x) - 1 :].take(codes, axis=2)
         solved, undetermined = _forward_solve(r, z)
         carried = lanes.transposed_times(c, solved)
-        carried_x, carried_y = carried[:-1], carried[-1]
+        carried_x = carried[:-1]
+        carried_y = carried[-1]
         on_slopes = x - carried_x
 
         # A sum is undetermined too if it needs a slope about which the groups' rows say nothing.
         size = np.abs(within.blind).sum() * (np.abs(x) + np.abs(carried_x)).sum(axis=0)
-        blind = np.abs(np.einsum("bp,pm->bm", within.blind, on_slopes)).sum(axis=0)
-        undetermined |= blind > _UNDETERMINED * size
+        undetermined_part = np.abs(np.einsum("bp,pm->bm", within.blind, on_slopes)).sum(axis=0)
+        undetermined |= undetermined_part > _UNDETERMINED * size
 
         mean = constant + carried_y
         variance = lanes.dot(solved, solved)
@@ -152,7 +155,8 @@ def refuse_silent_groups(model: NormalModel) -> None:
         return
     squares, freedom = OwnNoiseUnpooled(model, model.group_noise.factor).residuals
     silent = (freedom > 0) & (squares <= (_NO_NOISE * model.prepared.spread) ** 2 * freedom)
-    if freedom[silent].sum() > max(1, ((freedom > 0) & ~silent).sum() / 2):
+    noisy = (freedom > 0) & ~silent
+    if freedom[silent].sum() > max(1, noisy.sum() / 2):
         factor = model.data.factors[model.group_noise.factor]
         raise InputError(
             f"The rows of {quoted(factor.name)} {listing(factor.labels.filter(silent), 5)} show no noise at "
