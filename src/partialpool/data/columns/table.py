@@ -39,7 +39,8 @@ from partialpool.spec.formula import Formula
 from partialpool.spec.functions import Category
 from partialpool.spec.syntax import Name, Node, columns_of, show
 
-_MOST_COMPARED = 1_000_000  # distinct values of a column that is compared with a label
+# To bound memory, a comparison with a label looks at only this many of a column's distinct values.
+_MOST_COMPARED = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,30 @@ class _Aliases:
 
 
 @dataclass(frozen=True)
+class _Roles:
+    """Which of the user's columns are read as numbers, which as labels and which as words."""
+
+    columns: dict[str, SourceColumn]
+    aliases: _Aliases
+    categorical: dict[Node, str]  # as in a `Coding`
+    numeric: list[Node]  # the parts of the formula that are computed from numbers
+    in_words: list[Node]  # the response and its censoring, where they are words
+
+    @property
+    def declared(self) -> dict[str, Sequence[str]]:
+        """As in a `Table`."""
+        return {name: c.dtype.categories for name, c in self.columns.items() if c.dtype == nw.Enum}
+
+
+@dataclass(frozen=True)
+class _ResponseLevels:
+    """What is known in advance of the levels of a two-valued or ordered response."""
+
+    stated: Category  # by the formula
+    ranking: Sequence[str]  # by the column's type
+
+
+@dataclass(frozen=True)
 class _Complete:
     """The rows without a missing value. The other fields are those of `Table`."""
 
@@ -122,7 +147,7 @@ class _Compiler:
         return as_count(self.value(node))
 
 
-def wanted_columns(formula: Formula, response: bool = True) -> list[str]:
+def wanted_columns(formula: Formula, *, response: bool = True) -> list[str]:
     nodes = [formula.response, formula.censored, formula.weights] if response else []
     nodes += [formula.size, formula.offset, *formula.variables]
     names = [name for node in nodes if node is not None for name in columns_of(node)]
@@ -145,7 +170,7 @@ def _counted(formula: Formula, likelihood: Likelihood) -> list[str]:
     return [name for node in sums for name in columns_of(node)]
 
 
-def _with_matches(source: Source, formula: Formula, fitting: bool) -> Source:
+def _with_matches(source: Source, formula: Formula, *, fitting: bool) -> Source:
     """With a column of 0 and 1 for each comparison with a label, such as arm == "b"."""
     columns = columns_in(source)
     for i, (name, (column, label)) in enumerate(formula.matches.items()):
@@ -166,9 +191,8 @@ def _with_matches(source: Source, formula: Formula, fitting: bool) -> Source:
             )
         else:
             equal = values != values  # false in every row
-        holds = nw.when(~values.is_null()).then(
-            ~equal if name.startswith(f"{column} !=") else equal
-        )
+        is_negated = name.startswith(f"{column} !=")
+        holds = nw.when(~values.is_null()).then(~equal if is_negated else equal)
         frame = source.frame.with_columns(holds.cast(nw.Float64).alias(f"m{i}"))
         source = replace(source, frame=frame, columns=source.columns | {name: f"m{i}"})
     return source
@@ -328,6 +352,119 @@ def _variable_aliases(formula: Formula, categorical: dict[Node, str]) -> dict[No
     return {v: f"v{i}" for i, v in enumerate(dict.fromkeys(variables))}
 
 
+def _assign_roles(
+    source: Source, formula: Formula, likelihood: Likelihood, coding: Coding | None
+) -> _Roles:
+    """Rows to predict follow the fit's `coding`. In rows to fit, the columns' contents decide."""
+    columns = columns_in(source)
+    in_words: list[Node] = []
+    if coding:
+        categorical = coding.categorical
+        left_side = [formula.weights]
+        _refuse_merged(source, [formula.weights])
+    else:
+        categorical, in_words = _classify(source, columns, formula, likelihood)
+        left_side = [formula.response, formula.censored, formula.weights]
+        _refuse_merged(source, [formula.response])
+    numeric = _arithmetic_nodes(formula, categorical)
+    numeric += [node for node in left_side if node and node not in in_words]
+    keys = [*(key for keys in formula.factors for key in keys), *categorical.values()]
+    aliases = _Aliases(
+        numbers={name: f"n{columns[name].alias}" for node in numeric for name in columns_of(node)},
+        labels={name: f"l{columns[name].alias}" for name in keys},
+        words={show(node): f"w{columns[show(node)].alias}" for node in in_words},
+    )
+    if coding:
+        number_columns = [columns[name] for name in aliases.numbers]
+        columns |= _read_as_fitted(source, number_columns, formula, likelihood, coding)
+    return _Roles(columns, aliases, categorical, numeric, in_words)
+
+
+def _response_levels(
+    source: Source, formula: Formula, likelihood: Likelihood, roles: _Roles
+) -> _ResponseLevels:
+    response = show(formula.response)
+    stated = formula.categories.get(response, Category(response))
+    if likelihood.ordered and response in source.origin.unordered:
+        return _ResponseLevels(stated, ranking=())
+    return _ResponseLevels(stated, ranking=roles.declared.get(response, ()))
+
+
+def _blank_missing_codes(
+    frame: Frame, typed: dict[str, nw.Expr], aliases: _Aliases, response: str
+) -> list[str]:
+    """Among ratings, a code such as 99 is a missing value. Changes `typed` in place, and returns the warnings."""
+    if response not in aliases.every:
+        return []
+    alias = aliases.every[response]
+    rating = typed[alias]
+    codes = missing_codes(frame, rating)
+    if not codes:
+        return []
+    typed[alias] = nw.when(~rating.is_in(list(codes))).then(rating)
+    return list(code_warnings(response, codes))
+
+
+def _learn_coding(
+    frame: Frame, roles: _Roles, days: dict[str, float | None], units: Coding | None
+) -> Coding:
+    """The centres, scales and knots come from `units` where it has them, and otherwise from `frame`."""
+    readers = {name: c.reader for name, c in roles.columns.items() if c.reader != PLAIN}
+    known = units.constants if units else {}
+    constants = learn_constants(frame, roles.numeric, roles.aliases.numbers, known)
+    return Coding(roles.categorical, constants, days, readers)
+
+
+def _coded_response(
+    frame: Frame,
+    formula: Formula,
+    likelihood: Likelihood,
+    compiler: _Compiler,
+    levels: _ResponseLevels,
+    coding: Coding,
+    units: Coding | None,
+) -> tuple[nw.Expr, Coding]:
+    """The response of rows to fit as a number, and the `coding` with what its levels mean."""
+    response = show(formula.response)
+    if response in compiler.aliases.words:
+        y = nw.col(compiler.aliases.words[response])
+    elif likelihood.counts and not likelihood.ordered:
+        y = compiler.count(formula.response)
+    else:
+        y = compiler.value(formula.response)
+    if not likelihood.bounded or formula.size is not None:
+        return y, coding
+    if likelihood.ordered:
+        y, in_order = ordered(frame, y, levels.stated, units.levels if units else levels.ranking)
+        return y, replace(coding, levels=in_order)
+    y, success = two_valued(frame, y, levels.stated, levels.ranking)
+    return y, replace(coding, success=success)
+
+
+def _optional_columns(
+    formula: Formula, roles: _Roles, compiler: _Compiler, *, fitting: bool
+) -> dict[str, nw.Expr]:
+    """`weight` and `censored`, where the formula has them."""
+    optional = {}
+    if formula.weights:
+        optional["weight"] = compiler.value(formula.weights)
+    if fitting and (marks := formula.censored):
+        if marks in roles.in_words:
+            optional["censored"] = censoring(nw.col(roles.aliases.words[show(marks)]))
+        else:
+            optional["censored"] = compiler.value(marks)
+    return optional
+
+
+def _final_size(formula: Formula, likelihood: Likelihood) -> nw.Expr:
+    """A count's trials or exposure, or a measurement's precision."""
+    size = nw.col("size")
+    if likelihood.counts:
+        return size
+    variance = size * size if formula.size_kind == "se" else size
+    return 1 / variance
+
+
 def prepare(
     source: Source,
     formula: Formula,
@@ -345,87 +482,42 @@ def prepare(
 
     # 1. Decide which columns are numbers, which labels and which words.
     source = _with_matches(source, formula, fitting=fitting)
-    columns = columns_in(source)
-    in_words: list[Node] = []
-    if coding:
-        categorical = coding.categorical
-    else:
-        categorical, in_words = _classify(source, columns, formula, likelihood)
-    _refuse_merged(source, [formula.response if fitting else formula.weights])
-    left_side = [formula.response, formula.censored] if fitting else []
-    left_side.append(formula.weights)
-    numeric = _arithmetic_nodes(formula, categorical)
-    numeric += [node for node in left_side if node and node not in in_words]
-    keys = [*(key for keys in formula.factors for key in keys), *categorical.values()]
-    aliases = _Aliases(
-        numbers={name: f"n{columns[name].alias}" for node in numeric for name in columns_of(node)},
-        labels={name: f"l{columns[name].alias}" for name in keys},
-        words={show(node): f"w{columns[show(node)].alias}" for node in in_words},
-    )
-    number_columns = [columns[name] for name in aliases.numbers]
-    if coding:
-        columns |= _read_as_fitted(source, number_columns, formula, likelihood, coding)
-    declared = {n: c.dtype.categories for n, c in columns.items() if c.dtype == nw.Enum}
+    roles = _assign_roles(source, formula, likelihood, coding)
+    columns = roles.columns
+    aliases = roles.aliases
+    levels = _response_levels(source, formula, likelihood, roles)
 
-    # 2. Copy them with their types. Among ratings, a code such as 99 is a missing value.
+    # 2. Copy them with their types.
+    number_columns = [columns[name] for name in aliases.numbers]
     days = coding.days if coding else _day_zero(source.frame, number_columns)
     if units:
         days = days | units.days
     typed = _typed_copies(columns, aliases, days)
-    response = show(formula.response)
-    stated = formula.categories.get(response, Category(response))
-    ranking = declared.get(response, ())
-    if likelihood.ordered and response in source.origin.unordered:
-        ranking = ()
     warnings: list[str] = []
-    levels_are_given = stated.complete or ranking or units
-    if likelihood.ordered and fitting and response in aliases.every and not levels_are_given:
-        alias = aliases.every[response]
-        rating = typed[alias]
-        if codes := missing_codes(source.frame, rating):
-            typed[alias] = nw.when(~rating.is_in(list(codes))).then(rating)
-            warnings += code_warnings(response, codes)
+    levels_are_given = levels.stated.complete or levels.ranking or units
+    if fitting and likelihood.ordered and not levels_are_given:
+        warnings += _blank_missing_codes(source.frame, typed, aliases, show(formula.response))
     frame = source.frame.with_columns(**typed)
 
     # 3. Leave out the incomplete rows, and learn centres, scales and knots from the others.
-    summed = [] if in_words else _additive(formula, likelihood, fitting=fitting)
+    summed = [] if roles.in_words else _additive(formula, likelihood, fitting=fitting)
     complete = _complete_rows(source, frame, columns, aliases, summed, fitting=fitting)
     frame = complete.frame
-    if coding is None:
-        readers = {n: c.reader for n, c in columns.items() if c.reader != PLAIN}
-        known = units.constants if units else {}
-        constants = learn_constants(frame, numeric, aliases.numbers, known)
-        coding = Coding(categorical, constants, days, readers)
+    coding = coding or _learn_coding(frame, roles, days, units)
     compiler = _Compiler(columns, aliases, coding.constants)
 
     # 4. Code the response as a number.
-    if response in aliases.words:
-        y = nw.col(aliases.words[response])
-    elif not fitting:
-        y = compiler.value(None)
-    elif likelihood.counts and not likelihood.ordered:
-        y = compiler.count(formula.response)
+    if fitting:
+        y, coding = _coded_response(frame, formula, likelihood, compiler, levels, coding, units)
     else:
-        y = compiler.value(formula.response)
-    if fitting and likelihood.bounded and formula.size is None:
-        if likelihood.ordered:
-            y, levels = ordered(frame, y, stated, units.levels if units else ranking)
-            coding = replace(coding, levels=levels)
-        else:
-            y, success = two_valued(frame, y, stated, ranking)
-            coding = replace(coding, success=success)
+        y = compiler.value(None)
     if likelihood.ordered:
         likelihood = likelihood.with_levels(coding.levels)
 
     # 5. Compute the model's other columns, and check them all.
-    optional = {"weight": compiler.value(formula.weights)} if formula.weights else {}
-    if fitting and (marks := formula.censored):
-        if marks in in_words:
-            optional["censored"] = censoring(nw.col(aliases.words[show(marks)]))
-        else:
-            optional["censored"] = compiler.value(marks)
+    optional = _optional_columns(formula, roles, compiler, fitting=fitting)
     size, offset = _size_and_offset(formula, likelihood, compiler)
-    values = _variable_aliases(formula, categorical)
+    values = _variable_aliases(formula, roles.categorical)
     variables = {alias: compiler.value(v) for v, alias in values.items()}
     frame = frame.with_columns(y=y, size=size, offset=offset, **optional, **variables)
     checks = rules_for(formula, likelihood, values, response=fitting)
@@ -440,18 +532,13 @@ def prepare(
         rows = informative.rows
         any_censored = informative.censored > 0
         warnings += informative.warnings
-    size = nw.col("size")
-    if not likelihood.counts:  # from here on, size is a row's precision
-        size = 1 / (size * size if formula.size_kind == "se" else size)
-    others = [name for name in optional if name == "weight" or any_censored]
-    frame = frame.select(
-        *aliases.labels.values(), "y", "offset", *values.values(), *others, size=size
-    )
+    kept = [*aliases.labels.values(), "y", "offset", *values.values()]
+    kept += [name for name in optional if name == "weight" or any_censored]
     return Table(
-        frame=frame,
+        frame=frame.select(*kept, size=_final_size(formula, likelihood)),
         labels=aliases.labels,
         values=values,
-        declared=declared,
+        declared=roles.declared,
         plain_text=frozenset(name for name, c in columns.items() if c.dtype == nw.String),
         coding=coding,
         origin=source.origin,
