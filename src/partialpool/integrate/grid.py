@@ -27,17 +27,31 @@ from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats, normalised
 from partialpool.numerics.cubics import interpolate
 
-_LINEAR = 3.0  # SDs from a mode at which the spacing starts to grow
+# The spacing starts to grow this many SDs from a mode, so few nodes cover a long tail.
+_LINEAR = 3.0
 _FIRST_STEP = 0.5
-_GOLDEN = (math.sqrt(5) - 1) / 2
+# The first grid spans this many SDs to either side, or many more where points cost next to nothing.
+_FIRST_REACH = 5.5
+_CHEAP_REACH = 20
+# An axis's unit is at most this many conditional SDs, lest the nodes step over a narrow ridge.
+_RIDGE_SDS = 1.6
+# On a log or logit axis the results curve even where the density is wide, so its unit is at most this.
+_LARGEST_BENT_SCALE = 0.6
+_EXTENSION = 2  # An end that still matters moves out by this much in t.
+_FARTHEST_LINEAR = 1e12  # This is FARTHEST for an axis that is neither a log nor a logit.
+# The tail beyond an end that can't move counts as this many times the end's node.
+_CUT_OFF_TAIL = 10
+_GOLDEN = (math.sqrt(5) - 1) / 2  # Multiples of this spread most evenly modulo 1.
 # Halving the step divides a smooth result's error by 16 or more, and that of a step by 2 or more.
 # The change from halving it is divided by these more cautious gains, to estimate what is left.
 _SMOOTH_GAIN = 6.0
 _ROUGH_GAIN = 1.5
 _MAX_POINTS = 400_000
 _MAX_CELLS = 2_000_000
-_FLOOR = 32.0  # log density below the top at which interpolation stops following it
-_EMPTY = 1e-12  # share of the mass, below which a cell is left out
+# Interpolation floors the log density this far below its peak, as a cubic overshoots beside a steep fall.
+_FLOOR = 32.0
+_EMPTY = 1e-12  # A cell with less than this share of the mass is left out.
+_BISECTIONS = 60  # This many halvings exhaust a float's digits.
 
 
 @dataclass(frozen=True)
@@ -68,7 +82,7 @@ class Axis:
         low = bounds.min(axis=1)
         high = bounds.max(axis=1)
         if len(self.centres) > 1:
-            for _ in range(60):
+            for _ in range(_BISECTIONS):
                 middle = (low + high) / 2
                 above = self.stretch(middle) > t
                 low = np.where(above, low, middle)
@@ -120,13 +134,13 @@ class Grid:
     def with_axis(self, target: Target, a: int, t: Floats, old: slice) -> "Grid":
         """The grid with the nodes `t` on axis `a`, of which it already has t[old]."""
         axes = [*self.axes[:a], replace(self.axes[a], t=t), *self.axes[a + 1 :]]
-        fresh = np.ones(len(t), dtype=bool)
-        fresh[old] = False
-        coordinates = [axis.u[fresh] if i == a else axis.u for i, axis in enumerate(axes)]
-        fresh_values = target.evaluate(_mesh(coordinates)).reshape([len(c) for c in coordinates])
+        is_new = np.ones(len(t), dtype=bool)
+        is_new[old] = False
+        coordinates = [axis.u[is_new] if i == a else axis.u for i, axis in enumerate(axes)]
+        new_values = target.evaluate(_mesh(coordinates)).reshape([len(c) for c in coordinates])
         values = np.empty([len(axis.t) for axis in axes])
         values.swapaxes(0, a)[old] = self.values.swapaxes(0, a)
-        values.swapaxes(0, a)[fresh] = fresh_values.swapaxes(0, a)
+        values.swapaxes(0, a)[is_new] = new_values.swapaxes(0, a)
         return Grid(tuple(axes), values, self.tolerance)
 
     def split(self, axis: Axis) -> int:
@@ -158,8 +172,8 @@ class Grid:
                 gradient = [np.gradient(values, axis=a)[kept] for a in range(mass.ndim)]
                 widths = np.sqrt(np.sum(np.square(gradient), axis=0))
             quantiles.append(_spread_quantiles(values[kept], widths, mass[kept], probabilities))
-        alive = self.weights.ravel() > 0
-        moments = mean_and_sd(function(self.points[alive]), self.weights.ravel()[alive])
+        has_weight = self.weights.ravel() > 0
+        moments = mean_and_sd(function(self.points[has_weight]), self.weights.ravel()[has_weight])
         return np.hstack([moments, np.reshape(quantiles, (-1, len(probabilities)))])
 
     def draw(self, count: int, rng: np.random.Generator) -> Floats:
@@ -219,13 +233,12 @@ def _widen(target: Target, grid: Grid, mode: Mode, drop: float) -> tuple[Grid, F
         before = grid
         end_error = 0.0
         for a, axis in enumerate(before.axes):
-            farthest = FARTHEST if target.bent[a] else 1e12
+            farthest = FARTHEST if target.bent[a] else _FARTHEST_LINEAR
             at_ends = np.array([relevance.take(end, axis=a).max() for end in (0, -1)])
             has_room = np.abs(axis.u[[0, -1]] - mode.point[a]) < farthest
             cut_off = at_ends[~has_room].max(initial=-np.inf)
-            end_error = max(end_error, 10 * math.exp(min(cut_off, 0)))
-            # An end that still matters moves out by 2 in t.
-            below, above = np.where((at_ends > -drop) & has_room, round(2 / axis.step), 0)
+            end_error = max(end_error, _CUT_OFF_TAIL * math.exp(min(cut_off, 0)))
+            below, above = np.where((at_ends > -drop) & has_room, round(_EXTENSION / axis.step), 0)
             if below or above:
                 t = axis.t[0] + axis.step * np.arange(-below, len(axis.t) + above)
                 grid = grid.with_axis(target, a, t, old=slice(below, below + len(axis.t)))
@@ -316,16 +329,17 @@ def _axis_scale(mode: Mode, a: int) -> float:
     """The SD along axis `a`, or less across a narrow ridge that the nodes would step over."""
     marginal_sd = np.linalg.norm(mode.root[a])
     conditional_precision_root = np.linalg.norm(np.linalg.inv(mode.root)[:, a])
-    return float(min(marginal_sd, 1.6 / conditional_precision_root))
+    return float(min(marginal_sd, _RIDGE_SDS / conditional_precision_root))
 
 
 def _first_axis(target: Target, modes: list[Mode], a: int) -> Axis:
     centres = np.array([mode.point[a] for mode in modes])
     scales = np.array([_axis_scale(mode, a) for mode in modes])
     if target.bent[a]:
-        scales = np.minimum(scales, 0.6)
-    axis = Axis(centres, scales, t=np.zeros(2))  # its nodes follow from its own stretch
-    reach = 20 if target.cost < costs.TRIVIAL and target.dimension == 1 else 5.5  # in SDs
+        scales = np.minimum(scales, _LARGEST_BENT_SCALE)
+    axis = Axis(centres, scales, t=np.zeros(2))  # Its stretch is needed to place its real nodes.
+    is_cheap = target.cost < costs.TRIVIAL and target.dimension == 1
+    reach = _CHEAP_REACH if is_cheap else _FIRST_REACH
     ends = axis.stretch(np.array([min(centres - reach * scales), max(centres + reach * scales)]))
     return replace(axis, t=np.arange(math.floor(ends[0]), math.ceil(ends[1]) + 0.1, _FIRST_STEP))
 
@@ -334,7 +348,8 @@ def integrate_on_grid(target: Target, modes: list[Mode], tolerance: float) -> In
     axes = tuple(_first_axis(target, modes, a) for a in range(len(modes[0].point)))
     values = target.evaluate(_mesh([axis.u for axis in axes]))
     grid = Grid(axes, values.reshape([len(axis.t) for axis in axes]), tolerance)
-    drop = 7 - math.log(tolerance)  # an end is negligible at about a thousandth of the tolerance
+    # An end is negligible at about a thousandth of the tolerance.
+    drop = 7 - math.log(tolerance)
     while True:
         grid, relevance, end_error = _widen(target, grid, modes[0], drop)
         kept = relevance > -drop - 1
@@ -343,8 +358,10 @@ def integrate_on_grid(target: Target, modes: list[Mode], tolerance: float) -> In
         with np.errstate(all="ignore"):
             errors = _errors(target, grid, nodes, kept)
         size = grid.values.size
-        if errors.sum() <= tolerance or size > min(_MAX_POINTS, costs.GRID / target.cost) / 2:
-            dropped_error = math.exp(3 - drop)  # for the nodes that were taken to be negligible
+        can_double = size <= min(_MAX_POINTS, costs.GRID / target.cost) / 2
+        if errors.sum() <= tolerance or not can_double:
+            # This allows for all the nodes that were dropped as negligible.
+            dropped_error = math.exp(3 - drop)
             error = float(errors.sum() + end_error + dropped_error)
             return Integral("quadrature", nodes, grid, log_value, error, error, size)
         too_coarse = errors >= max(errors.max() / 4, tolerance / len(errors))

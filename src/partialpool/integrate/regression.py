@@ -18,12 +18,28 @@ from numpy.polynomial.chebyshev import chebvander
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.work import CHUNK, chunks
 
-_HIGHEST = 14  # degree on one axis
-_DECAY = 0.3  # of a term's prior SD, with each degree and each further axis
-_NOISE = 1e-6  # the variance of a value about the polynomial, on the scale of that prior
-_ROUGH_NOISE = 3e-3  # the same, for values that no polynomial fits closely
-_LARGEST_GUIDE = 30  # root mean square, to which a larger guide is scaled down
-_CLEARANCE = 0.5  # of the ceiling above the value that comes nearest to it
+_HIGHEST = 14  # No term has a higher degree on one axis.
+_DECAY = 0.3  # A term's prior SD falls by this factor with each degree and each further axis.
+# The constant and the linear terms are penalised less than the decay alone would have it.
+_CONSTANT_BOOST = 10
+_LINEAR_BOOST = 3
+# These are variances of a value about the polynomial, on the scale of that prior. They are larger
+# for values that no polynomial fits closely, and for the ceiling, which has fewer terms.
+_NOISE = 1e-6
+_ROUGH_NOISE = 3e-3
+_CEILING_NOISE = 100 * _NOISE
+_CLEARANCE = 0.5  # The ceiling lies this far above the value that comes nearest to it.
+# A guide is scaled down to this root mean square, so that the ridge still acts on it.
+_LARGEST_GUIDE = 30
+# The axes' polynomials are orthonormal under the points' weights plus this even share, so that every
+# point counts a little. A ridge keeps them defined where the points are too few for the degree.
+_EVEN_SHARE = 0.3
+_GRAM_RIDGE = 1e-3
+_ADAPTATIONS = 3
+# Each set of axes starts with these squares and degrees of freedom. Their ratio is below one, so
+# the variance shrinks for a set that the values leave open.
+_PRIOR_SQUARES = 0.03
+_PRIOR_FREEDOM = 0.1
 
 
 @cache
@@ -75,12 +91,12 @@ class Basis:
         middle = (low + high) / 2
         half_width = (high - low) / 2 + 1e-12
         z = (x - middle) / half_width
-        weights = weights + 0.3 / len(weights)  # so that every point counts a little
+        weights = weights + _EVEN_SHARE / len(weights)
 
         degrees = _terms(d, count)[0]
         chebyshev = chebvander(z, degrees.max())
         grams = (chebyshev * weights[:, None]).swapaxes(1, 2) @ chebyshev
-        roots = np.linalg.cholesky(grams + 1e-3 * np.eye(grams.shape[1]))
+        roots = np.linalg.cholesky(grams + _GRAM_RIDGE * np.eye(grams.shape[1]))
 
         rows = np.vstack([np.ones(len(weights)), z, points[d:]]) * np.sqrt(weights)
         linear_rows, guide_rows = np.split(rows, [1 + d])
@@ -140,7 +156,7 @@ class Regression:
     """
 
     def __init__(
-        self, x: Floats, weights: Floats, count: int, floor: float = 0.05, guides: int = 0
+        self, x: Floats, weights: Floats, count: int, *, floor: float = 0.05, guides: int = 0
     ) -> None:
         self.noise = _NOISE
         self.weights = weights
@@ -151,8 +167,8 @@ class Regression:
         self.terms = self.basis.at(self.basis.scaled(x)) * self.scale
         total = self.degrees.sum(axis=1)
         axes = (self.degrees > 0).sum(axis=1)
-        # The constant and the linear terms are penalised less than the decay alone would have it.
-        prior_sd = _DECAY ** (total + axes - 1.0) * np.select([total == 0, total == 1], [10, 3], 1)
+        boost = np.select([total == 0, total == 1], [_CONSTANT_BOOST, _LINEAR_BOOST], 1)
+        prior_sd = _DECAY ** (total + axes - 1.0) * boost
         prior_sd[self.basis.count :] = 1
         self.first_prior_sd = prior_sd
         self._solve(prior_sd)
@@ -177,7 +193,7 @@ class Regression:
             leverage = np.einsum("tk,tk->k", self.fit, self.terms)
             self.one_minus_leverage = np.maximum(1 - leverage, 1e-6)
 
-    def rougher(self, adapted: bool) -> "Regression":
+    def rougher(self, *, adapted: bool) -> "Regression":
         """With a stronger ridge, and with the prior that `adapt` left or with the first one."""
         other = copy.copy(self)
         other.noise = _ROUGH_NOISE
@@ -192,13 +208,12 @@ class Regression:
         """
         sets = np.unique(self.degrees > 0, axis=0, return_inverse=True)[1]
         curved = self.degrees.sum(axis=1) > 1
-        for _ in range(3):
+        for _ in range(_ADAPTATIONS):
             squares = curved * (self.coefficients(values - values.mean()) / self.prior_sd) ** 2
             freedom = curved * np.einsum("tk,tk->t", self.fit, self.terms).clip(0)
             pooled_variance = squares.sum() / (freedom.sum() + 1e-300) + 1e-300
-            # With these small additions, the variance shrinks for a set that the values leave open.
-            set_squares = np.bincount(sets, squares) / pooled_variance + 0.03
-            set_freedom = np.bincount(sets, freedom) + 0.1
+            set_squares = np.bincount(sets, squares) / pooled_variance + _PRIOR_SQUARES
+            set_freedom = np.bincount(sets, freedom) + _PRIOR_FREEDOM
             factors = np.sqrt(set_squares / set_freedom)
             self._solve(self.prior_sd * np.where(curved, factors[sets], 1))
 
@@ -220,7 +235,7 @@ class Regression:
         simple[self.basis.count :] = False
         prior_sd = self.prior_sd[simple]
         design = self.terms[simple] * prior_sd[:, None]
-        gram = design @ design.T + 100 * _NOISE * np.eye(len(design))
+        gram = design @ design.T + _CEILING_NOISE * np.eye(len(design))
         centred = (values - values @ self.weights) * self.scale
         coefficients = np.zeros(len(simple))
         coefficients[simple] = prior_sd * np.linalg.solve(gram, design @ centred)
@@ -246,5 +261,5 @@ class Regression:
     def rule(self, x: Floats, weights: Floats) -> Floats:
         """Weights on the fitted points that integrate each term as `weights` (..., K) on x do."""
         rule = self.scale * (self.basis.means(x, weights) @ self.fit)
-        missing = weights.sum(axis=-1) - rule.sum(axis=-1)  # the ridge shrinks the constant too
+        missing = weights.sum(axis=-1) - rule.sum(axis=-1)  # The ridge shrinks the constant too.
         return np.asarray(rule + missing[..., None] * self.weights)
