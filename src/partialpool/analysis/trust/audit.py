@@ -15,8 +15,16 @@ from partialpool.mcmc import chains
 from partialpool.numerics.arrays import Floats
 
 _LEVELS = np.array([0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.975])
-_FALSE_ALARM = 0.01  # over all quantities and levels
+# This is the chance that correct draws are said to differ, at any quantity or level.
+_FALSE_ALARM = 0.01
+# Chains count as unmixed with fewer effective draws than this, or with a larger R-hat.
 _FEWEST_EFFECTIVE = 100
+_LARGEST_RHAT = 1.05
+_SHORTEST_CHAIN = 20
+_MOST_NOTES = 10
+# An error of one SD in a quantile moves its share by the density there. These bound the normal
+# density at each level: 0.4 at the median, and in the tails 2.5 times the tail's mass.
+_DENSITIES = np.minimum(2.5 * np.minimum(_LEVELS, 1 - _LEVELS), 0.4)
 
 
 def _variables(draws: Any) -> dict[str, Any]:
@@ -50,10 +58,10 @@ def _matched(
     """Draws (chains, n) by our names."""
     variables = _variables(draws)
     engine = result.engine
-    factors = [engine.data.factors[term.factor] for term in engine.group_values]
-    vectors = {
-        f"{t.name}|{f.name}": (f, t) for t, f in zip(engine.group_values, factors, strict=True)
-    }
+    vectors = {}
+    for value in engine.group_values:
+        factor = engine.data.factors[value.factor]
+        vectors[f"{value.name}|{factor.name}"] = (factor, value)
     pairs = {name: name for name in variables if name in exact or name in vectors}
     for theirs, ours in (names or {}).items():
         if theirs not in variables or (ours not in exact and ours not in vectors):
@@ -66,9 +74,9 @@ def _matched(
     matched: dict[str, Any] = {}
     for theirs, ours in pairs.items():
         if ours in vectors:
-            factor, term = vectors[ours]
+            factor, value = vectors[ours]
             columns = _by_group(theirs, variables[theirs], factor.labels.to_list())
-            matched |= {f"{factor.name}/{label}/{term.name}": values for label, values in columns}
+            matched |= {f"{factor.name}/{label}/{value.name}": values for label, values in columns}
         else:
             matched[ours] = variables[theirs]
     matched = {
@@ -76,9 +84,10 @@ def _matched(
         for name, values in matched.items()
     }
     for name, values in matched.items():
-        if values.ndim > 2 or values.shape[1] < 20 or not np.isfinite(values).all():
+        if values.ndim > 2 or values.shape[1] < _SHORTEST_CHAIN or not np.isfinite(values).all():
             raise InputError(
-                f"The draws of {quoted(name)} must be finite, shaped (chains, draws), with 20 or more in a chain."
+                f"The draws of {quoted(name)} must be finite, shaped (chains, draws), "
+                f"with {_SHORTEST_CHAIN} or more in a chain."
             )
     if not matched:
         raise InputError(
@@ -103,69 +112,77 @@ def _exact(result: Result) -> dict[str, Floats]:
     return exact
 
 
-def audit(result: Result, draws: Any, names: Mapping[str, str] | None) -> Diagnosis:
-    """The share of draws below each exact quantile is binomial, in as many trials as are effective."""
-    if result.engine.request.method != "bayes" or result.posterior.accuracy.draws:
-        raise InputError(
-            "An audit needs the exact posterior, which this fit's method does not give."
-        )
-    exact = _exact(result)
-    matched = _matched(result, draws, names, exact)
-    rows = []
-    # Our own error may move a quantile too.
-    slack = result.posterior.accuracy.error * np.minimum(
-        2.5 * np.minimum(_LEVELS, 1 - _LEVELS), 0.4
-    )
-    for name, values in matched.items():
-        below = values <= exact[name][2:, None, None]
-        shares = below.mean(axis=(1, 2))
-        ess = float(chains.bulk_ess(values))
-        # A tail that was never visited looks perfectly mixed, so the bulk sets a ceiling.
-        trials = np.minimum(chains.ess(below), ess)
-        hits = shares * trials
-        too_few = betainc(trials - hits + 1e-12, hits + 1, 1 - _LEVELS + slack)
-        too_many = betainc(hits + 1e-12, trials - hits + 1, _LEVELS + slack)
-        chances = 2 * np.minimum(too_few, too_many)
-        worst = int(chances.argmin())
-        differs = chances[worst] < _FALSE_ALARM / (len(matched) * len(_LEVELS))
-        rhat = float(chains.rhat(values))
-        if differs:
-            verdict = "differs"
-        elif ess < _FEWEST_EFFECTIVE or rhat > 1.05:
-            verdict = "unmixed"
-        else:
-            verdict = "agrees"
-        rows.append(
-            {
-                "quantity": name,
-                "verdict": verdict,
-                "mean": float(values.mean()),
-                "exact_mean": float(exact[name][0]),
-                "ess": ess,
-                "rhat": rhat,
-                "below": float(exact[name][2 + worst]),
-                "share": float(shares[worst]),
-                "exact_share": float(_LEVELS[worst]),
-            }
-        )
-    bad = [row for row in rows if row["verdict"] != "agrees"]
+def _judged(
+    name: str, values: Floats, exact: Floats, error: float, quantities: int
+) -> dict[str, Any]:
+    """The table's row for one of so many `quantities`. `error` is that of its `exact` summary, in SDs.
+
+    The share of draws below each exact quantile is binomial, in as many trials as are effective.
+    """
+    quantiles = exact[2:]
+    below = values <= quantiles[:, None, None]
+    shares = below.mean(axis=(1, 2))
+    ess = float(chains.bulk_ess(values))
+    # A tail that was never visited looks perfectly mixed, so the bulk sets a ceiling.
+    trials = np.minimum(chains.ess(below), ess)
+    hits = shares * trials
+    slack = error * _DENSITIES
+    too_few = betainc(trials - hits + 1e-12, hits + 1, 1 - _LEVELS + slack)
+    too_many = betainc(hits + 1e-12, trials - hits + 1, _LEVELS + slack)
+    chances = 2 * np.minimum(too_few, too_many)
+    worst = int(chances.argmin())
+    rhat = float(chains.rhat(values))
+    if chances[worst] < _FALSE_ALARM / (quantities * len(_LEVELS)):
+        verdict = "differs"
+    elif ess < _FEWEST_EFFECTIVE or rhat > _LARGEST_RHAT:
+        verdict = "unmixed"
+    else:
+        verdict = "agrees"
+    return {
+        "quantity": name,
+        "verdict": verdict,
+        "mean": float(values.mean()),
+        "exact_mean": float(exact[0]),
+        "ess": ess,
+        "rhat": rhat,
+        "below": float(quantiles[worst]),
+        "share": float(shares[worst]),
+        "exact_share": float(_LEVELS[worst]),
+    }
+
+
+def _notes(bad: list[dict[str, Any]]) -> list[str]:
+    """`bad` has the table's rows that do not agree."""
+    if not bad:
+        return ["All quantities agree with the exact posterior, within Monte Carlo error."]
     notes = [
         f"{plain(row['quantity'])} differs from the exact posterior: {row['share']:.1%} of the draws lie below "
         f"{row['below']:.3g}, where {row['exact_share']:.1%} belong."
         for row in bad
         if row["verdict"] == "differs"
-    ][:10]
+    ][:_MOST_NOTES]
     if unmixed := [row["quantity"] for row in bad if row["verdict"] == "unmixed"]:
         notes.append(
             f"The chains have not mixed for {listing(unmixed)}, so they can't be trusted there."
         )
-    remedy = (
+    notes.append(
         "Check that the model and the priors are the same. If they are, and a small SD is missed, "
         "try the non-centered form; pp.funnel says for which groups."
     )
-    notes.append(
-        remedy
-        if bad
-        else "All quantities agree with the exact posterior, within Monte Carlo error."
-    )
-    return Diagnosis(pl.DataFrame(rows), notes, [str(row["quantity"]) for row in bad])
+    return notes
+
+
+def audit(result: Result, draws: Any, names: Mapping[str, str] | None) -> Diagnosis:
+    accuracy = result.posterior.accuracy
+    if result.engine.request.method != "bayes" or accuracy.draws:
+        raise InputError(
+            "An audit needs the exact posterior, which this fit's method does not give."
+        )
+    exact = _exact(result)
+    matched = _matched(result, draws, names, exact)
+    rows = [
+        _judged(name, values, exact[name], accuracy.error, quantities=len(matched))
+        for name, values in matched.items()
+    ]
+    bad = [row for row in rows if row["verdict"] != "agrees"]
+    return Diagnosis(pl.DataFrame(rows), _notes(bad), [str(row["quantity"]) for row in bad])

@@ -13,54 +13,63 @@ from partialpool.inference.result import Result
 from partialpool.numerics.arrays import Floats
 from partialpool.spec.options import choice
 
+_COLUMNS = (
+    "elpd",
+    "elpd_error",
+    "difference",
+    "difference_error",
+    "log_evidence",
+    "log_bayes_factor",
+)
+
+
+def _factor_names(result: Result) -> list[str]:
+    return [factor.name for factor in result.engine.data.factors]
+
 
 def _fingerprint(result: Result, factor: str | None) -> Floats:
     """Sums of the rows, by group of `factor` if the fit has it, that differ where the data do."""
     data = result.engine.data
-    names = [f.name for f in data.factors]
-    codes = (
-        data.linear.codes[names.index(factor)]
-        if factor in names
-        else np.zeros(len(data.y), dtype=np.int64)
-    )
+    names = _factor_names(result)
+    if factor in names:
+        codes = data.linear.codes[names.index(factor)]
+    else:
+        codes = np.zeros(len(data.y), dtype=np.int64)
     marks = np.zeros(len(data.y)) if data.censored is None else data.censored
     censored = data.count * marks, data.count * marks**2, data.response_sums[0] * marks
     return np.array([np.bincount(codes, v) for v in (data.count, *data.response_sums, *censored)])
 
 
+def _total_trials(result: Result) -> float:
+    data = result.engine.data
+    return float(data.outcomes.weighted(data.size).sum())
+
+
 def _same_data(a: Result, b: Result, factor: str | None) -> bool:
-    shared_factor = (
-        factor if all(factor in [f.name for f in r.engine.data.factors] for r in (a, b)) else None
-    )
-    first = _fingerprint(a, shared_factor)
-    second = _fingerprint(b, shared_factor)
-    ours = a.engine.likelihood
-    theirs = b.engine.likelihood
-    alike = ours.counts == theirs.counts
-    if ours.bounded and theirs.bounded:
-        alike = math.isclose(
-            *(r.engine.data.outcomes.weighted(r.engine.data.size).sum() for r in (a, b))
-        )
+    if factor not in _factor_names(a) or factor not in _factor_names(b):
+        factor = None
+    first = _fingerprint(a, factor)
+    second = _fingerprint(b, factor)
+    if a.engine.likelihood.bounded and b.engine.likelihood.bounded:
+        alike = math.isclose(_total_trials(a), _total_trials(b))
+    else:
+        alike = a.engine.likelihood.counts == b.engine.likelihood.counts
+    if not alike or first.shape != second.shape:
+        return False
     scale = np.abs(first).max(axis=1, keepdims=True)
-    return (
-        alike
-        and first.shape == second.shape
-        and np.allclose(first, second, rtol=0, atol=1e-9 * scale)
-    )
+    return np.allclose(first, second, rtol=0, atol=1e-9 * scale)
 
 
-def compare(results: Mapping[str, Result], factor: str | None) -> Diagnosis:
-    if len(results) < 2:
-        raise InputError("Give two or more fits to compare.")
-    grouped = [r.engine.data.factors for r in results.values() if r.engine.data.factors]
-    shared = []
-    if grouped:
-        shared = [
-            f.name
-            for f in sorted(grouped[0], key=len)
-            if all(f.name in [g.name for g in factors] for factors in grouped)
-        ]
-    factor = choice("factor", factor, shared) if factor else next(iter(shared), None)
+def _shared_factors(results: Mapping[str, Result]) -> list[str]:
+    """The factors that every fit with groups has, the one with the fewest groups first."""
+    grouped = [result for result in results.values() if result.engine.data.factors]
+    if not grouped:
+        return []
+    names = [factor.name for factor in sorted(grouped[0].engine.data.factors, key=len)]
+    return [name for name in names if all(name in _factor_names(result) for result in grouped)]
+
+
+def _refuse_different_data(results: Mapping[str, Result], factor: str | None) -> None:
     (first_name, first), *others = results.items()
     for name, other in others:
         if not _same_data(first, other, factor):
@@ -69,39 +78,48 @@ def compare(results: Mapping[str, Result], factor: str | None) -> Diagnosis:
                 "compared. They need the same rows, weights and censoring, and the same response, transformed alike. "
                 "A family of counts or ordered levels can't be compared with one of measurements."
             )
-    scores = {
-        name: loo_table(result, [f.name for f in result.engine.data.factors].index(factor))["elpd"]
-        for name, result in results.items()
-        if factor and result.engine.data.factors
-    }
-    common = pl.DataFrame(scores).drop_nulls()
-    best = max(scores, key=lambda name: common[name].sum()) if len(common) else None
-    evidence = {name: result.posterior.log_evidence for name, result in results.items()}
+
+
+def _table(
+    scores: pl.DataFrame, best: str | None, evidence: Mapping[str, float | None]
+) -> pl.DataFrame:
+    """One row for each fit, the best first. `scores` has a column of the groups' elpd for each fit with groups."""
     strongest = max((value for value in evidence.values() if value is not None), default=math.nan)
     rows = []
     for name, log_evidence in evidence.items():
         elpd: tuple[float | None, float | None] = (None, None)  # and its standard error
         difference: tuple[float | None, float | None] = (None, None)
-        if best and name in scores:
-            elpd = total(common[name])
-            if len(scores) > 1:
-                difference = total(common[name] - common[best])
+        if best and name in scores.columns:
+            elpd = total(scores[name])
+            if scores.width > 1:
+                difference = total(scores[name] - scores[best])
         log_bayes_factor = None if log_evidence is None else log_evidence - strongest
         rows.append((name, *elpd, *difference, log_evidence, log_bayes_factor))
-    names = (
-        "elpd",
-        "elpd_error",
-        "difference",
-        "difference_error",
-        "log_evidence",
-        "log_bayes_factor",
-    )
-    table = pl.DataFrame(
-        rows, schema={"model": pl.String, **dict.fromkeys(names, pl.Float64)}, orient="row"
-    )
-    table = table.sort("elpd", "log_evidence", descending=True, nulls_last=True)
+    schema = {"model": pl.String, **dict.fromkeys(_COLUMNS, pl.Float64)}
+    table = pl.DataFrame(rows, schema=schema, orient="row")
+    return table.sort("elpd", "log_evidence", descending=True, nulls_last=True)
+
+
+def compare(results: Mapping[str, Result], factor: str | None) -> Diagnosis:
+    if len(results) < 2:
+        raise InputError("Give two or more fits to compare.")
+    shared = _shared_factors(results)
+    factor = choice("factor", factor, shared) if factor else next(iter(shared), None)
+    _refuse_different_data(results, factor)
+
+    scores = {
+        name: loo_table(result, _factor_names(result).index(factor))["elpd"]
+        for name, result in results.items()
+        if factor and result.engine.data.factors
+    }
+    # Only the groups that every fit can score are compared.
+    common = pl.DataFrame(scores).drop_nulls()
+    best = max(scores, key=lambda name: common[name].sum()) if len(common) else None
+    evidence = {name: result.posterior.log_evidence for name, result in results.items()}
+    table = _table(common, best, evidence)
     clearly_worse = pl.col("difference") < -2 * pl.col("difference_error")
     behind_best = table.filter(clearly_worse)["model"].to_list()
+
     notes = []
     if unscored := [name for name in results if name not in scores and scores]:
         notes.append(

@@ -28,8 +28,14 @@ from partialpool.spec.priors import known
 from partialpool.terms.group_noise import GroupNoise
 from partialpool.terms.groups import Groups
 
-_NECK_SHARE = 0.1
+_NECK_SHARE = 0.1  # By default the neck is this lowest share of the SD's exact distribution.
+# There are as many exact draws as take about a second, within these bounds.
+_FEWEST_EXACT_DRAWS = 500
 _EXACT_DRAWS = 100_000
+_CHAINS = 4
+_NUTS_DRAWS = 4_000
+_METROPOLIS_DRAWS = 20_000  # Its draws are far more correlated, so it needs more.
+_WATCHED_GROUPS = 200  # To save time, the ESS looks at only this many of each term's groups.
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,37 @@ class FunnelDetail:
     traces: dict[str, Trace]
 
 
+@dataclass(frozen=True)
+class _Subject:
+    """The SD whose funnel is examined."""
+
+    name: str
+    block: int  # among the joint density's blocks of effects
+    column: int  # within that block
+    value: GroupValue  # the groups' value that it spreads
+
+
+def _subject(model: Model, joint: Joint, parameter: str | None) -> _Subject:
+    """The SD named `parameter`, or the first unknown one of a group term."""
+    places = {
+        scale.parameters[0].name: (b, column)
+        for b, block in enumerate(joint.parts.blocks)
+        for column, scale in enumerate(block.scales)
+        if scale.axes and isinstance(block.term, Groups | GroupNoise)
+    }
+    if not places:
+        raise InputError("A funnel needs a group term whose SD is not known.")
+    name = choice("parameter", parameter or next(iter(places)), places)
+    b, column = places[name]
+    block = joint.parts.blocks[b]
+    values = [
+        value
+        for value in model.group_values
+        if value.factor == block.term.factor and (value.quantity == "sigma") == block.in_noise
+    ]
+    return _Subject(name, b, column, values[column + block.columns.start])
+
+
 def _prior_model(request: Request, data: Reduced) -> Model:
     """Coefficients can't be drawn from a flat prior, and play no part in the funnel."""
     engine = first_engine(build_model(request, data))
@@ -57,22 +94,21 @@ def _prior_model(request: Request, data: Reduced) -> Model:
     return build_model(replace(request, priors=request.priors.replacing(fixed)), data)
 
 
-def _exact(
-    model: Model, joint: Joint, block: int, column: int, term: GroupValue
-) -> tuple[Nodes, Trace]:
-    """The scale's exact distribution, and exact draws of it with the first group."""
-    effect_block = joint.parts.blocks[block]
+def _exact_prior(model: Model, joint: Joint, subject: _Subject) -> tuple[Nodes, Trace]:
+    """The SD's prior on a fine grid, and exact draws of it with one group's effect."""
+    block = joint.parts.blocks[subject.block]
+    scale = block.scales[subject.column]
     rng = np.random.default_rng(model.request.seed)
-    scale = effect_block.scales[column]
-    no_divergences = np.zeros(0, dtype=bool)
-    if joint.prior_only:
-        values, log_prior = scale.decode(
-            scale.start(1, False) + np.linspace(-40, 40, 80_001)[:, None]
-        )
-        nodes = Nodes(values, normalised(np.nan_to_num(log_prior, nan=-np.inf))[0])
-        scales = rng.choice(values, _EXACT_DRAWS, p=nodes.weights)
-        effects = effect_block.draw(scales[..., None], 0 * scales, model.request.effects_df, rng)
-        return nodes, Trace(scales[:, 0], effects[:, 0, 0], no_divergences)
+    coordinates = scale.start(1, False) + np.linspace(-40, 40, 80_001)[:, None]
+    values, log_prior = scale.decode(coordinates)
+    nodes = Nodes(values, normalised(np.nan_to_num(log_prior, nan=-np.inf))[0])
+    scales = rng.choice(values, _EXACT_DRAWS, p=nodes.weights)
+    effects = block.draw(scales[..., None], 0 * scales, model.request.effects_df, rng)
+    return nodes, Trace(scales[:, 0], effects[:, 0, 0], diverging=np.zeros(0, dtype=bool))
+
+
+def _exact_posterior(model: Model, subject: _Subject) -> tuple[Nodes, Trace]:
+    """The SD's exact posterior, and exact draws of it with the first group's value."""
     if model.obstacle:
         raise InputError(
             f"The funnel is judged against the exact answer, and there is none when {model.obstacle}."
@@ -81,35 +117,32 @@ def _exact(
     engine = result.engine
     posterior = result.posterior
     cloud = posterior.integral.density.cloud()
-    name = scale.parameters[0].name
-    points = draw_points(
-        result, int(np.clip(1 / engine.effort.node, 500, _EXACT_DRAWS)), engine.request.seed
-    )
-    (values,) = all_draws(result, points, [engine.model.ask(term, slice(0, 1))])
-    nodes = Nodes(engine.value_of(name, posterior.theta(cloud.points))[:, None], cloud.weights)
-    return nodes, Trace(
-        engine.value_of(name, posterior.theta(points)), values[:, 0], no_divergences
-    )
+    count = int(np.clip(1 / engine.effort.node, _FEWEST_EXACT_DRAWS, _EXACT_DRAWS))
+    points = draw_points(result, count, engine.request.seed)
+    (values,) = all_draws(result, points, [engine.model.ask(subject.value, slice(0, 1))])
+    at_nodes = engine.value_of(subject.name, posterior.theta(cloud.points))
+    scales = engine.value_of(subject.name, posterior.theta(points))
+    trace = Trace(scales, values[:, 0], diverging=np.zeros(0, dtype=bool))
+    return Nodes(at_nodes[:, None], cloud.weights), trace
 
 
-def _trace(joint: Joint, run: Run, name: str, term: GroupValue, effect: int) -> tuple[Trace, float]:
+def _trace(joint: Joint, run: Run, subject: _Subject) -> tuple[Trace, float]:
     """A run's trace, and the ESS of the slowest among the hyperparameters and the groups' own values."""
     sampled = Sampled(joint, run.points.reshape(-1, joint.dimension))
-    asks = [sampled.model.ask(value, slice(0, 200)) for value in sampled.group_values]
+    asks = [sampled.model.ask(value, slice(0, _WATCHED_GROUPS)) for value in sampled.group_values]
     groups = sampled.draw(sampled.thetas, asks, np.random.default_rng(0))
     watched = np.hstack([sampled.coordinates, *groups]).T.reshape(-1, *run.diverging.shape)
-    first_group = (
-        sampled.effects[:, effect]
-        if joint.prior_only
-        else groups[sampled.group_values.index(term)][:, 0]
+    if joint.prior_only:
+        first_group = sampled.effects[:, joint.spans[subject.block].start + subject.column]
+    else:
+        first_group = groups[sampled.group_values.index(subject.value)][:, 0]
+    trace = Trace(
+        sampled.value_of(subject.name, sampled.thetas), first_group, run.diverging.ravel()
     )
-    trace = Trace(sampled.value_of(name, sampled.thetas), first_group, run.diverging.ravel())
     return trace, float(chains.bulk_ess(watched).min())
 
 
-def _advice(
-    table: pl.DataFrame, joint: Joint, block: int, name: str, factor: Factor
-) -> tuple[list[str], list[str]]:
+def _verdicts(table: pl.DataFrame, name: str) -> tuple[list[str], list[str]]:
     """The notes, and the parameterizations that got the neck's share wrong."""
     notes = []
     flagged = []
@@ -117,7 +150,10 @@ def _advice(
         share = row["neck_share"]
         exact = row["exact_share"]
         error = (exact * (1 - exact) / max(row["ess"], 1)) ** 0.5
-        if share < exact / 2 or abs(share - exact) > max(4 * error, exact / 4):
+        # A chain that misses the neck overstates its own ESS, so half the share is wrong regardless.
+        misses_neck = share < exact / 2
+        clearly_differs = abs(share - exact) > max(4 * error, exact / 4)
+        if misses_neck or clearly_differs:
             flagged.append(row["parameterization"])
             notes.append(
                 f"The {row['parameterization']} form is wrong here: {share:.1%} of its draws have {plain(name)} in the "
@@ -127,21 +163,20 @@ def _advice(
             notes.append(
                 f"The {row['parameterization']} form diverged {row['divergences']:,} times."
             )
+    return notes, flagged
+
+
+def _advice(joint: Joint, block: int, factor: Factor) -> str:
+    """Which groups to center, going by the `joint` density's present centering."""
     centered = joint.centering[joint.spans[block]].reshape(len(factor), -1).mean(axis=1) > 0.5
     if not centered.any():
-        notes.append(
-            "Use the non-centered form for every group: each has little data beside the prior."
-        )
-    elif centered.all():
-        notes.append(
-            "Use the centered form for every group: each has data enough to pin its own value."
-        )
-    else:
-        notes.append(
-            f"Mix the forms, as auto does. Center the groups with much data, {listing(factor.labels.filter(centered), 8)}; "
-            f"leave the others non-centered, {listing(factor.labels.filter(~centered), 8)}."
-        )
-    return notes, flagged
+        return "Use the non-centered form for every group: each has little data beside the prior."
+    if centered.all():
+        return "Use the centered form for every group: each has data enough to pin its own value."
+    return (
+        f"Mix the forms, as auto does. Center the groups with much data, {listing(factor.labels.filter(centered), 8)}; "
+        f"leave the others non-centered, {listing(factor.labels.filter(~centered), 8)}."
+    )
 
 
 def funnel(
@@ -155,50 +190,39 @@ def funnel(
     parameter: str | None,
 ) -> Diagnosis:
     use_nuts = choice("sampler", sampler, ("nuts", "metropolis")) == "nuts"
-    draws = whole("draws", (4_000 if use_nuts else 20_000) if draws is None else draws, 100)
+    if draws is None:
+        draws = _NUTS_DRAWS if use_nuts else _METROPOLIS_DRAWS
+    draws = whole("draws", draws, 100)
     if not step > 0 or not (neck is None or neck > 0):
         raise InputError("step and neck must be above zero.")
     model = _prior_model(request, data) if prior_only else build_model(request, data)
     joint = Joint(joint_parts(model), prior_only)
-    scales = {
-        s.parameters[0].name: (b, t)
-        for b, block in enumerate(joint.parts.blocks)
-        for t, s in enumerate(block.scales)
-        if s.axes and isinstance(block.term, Groups | GroupNoise)
-    }
-    if not scales:
-        raise InputError("A funnel needs a group term whose SD is not known.")
-    name = choice("parameter", parameter or next(iter(scales)), scales)
-    block, column = scales[name]
-    effect_block = joint.parts.blocks[block]
-    terms = [
-        t
-        for t in model.group_values
-        if t.factor == effect_block.term.factor and (t.quantity == "sigma") == effect_block.in_noise
-    ]
-    term = terms[column + effect_block.columns.start]
-    exact, exact_draws = _exact(model, joint, block, column, term)
+    subject = _subject(model, joint, parameter)
+    if prior_only:
+        exact, exact_draws = _exact_prior(model, joint, subject)
+    else:
+        exact, exact_draws = _exact_posterior(model, subject)
     lowest_tenth, median = weighted_quantiles(
         exact.points[:, 0], exact.weights, np.array([_NECK_SHARE, 0.5])
     )
     neck = neck or float(lowest_tenth)
 
-    scale = effect_block.scales[column]
-    if prior_only or not has_nuts():  # no pilot: the exact median serves
-        scale.guess = float(median)
+    has_pilot = not prior_only and has_nuts()
+    if not has_pilot:
+        # Without a pilot run, the automatic centering goes by the SD's exact median.
+        joint.parts.blocks[subject.block].scales[subject.column].guess = float(median)
         joint = Joint(joint.parts, prior_only)
-    tune(joint, "auto", request.seed, pilot=has_nuts() and not prior_only)
+    tune(joint, "auto", request.seed, pilot=has_pilot)
     auto_centering = joint.centering.copy()
     rows = []
     traces = {}
     for form in (*PARAMETERIZATIONS[1:], "auto"):
         joint.set_centering(auto_centering if form == "auto" else float(form == "centered"))
-        run: Run = (
-            nuts(joint, 4, draws // 4, request.seed)
-            if use_nuts
-            else metropolis(joint, draws, request.seed, step)
-        )
-        traces[form], ess = _trace(joint, run, name, term, joint.spans[block].start + column)
+        if use_nuts:
+            run = nuts(joint, _CHAINS, draws // _CHAINS, request.seed)
+        else:
+            run = metropolis(joint, draws, request.seed, step)
+        traces[form], ess = _trace(joint, run, subject)
         values = traces[form].scales
         rows.append(
             {
@@ -213,9 +237,9 @@ def funnel(
             }
         )
     table = pl.DataFrame(rows)
-    notes, flagged = _advice(table, joint, block, name, data.factors[term.factor])
-    label = data.factors[term.factor].labels[0]
-    detail = FunnelDetail(name, label, neck, exact_draws, traces)
-    return Diagnosis(
-        table, [f"The neck is {plain(name)} below {neck:.3g}.", *notes], flagged, detail
-    )
+    factor = data.factors[subject.value.factor]
+    verdicts, flagged = _verdicts(table, subject.name)
+    advice = _advice(joint, subject.block, factor)
+    notes = [f"The neck is {plain(subject.name)} below {neck:.3g}.", *verdicts, advice]
+    detail = FunnelDetail(subject.name, factor.labels[0], neck, exact_draws, traces)
+    return Diagnosis(table, notes, flagged, detail)

@@ -25,19 +25,35 @@ from partialpool.analysis.trust.faults import (
     standard_powers,
 )
 from partialpool.data.reduced import Observed, Reduced
+from partialpool.engines.base import Engine
 from partialpool.errors import plain, quoted
 from partialpool.inference.result import Result
 from partialpool.likelihoods.outcomes import RIGHT, Outcomes
 from partialpool.model.count_data import counts_of, repeat_statistic
-from partialpool.numerics.arrays import Floats
+from partialpool.numerics.arrays import Floats, Ints
 from partialpool.solvers.tree.projection import project
 from partialpool.spec.syntax import Name
 
 RESIDUAL_DRAWS = 40
-_FEW_DRAWS = 12  # where each takes a CDF of every row
-_SKEWED = 0.5  # the least skewness that matters
-_ALIKE = 0.1  # the least correlation between neighbours that matters
-_FEWEST_PAIRS = 20  # of neighbours, to judge that correlation
+_FEW_DRAWS = 12  # Where a draw takes a CDF of every row, only this many are affordable.
+
+# Among many rows any flaw is detectable, so a check fails only if the flaw also has this size.
+_SKEWED = 0.5  # the skewness
+_ALIKE = 0.1  # the correlation between neighbours
+_EXTRA_SQUARES = 1.2  # the mean square of the quantile residuals
+_EXTRA_PEARSON = 1.25  # Pearson's statistic over its degrees of freedom
+_EXTRA_ZEROS = 4  # the surplus or shortage of zeros, in rows
+
+# The checks rest on normal approximations, which need this many pairs of neighbours, or rows.
+_FEWEST_PAIRS = 20
+_FEWEST_ROWS = 20
+_LEAST_VARIANCE = 0.5  # Pearson's statistic is unreliable in rows whose count has less variance.
+
+# Among n normal rows, the mean less the median has the variance (pi / 2 - 1) / n, in squared SDs.
+# Under a mild skew, its expectation is a sixth of the skewness.
+_GAP_VARIANCE = 0.571
+_SKEWNESS_PER_GAP = 6
+
 _WIDER = "Add the covariates or groups that explain it."
 
 
@@ -46,7 +62,8 @@ def _quantile_residuals(outcomes: Outcomes, eta: Floats, own: list[Floats]) -> F
     likelihood = outcomes.likelihood
     y = outcomes.y
     size = outcomes.size
-    high = low = likelihood.tail(y, size, eta, *own, above=False)
+    high = likelihood.tail(y, size, eta, *own, above=False)
+    low = high
     if likelihood.counts:
         low = high - np.exp(
             likelihood.log_density(y, size, eta, *own) + likelihood.constant(y, size)
@@ -101,16 +118,18 @@ def scores_above_zero(result: Result, rows: Observed) -> tuple[Observed, Floats]
 
 def _skew(residuals: Floats) -> Check:
     centred = residuals - residuals.mean(axis=1, keepdims=True)
-    # The mean less the median, since one wild row would decide a third moment.
-    gap = -np.median(centred, axis=1) / (np.abs(centred).mean(axis=1) * (np.pi / 2) ** 0.5 + 1e-300)
-    chance = float((2 * ndtr(-np.abs(gap) * (residuals.shape[1] / 0.571) ** 0.5)).mean())
+    # One wild row would decide a third moment or a variance. So the skew is measured by the mean
+    # less the median, and the SD by the mean absolute deviation.
+    sds = np.abs(centred).mean(axis=1) * (np.pi / 2) ** 0.5 + 1e-300
+    gap = -np.median(centred, axis=1) / sds
+    scores = np.abs(gap) * (residuals.shape[1] / _GAP_VARIANCE) ** 0.5
+    chance = float((2 * ndtr(-scores)).mean())
     sentence = (
         f"The rows lie further {'above' if gap.mean() > 0 else 'below'} their group than on the other side, "
         "more than this family allows, so the intervals of new rows are off. Try another family, or a transformed response."
     )
-    return Check(
-        "skew in the rows", chance, chance < ALARM / 2 and 6 * abs(gap.mean()) > _SKEWED, sentence
-    )
+    failed = chance < ALARM / 2 and _SKEWNESS_PER_GAP * abs(gap.mean()) > _SKEWED
+    return Check("skew in the rows", chance, failed, sentence)
 
 
 def _serial_checks(data: Reduced, rows: Observed, residuals: Floats) -> Iterator[Check]:
@@ -124,23 +143,25 @@ def _serial_checks(data: Reduced, rows: Observed, residuals: Floats) -> Iterator
             if len(pairs) >= _FEWEST_PAIRS:
                 products = residuals[:, order[pairs]] * residuals[:, order[pairs + 1]]
                 correlations = products.mean(axis=1) / (residuals**2).mean(axis=1)
-                # Scaled by their own size, so that wild rows or noisy groups raise no alarm.
+                # The products are scaled by their own size, so that wild rows or noisy groups raise no alarm.
                 scores = products.sum(axis=1) / (np.linalg.norm(products, axis=1) + 1e-300)
                 below = float(ndtr(scores).mean())
                 by_factor.append((2 * min(below, 1 - below), correlations.mean(), factor.name))
         if by_factor:
-            chance, correlation, groups = min(by_factor)
+            chance, correlation, factor_name = min(by_factor)
             chance = min(1, chance * len(by_factor))
-            term = f"({plain(name)} | {plain(groups)})"
-            fault = (
-                "miss their curve alike, so intervals are too narrow, above all for forecasts. "
-                f"Add rw{term} if such departures last, or ar1{term} if they fade."
-                if correlation > 0
-                else f"alternate about their curve, so forecasts and intervals are off. Add ar1{term}, whose rho may be negative."
-            )
-            sentence = (
-                f"Within each {quoted(groups)}, rows that are neighbours in {quoted(name)} {fault}"
-            )
+            term = f"({plain(name)} | {plain(factor_name)})"
+            if correlation > 0:
+                fault = (
+                    "miss their curve alike, so intervals are too narrow, above all for forecasts. "
+                    f"Add rw{term} if such departures last, or ar1{term} if they fade."
+                )
+            else:
+                fault = (
+                    "alternate about their curve, so forecasts and intervals are off. "
+                    f"Add ar1{term}, whose rho may be negative."
+                )
+            sentence = f"Within each {quoted(factor_name)}, rows that are neighbours in {quoted(name)} {fault}"
             failed = bool(chance < ALARM and abs(correlation) > _ALIKE)
             yield Check(f"{SERIAL} in {plain(name)}", chance, failed, sentence)
 
@@ -150,9 +171,8 @@ def _spread(residuals: Floats) -> Check:
     rows = residuals.shape[1]
     chance = float(chdtrc(rows, squares).mean())
     sentence = f"Rows of one group vary more than this family allows, so the intervals are too narrow. {_WIDER}"
-    return Check(
-        "extra variation", chance, chance < ALARM and squares.mean() > 1.2 * rows, sentence
-    )
+    failed = chance < ALARM and squares.mean() > _EXTRA_SQUARES * rows
+    return Check("extra variation", chance, failed, sentence)
 
 
 @np.errstate(all="ignore")
@@ -165,86 +185,117 @@ def zeros(result: Result, rows: Observed) -> Check:
     excess = seen - chances.sum(axis=1)
     spread = np.sqrt((chances * (1 - chances)).sum(axis=1) + 0.25)
     chance = float((2 * ndtr(-np.abs(excess) / spread)).mean())
-    failed = chance < ALARM and abs(excess.mean()) > max(4, SMALL_DEPARTURE * len(rows.y))
-    finding = f"{seen / len(rows.y):.0%} of the rows are zero, where the model expects {chances.mean():.0%}, so the intervals are off."
-    return Check(
-        "zeros",
-        chance,
-        bool(failed),
-        f"{finding} Add the covariates that explain the zeros.",
-        finding,
+    failed = chance < ALARM and abs(excess.mean()) > max(
+        _EXTRA_ZEROS, SMALL_DEPARTURE * len(rows.y)
     )
+    finding = f"{seen / len(rows.y):.0%} of the rows are zero, where the model expects {chances.mean():.0%}, so the intervals are off."
+    sentence = f"{finding} Add the covariates that explain the zeros."
+    return Check("zeros", chance, bool(failed), sentence, finding)
+
+
+def _curvature_checks(
+    engine: Engine,
+    rows: Observed,
+    residuals: Floats,
+    weights: Floats,
+    finest: int | None,
+    codes: Ints,
+) -> Iterator[Check]:
+    """For each numeric column: do the residuals curve along it? `codes` are the groups of the `finest` factor."""
+    request = engine.request
+    factors = engine.data.factors
+    fixed = rows.linear.with_penalised(len(engine.data.design.penalised))
+    for name in map(Name, numeric_columns(engine.data)):
+        x = rows.variables[name]
+        columns = np.vstack([fixed, standard_powers(x)]) * weights
+        if finest is None:
+            remedy = curve_remedy(request.formula, name.text, groups=None)
+            yield from curvature(name.text, remedy, residuals, columns, columns)
+        elif name not in factors[finest].constant:
+            aging = request.family == "normal" and x.min() >= 0 and len(factors) == 1
+            remedy = curve_remedy(
+                request.formula, name.text, factors[finest].name if aging else None
+            )
+            # What the groups' effects could absorb says little, so it is projected out.
+            projection = project(
+                rows.linear.z[finest] * weights, columns, codes, int(codes.max()) + 1
+            )
+            kept = residuals[:, np.isin(codes, projection.residual_codes)]
+            yield from curvature(
+                name.text, remedy, kept, columns, projection.residual, projection.residual_codes
+            )
+
+
+def _is_normal(engine: Engine) -> bool:
+    """Whether the rows are normal as they stand, and not only in their logs."""
+    return engine.data.merging == "squares" and not engine.likelihood.scale
+
+
+def _heavy_tails(engine: Engine, residuals: Floats) -> Check:
+    excess, chances = heaviness(residuals)
+    normal = _is_normal(engine)
+    sentence = (
+        f"Some rows lie much further from their group than {'normal noise' if normal else 'this family'} allows. "
+        "Check them for errors"
+    )
+    if normal and engine.model.can_sample:
+        sentence += "; if they belong to a few noisy groups, try noise='per-group', and else family='student-t'"
+    sentence += "."
+    failed = chances.mean() < ALARM and excess.mean() > SMALL_DEPARTURE
+    return Check("heavy tails in the rows", float(chances.mean()), bool(failed), sentence)
+
+
+def _unequal_noise(engine: Engine, residuals: Floats, codes: Ints, group_rows: Ints) -> Check:
+    """Bartlett's test of equal variances, among the groups that have several rows."""
+    formula = engine.request.formula
+    several = group_rows >= 2
+    n = group_rows[several]
+    variances = np.array([np.bincount(codes, draw**2)[several] for draw in residuals]) / n + 1e-300
+    freedom = len(n)
+    if formula.size is None:
+        # Without stated errors, only the variances' ratios are tested.
+        variances /= (variances @ n / n.sum())[:, None]
+        freedom -= 1
+    bartlett = (variances - 1 - np.log(variances)) @ (n / (1 + 1 / (3 * n)))
+    chance = float(chdtrc(freedom, bartlett).mean())
+    failed = chance < ALARM and (bartlett.mean() - len(n)) / n.sum() > SMALL_DEPARTURE / 2
+    if formula.size:
+        remedy = "Check the errors that you gave."
+    elif not engine.model.can_sample:
+        remedy = "If the noise grows with the mean, fit its log."
+    elif not _is_normal(engine):
+        remedy = f"Give the noise a formula, as in '...; {engine.likelihood.own[0].name} ~ x'."
+    else:
+        remedy = "Use noise='per-group'."
+    sentence = f"Some groups are noisier than the model says, so their intervals are too narrow, and others' too wide. {remedy}"
+    return Check(UNEQUAL, chance, bool(failed), sentence)
 
 
 def row_checks(
     result: Result, rows: Observed, residuals: Floats, weights: Floats
 ) -> Iterator[Check]:
     engine = result.engine
-    linear = rows.linear
-    factors = engine.data.factors
-    request = engine.request
-    finest = max(range(len(factors)), key=lambda f: len(factors[f]), default=None)
-    codes = (
-        np.zeros(len(rows.y), dtype=np.int64)
-        if finest is None
-        else np.unique(linear.codes[finest], return_inverse=True)[1]
-    )
-    group_rows = np.bincount(codes)
-    fixed = linear.with_penalised(len(engine.data.design.penalised))
-    for name in map(Name, numeric_columns(engine.data)):
-        x = rows.variables[name]
-        factor = None if finest is None else factors[finest]
-        columns = np.vstack([fixed, standard_powers(x)]) * weights
-        if factor is None or finest is None:
-            remedy = curve_remedy(request.formula, name.text, groups=None)
-            yield from curvature(name.text, remedy, residuals, columns, columns)
-        elif name not in factor.constant:  # what the groups' own effects could absorb says little
-            aging = request.family == "normal" and x.min() >= 0 and len(factors) == 1
-            remedy = curve_remedy(request.formula, name.text, factor.name if aging else None)
-            projection = project(linear.z[finest] * weights, columns, codes, len(group_rows))
-            kept = residuals[:, np.isin(codes, projection.residual_codes)]
-            yield from curvature(
-                name.text, remedy, kept, columns, projection.residual, projection.residual_codes
-            )
-    if engine.data.merging == "squares" and not request.formula.processes:
-        yield from _serial_checks(engine.data, rows, residuals)
+    data = engine.data
     likelihood = engine.likelihood
-    normal = engine.data.merging == "squares" and not likelihood.scale
-    if likelihood.counts and not engine.data.merging and not likelihood.ordered:
+    finest = max(range(len(data.factors)), key=lambda f: len(data.factors[f]), default=None)
+    if finest is None:
+        codes = np.zeros(len(rows.y), dtype=np.int64)
+    else:
+        codes = np.unique(rows.linear.codes[finest], return_inverse=True)[1]
+    group_rows = np.bincount(codes)
+
+    yield from _curvature_checks(engine, rows, residuals, weights, finest, codes)
+    if data.merging == "squares" and not engine.request.formula.processes:
+        yield from _serial_checks(data, rows, residuals)
+    if likelihood.counts and not data.merging and not likelihood.ordered:
         yield _spread(residuals)
     if likelihood.counts or group_rows.max() < 2:
         return
-    if len(rows.y) >= 20:
+    if len(rows.y) >= _FEWEST_ROWS:
         yield _skew(residuals)
-        excess, chances = heaviness(residuals)
-        sentence = (
-            f"Some rows lie much further from their group than {'normal noise' if normal else 'this family'} allows. "
-            "Check them for errors"
-        )
-        if normal and engine.model.can_sample:
-            sentence += "; if they belong to a few noisy groups, try noise='per-group', and else family='student-t'"
-        sentence += "."
-        failed = chances.mean() < ALARM and excess.mean() > SMALL_DEPARTURE
-        yield Check("heavy tails in the rows", float(chances.mean()), bool(failed), sentence)
-    if not request.own_noise and (several := group_rows >= 2).sum() >= 2:
-        n = group_rows[several]
-        variances = (
-            np.array([np.bincount(codes, draw**2)[several] for draw in residuals]) / n + 1e-300
-        )
-        if request.formula.size is None:
-            variances /= (variances @ n / n.sum())[:, None]
-        bartlett = (variances - 1 - np.log(variances)) @ (n / (1 + 1 / (3 * n)))
-        chance = float(chdtrc(len(n) - (request.formula.size is None), bartlett).mean())
-        failed = chance < ALARM and (bartlett.mean() - len(n)) / n.sum() > SMALL_DEPARTURE / 2
-        remedy = "Use noise='per-group'."
-        if request.formula.size:
-            remedy = "Check the errors that you gave."
-        elif not engine.model.can_sample:
-            remedy = "If the noise grows with the mean, fit its log."
-        elif not normal:
-            remedy = f"Give the noise a formula, as in '...; {likelihood.own[0].name} ~ x'."
-        sentence = f"Some groups are noisier than the model says, so their intervals are too narrow, and others' too wide. {remedy}"
-        yield Check(UNEQUAL, chance, bool(failed), sentence)
+        yield _heavy_tails(engine, residuals)
+    if not engine.request.own_noise and (group_rows >= 2).sum() >= 2:
+        yield _unequal_noise(engine, residuals, codes, group_rows)
 
 
 def _pearson(result: Result) -> tuple[float, float]:
@@ -260,8 +311,10 @@ def _pearson(result: Result) -> tuple[float, float]:
     likelihood = counts_of(data)
     mean = likelihood.link.value(fitted.eta)
     unit = likelihood.unit_variance(mean)
-    # Rows that expect almost nothing, and single trials, make the statistic unreliable.
-    used = (data.size * unit > 0.5 * data.count) & (data.size > likelihood.bounded * data.count)
+    varies_enough = data.size * unit > _LEAST_VARIANCE * data.count
+    # A single trial can't vary more than the binomial allows.
+    several_trials = data.size > likelihood.bounded * data.count
+    used = varies_enough & several_trials
     excess = data.squares - 2 * mean * data.y + mean**2 * data.size
     rows = float(data.count[used].sum())
     return float((excess[used] / unit[used]).sum()), rows - fitted.parameters * rows / data.weight
@@ -276,5 +329,5 @@ def extra_variation(result: Result) -> Iterator[Check]:
             f"Rows of one group vary {statistic / freedom:.2g} times as much as counts alone would, "
             "so the intervals are too narrow."
         )
-        failed = chance < ALARM / 4 and statistic > 1.25 * freedom
+        failed = chance < ALARM / 4 and statistic > _EXTRA_PEARSON * freedom
         yield Check("extra variation", chance, failed, f"{finding} {_WIDER}", finding)

@@ -34,12 +34,28 @@ from partialpool.spec.options import probabilities
 from partialpool.spec.priors import Prior, Priors, default
 from partialpool.terms.priors.defaults import WIDTH, response_spread
 from partialpool.terms.priors.level import Level
+from partialpool.terms.priors.space import Parameter
 
 Alternatives: TypeAlias = Mapping[str, Mapping[str, object]] | Sequence[Mapping[str, object]]
 
-HANGS = 0.5  # posterior SDs by which an estimate or an interval's end may move
+# A result hangs on the prior if its median or an end of its interval moves by this many posterior SDs.
+HANGS = 0.5
 AS_FITTED = "as fitted"
-_MOST_GROUPS = 2_000  # that the table shows; the notes look at all groups
+# The usual alternatives multiply a prior's width by these factors.
+_NARROWER = 0.4
+_WIDER = 3
+_MOST_GROUPS = 2_000  # The table shows only the groups that move most, but the notes look at all.
+# If every factor has more groups than this, they outweigh the scales' priors, so no note is sought.
+_MANY_GROUPS = 100
+# Reweighting keeps all the nodes unthinned, so beyond this many nodes times groups the model is refitted.
+_MOST_REWEIGHTED = 1e6
+
+# Shifts are measured on intervals of this level, whatever level the table shows. These are the
+# rows of a summary that hold the interval's ends and the median.
+_SHIFT_LEVEL = 0.9
+_LOW = 2
+_MEDIAN = 3
+_HIGH = 4
 
 
 @dataclass(frozen=True)
@@ -84,14 +100,15 @@ def usual_alternatives(result: Result) -> dict[str, Priors]:
 def _own_alternatives(engine: Engine) -> dict[str, Priors]:
     """For a family's shape, or its chance of a zero."""
     free = {p.name for p in engine.parameters if p.free}
-    wider = {
-        own.name: default("beta", 0.5, 0.5)
-        if own.kind == "probability"
-        else default("log_normal", 1, WIDTH)
-        for own in engine.likelihood.own
-        if own.kind in ("shape", "probability") and own.name in free
-    }
-    return {f"wider {' and '.join(wider)}": engine.request.priors.replacing(wider)} if wider else {}
+    wider = {}
+    for own in engine.likelihood.own:
+        if own.name in free and own.kind == "probability":
+            wider[own.name] = default("beta", 0.5, 0.5)
+        elif own.name in free and own.kind == "shape":
+            wider[own.name] = default("log_normal", 1, WIDTH)
+    if not wider:
+        return {}
+    return {f"wider {' and '.join(wider)}": engine.request.priors.replacing(wider)}
 
 
 def _coefficient_alternatives(result: Result) -> dict[str, Priors]:
@@ -115,13 +132,13 @@ def _coefficient_alternatives(result: Result) -> dict[str, Priors]:
         if prior is None or not parameter.free or parameter.group not in ("coef", "threshold"):
             continue
         if curve and prior.kind not in ("normal", "logistic", "student_t", "log_normal"):
-            continue  # its last number is not its width
+            continue  # The last argument of such a prior is not its width.
         if not prior.default and (not curve or curve.knee):
             usual[name] = None
         if not parameter.flat:
-            wider[name] = prior.times(3)
+            wider[name] = prior.times(_WIDER)
             if name != INTERCEPT or not prior.default:
-                narrower[name] = prior.times(0.4)
+                narrower[name] = prior.times(_NARROWER)
         elif (x := columns.get(name)) is not None and (name != INTERCEPT or len(columns) == 1):
             centred = x - (name != INTERCEPT) * data.one * ((x * data.one) @ data.row_weights)
             spread = float(centred**2 @ data.row_weights) ** 0.5 or 1.0
@@ -136,11 +153,11 @@ def _coefficient_alternatives(result: Result) -> dict[str, Priors]:
 
 def _scale_alternatives(engine: Engine) -> dict[str, Priors]:
     """For the groups' scales, in units of their default priors. Like those, they apply centred."""
-    own = [p.name for p in engine.likelihood.own if p.kind != "excess"]
+    own_names = [p.name for p in engine.likelihood.own if p.kind != "excess"]
     names = [
         p.name
         for p in engine.parameters
-        if p.free and p.group in ("sd", None) and p.name not in own
+        if p.free and p.group in ("sd", None) and p.name not in own_names
     ]
     given = engine.request.priors
     bare = given.replacing(dict.fromkeys(names))
@@ -153,36 +170,42 @@ def _scale_alternatives(engine: Engine) -> dict[str, Priors]:
     any_stated = any(not p.prior.default for p in engine.parameters if p.prior and p.name in names)
     alternatives = {
         "default": usual if any_stated else {},
-        "narrower": {name: default("half_normal", 0.4 * unit) for name, unit in units.items()},
-        "wider": {name: prior.times(3) for name, prior in usual.items()},
+        "narrower": {
+            name: default("half_normal", _NARROWER * unit) for name, unit in units.items()
+        },
+        "wider": {name: prior.times(_WIDER) for name, prior in usual.items()},
         "heavy-tailed": {name: default("half_cauchy", unit) for name, unit in units.items()},
     }
     return {label: given.replacing(changes) for label, changes in alternatives.items() if changes}
 
 
-def _reweighted(result: Result, model: Model) -> tuple[Posterior, float] | None:
-    """The posterior under `model`'s priors, and the factor by which its error may grow. None if the coordinates differ."""
+def _counterpart(result: Result, model: Model) -> Engine | None:
+    """An engine for `model` in which the fit's nodes mean the same and have the same likelihood, if there is one."""
     posterior = result.posterior
     engine = result.engine
-    sampled = result.posterior.accuracy.draws
     engines = (choice.engine for choice in choices(model))
-    alike = (
-        other
-        for other in engines
-        if (type(other), other.simulates) == (type(engine), engine.simulates)
-    )
-    other = joint_parts(model).engine if sampled else next(alike, None)
-    nodes = posterior.integral.nodes
+    alike = (e for e in engines if type(e) is type(engine) and e.simulates == engine.simulates)
+    other = joint_parts(model).engine if posterior.accuracy.draws else next(alike, None)
     if not other:
         return None
-    same = [p.prior for p in other.integrated] == [p.prior for p in engine.integrated]
-    if not same or list(other.space.axes) != list(engine.space.axes):
+    same_priors = [p.prior for p in other.integrated] == [p.prior for p in engine.integrated]
+    if not same_priors or list(other.space.axes) != list(engine.space.axes):
         return None
-    ours, theirs = (
-        m.report(m.space.values(posterior.coordinates(nodes.points))) for m in (engine, other)
-    )
-    if not np.allclose(ours, theirs, rtol=1e-9, atol=0):
+    u = posterior.coordinates(posterior.integral.nodes.points)
+    ours = engine.report(engine.space.values(u))
+    theirs = other.report(other.space.values(u))
+    return other if np.allclose(ours, theirs, rtol=1e-9, atol=0) else None
+
+
+def _reweighted(result: Result, model: Model) -> tuple[Posterior, float] | None:
+    """The posterior under `model`'s priors, and the factor by which its error may grow. None if it takes a refit."""
+    other = _counterpart(result, model)
+    if other is None:
         return None
+    posterior = result.posterior
+    engine = result.engine
+    sampled = posterior.accuracy.draws
+    nodes = posterior.integral.nodes
 
     def log_ratio(points: Floats) -> Floats:
         u = posterior.coordinates(points)
@@ -191,7 +214,8 @@ def _reweighted(result: Result, model: Model) -> tuple[Posterior, float] | None:
     with np.errstate(all="ignore"):
         log_ratios = log_ratio(nodes.points)
         ratios = np.exp(log_ratios - log_ratios.max())
-    if not (mean := nodes.weights @ ratios) > 0:
+    mean = nodes.weights @ ratios
+    if not mean > 0:
         return None
     nodes = Nodes(nodes.points, nodes.weights * ratios / mean)
     density = _tilted(posterior.integral.density, log_ratio)
@@ -207,10 +231,8 @@ def _under(result: Result, priors: Priors, slack: float) -> Posterior:
     request = result.engine.request
     accuracy = result.posterior.accuracy
     request = replace(request, priors=priors, tolerance=request.tolerance.times(slack))
-    affordable = (
-        accuracy.draws
-        or len(result.posterior.integral.nodes) * sum(map(len, result.engine.data.factors)) < 1e6
-    )
+    groups = sum(map(len, result.engine.data.factors))
+    affordable = accuracy.draws or len(result.posterior.integral.nodes) * groups < _MOST_REWEIGHTED
     if affordable and (reweighted := _reweighted(result, result.engine.model.under(request))):
         posterior, error_growth = reweighted
         if accuracy.error * error_growth <= slack * accuracy.tolerance:
@@ -218,13 +240,13 @@ def _under(result: Result, priors: Priors, slack: float) -> Posterior:
     return fit_reduced(request, result.engine.data).posterior
 
 
-def _shifts(summary: Floats, base: Floats, rows: slice = slice(2, 5)) -> Floats:
-    """The most that these `rows` move, by default the median and the ends, in SDs of the wider of the two posteriors."""
-    width = np.maximum(summary[4] - summary[2], base[4] - base[2])
+def _shifts(summary: Floats, base: Floats, *, median_only: bool = False) -> Floats:
+    """The most that the median and the interval's ends move, in SDs of the wider of the two posteriors."""
+    rows = [_MEDIAN] if median_only else [_LOW, _MEDIAN, _HIGH]
+    width = np.maximum(summary[_HIGH] - summary[_LOW], base[_HIGH] - base[_LOW])
     with np.errstate(all="ignore"):
-        return np.asarray(
-            np.nan_to_num(np.abs(summary[rows] - base[rows]).max(axis=0) / width * NORMAL_WIDTH)
-        )
+        moves = np.abs(summary[rows] - base[rows]).max(axis=0)
+        return np.asarray(np.nan_to_num(moves / width * NORMAL_WIDTH))
 
 
 def _sentence(label: str, name: str, shift: float) -> str:
@@ -237,25 +259,72 @@ def _sentence(label: str, name: str, shift: float) -> str:
 def prior_notes(result: Result) -> list[str]:
     """A quick look, by reweighting. A scale's own upper end always follows its prior, so it is left out."""
     engine = result.engine
-    wanted = probabilities(0.9)
+    wanted = probabilities(_SHIFT_LEVEL)
     judged = np.array([p.free and p.name != "sigma" for p in engine.parameters], dtype=bool)
-    if not judged.any() or min(map(len, engine.data.factors), default=1000) > 100:
+    if not judged.any() or all(len(factor) > _MANY_GROUPS for factor in engine.data.factors):
         return []
     base = population_summary(result.posterior, wanted)
     worst = (0.0, "", "")
     is_scale = np.array([p.group not in ("coef", "threshold") for p in engine.parameters])
     for label, priors in _scale_alternatives(engine).items():
-        if reweighted := _reweighted(
-            result, engine.model.under(replace(engine.request, priors=priors))
-        ):
+        model = engine.model.under(replace(engine.request, priors=priors))
+        if reweighted := _reweighted(result, model):
             summary = population_summary(reweighted[0], wanted)
-            median_shifts = _shifts(summary, base, slice(3, 4))
+            median_shifts = _shifts(summary, base, median_only=True)
             shifts = np.where(judged, np.where(is_scale, median_shifts, _shifts(summary, base)), 0)
-            worst = max(
-                worst, (float(shifts.max()), label, engine.parameters[int(shifts.argmax())].name)
-            )
+            most_moved = engine.parameters[int(shifts.argmax())]
+            worst = max(worst, (float(shifts.max()), label, most_moved.name))
     shift, label, name = worst
     return [f"{_sentence(label, name, shift)} See sensitivity()."] if shift > HANGS else []
+
+
+def _parse_alternatives(engine: Engine, alternatives: Alternatives) -> dict[str, Priors]:
+    """By label, from one set of priors, a list of sets, or a mapping from labels to sets."""
+    if isinstance(alternatives, Mapping):
+        is_one_set = not all(isinstance(value, Mapping) for value in alternatives.values())
+        if is_one_set:
+            alternatives = [alternatives]
+    if not isinstance(alternatives, Mapping):
+        alternatives = {", ".join(f"{k}={v}" for k, v in dict(a).items()): a for a in alternatives}
+    return {
+        label: engine.request.priors.overridden(Priors.parse(priors), engine.classes)
+        for label, priors in alternatives.items()
+    }
+
+
+def _kind(parameter: Parameter) -> str:
+    if parameter.group in ("coef", "threshold"):
+        return "coefficient"
+    return "scale" if parameter.prior else "derived"
+
+
+def _summary(posterior: Posterior, wanted: Sequence[float]) -> Floats:
+    """The summaries of the parameters and then of the groups' values, without the groups' shrinkage."""
+    population = population_summary(posterior, wanted)
+    return np.hstack([population, *(rows[:-1] for rows in term_summaries(posterior, wanted))])
+
+
+def _notes(table: pl.DataFrame, moved: pl.DataFrame) -> list[str]:
+    """`moved` has the rows of `table` that hang on the prior, the largest shift first."""
+    decisive = moved.filter(pl.col("kind") != "scale")
+    if len(decisive):
+        notes = [_sentence(*decisive.select("prior", "quantity", "shift").row(0))]
+    else:
+        largest = table.filter(pl.col("kind") != "scale")["shift"].to_numpy().max(initial=0.01)
+        notes = [
+            f"The coefficients and the groups hardly depend on the prior: none moves by more than {largest:.2f} posterior SDs."
+        ]
+    if scales := moved.filter(kind="scale")["quantity"].unique(maintain_order=True).to_list():
+        notes.append(f"What the data say of {listing(scales)} does depend on its prior.")
+    return notes
+
+
+def _with_fewer_groups(table: pl.DataFrame) -> pl.DataFrame:
+    largest_shifts = table.group_by("quantity").agg(pl.max("shift"))
+    most_moved = largest_shifts.top_k(_MOST_GROUPS, by="shift")["quantity"]
+    return table.filter(
+        (pl.col("kind") != "group") | pl.col("quantity").is_in(most_moved.implode())
+    )
 
 
 def sensitivity(
@@ -268,43 +337,26 @@ def sensitivity(
     if alternatives is None:
         by_label = usual_alternatives(result)
     else:
-        if isinstance(alternatives, Mapping) and not all(
-            isinstance(a, Mapping) for a in alternatives.values()
-        ):
-            alternatives = [alternatives]  # one set of priors
-        if not isinstance(alternatives, Mapping):
-            alternatives = {
-                ", ".join(f"{k}={v}" for k, v in dict(a).items()): a for a in alternatives
-            }
-        by_label = {
-            label: engine.request.priors.overridden(Priors.parse(a), engine.classes)
-            for label, a in alternatives.items()
-        }
+        by_label = _parse_alternatives(engine, alternatives)
     if not by_label:
         raise InputError("This fit has nothing unknown whose prior could be changed.")
     names = draw_names(engine, engine.group_values)
-    kinds = [
-        "coefficient" if p.group in ("coef", "threshold") else "scale" if p.prior else "derived"
-        for p in engine.parameters
-    ]
+    kinds = [_kind(parameter) for parameter in engine.parameters]
     kinds += ["group"] * (len(names) - len(kinds))
+    for_shifts = probabilities(_SHIFT_LEVEL)
     tables = []
     base = None
     for label, priors in {AS_FITTED: None, **by_label}.items():
         posterior = result.posterior if priors is None else _under(result, priors, slack)
-        # Shifts are measured on the 90% intervals, whatever level the table shows.
-        summaries = [
-            np.hstack(
-                [population_summary(posterior, p), *(s[:-1] for s in term_summaries(posterior, p))]
-            )
-            for p in dict.fromkeys([wanted, probabilities(0.9)])
-        ]
-        base = summaries[-1] if base is None else base
+        shown = _summary(posterior, wanted)
+        measured = shown if wanted == for_shifts else _summary(posterior, for_shifts)
+        if base is None:
+            base = measured
         columns = {
             "quantity": names,
             "kind": kinds,
-            **summary_columns(summaries[0]),
-            "shift": _shifts(summaries[-1], base),
+            **summary_columns(shown),
+            "shift": _shifts(measured, base),
         }
         tables.append(
             pl.DataFrame(columns)
@@ -313,23 +365,7 @@ def sensitivity(
         )
     table = pl.concat(tables)
     moved = table.filter(pl.col("shift") > HANGS).sort("shift", descending=True)
-    decisive = moved.filter(pl.col("kind") != "scale")
-    if len(decisive):
-        notes = [_sentence(*decisive.select("prior", "quantity", "shift").row(0))]
-    else:
-        largest = table.filter(pl.col("kind") != "scale")["shift"].to_numpy().max(initial=0.01)
-        notes = [
-            f"The coefficients and the groups hardly depend on the prior: none moves by more than {largest:.2f} posterior SDs."
-        ]
-    if scales := moved.filter(kind="scale")["quantity"].unique(maintain_order=True).to_list():
-        notes.append(f"What the data say of {listing(scales)} does depend on its prior.")
+    notes = _notes(table, moved)
     if len(names) > _MOST_GROUPS:
-        most_moved = (
-            table.group_by("quantity")
-            .agg(pl.max("shift"))
-            .top_k(_MOST_GROUPS, by="shift")["quantity"]
-        )
-        table = table.filter(
-            (pl.col("kind") != "group") | pl.col("quantity").is_in(most_moved.implode())
-        )
+        table = _with_fewer_groups(table)
     return Diagnosis(table, notes, moved["quantity"].unique(maintain_order=True).to_list())
