@@ -18,7 +18,7 @@ from partialpool.numerics.arrays import Bools, Floats, Ints
 
 EXACT = math.inf  # As `least_gain`, this says that one step reaches the other effects' mode.
 
-# The search for the lead's grid.
+# These govern the search for the lead's grid.
 _MOST_POINTS = 256
 _MOST_GRIDS = 30
 _DROP = 12.0  # A point this far below the peak in log density adds nothing to the integral.
@@ -33,11 +33,10 @@ _PARABOLA_SDS = 6.5
 _LEAST_REACH = 0.2
 _DIVERGED = 1e6  # A standardised effect this large has run away, so it starts again from zero.
 
-# The search for the other effects' mode.
+# These govern the search for the other effects' mode.
 _MOST_STEPS = 25
-_LONGEST_STEP = (
-    2.0  # The mean may be far from linear, so no step moves an effect by more SDs than this.
-)
+# The mean may be far from linear, so no step moves an effect by more SDs than this.
+_LONGEST_STEP = 2.0
 _SLACK = 0.01  # A step that loses no more log density than this still counts as a success.
 _RETREAT = 0.7  # After a step that fails, this share of it is taken back.
 # The gain that a step predicts is only a guess. The log density is credited with at most

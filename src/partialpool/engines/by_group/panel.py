@@ -23,9 +23,8 @@ from partialpool.numerics.arrays import Floats, Index, Ints
 from partialpool.numerics.work import CHUNK, chunks, each
 
 IMPOSSIBLE = -1e300  # This log density stands for minus infinity, whose differences would be NaN.
-_IN_CACHE = (
-    2 * CHUNK
-)  # One call of the likelihood takes this many points times rows, to stay in the cache.
+# One call of the likelihood takes this many points times rows, to stay in the cache.
+_IN_CACHE = 2 * CHUNK
 # A panel has at most so many points, and so many rows, over all its units.
 _PANEL_POINTS = 2 * CHUNK
 _PANEL_ROWS = 16 * CHUNK

@@ -71,7 +71,12 @@ class ScaleRule(Rule):
         return self.model.space.of(self.model.group_noise.scales[0], population.theta)
 
     def _fits(
-        self, population: Population, groups: Ints, fineness: float, *, in_one_row: bool = False
+        self,
+        population: Population,
+        groups: Ints,
+        base_fineness: float,
+        *,
+        in_one_row: bool = False,
     ) -> tuple[GroupFits, InnerNodes]:
         weights = with_response(self.centre + self.axes @ population.gamma.T)
         r, c, within, rows = (a.take(np.maximum(groups, -1), axis=-1) for a in self._statistics)
@@ -87,9 +92,9 @@ class ScaleRule(Rule):
             self.model.own_values(population.theta).prod(axis=1, keepdims=True) ** 2
         )
         if df := self.model.request.effects_df:
-            return fits, student_nodes(fits, variance, df, fineness * self.fineness)
+            return fits, student_nodes(fits, variance, df, base_fineness * self.fineness)
         return fits, noise_nodes(
-            fits, variance, laid_out(self._spread(population)), fineness * self.fineness
+            fits, variance, laid_out(self._spread(population)), base_fineness * self.fineness
         )
 
     def log_marginals(self, population: Population, groups: Ints) -> Floats:

@@ -13,9 +13,8 @@ from partialpool.numerics.arrays import Floats, group_grams, sum_by
 from partialpool.numerics.distributions import Normal
 from partialpool.terms.priors.space import Space
 
-_WIDE = (
-    100.0  # A prior this many population SDs wide stands for a flat one, and keeps each fit finite.
-)
+# A prior this many population SDs wide stands for a flat one, and keeps each fit finite.
+_WIDE = 100.0
 _STEPS = 40
 _LEAST_GAIN = 1e-4  # The search ends when no group's step promises this much log density.
 # If the rows leave more than this share of the wide prior's variance, a value would reflect that prior.

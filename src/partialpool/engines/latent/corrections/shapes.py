@@ -29,13 +29,11 @@ from partialpool.numerics.compiled import kernel
 from partialpool.solvers.base import Sums
 from partialpool.solvers.weighted import Pairs, Slots
 
-_MOST_PAIRS = (
-    2e6  # To bound memory, only this many pairs of a sum and a row are held, over all nodes.
-)
+# To bound memory, only this many pairs of a sum and a row are held, over all nodes.
+_MOST_PAIRS = 2e6
 _MILD = 0.25  # Up to this size of a series, the Cornish-Fisher expansion gives its quantiles.
-_NEGLIGIBLE = (
-    3 * FAINT
-)  # A sum's far partners are skipped if they cannot add this much to its series.
+# A sum's far partners are skipped if they cannot add this much to its series.
+_NEGLIGIBLE = 3 * FAINT
 
 
 @dataclass(frozen=True)

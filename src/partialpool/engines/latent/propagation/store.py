@@ -7,9 +7,8 @@ import numpy as np
 from partialpool.engines.latent.propagation.sites import Approximation
 from partialpool.numerics.arrays import Floats, Ints
 
-_MOST_NUMBERS = (
-    2.5e7  # This bounds the memory of the sites, and again that of whole approximations.
-)
+# This bounds the memory of the sites, and again that of whole approximations.
+_MOST_NUMBERS = 2.5e7
 _MOST_SITES = 1_500  # More nodes would cost more to search than they save.
 _FEWEST_SITES = 5  # However many rows there are, a line needs the sites of a few nodes.
 _KEPT_AS_STARTS = 12
