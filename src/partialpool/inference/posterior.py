@@ -171,7 +171,7 @@ class Integration:
         share = np.sqrt(np.clip(0.99 - (of_nodes / tolerance) ** 2, THINNING_SHARE**2, 0.16))
         values = sum(map(engine.groups, engine.group_values)) + engine.effort.node_values
         nodes, of_thinning = self.probes.thinned(integral.nodes, values, float(share * tolerance))
-        return nodes, largest_error(integral.error, math.hypot(of_nodes, of_thinning))
+        return nodes.with_weight(), largest_error(integral.error, math.hypot(of_nodes, of_thinning))
 
 
 def integrate_engine(engine: Collapsed) -> Posterior:

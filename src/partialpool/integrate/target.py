@@ -24,6 +24,11 @@ class Nodes:
     def __len__(self) -> int:
         return len(self.weights)
 
+    def with_weight(self) -> "Nodes":
+        """Only those that have any."""
+        kept = self.weights != 0
+        return self if kept.all() else Nodes(self.points[kept], self.weights[kept])
+
     def spaced(self, count: int) -> Ints:
         """Some nodes that, equally weighted, roughly stand for all."""
         cumulative = np.cumsum(np.maximum(self.weights, 0))

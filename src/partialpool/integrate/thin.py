@@ -43,7 +43,7 @@ def thin(
     An integrand that is in neither set can be several times further off, so up to `cheap` nodes
     are spent on a margin for that.
     """
-    candidates = np.arange(0, len(nodes), len(nodes) // _CANDIDATES + 1)
+    candidates = np.flatnonzero(nodes.weights)[:: len(nodes) // _CANDIDATES + 1]
     # These have a row for each candidate, and a column for each centred integrand.
     rows = fitted[:, candidates].T - fitted @ nodes.weights
     checks = held_out[:, candidates].T - held_out @ nodes.weights

@@ -205,9 +205,10 @@ class Latent(Engine):
         answers = []
         for ask, of_ask in zip(asks, zip(*batches, strict=True), strict=True):
             knots, shrinkage = map(np.concatenate, zip(*of_ask, strict=True))
-            link, bounds = self.model.link(ask), self.model.moment_bounds(ask)
-            moved, wild = bool(self.likelihood.own), link == LOG and not self.data.merging
-            answers.append(Answer(Skewed(knots, link), shrinkage, bounds, moved, wild))
+            link = self.model.link(ask)
+            bounds = self.model.moment_bounds(ask)
+            moved = bool(self.likelihood.own)
+            answers.append(Answer(Skewed(knots, link), shrinkage, bounds, moved, wild=link == LOG))
         return answers
 
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:

@@ -15,7 +15,7 @@ from partialpool.integrate.target import (
     Target,
 )
 from partialpool.numerics import costs
-from partialpool.numerics.arrays import Floats, normalised
+from partialpool.numerics.arrays import Bools, Floats, normalised
 
 RELEVANT = 14.0  # log weight below the best, past which a point is not fitted
 _OVERSHOOT = 7.0  # of the polynomial above such a point, at which it is fitted after all
@@ -60,7 +60,7 @@ class StandIn:
         assumed_fall = _FALL * self.basis.beyond(z)
         inner_fall = np.maximum(self._within_box(mirrored) - self._within_box(z), 0)
         if_slower = np.expm1(np.minimum(assumed_fall - inner_fall, _MOST_DOUBT))
-        return np.maximum(if_slower, np.minimum(_DOUBTED_FALL * assumed_fall, 2))
+        return np.asarray(np.maximum(if_slower, np.minimum(_DOUBTED_FALL * assumed_fall, 2)))
 
 
 def best_regression(target: Target, points: Floats, values: Floats, weights: Floats) -> Regression:
@@ -103,7 +103,8 @@ class FittedPoints:
         self.drawn = 0  # how much of the sequence of even normals is used up
         self.uneven = False  # whether a few points have ever held most of the weight
         self.points: Floats = np.empty((0, self.d))
-        self.costly: Floats = np.empty(0)  # the costly part of the log density
+        self.log_densities: Floats = np.empty(0)
+        self.costly: Floats = np.empty(0)  # the costly part of those
         self.depth: Floats = np.empty(0)  # the log weight, below the largest in its batch
         self.weights: Floats = np.empty(0)  # a batch's add up to its effective size
 
@@ -141,12 +142,13 @@ class FittedPoints:
         weights = normalised((log_weights + values)[alive])[0]
         points = points[alive]
         self.points = np.vstack([self.points, points])
+        self.log_densities = np.append(self.log_densities, values[alive])
         self.costly = np.append(self.costly, values[alive] - self.target.cheap_part(points))
         self.depth = np.append(self.depth, -np.log(weights / weights.max() + 1e-300))
         self.weights = np.append(self.weights, weights / (weights @ weights))
 
-    def fit(self) -> tuple[StandIn, Regression, Floats, Floats]:
-        """The stand-in, its regression, the fitted points and their leave-one-out residuals."""
+    def fit(self) -> tuple[StandIn, Regression, Bools, Floats]:
+        """The stand-in, its regression, which points were fitted, and their leave-one-out residuals."""
         target = self.target
         # A point whose weight is low only through the cheap part is still worth fitting.
         depth = np.minimum(self.depth, self.costly.max() - self.costly)
@@ -166,7 +168,7 @@ class FittedPoints:
                 predicted = stand_in(left_out) - target.cheap_part(left_out)
                 overshot[~fitted] = predicted > raised[~fitted] + _OVERSHOOT
             if not overshot.any():
-                return stand_in, regression, points, regression.residuals(values)
+                return stand_in, regression, fitted, regression.residuals(values)
             fitted |= overshot
 
     def settles(self, error: float, aim: float) -> bool:

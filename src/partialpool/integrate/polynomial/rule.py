@@ -10,7 +10,7 @@ from partialpool.integrate.grid import integrate_on_grid
 from partialpool.integrate.importance.proposal import Proposal, adapt, effective_size
 from partialpool.integrate.importance.sampling import Sampler
 from partialpool.integrate.modes import Mode
-from partialpool.integrate.polynomial.points import FittedPoints, remaining
+from partialpool.integrate.polynomial.points import RELEVANT, FittedPoints, remaining
 from partialpool.integrate.target import (
     NORMAL_WIDTH,
     Density,
@@ -25,6 +25,7 @@ from partialpool.numerics.arrays import Floats
 
 _COVER = 1.6  # from the jackknife's standard error to a bound
 _UNEVEN = 0.4  # effective share of the points, below which their weights count as uneven
+_DEPTH_BY_AXIS = 2  # each axis puts the bulk further below the mode: by a half, if it is normal
 _OUTLYING = 1.02  # half-widths from the box's middle, past which a point may be added to widen it
 
 
@@ -81,7 +82,9 @@ class PolynomialRule:
         self.target = design.target
         self.seed = seed
         self.evaluations = design.evaluations
-        self.stand_in, self.regression, self.points, self.residuals = design.fit()
+        self.stand_in, self.regression, fitted, self.residuals = design.fit()
+        self.points = design.points[fitted]
+        self.log_densities = design.log_densities[fitted]
         self.node_regression = self.regression  # the one that gives the nodes their weights
         self.error = 2 * _jackknife((self.regression.weights * self.residuals)[None])
         self.outside_error = 0.0  # the part of `error` from mass outside the fitted points' box
@@ -108,6 +111,15 @@ class PolynomialRule:
         """The fitted points, weighted to integrate each term as the cloud does."""
         smooth = self.target.smooth(cloud.points)
         return Nodes(self.points, self.node_regression.rule(smooth, cloud.weights))
+
+    def _in_bulk(self, nodes: Nodes) -> Nodes:
+        """Gives no weight to the fitted points that the posterior all but rules out.
+
+        The regression leaves them a slight one, which could decide the mean of a rate that grows with an SD.
+        """
+        depths = self.log_densities.max() - self.log_densities
+        weights = nodes.weights * (depths < RELEVANT + _DEPTH_BY_AXIS * self.target.dimension)
+        return Nodes(nodes.points, weights / weights.sum())
 
     def judge(self, modes: list[Mode], tolerance: float) -> None:
         """The summaries' error: from the residuals, and from the mass where nothing was measured."""
@@ -175,7 +187,7 @@ class PolynomialRule:
     ) -> Integral:
         """With a `sampled_node_tolerance`, sampled nodes take the place of the fitted points."""
         density: Density
-        nodes = self.nodes
+        nodes = self._in_bulk(self.nodes)
         if self.grid:
             density = self.grid.density
             log_value = self.grid.log_value
@@ -191,7 +203,9 @@ class PolynomialRule:
                 )
                 node_error = math.hypot(node_error, self.error / 3)
             elif self.sampler.length > judged_length:
-                nodes = self._nodes(self.sampler.cloud(min(self.sampler.length, 2048)))
+                nodes = self._in_bulk(
+                    self._nodes(self.sampler.cloud(min(self.sampler.length, 2048)))
+                )
         error = math.hypot(self.error, integration_error)
         node_error = math.hypot(node_error, integration_error / 3)
         return Integral(
