@@ -51,7 +51,8 @@ def listing(items: Iterable[object], most: int = 12) -> str:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers a known word of which this could be a typo, or nothing."""
-    word, by_folded = word.casefold(), {name.casefold(): name for name in known}
+    word = word.casefold()
+    by_folded = {name.casefold(): name for name in known}
     close = [name for name in by_folded if sorted(name) == sorted(word)]
     close += get_close_matches(word, by_folded, cutoff=0.7)
     # x2 is no typo for x1.

@@ -91,7 +91,8 @@ def _likelihood(family: str, link: str | None, formula: Formula) -> Likelihood:
 
 
 def _refuse_curves(request: Request) -> None:
-    formula, likelihood = request.formula, request.likelihood
+    formula = request.formula
+    likelihood = request.likelihood
     if request.family in CONJUGATE and (formula.smooths or formula.processes or formula.curve):
         kinds = ["s"] * bool(formula.smooths) + [process.kind for process in formula.processes]
         term = f"{kinds[0]}()" if kinds else "a nonlinear mean"

@@ -69,7 +69,6 @@ class Collapsed(ABC):
     tails: Sequence[Tail] = ()
     method = ""  # its name in the summary, if it approximates
     noisy = False  # whether the likelihood is a little noisy, from sweeps that stop early
-    exact_sites = False  # whether the sweeps have nothing to find, so that they leave no noise
     simulates = False  # whether its solver estimates variances from random samples
     # A cheap log likelihood that is close to the true one, if there is one.
     approximation: Callable[[Floats], Floats] | None = None

@@ -89,7 +89,8 @@ def _is_quickest_by_group(model: Glmm) -> bool:
     """
     if not model.canonical or not model.has_one_effect:
         return False
-    request, coefficients = model.request, model.coefficients.width
+    request = model.request
+    coefficients = model.coefficients.width
     if request.effects_df or coefficients + len(model.space.axes) <= 2:
         return True
     fine = request.tolerance.limit < Tolerance().usual / 2 or request.method == "ml"

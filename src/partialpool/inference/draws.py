@@ -127,7 +127,8 @@ def draw_matrix(result: Result, points: Floats, values: Sequence[GroupValue], se
     table = np.empty((width, len(points)))
     theta = result.posterior.theta(points)
     for batch, drawn in joint_draws(result, points, asks, seed):
-        of_coefficients, of_groups = drawn[: len(coefficients)], drawn[len(coefficients) :]
+        of_coefficients = drawn[: len(coefficients)]
+        of_groups = drawn[len(coefficients) :]
         reported = engine.report(theta[batch]).T
         table[:, batch] = np.hstack([*of_coefficients, reported, *of_groups]).T
     return table

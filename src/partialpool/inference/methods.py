@@ -34,7 +34,8 @@ def _estimated(model: Model) -> Posterior:
             f"{model.request.method} needs the groups integrated out, which can't be done when "
             f"{model.obstacle}. Use the default method, which samples such models."
         )
-    posterior, route = plug_in(engine), [Step(name, reason)]
+    posterior = plug_in(engine)
+    route = [Step(name, reason)]
     if not posterior.accuracy.met and engine.simulates and engine.factored:
         route.append(Step("exact factoring", "iteration did not reach the tolerance"))
         posterior = plug_in(engine.factored)

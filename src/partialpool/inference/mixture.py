@@ -176,7 +176,9 @@ def quantiles(
             return x
 
         z = np.broadcast_to(by_value, x.shape)[:, hard]
-        bound, mean, sd = bound[hard], mean[hard], sd[hard]
+        bound = bound[hard]
+        mean = mean[hard]
+        sd = sd[hard]
         low, high = _bracket(conditional, mean, sd, z)
         start = np.where(bound < _GOOD_START, x[:, hard], mean + z * sd)
         wild = ~(bound < _WILD)

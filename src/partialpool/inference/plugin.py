@@ -44,9 +44,11 @@ def _objective(engine: Engine, points: Floats) -> Floats:
 def _maximum(engine: Engine) -> Mode:
     """The best from a few starts, or from one where each point is costly."""
     if engine.noisy or engine.simulates:  # fine differences would see only the noise
-        gain, spacing = 1e-4, 0.15
+        gain = 1e-4
+        spacing = 0.15
     else:
-        gain, spacing = 1e-10, 0.01
+        gain = 1e-10
+        spacing = 0.01
     objective = partial(_objective, engine)
     cautious = engine.space.axes != "linear"
     modes: list[Mode] = []

@@ -26,8 +26,9 @@ from partialpool.integrate.target import (
 )
 from partialpool.numerics.arrays import Floats, triangular_root
 
-THINNING_SHARE = 0.25  # of the tolerance
-QUANTILE_SHARE = 0.08
+THINNING_SHARE = 0.25  # of the tolerance, that is kept for thinning the nodes
+_MOST_THINNING_SHARE = 0.4  # since that error is measured on only a few groups
+QUANTILE_SHARE = 0.08  # of the finest tolerance, within which a quantile is found
 MAX_RHAT = 1.01
 _MARGIN = 0.96  # of the tolerance, so that the errors that are added later still fit within it
 
@@ -78,7 +79,8 @@ class Posterior:
     @cached_property
     def log_value(self) -> float:
         """The log of the integral. One exact node removes a simulating solver's offset; NaN if too large for that."""
-        engine, value = self.engine, float(self.integral.log_value)
+        engine = self.engine
+        value = float(self.integral.log_value)
         if not engine.simulates or math.isnan(value):
             return value
         if not (exact := engine.factored):
@@ -94,8 +96,10 @@ class Posterior:
 
 
 def plug_in(engine: Engine) -> Posterior:
-    request, tolerance = engine.request, engine.request.tolerance
-    best, simulated = estimate(engine), 0.0
+    request = engine.request
+    tolerance = engine.request.tolerance
+    best = estimate(engine)
+    simulated = 0.0
     if engine.simulates:
         simulated = engine.calibrate(best.around)
         best = estimate(engine)
@@ -108,7 +112,8 @@ def plug_in(engine: Engine) -> Posterior:
 def with_coefficient_errors(posterior: Posterior) -> Posterior:
     """A plug-in posterior in which the coefficients among theta have Wald's normal distribution."""
     assert posterior.plugin is not None
-    space, (estimate, *others) = posterior.engine.space, posterior.plugin.around
+    space = posterior.engine.space
+    (estimate, *others) = posterior.plugin.around
     is_coefficient = [all(p.group == "coef" for p in block.parameters) for block in space.blocks]
     moving = np.repeat(is_coefficient, [block.width for block in space.blocks]).astype(bool)
     if not moving.any():
@@ -131,7 +136,13 @@ def _modes(target: Target) -> list[Mode]:
 
 
 class Integration:
-    """The engine's own error is found first, at the mode. The integral gets what that leaves."""
+    """It shares the tolerance among four errors, which are added in squares.
+
+    1. The engine's own comes first, at the mode. The others get what that leaves.
+    2. The outer rule's takes most of the rest.
+    3. Thinning the nodes for the tables may use what the outer rule has not.
+    4. The search for each quantile has a small, fixed share.
+    """
 
     def __init__(self, engine: Collapsed) -> None:
         self.engine = engine
@@ -141,37 +152,48 @@ class Integration:
         mode = self.modes[0] if self.modes else Mode(np.zeros(0), 0, np.zeros((0, 0)))
         self.tuning = engine.tune(Around(mode.point, mode.root, self.probes.differences))
         self.engine_error = largest_error(self.tuning.error)
+        self.quantile_error = QUANTILE_SHARE * engine.request.tolerance.finest
 
     def finish(self) -> Posterior:
-        engine, tolerance = self.engine, self.engine.request.tolerance
-        left = tolerance.left_beside(self.engine_error).times(_MARGIN)
-        aim = left.usual if engine.noisy else left.finest  # sweeps always take more than a moment
+        engine = self.engine
+        left = engine.request.tolerance.left_beside(self.engine_error).times(_MARGIN)
+        aim = left.usual if engine.noisy else left.finest  # Sweeps always take more than a moment.
+        integral = self._integrate(aim, Leeway(left.usual / aim, left.limit / aim))
+        reached = left.limit if integral.worst > left.usual else max(aim, integral.node_error)
+        nodes, error = self._table_nodes(integral, min(reached, _MARGIN * left.limit))
+        engine.close()
+        return _posterior(engine, integral, nodes, math.hypot(error, self.engine_error))
+
+    def _integrate(self, aim: float, leeway: Leeway) -> Integral:
+        engine = self.engine
         target = replace(
             self.target,
             log_density=partial(log_posterior, engine.space, self.tuning.log_likelihood),
             cost=engine.effort.node,
-            leeway=Leeway(left.usual / aim, left.limit / aim),
+            leeway=leeway,
         )
-        spare = THINNING_SHARE**2 * aim + QUANTILE_SHARE * tolerance.finest
-        integral = integrate(target, self.modes, aim, spare, engine.request.seed)
-        if engine.method:
-            rule = f" and {'a ' * (not integral.ess)}{integral.method}" if self.modes else ""
-            integral = replace(integral, method=engine.method + rule)
-        # Thinning may use what the integral has left of the aim that it reached.
-        reached = left.limit if integral.worst > left.usual else max(aim, integral.node_error)
-        nodes, error = self._table_nodes(integral, min(reached, 0.95 * left.limit))
-        engine.close()
-        return _posterior(engine, integral, nodes, math.hypot(error, self.engine_error))
+        # In a sum of squares, a share s for thinning takes about s² from the outer rule.
+        for_tables = THINNING_SHARE**2 * aim + self.quantile_error
+        integral = integrate(target, self.modes, aim, for_tables, engine.request.seed)
+        if not engine.method:
+            return integral
+        if not self.modes:
+            return replace(integral, method=engine.method)
+        rule = integral.method if integral.ess else f"a {integral.method}"
+        return replace(integral, method=f"{engine.method} and {rule}")
 
     def _table_nodes(self, integral: Integral, tolerance: float) -> tuple[Nodes, float]:
         """Few nodes, and the error of the integral with them."""
         engine = self.engine
-        of_nodes = integral.node_error + QUANTILE_SHARE * engine.request.tolerance.finest
-        of_nodes = math.hypot(of_nodes, POINT_ERROR / (engine.effort.points or math.inf) ** 0.5)
-        share = np.sqrt(np.clip(0.99 - (of_nodes / tolerance) ** 2, THINNING_SHARE**2, 0.16))
+        table_error = integral.node_error + self.quantile_error
+        if engine.effort.points:
+            table_error = math.hypot(table_error, POINT_ERROR / engine.effort.points**0.5)
+        share_left = math.sqrt(max(0.99 - (table_error / tolerance) ** 2, 0))
+        share = float(np.clip(share_left, THINNING_SHARE, _MOST_THINNING_SHARE))
         values = sum(map(engine.groups, engine.group_values)) + engine.effort.node_values
-        nodes, of_thinning = self.probes.thinned(integral.nodes, values, float(share * tolerance))
-        return nodes.with_weight(), largest_error(integral.error, math.hypot(of_nodes, of_thinning))
+        nodes, thinning_error = self.probes.thinned(integral.nodes, values, share * tolerance)
+        table_error = math.hypot(table_error, thinning_error)
+        return nodes.with_weight(), largest_error(integral.error, table_error)
 
 
 def integrate_engine(engine: Collapsed) -> Posterior:
@@ -179,8 +201,10 @@ def integrate_engine(engine: Collapsed) -> Posterior:
 
 
 def _posterior(engine: Collapsed, integral: Integral, nodes: Nodes, error: float) -> Posterior:
-    theta, reached = engine.space.values, engine.request.tolerance.reached(error)
-    d, count = len(engine.space.axes), integral.evaluations
+    theta = engine.space.values
+    reached = engine.request.tolerance.reached(error)
+    d = len(engine.space.axes)
+    count = integral.evaluations
     accuracy = Accuracy(integral.method, d, count, float(error), reached, integral.ess)
     centre = theta((integral.nodes.weights @ integral.nodes.points)[None])
     return Posterior(engine, integral, nodes, accuracy, theta, centre)

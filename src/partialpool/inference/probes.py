@@ -126,7 +126,8 @@ class _Reference:
         x = mixture.quantiles(conditional, weights, scores, tolerance=1.0)
         values = conditional.link.value(x)
         # The slope of the value in its score is the SD that is implied near each quantile.
-        upper, lower = [1, 2, 3, 4, 4], [0, 0, 1, 2, 3]
+        upper = [1, 2, 3, 4, 4]
+        lower = [0, 0, 1, 2, 3]
         stretch = (values[upper] - values[lower]) / (scores[upper] - scores[lower])
         width = (values[3] - values[1]) / (scores[3] - scores[1])
         unit, tame = unit_of(width, stretch.max(axis=0), mean)
@@ -221,7 +222,9 @@ class Probes:
     @classmethod
     def of_tables(cls, engine: Collapsed) -> "Probes":
         """The same groups for all of a factor's values, and every coefficient."""
-        asks, held_out, candidates = [], [], []
+        asks = []
+        held_out = []
+        candidates = []
         for _, same_factor in groupby(engine.group_values, lambda value: value.factor):
             values = list(same_factor)
             traits = [trait for value in values[:2] for trait in engine.model.traits(value)]

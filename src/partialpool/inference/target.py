@@ -62,6 +62,6 @@ def target_of(engine: Collapsed, probes: Probes) -> Target:
         regular=fewest_groups >= costs.MANY_GROUPS,
         heavy=fewest_groups < costs.FEW_GROUPS,
         cost=engine.effort.node,
-        noisy=engine.noisy and not engine.exact_sites,
+        noisy=engine.noisy,
         approximation=approximation,
     )

@@ -13,6 +13,9 @@ Function: TypeAlias = Callable[[Floats], Floats]
 
 NORMAL_WIDTH = 3.29  # of a 90% interval, in SDs: errors are in units of that width over this
 CHECKED = np.array([0.025, 0.05, 0.5, 0.95, 0.975])  # the quantiles that the tolerance covers
+# The share of a density's error that integrals over its nodes inherit. They depend on its low
+# moments, whose error is well below that of its tails.
+INHERITED = 1 / 3
 FARTHEST = 60.0  # from a mode, on a logarithmic axis
 
 

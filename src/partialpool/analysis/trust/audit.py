@@ -160,7 +160,9 @@ def _notes(bad: list[dict[str, Any]]) -> list[str]:
         f"{row['below']:.3g}, where {row['exact_share']:.1%} belong."
         for row in bad
         if row["verdict"] == "differs"
-    ][:_MOST_NOTES]
+    ]
+    if (more := len(notes) - _MOST_NOTES) > 0:
+        notes[_MOST_NOTES:] = [f"The table has {more:,} more that differ."]
     if unmixed := [row["quantity"] for row in bad if row["verdict"] == "unmixed"]:
         notes.append(
             f"The chains have not mixed for {listing(unmixed)}, so they can't be trusted there."

@@ -108,7 +108,8 @@ def _orthonormal(x: nw.Expr, recurrence: Sequence[float]) -> nw.Expr:
 
     `recurrence` is norm(0), centre(0), norm(1), centre(1) and so on, and ends with a norm.
     """
-    norms, centres = recurrence[::2], recurrence[1::2]
+    norms = recurrence[::2]
+    centres = recurrence[1::2]
     before = nw.lit(0.0)
     last = nw.lit(1 / norms[0])
     for centre, (norm, next_norm) in zip(centres, pairwise(norms), strict=True):

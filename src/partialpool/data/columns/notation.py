@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import narwhals as nw
 
-_SIGN, _EXPONENT = "[-+\N{MINUS SIGN}]?", "(?:[eE][-+]?[0-9]+)?"
+_SIGN = "[-+\N{MINUS SIGN}]?"
+_EXPONENT = "(?:[eE][-+]?[0-9]+)?"
 _SPACES = (
     " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 )

@@ -13,7 +13,8 @@ from partialpool.spec.syntax import show
 
 # Of fractional weights. Those that were divided by their mean may pass 1 once they are rounded,
 # or once the rows with missing values are gone.
-_LEAST_MEAN, _GREATEST_MEAN = 0.1, 1.05
+_LEAST_MEAN = 0.1
+_GREATEST_MEAN = 1.05
 REVERSED_MARKS = (
     "Check the marks: in cens(), 0 or 'none' is observed and 1 or 'right' is still running. "
     "If 1 means a failure, write cens(1 - failed)."

@@ -71,9 +71,9 @@ class CanonicalRule(Rule):
     def _sufficient_of_all(self) -> Floats:
         return np.asarray(self._sufficient.sum(axis=1))
 
-    def _precisions(self, at: Population) -> tuple[Floats, Floats]:
+    def _precisions(self, population: Population) -> tuple[Floats, Floats]:
         """(K, L): each node's precisions, and their log weights with the normal's constant."""
-        variance = np.maximum(at.root[:, 0], _LEAST_SD) ** 2
+        variance = np.maximum(population.root[:, 0], _LEAST_SD) ** 2
         scales: Floats = np.ones(1)
         log_weights: Floats = np.zeros(1)
         if self.df:
@@ -85,44 +85,46 @@ class CanonicalRule(Rule):
         precisions = scales / variance
         return precisions, log_weights + 0.5 * np.log(precisions / (2 * np.pi))
 
-    def _log_terms(self, at: Population, groups: Grouped) -> Floats:
+    def _log_terms(self, population: Population, groups: Grouped) -> Floats:
         """(K, L, J): each group's weighted integral at each precision."""
-        precisions, log_weights = self._precisions(at)
-        rows = groups.at(at.gamma, self.fineness)
+        precisions, log_weights = self._precisions(population)
+        rows = groups.at(population.gamma, self.fineness)
         terms = concave.log_integrals(rows, precisions, concave.Workspace.of(rows))
         terms += log_weights[..., None]
         return terms
 
-    def _log_integrals(self, at: Population, groups: Grouped) -> Floats:
-        terms = self._log_terms(at, groups)
+    def _log_integrals(self, population: Population, groups: Grouped) -> Floats:
+        terms = self._log_terms(population, groups)
         return np.asarray(normalised(terms, axis=1)[1] if self.df else terms[:, 0])
 
-    def log_marginals(self, at: Population, groups: Ints) -> Floats:
-        linear = at.gamma @ self._sufficient[:-1, groups] + self._sufficient[-1, groups]
-        return np.asarray(self._log_integrals(at, self.grouped.take(groups)) + linear)
+    def log_marginals(self, population: Population, groups: Ints) -> Floats:
+        linear = population.gamma @ self._sufficient[:-1, groups] + self._sufficient[-1, groups]
+        return np.asarray(self._log_integrals(population, self.grouped.take(groups)) + linear)
 
-    def log_likelihood(self, at: Population) -> Floats:
+    def log_likelihood(self, population: Population) -> Floats:
         def of_task(task: tuple[slice, slice]) -> Floats:
             nodes, groups = task
-            logs = self._log_integrals(at.take(nodes), self.distinct.take(groups))
+            logs = self._log_integrals(population.take(nodes), self.distinct.take(groups))
             return np.asarray(np.einsum("kj,j->k", logs, self.repeats[groups]))
 
         parts = chunks(len(self.distinct), CHUNK / 4)
-        batches = chunks(at.nodes, min(self.effort.batch, 2e-3 * len(parts) / self.effort.node))
+        batches = chunks(
+            population.nodes, min(self.effort.batch, 2e-3 * len(parts) / self.effort.node)
+        )
         tasks = [(nodes, groups) for nodes in batches for groups in parts]
-        total = at.gamma @ self._sufficient_of_all[:-1] + self._sufficient_of_all[-1]
+        total = population.gamma @ self._sufficient_of_all[:-1] + self._sufficient_of_all[-1]
         for (nodes, _), value in zip(tasks, each(of_task, tasks), strict=True):
             total[nodes] += value
         return np.asarray(total)
 
-    def answers(self, at: Population, asks: Sequence[Ask]) -> list[Answer]:
-        precisions, log_weights = self._precisions(at)
+    def answers(self, population: Population, asks: Sequence[Ask]) -> list[Answer]:
+        precisions, log_weights = self._precisions(population)
         answers = []
         for ask in asks:
-            rows = self.grouped.take(ask.linear.codes[0]).at(at.gamma, self.fineness)
+            rows = self.grouped.take(ask.linear.codes[0]).at(population.gamma, self.fineness)
             loadings = ask.linear.z[0][0]
             effect = Effect.of(
-                rows, precisions, self.fixed(at, ask), loadings, self.model.link(ask)
+                rows, precisions, self.fixed(population, ask), loadings, self.model.link(ask)
             )
             shrinkage = np.minimum(effect.summaries.variance * precisions[..., None], 1)
             bounds = self.model.moment_bounds(
@@ -138,23 +140,23 @@ class CanonicalRule(Rule):
             )
         return answers
 
-    def draw(self, at: Population, groups: Ints, rng: np.random.Generator) -> Drawn:
+    def draw(self, population: Population, groups: Ints, rng: np.random.Generator) -> Drawn:
         grouped = self.grouped.take(groups)
-        precisions = self._precisions(at)[0][..., None]
-        starts = run_starts(np.hstack([at.gamma, at.theta]))
+        precisions = self._precisions(population)[0][..., None]
+        starts = run_starts(np.hstack([population.gamma, population.theta]))
         if self.df:
-            chosen = choose(normalised(self._log_terms(at, grouped), axis=1)[0], rng)
+            chosen = choose(normalised(self._log_terms(population, grouped), axis=1)[0], rng)
             precisions = np.take_along_axis(precisions, chosen, axis=1)
-            starts = np.arange(at.nodes + 1)
+            starts = np.arange(population.nodes + 1)
         distinct = starts[:-1]
-        rows = grouped.at(at.gamma[distinct], self.fineness)
+        rows = grouped.at(population.gamma[distinct], self.fineness)
         by_group = precisions[distinct, 0] + np.zeros(len(groups))
         effects = concave.sample(rows, by_group, starts, rng, concave.Workspace.of(rows))
         return Drawn(effects[None])
 
-    def centres(self, at: Population) -> tuple[Floats, float]:
-        precision = max(float(at.root[0, 0, 0]), _LEAST_SD) ** -2
-        modes, curvatures = concave.modes(self.grouped.at(at.gamma, 1.0), precision)
+    def centres(self, population: Population) -> tuple[Floats, float]:
+        precision = max(float(population.root[0, 0, 0]), _LEAST_SD) ** -2
+        modes, curvatures = concave.modes(self.grouped.at(population.gamma, 1.0), precision)
         return modes, float((1 - precision / curvatures).sum())
 
 

@@ -27,10 +27,12 @@ _POINTS = 16  # of a grid, at first
 _REACH = 6.0  # of a first grid, in SDs
 _MOST_REFINEMENTS = 4
 # Of the log density: a gain that ends the search for a mode. Weighted points make up for a rough one.
-_GAIN, _ROUGH_GAIN = 0.05, 1.0
+_GAIN = 0.05
+_ROUGH_GAIN = 1.0
 _POINT_SHARE = 0.45  # of the usual tolerance, that an answer's weighted points may use
 _WIDEN = 1.25  # those points are spread wider than the posterior, so that they reach its tails
-_SHIFTS, _MOST_POINTS = 4096, 1 << 16
+_SHIFTS = 4096
+_MOST_POINTS = 1 << 16
 _GROUPS_TO_CHOOSE_BY = 50
 _LARGEST = 1e75  # of a value, so that its fourth power is finite: a new group's rate may overflow
 
@@ -66,15 +68,15 @@ class CurveRule(Rule):
         self.effort = self._effort()
 
     @classmethod
-    def best(cls, model: CurveModel, at: Population) -> "CurveRule":
+    def best(cls, model: CurveModel, population: Population) -> "CurveRule":
         """It leads with the effect that leaves the others closest to normal, at one node."""
         rules = [cls(model, lead) for lead in range(len(model.mean.z_owners))]
         count = len(model.data.factors[0])
         groups = np.arange(0, count, count // _GROUPS_TO_CHOOSE_BY + 1)
 
         def doubt(rule: CurveRule) -> float:
-            change = (rule.finer() or rule).log_marginals(at, groups) - rule.log_marginals(
-                at, groups
+            change = (rule.finer() or rule).log_marginals(population, groups) - rule.log_marginals(
+                population, groups
             )
             return float(np.nan_to_num(np.abs(change), nan=1e9).sum())
 
@@ -105,89 +107,101 @@ class CurveRule(Rule):
         finer.effort = finer._effort()
         return finer
 
-    def _ends(self, at: Population, panel: Panel) -> Floats:
+    def _ends(self, population: Population, panel: Panel) -> Floats:
         """(q, 2, U): a guess of the standard effects at both ends of each grid."""
         q = len(panel.order)
         centre: Floats = np.zeros((q, panel.units))
         along: Floats = np.eye(q, 1)
         if self.linearised:
-            centre, along = self.linearised.standard_effects(at, panel)
+            centre, along = self.linearised.standard_effects(population, panel)
         return np.stack([centre - _REACH * along, centre + _REACH * along], axis=1)
 
     def _on_grids(
-        self, at: Population, gain: float, summarise: Callable[[Grid], Floats], panel: Panel
+        self, population: Population, gain: float, summarise: Callable[[Grid], Floats], panel: Panel
     ) -> Floats:
         grids = search(
-            panel, self._ends(at, panel), self._grid_points, EXACT if self.exact else gain
+            panel, self._ends(population, panel), self._grid_points, EXACT if self.exact else gain
         )
         return in_order((units, summarise(grid)) for units, grid in grids)
 
-    def log_marginals(self, at: Population, groups: Ints) -> Floats:
-        of_panel = partial(self._on_grids, at, _GAIN, lambda grid: grid.log_integral(self._scores))
-        return self.rows.over_panels(at, groups, of_panel, self._grid_points)
+    def log_marginals(self, population: Population, groups: Ints) -> Floats:
+        of_panel = partial(
+            self._on_grids, population, _GAIN, lambda grid: grid.log_integral(self._scores)
+        )
+        return self.rows.over_panels(population, groups, of_panel, self._grid_points)
 
     def points(
-        self, at: Population, groups: Ints, count: int, widen: float, rng: np.random.Generator
+        self,
+        population: Population,
+        groups: Ints,
+        count: int,
+        widen: float,
+        rng: np.random.Generator,
     ) -> tuple[Floats, Floats]:
         """Effects (q, K, J, count), and their weights (K, J, count). The `groups` are in order."""
-        shifts = _SHIFTS * rng.random((at.nodes, len(groups)))
+        shifts = _SHIFTS * rng.random((population.nodes, len(groups)))
 
         def of_grid(grid: Grid) -> Floats:
             of_units = shifts[grid.panel.nodes, np.searchsorted(groups, grid.panel.groups)]
             return _weighted_points(grid, of_units, count, widen)
 
-        of_panel = partial(self._on_grids, at, _ROUGH_GAIN, of_grid)
-        both = self.rows.over_panels(at, groups, of_panel, max(count // 4, self._grid_points))
+        of_panel = partial(self._on_grids, population, _ROUGH_GAIN, of_grid)
+        both = self.rows.over_panels(
+            population, groups, of_panel, max(count // 4, self._grid_points)
+        )
         both = np.ascontiguousarray(both.transpose(0, 2, 3, 1))
         return both[:-1], both[-1]
 
-    def answers(self, at: Population, asks: Sequence[Ask]) -> list[Answer]:
+    def answers(self, population: Population, asks: Sequence[Ask]) -> list[Answer]:
         model = self.model
         named = np.unique(named_groups(asks).clip(-1))
-        count = 16 * int(np.clip(self.effort.points / at.nodes / 16, 1, _MOST_POINTS / 16))
+        count = 16 * int(np.clip(self.effort.points / population.nodes / 16, 1, _MOST_POINTS / 16))
         rng = np.random.default_rng([model.request.seed, int(named[0]) + 1])
-        effects, weights = self.points(at, named, count, _WIDEN, rng)
+        effects, weights = self.points(population, named, count, _WIDEN, rng)
         answers = []
         for ask in asks:
             places = np.searchsorted(named, ask.linear.codes[0].clip(-1))
-            values = self.mean.at(ask.linear, at.gamma, effects[:, :, places])[0]
-            values = np.ascontiguousarray(point_values(model, ask, at, values, rng))
-            if not np.isfinite(
-                values
-            ).all():  # where the mean is undefined, a known group has no weight
+            values = self.mean.at(ask.linear, population.gamma, effects[:, :, places])[0]
+            values = np.ascontiguousarray(point_values(model, ask, population, values, rng))
+            # Where the mean is undefined, a known group has no weight.
+            if not np.isfinite(values).all():
                 values = np.where(weights[:, places] > 1e-100, values, 0.0)
-            answers.append(with_shrinkage(model, ask, at, Points(values, weights, places)))
+            answers.append(with_shrinkage(model, ask, population, Points(values, weights, places)))
         return answers
 
-    def draw(self, at: Population, groups: Ints, rng: np.random.Generator) -> Drawn:
+    def draw(self, population: Population, groups: Ints, rng: np.random.Generator) -> Drawn:
         new = int((groups < 0).sum())
-        standard = rng.standard_normal((at.nodes, at.root.shape[1], new))
-        effects: list[Floats] = [(at.root @ standard).swapaxes(0, 1)]
-        examples, kinds = at.distinct()
+        standard = rng.standard_normal((population.nodes, population.root.shape[1], new))
+        effects: list[Floats] = [(population.root @ standard).swapaxes(0, 1)]
+        examples, kinds = population.distinct()
         count = 16 * min(1 + math.ceil(np.bincount(kinds).max() / 4), 512)
         for part in chunks(len(groups) - new, 32 * CHUNK / (count * len(examples))):
             if len(known := groups[new:][part]):
-                points = self.points(at.take(examples), known, count, 1.0, rng)
-                effects.append(resampled(*points, kinds, rng.random((at.nodes, len(known)))))
+                points = self.points(population.take(examples), known, count, 1.0, rng)
+                effects.append(
+                    resampled(*points, kinds, rng.random((population.nodes, len(known))))
+                )
         return Drawn(np.concatenate(effects, axis=2))
 
 
 def point_values(
-    model: CurveModel, ask: Ask, at: Population, eta: Floats, rng: np.random.Generator
+    model: CurveModel, ask: Ask, population: Population, eta: Floats, rng: np.random.Generator
 ) -> Floats:
     """What is asked for, from eta (K, M, n)."""
     eta = eta.transpose(2, 0, 1)
     if ask.quantity == "observation":
-        own = model.own_at(at.theta, ask.linear)
+        own = model.own_at(population.theta, ask.linear)
         values = model.likelihood.sample(rng, np.asarray(ask.linear.size), eta, *own)
     else:
-        values = model.link(ask).value(model.from_eta(ask, at.theta, eta))
+        values = model.link(ask).value(model.from_eta(ask, population.theta, eta))
         values = np.minimum(values, _LARGEST)
     return values.transpose(1, 2, 0)
 
 
-def with_shrinkage(model: CurveModel, ask: Ask, at: Population, conditional: Conditional) -> Answer:
-    prior = np.square(ask.linear.z[0].T @ at.root).sum(axis=2)
+def with_shrinkage(
+    model: CurveModel, ask: Ask, population: Population, conditional: Conditional
+) -> Answer:
+    prior = np.square(ask.linear.z[0].T @ population.root).sum(axis=2)
     shrinkage = np.minimum(conditional.moments()[1] / (prior + 1e-300), 1)
     return Answer(conditional, shrinkage, model.moment_bounds(ask))
 
@@ -198,7 +212,8 @@ def _weighted_points(grid: Grid, shifts: Floats, count: int, widen: float) -> Fl
     The lead is spread evenly over the root of its density, so that the tails get points too. `shifts`
     say where each unit starts in an even sequence of normal scores for the others.
     """
-    panel, (points, units) = grid.panel, grid.logs.shape
+    panel = grid.panel
+    (points, units) = grid.logs.shape
     heights = np.maximum(grid.logs[1:], grid.logs[:-1]) - grid.logs.max(axis=0)
     masses = normalised(np.maximum(heights, -100) / 2, axis=0)[0]
     # Each unit's cumulative masses follow the last one's, so that one interpolation serves them all.

@@ -24,6 +24,7 @@ from partialpool.spec.syntax import show
 
 _RELINEARISATIONS = 6
 _POINTS_TO_LINEARISE = 32
+_NO_NOISE = 1e-7  # of the first guess of sigma; less than this is only rounding
 
 
 class Nonlinear(ByGroup):
@@ -41,9 +42,12 @@ class Nonlinear(ByGroup):
 
     def _linearised_at(self, theta: Floats) -> Linearised:
         assert isinstance(self.rule, CurveRule)
-        at, groups = self.population(theta), np.arange(len(self.data.factors[0]))
-        points = self.rule.points(at, groups, _POINTS_TO_LINEARISE, 1.0, np.random.default_rng(0))
-        return Linearised(self.model, at, *points)
+        population = self.population(theta)
+        groups = np.arange(len(self.data.factors[0]))
+        points = self.rule.points(
+            population, groups, _POINTS_TO_LINEARISE, 1.0, np.random.default_rng(0)
+        )
+        return Linearised(self.model, population, *points)
 
     @cached_property
     def linearised(self) -> Linearised:
@@ -70,11 +74,13 @@ class Nonlinear(ByGroup):
             rough = partial(finite, partial(log_posterior, self.rule.linearised))
             if not (mode := climb(rough, point, self.space.axes != "linear", gain=1)):
                 break
+            # The true density judges the whole step and half of it.
             tried = point + np.outer([1, 0.5], mode.point - point)
             values = exact(tried)
             gain = values.max() - best
             if gain > 0:
-                point, best = tried[values.argmax()], values.max()
+                point = tried[values.argmax()]
+                best = values.max()
             if not gain > len(point):
                 break
         return point[None]
@@ -85,66 +91,74 @@ class Nonlinear(ByGroup):
         self.centre = theta[:1]
         if not isinstance(self.rule, CurveRule):
             return Tuning(0.0, self.log_likelihood)
-        if (noise := self.model.own.noise) and self.space.of(noise, theta)[
-            0, 0
-        ] < 1e-7 * noise.guess:
+        noise = self.model.own.noise
+        if noise and self.space.of(noise, theta)[0, 0] < _NO_NOISE * noise.guess:
             name = quoted(show(self.request.formula.response))
             raise InputError(
                 f"The groups' curves fit {name} exactly: no noise is left to learn from."
             )
-        at, self.linearised = self.population(theta), self._linearised_at(self.centre)
-        rule = CurveRule.best(self.model, at.take(slice(1)))
+        population = self.population(theta)
+        self.linearised = self._linearised_at(self.centre)
+        rule = CurveRule.best(self.model, population.take(slice(1)))
         rule.linearised = self.linearised
-        values, error = rule.log_likelihood(at), 0.0
+        values = rule.log_likelihood(population)
+        tolerance = self.request.tolerance
+        error = 0.0
         while finer := rule.finer():
-            change = np.nan_to_num((finer_values := finer.log_likelihood(at)) - values)
+            # A finer rule moves the posterior by how far its change varies within one SD of the mode.
+            finer_values = finer.log_likelihood(population)
+            change = np.nan_to_num(finer_values - values)
             error = float(np.abs(change[1:] - change[0]).max(initial=0))
-            tolerance = self.request.tolerance
             is_slow = finer.effort.node > costs.UNSAMPLED and not tolerance.stated
             aim = tolerance.limit if is_slow else tolerance.usual / 2
             if error <= SIMULATION_SHARE * aim or not finer.finer():
                 break
-            rule, values = finer, finer_values
+            rule = finer
+            values = finer_values
         self.use(rule)
         return Tuning(error, self.log_likelihood)
 
     def given(self, theta: Floats) -> Given:
-        return partial(self._answers, self.population(theta), False)
+        return partial(self._answers, self.population(theta), roughly=False)
 
     def roughly_given(self, theta: Floats) -> Given:
-        return partial(self._answers, self.population(theta), True)
+        return partial(self._answers, self.population(theta), roughly=True)
 
-    def _answers(self, at: Population, roughly: bool, asks: Sequence[Ask]) -> list[Answer]:
+    def _answers(
+        self, population: Population, asks: Sequence[Ask], *, roughly: bool
+    ) -> list[Answer]:
         if self.model.pinned or not any(ask.linear.z[0].any() for ask in asks):
-            return [self._without_effects(at, ask) for ask in asks]
-        return (
-            [self._rough_answer(at, ask) for ask in asks]
-            if roughly
-            else self.rule.answers(at, asks)
-        )
+            return [self._without_effects(population, ask) for ask in asks]
+        if roughly:
+            return [self._rough_answer(population, ask) for ask in asks]
+        return self.rule.answers(population, asks)
 
-    def _rough_answer(self, at: Population, ask: Ask) -> Answer:
-        eta, variance = self.linearised.moments(at, ask.linear)
+    def _rough_answer(self, population: Population, ask: Ask) -> Answer:
+        eta, variance = self.linearised.moments(population, ask.linear)
         if ask.quantity == "observation":
-            own = self.model.own_at(at.theta, ask.linear)
+            own = self.model.own_at(population.theta, ask.linear)
             variance = variance + self.likelihood.width(np.asarray(ask.linear.size), *own) ** 2
-        return with_shrinkage(self.model, ask, at, Normal(eta, variance))
+        return with_shrinkage(self.model, ask, population, Normal(eta, variance))
 
-    def _without_effects(self, at: Population, ask: Ask) -> Answer:
-        model, eta = self.model, self.rule.fixed(at, ask)
+    def _without_effects(self, population: Population, ask: Ask) -> Answer:
+        model = self.model
+        eta = self.rule.fixed(population, ask)
         if ask.quantity != "observation":
-            return Answer(Exact(model.from_eta(ask, at.theta, eta), model.link(ask)))
+            return Answer(Exact(model.from_eta(ask, population.theta, eta), model.link(ask)))
         error = self.likelihood.width(
-            np.asarray(ask.linear.size), *model.own_at(at.theta, ask.linear)
+            np.asarray(ask.linear.size), *model.own_at(population.theta, ask.linear)
         )
         return Answer(Normal(eta, error**2 + 0 * eta, self.likelihood.link))
 
     @cached_property
     def unpooled(self) -> CurvesUnpooled:
-        at, (term,) = self.population(self.centre), self.model.terms.groups
+        population = self.population(self.centre)
+        (term,) = self.model.terms.groups
         sds = np.array([scale.guess for scale in term.scales])
         start: Floats = np.zeros((len(sds), term.count))
         if not self.model.pinned:
             start = self.linearised.effects
-            sds = np.maximum(np.linalg.norm(at.root[0], axis=1), sds / 10)
-        return CurvesUnpooled(self.model, at.gamma, self.model.own_values(at.theta), sds, start)
+            sds = np.maximum(np.linalg.norm(population.root[0], axis=1), sds / 10)
+        return CurvesUnpooled(
+            self.model, population.gamma, self.model.own_values(population.theta), sds, start
+        )

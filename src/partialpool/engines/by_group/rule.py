@@ -55,19 +55,21 @@ class Rule(ABC):
         self.mean = mean
 
     @abstractmethod
-    def log_marginals(self, at: Population, groups: Ints) -> Floats:
+    def log_marginals(self, population: Population, groups: Ints) -> Floats:
         """(K, M): each group's log likelihood, without the rows' constants."""
 
     @abstractmethod
-    def answers(self, at: Population, asks: Sequence[Ask]) -> list[Answer]: ...
+    def answers(self, population: Population, asks: Sequence[Ask]) -> list[Answer]: ...
 
     @abstractmethod
-    def draw(self, at: Population, groups: Ints, rng: np.random.Generator) -> Drawn:
+    def draw(self, population: Population, groups: Ints, rng: np.random.Generator) -> Drawn:
         """One at each node. Equal nodes follow each other."""
 
-    def log_likelihood(self, at: Population) -> Floats:
+    def log_likelihood(self, population: Population) -> Floats:
         """(K,): the sum over all groups."""
-        return np.asarray(self.log_marginals(at, np.arange(len(self.data.factors[0]))).sum(axis=1))
+        return np.asarray(
+            self.log_marginals(population, np.arange(len(self.data.factors[0]))).sum(axis=1)
+        )
 
     def finer(self) -> Self | None:
         if self.fineness >= _FINEST:
@@ -80,13 +82,13 @@ class Rule(ABC):
         """Where many groups have the same rows: one group of each kind, and each group's kind."""
         return None
 
-    def centres(self, at: Population) -> tuple[Floats, float] | None:
+    def centres(self, population: Population) -> tuple[Floats, float] | None:
         """At one node: each group's one effect, and how many of those the rows inform."""
         return None
 
-    def fixed(self, at: Population, ask: Ask) -> Floats:
+    def fixed(self, population: Population, ask: Ask) -> Floats:
         """(K, M): the asked sums without their effects."""
-        return self.mean.at(ask.linear, at.gamma)[0][..., 0]
+        return self.mean.at(ask.linear, population.gamma)[0][..., 0]
 
 
 def named_groups(asks: Iterable[Ask]) -> Ints:

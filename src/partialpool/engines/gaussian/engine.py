@@ -52,7 +52,8 @@ class GaussianEngine(Engine):
         self.tails = checked_tails(model, self.space)
         self.space.warp = None if self.tails else model.ridge()
         self.simulates = may_iterate and model.terms.crossed_effects > costs.ITERATED
-        prepared, noise = model.prepared, model.own.noise
+        prepared = model.prepared
+        noise = model.own.noise
         self.marginal = Marginal(model, prepared, solver_for(model, prepared, self.simulates))
         if noise and noise.axes and not model.derived:
             refuse_without_noise(model, self.marginal.solver)
@@ -63,7 +64,8 @@ class GaussianEngine(Engine):
         self.effort = self._effort()
 
     def _effort(self) -> Effort:
-        solver, columns = self.marginal.solver, len(self.marginal.prepared.columns)
+        solver = self.marginal.solver
+        columns = len(self.marginal.prepared.columns)
         node = solver.cost + 1e-11 * columns**3 + 5e-9 * columns**2 * (columns > 6)
         keeps = solver.keeps_solutions
         draw_nodes = int(np.clip(costs.DRAWS / node, *costs.DRAW_NODES))
@@ -90,7 +92,9 @@ class GaussianEngine(Engine):
 
     def coefficient_block(self) -> Coefficients:
         """For engines that keep the coefficients: on axes that are standard normal at the guessed scales."""
-        state, basis, fixed = self.guessed_state(), self.marginal.prepared.basis, self._fixed
+        state = self.guessed_state()
+        basis = self.marginal.prepared.basis
+        fixed = self._fixed
         origin = basis.origin + basis.transform @ state.gamma[:, 0]
         transform = basis.transform @ state.spread[..., 0].T
         standard = Basis(origin[fixed], transform[fixed, fixed], basis.free[fixed])
@@ -102,7 +106,8 @@ class GaussianEngine(Engine):
         return slice(self.marginal.prepared.penalised, None)
 
     def coefficients_at(self, theta: Floats) -> Floats:
-        basis, gamma = self.marginal.prepared.basis, self.marginal.without_effects(theta).gamma
+        basis = self.marginal.prepared.basis
+        gamma = self.marginal.without_effects(theta).gamma
         return np.asarray(basis.origin + basis.transform @ gamma[:, 0])
 
     def starts(self) -> Floats:
@@ -137,7 +142,8 @@ class GaussianEngine(Engine):
         if not state and all(ask.quantity == "printed" for ask in asks):
             state = self.marginal.without_effects(theta)
         by_ask = self._moments(state, asks) if state else self._moments_in_parts(theta, asks)
-        sigma, answers = self.marginal.sigma(theta)[:, None], []
+        sigma = self.marginal.sigma(theta)[:, None]
+        answers = []
         for ask, (mean, variance, shrinkage) in zip(asks, by_ask, strict=True):
             if ask.quantity == "sigma":
                 answers.append(Answer(Exact(sigma + np.zeros(len(ask.linear)))))
@@ -163,12 +169,14 @@ class GaussianEngine(Engine):
         return Sums(self.model.terms.designs(rows, theta), on_columns), constant
 
     def _moments(self, state: State, asks: Sequence[Ask]) -> list[_Moments]:
-        terms, weights = self.model.terms, with_response(state.gamma)[:, :, None]
+        terms = self.model.terms
+        weights = with_response(state.gamma)[:, :, None]
         queries, constants = zip(*(self._sums(state.theta, a.linear) for a in asks), strict=True)
         conditionals = state.solution.conditionals(queries)
         needs_priors = any(ask.factor is not None for ask in asks)
         priors = terms.priors(state.theta, state.sigma) if needs_priors else ()
-        shrinkage_of, moments = terms.shrinkage(priors, self.model.measured.size[None]), []
+        shrinkage_of = terms.shrinkage(priors, self.model.measured.size[None])
+        moments = []
         for ask, query, constant, given in zip(asks, queries, constants, conditionals, strict=True):
             new_noise = (ask.quantity == "observation") / ask.linear.size
             variance = state.sigma[:, None] ** 2 * (given.variances + new_noise)

@@ -89,7 +89,8 @@ class Marginal:
 
     def log_likelihood(self, theta: Floats) -> Floats:
         def of_part(nodes: slice) -> Floats:
-            state, rows = self.without_effects(theta[nodes]), self.model.measured.weight
+            state = self.without_effects(theta[nodes])
+            rows = self.model.measured.weight
             log_determinant = state.solution.log_determinant
             return self.log_density(state.root, state.prior, log_determinant, rows, state.sigma)
 

@@ -23,7 +23,9 @@ def weighted_rows(model: NormalModel, prepared: NormalData) -> tuple[list[Effect
 
 
 def solver_for(model: NormalModel, prepared: NormalData, iterate: bool) -> Solver:
-    data, varying, order = model.data, model.terms.varying, prepared.order
+    data = model.data
+    varying = model.terms.varying
+    order = prepared.order
     if not varying:
         return NoEffects(prepared.columns)
     if prepared.nested and varying == model.terms.groups and len(varying) == len(data.factors):

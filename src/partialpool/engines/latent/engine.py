@@ -39,6 +39,9 @@ from partialpool.numerics.skewed import SCORES, Skewed, mapped
 from partialpool.terms.priors.space import Parameter, Space
 
 _FEW_HELD = 20  # where no more approximations fit in memory, each ask finds them anew
+_UNBOUNDED = (
+    0.1  # of its vague prior's SD: an unpooled value that is wider has no bound in the data
+)
 _NARROW = 0.1  # a span of the hyperparameters' coordinates over which no shape changes
 _NEGLIGIBLE = 0.2  # of the error that the integral may have, for a correction to be left out of it
 
@@ -53,7 +56,6 @@ class _Marginals(NamedTuple):
 class Latent(Engine):
     model: Glmm
     method = "expectation propagation"
-    noisy = True
 
     def __init__(self, model: Glmm, may_iterate: bool = True) -> None:
         super().__init__(model, Space(model.blocks))
@@ -66,9 +68,8 @@ class Latent(Engine):
         self.system = System(model, self.simulates)
         self.nodes = SettledNodes(self.system)
         self.corrected = True
-        # A path can take all the noise, and no polynomial follows that plateau in log sigma.
-        is_normal = self.likelihood.merges == "squares" and self.data.censored is None
-        self.exact_sites = is_normal and bool(model.terms.processes)
+        # Normal rows have exact sites, so the sweeps have nothing to find.
+        self.noisy = self.likelihood.merges != "squares" or self.data.censored is not None
         self.effort = Effort(
             self.nodes.cost,
             batch=1024,
@@ -107,27 +108,28 @@ class Latent(Engine):
 
     @np.errstate(all="ignore")
     def tune(self, around: Around) -> Tuning:
-        """The corrections are measured at the mode, and one SD to either side of it."""
-        simulated = super().tune(around).error
-        points = around.mode + np.outer([-1, 0, 1] if len(around.mode) else [0], around.sds)
-        if len(around.mode) and self.likelihood.own:  # they follow the groups' SD over the noise
-            across = around.sds * np.where(np.arange(len(around.mode)), 1, -1)
-            points = np.vstack([around.mode - across, points, around.mode + across])
-        theta, centre, plain = self.space.values(points), len(points) // 2, self.uncorrected()
-        change = self.log_likelihood(theta) - plain.log_likelihood(theta)
-        lines = (change[::2], change[1:-1]) if len(points) == 5 else (change,)
-        moved = 2 * float(np.max([line.std() for line in lines]))
+        """Measures how far the corrections move the answers near the mode, of which a share is error."""
+        simulation_error = super().tune(around).error
+        points, lines = _lines_through_mode(around, has_own=bool(self.likelihood.own))
+        theta = self.space.values(points)
+        mode = [len(points) // 2]
+
+        # A correction to the log evidence moves the hyperparameters only as far as it varies with them.
+        uncorrected = self.uncorrected()
+        correction = self.log_likelihood(theta) - uncorrected.log_likelihood(theta)
+        theta_move = 2 * float(np.max([correction[line].std() for line in lines]))
         is_narrow = np.ptp(points, axis=0).max(initial=0) < _NARROW
-        shaped = around.differences(self, points[centre][None] if is_narrow else points)
+        value_moves = around.differences(self, points[mode] if is_narrow else points)
         corrections = self.nodes.corrections
-        pairs, applied = corrections.of_coefficient_pairs(self._one_node(theta[centre][None]))
-        error = error_left(
-            self.model, moved, shaped, pairs, applied * corrections.pairs_coefficients
-        )
-        error = float(np.nan_to_num(math.hypot(error, simulated), nan=np.inf))
-        if moved < _NEGLIGIBLE * self.request.tolerance.left_beside(error).usual:
-            shifted = partial(_plus, plain.log_likelihood, float(change.mean()))
-            return Tuning(math.hypot(error, moved), shifted)
+        pair_moves, applied = corrections.of_coefficient_pairs(self._one_node(theta[mode]))
+        applied = applied * corrections.pairs_coefficients
+
+        error = error_left(self.model, theta_move, value_moves, pair_moves, applied)
+        error = float(np.nan_to_num(math.hypot(error, simulation_error), nan=np.inf))
+        if theta_move < _NEGLIGIBLE * self.request.tolerance.left_beside(error).usual:
+            # A constant then does as well as the correction, which is costly at each node.
+            shifted = partial(_plus, uncorrected.log_likelihood, float(correction.mean()))
+            return Tuning(math.hypot(error, theta_move), shifted)
         return Tuning(error, self.log_likelihood)
 
     def close(self) -> None:
@@ -153,21 +155,23 @@ class Latent(Engine):
     def _one_node(self, theta: Floats) -> Approximation:
         return self.nodes.in_batches(lambda _: self._approximation(theta), 1)[0]
 
-    def _marginals(self, theta: Floats, at: Approximation, ask: Ask) -> _Marginals:
+    def _marginals(self, theta: Floats, ep: Approximation, ask: Ask) -> _Marginals:
         sums, constant = self.system.sums(theta, ask.linear)
-        slots = self.system.solver.slots(sums, at.normal.solution.priors, len(at))
-        spread = at.normal.spread(slots)
-        sds, knots = np.sqrt(spread.variances), SCORES
+        slots = self.system.solver.slots(sums, ep.normal.solution.priors, len(ep))
+        spread = ep.normal.spread(slots)
+        sds = np.sqrt(spread.variances)
+        knots = SCORES
         if self.corrected:
-            knots = self.nodes.corrections.knots(at, sums, slots, spread, ask.quantity == "printed")
-        if at.normal.prior.plugged and ask.factor is None:
+            knots = self.nodes.corrections.knots(ep, sums, slots, spread, ask.quantity == "printed")
+        if ep.normal.prior.plugged and ask.factor is None:
             # The coefficients' normal errors widen the marginal, and dilute its skew.
-            wider = np.sqrt(at.normal.spread(slots, with_errors=True).variances)
-            knots, sds = SCORES + (knots - SCORES) * (sds / wider)[..., None] ** 3, wider
-        knots = (at.means.of(slots) + constant)[..., None] + sds[..., None] * knots
+            wider = np.sqrt(ep.normal.spread(slots, with_errors=True).variances)
+            knots = SCORES + (knots - SCORES) * (sds / wider)[..., None] ** 3
+            sds = wider
+        knots = (ep.means.of(slots) + constant)[..., None] + sds[..., None] * knots
         if isinstance(self.model, UnpooledGlmm) and not self.data.merging:
             prior_sds = np.linalg.norm(slots.z, axis=1)
-            only_the_prior_bounds = (prior_sds > 0) & (sds > 0.1 * prior_sds)
+            only_the_prior_bounds = (prior_sds > 0) & (sds > _UNBOUNDED * prior_sds)
             knots[:, only_the_prior_bounds.any(axis=0)] = np.nan
         return _Marginals(knots, sds)
 
@@ -175,7 +179,7 @@ class Latent(Engine):
         held = {}
         if not self.effort.solves_each_ask:
             batches = self.nodes.in_batches(
-                lambda p: (p.start, self._approximation(theta[p])), len(theta)
+                lambda batch: (batch.start, self._approximation(theta[batch])), len(theta)
             )
             held = dict(batches)
         return partial(self._answers, theta, held)
@@ -185,14 +189,14 @@ class Latent(Engine):
     ) -> list[Answer]:
         """`held` may have the approximation of each batch, by its first node."""
 
-        def of_batch(part: slice) -> list[tuple[Floats, Floats]]:
-            at = held[part.start] if held else self._approximation(theta[part])
-            weights = at.precision[:, : self.system.data_rows]
-            shrinkage_of = self.model.terms.shrinkage(at.normal.solution.priors, weights)
+        def of_batch(batch: slice) -> list[tuple[Floats, Floats]]:
+            ep = held[batch.start] if held else self._approximation(theta[batch])
+            weights = ep.precision[:, : self.system.data_rows]
+            shrinkage_of = self.model.terms.shrinkage(ep.normal.solution.priors, weights)
             by_ask: list[tuple[Floats, Floats]] = []
             for ask in asks:
-                etas = self._marginals(theta[part], at, ask).knots.transpose(2, 0, 1)
-                knots = self.model.from_eta(ask, theta[part], etas).transpose(1, 2, 0)
+                etas = self._marginals(theta[batch], ep, ask).knots.transpose(2, 0, 1)
+                knots = self.model.from_eta(ask, theta[batch], etas).transpose(1, 2, 0)
                 shrinkage = np.ones(knots.shape[:2])
                 if ask.factor is not None:
                     shrinkage *= shrinkage_of(ask.factor, ask.linear)
@@ -200,7 +204,7 @@ class Latent(Engine):
             return by_ask
 
         with np.errstate(all="ignore"):
-            parts = [slice(first, first + len(at)) for first, at in held.items()]
+            parts = [slice(first, first + len(ep)) for first, ep in held.items()]
             batches = list(map(of_batch, parts)) or self.nodes.in_batches(of_batch, len(theta))
         answers = []
         for ask, of_ask in zip(asks, zip(*batches, strict=True), strict=True):
@@ -219,14 +223,15 @@ class Latent(Engine):
         if any(ask.factor is None for ask in asks):  # draws that go together must share one spread
             asks = [replace(ask, factor=None) for ask in asks]
 
-        def of_batch(part: slice) -> None:
-            nodes = theta[examples[part]]
-            at = self._approximation(nodes)
-            marginals = [self._marginals(nodes, at, ask) for ask in asks]
-            for k, stream in enumerate(streams[part]):
-                draws, node = np.flatnonzero(kinds == part.start + k), slice(k, k + 1)
+        def of_batch(batch: slice) -> None:
+            nodes = theta[examples[batch]]
+            ep = self._approximation(nodes)
+            marginals = [self._marginals(nodes, ep, ask) for ask in asks]
+            for k, stream in enumerate(streams[batch]):
+                draws = np.flatnonzero(kinds == batch.start + k)
+                node = slice(k, k + 1)
                 deviations = self._deviations(
-                    nodes[node], at.normal.take(node), asks, len(draws), stream
+                    nodes[node], ep.normal.take(node), asks, len(draws), stream
                 )
                 for eta, (knots, sds), deviation in zip(etas, marginals, deviations, strict=True):
                     eta[draws] = mapped(knots[k], deviation / sds[k])
@@ -259,17 +264,33 @@ class Latent(Engine):
         ]
 
     def coefficients_at(self, theta: Floats) -> Floats:
-        basis, gamma = self.system.basis, self._one_node(theta).means.gamma[0]
+        basis = self.system.basis
+        gamma = self._one_node(theta).means.gamma[0]
         return np.asarray(basis.origin + basis.transform @ gamma)
 
     def fitted(self, theta: Floats, without: int | None = None) -> Fitted:
-        at, terms, rows = self._one_node(theta), self.model.terms, slice(self.system.data_rows)
-        slots = at.normal.solution.rows
+        ep = self._one_node(theta)
+        terms = self.model.terms
+        rows = slice(self.system.data_rows)
+        slots = ep.normal.solution.rows
         if without is not None and terms.of_factor(without).varies:
             kept = self.system.solver.slot_terms != terms.varying.index(terms.of_factor(without))
             slots = slots._replace(z=slots.z * kept[:, None])
-        eta = at.means.of(slots)[0] + self.system.rows.offset
-        return Fitted(eta[rows], float(at.precision[0, rows] @ at.variances[0, rows]))
+        eta = ep.means.of(slots)[0] + self.system.rows.offset
+        return Fitted(eta[rows], float(ep.precision[0, rows] @ ep.variances[0, rows]))
+
+
+def _lines_through_mode(around: Around, *, has_own: bool) -> tuple[Floats, list[list[int]]]:
+    """Points one SD to either side of the mode, which is the middle one; and the places of each line's points."""
+    if not len(around.mode):
+        return around.mode[None], [[0]]
+    together = around.sds
+    if not has_own:
+        return around.mode + np.outer([-1, 0, 1], together), [[0, 1, 2]]
+    # The corrections follow the groups' SD over the noise, so a second line moves those two apart.
+    apart = together * np.where(np.arange(len(together)), 1, -1)
+    steps = np.array([-apart, -together, 0 * together, together, apart])
+    return around.mode + steps, [[0, 2, 4], [1, 2, 3]]
 
 
 def _plus(function: Callable[[Floats], Floats], constant: float, theta: Floats) -> Floats:

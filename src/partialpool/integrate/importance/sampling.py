@@ -18,6 +18,7 @@ from partialpool.integrate.importance.smoothing import WIDTHS, smooth_summaries
 from partialpool.integrate.regression import Regression
 from partialpool.integrate.target import (
     CHECKED,
+    INHERITED,
     Function,
     Integral,
     Nodes,
@@ -275,8 +276,7 @@ def integrate_by_sampling(
     start_short = target.cost > costs.COSTLY or evidence_only
     sample, error = sampler.sample(tolerance, _SHORT[1] if start_short else _BLOCK)
     cloud = sample.cloud()
-    # The nodes inherit the error of the cloud's low moments, which is well below that of its tails.
-    inherited = min(error, tolerance) / 3
+    inherited = INHERITED * min(error, tolerance)
     node_tolerance = math.sqrt((tolerance - spare) ** 2 - inherited**2)
     nodes, node_error = sampler.nodes(target, cloud, node_tolerance)
     return Integral(
@@ -285,7 +285,7 @@ def integrate_by_sampling(
         density=sample,
         log_value=sample.log_value,
         error=error,
-        node_error=math.hypot(node_error, error / 3),
+        node_error=math.hypot(node_error, INHERITED * error),
         evaluations=sampler.log_weights.size,
         ess=_effective_share(sample.log_weights),
     )

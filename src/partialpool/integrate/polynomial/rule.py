@@ -8,10 +8,11 @@ from scipy.special import ndtr
 
 from partialpool.integrate.grid import integrate_on_grid
 from partialpool.integrate.importance.proposal import Proposal, adapt, effective_size
-from partialpool.integrate.importance.sampling import Sampler
+from partialpool.integrate.importance.sampling import Sample, Sampler
 from partialpool.integrate.modes import Mode
 from partialpool.integrate.polynomial.points import RELEVANT, FittedPoints, remaining
 from partialpool.integrate.target import (
+    INHERITED,
     NORMAL_WIDTH,
     Density,
     Integral,
@@ -22,10 +23,16 @@ from partialpool.integrate.target import (
 )
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats
+from partialpool.numerics.work import one_blas_thread
 
 _COVER = 1.6  # from the jackknife's standard error to a bound
 _UNEVEN = 0.4  # effective share of the points, below which their weights count as uneven
 _DEPTH_BY_AXIS = 2  # each axis puts the bulk further below the mode: by a half, if it is normal
+# A close fit to many points misses each left-out point by far more than it misses their sum.
+_CLOSE_FIT_DISCOUNT = 0.65
+_MANY_POINTS = 100
+_CLOUD = 512  # the length of the sample by which a fit is judged
+_LONG_CLOUD = 2048  # the same where the weights are uneven, and the longest that weighs the nodes
 _OUTLYING = 1.02  # half-widths from the box's middle, past which a point may be added to widen it
 
 
@@ -75,7 +82,7 @@ class PolynomialRule:
     """One fit to a design, with the proposal adapted to it in some `rounds`.
 
     At first `error` is only a guess. `judge` estimates it and makes the nodes, and must come
-    before `node_error` and `integral`.
+    before the other methods.
     """
 
     def __init__(self, design: FittedPoints, proposal: Proposal, rounds: int, seed: int) -> None:
@@ -129,7 +136,7 @@ class PolynomialRule:
             self.grid = integrate_on_grid(self.cheap_target, modes, tolerance / 3)
             cloud = self.grid.nodes
         else:
-            cloud = self.sampler.cloud(2048 if self.uneven else 512)
+            cloud = self.sampler.cloud(_LONG_CLOUD if self.uneven else _CLOUD)
         self.cloud = cloud
         basis = self.stand_in.basis
         smooth = self.target.smooth(cloud.points)
@@ -156,58 +163,63 @@ class PolynomialRule:
             self.outliers = _outliers(cloud, z[: basis.dimension])
         self.error = math.hypot(residual_error, self.outside_error)
 
-    def node_error(self, influence: Floats, aim: float) -> float:
-        """The error of integrating `influence` (F, K) over the nodes.
+    def node_error(self, aim: float) -> float:
+        """The error of the tables, with the fitted points as their nodes.
 
         If it misses the `aim`, the nodes get the weights of a rougher fit, where those do better.
         """
+        influence = self.target.influence(self.nodes)
 
         def error(discount: float) -> float:
             # A left-out point changes the fit to the integrand, and the fit to the density.
             centred = influence - (influence @ self.nodes.weights)[:, None]
             changes = self.node_regression.residuals(influence) + centred * self.residuals
             jackknife = _jackknife(changes * self.nodes.weights)
-            return math.hypot(discount * jackknife, self.outside_error / 3)
+            return math.hypot(discount * jackknife, INHERITED * self.outside_error)
 
-        # A close fit to many points misses each left-out point by far more than it misses the sum.
-        close_error = error(discount=0.65 if len(self.points) > 100 else 1)
-        if close_error < aim:
-            return close_error
-        close_nodes = self.nodes
-        self.node_regression = self.regression.rougher(adapted=False)
-        self.nodes = self._nodes(self.cloud)
-        rough_error = error(discount=1)
+        with one_blas_thread(True):
+            close_error = error(_CLOSE_FIT_DISCOUNT if len(self.points) > _MANY_POINTS else 1)
+            if close_error < aim:
+                return close_error
+            close_nodes = self.nodes
+            self.node_regression = self.regression.rougher(adapted=False)
+            self.nodes = self._nodes(self.cloud)
+            rough_error = error(discount=1)
         if rough_error > close_error:
             self.nodes = close_nodes
             self.node_regression = self.regression
         return min(close_error, rough_error)
 
-    def integral(
-        self, tolerance: float, node_error: float, sampled_node_tolerance: float = 0
+    def _sample(self, tolerance: float) -> tuple[Sample, float]:
+        """Of the polynomial's posterior, to what its misfit leaves of the tolerance; and that error."""
+        tolerance_left = math.sqrt(max(tolerance**2 - self.error**2, self.error**2 / 4))
+        return self.sampler.sample(tolerance_left, self.sampler.length)
+
+    def on_fitted_points(self, tolerance: float, node_error: float) -> Integral:
+        nodes = self.nodes
+        if grid := self.grid:
+            nodes = self._in_bulk(nodes)
+            return self._integral(nodes, node_error, grid.density, grid.log_value, grid.error)
+        judged_length = self.sampler.length
+        with one_blas_thread(True):
+            sample, error = self._sample(tolerance)
+            if self.sampler.length > judged_length:
+                nodes = self._nodes(self.sampler.cloud(min(self.sampler.length, _LONG_CLOUD)))
+        return self._integral(self._in_bulk(nodes), node_error, sample, sample.log_value, error)
+
+    def on_sampled_nodes(self, tolerance: float, node_tolerance: float) -> Integral:
+        with one_blas_thread(True):
+            sample, error = self._sample(tolerance)
+            nodes, node_error = self.sampler.nodes(self.target, sample.cloud(), node_tolerance)
+        node_error = math.hypot(node_error, INHERITED * self.error)
+        return self._integral(nodes, node_error, sample, sample.log_value, error)
+
+    def _integral(
+        self, nodes: Nodes, node_error: float, density: Density, log_value: float, error: float
     ) -> Integral:
-        """With a `sampled_node_tolerance`, sampled nodes take the place of the fitted points."""
-        density: Density
-        nodes = self._in_bulk(self.nodes)
-        if self.grid:
-            density = self.grid.density
-            log_value = self.grid.log_value
-            integration_error = self.grid.error
-        else:
-            tolerance_left = math.sqrt(max(tolerance**2 - self.error**2, self.error**2 / 4))
-            judged_length = self.sampler.length
-            density, integration_error = self.sampler.sample(tolerance_left, judged_length)
-            log_value = density.log_value
-            if sampled_node_tolerance:
-                nodes, node_error = self.sampler.nodes(
-                    self.target, density.cloud(), sampled_node_tolerance
-                )
-                node_error = math.hypot(node_error, self.error / 3)
-            elif self.sampler.length > judged_length:
-                nodes = self._in_bulk(
-                    self._nodes(self.sampler.cloud(min(self.sampler.length, 2048)))
-                )
-        error = math.hypot(self.error, integration_error)
-        node_error = math.hypot(node_error, integration_error / 3)
+        """`error` is that of integrating the polynomial, to which its misfit is added."""
+        node_error = math.hypot(node_error, INHERITED * error)
+        error = math.hypot(self.error, error)
         return Integral(
             "polynomial rule", nodes, density, log_value, error, node_error, self.evaluations
         )
