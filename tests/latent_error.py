@@ -1,9 +1,9 @@
 """How often the latent engine's true error exceeds the stated one, on random problems.
 
-    python tests/latent_error.py small 3000 3105    # all families and layouts, against importance sampling
-    python tests/latent_error.py hard 120 180       # one factor of up to 200 groups, against the exact rule
+    python tests/latent_error.py small 5000 5210    # all families and layouts, against importance sampling
+    python tests/latent_error.py hard 200 380       # one factor of up to 200 groups, against the exact rule
 
-The numbers are a range of seeds. error.py was tuned on those below 120, and from 1000 to 1104.
+The numbers are a range of seeds. error.py was tuned on those below 120, and from 1000 to 4209.
 """
 
 import sys
@@ -77,10 +77,11 @@ def numbers(found):
     return np.hstack([population_summary(posterior, CHECKED), *groups])
 
 
-def hard_errors(seed, known=False):
+def hard_errors(seed, known=False, tolerance=0.015):
+    """The `tolerance` is that of the reference."""
     formula, data, sd = problem_and_sd(seed)
     priors = {"sd": sd} if known else {}
-    exact = result(by_group, formula, data, priors=priors, tolerance=0.015)
+    exact = result(by_group, formula, data, priors=priors, tolerance=tolerance)
     latent = result(Latent, formula, data, priors=priors)
     true = misses(numbers(latent), numbers(exact)).max()
     return Errors(true, latent.posterior.accuracy.error, true)

@@ -1,10 +1,12 @@
 """The latent engine's stated error against its true one. latent_error.py measures it at length."""
 
+from functools import partial
 from itertools import product
 
 import latent_error
 import numpy as np
 import polars as pl
+import pytest
 from scipy import optimize, stats
 from scipy.interpolate import CubicSpline
 from scipy.special import expit, softmax
@@ -36,13 +38,51 @@ def test_the_stated_error_holds_on_hard_problems():
     assert np.median([each.stated / each.true for each in errors]) < 3
 
 
-def test_few_groups_need_a_larger_share(monkeypatch):
-    """A problem that the share was tuned on: eleven probit rows, with crossed factors."""
-    errors = latent_error.small_errors(29, QUICK)
-    monkeypatch.setattr(error, "_OF_FEW_GROUPS", 0)
-    without = latent_error.small_errors(29, QUICK)
+def small(seed):
+    return partial(latent_error.small_errors, seed, QUICK)
+
+
+def hard(seed):
+    return partial(latent_error.hard_errors, seed, known=True, tolerance=0.003)
+
+
+@pytest.mark.parametrize(
+    ("constant", "without", "errors_of"),
+    [
+        ("_OF_GROUPS", 0, hard(2)),  # 200 groups with a large SD
+        ("_OF_FEW_GROUPS", 0, small(29)),  # eleven probit rows, with crossed factors
+        ("_OF_FEW_AMOUNTS", 0, small(4121)),  # censored lives
+        ("_OF_COEFFICIENTS", 0, hard(3)),  # separation
+        ("_OF_PAIRS", error._OF_APPLIED_PAIRS, hard(109)),  # rare events
+        ("_OF_APPLIED_PAIRS", 0, hard(1)),
+        ("_UNSETTLED", 0, hard(108)),
+    ],
+)
+def test_each_share_is_needed(constant, without, errors_of, monkeypatch):
+    """On a problem that the share was tuned on."""
+    errors = errors_of()
     assert errors.certain < errors.stated
-    assert without.certain > without.stated
+    monkeypatch.setattr(error, constant, without)
+    errors = errors_of()
+    assert errors.certain > errors.stated
+
+
+def test_a_separated_coefficient_does_not_inflate_the_stated_error(monkeypatch):
+    errors = hard(3)()
+    assert errors.true < errors.stated < 3 * errors.true
+    monkeypatch.setattr(error, "_MOST_FOR_COEFFICIENTS", np.inf)
+    assert hard(3)().stated > 10 * errors.true
+
+
+@pytest.mark.parametrize("seed", [3024, 3066])
+def test_the_upper_end_of_an_sd_near_zero_lies_beyond_the_first_fitted_points(seed):
+    errors = small(seed)()
+    assert errors.certain < errors.stated < 0.05
+
+
+def test_a_point_that_the_posterior_rules_out_does_not_decide_a_rates_mean():
+    errors = small(3019)()
+    assert errors.certain < errors.stated
 
 
 def triples_by_quadrature(y, x):

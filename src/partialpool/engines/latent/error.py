@@ -23,10 +23,11 @@ _OF_GROUPS = 0.06  # of how far the shapes move the groups' values
 # shape takes the rows as independent given the value, and is measured near the mode. But here the
 # rows share uncertain effects too, and an interval's end comes from SDs far above the mode.
 _OF_FEW_GROUPS = 0.5
-_OF_FEW_STRETCHED = (
-    0.9  # where several factors add up in that upper end, and a log link stretches it
-)
-_FEWEST_GROUPS = 4  # for which these were measured
+_FEWEST_GROUPS = 4  # for which that was measured
+
+# That share for amounts and lives, once divided by the number of groups in the value's own factor.
+# Their likelihood falls only exponentially as eta grows, and the log link stretches that long tail.
+_OF_FEW_AMOUNTS = 3.0
 
 # Of how far the shapes move the coefficients. A very skewed one has its rows integrated, so its
 # error stops growing with the move.
@@ -34,32 +35,41 @@ _OF_COEFFICIENTS = 0.14
 _MOST_FOR_COEFFICIENTS = 0.025
 
 # Of what pairs of rows could do to a coefficient. That is the first term of a series, so more than
-# it may be missing. Applying it helps only while the evidence's correction moves the SDs slightly.
+# it may be missing. Less is missing where that term was applied.
 _OF_PAIRS = 2.5
 _OF_APPLIED_PAIRS = 0.8
-_SLIGHT_MOVE = 0.1
 
 _UNSETTLED = 0.007  # the sweeps stop short of their fixed point, even where nothing is corrected
 
 
-def error_left(
-    model: Glmm, moved: float, shaped: Sequence[float], pairs: Floats, applied: Floats
-) -> float:
-    """The corrections `moved` the hyperparameters so far, and `shaped` each group value and then the coefficients.
+def _share_of_groups(model: Glmm, factor: int) -> float:
+    counts = [max(len(groups), _FEWEST_GROUPS) for groups in model.data.factors]
+    share = max(_OF_GROUPS, _OF_FEW_GROUPS / math.sqrt(max(counts)))
+    if model.likelihood.link == LOG and not model.likelihood.counts:
+        return max(share, _OF_FEW_AMOUNTS / counts[factor])
+    return share
 
-    `pairs` has what pairs of rows could do to each coefficient, of which a share was `applied`.
+
+def error_left(
+    model: Glmm,
+    theta_move: float,
+    value_moves: Sequence[float],
+    pair_moves: Floats,
+    applied: Floats,
+) -> float:
+    """From how far the corrections moved the hyperparameters, and each group value and then the coefficients.
+
+    `pair_moves` has what pairs of rows could do to each coefficient, of which a share was `applied`.
     """
-    values = len(model.group_values)
-    groups_move = max(shaped[:values], default=0)
-    coefficients_move = max(shaped[values:], default=0)
-    groups = max([_FEWEST_GROUPS, *map(len, model.data.factors)])
-    is_stretched = model.likelihood.link == LOG and len(model.data.factors) > 1
-    of_few_groups = _OF_FEW_STRETCHED if is_stretched else _OF_FEW_GROUPS
-    trusted = applied if moved < _SLIGHT_MOVE else 0
+    by_group_value = [
+        _share_of_groups(model, value.factor) * move
+        for value, move in zip(model.group_values, value_moves, strict=False)
+    ]
+    coefficients_move = max(value_moves[len(by_group_value) :], default=0)
     return math.hypot(
-        _OF_EVIDENCE * moved,
-        max(_OF_GROUPS, of_few_groups / math.sqrt(groups)) * groups_move,
+        _OF_EVIDENCE * theta_move,
+        max(by_group_value, default=0),
         min(_OF_COEFFICIENTS * coefficients_move, _MOST_FOR_COEFFICIENTS),
-        np.max(pairs * (_OF_PAIRS + (_OF_APPLIED_PAIRS - _OF_PAIRS) * trusted), initial=0),
+        np.max(pair_moves * (applied * _OF_APPLIED_PAIRS + (1 - applied) * _OF_PAIRS), initial=0),
         _UNSETTLED,
     )
