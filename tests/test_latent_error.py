@@ -51,7 +51,11 @@ def hard(seed):
     [
         ("_OF_GROUPS", 0, hard(2)),  # 200 groups with a large SD
         ("_OF_FEW_GROUPS", 0, small(29)),  # eleven probit rows, with crossed factors
-        ("_OF_FEW_AMOUNTS", 0, small(4121)),  # censored lives
+        (
+            "_OF_FEW_AMOUNTS",
+            0,
+            partial(latent_error.small_errors, 1083),
+        ),  # censored lives in 7 groups
         ("_OF_COEFFICIENTS", 0, hard(3)),  # separation
         ("_OF_PAIRS", error._OF_APPLIED_PAIRS, hard(109)),  # rare events
         ("_OF_APPLIED_PAIRS", 0, hard(1)),
