@@ -10,6 +10,7 @@ from partialpool.analysis.question.named import find_term
 from partialpool.api.findings import Findings, Table, as_table
 from partialpool.errors import DataWarning
 from partialpool.inference.result import Result
+from partialpool.inference.seeds import Seed, fit_seed
 from partialpool.model.values import GroupValue
 from partialpool.numerics.work import refuse_fork
 
@@ -41,6 +42,9 @@ class Fitted(HoldsResult):
             note = f"This is of the full Bayesian fit, not of the {self._result.request.method} estimates."
             diagnosis = replace(diagnosis, notes=[*diagnosis.notes, note])
         return Findings(diagnosis, self._result.engine.data.origin.pandas, picture)
+
+    def _seed(self, seed: Seed) -> int:
+        return fit_seed(self._result.request, self._result.engine.data, seed)
 
     def _term(self, term: str | None, factor: str | None) -> GroupValue:
         return find_term(self._result.engine, term, factor)

@@ -11,15 +11,11 @@ from typing import TYPE_CHECKING, Any
 from partialpool.analysis.answers import coefficients, decide
 from partialpool.analysis.answers.heterogeneity import heterogeneity
 from partialpool.analysis.answers.predict import predict, predictive_draws
-from partialpool.analysis.question.named import find_factor
-from partialpool.analysis.trust.audit import audit
-from partialpool.analysis.trust.checks import check
-from partialpool.analysis.trust.loo import loo
 from partialpool.analysis.trust.notes import all_notes
-from partialpool.analysis.trust.sensitivity import Alternatives, sensitivity
 from partialpool.api.averages import Averages
-from partialpool.api.findings import Findings, Table, as_table
+from partialpool.api.findings import Table, as_table
 from partialpool.api.over_time import OverTime
+from partialpool.api.trust import Trust
 from partialpool.data.design import INTERCEPT
 from partialpool.data.output import REPORT_ENDINGS, check_destination, write_whole
 from partialpool.data.read.columns import index_of
@@ -28,9 +24,8 @@ from partialpool.errors import AccuracyWarning, DataWarning
 from partialpool.inference.draws import draw_table
 from partialpool.inference.methods import fit_data
 from partialpool.inference.posterior import Accuracy
-from partialpool.inference.seeds import Seed, fit_seed
+from partialpool.inference.seeds import Seed
 from partialpool.numerics.work import working
-from partialpool.present.arviz import to_arviz
 from partialpool.present.summary import summary
 from partialpool.request import make_request
 from partialpool.spec.options import choice, whole
@@ -40,7 +35,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Averages, OverTime):
+class Fit(Averages, OverTime, Trust):
     """A fitted model. Print it for a summary."""
 
     def population(
@@ -66,9 +61,6 @@ class Fit(Averages, OverTime):
         with working("Summarising groups"):
             table = self._result.groups(level, pooling)
             return self._warned(table, self._result.pooling_notes(pooling), AccuracyWarning)
-
-    def _seed(self, seed: Seed) -> int:
-        return fit_seed(self._result.request, self._result.engine.data, seed)
 
     def draws(self, n: int = 4000, *, groups: bool = True, seed: Seed = None) -> Table:
         """Independent joint draws, with a column for each parameter and each factor/group/term.
@@ -174,49 +166,10 @@ class Fit(Averages, OverTime):
             decide.probability(self._result, self._term(term, factor), low, high, scale)
         )
 
-    def check(self) -> Findings:
-        """Look for a better family, wild groups, heavy tails, unequal noise, curvature and serial correlation."""
-        with working("Checking"):
-            return self._findings(check(self._result), "checks")
-
-    def loo(self, factor: str | None = None) -> Findings:
-        """Predict each group from all the others. By default, the factor with the fewest groups."""
-        engine = self._result.engine
-        sizes = [len(f) for f in engine.data.factors]
-        with working("Leaving groups out"):
-            fewest = sizes.index(min(sizes)) if sizes else None
-            return self._findings(loo(self._result, find_factor(engine, factor, fewest)))
-
-    def sensitivity(self, priors: Alternatives | None = None, level: float = 0.95) -> Findings:
-        """How everything moves under other priors: a list of `priors` dicts, or a dict that names them."""
-        with working("Trying priors"):
-            return self._findings(sensitivity(self._result, priors, level), "sensitivity")
-
-    def to_arviz(self, n: int = 4000, *, seed: Seed = None) -> Any:
-        """`n` draws as ArviZ data, with the groups' labels as coordinates; for NUTS, its chains."""
-        with working("Drawing"):
-            return to_arviz(self._result.predictive, whole("n", n, 4), self._seed(seed))
-
-    def audit(self, draws: Any, names: Mapping[str, str] | None = None) -> Findings:
-        """Say where your own MCMC draws of this model differ from the exact posterior.
-
-        Args:
-            draws: ArviZ data, a data frame, or a dict of arrays shaped (chains, draws[, groups]).
-            names: from your names to ours, as in
-                {"tau": "sd(Intercept|school)", "theta": "Intercept|school"}. The second form is
-                every group's own value, by label or else in the order of `groups()`.
-        """
-        return self._findings(audit(self._result, draws, names))
-
     @property
     def accuracy(self) -> Accuracy:
         """How the integral was done, and its estimated error."""
         return self._result.posterior.accuracy
-
-    @property
-    def log_evidence(self) -> float | None:
-        """The log marginal likelihood; None under a flat prior, a plug-in method or NUTS, or if too large to factor."""
-        return self._result.posterior.log_evidence
 
     @property
     def notes(self) -> list[str]:
@@ -291,7 +244,8 @@ def fit(
         method: "bayes"; a plug-in method, "ml", "reml" or "james-stein"; or "nuts".
         noise: "shared", or "per-group" for a partially pooled sigma in each group.
         effects: "normal", or "student_t(4)" so that a group that really differs can.
-        tolerance: the numerical error allowed, in posterior SDs; 0.01 by default, and 0.05 for NUTS.
+        tolerance: the numerical error allowed, in posterior SDs. By default it is 0.01 where that is
+            quick, 0.05 where that takes about a second more, and else 0.15.
         seed: the same seed gives the same summaries. Calls that return draws take their own.
         parameterization: for NUTS: "auto", "centered" or "noncentered".
         sheet: of a workbook, by name or by its number from 1.
