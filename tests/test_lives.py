@@ -83,6 +83,17 @@ def test_lives_of_straight_lines_in_closed_form():
     assert found[1] == pytest.approx(stats.norm.cdf(ends[::-1], 10 / 4.5, 0.3), abs=0.02)
 
 
+def test_an_age_far_beyond_the_data_needs_no_horizon():
+    rng = np.random.default_rng(0)
+    g, t = np.indices((10, 5)).reshape(2, -1)
+    data = {"g": g, "t": t, "y": rng.normal(2, 0.3, 10)[g] * t + rng.normal(size=50)}
+    fit = pp.fit("y ~ 0 + t + (0 + t | g)", data, priors={"t": 2, "sd": 0.3, "sigma": 1.0})
+    found = fit.life("t", 200, shares=[], ages=[110])
+    assert found["median"][0] == pytest.approx(stats.norm.sf(200 / 110, 2, 0.3), abs=0.01)
+    with pytest.raises(pp.InputError, match="beyond the horizon"):
+        fit.life("t", 200, ages=[110], horizon=100)
+
+
 @pytest.mark.parametrize("family", ["weibull", "lognormal"])
 def test_censored_lives(family):
     rng = np.random.default_rng(0)

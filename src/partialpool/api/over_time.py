@@ -1,6 +1,7 @@
 """The questions that `Fit` answers about curves and lives."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from partialpool.analysis.lives import life
 from partialpool.analysis.lives.crossing import beyond_notes, crossing
@@ -71,7 +72,8 @@ class OverTime(Fitted):
         """The age by which each of `shares` of the population has failed, and the share by each of `ages`.
 
         With `x` and `threshold`, a group fails where its curve crosses, and the options are those of
-        `crossing`. Without them the response is the life itself, as in a Weibull or lognormal fit.
+        `crossing`; the default horizon reaches the last of `ages`. Without them the response is the
+        life itself, as in a Weibull or lognormal fit.
         """
         result = self._result.bayesian
         wanted = life.Wanted.of(shares, ages, level)
@@ -92,6 +94,8 @@ class OverTime(Fitted):
                 curves = Curves.of(engine.data, curve_factor(engine, factor), x, at)
                 limit = Threshold.of(engine, threshold, relative, scale)
                 passage = Passage.of(result, curves, limit, direction, start, horizon)
+                if horizon is None:
+                    passage = replace(passage, horizon=wanted.ages.max(initial=passage.horizon))
                 table = life.from_curves(passage, curves, wanted)
         return self._warned(table, life.life_notes(result, table, x), ExtrapolationWarning)
 

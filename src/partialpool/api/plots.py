@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from partialpool.analysis.answers import decide
+from partialpool.analysis.answers.estimates import is_common_effect
 from partialpool.analysis.lives.passage import Threshold
 from partialpool.analysis.question.curves import Curves
 from partialpool.analysis.question.held import is_meta_analysis, numeric_columns
@@ -20,6 +21,7 @@ from partialpool.model.values import GroupValue
 from partialpool.present.plots import curves as of_curves
 from partialpool.present.plots import findings, population, studies
 from partialpool.present.plots import groups as of_groups
+from partialpool.present.plots.life import life
 from partialpool.present.plots.means_by_sd import means_by_sd
 from partialpool.present.plots.precision import precision
 from partialpool.present.story import value_name
@@ -30,6 +32,12 @@ class Plots(HoldsResult):
     def _term(self, term: str | None, factor: str | None) -> GroupValue:
         engine = self._result.engine
         return main_term(engine, factor) if term is None else find_term(engine, term, factor)
+
+    def _term_unless_common(self, term: str | None, factor: str | None) -> GroupValue | None:
+        """None for a common-effect meta-analysis, whose rows are its studies."""
+        if term is None and factor is None and is_common_effect(self._result.engine):
+            return None
+        return self._term(term, factor)
 
     def forest(
         self,
@@ -56,9 +64,15 @@ class Plots(HoldsResult):
             null: where no effect lies; by default 0, or a ratio of 1.
         """
         result = self._result
-        value = self._term(term, factor)
+        value = self._term_unless_common(term, factor)
         most = whole("most", most, 2)
-        if is_meta_analysis(result.engine) and result.engine.groups(value) <= most:
+        if value is None and (rows := result.engine.data.rows) > most:
+            raise InputError(
+                f"A forest has a line for each of these {rows:,} studies. Raise most={most}, or draw precision()."
+            )
+        if value is None or (
+            is_meta_analysis(result.engine) and result.engine.groups(value) <= most
+        ):
             order = choice("order", order or "estimate", ("estimate", "data", "label"))
             ratios = bool(transform and choice("transform", transform, ["exp"]))
             if null is not None and not (
@@ -76,7 +90,7 @@ class Plots(HoldsResult):
         self, term: str | None = None, factor: str | None = None, *, ax: Axes | None = None
     ) -> Figure:
         """A funnel plot of studies or hospitals: raw estimates by their precision, with control limits."""
-        return precision(self._result, self._term(term, factor), ax)
+        return precision(self._result, self._term_unless_common(term, factor), ax)
 
     def shrinkage(
         self, term: str | None = None, factor: str | None = None, *, ax: Axes | None = None
@@ -159,6 +173,12 @@ class Plots(HoldsResult):
         family = Curves.of(engine.data, curve_factor(engine, factor), x, at)
         limit = None if threshold is None else Threshold.of(engine, threshold, relative, scale)
         return of_curves.curves(self._result, family, limit, direction, groups, level, ax)
+
+    def life(
+        self, *, at: Mapping[str, object] | None = None, level: float = 0.95, ax: Axes | None = None
+    ) -> Figure:
+        """The probability plot of recorded lives, with a line and band for each population of `life()`."""
+        return life(self._result, level, at, ax)
 
     def checks(self, *, ax: Axes | None = None) -> Figure:
         """The residuals and the groups' scores behind `check()`."""

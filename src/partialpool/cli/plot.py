@@ -16,6 +16,7 @@ from partialpool.cli.options import (
     Scale,
     Term,
     check_picture,
+    parse_pairs,
     print_notes,
     save_picture,
 )
@@ -30,6 +31,7 @@ Kind = Literal[
     "joint",
     "means-by-sd",
     "curves",
+    "life",
     "ranks",
     "checks",
     "sensitivity",
@@ -53,6 +55,7 @@ def plot(
     relative: bool = False,
     scale: Scale = None,
     direction: Direction = None,
+    at: Annotated[list[str] | None, Parameter(negative=())] = None,
     best: Literal["high", "low"] | None = None,
     by: str | None = None,
     order: Literal["estimate", "data", "label"] | None = None,
@@ -75,6 +78,7 @@ def plot(
         x: For curves: the column that they run along.
         threshold: For curves: mark where they cross this.
         relative: The threshold is a share of each group's start.
+        at: For curves and life: COLUMN=VALUE for a covariate. May be repeated.
         best: For ranks: which values rank first.
         by: For a forest of studies, their subgroups. For study, a column that sorts the groups.
         order: For a forest of studies: of its lines.
@@ -93,6 +97,7 @@ def plot(
     }
     given |= {"relative": relative or None, "best": best, "by": by, "names": parameter}
     given |= {"order": order, "transform": transform, "null": null}
+    given["at"] = parse_pairs("--at", "COLUMN=VALUE", at, numbers=True) or None
     if kind == "joint" and parameter:
         if len(parameter) != 2:
             raise InputError(

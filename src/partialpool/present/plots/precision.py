@@ -1,14 +1,18 @@
 """The funnel plot of studies or hospitals: raw estimates by their precision."""
 
 import numpy as np
+import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.special import bdtrik, ndtri, pdtrik
 
+from partialpool.analysis.answers.estimates import Estimates
 from partialpool.analysis.answers.overview import standardised_rates, term_table
+from partialpool.analysis.question.each_row import summarise_rows
+from partialpool.analysis.question.held import is_meta_analysis
 from partialpool.errors import InputError
 from partialpool.inference.result import Result
-from partialpool.model.values import GroupValue
+from partialpool.model.values import Ask, GroupValue
 from partialpool.numerics.arrays import Floats
 from partialpool.present.plots.groups import axis_names, floats, in_units
 from partialpool.present.plots.style import (
@@ -26,6 +30,7 @@ from partialpool.present.plots.style import (
     showing,
     spaced,
 )
+from partialpool.spec.syntax import show
 
 _LIMITS = (0.95, "--"), (0.998, ":")
 _NAMED = 8  # groups beyond the limits that get a label
@@ -41,25 +46,55 @@ def _count_limit(bounded: bool, chance: Floats | float, size: Floats, centre: fl
     )
 
 
-def precision(result: Result, term: GroupValue, ax: Axes | None) -> Figure:
-    """What the covariates explain is taken out, so that all share one centre."""
-    labels = result.engine.data.factors[term.factor].labels
-    likelihood = result.engine.likelihood
-    count_limits = term.quantity == "response" and likelihood.counts and not likelihood.own
-    groups, value = axis_names(result, term)
-    unit = likelihood.size_name
-    if count_limits:
-        raw, amounts, centre = standardised_rates(result, term)
-        value = value.partition("\n")[0]
-        adjusted = bool(result.engine.data.variables)
+def _about_one_centre(raw: Floats, errors: Floats, expected: Floats) -> tuple[Floats, float, bool]:
+    """The estimates without what the covariates explain, their centre, and whether that changed them."""
+    weights = np.nan_to_num(np.where(errors > 0, errors, np.inf) ** -2)
+    centre = float(weights @ expected / (weights.sum() + 1e-300))
+    return raw - expected + centre, centre, bool(np.ptp(expected) > 1e-6 * abs(centre))
+
+
+def _asymmetry(result: Result, term: GroupValue | None) -> str:
+    """Egger's test takes the studies as independent, so with several factors there is none."""
+    data = result.engine.data
+    if term is None:
+        test = Estimates.of_rows(data).egger()
+    elif is_meta_analysis(result.engine) and len(data.factors) == 1 and data.censored is None:
+        test = Estimates.of_groups(data, term.factor).egger()
     else:
-        table = term_table(result, term, 0.95, "none")
-        expected = floats(table, "pooled")
-        amounts = (floats(table, "upper") - floats(table, "lower")) / (2 * ndtri(0.975))
-        weights = np.nan_to_num(np.where(amounts > 0, amounts, np.inf) ** -2)
-        centre = float(weights @ expected / (weights.sum() + 1e-300))
-        raw = floats(table, "unpooled") - expected + centre
-        adjusted = bool(np.ptp(expected) > 1e-6 * abs(centre))
+        test = None
+    return f"\nEgger's test of asymmetry: {test.written('t')}" if test else ""
+
+
+def precision(result: Result, term: GroupValue | None, ax: Axes | None) -> Figure:
+    """What the covariates explain is taken out, so that all share one centre.
+
+    Without a `term`, each row is a study and all share one effect.
+    """
+    data = result.engine.data
+    likelihood = result.engine.likelihood
+    count_limits = False
+    unit = likelihood.size_name
+    if term is None:
+        estimates = Estimates.of_rows(data)
+        labels = "study " + pl.int_range(1, len(estimates.y) + 1, eager=True).cast(pl.String)
+        groups, value = "study", label(show(result.request.formula.response), 45)
+        amounts = estimates.errors
+        expected = summarise_rows(result.predictive, Ask(data.observed.linear), (0.5,))[2]
+        raw, centre, adjusted = _about_one_centre(estimates.y, amounts, expected)
+    else:
+        labels = data.factors[term.factor].labels
+        groups, value = axis_names(result, term)
+        count_limits = term.quantity == "response" and likelihood.counts and not likelihood.own
+        if count_limits:
+            raw, amounts, centre = standardised_rates(result, term)
+            value = value.partition("\n")[0]
+            adjusted = bool(data.variables)
+        else:
+            table = term_table(result, term, 0.95, "none")
+            amounts = (floats(table, "upper") - floats(table, "lower")) / (2 * ndtri(0.975))
+            raw, centre, adjusted = _about_one_centre(
+                floats(table, "unpooled"), amounts, floats(table, "pooled")
+            )
     known = np.flatnonzero(np.isfinite(raw + amounts) & (amounts > 0))
     if not len(known):
         raise InputError("No group's own rows determine its value, so there is nothing to draw.")
@@ -134,9 +169,10 @@ def precision(result: Result, term: GroupValue, ax: Axes | None) -> Figure:
             )
         else:
             main.set(ylim=grid[::-1], xlabel=value, ylabel="standard error")
-        in_units(main.yaxis if count_limits else main.xaxis, result, term)
-        entitle(
-            main, f"Each {groups}'s own estimate, by its precision{showing(len(dots), len(labels))}"
-        )
+        if term is not None:
+            in_units(main.yaxis if count_limits else main.xaxis, result, term)
+        shown = showing(len(dots), data.rows if term is None else len(labels))
+        title = f"Each {groups}'s own estimate, by its precision{shown}"
+        entitle(main, title + _asymmetry(result, term))
         legend(axes, own_figure=ax is None)
     return figure_of(axes)
