@@ -177,6 +177,65 @@ def test_effects_without_a_variance_get_the_plain_forest():
 BCG = {"ai": "ill", "n1i": "vaccinated", "ci": "ill_controls", "n2i": "controls"}
 
 
+def trials():
+    return pp.effect_sizes("RR", pp.example("bcg_trials"), **BCG)
+
+
+def test_a_common_effects_forest_weighs_by_precision():
+    y, v = trials().select("yi", "vi").to_numpy().T
+    mean = np.average(y, weights=1 / v)
+    ends = np.exp(mean + np.array([0, -1.96, 1.96]) / np.sqrt(np.sum(1 / v)))
+    q = np.sum((y - mean) ** 2 / v)
+    fit = pp.fit("yi | var(vi) ~ 1", trials())
+    shown = texts(fit.plot.forest(transform="exp", order="data"))
+    weights = [text for text in shown if re.fullmatch(r"[\d.]+%", text)]
+    assert weights == [f"{w:.1%}" for w in (*(1 / v / np.sum(1 / v)), 1)]
+    assert "{:.2f} [{:.2f}, {:.2f}]".format(*ends) in shown
+    assert f"Common effect. Q = {q:.2f}, df = 12, p < 0.001, I² = {1 - 12 / q:.0%}" in shown
+    dots = fit.plot.precision().axes[0].collections[-1].get_offsets()
+    np.testing.assert_allclose(dots, np.transpose([y, v**0.5]))
+    with pytest.raises(pp.InputError, match="Raise most"):
+        fit.plot.forest(most=12)
+
+
+def test_a_common_effect_within_each_subgroup():
+    fit = pp.fit("yi | var(vi) ~ allocation", trials(), priors={"coef": "flat"})
+    shown = texts(fit.plot.forest(by="allocation", transform="exp"))
+    for rows in trials().partition_by("allocation"):
+        weights = 1 / rows["vi"].to_numpy()
+        mean = np.average(rows["yi"], weights=weights)
+        ends = np.exp(mean + np.array([0, -1.96, 1.96]) / weights.sum() ** 0.5)
+        assert "{:.2f} [{:.2f}, {:.2f}]".format(*ends) in shown
+
+
+@pytest.mark.parametrize("terms", ["1", "(1 | trial)", "latitude", "latitude + (1 | trial)"])
+def test_eggers_test_is_the_intercept_of_scores_on_precisions(terms):
+    y, v, latitude = trials().select("yi", "vi", "latitude").to_numpy().T
+    x = np.array([v**0, v**-0.5, *([latitude / v**0.5] if "latitude" in terms else [])]).T
+    coefficients, (squares,), *_ = np.linalg.lstsq(x, y / v**0.5)
+    df = 13 - x.shape[1]
+    t = coefficients[0] / np.sqrt(squares / df * np.linalg.inv(x.T @ x)[0, 0])
+    (ax,) = pp.fit(f"yi | var(vi) ~ {terms}", trials()).plot.precision().axes
+    expected = f"t = {t:.2f}, df = {df}, p = {2 * stats.t.sf(abs(t), df):.2g}"
+    assert ax.get_title("left").endswith(expected)
+
+
+def test_equal_errors_have_no_test_of_asymmetry():
+    (ax,) = pp.fit("y | se(1) ~ 1", {"y": [1, 2, 4, 3]}).plot.precision().axes
+    assert "Egger" not in ax.get_title("left")
+
+
+def test_a_clipped_interval_ends_in_arrows_and_keeps_its_numbers():
+    data = {"g": list("abcd"), "y": [0.1, 0.3, 0.2, 0.4], "se": [0.1, 0.1, 0.1, 50]}
+    figure = pp.fit("y | se(se) ~ (1 | g)", data, priors={"sd": 0.1}).plot.forest(order="data")
+    (ax,) = figure.axes
+    low, high = ax.get_xlim()
+    arrows = {m: line.get_xydata()[0] for line in ax.lines if (m := line.get_marker()) in "<>"}
+    assert -2 < low < arrows["<"][0] < 0 and 0.5 < arrows[">"][0] < high < 2
+    assert arrows["<"][1] == arrows[">"][1] == 3
+    assert "0.400 [-97.598, 98.398]" in texts(figure)
+
+
 def test_a_files_whole_numbers_stay_numbers_and_its_labels_as_typed(tmp_path):
     trials = example("bcg_trials").with_columns(
         code=pl.int_range(13).cast(pl.String).str.zfill(2),

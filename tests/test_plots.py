@@ -159,7 +159,10 @@ def test_the_funnel_marks_each_form():
 def test_a_study_shows_each_method_s_coverage(schools):
     study = pp.study(SCHOOLS, example("eight_schools").drop("effect"), schools, replicates=6)
     shown = {c.get_label(): c.lines[0].get_ydata()[0] for c in study.plot().axes[0].containers}
-    assert shown == {row["method"]: 100 * row["coverage"] for row in study.table.to_dicts()}
+    assert shown == {
+        row["method"]: 100 * row["coverage"]
+        for row in study.table.filter(factor="school").to_dicts()
+    }
 
 
 @pytest.mark.parametrize(

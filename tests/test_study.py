@@ -76,6 +76,34 @@ def test_result_2_twelve_cells():
     assert short["rmse_error"] == pytest.approx(ERRORS[0] / np.sqrt(4000), rel=0.15)
 
 
+def test_power_is_that_of_the_t_test():
+    """Under priors that are flat in the coefficients and in log sigma, the interval is Student's."""
+    design = {"arm": ["a", "b"] * 12}
+    truth = {"Intercept": 0, "arm[b]": 0.9, "sigma": 1}
+    priors = {"coef": "flat", "sigma": "log_normal(0, 10)"}
+    rows = by(pp.study("y ~ arm", design, truth, replicates=200, priors=priors).table, "term")
+    shifted = stats.nct(22, 0.9 / np.sqrt(2 / 12))
+    limit = stats.t.isf(0.025, 22)
+    for name, power in {
+        "arm[b]": shifted.sf(limit) + shifted.cdf(-limit),
+        "Intercept": 0.05,
+    }.items():
+        assert stats.binomtest(round(200 * rows[name]["power"]), 200, power).pvalue > 0.001
+    assert_near(rows["arm[b]"], "rmse", np.sqrt(2 / 12), np.inf, 200)
+    assert_near(rows["arm[b]"], "coverage", 0.95, np.inf, 200)
+
+
+def test_power_in_a_cluster_trial_follows_the_design_effect():
+    design = {"clinic": np.arange(100) // 5, "treated": np.arange(100) // 50}
+    truth = {"Intercept": 1, "treated": -0.7, "sd": 0.5, "sigma": 1}
+    priors = {"coef": "flat", "sd": 0.5, "sigma": 1}
+    found = pp.study("y ~ treated + (1 | clinic)", design, truth, replicates=150, priors=priors)
+    row = by(found.table.filter(factor="population"), "term")["treated"]
+    power = stats.norm.cdf(0.7 / np.sqrt(2 * (0.5**2 + 1 / 5) / 10) - 1.96)
+    assert stats.binomtest(round(150 * row["power"]), 150, power).pvalue > 0.001
+    assert row["power_error"] == pytest.approx(np.sqrt(power * (1 - power) / 150), rel=0.15)
+
+
 def test_a_study_is_seeded():
     def run(seed):
         return pp.study(SLOPES, TWELVE, TRUTH, replicates=2, seed=seed).table
@@ -112,7 +140,7 @@ def test_the_truth_may_come_from_a_fit():
     )
     assert np.allclose(found, expected, atol=0.5)
     table = pp.study(formula, design, fit, replicates=2, tolerance=0.2).table
-    assert table["term"].to_list() == ["Intercept"] * 4 + ["cycle"] * 4
+    assert table["term"].to_list() == ["Intercept"] * 4 + ["cycle"] * 4 + ["Intercept", "cycle"]
     assert table["rmse"].null_count() == 0
 
 

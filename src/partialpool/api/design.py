@@ -73,6 +73,8 @@ def study(
 ) -> Findings:
     """RMSE, coverage and interval width of each kind of pooling, over simulated data sets.
 
+    Each coefficient has a row too, with its `power`: how often its interval leaves out zero.
+
     Args:
         design, truth: as for `simulate`.
         by: a column of the design that sorts the groups, such as the length of a test.

@@ -152,7 +152,7 @@ def study(
     model: ModelOptions = ModelOptions(),
     output: Output = Output(),
 ) -> None:
-    """Simulate a design many times, and compare the kinds of pooling on it.
+    """Simulate a design many times: each coefficient's power, and how the kinds of pooling compare.
 
     ```
     partialpool study plan.csv "capacity ~ cycle + (cycle | cell)" --pilot cells.csv --by test
