@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 from partialpool.analysis.answers import coefficients, decide
 from partialpool.analysis.answers.heterogeneity import heterogeneity
 from partialpool.analysis.answers.predict import predict, predictive_draws
+from partialpool.analysis.answers.smooth_curves import smooth_curves
 from partialpool.analysis.trust.notes import all_notes
 from partialpool.api.averages import Averages
 from partialpool.api.findings import Table, as_table
 from partialpool.api.over_time import OverTime
+from partialpool.api.terms import Terms
 from partialpool.api.trust import Trust
 from partialpool.data.design import INTERCEPT
 from partialpool.data.output import REPORT_ENDINGS, check_destination, write_whole
@@ -35,7 +37,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Averages, OverTime, Trust):
+class Fit(Averages, OverTime, Terms, Trust):
     """A fitted model. Print it for a summary."""
 
     def population(
@@ -62,14 +64,20 @@ class Fit(Averages, OverTime, Trust):
             table = self._result.groups(level, pooling)
             return self._warned(table, self._result.pooling_notes(pooling), AccuracyWarning)
 
-    def draws(self, n: int = 4000, *, groups: bool = True, seed: Seed = None) -> Table:
+    def draws(
+        self, n: int = 4000, *, groups: bool = True, smooths: bool = False, seed: Seed = None
+    ) -> Table:
         """Independent joint draws, with a column for each parameter and each factor/group/term.
 
+        `smooths` adds columns such as "s(x)/2.5": each smooth's curve at evenly spaced points.
         They are fresh at each call. A `seed`, which is a number or a NumPy generator, makes them repeat.
         """
         with working("Drawing"):
             result = self._result.predictive
-            return self._table(draw_table(result, whole("n", n, 1), self._seed(seed), groups))
+            curves = smooth_curves(result.engine.data) if smooths else None
+            return self._table(
+                draw_table(result, whole("n", n, 1), self._seed(seed), groups, curves)
+            )
 
     def predict(
         self,
@@ -77,6 +85,7 @@ class Fit(Averages, OverTime, Trust):
         level: float = 0.95,
         target: str = "mean",
         *,
+        groups: str = "own",
         draws: int | None = None,
         scale: str = "model",
         seed: Seed = None,
@@ -87,6 +96,8 @@ class Fit(Averages, OverTime, Trust):
             target: "mean" is the row's expected value, proportion or rate. "observation" is a new
                 measurement or count, and needs the row's error, trials or exposure. For an ordinal
                 response, "probability" gives a row for each level's chance.
+            groups: each group effect is that of the row's label ("own"), zero ("typical"), or integrated
+                over the population ("average"). With the last two, the rows need no grouping columns.
             draws: give so many joint draws instead, with a column for each row.
             scale: with a response such as log(y), "data" turns the values back into y.
             seed: a number or a NumPy generator, for draws that repeat. Without one they are fresh.
@@ -96,9 +107,9 @@ class Fit(Averages, OverTime, Trust):
             if draws is not None:
                 count = whole("draws", draws, 1)
                 return self._table(
-                    predictive_draws(result, new, count, target, scale, self._seed(seed))
+                    predictive_draws(result, new, count, target, scale, self._seed(seed), groups)
                 )
-            table = predict(result, new, level, target, scale)
+            table = predict(result, new, level, target, scale, groups)
             index = None if target == "probability" else index_of(new)
             return as_table(table, self._result.engine.data.origin.pandas, index)
 
@@ -128,7 +139,7 @@ class Fit(Averages, OverTime, Trust):
     ) -> Table:
         """Group `a`'s own value less group `b`'s, and the chance that it is the greater.
 
-        They may also be two coefficients, such as "arm[b]" and "arm[c]".
+        They may also be two coefficients, such as "arm[b]" and "arm[c]"; or one and its base level.
         """
         with working("Drawing"):
             if (

@@ -13,6 +13,7 @@ from partialpool.cli.options import (
     Data,
     Factor,
     Formula,
+    Groups,
     ModelOptions,
     Output,
     Scale,
@@ -38,6 +39,7 @@ def predict(
     /,
     *,
     target: Literal["mean", "observation", "probability"] = "mean",
+    groups: Groups = "own",
     draws: int | None = None,
     scale: Scale = "model",
     model: ModelOptions = ModelOptions(),
@@ -56,11 +58,18 @@ def predict(
     output.check(data, new)
     fitted = model.fit(data, formula)
     table = fitted.predict(
-        new, output.level, target, draws=draws, scale=scale or "model", seed=model.seed
+        new,
+        output.level,
+        target,
+        groups=groups,
+        draws=draws,
+        scale=scale or "model",
+        seed=model.seed,
     )
     if draws is None:  # beside the rows that they are for
         request = fitted._result.request
-        wanted = wanted_columns(replace(request.formula, size=None), response=False)
+        read = request.formula if groups == "own" else request.formula.without_groups()
+        wanted = wanted_columns(replace(read, size=None), response=False)
         rows, origin = whole_table(new, wanted, request.reading.for_rows(new))
         if origin.separator != ",":  # so that no decimal comma stands beside our points
             rows = with_numbers(rows, origin, {}, fitted._result.engine.data.design.levels)

@@ -9,6 +9,7 @@ from partialpool.api import effect_sizes as sizes
 from partialpool.cli.options import (
     Data,
     Formula,
+    Groups,
     ModelOptions,
     Output,
     Scale,
@@ -26,6 +27,7 @@ class Over:
     """The column of that file that says how much each row counts; by default its trials, exposure or weight."""
     by: list[str] | None = None
     """One answer for each value of this column. May be repeated."""
+    groups: Groups = "own"
     scale: Scale = None
 
     def keywords(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from cyclopts import App, CycloptsError, Group
 
-from partialpool.cli import answers, averages, over_time, trust
+from partialpool.cli import answers, averages, over_time, population, trust
 from partialpool.cli.fit import fit
 from partialpool.cli.mcmc import funnel
 from partialpool.cli.plot import plot
@@ -39,6 +39,7 @@ _COMMANDS: dict[str, list[Any]] = {
         over_time.crossing,
         over_time.life,
     ],
+    "Population": [population.means, population.hypothesis, population.terms, population.variance],
     "Meta-analysis": [averages.effect_sizes, averages.heterogeneity],
     "Trust": [trust.check, over_time.backtest, trust.loo, trust.compare, trust.sensitivity, funnel],
     "Design": [trust.study, trust.simulate],

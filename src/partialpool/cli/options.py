@@ -38,6 +38,12 @@ Scale = Annotated[
         help="With a response such as log(y): whether numbers are in y itself, or as modelled."
     ),
 ]
+Groups = Annotated[
+    Literal["own", "typical", "average"],
+    Parameter(
+        help="Each group effect is that of the row's label, zero, or integrated over the population."
+    ),
+]
 Direction = Annotated[
     Literal["up", "down"] | None,
     Parameter(help="Which way the curves cross the threshold; by default as they go."),
@@ -105,7 +111,7 @@ class ModelOptions:
     effects: str = "normal"
     """normal, or "student_t(4)" for heavy tails."""
     tolerance: float | None = None
-    """The numerical error allowed, in posterior SDs; 0.01 by default."""
+    """The numerical error allowed, in posterior SDs. By default 0.01, 0.05 or 0.15, as time allows."""
     seed: int | None = None
     """Makes draws and simulated data repeat. Summaries always do."""
 

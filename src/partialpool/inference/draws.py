@@ -1,11 +1,12 @@
 """Independent joint draws: hyperparameters from their density, then the rest given them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
+from partialpool.data.reduced import Linear
 from partialpool.engines.base import Collapsed
 from partialpool.errors import InputError
 from partialpool.inference.result import Result
@@ -16,6 +17,13 @@ from partialpool.numerics.work import CHUNK, chunks, each
 
 MAX_NUMBERS = 500_000_000  # in one table of draws: 4 GB
 _ROUND = 8  # batches that run together
+
+
+class NamedSums(NamedTuple):
+    """More columns for a table of draws."""
+
+    names: list[str]
+    linear: Linear
 
 
 def draw_points(result: Result, count: int, seed: int) -> Floats:
@@ -117,13 +125,19 @@ def check_size(count: int, width: int) -> None:
         )
 
 
-def draw_matrix(result: Result, points: Floats, values: Sequence[GroupValue], seed: int) -> Floats:
-    """(parameters and then each value's groups, points)"""
+def draw_matrix(
+    result: Result,
+    points: Floats,
+    values: Sequence[GroupValue],
+    seed: int,
+    more: Linear | None = None,
+) -> Floats:
+    """(the parameters, each value's groups and any `more` sums; points)"""
     engine = result.engine
-    width = len(engine.parameters) + sum(map(engine.groups, values))
+    width = len(engine.parameters) + sum(map(engine.groups, values)) + len(more or ())
     check_size(len(points), width)
     coefficients = [engine.model.ask_coefficients()] if engine.integrated else []
-    asks = [*coefficients, *map(engine.model.ask, values)]
+    asks = [*coefficients, *map(engine.model.ask, values), *([Ask(more)] if more else [])]
     table = np.empty((width, len(points)))
     theta = result.posterior.theta(points)
     for batch, drawn in joint_draws(result, points, asks, seed):
@@ -142,9 +156,14 @@ def draw_names(engine: Collapsed, values: Sequence[GroupValue]) -> list[str]:
     return names
 
 
-def draw_table(result: Result, count: int, seed: int, groups: bool) -> pl.DataFrame:
+def draw_table(
+    result: Result, count: int, seed: int, groups: bool, more: NamedSums | None = None
+) -> pl.DataFrame:
     engine = result.engine
     values = engine.group_values if groups else []
     check_size(count, len(engine.parameters) + sum(map(engine.groups, values)))
-    table = draw_matrix(result, draw_points(result, count, seed), values, seed)
-    return pl.DataFrame(table.T, schema=draw_names(engine, values), orient="row")
+    table = draw_matrix(
+        result, draw_points(result, count, seed), values, seed, more.linear if more else None
+    )
+    names = draw_names(engine, values) + (more.names if more else [])
+    return pl.DataFrame(table.T, schema=names, orient="row")

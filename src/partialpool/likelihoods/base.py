@@ -8,7 +8,7 @@ import narwhals as nw
 import numpy as np
 
 from partialpool.numerics.arrays import Floats
-from partialpool.numerics.links import Link
+from partialpool.numerics.links import Link, Logit
 
 # Rows with one eta may be added up, y to y and size to size; or kept as sums of squares of link(y).
 Merging: TypeAlias = Literal["sums", "squares"] | None
@@ -109,6 +109,19 @@ class Likelihood(ABC):
     def working_mean(self, size: Floats, eta: Floats, *own: Floats) -> Floats:
         """The mean of y for each unit of its size, on the scale of `mean_link`."""
         return eta
+
+    def link_variance(self, size: Floats, eta: Floats, *own: Floats) -> Floats:
+        """The noise's variance on the scale of eta (Nakagawa, Johnson and Schielzeth, 2017).
+
+        For a count of trials or a rating it is that of one trial's latent variable.
+        """
+        if isinstance(self.link, Logit) and (self.counts or self.ordered):
+            return np.full(np.shape(eta), self.link.latent_variance)
+        variance = self.variance(size, eta, *own)
+        if self.link.name == "log":  # as of a lognormal with the same coefficient of variation
+            mean = self.mean(size, eta, *own) * (size if self.counts else 1)
+            return np.asarray(np.log1p(variance / mean**2))
+        return np.asarray(variance / self.link.slope(eta) ** 2)
 
     def width(self, size: Floats, *own: Floats) -> Floats | float:
         """The span of eta over which the log density departs from a parabola."""

@@ -1,7 +1,7 @@
 """Binomial counts, each at a proportion of its own from a Beta distribution."""
 
 import numpy as np
-from scipy.special import betainc, betaln, expit, gammaln
+from scipy.special import betainc, betaln, expit, gammaln, polygamma
 
 from partialpool.likelihoods.base import Own
 from partialpool.likelihoods.beta import MEANING, shapes
@@ -64,6 +64,13 @@ class OverdispersedBinomial(Successes):
     def variance(self, size: Floats, eta: Floats, *own: Floats) -> Floats:
         inflation = (1 + size * own[0] ** 2) / (1 + own[0] ** 2)
         return size * self.link.value(eta) * self.link.rest(eta) * inflation
+
+    def link_variance(self, size: Floats, eta: Floats, *own: Floats) -> Floats:
+        """Each row's own chance adds the variance of a beta's logit, carried to the link's scale."""
+        alpha, beta = shapes(self.link, eta, np.maximum(own[0], LEAST_DISPERSION))
+        per_logit = self.link.value(eta) * self.link.rest(eta) / self.link.slope(eta)
+        of_rows = (polygamma(1, alpha) + polygamma(1, beta)) * per_logit**2
+        return np.asarray(super().link_variance(size, eta, *own) + of_rows)
 
     def sample(self, rng: np.random.Generator, size: Floats, eta: Floats, *own: Floats) -> Floats:
         proportions = rng.beta(*shapes(self.link, eta, np.maximum(own[0], LEAST_DISPERSION)))

@@ -44,6 +44,7 @@ class Logit(Link):
 
     name = "logit"
     width = 1.0  # the width over which it bends, beside the logit's
+    latent_variance = math.pi**2 / 3  # of the distribution whose CDF it is
 
     def value(self, x: Floats) -> Floats:
         return expit(x)
@@ -73,6 +74,7 @@ class Logit(Link):
 class Probit(Logit):
     name = "probit"
     width = 0.6
+    latent_variance = 1.0
 
     def value(self, x: Floats) -> Floats:
         return ndtr(x)
@@ -95,6 +97,7 @@ class Probit(Logit):
 class Cloglog(Logit):
     name = "cloglog"
     width = 0.6
+    latent_variance = math.pi**2 / 6
 
     def value(self, x: Floats) -> Floats:
         return -np.expm1(self.log_rest(x))

@@ -107,6 +107,11 @@ class Formula:
             fixed=fixed,
         )
 
+    def without_groups(self) -> "Formula":
+        """For reading the same variables, but no grouping columns."""
+        fixed = (*self.fixed, *((variable,) for variable in self.variables))
+        return replace(self, fixed=fixed, varying=(), processes=())
+
     @property
     def factors(self) -> list[tuple[str, ...]]:
         """The columns that make up each grouping factor, such as ("a", "b") for a:b."""

@@ -24,8 +24,19 @@ _WIDEST = 2.0  # SD of a log, beyond which the far tail decides the mean of its 
 _RATIOS = {"logit": ("odds", "odds ratio"), "cloglog": ("cumulative hazard", "hazard ratio")}
 
 
+def base_levels(engine: Collapsed) -> list[str]:
+    """Such as "arm[a]": the levels from which the others' coefficients are differences, and so zero."""
+    design = engine.data.design
+    return [
+        f"{name}[{design.levels[name][0]}]"
+        for variable, name in design.coding.categorical.items()
+        if any(column.parts == {(variable, 1)} and not column.owner for column in design.fixed)
+        and not design.has_base(variable, design.fixed)
+    ]
+
+
 def names_of(engine: Collapsed) -> list[str]:
-    return [parameter.name for parameter in engine.parameters]
+    return [*(parameter.name for parameter in engine.parameters), *base_levels(engine)]
 
 
 def are_named(engine: Collapsed, *given: object) -> bool:
@@ -43,17 +54,18 @@ def is_meant(engine: Collapsed, term: str | None, factor: str | None) -> bool:
     return factor == "population" and all(f.name != factor for f in engine.data.factors)
 
 
-def _draws(result: Result, names: Sequence[str], count: int = _DRAWS) -> Floats:
+def parameter_draws(result: Result, names: Sequence[str], count: int = _DRAWS) -> Floats:
     """(draws, names)"""
     engine = result.engine
     all_names = names_of(result.engine)
     places = np.array([all_names.index(choice("parameter", name, all_names)) for name in names])
     points = shared_points(result, count)
     integrated = len(engine.integrated)
-    draws = np.empty((len(points), len(places)))
+    draws = np.zeros((len(points), len(places)))
     is_integrated = places < integrated
+    is_reported = ~is_integrated & (places < len(engine.parameters))
     reported = engine.report(result.posterior.theta(points))
-    draws[:, ~is_integrated] = reported[places[~is_integrated] - integrated].T
+    draws[:, is_reported] = reported[places[is_reported] - integrated].T
     if is_integrated.any():
         ask = engine.model.ask_coefficients()
         (draws[:, is_integrated],) = all_draws(
@@ -65,7 +77,7 @@ def _draws(result: Result, names: Sequence[str], count: int = _DRAWS) -> Floats:
 def contrast(result: Result, a: str, b: str, level: float) -> pl.DataFrame:
     if a == b:
         raise InputError(f"A contrast needs two parameters, but both are {quoted(a)}.")
-    difference = np.diff(_draws(result, [b, a]))
+    difference = np.diff(parameter_draws(result, [b, a]))
     summary = summary_columns(summarise_draws(difference, probabilities(level)))
     return pl.DataFrame(
         {"a": a, "b": b, **summary, "p_greater": (np.sign(difference).mean() + 1) / 2}
@@ -73,7 +85,7 @@ def contrast(result: Result, a: str, b: str, level: float) -> pl.DataFrame:
 
 
 def probability(result: Result, name: str, low: float, high: float) -> pl.DataFrame:
-    values = _draws(result, [name])
+    values = parameter_draws(result, [name])
     return pl.DataFrame(
         {"parameter": [name], "probability": ((values > low) & (values < high)).mean()}
     )
@@ -104,7 +116,7 @@ def exponentiated(result: Result, table: pl.DataFrame) -> pl.DataFrame:
     numbers = table.drop("parameter").to_numpy().astype(float)
     if is_coefficient.any():
         logs = numbers[is_coefficient.to_numpy()]
-        drawn = _draws(result, table["parameter"].filter(is_coefficient).to_list(), 20_000)
+        drawn = parameter_draws(result, table["parameter"].filter(is_coefficient).to_list(), 20_000)
         if engine.likelihood.ordered and link == "cloglog":
             # A positive coefficient goes with later levels, and so with a lower hazard.
             logs = logs[:, [0, 1, 4, 3, 2]] * [-1, 1, -1, -1, -1]

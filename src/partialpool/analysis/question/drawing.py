@@ -15,10 +15,20 @@ from partialpool.numerics.arrays import Floats
 _QUICK = 2e6  # draws times values
 _TAIL_ERROR = 2.7  # in SDs, of an interval's end from one draw
 
+# How much the draws beyond this share at either end may add to a mean, in SDs, and multiply an SD.
+_FAR = 0.001
+_MEAN_SHIFT = 0.05
+_SD_GROWTH = 1.3
+
+
+def draws_for_tolerance(engine: Collapsed) -> int:
+    """With which an interval's ends meet it."""
+    return int((_TAIL_ERROR / engine.request.tolerance.usual) ** 2)
+
 
 def enough_draws(engine: Collapsed, values: int) -> int:
-    """For an interval's ends to meet the tolerance, or more where so few values make that quick."""
-    return int(max(_QUICK / values, (_TAIL_ERROR / engine.request.tolerance.usual) ** 2))
+    """For the tolerance, or more where so few values make that quick."""
+    return max(int(_QUICK / values), draws_for_tolerance(engine))
 
 
 def shared_points(result: Result, count: int) -> Floats:
@@ -48,8 +58,26 @@ def all_draws(
     return draws
 
 
-def summarise_draws(values: Floats, probabilities: Sequence[float]) -> Floats:
-    """(2 + P, M). Some draws may be infinite."""
+def _without_wild_moments(summary: Floats, values: Floats) -> Floats:
+    """A mean or SD that the farthest few draws decide counts as infinite."""
+    ends = np.quantile(values, [_FAR, 1 - _FAR], axis=0, method="nearest")
+    bulk = values.clip(*ends)
+    with np.errstate(all="ignore"):
+        mean_shift = summary[0] - bulk.mean(axis=0)
+        bulk_sd = bulk.std(axis=0)
+        is_tame = np.abs(mean_shift) <= _MEAN_SHIFT * bulk_sd + 1e-12 * np.abs(summary[0])
+    summary[0] = np.where(is_tame, summary[0], np.copysign(np.inf, mean_shift))
+    summary[1] = np.where(is_tame & (summary[1] <= _SD_GROWTH * bulk_sd), summary[1], np.inf)
+    return summary
+
+
+def summarise_draws(
+    values: Floats, probabilities: Sequence[float], *, wild: bool = False
+) -> Floats:
+    """(2 + P, M). Some draws may be infinite, and `wild` ones may lack moments."""
+    if wild:
+        with np.errstate(over="ignore"):
+            return _without_wild_moments(summarise_draws(values, probabilities), values)
     finite = np.isfinite(values).all(axis=0)
     quantiles = np.quantile(
         values, probabilities, 0, method="linear" if finite.all() else "nearest"

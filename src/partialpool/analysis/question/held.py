@@ -5,12 +5,15 @@
 | a group's curve | at the group's own mean, or its base level |
 | a population | as in the fitted rows: each combination apart if they are few, and else mixed |
 | a study of a meta-analysis | as in its own rows |
-| a predictor's effect | as in each row |
+| a predictor's effect or marginal means | as in each row; or `balanced` |
 """
 
+import math
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import TypeAlias
 
 import numpy as np
@@ -30,6 +33,7 @@ from partialpool.spec.options import Reading, choice
 from partialpool.spec.syntax import Name, Node, columns_of
 
 MOST_KINDS = 12  # combinations of covariates that each get an answer of their own
+_MOST_BALANCED = 1_000_000  # rows
 
 Level: TypeAlias = Callable[[QuestionRows], QuestionRows]  # sets a predictor in every row
 
@@ -197,13 +201,14 @@ def shown_at(engine: Engine, term: GroupValue) -> str:
     )
 
 
-def refuse_column(data: Reduced, column: str) -> None:
+def refuse_column(data: Reduced, column: str, groups: str = "own") -> None:
     """Raises unless the column is a predictor that can change on its own."""
     formula = data.design.formula
     categorical = data.design.coding.categorical
     numeric = numeric_columns(data)
     known = [*categorical.values(), *sorted(numeric)]
-    if any(column in keys for keys in formula.factors):
+    names_groups = any(column in keys for keys in formula.factors)
+    if names_groups and (groups == "own" or column not in known):
         raise InputError(
             f"{quoted(column)} names groups. Compare two of them with contrast(), or make it a predictor alone, "
             f"as in '{column} + ({column} | segment)'."
@@ -217,6 +222,12 @@ def refuse_column(data: Reduced, column: str) -> None:
         raise InputError(
             f"{quoted(column)} has two roles in this formula. Compare two calls of predict() instead."
         )
+
+
+def seen_values(data: Reduced, column: str) -> Floats:
+    """Of a column of numbers, in order. Where the fit kept only some rows, they include the extremes."""
+    low, _, high = data.range_of(Name(column))
+    return np.unique(np.concatenate([low, high, data.observed.variables[Name(column)]]))
 
 
 def levels_of(data: Reduced, column: str) -> dict[str, Level]:
@@ -236,12 +247,38 @@ def levels_of(data: Reduced, column: str) -> dict[str, Level]:
         return {
             name: partial(set_to, categories, i) for i, name in enumerate(design.levels[column])
         }
-    low, _, high = data.range_of(Name(column))
-    values = [low, high, data.observed.variables[Name(column)]]
-    if all(np.isin(seen, (0, 1)).all() for seen in values):
+    if np.isin(seen_values(data, column), (0, 1)).all():
         return {str(value): partial(set_to, [Name(column)], value) for value in (0, 1)}
     return {column: as_they_are, f"{column} + 1": one_more}
 
 
 def as_they_are(rows: QuestionRows) -> QuestionRows:
     return rows
+
+
+def balanced(rows: QuestionRows, but: Sequence[str]) -> QuestionRows:
+    """With equal weight on each combination of the categories, and numbers at their means; `but` for some columns.
+
+    As in emmeans, a number that has only two values counts as a category.
+    """
+    data = rows.data
+    choices: list[list[Settings]] = []
+    for name in dict.fromkeys(data.design.coding.categorical.values()):
+        if name not in but:
+            variables = [v for v, of in data.design.coding.categorical.items() if of == name]
+            count = len(data.design.levels[name])
+            choices.append([dict.fromkeys(variables, float(level)) for level in range(count)])
+    for name in numeric_columns(data):
+        if name not in but:
+            values = seen_values(data, name)
+            values = values if len(values) == 2 else data.mean_of(Name(name))
+            choices.append([{Name(name): value} for value in values])
+    count = math.prod(map(len, choices))
+    if count * len(rows) > _MOST_BALANCED:
+        raise InputError(
+            f"Equal weights need {count * len(rows):,} combinations of categories and groups, past the "
+            f"limit of {_MOST_BALANCED:,}. Use weights='rows', or set some categories with at={{...}}."
+        )
+    cells = [ChainMap(*map(dict, cell)) for cell in product(*choices)]
+    settings = {v: np.tile([cell[v] for cell in cells], len(rows)) for v in cells[0]}
+    return rows.take(np.arange(len(rows)).repeat(count)).at(settings)

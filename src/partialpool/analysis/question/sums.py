@@ -13,6 +13,7 @@ from partialpool.analysis.question.drawing import (
     shared_points,
 )
 from partialpool.analysis.question.held import Level
+from partialpool.analysis.question.population import MOST_DRAWS, population_averages
 from partialpool.analysis.question.quantity import means_from
 from partialpool.analysis.question.rows import QuestionRows
 from partialpool.analysis.question.scale import Transform
@@ -25,7 +26,6 @@ from partialpool.model.values import Ask
 from partialpool.numerics.arrays import Floats, Index, Ints, sum_by
 from partialpool.numerics.work import CHUNK, chunks, each
 
-_MOST_DRAWS = 20_000
 _FEWEST_DRAWS = 1_000
 # A long table gets few draws, and a sample of its rows gets many.
 _SAMPLE = 4_000  # rows
@@ -200,24 +200,6 @@ def _sums(
     return averages
 
 
-def _population_sums(
-    result: Result,
-    rows: QuestionRows,
-    levels: Sequence[Level],
-    shares: sparse.csc_array,
-    points: Floats,
-) -> Floats:
-    """In a conjugate family a group keeps its covariates, so a change moves the population's mean."""
-    engine = result.engine
-    examples, kinds = distinct([rows.variables[v] for v in result.engine.data.variables])
-    merged = shares @ sparse.csr_array((np.ones(len(kinds)), kinds, np.arange(len(kinds) + 1)))
-    x = _at_levels(rows.take(examples), levels).x
-    link = engine.likelihood.link
-    beta = engine.report(result.posterior.theta(points))[: len(x)].T
-    batches = chunks(len(beta), 8 * CHUNK / x.shape[1])
-    return np.vstack(each(lambda k: _summed(link.value(beta[k] @ x), merged), batches))
-
-
 def _extended(full: Floats, few: Floats, many: Floats, rng: np.random.Generator) -> Floats:
     """More draws of the `full` sums (draws, levels, averages), from `many` of the sums over a sample.
 
@@ -258,14 +240,16 @@ def draw_averages(
     result: Result, strata: Strata, levels: Sequence[Level], transform: Transform | None
 ) -> Iterator[Floats]:
     """(draws, levels, averages), for some of the averages at a time."""
+    if strata.rows.groups != "own":
+        yield from population_averages(result, strata.rows, strata.stratum, levels, transform)
+        return
     engine = result.engine
     size = len(levels) * len(strata.rows)
-    conjugate_effect = len(levels) > 1 and engine.model.conjugate
     # One row in `step` is sampled.
     step = len(strata.rows) // max(_SAMPLE, _LEAST_SAMPLED * len(strata.totals))
-    step = step if step >= 8 and not conjugate_effect else 1
+    step = step if step >= 8 else 1
     count = min(
-        enough_draws(engine, size // 20 + 1), max(_WORK * step / size, _FEWEST_DRAWS), _MOST_DRAWS
+        enough_draws(engine, size // 20 + 1), max(_WORK * step / size, _FEWEST_DRAWS), MOST_DRAWS
     )
     points = shared_points(result, int(count))
     rng = np.random.default_rng(engine.request.seed)
@@ -283,7 +267,4 @@ def draw_averages(
             yield _extended(both[..., ::2], both[..., 1::2], many, rng)
             continue
         shares = _shares(rows.weights[:, None], places)
-        if conjugate_effect:
-            yield _population_sums(result, rows, levels, shares, points)
-        else:
-            yield _sums(result, rows, levels, shares, points, transform)
+        yield _sums(result, rows, levels, shares, points, transform)

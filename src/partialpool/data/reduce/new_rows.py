@@ -61,22 +61,29 @@ def read_rows(
         raise InputError(f"In the rows to predict: {error}") from None
 
 
-def find_codes(data: Reduced, table: Table, rows: Rows) -> tuple[list[Ints], dict[Node, Ints]]:
-    """Each row's groups, and its levels of the categorical predictors."""
-    design = data.design
-    text = {}
-    level_codes = {}
-    for name, levels in design.levels.items():
-        text[name], level_codes[name] = find_labels(name, rows.labels[table.labels[name]], levels)
+def find_categories(design: Design, table: Table, rows: Rows) -> dict[Node, Ints]:
+    """Each row's levels of the categorical predictors."""
     categories = {}
     for variable, name in design.coding.categorical.items():
-        categories[variable] = level_codes[name]
-        if (unknown := level_codes[name] < 0).any():
+        levels = design.levels[name]
+        text, categories[variable] = find_labels(name, rows.labels[table.labels[name]], levels)
+        if (unknown := categories[variable] < 0).any():
             row = int(unknown.argmax())
             raise InputError(
-                f"In row {row + 1:,}, {quoted(name)} is {quoted(text[name][row])}, which the fit never "
-                f"saw, so its effect is not known. Its levels are {listing(design.levels[name])}."
+                f"In row {row + 1:,}, {quoted(name)} is {quoted(text[row])}, which the fit never "
+                f"saw, so its effect is not known. Its levels are {listing(levels)}."
             )
+    return categories
+
+
+def find_codes(data: Reduced, table: Table, rows: Rows) -> tuple[list[Ints], dict[Node, Ints]]:
+    """Each row's groups, and its levels of the categorical predictors."""
+    categories = find_categories(data.design, table, rows)
+    keys = {key for factor in data.factors for key in factor.effects.keys}
+    text = {
+        key: find_labels(key, rows.labels[table.labels[key]], data.design.levels[key])[0]
+        for key in keys
+    }
     labels = [joined([text[key] for key in factor.effects.keys]) for factor in data.factors]
     codes = [
         _group_codes(names, factor.labels)

@@ -1,0 +1,176 @@
+"""Marginal means: every fitted row is set to each combination of some predictors, and averaged."""
+
+import math
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import combinations, pairwise, product
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from partialpool.analysis.answers.averages import KINDS, Averaged, Over, labelled, movable
+from partialpool.analysis.question.held import (
+    Level,
+    balanced,
+    read_settings,
+    refuse_column,
+    seen_values,
+)
+from partialpool.analysis.question.rows import QuestionRows, Settings, as_given
+from partialpool.analysis.question.scale import Transform, transform_for
+from partialpool.analysis.question.sums import Strata
+from partialpool.data.reduced import Reduced
+from partialpool.errors import InputError, listing, quoted
+from partialpool.inference.result import Result
+from partialpool.spec.options import choice, probabilities
+from partialpool.spec.syntax import Name, columns_of
+
+GRID = 11  # values of a number that has more of its own
+_MOST_MEANS = 2_000
+_MOST_CONTRASTS = 5_000
+
+
+class Axis(NamedTuple):
+    """The values that one predictor is set to."""
+
+    labels: pl.Series  # with the predictor's name
+    texts: list[str]
+    settings: list[Settings]
+
+    @classmethod
+    def of(cls, data: Reduced, name: str, given: object, grid: int) -> "Axis":
+        design = data.design
+        categories = [v for v, column in design.coding.categorical.items() if column == name]
+        variables = categories or [Name(name)]
+        if given is not None:
+            cells = list(given) if np.ndim(given) else [given]  # type: ignore[arg-type, call-overload]
+            read = [read_settings(data, {name: cell}) for cell in cells]
+            if not read or variables[0] not in read[0]:
+                raise InputError(f"at gives no value for {quoted(name)}.")
+            values = np.array(list(dict.fromkeys(float(cell[variables[0]]) for cell in read)))
+        elif categories:
+            values = np.arange(float(len(design.levels[name])))
+        elif len(values := seen_values(data, name)) > grid:
+            values = np.linspace(values[0], values[-1], grid)
+        settings: list[Settings] = [{v: float(value) for v in variables} for value in values]
+        texts = [design.setting(variables[0], value)[len(f"{name} = ") :] for value in values]
+        if categories:
+            return cls(pl.Series(name, texts), texts, settings)
+        return cls(as_given(design, name, values), texts, settings)
+
+
+@dataclass(frozen=True)
+class Marginal:
+    """What a user asked for."""
+
+    columns: Sequence[str]
+    by: Sequence[str] = ()
+    at: Mapping[str, object] | None = None
+    weights: str = "rows"
+    groups: str = "average"
+    scale: str = "data"
+    rows: Any = None  # in the place of the fitted ones
+    grid: int = GRID
+
+    def _axes(self, data: Reduced) -> tuple[list[Axis], Settings]:
+        """One for each of `by` and then of the columns; and the other covariates that `at` holds."""
+        names = [*self.by, *self.columns]
+        if twice := {name for name in names if names.count(name) > 1}:
+            raise InputError(f"{listing(twice)} is named twice. Name each predictor once.")
+        for name in names:
+            refuse_column(data, name, self.groups)
+        if not isinstance(at := self.at or {}, Mapping):
+            raise InputError("at gives values by name, as in at={'week': [0, 4, 8]}.")
+        held = {name: value for name, value in at.items() if name not in names}
+        if several := [name for name, value in held.items() if np.ndim(value)]:  # type: ignore[arg-type]
+            raise InputError(
+                f"at has several values for {listing(several)}, so name that in by= too."
+            )
+        axes = [Axis.of(data, name, at.get(name), self.grid) for name in names]
+        if (count := math.prod(len(axis.texts) for axis in axes)) > _MOST_MEANS:
+            raise InputError(
+                f"That makes {count:,} combinations, past the limit of {_MOST_MEANS:,}. "
+                "Choose some values with at={...}."
+            )
+        return axes, read_settings(data, held)
+
+    def _rows(self, result: Result, transform: Transform | None) -> QuestionRows:
+        engine = result.engine
+        data = engine.data
+        named = [*self.by, *self.columns, *(self.at or ())]
+        equal = choice("weights", self.weights, ("rows", "equal")) == "equal"
+        fixed = [name for v in data.variables for name in columns_of(v)] if equal else named
+        over = Over(self.rows, weights=None, by=None, groups=self.groups)
+        rows = movable(engine, over.question_rows(engine, transform, changed=named, fixed=fixed))
+        # What is about to be set anyway must not keep equal rows apart.
+        alike = {
+            v: np.full(len(rows), values[0])
+            for v, values in rows.variables.items()
+            if set(columns_of(v)) <= set(fixed)
+        }
+        rows = replace(rows, variables=rows.variables | alike).merged()[0]
+        return balanced(rows, but=named) if equal else rows
+
+    def averaged(self, result: Result) -> tuple[Averaged, list[Axis]]:
+        transform = transform_for(result.engine, self.scale)
+        axes, held = self._axes(result.engine.data)
+        strata = Strata.of(self._rows(result, transform), ())
+        levels: list[Level] = [
+            partial(QuestionRows.at, settings=ChainMap(*map(dict, (*cell, held))))
+            for cell in product(*(axis.settings for axis in axes))
+        ]
+        return Averaged(result, strata, levels, transform), axes
+
+
+def _combinations(axes: Sequence[Axis], repeats: int = 1) -> pl.DataFrame:
+    """A column for each axis. The last changes fastest."""
+    places = zip(*product(*(range(len(axis.texts)) for axis in axes)), strict=True)
+    return pl.DataFrame(
+        [axis.labels.gather(np.repeat(i, repeats)) for axis, i in zip(axes, places, strict=True)]
+    )
+
+
+def means(result: Result, marginal: Marginal, level: float) -> pl.DataFrame:
+    probabilities(level)
+    averaged, axes = marginal.averaged(result)
+    table = pl.DataFrame({**averaged.summaries(level), "unit": averaged.unit()})
+    return labelled(_combinations(axes), table)
+
+
+def _pairs(contrast: str, count: int) -> list[tuple[int, int]]:
+    """Of places among the levels: a base, and what is compared with it."""
+    if choice("contrast", contrast, ("base", "pairs", "next")) == "base":
+        return [(0, other) for other in range(1, count)]
+    return list(combinations(range(count), 2) if contrast == "pairs" else pairwise(range(count)))
+
+
+def contrasts(
+    result: Result, marginal: Marginal, contrast: str, kind: str, level: float
+) -> pl.DataFrame:
+    """Between the levels of the columns, within each combination of `by`."""
+    probabilities(level)
+    choice("kind", kind, KINDS)
+    averaged, axes = marginal.averaged(result)
+    by = axes[: len(marginal.by)]
+    names = [", ".join(cell) for cell in product(*(axis.texts for axis in axes[len(by) :]))]
+    if not (pairs := _pairs(contrast, len(names))):
+        raise InputError(
+            "A contrast needs a predictor with at least two values, as in means('arm', contrast='base')."
+        )
+    firsts = range(0, len(averaged.levels), len(names))
+    if (count := len(firsts) * len(pairs)) > _MOST_CONTRASTS:
+        raise InputError(
+            f"That makes {count:,} contrasts, past the limit of {_MOST_CONTRASTS:,}. Use contrast='base' or 'next'."
+        )
+    bases = [first + base for first in firsts for base, _ in pairs]
+    others = [first + other for first in firsts for _, other in pairs]
+    table = {
+        "level": [names[other] for _, other in pairs] * len(firsts),
+        "base": [names[base] for base, _ in pairs] * len(firsts),
+        **averaged.contrasts(bases, others, kind, level),
+        "unit": averaged.unit(kind),
+    }
+    return labelled(_combinations(by, repeats=len(pairs)), pl.DataFrame(table))

@@ -1,0 +1,125 @@
+"""How the variance on the link's scale is shared: intraclass correlations and R^2.
+
+The definitions are those of Nakagawa, Johnson and Schielzeth (2017). A term with slopes or a path has
+its mean variance over the fitted rows (Johnson, 2014).
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+from scipy.special import polygamma
+
+from partialpool.analysis.question.drawing import (
+    all_draws,
+    summarise_draws,
+    summary_columns,
+)
+from partialpool.analysis.question.population import Population, summary_points
+from partialpool.analysis.question.spread import term_variances
+from partialpool.data.reduced import Linear, Reduced
+from partialpool.engines.base import Engine
+from partialpool.errors import InputError
+from partialpool.inference.result import Result
+from partialpool.inference.tables import SUMMARY
+from partialpool.model.values import Ask
+from partialpool.numerics.arrays import Floats, triangular_root
+from partialpool.spec.options import probabilities
+from partialpool.terms.base import Term
+
+_ROWS = 400  # over which a variance is averaged, where it differs from row to row in no simple way
+_LARGEST = 1e300  # stands for an infinite variance
+
+
+def _some_rows(data: Reduced) -> Linear:
+    """Evenly spaced among the fitted rows, by their weights."""
+    observed = data.observed
+    weights = np.ones(len(observed.y)) if observed.repeats is None else observed.repeats
+    if len(weights) <= _ROWS and not np.ptp(weights):
+        return observed.linear
+    order = np.lexsort([weights, *observed.variables.values()])
+    marks = (np.arange(_ROWS) + 0.5) * weights.sum() / _ROWS
+    return observed.linear.take(order[np.searchsorted(weights[order].cumsum(), marks)])
+
+
+def _of_term(engine: Engine, term: Term, theta: Floats) -> Floats:
+    """(K,): its mean variance over the rows."""
+    data = engine.data
+    if engine.model.conjugate:
+        # The variance of the log of a gamma is the trigamma of its shape, and a beta's logit has two.
+        shapes = ["alpha", "beta"] if engine.likelihood.bounded else ["alpha"]
+        return np.asarray(sum(polygamma(1, engine.value_of(name, theta)) for name in shapes))
+    df = engine.request.effects_df
+    inflation = 1.0 if not df else df / (df - 2) if df > 2 else np.inf
+    if term in engine.model.terms.groups:
+        # A few rows with the same sums of squares and products as all give that mean exactly.
+        assert term.factor is not None
+        z = triangular_root(data.linear.z[term.factor] * np.sqrt(data.row_weights)).T
+        rows = data.linear.take(np.zeros(len(z), np.int64)).in_new_groups()
+        rows = replace(rows, z=(z,) * len(rows.z))
+        return np.asarray(inflation * term_variances(engine, term, theta, rows).sum(axis=1))
+    return np.asarray(
+        term_variances(engine, term, theta, _some_rows(data).in_new_groups()).mean(axis=1)
+    )
+
+
+def _of_coefficients(population: Population) -> Floats:
+    """(K,): the sample variance of the rows' sums of coefficients, with the smooths."""
+    data = population.engine.data
+    x = data.linear.with_penalised(len(data.design.penalised))
+    centred = x - np.outer(x @ (data.one * data.row_weights), data.one)
+    root = triangular_root(centred * np.sqrt(data.row_weights))
+    squares = np.square(population.coefficients @ root.T).sum(axis=1)
+    return np.asarray(squares * data.weight / max(data.weight - 1, 1))
+
+
+def _of_noise(result: Result, points: Floats) -> Floats:
+    """(K,): on the link's scale, for a row with the mean size and the mean response."""
+    engine = result.engine
+    data = engine.data
+    likelihood = data.likelihood
+    rows = _some_rows(data)
+    size = np.asarray(rows.size)
+    if likelihood.counts:
+        size = size.mean(keepdims=True)
+    own = engine.own_at(result.posterior.theta(points), rows)
+    if engine.request.own_noise:
+        own = all_draws(result, points, [Ask(rows, "sigma")])
+    total = (
+        data.size @ (data.count if data.merging is None else data.one)
+        if likelihood.counts
+        else data.weight
+    )
+    eta = likelihood.link.working(np.array([[data.response_sums[0].sum() / total]]))
+    variances = likelihood.link_variance(size, np.nan_to_num(eta), *own)
+    return np.asarray(np.atleast_2d(variances).mean(axis=1) + np.zeros(len(points)))
+
+
+def variance_shares(result: Result, level: float) -> pl.DataFrame:
+    engine = result.engine
+    wanted = probabilities(level)
+    if engine.request.formula.curve:
+        raise InputError(
+            "variance() is for a linear mean. Under knee() or a nonlinear one, the effects' variances don't add up."
+        )
+    estimate = result.posterior.plugin
+    points = result.posterior.integral.nodes.points if estimate else summary_points(result, _ROWS)
+    population = Population.of(result, points)
+    terms = engine.model.terms
+    names = [
+        *(factor.name for factor in (engine.data.factors[term.factor] for term in terms.groups)),
+        *(process.label for process in engine.request.formula.processes),
+        "noise",
+    ]
+    by_term = [
+        _of_term(engine, term, population.theta) for term in (*terms.groups, *terms.processes)
+    ]
+    random = np.minimum([*by_term, _of_noise(result, points)], _LARGEST)
+    fixed = _of_coefficients(population)
+    total = fixed + random.sum(axis=0)
+    draws = np.vstack([random / random.sum(axis=0), fixed / total, 1 - random[-1] / total])
+    summary = summarise_draws(draws.T, wanted)
+    if estimate:
+        summary[[SUMMARY.index(name) for name in ("sd", "lower", "upper")]] = np.nan
+    quantities = [*(f"share({name})" for name in names), "r2(fixed)", "r2(all)"]
+    return pl.DataFrame({"quantity": quantities, **summary_columns(summary)}, nan_to_null=True)

@@ -1,0 +1,279 @@
+"""Draws of rows' means in a typical group, or averaged over the population of groups.
+
+No group's own effect enters them, so they need only draws of the coefficients and hyperparameters.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from partialpool.analysis.question.drawing import all_draws, draws_for_tolerance
+from partialpool.analysis.question.held import Level
+from partialpool.analysis.question.quantity import means_from
+from partialpool.analysis.question.rows import QuestionRows
+from partialpool.analysis.question.scale import Transform
+from partialpool.analysis.question.spread import rules_for, spreading_terms, term_variances
+from partialpool.data.reduced import Linear, Reduced
+from partialpool.engines.base import Engine
+from partialpool.engines.uncollapsed import Uncollapsed
+from partialpool.errors import InputError
+from partialpool.inference.draws import draw_points
+from partialpool.inference.result import Result
+from partialpool.integrate.importance.base_points import even_normals
+from partialpool.model.curve import CurveModel
+from partialpool.model.values import Ask
+from partialpool.numerics import costs
+from partialpool.numerics.arrays import Floats, Index, Ints, sum_by, triangular_root
+from partialpool.numerics.links import LOG
+from partialpool.numerics.work import CHUNK, chunks, each
+
+# From rows, draws of theta (K, D) and of the rows' etas (K, M), to the values (K, M) that are wanted.
+Quantity: TypeAlias = Callable[[Linear, Floats, Floats], Floats]
+
+MOST_DRAWS = 20_000
+_MOST_NEEDED = 100_000  # under a fine tolerance
+_WORK = 1e6  # draws times rows times levels, beyond which the draws are only as many as are needed
+_SAMPLE = 200  # rows of each average at every draw. That moves its SD by a percent or two
+_FULL_DRAWS = 8  # of all the rows, which take the sample's error out of an average's centre
+_HELD = 2e7  # draws times averages that are held at once
+_PAIRS_OF_GROUPS = 16  # over which a nonlinear mean is averaged at each draw
+_BASIS_ROWS = 2_000
+
+
+def coefficient_basis(data: Reduced) -> Floats:
+    """(b + p, b + p): sums of the penalised and fixed coefficients that are nearly uncorrelated.
+
+    An engine corrects the shape of each value that it draws by itself. The slight errors of that would
+    not cancel in a sum of tightly correlated ones, such as an intercept and the slope of a year.
+    """
+    sample = data.linear.take(slice(None, None, len(data.y) // _BASIS_ROWS + 1))
+    x = sample.with_penalised(len(data.design.penalised))
+    sizes = np.linalg.norm(x, axis=1, keepdims=True) + 1e-150
+    # The small ridge keeps the basis complete where the rows leave a direction out.
+    return np.asarray(sizes * triangular_root(np.hstack([x / sizes, 1e-8 * np.eye(len(x))])).T)
+
+
+def sums_of_coefficients(data: Reduced, loadings: Floats) -> Linear:
+    """With these loadings (b + p, M), and no effects."""
+    penalised = len(data.design.penalised)
+    count = loadings.shape[1]
+    return Linear(
+        x=loadings[penalised:],
+        z=tuple(np.zeros((len(z), count)) for z in data.linear.z),
+        codes=(np.zeros(count, np.int64),) * len(data.linear.z),
+        penalised=loadings[:penalised] if penalised else None,
+    )
+
+
+def _coefficients(result: Result, points: Floats, seed: int | None) -> Floats:
+    engine = result.engine
+    data = engine.data
+    if not len(data.linear.with_penalised(len(data.design.penalised))):
+        return np.zeros((len(points), 0))
+    if engine.model.conjugate:
+        return engine.report(result.posterior.theta(points))[: len(data.linear.x)].T
+    basis = coefficient_basis(data)
+    (drawn,) = all_draws(result, points, [Ask(sums_of_coefficients(data, basis))], seed)
+    coefficients = np.linalg.solve(basis.T, drawn.T).T
+    if result.posterior.plugin and seed is None:  # A summary then has the estimates themselves.
+        coefficients += engine.coefficients_at(result.posterior.centre) - coefficients.mean(axis=0)
+    return np.asarray(coefficients)
+
+
+def summary_points(result: Result, values: int) -> Floats:
+    """Enough draws of the hyperparameters, or more where so few `values` make that quick."""
+    effort = result.engine.effort
+    quick = min(_WORK / values, MOST_DRAWS)
+    if not effort.draw_nodes and not result.posterior.plugin:
+        quick = min(quick, costs.MOMENT / effort.node)
+    count = max(quick, min(draws_for_tolerance(result.engine), _MOST_NEEDED))
+    return draw_points(result, int(count), result.request.seed)
+
+
+def is_straight(engine: Engine, transform: Transform | None) -> bool:
+    """Whether a row's mean is a plain sum, so that a typical group has the average of all."""
+    return not (transform or engine.likelihood.scale or engine.request.formula.curve)
+
+
+def is_wild(engine: Engine, groups: str, transform: Transform | None) -> bool:
+    """Whether a mean may grow as exp(sd^2 / 2), so that a far tail can decide its moments."""
+    unbounded = bool(transform) or engine.likelihood.mean_link == LOG
+    return groups == "average" and unbounded and bool(spreading_terms(engine))
+
+
+def refuse_groups(engine: Engine, groups: str, transform: Transform | None, noisy: bool) -> None:
+    """Where the population has no such mean. A `noisy` question is about new observations."""
+    if groups == "own":
+        return
+    straight = is_straight(engine, transform)
+    if engine.request.own_noise and (not straight or (noisy and groups == "typical")):
+        raise InputError(
+            f"With noise='per-group' this depends on each group's sigma, so groups={groups!r} can't be "
+            "had. Use groups='own', with a new label for a new group."
+        )
+    integrates_t = groups == "average" and engine.request.effects_df and not (straight or noisy)
+    if integrates_t and (is_wild(engine, groups, transform) or len(spreading_terms(engine)) > 1):
+        raise InputError(
+            "Student-t effects can be averaged over only in a proportion or rating with one group "
+            "term; on a log scale their average is infinite. Use groups='typical'."
+        )
+
+
+@dataclass(frozen=True)
+class Population:
+    """K joint draws of all but the groups' effects."""
+
+    engine: Engine
+    theta: Floats
+    coefficients: Floats  # (K, b + p): the splines' penalised ones, and then the fixed ones
+
+    @classmethod
+    def of(cls, result: Result, points: Floats, seed: int | None = None) -> "Population":
+        theta = result.posterior.theta(points)
+        return cls(result.engine, theta, _coefficients(result, points, seed))
+
+    @classmethod
+    def to_summarise(cls, result: Result, values: int) -> "Population":
+        return cls.of(result, summary_points(result, values))
+
+    def take(self, draws: Index) -> "Population":
+        return Population(self.engine, self.theta[draws], self.coefficients[draws])
+
+    def etas(self, typical: Linear, effects: Floats | None = None) -> Floats:
+        """(K, M). A nonlinear mean may get `effects` (q, K) that all the rows share."""
+        model = self.engine.model
+        if isinstance(model, CurveModel):
+            assert isinstance(self.engine, Uncollapsed)
+            shared = None if effects is None else effects[:, :, None, None]
+            return model.mean.at(typical, self.engine.gamma(self.theta), shared)[0][..., 0]
+        x = typical.with_penalised(len(model.data.design.penalised))
+        return np.asarray(self.coefficients @ x + typical.offset)
+
+    def values(self, rows: QuestionRows, quantity: Quantity) -> Floats:
+        """(K, M): in a typical group or averaged over the groups, as the rows say."""
+        typical = rows.linear()
+        new_rows = None
+        if rows.groups == "average" and spreading_terms(self.engine):
+            new_rows = rows.in_new_groups(np.zeros(len(rows), np.int64)).linear()
+
+        def of_draws(draws: slice) -> Floats:
+            some = self.take(draws)
+            if new_rows is None:
+                return quantity(typical, some.theta, some.etas(typical))
+            if isinstance(self.engine.model, CurveModel):
+                return some._over_curves(new_rows, quantity, draws.start)
+            return some._over_normals(typical, new_rows, quantity)
+
+        return np.vstack(each(of_draws, chunks(len(self.theta), 2 * CHUNK / len(rows))))
+
+    def _over_normals(self, typical: Linear, new_rows: Linear, quantity: Quantity) -> Floats:
+        """All the terms together add one normal to each row's eta."""
+        engine = self.engine
+        by_term = (
+            term_variances(engine, t, self.theta, new_rows) for t in engine.model.terms.varying
+        )
+        sds = np.sqrt(sum(by_term))
+        etas = self.etas(typical)
+        averages: Floats = np.empty(etas.shape)
+        for draws, scores, weights in rules_for(engine, sds):
+            at_eta = partial(quantity, typical, self.theta[draws])
+            centres = etas[draws]
+            spreads = sds[draws]
+            averages[draws] = sum(
+                weight * at_eta(centres + score * spreads)
+                for score, weight in zip(scores, weights, strict=True)
+            )
+        return averages
+
+    def _over_curves(self, new_rows: Linear, quantity: Quantity, first_draw: int) -> Floats:
+        """Each draw has mirrored pairs of groups of its own, so their slight error is noise and no bias."""
+        terms = self.engine.model.terms
+        (term,) = terms.varying
+        root = term.root(terms.values(term, self.engine.of_model(self.theta)))
+        start, stop = _PAIRS_OF_GROUPS * np.array([first_draw, first_draw + len(root)])
+        scores = even_normals(root.shape[1], start, stop).reshape(-1, len(root), _PAIRS_OF_GROUPS)
+        effects = np.einsum("kab,bkn->nak", root, scores)
+        values = (
+            quantity(new_rows, self.theta, self.etas(new_rows, u)) for u in (*effects, *-effects)
+        )
+        return np.asarray(sum(values) / (2 * _PAIRS_OF_GROUPS))
+
+    def averages(
+        self, rows: QuestionRows, places: Ints, levels: Sequence[Level], transform: Transform | None
+    ) -> Floats:
+        """(K, levels, averages) of the rows' means, by their weights. `places` has each row's average, in order."""
+        engine = self.engine
+        totals: Floats = np.zeros((len(self.theta), len(levels), places[-1] + 1))
+        straight = is_straight(engine, transform)
+        mean = partial(means_from, engine, transform=transform)
+        for block in chunks(len(rows), 4 * CHUNK if straight else 64 * CHUNK / len(self.theta)):
+            block_rows = rows.take(block)
+            reached, starts = np.unique(places[block], return_index=True)
+
+            def summed(
+                values: Floats, weights: Floats = block_rows.weights, starts: Ints = starts
+            ) -> Floats:
+                return np.asarray(np.add.reduceat(values * weights, starts, axis=-1))
+
+            for number, level in enumerate(levels):
+                if straight:
+                    linear = level(block_rows).linear()
+                    x = linear.with_penalised(len(engine.data.design.penalised))
+                    sums: Floats = self.coefficients @ summed(x) + summed(np.asarray(linear.offset))
+                else:
+                    sums = summed(self.values(level(block_rows), mean))
+                totals[:, number, reached] += sums
+        return totals
+
+
+def _sample(rows: QuestionRows, places: Ints) -> tuple[QuestionRows, Ints]:
+    """Each long average gives way to some of its rows, which are evenly spaced by weight."""
+    is_long = np.bincount(places) > _SAMPLE
+    # Each average's weights add up to 1, so average a lies between a and a + 1 in their running sum.
+    marks = np.flatnonzero(is_long)[:, None] + (np.arange(_SAMPLE) + 0.5) / _SAMPLE
+    chosen = np.searchsorted(rows.weights.cumsum(), marks.ravel())
+    of_sample = sum_by(chosen, np.full(len(chosen), 1 / _SAMPLE), len(rows))
+    weights = np.where(is_long[places], of_sample, rows.weights)
+    kept = np.flatnonzero(weights)
+    return replace(rows, weights=weights).take(kept), places[kept]
+
+
+def population_averages(
+    result: Result,
+    rows: QuestionRows,
+    places: Ints,
+    levels: Sequence[Level],
+    transform: Transform | None,
+) -> Iterator[Floats]:
+    """(draws, levels, averages), for some of the averages at a time."""
+    straight = is_straight(result.engine, transform)
+    lengths = np.bincount(places)
+    evaluated = len(lengths) if straight else int(lengths.clip(0, _SAMPLE).sum())
+    population = Population.to_summarise(result, len(levels) * evaluated)
+    count = len(population.theta)
+    for chunk in chunks(len(lengths), _HELD / (count * len(levels))):
+        span = slice(*np.searchsorted(places, [chunk.start, chunk.stop]))
+        whole = rows.take(span), places[span] - chunk.start
+        if straight or lengths[chunk].max() <= _SAMPLE:
+            yield population.averages(*whole, levels, transform)
+            continue
+        averages = population.averages(*_sample(*whole), levels, transform)
+        # The sample's error is nearly the same at all draws. Those in the bulk show it best.
+        middling = np.argsort(averages.mean(axis=(1, 2)))[
+            np.arange(1, _FULL_DRAWS + 1) * count // (_FULL_DRAWS + 1)
+        ]
+        in_full = population.take(middling).averages(*whole, levels, transform)
+        yield _shifted(result.engine, averages, in_full, averages[middling], transform)
+
+
+def _shifted(
+    engine: Engine, averages: Floats, in_full: Floats, sampled: Floats, transform: Transform | None
+) -> Floats:
+    """By what some draws `in_full` differ from the same `sampled` ones, on a scale without bounds."""
+    link = transform or engine.likelihood.mean_link
+    with np.errstate(all="ignore"):
+        error = np.nan_to_num(link.working(in_full) - link.working(sampled), posinf=0, neginf=0)
+        return link.value(link.working(averages) + error.mean(axis=0))
