@@ -187,3 +187,15 @@ def test_an_axis_of_dates_says_where_its_days_start():
     fit = pp.fit("capacity ~ day + (1 | cell)", dated)
     assert "days from 2024-03-01" in drawn(fit.plot.curves("day"))
     assert "days from 2024-03-01" in drawn(fit.backtest("day").plot())
+
+
+def test_a_forest_marks_the_intervals_that_it_clips():
+    errors = np.array([1, 1, 1, 1, 1, 40.0])
+    data = {"g": list("abcdef"), "y": [0, 0.1, -0.1, 0.05, -0.05, 40], "s": errors}
+    (ax,) = pp.fit("y | se(s) ~ (1 | g)", data).plot.forest(most=5).axes
+    names = [label.get_text() for label in ax.get_yticklabels()]
+    arrows = [line for line in ax.lines if line.get_marker() in ("<", ">")]
+    assert [(line.get_marker(), *line.get_xdata()) for line in arrows] == [
+        *zip("<>", ax.get_xlim(), strict=True)
+    ]
+    assert all(names[round(line.get_ydata()[0])].startswith("f") for line in arrows)

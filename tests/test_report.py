@@ -6,16 +6,18 @@ import os
 import re
 import shutil
 import subprocess
+from itertools import combinations
 
 import numpy as np
 import polars as pl
 import pytest
 from helpers import EXAMPLES, example
+from matplotlib.text import Text
 from pypdf import PdfReader
 
 import partialpool as pp
 from partialpool.cli.main import main
-from partialpool.present.story import findings
+from partialpool.present import report, story
 
 pytestmark = pytest.mark.desktop
 HOSTILE = "</td><script>window.ran=1</script><img src=x onerror='window.ran=1'>"
@@ -24,7 +26,7 @@ DATA = {"y": [9, -20, 100, 3, -4], "s": [1] * 5, "g": ["a2", "a10", HOSTILE, "�
 
 # Appended to a copy of the page: uses it as a reader would, and leaves what it saw as the title.
 READER = """<script>addEventListener("load", () => {
-  const column = (i) => [...document.querySelectorAll("#group-table tbody tr")]
+  const column = (i) => [...document.querySelectorAll(".sortable tbody tr")]
     .filter((row) => row.offsetHeight).map((row) => row.cells[i].textContent);
   const click = (name) => [...document.querySelectorAll("th button")].find((b) => b.textContent == name).click();
   const seen = { headings: [...document.querySelectorAll("h2")].map((h) => h.textContent) };
@@ -97,7 +99,7 @@ const frame = document.querySelector("iframe"), steps = [
   (page) => { note(page); document.title = JSON.stringify(seen); },
 ], seen = [];
 const note = (page) => seen.push([page.getElementById("search").value,
-  [...page.querySelectorAll("#group-table tbody tr")].filter((row) => row.offsetHeight).length]);
+  [...page.querySelectorAll(".sortable tbody tr")].filter((row) => row.offsetHeight).length]);
 frame.onload = () => setTimeout(() => steps.shift()(frame.contentDocument), 200);
 </script>"""
 
@@ -154,8 +156,14 @@ def test_it_stays_small_for_many_groups(tmp_path):
 
 
 def test_a_model_without_groups_has_one(tmp_path):
-    pp.fit("capacity ~ cycle", example("twelve_cells")).report(path := tmp_path / "out.html")
-    assert "capacity falls by 0.37" in section(path, "finding")
+    data = example("twelve_cells")
+    pp.fit("capacity ~ cycle", data).report(path := tmp_path / "out.html")
+    told = re.search(
+        r"cycle = (\d+), against \S+ with (\d+): lower by (\S+)", section(path, "finding")
+    )
+    last, first, fall = map(float, told.groups())
+    slope = np.polyfit(data["cycle"], data["capacity"], 1)[0]
+    assert fall / (first - last) == pytest.approx(slope, abs=0.005)
 
 
 def test_it_never_replaces_the_input(tmp_path):
@@ -175,8 +183,9 @@ def test_the_count_of_groups_that_differ_ignores_the_origin(tmp_path):
     far, counts = example("twelve_cells").with_columns(pl.col("cycle") + 50_000), []
     for x in ("cycle", "center(cycle)"):
         pp.fit(f"capacity ~ {x} + (1 | cell)", far).report(path := tmp_path / "out.html")
-        assert "baseline capacity" in section(path, "finding")
-        counts.append(int(re.search(r"Of the 12, (\d+) differ", section(path, "finding"))[1]))
+        told = section(path, "differences")
+        assert "baseline capacity" in told
+        counts.append(int(re.search(r"Of the 12, (\d+) differ", told)[1]))
     assert abs(counts[0] - counts[1]) <= 1 < min(counts)
 
 
@@ -185,6 +194,9 @@ PHONE = """<iframe style="width: 360px; height: 700px" srcdoc="%s" onload="
   document.title = JSON.stringify({
     shown: [...page.querySelectorAll('#groups th')]
       .filter((th) => th.getBoundingClientRect().right <= box.offsetLeft + box.clientWidth).map((th) => th.textContent),
+    hidden: [...page.images].filter((image) => image.getBoundingClientRect().right > 360).length,
+    cut: [...page.querySelectorAll('.scroll')].filter((s) => s.scrollWidth > s.clientWidth + 1).length,
+    hinted: [...page.querySelectorAll('.hint')].filter((hint) => hint.offsetHeight).length,
     dots: [...page.images].map((image) => image.clientWidth / image.naturalWidth * 150),
   })"></iframe>"""
 
@@ -203,7 +215,9 @@ def test_a_phone_shows_each_interval_and_readable_labels(cells, tmp_path):
     seen = json.loads(
         html.unescape(re.search("<title>(.*?)</title>", browse(copy, "--dump-dom"))[1])
     )
-    assert seen["shown"][:5] == ["group", "term", "mean", "lower", "upper"]
+    assert seen["shown"][:4] == ["group", "mean", "lower", "upper"]
+    assert seen["hidden"] == 0
+    assert seen["cut"] == seen["hinted"] > 0
     assert min(seen["dots"]) * 8 / 72 > 9  # pixels of an 8-point label
 
 
@@ -224,7 +238,7 @@ def test_print_repeats_the_headings_and_owns_up_to_a_search(tmp_path):
 
 def test_it_says_which_fades_fastest_and_how_surely(cells):
     finding, fit = (
-        section(cells, "finding"),
+        section(cells, "differences"),
         pp.fit("capacity ~ cycle + (cycle | cell)", example("twelve_cells")),
     )
     assert "capacity falls by 0.40" in finding and "for each unit of cycle" in finding
@@ -257,11 +271,16 @@ def test_rare_events_show_their_data_per_100_000(tmp_path):
         assert panel.collections[0].get_paths()[0].contains_points(np.c_[x, y][1:-1]).all()
 
 
+def paragraphs(fit):
+    standings = story.standings(fit._result, 0.95, told=())
+    return [story.of_term(fit._result, *pair, 0.95) for pair in standings.items()]
+
+
 def test_a_departure_is_not_told_as_a_lift():
     fit = pp.fit(
         "orders | trials(visits) ~ arm + (0 + arm | country)", example("ab_test"), tolerance=0.2
     )
-    told = " ".join(findings(fit._result, 0.95))
+    told = " ".join(paragraphs(fit))
     assert "not its whole value" in told and "largest rise" not in told
 
 
@@ -269,4 +288,110 @@ def test_the_outcome_that_counts_is_named():
     rng = np.random.default_rng(0)
     data = {"g": np.arange(200) % 5, "cured": rng.choice(["cured", "ill"], 200)}
     fit = pp.fit("cured ~ (1 | g)", data, family="binomial")
-    assert "proportion of cured = 'ill'" in findings(fit._result, 0.95)[0]
+    assert "proportion of cured = 'ill'" in paragraphs(fit)[0]
+
+
+def labels_in(figure):
+    """Those that are drawn, each with its box. An axis keeps labels for ticks that are out of view."""
+    figure.draw_without_rendering()
+    unused = set()
+    for axis in (axis for panel in figure.axes for axis in (panel.xaxis, panel.yaxis)):
+        low, high = sorted(axis.get_view_interval())
+        ticks = axis.majorTicks + axis.minorTicks
+        used = [t for t in axis.get_major_ticks() if low <= t.get_loc() <= high]
+        unused |= {text for t in ticks if t not in used for text in (t.label1, t.label2)}
+    texts = (t for t in figure.findobj(Text) if t.get_visible() and t.get_text())
+    shown = (t for t in texts if t not in unused and (t.axes is None or t.axes.get_visible()))
+    return [(text.get_text(), text.get_window_extent().padded(-0.5)) for text in shown]
+
+
+def faults_in(figure):
+    labels = labels_in(figure)
+    frame = figure.bbox.padded(1)
+    cut = [text for text, box in labels if not all(frame.contains(*c) for c in box.corners())]
+    return cut + [(a, b) for (a, one), (b, other) in combinations(labels, 2) if one.overlaps(other)]
+
+
+@pytest.fixture(scope="module")
+def trial(tmp_path_factory):
+    """The report of the A/B test, and the faults of each picture at each width."""
+    path = tmp_path_factory.mktemp("trial") / "report.html"
+    faults = []
+    image = report._image
+
+    def inspected(figure):
+        faults.append((figure.get_figwidth(), faults_in(figure)))
+        return image(figure)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(report, "_image", inspected)
+        formula = "orders | trials(visits) ~ arm + (arm | country)"
+        pp.fit(formula, example("ab_test"), tolerance=0.1).report(path)
+    return path, faults
+
+
+def test_no_label_is_cut_off_or_prints_over_another(trial):
+    _, faults = trial
+    assert [width for width, _ in faults] == [7.2, 3.6] * 6
+    assert not [fault for _, found in faults for fault in found]
+
+
+def test_crowded_names_and_long_numbers_make_way_on_a_phone():
+    rng = np.random.default_rng(0)
+    g = np.repeat([f"production line {j}" for j in range(12)], 6)
+    x = np.tile(np.arange(6) * 250_000.0, 12)
+    fit = pp.fit("y ~ x + (1 | g)", {"g": g, "x": x, "y": 5e5 + 1e5 * rng.normal(size=72)})
+    for figure in (fit.plot.shrinkage(), fit.plot.curves(), fit.plot.hyperparameters()):
+        panels = len([panel for panel in figure.axes if panel.get_visible()])
+        assert not faults_in(report.for_phone(figure))
+        assert len(figure.axes) == panels
+
+
+def test_each_arm_keeps_its_own_counts(trial):
+    path, _ = trial
+    for country, _, visits, orders in example("ab_test").rows():
+        row = re.search(f"<tr><td>{country}</td>.*", path.read_text("utf-8"))[0]
+        assert f"<td>{orders} / {visits}</td>" in row
+    finding = section(path, "finding")
+    assert "log odds" not in finding
+    # Germany's own counts give z = 2.2, and Norway is the only small country whose counts fell.
+    clear, unclear = re.search("clearly higher in (.*) either way in (.*)", finding).groups()
+    assert "'Germany'" in clear and "'Norway'" in unclear
+
+
+DESKTOP = """<script>addEventListener("load", () => {
+  document.body.style.fontFamily = "DejaVu Sans";
+  const tables = [...document.querySelectorAll(".sortable")];
+  const means = () => tables.map((t) => [...t.tBodies[0].rows].map((row) => +row.cells[1].textContent));
+  const before = means();
+  tables[0].tHead.rows[0].cells[1].click();
+  const cut = [...document.querySelectorAll(".scroll")].map((box) => box.scrollWidth - box.clientWidth);
+  document.title = JSON.stringify({ before, after: means(), cut });
+})</script>"""
+
+
+def test_a_desktop_shows_whole_tables_and_sorts_each_term_by_itself(trial, tmp_path):
+    (copy := tmp_path / "copy.html").write_text(trial[0].read_text("utf-8") + DESKTOP, "utf-8")
+    title = re.search("<title>(.*?)</title>", browse(copy, "--dump-dom", "--window-size=1280,900"))
+    seen = json.loads(html.unescape(title[1]))
+    assert not any(seen["cut"])
+    assert seen["after"] == [sorted(seen["before"][0]), seen["before"][1]]
+
+
+def test_groups_called_apart_are_marked_and_leave_out_the_average_shown(tmp_path):
+    """The deaths after heart surgery in twelve hospitals, from the BUGS examples."""
+    deaths = [0, 18, 8, 46, 8, 13, 9, 31, 14, 8, 29, 24]
+    operations = [47, 148, 119, 810, 211, 196, 148, 215, 207, 97, 256, 360]
+    data = {"g": list("ABCDEFGHIJKL"), "k": deaths, "n": operations}
+    fit = pp.fit("k | trials(n) ~ (1 | g)", data, family="beta-binomial")
+    fit.report(path := tmp_path / "out.html")
+    average, named = re.search(
+        r"their average, ([\d.]+): (.*?)\.", section(path, "finding")
+    ).groups()
+    assert float(average) == pytest.approx(fit.groups()["mean"].mean(), abs=0.0005)
+    apart = fit.groups().filter(~pl.lit(float(average)).is_between("lower", "upper"))["group"]
+    marked = re.findall("<tr><td>(.)</td>.*[▲▼]", path.read_text("utf-8"))
+    assert "H" in marked
+    assert sorted(re.findall("'(.)'", named)) == marked == apart.to_list()
+    assert "alpha and beta" not in section(path, "model")  # whose rows are left out
+    assert "n: the group's rows" not in section(path, "groups")

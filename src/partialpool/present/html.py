@@ -10,10 +10,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from partialpool.analysis.findings import Diagnosis
 from partialpool.inference.result import Result
 from partialpool.present.layers import layers
+from partialpool.present.lead import leads
 from partialpool.present.summary import (
     GROUP_KEY,
     accuracy_text,
     data_text,
+    group_key,
     places,
     prior_rows,
     remarks,
@@ -55,16 +57,22 @@ def fit_context(result: Result, level: float, notes: Sequence[str]) -> dict[str,
         "priors": prior_rows(result),
         "population": table_context(result.population(level, "partial")),
         "remarks": remarks(result),
-        "key": GROUP_KEY,
-        "places": places(result),
         "accuracy": accuracy_text(result.posterior.accuracy),
         "notes": notes,
     }
 
 
 def notebook(result: Result, notes: Sequence[str]) -> str:
-    groups = table_context(shown_groups(result, 0.95), 16)
-    return render("notebook.html", **fit_context(result, 0.95, notes), groups=groups)
+    terms = result.engine.group_values
+    most = 16 if len(terms) == 1 else 8
+    return render(
+        "notebook.html",
+        **fit_context(result, 0.95, notes),
+        groups=[table_context(shown_groups(result, term, 0.95, most), most) for term in terms],
+        leads=leads(result, 0.95, brief=True),
+        places=places(result),
+        key=group_key(GROUP_KEY),
+    )
 
 
 def diagnosis_html(diagnosis: Diagnosis) -> str:

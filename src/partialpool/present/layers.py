@@ -166,9 +166,8 @@ def _conjugate(model: Model) -> Layers:
     mean = f"{likelihood.link.name}(mean) = {_predictor(model, effects=False)}"
     if settings := [data.design.setting(*pair) for pair in data.reference.items()]:
         remarks.append(f"alpha and beta are for {_few(settings)}.")
-    remarks.append(
-        "A dispersion of zero would mean that all groups are alike. alpha and beta are infinite there, so read their medians."
-    )
+    remarks.append("A dispersion of zero would mean that all groups are alike.")
+    remarks.append("alpha and beta are infinite there, so read their medians.")
     groups = [(_exchangeable(data, 0), f"{value} ~ {_POPULATIONS[request.family]}, {mean}")]
     return Layers(_observations(data, value), groups, remarks)
 

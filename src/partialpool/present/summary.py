@@ -1,25 +1,33 @@
 """The printed summary: the three layers, the main tables, the accuracy and the notes."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
+import numpy as np
 import polars as pl
 
+from partialpool.analysis.answers.overview import shrunk_toward
 from partialpool.analysis.findings import Diagnosis
+from partialpool.analysis.headline import comparisons, is_slow
 from partialpool.data.columns.times import as_date
 from partialpool.errors import counted, plain, printable
 from partialpool.inference.posterior import Accuracy
 from partialpool.inference.result import Result
 from partialpool.model.values import GroupValue, taken_at
 from partialpool.present.layers import layers
-from partialpool.present.text import align, table_lines
+from partialpool.present.lead import leads, means_call
+from partialpool.present.text import align, ends, table_lines
 from partialpool.terms.priors.space import Parameter
 
 WIDTH = 96
-GROUP_KEY = (
-    "mean: the best estimate, which is partially pooled. unpooled: from the group's own rows alone. "
-    "pooled: if all groups were the same. shrinkage: how far the estimate leans on the other groups, from 0 to 1."
-)
+GROUP_KEY = {
+    "mean": "the best estimate, which is partially pooled",
+    "n": "the group's rows",
+    "unpooled": "from its own rows alone",
+    "toward": "the value of a typical group like it",
+    "shrinkage": "how far the estimate leans toward that, from 0 to 1",
+}
+_JOINED = 40  # letters of the names that share one line of the priors
 _GLOSSES = {
     "sd": "sd(...) is how much the groups' true values differ.",
     "cor": "cor(...) is how two of a group's effects go together.",
@@ -38,7 +46,7 @@ def _wrapped(text: str, first: str = "", rest: str | None = None) -> list[str]:
 
 
 def prior_rows(result: Result) -> list[list[str]]:
-    """Name, prior and remark of each parameter."""
+    """Name, prior and remark of each parameter. Those with flat priors share a row."""
 
     def row(parameter: Parameter) -> list[str]:
         prior = parameter.prior
@@ -51,7 +59,15 @@ def prior_rows(result: Result) -> list[list[str]]:
         labels = ["default" if prior.default else "", parameter.remark]
         return [name, f"~ {prior}", ", ".join(filter(None, labels))]
 
-    return [row(parameter) for parameter in result.engine.parameters if parameter.prior is not None]
+    rows = [row(parameter) for parameter in result.engine.parameters if parameter.prior is not None]
+    flat = [row for row in rows if row[1] == "~ flat"]
+    if len(flat) < 2:
+        return rows
+    names = ", ".join(name for name, _, _ in flat)
+    if len(names) > _JOINED:
+        names = f"{flat[0][0]} and {len(flat) - 1} more"
+    remark = flat[0][2] if len({remark for _, _, remark in flat}) == 1 else ""
+    return [[names, "~ flat", remark], *(row for row in rows if row not in flat)]
 
 
 def data_text(result: Result) -> str:
@@ -62,20 +78,19 @@ def data_text(result: Result) -> str:
 
 
 def accuracy_text(accuracy: Accuracy) -> str:
-    work = ""
-    if accuracy.draws:
-        return (
-            f"NUTS, {accuracy.draws:,} draws. R-hat {accuracy.rhat:.3f}, ESS {accuracy.ess:,.0f}, "
-            f"{counted(accuracy.divergences or 0, 'divergence')}. Monte Carlo error: {accuracy.error:.2g} posterior SDs "
-            f"(tolerance {accuracy.tolerance:g}{'' if accuracy.met else ': NOT MET'})."
-        )
-    if accuracy.evaluations > 1:
-        work = f" over {counted(accuracy.hyperparameters, 'hyperparameter')}, {accuracy.evaluations:,} points"
+    """The methods' names are in `accuracy.route`."""
     verdict = "" if accuracy.met else ": NOT MET"
-    return (
-        f"{accuracy.method}{work}. Numerical error: about {accuracy.error:.2g} posterior SDs "
-        f"(tolerance {accuracy.tolerance:g}{verdict})."
-    )
+    text = f"The numerical error is about {accuracy.error:.2g} posterior SDs (tolerance {accuracy.tolerance:g}{verdict})."
+    if accuracy.draws:
+        text += (
+            f" It comes from {accuracy.draws:,} sampled draws: R-hat {accuracy.rhat:.3f}, "
+            f"ESS {accuracy.ess:,.0f}, {counted(accuracy.divergences or 0, 'divergence')}."
+        )
+    return text
+
+
+def group_key(columns: Container[str]) -> str:
+    return " ".join(f"{name}: {meaning}." for name, meaning in GROUP_KEY.items() if name in columns)
 
 
 def remarks(result: Result) -> list[str]:
@@ -89,6 +104,18 @@ def remarks(result: Result) -> list[str]:
         for name, first in engine.data.design.coding.days.items()
     ]
     return [*units, *glosses, *layers(engine.model).remarks]
+
+
+def _lead_lines(result: Result, level: float) -> list[str]:
+    lines = []
+    for lead in leads(result, level, brief=True):
+        lines += _wrapped(f"{lead.heading}, with {100 * level:g}% intervals")
+        lines += [line for text in lead.lines for line in _wrapped(text, "  ", "    ")]
+    if not lines and is_slow(result):
+        for comparison in comparisons(result.engine.data)[:1]:
+            call = means_call(comparison)
+            lines += _wrapped(f"For the effect in the response's own unit, call {call}.")
+    return [*lines, ""] if lines else []
 
 
 def _model_lines(result: Result) -> list[str]:
@@ -122,9 +149,15 @@ def places(result: Result, terms: Sequence[GroupValue] | None = None) -> list[st
     ]
 
 
-def shown_groups(result: Result, level: float) -> pl.DataFrame:
-    """Without `at`, which a sentence beside the table says once."""
-    return result.groups(level, "partial").drop("median", "at", strict=False)
+def shown_groups(result: Result, term: GroupValue, level: float, most: int | None) -> pl.DataFrame:
+    """Without `at`, which a sentence says once. Only the `most` rows that are shown get a `toward`."""
+    factor = result.engine.data.factors[term.factor]
+    table = result.groups(level, "partial").filter(factor=factor.name, term=term.name)
+    shown = ends(pl.DataFrame({"place": np.arange(len(table))}), most)["place"].to_numpy()
+    toward = np.full(len(table), np.nan)
+    if len(shown):
+        toward[shown] = shrunk_toward(result, term, shown)
+    return table.drop("median", "at", "pooled", strict=False).with_columns(toward=toward)
 
 
 def is_departure(result: Result, term: GroupValue) -> bool:
@@ -143,8 +176,8 @@ def is_departure(result: Result, term: GroupValue) -> bool:
 def _group_lines(result: Result, level: float, most: int | None) -> list[str]:
     engine = result.engine
     lines = []
-    tables = shown_groups(result, level).drop("sd").partition_by("factor", "term")
-    for term, table in zip(engine.group_values, tables, strict=True):
+    for term in engine.group_values:
+        table = shown_groups(result, term, level, most).drop("sd")
         factor = engine.data.factors[term.factor].name
         place = taken_at(engine.data, term)
         kind = "departure in" if is_departure(result, term) else "own"
@@ -155,7 +188,7 @@ def _group_lines(result: Result, level: float, most: int | None) -> list[str]:
             heading += f", in {engine.likelihood.scale}"
         lines += ["", *_wrapped(f"{heading}, with its {100 * level:g}% interval")]
         lines += ["  " + line for line in table_lines(table, most, hide=("factor", "term"))]
-    return [*lines, *_wrapped(GROUP_KEY, "  ")] if lines else []
+    return [*lines, *_wrapped(group_key(GROUP_KEY), "  ")] if lines else []
 
 
 def note_lines(notes: Sequence[str]) -> list[str]:
@@ -176,6 +209,7 @@ def summary(
         plain(engine.request.formula.text, 1000),
         f"{engine.request.family}; {data_text(result)}",
         "",
+        *_lead_lines(result, level),
         *_model_lines(result),
         "",
         f"Population, with {100 * level:g}% intervals",

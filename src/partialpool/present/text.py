@@ -1,14 +1,25 @@
 """Numbers and tables as plain text."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import polars as pl
 from rich.cells import cell_len
 
-from partialpool.errors import plain
+from partialpool.errors import plain, quoted
 
-_LOCATIONS = ("mean", "sd", "lower", "median", "upper", "unpooled", "pooled")
+_LOCATIONS = (
+    "mean",
+    "sd",
+    "lower",
+    "median",
+    "upper",
+    "unpooled",
+    "pooled",
+    "toward",
+    "difference",
+)
 
 
 def number(value: float | None, spread: float | None = None) -> str:
@@ -24,6 +35,22 @@ def number(value: float | None, spread: float | None = None) -> str:
         return f"{round(value, max(decimals, 0)) + 0.0:.{max(decimals, 0)}f}"
     digits = decimals + math.floor(math.log10(abs(value))) if value else 0
     return f"{value:.{min(max(digits, 1), 15)}e}"
+
+
+def estimate(
+    row: Mapping[str, Any], times: float = 1.0, unit: str = "", spread: float | None = None
+) -> str:
+    """Such as "5.1% (4.2% to 6.0%)". It is the row's mean if it has one, and otherwise its median."""
+    spread = spread or abs((row["upper"] - row["lower"]) / 4 * times)
+    centre = "mean" if math.isfinite(row.get("mean", math.nan)) else "median"
+    values = row[centre] * times, *sorted((row["lower"] * times, row["upper"] * times))
+    value, lower, upper = (number(value, spread) + unit for value in values)
+    return f"{value} ({lower} to {upper})" if spread else value
+
+
+def some_names(names: Sequence[str], most: int) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(quoted, names[:most])) + more
 
 
 def cells(table: pl.DataFrame, width: int = 60) -> list[list[str]]:

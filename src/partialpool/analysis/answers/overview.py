@@ -1,6 +1,6 @@
 """One term's groups beside their population: what pictures and the report start from."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -9,7 +9,9 @@ from scipy.special import ndtri
 from partialpool.analysis.question.drawing import all_draws, shared_points, summary_columns
 from partialpool.analysis.question.each_row import summarise_rows
 from partialpool.analysis.question.held import at_own_moderators, shown_value, study_means
-from partialpool.data.reduced import Linear
+from partialpool.data.labels import distinct
+from partialpool.data.reduced import Linear, Reduced
+from partialpool.engines.base import Engine
 from partialpool.inference.draws import joint_draws
 from partialpool.inference.result import Result
 from partialpool.inference.tables import asker_for, summarise_asks
@@ -20,6 +22,8 @@ from partialpool.spec.options import probabilities
 
 _DRAWS = 4_000
 _MOST_DRAWN = 1_000
+_SHARED = 1.3  # times as wide as those of their gaps, the groups' intervals are mostly shared
+_MOST_LEVELS = 4  # of a category, whose counts are given apart
 ESTIMATE = pl.when(pl.col("mean").is_finite()).then("mean").otherwise("median")
 
 
@@ -50,6 +54,35 @@ def term_table(
     if at_own_moderators(result.engine, term):
         table = table.with_columns(**_studies(result, term, level, pooling))
     return table.with_columns(estimate=ESTIMATE)
+
+
+def _follows_from_theta(engine: Engine, rows: Linear) -> bool:
+    """Whether a typical group's value in these rows needs nothing but the reported parameters."""
+    return not (engine.integrated or rows.extras()) and engine.likelihood.plain_mean
+
+
+def shrunk_toward(result: Result, term: GroupValue, groups: Ints) -> Floats:
+    """The value of a typical group that has each one's covariates, and lies in the same enclosing groups."""
+    engine = result.engine
+    posterior = result.posterior
+    rows = engine.data.without_effects(engine.model.ask(term, groups).linear, {term.factor})
+    enclosing = engine.data.factors[term.factor].enclosing
+    keys = [np.zeros(len(groups)), *rows.x, *(rows.codes[f] for f in enclosing)]
+    examples, kinds = distinct(keys)
+    rows = rows.take(examples)
+    if not _follows_from_theta(engine, rows):
+        asker = asker_for(Ask(rows, term.quantity))
+        mean, _, median, _ = summarise_asks(posterior, posterior.table_nodes, [asker], (0.5,))[0]
+        # Under a link, the mean of a typical group's value may lie far out in its tail.
+        use_mean = np.isfinite(mean) & (term.quantity == "linear")
+        return np.asarray(np.where(use_mean, mean, median)[kinds])
+    nodes = posterior.integral.nodes
+    theta = posterior.theta(nodes.points)
+    if term.quantity == "sigma":
+        return np.full(len(groups), engine.value_of("sigma", theta) @ nodes.weights)
+    eta = rows.x.T @ (engine.report(theta)[: len(rows.x)] @ nodes.weights)
+    values = engine.likelihood.link.value(eta) if term.quantity == "response" else eta
+    return np.asarray(values[kinds])
 
 
 def population_and_new(
@@ -85,7 +118,7 @@ def population_and_new(
         **extras,
     )
     new = summarise_rows(result, Ask(linear, term.quantity), wanted)[:, 0]
-    if engine.integrated or extras or not engine.likelihood.plain_mean:
+    if not _follows_from_theta(engine, linear):
         typical = Ask(
             replace(
                 linear, z=tuple(kept * columns for columns, kept in zip(z, within, strict=True))
@@ -104,7 +137,7 @@ def population_and_new(
     return posterior.integral.density.summarise(centre, wanted)[0], new
 
 
-def chances_at_ends(result: Result, term: GroupValue) -> tuple[Floats, int]:
+def _chances_at_ends(result: Result, term: GroupValue) -> tuple[Floats, int]:
     """(2, J): each group's chance of being the lowest, and the highest; and from how many draws."""
     engine = result.engine
     groups = result.engine.groups(term)
@@ -123,22 +156,69 @@ def chances_at_ends(result: Result, term: GroupValue) -> tuple[Floats, int]:
     return counts / len(points), len(points)
 
 
-def clearly_apart(result: Result, term: GroupValue, level: float) -> Floats:
-    """(J,): 1 or -1 where a group's interval for its distance from the groups' average excludes zero."""
+def _clearly_apart(result: Result, term: GroupValue, table: pl.DataFrame, level: float) -> Floats:
+    """A reader holds each group's own interval against the average, so that must leave it out too.
+
+    But an uncertainty that all share, as in an intercept far from the data, hides no gap.
+    """
     engine = result.engine
+    lower, upper = table.select("lower", "upper").to_numpy().T - table["estimate"].to_numpy().mean()
+    own_sides = np.asarray(1.0 * (lower > 0) - (upper < 0))
     if engine.groups(term) > _MOST_DRAWN:  # then the average is as good as known
+        return own_sides
+    (values,) = all_draws(result, shared_points(result, _DRAWS), [shown_value(engine, term)])
+    distances = values - values.mean(axis=1, keepdims=True)
+    low, _, high = np.quantile(distances, probabilities(level), axis=0)
+    low, high = (
+        np.where(np.abs(end) > 1e-10 * np.abs(values).mean(), end, 0) for end in (low, high)
+    )
+    sides = 1.0 * (low > 0) - (high < 0)
+    shared = np.median(upper - lower) > _SHARED * np.median(high - low)
+    return np.asarray(sides * (shared | (sides == own_sides)))
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How one term's J groups stand among each other."""
+
+    average: float  # of their estimates
+    sides: Floats  # 1 or -1 where a group is clearly above or below the average, and else 0
+    lowest: Floats  # each one's chance of being that
+    highest: Floats
+    draws: int  # that the chances come from
+
+    @classmethod
+    def of(cls, result: Result, term: GroupValue, level: float) -> "Standing":
         table = term_table(result, term, level)
-        low, high = (
-            table.select("lower", "upper").to_numpy().T - table["estimate"].to_numpy().mean()
-        )
-    else:
-        (values,) = all_draws(result, shared_points(result, _DRAWS), [shown_value(engine, term)])
-        distances = values - values.mean(axis=1, keepdims=True)
-        low, _, high = np.quantile(distances, probabilities(level), axis=0)
-        low, high = (
-            np.where(np.abs(end) > 1e-10 * np.abs(values).mean(), end, 0) for end in (low, high)
-        )
-    return np.asarray(1.0 * (low > 0) - (high < 0))
+        average = float(table["estimate"].to_numpy().mean())
+        (lowest, highest), draws = _chances_at_ends(result, term)
+        return cls(average, _clearly_apart(result, term, table, level), lowest, highest, draws)
+
+
+def totals_by_level(
+    data: Reduced, factor: int
+) -> tuple[str, dict[str, tuple[Floats, Floats]]] | None:
+    """A category whose effect differs by group, and at each of its levels the groups' events and sizes."""
+    grouping = data.factors[factor]
+    categorical = data.design.coding.categorical
+    varying = {
+        v for column in grouping.effects.columns for v, _ in column.parts if v in categorical
+    }
+    if len(varying) != 1 or not data.likelihood.counts or data.likelihood.ordered:
+        return None
+    (variable,) = varying
+    levels = data.design.levels[categorical[variable]]
+    if len(levels) > _MOST_LEVELS:
+        return None
+
+    def at_level(values: Floats, level: int) -> Floats:
+        counted = data.outcomes.weighted(values * (data.variables[variable] == level))
+        return sum_by(data.linear.codes[factor], counted)
+
+    by_level = {
+        name: (at_level(data.y, i), at_level(data.size, i)) for i, name in enumerate(levels)
+    }
+    return categorical[variable], by_level
 
 
 def amount_of_data(result: Result, term: GroupValue) -> tuple[Floats, str]:

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from partialpool.analysis.lives.crossing import crossing
+from partialpool.analysis.lives.knees import has_knee, knees
 from partialpool.analysis.lives.passage import Passage, Threshold, curve_values
 from partialpool.analysis.question.curves import Curves
 from partialpool.analysis.question.drawing import shared_points
@@ -16,6 +17,7 @@ from partialpool.inference.result import Result
 from partialpool.likelihoods.outcomes import LEFT, OBSERVED, RIGHT
 from partialpool.present.plots.style import (
     ACCENT,
+    GREEN,
     INK,
     POOLED,
     RAW,
@@ -69,6 +71,9 @@ def curves(
         times = crossing(passage, family, level).select("lower", "median", "upper").to_numpy()
         finite = times[:, 1][np.isfinite(times[:, 1])]
         end = max(end, start + 1.15 * (finite.max(initial=start) - start))
+    bends = None
+    if has_knee(result) and not passage:
+        bends = knees(result, level).table.select("lower", "median", "upper").to_numpy()[chosen]
     x = np.linspace(start, end, 60)
     points = shared_points(result, _DRAWS)
     likelihood = engine.likelihood
@@ -107,6 +112,9 @@ def curves(
                     ms=2.2 + 1.3 * abs(side),
                     label=name,
                 )
+            if bends is not None:
+                panel.axvspan(bends[i, 0], bends[i, 2], color=GREEN, alpha=0.15, lw=0)
+                panel.axvline(bends[i, 1], color=GREEN, lw=1, label="knee")
             if times is not None and threshold is not None:
                 link = Mean.of(engine, result.posterior.centre)
                 height = link.value(

@@ -27,6 +27,7 @@ from partialpool.present.plots.style import (
     label,
     legend,
     spaced,
+    wrapped,
 )
 
 _DOTS = 1500
@@ -121,7 +122,7 @@ def checks(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
         None,
     )
     name, x = along or ("fitted value", detail.fitted)
-    with canvas(ax, 3.3, 1, 2 + bool(detail.scores)) as axes:
+    with canvas(ax, 3.5, 1, 2 + bool(detail.scores)) as axes:
         order = np.argsort(x, kind="stable")
         shown = order[spaced(len(x), _DOTS)]
         axes[0].axhline(0, color=INK, lw=0.8, ls="--")
@@ -160,7 +161,8 @@ def checks(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
             entitle(panel, title)
             panel.set(xlabel="expected of a normal", ylabel=f"{what}, in SDs")
         if len(detail.scores) > 1:
-            axes[2].legend(frameon=False, fontsize=7.5, handletextpad=0)
+            axes[2].legend(frameon=False, fontsize=7.5, handletextpad=0, loc="upper left")
+        headline(axes, "Residuals at one draw from the fit", own_figure=ax is None)
     return figure_of(axes)
 
 
@@ -188,7 +190,7 @@ def sensitivity(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
             panel.scatter(by_prior["median"], y, c=colours, s=18, zorder=3)
             panel.set_yticks(range(len(priors)), [label(prior, 26) for prior in priors])
             panel.set_ylim(len(priors) - 0.4, -0.6)
-            entitle(panel, label(name, 24), 9)
+            entitle(panel, wrapped(label(name, 48), 24), 9)
             panel.tick_params(axis="y", length=0)
             panel.tick_params(axis="x", labelsize=8)
             few_ticks(panel, 3)

@@ -11,11 +11,18 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from scipy.special import expit, logit
 
-from partialpool.analysis.answers.overview import amount_of_data, population_and_new, term_table
+from partialpool.analysis.answers.overview import (
+    Standing,
+    amount_of_data,
+    population_and_new,
+    term_table,
+)
+from partialpool.analysis.lives.knees import is_knee, knees
 from partialpool.analysis.question.held import shown_at
 from partialpool.inference.result import Result
 from partialpool.model.values import GroupValue
 from partialpool.numerics.arrays import Floats
+from partialpool.present.plots.crowding import NAME, uncrowd
 from partialpool.present.plots.style import (
     ACCENT,
     FAINT,
@@ -31,10 +38,12 @@ from partialpool.present.plots.style import (
     showing,
     spaced,
 )
-from partialpool.present.story import unit_of, value_name
+from partialpool.present.story import named_groups, unit_of, value_name
 from partialpool.present.text import ends
 
 _NAMED = 12  # groups that can be labelled inside a picture
+_APART = 0.19  # of a row, from its middle to each of its two intervals
+_SIDES = {-1: " ▼", 0: "", 1: " ▲"}
 
 
 def floats(table: pl.DataFrame, name: str) -> Floats:
@@ -65,20 +74,48 @@ def _keep_in_view(limits: Callable[..., object], main: Floats, others: Floats) -
     limits(low - 0.03 * span, high + 0.03 * span)
 
 
-def forest(result: Result, term: GroupValue, level: float, most: int, ax: Axes | None) -> Figure:
+def _mark_clipped(ax: Axes, y: Floats, table: pl.DataFrame, colour: str) -> None:
+    """An arrow at the edge, for each interval that goes on beyond it."""
+    left, right = ax.get_xlim()
+    for edge, marker, clipped in (
+        (left, "<", floats(table, "lower") < left),
+        (right, ">", floats(table, "upper") > right),
+    ):
+        if clipped.any():
+            x = np.full(clipped.sum(), edge)
+            ax.plot(x, y[clipped], marker, color=colour, ms=4.5, clip_on=False, label="_clipped")
+
+
+def forest(
+    result: Result,
+    term: GroupValue,
+    level: float,
+    most: int,
+    ax: Axes | None,
+    standing: Standing | None = None,
+) -> Figure:
+    """With a `standing`, it marks the groups' average and those clearly apart, and shows those that are named."""
     pooled = term_table(result, term, level)
     alone = term_table(result, term, level, "none")
     alone = alone.with_columns(estimate=pl.coalesce("unpooled", "estimate"))
-    order = np.argsort(-floats(pooled, "estimate"), kind="stable")[spaced(len(pooled), most)]
+    ranked = np.argsort(-floats(pooled, "estimate"), kind="stable")
+    places = np.array(spaced(len(pooled), most))
+    if standing:
+        named = named_groups(result, term, standing, level)
+        places = np.union1d(places, np.flatnonzero(np.isin(ranked, named)))
+    order = ranked[places]
     groups, value = axis_names(result, term)
     title = f"Each {groups}, with its {100 * level:g}% interval"
     names = [label(group, 30) for group in pooled["group"][order]]
     if len(order) < len(pooled):
-        title = f"{len(order)} of {len(pooled):,} groups, evenly spaced in rank\n{100 * level:g}% intervals"
-        names = [
-            f"{name}, no. {place + 1:,}"
-            for name, place in zip(names, spaced(len(pooled), most), strict=True)
-        ]
+        spacing = "from the whole range" if standing else "evenly spaced in rank"
+        title = f"{len(order)} of {len(pooled):,} groups, {spacing}\n{100 * level:g}% intervals"
+        names = [f"{name}, no. {place + 1:,}" for name, place in zip(names, places, strict=True)]
+    if is_knee(result, term):
+        forecast = knees(result, level).forecast[order]
+        names = [f"{n} (forecast)" if f else n for n, f in zip(names, forecast, strict=True)]
+    sides = standing.sides[order] if standing else np.zeros(len(order))
+    names = [name + _SIDES[int(side)] for name, side in zip(names, sides, strict=True)]
     pooled = pooled[order]
     alone = alone[order]
     centre, new = population_and_new(result, term, level)
@@ -89,16 +126,11 @@ def forest(result: Result, term: GroupValue, level: float, most: int, ax: Axes |
         main.axvspan(centre[2], centre[4], color=FAINT, alpha=0.6, lw=0, label="population")
         in_units(main.xaxis, result, term)
         for table, shift, colour, face, name in (
-            (alone, -0.19, RAW, "white", "unpooled"),
-            (pooled, 0.19, POOLED, POOLED, "partially pooled"),
+            (alone, -_APART, RAW, "white", "unpooled"),
+            (pooled, _APART, POOLED, POOLED, "partially pooled"),
         ):
-            main.hlines(
-                y + shift,
-                floats(table, "lower"),
-                floats(table, "upper"),
-                color=colour,
-                lw=size / 3,
-            )
+            low, high = (floats(table, end) for end in ("lower", "upper"))
+            main.hlines(y + shift, low, high, color=colour, lw=size / 3)
             main.plot(
                 floats(table, "estimate"),
                 y + shift,
@@ -106,8 +138,10 @@ def forest(result: Result, term: GroupValue, level: float, most: int, ax: Axes |
                 color=colour,
                 mfc=face,
                 ms=size,
-                label=name,
+                label=name if table["estimate"].is_not_null().any() else None,
             )
+        if standing:
+            main.axvline(standing.average, color=INK, lw=0.8, ls="--", label="their average")
         below = len(order) + np.array([0.5, 1.7])
         main.hlines(below, [centre[2], new[2]], [centre[4], new[4]], color=[INK, ACCENT], lw=1.8)
         main.scatter([centre[3], new[3]], below, marker="D", c=[INK, ACCENT], s=22, zorder=3)
@@ -116,6 +150,8 @@ def forest(result: Result, term: GroupValue, level: float, most: int, ax: Axes |
             [*names, "population", "a new group"],
             fontsize=9 if size > 3 else 8,
         )
+        for tick, side in zip(main.get_yticklabels(), sides, strict=False):
+            tick.set_fontweight("bold" if side else "normal")
         main.tick_params(axis="y", length=0)
         entitle(main, title)
         main.set(ylim=(below[1] + 0.9, -0.9), xlabel=value)
@@ -123,6 +159,7 @@ def forest(result: Result, term: GroupValue, level: float, most: int, ax: Axes |
         _keep_in_view(
             main.set_xlim, inner, alone.select("lower", "upper").cast(pl.Float64).to_numpy()
         )
+        _mark_clipped(main, y - _APART, alone, RAW)
         legend(axes, own_figure=ax is None)
     return figure_of(axes)
 
@@ -160,7 +197,13 @@ def shrinkage(result: Result, term: GroupValue, ax: Axes | None) -> Figure:
         if len(x) <= _NAMED:
             for group, across, up in zip(table["group"][shown], x, pooled, strict=True):
                 main.annotate(
-                    label(group, 18), (across, up), (4, 3), textcoords="offset points", fontsize=7.5
+                    label(group, 18),
+                    (across, up),
+                    (4, 3),
+                    textcoords="offset points",
+                    fontsize=7.5,
+                    gid=NAME,
+                    in_layout=False,
                 )
         main.set(xlabel=f"{unit} in each {groups}", ylabel=value)
         entitle(main, f"Groups with little data lean on the rest{showing(len(x), len(table))}")
@@ -168,7 +211,7 @@ def shrinkage(result: Result, term: GroupValue, ax: Axes | None) -> Figure:
         in_units(main.yaxis, result, term)
         plain_log(main, distinct)
         legend(axes, own_figure=ax is None)
-    return figure_of(axes)
+    return figure_of(axes) if ax else uncrowd(figure_of(axes))
 
 
 def intervals(result: Result, term: GroupValue, level: float, ax: Axes | None) -> Figure:

@@ -29,6 +29,7 @@ from partialpool.present.plots.style import (
     inset,
     label,
     legend,
+    wrapped,
 )
 from partialpool.spec.options import choice
 from partialpool.terms.coefficients.own import LEANING
@@ -126,8 +127,8 @@ def hyperparameters(result: Result, names: Sequence[str] | None, ax: Axes | None
                     color=RAW,
                     fontsize=7.5,
                 )
-            panel.set(yticks=[], ylim=(0, 1.25 * np.quantile(density, 0.95)))
-            entitle(panel, label(parameter.name, 28), 9.5)
+            panel.set(yticks=[], ylim=(0, 1.3 * np.quantile(density, 0.95)))
+            entitle(panel, wrapped(label(parameter.name, 54), 28), 9.5)
             panel.spines["left"].set_visible(False)
             few_ticks(panel, 3 if columns == 3 else 5)
         for panel in axes[len(chosen) :]:

@@ -1,6 +1,7 @@
 """One look for all pictures, with colours from Okabe and Ito's colour-blind-safe set."""
 
 import io
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -49,6 +50,15 @@ def label(text: object, width: int = 60) -> str:
     if len(shown) > width:
         shown = f"{shown[: width * 2 // 3]}…{shown[-(width // 3) :]}"
     return shown.replace("$", r"\$")
+
+
+def wrapped(text: str, letters: int) -> str:
+    """A parameter's name has no spaces, so it may also break after a comma, a bar or a slash."""
+    lines = []
+    for line in text.split("\n"):
+        breakable = re.sub(r"([,|/])(?=[^\d ])", "\\1\t", line)
+        lines += textwrap.wrap(breakable, letters, expand_tabs=False, replace_whitespace=False)
+    return "\n".join(lines).replace("\t", "")
 
 
 @cache
