@@ -293,15 +293,16 @@ def test_the_outcome_that_counts_is_named():
 
 def labels_in(figure):
     """Those that are drawn, each with its box. An axis keeps labels for ticks that are out of view."""
+    layout = figure.get_layout_engine()
+    figure.set_layout_engine(None)  # as the report saves it
     figure.draw_without_rendering()
-    unused = set()
+    figure.set_layout_engine(layout)
+    unused = {text for panel in figure.axes if not panel.get_visible() for text in panel.findobj(Text)}
     for axis in (axis for panel in figure.axes for axis in (panel.xaxis, panel.yaxis)):
         low, high = sorted(axis.get_view_interval())
-        ticks = axis.majorTicks + axis.minorTicks
-        used = [t for t in axis.get_major_ticks() if low <= t.get_loc() <= high]
-        unused |= {text for t in ticks if t not in used for text in (t.label1, t.label2)}
-    texts = (t for t in figure.findobj(Text) if t.get_visible() and t.get_text())
-    shown = (t for t in texts if t not in unused and (t.axes is None or t.axes.get_visible()))
+        used = [tick for tick in axis.get_major_ticks() if low <= tick.get_loc() <= high]
+        unused |= {tick.label1 for tick in axis.majorTicks if tick not in used}
+    shown = (t for t in figure.findobj(Text) if t.get_visible() and t.get_text() and t not in unused)
     return [(text.get_text(), text.get_window_extent().padded(-0.5)) for text in shown]
 
 

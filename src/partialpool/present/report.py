@@ -54,7 +54,11 @@ Standings: TypeAlias = Mapping[GroupValue, Standing | None]
 
 
 def _image(figure: Figure) -> str:
+    """Of a figure that has been laid out. Doing that again would take longer than drawing it."""
+    layout = figure.get_layout_engine()
+    figure.set_layout_engine(None)
     figure.savefig(buffer := io.BytesIO(), format="png", dpi=150)
+    figure.set_layout_engine(layout)
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 

@@ -34,19 +34,21 @@ def _are_numbers(ticks: list[Text]) -> bool:
     return all(set(tick.get_text()) <= set("0123456789.,%e+-\N{MINUS SIGN}") for tick in ticks)
 
 
-def _thin_ticks(panel: Axes) -> None:
+def _thin_ticks(panel: Axes) -> bool:
+    """Whether it had to."""
     ticks = _ticks_in_view(panel)
     dpi = panel.figure.dpi
     if any(tick.get_rotation() for tick in ticks) or not _collide(ticks, dpi):
-        return
+        return False
     if not _are_numbers(ticks):
         panel.tick_params(axis="x", labelrotation=90)
-        return
+        return True
     step = 2
     while _collide(ticks[::step], dpi):
         step += 1
     kept = ticks[::step]
     panel.set_xticks([t.get_position()[0] for t in kept], [t.get_text() for t in kept])
+    return True
 
 
 def _separate_names(panel: Axes) -> None:
@@ -68,10 +70,23 @@ def _separate_names(panel: Axes) -> None:
             name.set_visible(False)
 
 
+def _lay_out(figure: Figure) -> None:
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+
+
+def _overhangs(panel: Axes) -> bool:
+    """A layout can change which ticks there are, and then has left no room for a new last one."""
+    edge = panel.figure.bbox.x1
+    return any(tick.get_window_extent().x1 > edge for tick in _ticks_in_view(panel)[-1:])
+
+
 def uncrowd(figure: Figure) -> Figure:
-    """For the figure's present size."""
-    figure.draw_without_rendering()
+    """Lays the figure out at its present size."""
+    _lay_out(figure)
+    changed = [_thin_ticks(panel) for panel in figure.axes]
+    if any(changed) or any(map(_overhangs, figure.axes)):
+        _lay_out(figure)
     for panel in figure.axes:
-        _thin_ticks(panel)
         _separate_names(panel)
     return figure
