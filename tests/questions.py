@@ -300,6 +300,63 @@ def difference_over_given_rows(fit, case, written):
     return ends(fit.effect("arm", rows=written.table(case)))
 
 
+def over_all_groups(hand, size, eta):
+    """By a Gauss-Hermite rule. In a conjugate family, eta gives the population's mean itself."""
+    scores, weights = np.polynomial.hermite_e.hermegauss(9)
+    sd = hand.parameter("sd(Intercept|g)")
+    means = [hand.mean(size, eta + sd * score) for score in scores]
+    return np.average(means, axis=0, weights=weights)
+
+
+def marginal_means(hand):
+    sizes = hand.rows.group_by("n").agg(weight=pl.sum("n"))
+    if not hand.case.likelihood.size_matters:
+        sizes = pl.DataFrame({"n": [1], "weight": [1]})
+    eta = hand.parameter("Intercept") + 1.5 * hand.parameter("x")
+    by_arm = (
+        over_all_groups(hand, sizes["n"].to_numpy(), eta + in_b * hand.parameter("arm[b]"))
+        for in_b in (0, 1)
+    )
+    return quantiles(np.transpose([np.average(m, 1, sizes["weight"]) for m in by_arm]))
+
+
+@answer("means", marginal_means)
+def means_of_the_arms(fit, case, written):
+    return ends(fit.means("arm", at={} if case.conjugate else {"x": 1.5 * written.x_unit}))
+
+
+def typical(hand):
+    size = NEW["n"].to_numpy() if hand.case.likelihood.size_matters else 1
+    return quantiles(hand.mean(size, hand.parameter("Intercept") + hand.slopes(NEW)))
+
+
+@answer("predict", typical)
+def means_in_a_typical_group(fit, case, written):
+    return ends(fit.predict(written.columns(NEW).drop("g"), groups="typical"))
+
+
+@answer(
+    "hypothesis", lambda hand: (hand.parameter("arm[b]") > 0).mean(0)[None], no_unit, slack=0.03
+)
+def hypothesis(fit, case, written):
+    return fit.hypothesis("arm[b] > 0").select("probability").to_numpy()
+
+
+def further_out_than_zero(hand):
+    arm = hand.parameter("arm[b]")
+    return (np.abs(arm - arm.mean()) > np.abs(arm.mean())).mean(0)[None]
+
+
+@answer("terms", further_out_than_zero, no_unit, slack=0.05)
+def term_of_the_arms(fit, case, written):
+    return fit.terms().filter(term="arm").select("p_value").to_numpy()
+
+
+@answer("variance", None, no_unit)
+def shares_of_variance(fit, case, written):
+    return ends(fit.variance())
+
+
 @answer("contrast", lambda hand: quantiles(hand.groups[:, :1] - hand.groups[:, 1:2]))
 def contrast(fit, case, written):
     return ends(fit.contrast(written.label(0), written.label(1)))

@@ -33,6 +33,13 @@ _MOST_MEANS = 2_000
 _MOST_CONTRASTS = 5_000
 
 
+def _refuse_many(count: int) -> None:
+    if count > _MOST_MEANS:
+        raise InputError(
+            f"That makes {count:,} means, past the limit of {_MOST_MEANS:,}. Choose fewer values with at={{...}}."
+        )
+
+
 class Axis(NamedTuple):
     """The values that one predictor is set to."""
 
@@ -47,6 +54,7 @@ class Axis(NamedTuple):
         variables = categories or [Name(name)]
         if given is not None:
             cells = list(given) if np.ndim(given) else [given]  # type: ignore[arg-type, call-overload]
+            _refuse_many(len(cells))
             read = [read_settings(data, {name: cell}) for cell in cells]
             if not read or variables[0] not in read[0]:
                 raise InputError(f"at gives no value for {quoted(name)}.")
@@ -90,11 +98,7 @@ class Marginal:
                 f"at has several values for {listing(several)}, so name that in by= too."
             )
         axes = [Axis.of(data, name, at.get(name), self.grid) for name in names]
-        if (count := math.prod(len(axis.texts) for axis in axes)) > _MOST_MEANS:
-            raise InputError(
-                f"That makes {count:,} combinations, past the limit of {_MOST_MEANS:,}. "
-                "Choose some values with at={...}."
-            )
+        _refuse_many(math.prod(len(axis.texts) for axis in axes))
         return axes, read_settings(data, held)
 
     def _rows(self, result: Result, transform: Transform | None) -> QuestionRows:

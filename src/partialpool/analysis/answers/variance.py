@@ -80,17 +80,15 @@ def _of_noise(result: Result, points: Floats) -> Floats:
     likelihood = data.likelihood
     rows = _some_rows(data)
     size = np.asarray(rows.size)
-    if likelihood.counts:
-        size = size.mean(keepdims=True)
-    own = engine.own_at(result.posterior.theta(points), rows)
+    mean = data.response_sums[0].sum() / data.weight
+    if likelihood.counts:  # A merged row has the sizes of all that it stands for.
+        size = np.array([(data.size * (1 if data.merging else data.count)).sum() / data.weight])
+        mean /= size[0]
+    eta = likelihood.link.working(np.array([[mean]]))
     if engine.request.own_noise:
         own = all_draws(result, points, [Ask(rows, "sigma")])
-    total = (
-        data.size @ (data.count if data.merging is None else data.one)
-        if likelihood.counts
-        else data.weight
-    )
-    eta = likelihood.link.working(np.array([[data.response_sums[0].sum() / total]]))
+    else:
+        own = engine.own_at(result.posterior.theta(points), rows)
     variances = likelihood.link_variance(size, np.nan_to_num(eta), *own)
     return np.asarray(np.atleast_2d(variances).mean(axis=1) + np.zeros(len(points)))
 

@@ -1,5 +1,6 @@
 """Marginal means along one predictor, with their bands, over the data."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from partialpool.analysis.answers.means import Axis, Marginal
+from partialpool.analysis.question.held import seen_values
 from partialpool.analysis.question.quantity import in_unit
+from partialpool.analysis.question.rows import as_given
 from partialpool.analysis.question.scale import Transform
 from partialpool.data.reduced import Observed, Reduced
 from partialpool.errors import InputError, quoted
@@ -27,7 +30,7 @@ from partialpool.spec.syntax import Name
 
 _POINTS = 1_000  # of the data
 _GRID = 30  # values along a curve
-_SERIES_OF_A_NUMBER = 3
+_QUANTILES = (0.1, 0.5, 0.9)  # of a number, each of which gets a series
 _DODGE = 0.5  # of the space between two categories, over which their series are spread
 _BINS = 12  # into which rows of zeros and ones are averaged along a number
 _WHOSE = {"average": "over all groups", "typical": "in a typical group", "own": "in these groups"}
@@ -59,6 +62,15 @@ def _binned(x: Floats, y: Floats, is_category: bool) -> tuple[Floats, Floats]:
     return np.bincount(bins, x) / counts, np.bincount(bins, y) / counts
 
 
+def _some_values(data: Reduced, name: str) -> list[object]:
+    """All of a number's if they are few, and else some round ones."""
+    values = seen_values(data, name)
+    if len(values) > len(SERIES):
+        digits = 1 - math.floor(math.log10(np.ptp(values)))
+        values = np.quantile(data.observed.variables[Name(name)], _QUANTILES).round(digits)
+    return as_given(data.design, name, values).to_list()
+
+
 def effect(result: Result, marginal: Marginal, level: float, ax: Axes | None) -> Figure:
     """`marginal` has one column, and at most one `by`."""
     data = result.engine.data
@@ -67,7 +79,7 @@ def effect(result: Result, marginal: Marginal, level: float, ax: Axes | None) ->
     at = dict(marginal.at or {})
     for name in marginal.by:
         if Name(name) in data.variables and name not in (*at, *design.levels):
-            at[name] = Axis.of(data, name, None, _SERIES_OF_A_NUMBER).labels.to_list()
+            at[name] = _some_values(data, name)
     averaged, (*by, along) = replace(marginal, at=at, grid=_GRID).averaged(result.predictive)
     names = by[0].texts if by else [""]
     if len(names) > len(SERIES):
@@ -114,7 +126,15 @@ def effect(result: Result, marginal: Marginal, level: float, ax: Axes | None) ->
                     + rng.uniform(-0.5, 0.5, len(points_x)) * _DODGE / 2 / len(names)
                 )
             faintness = float(np.clip(5 / (1 + len(points_x)) ** 0.5, 0.15, 0.45))
-            panel.plot(points_x, points_y, ".", color=colour, alpha=faintness, ms=5, mew=0)
+            panel.plot(
+                points_x,
+                points_y,
+                ".",
+                color=colour,
+                alpha=faintness,
+                ms=9 if single_trials else 5,
+                mew=0,
+            )
             if is_category:
                 arms = [median[i] - lower[i], upper[i] - median[i]]
                 style = MARKERS[i]
