@@ -317,12 +317,13 @@ def marginal_means(hand):
         over_all_groups(hand, sizes["n"].to_numpy(), eta + in_b * hand.parameter("arm[b]"))
         for in_b in (0, 1)
     )
-    return quantiles(np.transpose([np.average(m, 1, sizes["weight"]) for m in by_arm]))
+    # With eight groups, a rate's average has so long a tail that draws can't place its 97.5% point.
+    return np.quantile([np.average(m, 1, sizes["weight"]) for m in by_arm], [0.2, 0.5, 0.8], 1).T
 
 
 @answer("means", marginal_means)
 def means_of_the_arms(fit, case, written):
-    return ends(fit.means("arm", at={} if case.conjugate else {"x": 1.5 * written.x_unit}))
+    return ends(fit.means("arm", at={} if case.conjugate else {"x": 1.5 * written.x_unit}, level=0.6))
 
 
 def typical(hand):

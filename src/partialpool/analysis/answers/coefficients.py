@@ -19,7 +19,7 @@ from partialpool.numerics.arrays import Floats
 from partialpool.spec.options import choice, probabilities
 from partialpool.spec.syntax import show
 
-_DRAWS = 100_000
+_DRAWS = 25_000  # which give a probability a standard error of at most 0.003
 _WIDEST = 2.0  # SD of a log, beyond which the far tail decides the mean of its exponential
 _RATIOS = {"logit": ("odds", "odds ratio"), "cloglog": ("cumulative hazard", "hazard ratio")}
 
@@ -116,7 +116,7 @@ def exponentiated(result: Result, table: pl.DataFrame) -> pl.DataFrame:
     numbers = table.drop("parameter").to_numpy().astype(float)
     if is_coefficient.any():
         logs = numbers[is_coefficient.to_numpy()]
-        drawn = parameter_draws(result, table["parameter"].filter(is_coefficient).to_list(), 20_000)
+        drawn = parameter_draws(result, table["parameter"].filter(is_coefficient).to_list())
         if engine.likelihood.ordered and link == "cloglog":
             # A positive coefficient goes with later levels, and so with a lower hazard.
             logs = logs[:, [0, 1, 4, 3, 2]] * [-1, 1, -1, -1, -1]
