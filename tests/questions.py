@@ -323,7 +323,9 @@ def marginal_means(hand):
 
 @answer("means", marginal_means)
 def means_of_the_arms(fit, case, written):
-    return ends(fit.means("arm", at={} if case.conjugate else {"x": 1.5 * written.x_unit}, level=0.6))
+    return ends(
+        fit.means("arm", at={} if case.conjugate else {"x": 1.5 * written.x_unit}, level=0.6)
+    )
 
 
 def typical(hand):

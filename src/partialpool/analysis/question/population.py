@@ -26,7 +26,7 @@ from partialpool.integrate.importance.base_points import even_normals
 from partialpool.model.curve import CurveModel
 from partialpool.model.values import Ask
 from partialpool.numerics import costs
-from partialpool.numerics.arrays import Floats, Index, Ints, sum_by, triangular_root
+from partialpool.numerics.arrays import Floats, Index, Ints, sum_by
 from partialpool.numerics.links import LOG
 from partialpool.numerics.work import CHUNK, chunks, each
 
@@ -40,20 +40,6 @@ _SAMPLE = 200  # rows of each average at every draw. That moves its SD by a perc
 _FULL_DRAWS = 8  # of all the rows, which take the sample's error out of an average's centre
 _HELD = 2e7  # draws times averages that are held at once
 _PAIRS_OF_GROUPS = 16  # over which a nonlinear mean is averaged at each draw
-_BASIS_ROWS = 2_000
-
-
-def coefficient_basis(data: Reduced) -> Floats:
-    """(b + p, b + p): sums of the penalised and fixed coefficients that are nearly uncorrelated.
-
-    An engine corrects the shape of each value that it draws by itself. The slight errors of that would
-    not cancel in a sum of tightly correlated ones, such as an intercept and the slope of a year.
-    """
-    sample = data.linear.take(slice(None, None, len(data.y) // _BASIS_ROWS + 1))
-    x = sample.with_penalised(len(data.design.penalised))
-    sizes = np.linalg.norm(x, axis=1, keepdims=True) + 1e-150
-    # The small ridge keeps the basis complete where the rows leave a direction out.
-    return np.asarray(sizes * triangular_root(np.hstack([x / sizes, 1e-8 * np.eye(len(x))])).T)
 
 
 def sums_of_coefficients(data: Reduced, loadings: Floats) -> Linear:
@@ -71,16 +57,15 @@ def sums_of_coefficients(data: Reduced, loadings: Floats) -> Linear:
 def _coefficients(result: Result, points: Floats, seed: int | None) -> Floats:
     engine = result.engine
     data = engine.data
-    if not len(data.linear.with_penalised(len(data.design.penalised))):
+    if not (count := len(data.design.penalised) + len(data.linear.x)):
         return np.zeros((len(points), 0))
     if engine.model.conjugate:
-        return engine.report(result.posterior.theta(points))[: len(data.linear.x)].T
-    basis = coefficient_basis(data)
-    (drawn,) = all_draws(result, points, [Ask(sums_of_coefficients(data, basis))], seed)
-    coefficients = np.linalg.solve(basis.T, drawn.T).T
+        return engine.report(result.posterior.theta(points))[:count].T
+    ask = Ask(sums_of_coefficients(data, np.eye(count)))
+    (coefficients,) = all_draws(result, points, [ask], seed)
     if result.posterior.plugin and seed is None:  # A summary then has the estimates themselves.
         coefficients += engine.coefficients_at(result.posterior.centre) - coefficients.mean(axis=0)
-    return np.asarray(coefficients)
+    return coefficients
 
 
 def summary_points(result: Result, values: int) -> Floats:

@@ -13,7 +13,11 @@ from partialpool.analysis.question.drawing import (
     shared_points,
 )
 from partialpool.analysis.question.held import Level
-from partialpool.analysis.question.population import MOST_DRAWS, population_averages
+from partialpool.analysis.question.population import (
+    MOST_DRAWS,
+    population_averages,
+    sums_of_coefficients,
+)
 from partialpool.analysis.question.quantity import means_from
 from partialpool.analysis.question.rows import QuestionRows
 from partialpool.analysis.question.scale import Transform
@@ -75,22 +79,16 @@ def _unknowns(rows: QuestionRows) -> tuple[Linear, list[Ints]]:
 
     For each varying term, it also gives the place among those of each row's own effect.
     """
-    first = rows.take(slice(1)).linear()
-    penalised = 0 if first.penalised is None else len(first.penalised)
+    data = rows.data
+    count = len(data.design.penalised) + len(data.linear.x)
 
     def empty(examples: Ints) -> Linear:
-        template = first.take(0 * examples)
         codes = tuple(factor_codes[examples] for factor_codes in rows.codes)
-        blank = None if template.penalised is None else 0 * template.penalised
-        return Linear(0 * template.x, tuple(0 * z for z in template.z), codes, penalised=blank)
+        return replace(sums_of_coefficients(data, np.zeros((count, len(examples)))), codes=codes)
 
-    unit = np.eye(penalised + len(first.x))
     places: list[Ints] = []
-    coefficients = empty(np.zeros(len(unit), np.int64))
-    asked = [
-        replace(coefficients, x=unit[penalised:], penalised=unit[:penalised] if penalised else None)
-    ]
-    for f, (z, codes) in enumerate(zip(first.z, rows.codes, strict=True)):
+    asked = [sums_of_coefficients(data, np.eye(count))]
+    for f, (z, codes) in enumerate(zip(data.linear.z, rows.codes, strict=True)):
         examples, groups = distinct([codes])
         for t in range(len(z)):
             places.append((groups + sum(map(len, asked))).astype(np.int32))
