@@ -297,12 +297,16 @@ def labels_in(figure):
     figure.set_layout_engine(None)  # as the report saves it
     figure.draw_without_rendering()
     figure.set_layout_engine(layout)
-    unused = {text for panel in figure.axes if not panel.get_visible() for text in panel.findobj(Text)}
+    unused = {
+        text for panel in figure.axes if not panel.get_visible() for text in panel.findobj(Text)
+    }
     for axis in (axis for panel in figure.axes for axis in (panel.xaxis, panel.yaxis)):
         low, high = sorted(axis.get_view_interval())
         used = [tick for tick in axis.get_major_ticks() if low <= tick.get_loc() <= high]
         unused |= {tick.label1 for tick in axis.majorTicks if tick not in used}
-    shown = (t for t in figure.findobj(Text) if t.get_visible() and t.get_text() and t not in unused)
+    shown = (
+        t for t in figure.findobj(Text) if t.get_visible() and t.get_text() and t not in unused
+    )
     return [(text.get_text(), text.get_window_extent().padded(-0.5)) for text in shown]
 
 

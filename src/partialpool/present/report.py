@@ -155,7 +155,7 @@ def _by_group(result: Result, lead: Lead, level: float) -> dict[str, Any] | None
     return {
         "sentence": where_clear(kind, table),
         "picture": _picture(differences(table, kind, unit, level), caption),
-        "table": table_context(shown.sort("difference", descending=True), 40),
+        "table": table_context(shown.sort("difference", descending=True)),
         "key": " ".join([f"difference: {level_name} minus {base}{unit}.", *key]),
     }
 
@@ -226,7 +226,6 @@ def report(result: Result, notes: Sequence[str], level: float) -> str:
         if part and lead.comparison
     ]
     standings = story.standings(result, level, told_by_group)
-    # Only the first lead has its picture, and a treatment's after a life test would repeat that one.
     first_pictures = _pictures(_of_lead(result, found[0], standings, level)) if found else []
     tables = group_tables(result, level, standings)
     shown = {name for part in tables for name, _ in part["table"]["columns"]}
