@@ -117,6 +117,18 @@ def our_lives(formula, data, options):
     return lambda: pp.fit(formula, data, **options).crossing("t", 0.8, relative=True)
 
 
+def our_answer(call):
+    """`call` is the text of a method of the fit, such as "rank()"."""
+
+    def contestant(formula, data, options):
+        import partialpool as pp
+
+        fit = pp.fit(formula, data, **options)
+        return lambda: eval(f"fit.{call}", {"fit": fit})
+
+    return contestant
+
+
 def _fit_and_census(formula, data, options):
     """A million rows, of which no two are alike."""
     import partialpool as pp

@@ -56,6 +56,25 @@ def faster(workload, peer, target, ours="ours", peer_workload=None, name=None):
     return row
 
 
+def answer(workload, call):
+    """An answer should take at most 3 times the fit with its group table, or a tenth of a second."""
+
+    def row():
+        mine, fit = measure(f"our_answer({call!r})", workload), measure("ours", workload)
+        if not mine or not fit:
+            return call, "its fit", "not run", "", None
+        fits = mine["seconds"] / fit["seconds"]
+        return (
+            f"{call}, {mine['seconds']:.3g} s",
+            f"its fit, {fit['seconds']:.3g} s",
+            f"{fits:.2g} fits",
+            "3 fits or 0.1 s",
+            fits <= 3 or mine["seconds"] <= 0.1,
+        )
+
+    return row
+
+
 def memory(workload, most, ours="ours"):
     def row():
         mine = measure(ours, workload)
@@ -215,6 +234,20 @@ ROWS = {
         faster("ab_test(500_000)", "ours", 1 / 10, "our_lift", name="its fit"),
         memory("ab_test(500_000)", 2, "our_lift"),
     ],
+    "answers, 3,000 normal means": [
+        answer("means(3000)", call) for call in ("rank()", "contrast(0, 1)")
+    ],
+    "answers, 1,000,000 normal means": [
+        answer(MILLION, call)
+        for call in ("contrast(0, 1)", "probability(above=0)", "heterogeneity()")
+    ],
+    "answers, 3,000 slopes": [
+        answer("slopes(3000)", call) for call in ("crossing('x', 5)", "life('x', 5)")
+    ],
+    "answers, 50,000 rows of ar1": [
+        answer("paths(1000)", call) for call in ("crossing('t', 4)", "life('t', 4)", "effect('t')")
+    ],
+    "answers, 10,000 Weibull lives": [answer("lives(1000)", "life()")],
     "ESS per gradient, weak data": [centering(0)],
     "ESS per gradient, strong data": [centering(1)],
     "ESS per gradient, half and half": [centering(0.5)],

@@ -213,6 +213,25 @@ def cells(count):
     return "y ~ knee(t | g)", {name: column[kept] for name, column in data.items()}, {}
 
 
+def paths(groups, rows=50):
+    rng = np.random.default_rng(0)
+    path = rng.normal(size=(groups, rows))
+    for step in range(1, rows):
+        path[:, step] = 0.7 * path[:, step - 1] + 0.714 * path[:, step]
+    g, t = np.indices(path.shape).reshape(2, -1)
+    y = rng.normal(10 - 0.1 * t + rng.normal(size=groups)[g] + path.ravel(), 0.5)
+    return "y ~ t + (1 | g) + ar1(t | g)", {"y": y, "t": t, "g": g}, {}
+
+
+def lives(batches):
+    """Ten units of each batch, at three loads, in a test that ends at 1,000."""
+    rng = np.random.default_rng(0)
+    g, x = np.arange(10 * batches) // 10, np.arange(10 * batches) % 3
+    life = np.exp(rng.normal(7, 0.3, batches)[g] - 0.3 * x) * rng.weibull(2, len(g))
+    data = {"y": life.clip(max=1000), "running": life > 1000, "x": x, "g": g}
+    return "y | cens(running) ~ x + (1 | g)", data, {"family": "weibull"}
+
+
 def poll(count):
     rng = np.random.default_rng(0)
     sizes = {"state": 50, "age": 6, "school": 5, "origin": 4}

@@ -15,7 +15,7 @@ from partialpool.numerics.arrays import Floats, Ints, consecutive, split_like
 from partialpool.solvers.base import Design
 from partialpool.terms.base import Term
 from partialpool.terms.coefficients.fixed import Coefficients
-from partialpool.terms.collection import fitted_levels, sum_of_effects
+from partialpool.terms.collection import AskedLevels
 from partialpool.terms.groups import new_groups
 from partialpool.terms.priors.covariance import Covariance
 from partialpool.terms.priors.space import Scale
@@ -147,11 +147,9 @@ class JointParts:
                 unseen = self._new_groups(place, theta, designs, means, rng)
             else:
                 unseen = block.term.unseen(queries, values, len(theta), rng)
-            levels = fitted_levels(designs)
-            effects = fitted(place, levels)
+            asked = AskedLevels.of(designs)
             totals = log_precisions if block.in_noise else etas
-            for total, design, new in zip(totals, designs, unseen, strict=True):
-                total += new + sum_of_effects(design, levels, effects)
+            asked.add(totals, designs, fitted(place, asked.levels), unseen)
         sigmas = (self.sigma(theta)[:, None] * np.exp(-logs / 2) for logs in log_precisions)
         return [
             self._value(theta, ask, eta, sigma, rng)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from partialpool.solvers.nesting import crossed_effects, enclosing_terms
 from partialpool.solvers.shrinkage import Shrinkage
 from partialpool.spec.priors import Priors
 from partialpool.terms.base import Scaling, Term
+from partialpool.terms.by_rows import ByRows
 from partialpool.terms.groups import Groups
 from partialpool.terms.priors.space import Block
 from partialpool.terms.smooth import Smooth
@@ -27,6 +29,44 @@ def processes(data: Reduced, given: Priors, scaling: Scaling) -> list[Term]:
         import_module(f"partialpool.terms.{process.kind}").TERM(data, place, given, scaling)
         for place, process in enumerate(data.design.formula.processes)
     ]
+
+
+class AskedLevels(NamedTuple):
+    """The fitted levels of one term that have a part in some queries."""
+
+    levels: Ints  # in order
+    places: list[dict[int, Ints]]  # by query and by slot in use: each row's place among them
+
+    @classmethod
+    def of(cls, designs: Sequence[Design]) -> "AskedLevels":
+        used = [(design.levels >= 0) & design.z.any(axis=0) for design in designs]
+        levels = np.concatenate([d.levels[mask] for d, mask in zip(designs, used, strict=True)])
+        if len(levels):
+            levels = rank_integers(levels)[0]
+        places = [
+            {
+                int(slot): np.minimum(np.searchsorted(levels, design.levels[slot]), len(levels) - 1)
+                for slot in np.flatnonzero(mask.any(axis=1))
+            }
+            for design, mask in zip(designs, used, strict=True)
+        ]
+        return cls(levels, places)
+
+    def add(
+        self,
+        sums: Sequence[Floats],
+        designs: Sequence[Design],
+        effects: Floats,
+        unseen: list[Floats],
+    ) -> None:
+        """Adds to each query's (n, M) the term's part: that of its `effects` (q, n, levels), and the rest."""
+        effects = np.ascontiguousarray(effects)
+        for total, design, slots, new in zip(sums, designs, self.places, unseen, strict=True):
+            total += new
+            for slot, places in slots.items():
+                z = design.z * (design.levels[slot] >= 0)
+                loadings = z[:, None] * design.shares[:, slot]
+                total += lanes.dot(effects.take(places, axis=2), loadings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,32 +167,14 @@ class Terms:
         `draw_fitted` gives each varying term's effects (q, count, levels) at some of its levels.
         """
         designs = list(zip(*(self.designs(rows, theta) for rows in queries), strict=True))
-        wanted = [fitted_levels(of_term) for of_term in designs]
+        asked = self._asked.get(queries, lambda: list(map(AskedLevels.of, designs)))
+        drawn = draw_fitted([of_term.levels for of_term in asked])
         sums: list[Floats] = [np.zeros((count, len(rows))) for rows in queries]
-        by_term = zip(self.varying, designs, wanted, draw_fitted(wanted), strict=True)
-        for term, of_term, levels, effects in by_term:
+        for term, of_term, levels, effects in zip(self.varying, designs, asked, drawn, strict=True):
             unseen = term.unseen(queries, self.values(term, theta), count, rng)
-            for total, design, new in zip(sums, of_term, unseen, strict=True):
-                total += new
-                total += sum_of_effects(design, levels, effects)
+            levels.add(sums, of_term, effects, unseen)
         return sums
 
-
-def fitted_levels(designs: Sequence[Design]) -> Ints:
-    """Those that have a part in any of the sums, in order."""
-    used = [design.levels[(design.levels >= 0) & design.z.any(axis=0)] for design in designs]
-    levels = np.concatenate(used)
-    return rank_integers(levels)[0] if len(levels) else levels
-
-
-def sum_of_effects(design: Design, levels: Ints, effects: Floats) -> Floats | float:
-    """(n, M), from n draws of the effects (q, n, levels) at these sorted levels. Negative ones add nothing."""
-    total: Floats | float = 0.0
-    if not len(levels) or not design.z.any():
-        return total
-    for slot, asked in enumerate(design.levels):
-        if (asked >= 0).any():
-            places = np.minimum(np.searchsorted(levels, asked), len(levels) - 1)
-            loadings = (design.z * (asked >= 0))[:, None] * design.shares[:, slot]
-            total = total + lanes.dot(effects.take(places, axis=2), loadings)
-    return total
+    @cached_property
+    def _asked(self) -> ByRows[list[AskedLevels]]:
+        return ByRows()

@@ -7,6 +7,7 @@ import numpy as np
 
 from partialpool.data.labels import rank_integers
 from partialpool.data.reduced import Linear, Reduced
+from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Floats, Ints, consecutive, split_like
 from partialpool.solvers.base import Design
 from partialpool.terms.base import ZERO_SD, Term
@@ -56,8 +57,9 @@ class Groups(Term):
         z = np.hstack([design.z for design in designs])
         new, groups = new_groups(codes)
         effects = self.root(values) @ rng.standard_normal((count, len(z), groups.max() + 1))
-        drawn = np.zeros((count, len(codes)))
-        drawn[:, new] = np.einsum("nqm,qm->nm", effects[..., groups], z[:, new])
+        places = np.zeros(len(codes), np.int64)  # a fitted group's row takes any, times zero
+        places[new] = groups
+        drawn = lanes.dot(effects.take(places, axis=2).swapaxes(0, 1), (z * (codes < 0))[:, None])
         return split_like(drawn, map(len, queries))
 
 

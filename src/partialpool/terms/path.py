@@ -15,12 +15,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from partialpool.data.labels import distinct
 from partialpool.data.reduced import Linear, Reduced
 from partialpool.errors import InputError, counted, plain, quoted
-from partialpool.numerics.arrays import Bools, Floats, Ints, split_like
+from partialpool.numerics.arrays import Bools, Floats, Ints, consecutive, split_like
 from partialpool.solvers.base import Design, LevelPrecision
 from partialpool.spec.syntax import show
 from partialpool.terms.base import Term
+from partialpool.terms.by_rows import ByRows
 from partialpool.terms.exact_rows import baseline_rows, refuse_repeats
 from partialpool.terms.priors.space import Scale, Space, Warp
 
@@ -36,6 +38,42 @@ class _Neighbours(NamedTuple):
     after: Ints
     since: Floats  # from the origin, where there is no level before
     until: Floats  # infinite where there is none after
+
+
+class _Gaps(NamedTuple):
+    """The times from M points back to one known effect and on to the next. As a rule, few are distinct."""
+
+    since: Floats
+    until: Floats
+    kinds: Ints  # (M,): which of those each point has
+
+    @classmethod
+    def of(cls, since: Floats, until: Floats) -> "_Gaps":
+        examples, kinds = distinct([since, until])
+        return cls(since[examples], until[examples], kinds)
+
+
+class _Located(NamedTuple):
+    """M rows among the fitted levels."""
+
+    groups: Ints
+    times: Floats
+    present: Bools  # whether a row has a path
+    levels: Ints  # (3, M): the slots of its design
+    gaps: _Gaps
+
+
+class _Bridges(NamedTuple):
+    """The distinct points of some rows that lie off the fitted levels, in the order of drawing.
+
+    The first point in each gap between levels comes first, then the second ones, and so on.
+    """
+
+    groups: Ints
+    times: Floats
+    gaps: _Gaps  # back to the last point of its bridge, and on to the next level
+    steps: Sequence[tuple[slice, Ints]]  # points that continue a bridge, and the ones before them
+    row_points: Ints  # each row's point, or one past the last if it has none
 
 
 class Path(Term):
@@ -74,6 +112,9 @@ class Path(Term):
         later = np.flatnonzero(~self.is_first)
         self.links = np.array([later - 1, later])
         self._row_loadings = data.one
+        self._located: ByRows[_Located] = ByRows()
+        self._bridges: ByRows[_Bridges | None] = ByRows()
+        self._steps: ByRows[tuple[Floats, Ints]] = ByRows()
 
     @property
     def fitted(self) -> Design:
@@ -133,69 +174,83 @@ class Path(Term):
             np.where(has_after, self.times[after] - times, np.inf),
         )
 
-    def _bridge(
-        self, values: Floats, since: Floats, until: Floats
-    ) -> tuple[Floats, Floats, Floats]:
-        """Between two known effects: the weight of each in the mean, and the variance that they leave."""
-        has_after = np.isfinite(until)
-        carried, variance = self.transition(values, since)
+    def _bridge(self, values: Floats, gaps: _Gaps) -> Floats:
+        """(3, K or 1, M): between two known effects, the weight of each in the mean, and the SD left."""
+        has_after = np.isfinite(gaps.until)
+        carried, variance = self.transition(values, gaps.since)
         # Where no effect follows, any finite gap will do, since nothing is carried onward.
-        finite_until = np.where(has_after, until, self.median_gap)
+        finite_until = np.where(has_after, gaps.until, self.median_gap)
         onward, later_variance = self.transition(values, finite_until)
         onward = onward * has_after
         # The variance of the later effect, given the earlier.
         total = later_variance + onward**2 * variance + 1e-300
         unexplained = later_variance / total
-        return carried * unexplained, onward * variance / total, variance * unexplained
+        parts = carried * unexplained, onward * variance / total, np.sqrt(variance * unexplained)
+        return np.array(np.broadcast_arrays(*parts)).take(gaps.kinds, axis=2)
+
+    def _locate(self, rows: Linear) -> _Located:
+        groups, times = self._points(rows)
+        present = np.isfinite(times)
+        times = np.where(present, times, self.times[0])
+        before, after, since, until = self._neighbours(groups, times)
+        between = since > 0  # a row at a level's own time needs no other
+        levels = np.array([before, np.where(between, after, _NONE), np.full(len(rows), _NONE)])
+        gaps = _Gaps.of(since, np.where(between, until, np.inf))
+        return _Located(groups, times, present, levels, gaps)
 
     def design(self, rows: Linear, values: Floats) -> Design:
         """A row has three slots: the level before it, the one after it, and what those leave open."""
-        groups, times = self._points(rows)
-        present = np.isfinite(times)
-        if not present.any():
+        if rows.inputs is None or not np.isfinite(rows.inputs[self.place]).any():
             return Design.of_groups(np.full(len(rows), _NONE), np.zeros((1, len(rows))))
-        times = np.where(present, times, self.times[0])
-        before, after, since, until = self._neighbours(groups, times)
-        of_before, of_after, variance = self._bridge(values, since, until)
+        groups, times, present, levels, gaps = self._located.get([rows], lambda: self._locate(rows))
+        shares = self._bridge(values, gaps)
         sign = self.signs(values, groups, times)
-        shares = [
-            weight * (levels != _NONE) * sign * self.signs(values, groups, self.times[levels])
-            for weight, levels in ((of_before, before), (of_after, after))
-        ]
-        by_slot = np.broadcast_arrays(*shares, np.sqrt(variance))
-        levels = np.array([before, after, np.full(len(rows), _NONE)])
-        return Design(levels, np.stack(by_slot, axis=1), 1.0 * present[None])
+        for share, level in zip(shares[:2], levels, strict=False):
+            share *= (level != _NONE) * (sign * self.signs(values, groups, self.times[level]))
+        return Design(levels, shares.swapaxes(0, 1), 1.0 * present[None])
 
-    def unseen(
-        self, queries: Sequence[Linear], values: Floats, count: int, rng: np.random.Generator
-    ) -> list[Floats]:
-        """Within each gap between fitted levels, a bridge is drawn from one asked time to the next."""
+    def _lay_bridges(self, queries: Sequence[Linear]) -> _Bridges | None:
         of_queries = [self._points(rows) for rows in queries]
         row_groups = np.concatenate([groups for groups, _ in of_queries])
         row_times = np.concatenate([times for _, times in of_queries])
-        present = np.flatnonzero(np.isfinite(row_times))
-        if not len(present):
-            return super().unseen(queries, values, count, rng)
-        examples, row_points = _in_order(row_groups[present], row_times[present])
-        groups = row_groups[present[examples]]
-        times = row_times[present[examples]]
+        open_rows = np.flatnonzero(np.concatenate([self.has_unseen(rows) for rows in queries]))
+        if not len(open_rows):
+            return None
+        examples, points = _in_order(row_groups[open_rows], row_times[open_rows])
+        groups = row_groups[open_rows[examples]]
+        times = row_times[open_rows[examples]]
 
         # A point continues the bridge of the one before it, if both lie in the same gap.
         before, _, since, until = self._neighbours(groups, times)
         continues = np.append(False, (np.diff(groups) == 0) & (np.diff(before) == 0))
         since = np.where(continues, np.diff(times, prepend=0), since)
-        of_last, _, variance = self._bridge(values, since, until)
-        bridges = np.sqrt(variance).T * rng.standard_normal((len(times), count))
 
-        # All bridges advance together, one point at a time.
-        has_next = np.append(continues[1:], False)
-        points = np.flatnonzero(~continues)
-        while len(points := points[has_next[points]] + 1):
-            bridges[points] += of_last.T[points] * bridges[points - 1]
-        bridges = bridges.T * self.signs(values, groups, times) * self.root(values)[:, 0]
-        drawn = np.zeros((count, len(row_times)))
-        drawn[:, present] = bridges[:, row_points]
-        return split_like(drawn, map(len, queries))
+        numbers = np.arange(len(times))
+        depths = numbers - np.maximum.accumulate(numbers * ~continues)
+        order = np.argsort(depths, kind="stable")
+        places = np.argsort(order)
+        steps = [(span, places[order[span] - 1]) for span in consecutive(np.bincount(depths))[1:]]
+        row_points = np.full(len(row_times), len(times))
+        row_points[open_rows] = places[points]
+        gaps = _Gaps.of(since[order], until[order])
+        return _Bridges(groups[order], times[order], gaps, steps, row_points)
+
+    def unseen(
+        self, queries: Sequence[Linear], values: Floats, count: int, rng: np.random.Generator
+    ) -> list[Floats]:
+        """Within each gap between fitted levels, a bridge is drawn from one asked time to the next."""
+        bridges = self._bridges.get(queries, lambda: self._lay_bridges(queries))
+        if bridges is None:
+            return super().unseen(queries, values, count, rng)
+        of_last, _, sds = self._bridge(values, bridges.gaps)
+        drawn = np.zeros((len(bridges.times) + 1, count))  # the last stays zero
+        points = rng.standard_normal(out=drawn[:-1])
+        points *= (sds * self.root(values)[:, 0]).T
+        for step, last in bridges.steps:  # all bridges advance together, one point at a time
+            points[step] += of_last.T[step] * points.take(last, axis=0)
+        if (signs := self.signs(values, bridges.groups, bridges.times)).min() < 0:
+            points *= signs.T
+        return split_like(drawn.take(bridges.row_points, axis=0).T, map(len, queries))
 
     def has_unseen(self, rows: Linear) -> Bools:
         groups, times = self._points(rows)
@@ -204,10 +259,14 @@ class Path(Term):
         return np.asarray(present & (since > 0))
 
     def step_variances(self, values: Floats, rows: Linear, shape: tuple[int, ...]) -> Floats:
-        steps = np.nan_to_num(np.abs(np.diff(self._points(rows)[1].reshape(shape))))
-        carried, variance = self.transition(values, steps.ravel())
+        def distinct_steps() -> tuple[Floats, Ints]:
+            steps = np.nan_to_num(np.abs(np.diff(self._points(rows)[1].reshape(shape))))
+            return np.unique(steps.ravel(), return_inverse=True)
+
+        steps, kinds = self._steps.get([rows], distinct_steps)
+        carried, variance = self.transition(values, steps)
         changes = self.root(values)[:, 0] ** 2 * (variance + (1 - carried) ** 2)
-        return np.asarray(changes.reshape(len(values), *steps.shape))
+        return np.asarray(changes.take(kinds, axis=1).reshape(len(values), *shape[:-1], -1))
 
     def dimensions(self, data: Reduced) -> float:
         return max(self.count - len(data.factors[self.factor]) - len(data.design.fixed), 0)

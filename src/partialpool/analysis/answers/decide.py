@@ -25,6 +25,7 @@ from partialpool.inference.result import Result
 from partialpool.inference.tables import over_asks, term_askers, term_means, with_places
 from partialpool.model.count_data import totals
 from partialpool.model.values import Ask, GroupValue
+from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.spec.options import choice, probabilities, whole
 
@@ -70,7 +71,8 @@ def rank(result: Result, term: GroupValue, best: str, top: int, level: float) ->
     def ranked(drawn: list[Floats], rng: np.random.Generator) -> tuple[Ints, Ints]:
         values = sign * drawn[0]
         order = np.argsort(values, axis=1)
-        has_ties = (np.diff(np.sort(values)) == 0).any(axis=1)
+        ordered = np.sort(values)
+        has_ties = (ordered[:, 1:] == ordered[:, :-1]).any(axis=1)
         for row in np.flatnonzero(has_ties):  # ties fall at random
             order[row] = np.lexsort((rng.random(groups), values[row]))
         ranks = np.empty(values.shape, dtype=np.int32)
@@ -109,15 +111,27 @@ def rank(result: Result, term: GroupValue, best: str, top: int, level: float) ->
     )
 
 
+def _contrast_points(result: Result) -> Floats:
+    """Two groups are quick to draw, but each distinct theta is a pass over all of them.
+
+    So there are as many of those as take a moment, or as the tolerance needs, and each is reused.
+    """
+    engine = result.engine
+    effort = engine.effort
+    if result.posterior.accuracy.draws or effort.draw_nodes or effort.solves_each_ask:
+        return shared_points(result, _CONTRAST_DRAWS)
+    enough = max(costs.MOMENT / effort.node, enough_draws(engine, _CONTRAST_DRAWS))
+    points = shared_points(result, int(min(enough, _CONTRAST_DRAWS)))
+    return points[np.arange(_CONTRAST_DRAWS) * len(points) // _CONTRAST_DRAWS]
+
+
 def contrast(result: Result, term: GroupValue, a: object, b: object, level: float) -> pl.DataFrame:
     engine = result.engine
     wanted = probabilities(level)
     pair = np.array([find_group(engine, term.factor, label) for label in (a, b)])
     if pair[0] == pair[1]:
         raise InputError(f"A contrast needs two groups, but both are {quoted(a)}.")
-    (values,) = all_draws(
-        result, shared_points(result, _CONTRAST_DRAWS), [engine.model.ask(term, pair)]
-    )
+    (values,) = all_draws(result, _contrast_points(result), [engine.model.ask(term, pair)])
     difference = values[:, :1] - values[:, 1:]
     labels = engine.data.factors[term.factor].labels
     names = {"a": labels[pair[:1]], "b": labels[pair[1:]], "term": [term.name]}

@@ -251,7 +251,9 @@ class Passage:
 
     def times(self, curves: Curves, points: Floats, alike: bool = False) -> Iterator[Floats]:
         """(curves, points), for some curves at a time; for all at once if they are `alike`."""
-        each_curve = len(points) * (self.steps(curves) / 4 if curves.pointwise else 1)
+        # Small chunks of points stay in the cache, but where nodes are costly each chunk pays for all.
+        small = curves.pointwise and not self.result.engine.effort.draw_nodes
+        each_curve = len(points) * (self.steps(curves) / 4 if small else 1)
         for chunk in chunks(
             len(curves.labels), len(curves.labels) if alike else NUMBERS / each_curve
         ):

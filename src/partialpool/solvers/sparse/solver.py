@@ -53,6 +53,7 @@ class SparseSolver(WeightedSolver):
             if term.links is not None
             for effect in range(len(term.rows.z))
         }
+        self._last_ancestry: tuple[Ints, tuple[Ints, Ints]] | None = None
         self.all_effects = np.arange(self.count)
         self.dense = dense = self.count - pattern.sparse
         lengths = (pattern.ends - pattern.starts)[: pattern.sparse].astype(float)
@@ -70,6 +71,23 @@ class SparseSolver(WeightedSolver):
     @cached_property
     def _unit_gram(self) -> Floats:
         return self.x.T @ self.x
+
+    def with_ancestors(self, effects: Ints) -> tuple[Ints, Ints]:
+        """The columns that a draw of these effects needs, and each effect's place among those.
+
+        Draws ask for the same effects at node after node, so the last answer is kept.
+        """
+        if (last := self._last_ancestry) and np.array_equal(last[0], effects):
+            return last[1]
+        needed = np.zeros(self.count + 1, bool)  # the last stands for no parent
+        needed[self.pattern.sparse :] = True
+        fresh = effects
+        while len(fresh := np.unique(fresh[~needed[fresh]])):
+            needed[fresh] = True
+            fresh = self.pattern.parents[fresh]
+        ancestry = np.flatnonzero(needed[:-1]), np.cumsum(needed[:-1]) - 1
+        self._last_ancestry = effects, ancestry
+        return ancestry
 
     def square(self, matrices: Floats) -> Floats:
         """(K, T, T): a view of the dense part."""
@@ -179,17 +197,10 @@ class SparseSolution(WeightedSolution):
     def deviations(self, effects: Ints, count: int, rng: np.random.Generator) -> Floats:
         """Only these effects and their ancestors are drawn."""
         pattern = self.solver.pattern
-        needed = np.zeros(self.solver.count + 1, bool)  # the last stands for no parent
-        needed[pattern.sparse :] = True
-        fresh = effects
-        while len(fresh := np.unique(fresh[~needed[fresh]])):
-            needed[fresh] = True
-            fresh = pattern.parents[fresh]
-        columns = np.flatnonzero(needed[:-1])
-        places = np.cumsum(needed[:-1]) - 1
+        columns, places = self.solver.with_ancestors(effects)
         drawn = np.empty((len(self.z), len(effects), count))
         for chunk in chunks(count, _DRAWN_NUMBERS / (1 + len(self.z) * len(columns))):
             noise = rng.standard_normal((len(self.z), len(columns), chunk.stop - chunk.start))
             cholesky.solve_back(pattern, self.factors, columns, places, noise)
-            drawn[..., chunk] = noise[:, places[effects]]
+            drawn[..., chunk] = noise.take(places[effects], axis=1)
         return drawn

@@ -184,5 +184,12 @@ class Leaves:
         i, j = _triangle(root.shape[1])
         nodes_last = np.ascontiguousarray(root.transpose(1, 2, 0))
         covariance = lanes.product(nodes_last, nodes_last.swapaxes(0, 1))[i, j].T
-        packed, logs = self.memory.recall(covariance, lambda k: self._all_sums(covariance[k]))
+        is_new = np.ones(len(covariance), bool)  # draws that share a node follow each other
+        is_new[1:] = (covariance[1:] != covariance[:-1]).any(axis=1)
+        nodes = covariance if is_new.all() else covariance[is_new]
+        packed, logs = self.memory.recall(nodes, lambda k: self._all_sums(nodes[k]))
+        if len(nodes) < len(covariance):
+            places = is_new.cumsum() - 1
+            packed = packed[places]
+            logs = logs[places]
         return packed.swapaxes(0, 1)[_packed_places(self.m)], logs
