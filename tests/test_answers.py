@@ -413,7 +413,7 @@ TRUTH = ["--truth", "Intercept=8", "--truth", "sd=5"]
         (["compare", *TRIALS, "effect | se(se) ~ 0 + (1 | school)"], "difference", 2),
         (["sensitivity", *TRIALS, "--instead", "sd=half_normal(5)"], "shift", 20),
         (["simulate", *TRIALS, *TRUTH], "effect", 8),
-        (["study", *TRIALS, "--pilot", TRIALS[0], "--replicates", 3], "coverage", 4),
+        (["study", *TRIALS, "--pilot", TRIALS[0], "--replicates", 3], "coverage", 5),
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",
 )

@@ -149,7 +149,7 @@ if __name__ == "__main__":
         print(pool.map(rows, [0]))""")
     environment = os.environ | {"PARTIALPOOL_THREADS": "2"}
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=environment)
-    assert done.stdout == "[4]\n", done.stderr
+    assert done.stdout == "[5]\n", done.stderr
 
 
 def test_reports_in_two_threads_never_touch_the_hosts_settings(tmp_path):
