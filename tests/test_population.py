@@ -303,3 +303,37 @@ def test_the_command_gives_pythons_table(words, ask, tmp_path):
     command, *rest = words.split()
     main([command, str(data), FORMULA, *rest, "--out", str(out := tmp_path / "out.parquet")])
     assert pl.read_parquet(out).equals(ask(pp.fit(FORMULA, data)))
+
+
+def test_the_picture_of_an_effect_has_the_means_and_the_data(tmp_path):
+    fit = reml_by_hand()[0]
+    (panel,) = fit.plot.effect("week", by="arm").axes
+    expected = (loadings("rows") @ reml_by_hand()[1]).reshape(3, 2)
+    for arm, bars in enumerate(panel.containers):
+        assert bars.lines[0].get_ydata() == pytest.approx(expected[:, arm], abs=0.03)
+    dots = np.concatenate([line.get_ydata() for line in panel.lines if line.get_marker() == "."])
+    assert np.sort(dots) == pytest.approx(trial()["y"].sort().to_numpy())
+    trial().write_parquet(data := tmp_path / "trial.parquet")
+    words = [
+        "effect",
+        "--x",
+        "age",
+        "--by",
+        "sex",
+        "--groups",
+        "typical",
+        "--at",
+        "week=8",
+        "--out",
+    ]
+    main(["plot", str(data), FORMULA, *words, str(picture := tmp_path / "age.svg")])
+    assert "Means in a typical group" in picture.read_text()
+
+
+def test_a_column_that_is_a_category_and_a_number_moves_as_both():
+    fit = pp.fit("y ~ factor(week) + (week | patient)", trial())
+    rows = (trial().with_columns(week=week) for week in (0, 4, 8))
+    expected = pl.concat([fit.average(at_week) for at_week in rows])
+    table = fit.means("week", groups="own")
+    for column in ("mean", "sd"):
+        assert (table[column] - expected[column]).abs().max() < 0.05 * expected["sd"].min()

@@ -8,7 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from partialpool.analysis.answers import decide
+from partialpool.analysis.answers.averages import column_names
 from partialpool.analysis.answers.estimates import is_common_effect
+from partialpool.analysis.answers.means import Marginal
 from partialpool.analysis.lives.passage import Threshold
 from partialpool.analysis.question.curves import Curves
 from partialpool.analysis.question.held import is_meta_analysis, numeric_columns
@@ -21,6 +23,7 @@ from partialpool.model.values import GroupValue
 from partialpool.present.plots import curves as of_curves
 from partialpool.present.plots import findings, population, studies
 from partialpool.present.plots import groups as of_groups
+from partialpool.present.plots.effect import effect
 from partialpool.present.plots.life import life
 from partialpool.present.plots.means_by_sd import means_by_sd
 from partialpool.present.plots.precision import precision
@@ -173,6 +176,25 @@ class Plots(HoldsResult):
         family = Curves.of(engine.data, curve_factor(engine, factor), x, at)
         limit = None if threshold is None else Threshold.of(engine, threshold, relative, scale)
         return of_curves.curves(self._result, family, limit, direction, groups, level, ax)
+
+    def effect(
+        self,
+        x: str,
+        by: str | None = None,
+        *,
+        at: Mapping[str, object] | None = None,
+        weights: str = "rows",
+        groups: str = "average",
+        scale: str = "data",
+        level: float = 0.95,
+        ax: Axes | None = None,
+    ) -> Figure:
+        """`means` along a predictor, with their bands, over the data. `by` gives a series for each value of another."""
+        columns = column_names("x", [x])
+        series = column_names("by", None if by is None else [by])
+        return effect(
+            self._result, Marginal(columns, series, at, weights, groups, scale), level, ax
+        )
 
     def life(
         self, *, at: Mapping[str, object] | None = None, level: float = 0.95, ax: Axes | None = None

@@ -12,6 +12,7 @@ from partialpool.cli.options import (
     Direction,
     Factor,
     Formula,
+    Groups,
     ModelOptions,
     Scale,
     Term,
@@ -20,6 +21,7 @@ from partialpool.cli.options import (
     print_notes,
     save_picture,
 )
+from partialpool.cli.population import read_at
 from partialpool.errors import InputError
 
 Kind = Literal[
@@ -30,6 +32,7 @@ Kind = Literal[
     "hyperparameters",
     "joint",
     "means-by-sd",
+    "effect",
     "curves",
     "life",
     "ranks",
@@ -56,6 +59,7 @@ def plot(
     scale: Scale = None,
     direction: Direction = None,
     at: Annotated[list[str] | None, Parameter(negative=())] = None,
+    groups: Groups | None = None,
     best: Literal["high", "low"] | None = None,
     by: str | None = None,
     order: Literal["estimate", "data", "label"] | None = None,
@@ -75,12 +79,13 @@ def plot(
         out: A .png, .svg or .pdf file.
         level: The probability that an interval holds; 0.95 by default.
         parameter: For hyperparameters and joint: which to show. May be repeated.
-        x: For curves: the column that they run along.
+        x: For curves, effect and residuals: the column that they run along.
         threshold: For curves: mark where they cross this.
         relative: The threshold is a share of each group's start.
-        at: For curves and life: COLUMN=VALUE for a covariate. May be repeated.
+        at: For curves, effect and life: COLUMN=VALUE for a covariate. May be repeated.
         best: For ranks: which values rank first.
-        by: For a forest of studies, their subgroups. For study, a column that sorts the groups.
+        groups: For effect: a typical group, the fitted ones, or by default the average over all.
+        by: For effect, a second predictor. For a forest of studies, their subgroups. For study, a column that sorts the groups.
         order: For a forest of studies: of its lines.
         transform: For a forest of studies: exp shows log ratios as ratios.
         null: For a forest of studies: where no effect lies; by default 0, or a ratio of 1.
@@ -96,7 +101,7 @@ def plot(
         "direction": direction,
     }
     given |= {"relative": relative or None, "best": best, "by": by, "names": parameter}
-    given |= {"order": order, "transform": transform, "null": null}
+    given |= {"order": order, "transform": transform, "null": null, "groups": groups}
     given["at"] = parse_pairs("--at", "COLUMN=VALUE", at, numbers=True) or None
     if kind == "joint" and parameter:
         if len(parameter) != 2:
@@ -105,7 +110,13 @@ def plot(
             )
         given |= {"names": None, "first": parameter[0], "second": parameter[1]}
     given = {name: value for name, value in given.items() if value is not None}
+    if kind == "effect" and x is None:
+        raise InputError("The picture effect needs --x, the predictor that it runs along.")
+    if kind == "curves" and groups:
+        raise InputError("The picture curves takes no --groups.")
     fitted = model.fit(data, formula)
+    if kind == "effect":
+        given["at"] = read_at(fitted, at, [name for name in (x, by) if name])
     draw = study if kind == "study" else getattr(fitted.plot, kind.replace("-", "_"))
     for name in given.keys() - inspect.signature(draw).parameters.keys():
         raise InputError(

@@ -15,6 +15,7 @@ from partialpool.analysis.answers.averages import KINDS, Averaged, Over, labelle
 from partialpool.analysis.question.held import (
     Level,
     balanced,
+    level_settings,
     read_settings,
     refuse_column,
     seen_values,
@@ -50,24 +51,23 @@ class Axis(NamedTuple):
     @classmethod
     def of(cls, data: Reduced, name: str, given: object, grid: int) -> "Axis":
         design = data.design
-        categories = [v for v, column in design.coding.categorical.items() if column == name]
-        variables = categories or [Name(name)]
+        by_level = level_settings(data, name)
+        variable = next(iter(by_level[0])) if by_level else Name(name)
         if given is not None:
             cells = list(given) if np.ndim(given) else [given]  # type: ignore[arg-type, call-overload]
             _refuse_many(len(cells))
             read = [read_settings(data, {name: cell}) for cell in cells]
-            if not read or variables[0] not in read[0]:
+            if not read or variable not in read[0]:
                 raise InputError(f"at gives no value for {quoted(name)}.")
-            values = np.array(list(dict.fromkeys(float(cell[variables[0]]) for cell in read)))
-        elif categories:
-            values = np.arange(float(len(design.levels[name])))
+            values = np.array(list(dict.fromkeys(float(cell[variable]) for cell in read)))
+        elif by_level:
+            values = np.arange(len(by_level))
         elif len(values := seen_values(data, name)) > grid:
             values = np.linspace(values[0], values[-1], grid)
-        settings: list[Settings] = [{v: float(value) for v in variables} for value in values]
-        texts = [design.setting(variables[0], value)[len(f"{name} = ") :] for value in values]
-        if categories:
-            return cls(pl.Series(name, texts), texts, settings)
-        return cls(as_given(design, name, values), texts, settings)
+        texts = [design.setting(variable, value).removeprefix(f"{name} = ") for value in values]
+        if by_level:
+            return cls(pl.Series(name, texts), texts, [by_level[int(level)] for level in values])
+        return cls(as_given(design, name, values), texts, [{variable: value} for value in values])
 
 
 @dataclass(frozen=True)

@@ -218,7 +218,7 @@ def refuse_column(data: Reduced, column: str, groups: str = "own") -> None:
             f"The formula has no predictor {quoted(column)}.{suggestion(str(column), known)} It has {listing(known) or 'none'}."
         )
     others = [name for node in (formula.size, formula.offset) if node for name in columns_of(node)]
-    if column in others or (column in numeric and column in categorical.values()):
+    if column in others:
         raise InputError(
             f"{quoted(column)} has two roles in this formula. Compare two calls of predict() instead."
         )
@@ -230,25 +230,48 @@ def seen_values(data: Reduced, column: str) -> Floats:
     return np.unique(np.concatenate([low, high, data.observed.variables[Name(column)]]))
 
 
+def level_settings(data: Reduced, column: str) -> list[Settings]:
+    """For each level of a category; none if the column is no category.
+
+    A formula may use the column as a number too, as in factor(week) + (week | patient).
+    """
+    variables = [v for v, name in data.design.coding.categorical.items() if name == column]
+    if not variables:
+        return []
+    levels = np.arange(float(len(data.design.levels[column])))
+    settings: list[dict[Node, Floats | float]] = [
+        dict.fromkeys(variables, level) for level in levels
+    ]
+    if column in numeric_columns(data):
+        real = data.count > 0
+        numbers = dict(
+            zip(
+                data.variables[variables[0]][real],
+                data.range_of(Name(column))[0][real],
+                strict=True,
+            )
+        )
+        for level, of_level in zip(levels, settings, strict=True):
+            of_level[Name(column)] = numbers[level]
+    return list(settings)
+
+
 def levels_of(data: Reduced, column: str) -> dict[str, Level]:
     """Those that an effect compares, with the base first.
 
     A flag goes from 0 to 1, and any other number one up from where it is.
     """
 
-    def set_to(variables: Sequence[Node], value: float, rows: QuestionRows) -> QuestionRows:
-        return rows.at(dict.fromkeys(variables, value))
+    def set_to(settings: Settings) -> Level:
+        return partial(QuestionRows.at, settings=settings)
 
     def one_more(rows: QuestionRows) -> QuestionRows:
         return rows.at({Name(column): rows.variables[Name(column)] + 1})
 
-    design = data.design
-    if categories := [v for v, name in design.coding.categorical.items() if name == column]:
-        return {
-            name: partial(set_to, categories, i) for i, name in enumerate(design.levels[column])
-        }
+    if by_level := level_settings(data, column):
+        return dict(zip(data.design.levels[column], map(set_to, by_level), strict=True))
     if np.isin(seen_values(data, column), (0, 1)).all():
-        return {str(value): partial(set_to, [Name(column)], value) for value in (0, 1)}
+        return {str(value): set_to({Name(column): value}) for value in (0, 1)}
     return {column: as_they_are, f"{column} + 1": one_more}
 
 
@@ -263,13 +286,12 @@ def balanced(rows: QuestionRows, but: Sequence[str]) -> QuestionRows:
     """
     data = rows.data
     choices: list[list[Settings]] = []
-    for name in dict.fromkeys(data.design.coding.categorical.values()):
-        if name not in but:
-            variables = [v for v, of in data.design.coding.categorical.items() if of == name]
-            count = len(data.design.levels[name])
-            choices.append([dict.fromkeys(variables, float(level)) for level in range(count)])
-    for name in numeric_columns(data):
-        if name not in but:
+    for name in dict.fromkeys([*data.design.coding.categorical.values(), *numeric_columns(data)]):
+        if name in but:
+            continue
+        if by_level := level_settings(data, name):
+            choices.append(by_level)
+        else:
             values = seen_values(data, name)
             values = values if len(values) == 2 else data.mean_of(Name(name))
             choices.append([{Name(name): value} for value in values])
