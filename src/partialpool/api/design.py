@@ -87,10 +87,15 @@ def study(
     return Findings(diagnosis, simulator.pandas, "study")
 
 
-def compare(*fits: Fit | Mapping[str, Fit] | list[Fit], factor: str | None = None) -> Findings:
-    """Fits to the same data, by how well they predict a left-out group, and by evidence.
+def compare(
+    *fits: Fit | Mapping[str, Fit] | list[Fit],
+    factor: str | None = None,
+    by: str = "group",
+    rows: Any = None,
+) -> Findings:
+    """Fits to the same data, by how well they predict a left-out group or row, and by evidence.
 
-    Pass the fits, or one dict that names them.
+    Pass the fits, or one dict that names them. The options are those of `Fit.loo`.
     """
     given = fits[0] if len(fits) == 1 and not isinstance(fits[0], Fit) else fits
     values = list(given.values() if isinstance(given, Mapping) else given)
@@ -100,5 +105,5 @@ def compare(*fits: Fit | Mapping[str, Fit] | list[Fit], factor: str | None = Non
     names = [f"{i + 1}: {r.engine.request.formula.text}" for i, r in enumerate(results)]
     names = list(map(str, given)) if isinstance(given, Mapping) else names
     with working("Comparing"):
-        diagnosis = comparing.compare(dict(zip(names, results, strict=True)), factor)
+        diagnosis = comparing.compare(dict(zip(names, results, strict=True)), factor, by, rows)
     return Findings(diagnosis, results[0].engine.data.origin.pandas)

@@ -40,7 +40,15 @@ _COMMANDS: dict[str, list[Any]] = {
         over_time.life,
     ],
     "Meta-analysis": [averages.effect_sizes, averages.heterogeneity],
-    "Trust": [trust.check, over_time.backtest, trust.loo, trust.compare, trust.sensitivity, funnel],
+    "Trust": [
+        trust.check,
+        over_time.backtest,
+        trust.residuals,
+        trust.loo,
+        trust.compare,
+        trust.sensitivity,
+        funnel,
+    ],
     "Design": [trust.study, trust.simulate],
 }
 for heading, commands in _COMMANDS.items():

@@ -1,14 +1,23 @@
 """Commands that say whether to trust a model, or a design."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
 from partialpool.api import design as designing
 from partialpool.api.fitted import Fit
-from partialpool.cli.options import Data, Factor, Formula, ModelOptions, Output, parse_pairs
+from partialpool.cli.options import (
+    Data,
+    Factor,
+    Formula,
+    ModelOptions,
+    Output,
+    parse_pairs,
+    warnings_as_notes,
+)
 from partialpool.errors import InputError
 
+LeftOut = Annotated[Literal["group", "row"], Parameter(help="What is left out in turn.")]
 Design = Annotated[str, Parameter(help="A file of the planned rows, without the response.")]
 Truth = Annotated[
     list[str] | None, Parameter(help="NAME=NUMBER for each parameter. Repeat it.", negative=())
@@ -36,23 +45,45 @@ def check(
     output.findings(model.fit(data, formula).check())
 
 
+def residuals(
+    data: Data,
+    formula: Formula,
+    /,
+    *,
+    model: ModelOptions = ModelOptions(),
+    output: Output = Output(),
+) -> None:
+    """Give each row's fitted value, residual and normal score.
+
+    ```
+    partialpool residuals cells.csv "capacity ~ cycle + (cycle | cell)"
+    ```
+    """
+    output.check(data)
+    fitted = model.fit(data, formula)
+    with warnings_as_notes() as notes:
+        table = fitted.residuals()
+    output.table(table, [*fitted.notes, *notes])
+
+
 def loo(
     data: Data,
     formula: Formula,
     /,
     *,
     factor: Factor = None,
+    by: LeftOut = "group",
     model: ModelOptions = ModelOptions(),
     output: Output = Output(),
 ) -> None:
-    """Predict each group from the others.
+    """Predict each group, or each row, from the others.
 
     ```
     partialpool loo trials.csv "y | se(se) ~ (1 | study)"
     ```
     """
     output.check(data)
-    output.findings(model.fit(data, formula).loo(factor))
+    output.findings(model.fit(data, formula).loo(factor, by=by))
 
 
 def compare(
@@ -60,6 +91,7 @@ def compare(
     /,
     *formulas: str,
     factor: Factor = None,
+    by: LeftOut = "group",
     model: ModelOptions = ModelOptions(),
     output: Output = Output(),
 ) -> None:
@@ -72,7 +104,7 @@ def compare(
     output.check(data)
     output.findings(
         designing.compare(
-            {formula: model.fit(data, formula) for formula in formulas}, factor=factor
+            {formula: model.fit(data, formula) for formula in formulas}, factor=factor, by=by
         )
     )
 

@@ -13,6 +13,7 @@ from partialpool.data.columns.expressions import evaluate
 from partialpool.data.design import Column, Design, Effects
 from partialpool.data.labels import distinct, finest, rank_integers
 from partialpool.data.read.source import Origin
+from partialpool.data.user_rows import UserRows
 from partialpool.likelihoods.base import Likelihood, Merging
 from partialpool.likelihoods.outcomes import Outcomes
 from partialpool.numerics.arrays import Bools, Floats, Index, Ints, sum_by
@@ -196,6 +197,7 @@ class Reduced:
     sums: Floats | None = None  # (2, R) of the user's y and y², where `y` does not give them
     singles: Observed | None = None  # some of the user's counts, before they were added up
     sampled: Observed | None = None  # some of the user's rows, where the rows above are not they
+    user_rows: UserRows | None = None  # all of them in order, if they were in memory
     ranges: dict[Node, Floats] = field(default_factory=dict)  # (3, R): least, mean and greatest
 
     def range_of(self, variable: Node) -> Sequence[Floats]:

@@ -188,6 +188,11 @@ class Engine(Collapsed):
     def coefficients_at(self, theta: Floats) -> Floats:
         """At one node: the means of the splines' penalised coefficients, and then of the fixed ones."""
 
+    def etas(self, theta: Floats) -> Callable[[Linear], Conditional]:
+        """Gives the conditionals of many rows' etas, of which only the means and variances count."""
+        given = self.uncorrected().given(theta)
+        return lambda rows: given([Ask(rows)])[0].conditional
+
     def cost_without(self, factor: int) -> float:
         """Rough seconds for `without`, with all of a factor's groups at one node."""
         return 10 * self.effort.node

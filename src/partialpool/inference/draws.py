@@ -117,13 +117,20 @@ def check_size(count: int, width: int) -> None:
         )
 
 
-def draw_matrix(result: Result, points: Floats, values: Sequence[GroupValue], seed: int) -> Floats:
-    """(parameters and then each value's groups, points)"""
+def draw_matrix(
+    result: Result,
+    points: Floats,
+    values: Sequence[GroupValue],
+    seed: int,
+    more: Sequence[Ask] = (),
+) -> Floats:
+    """(parameters, then each value's groups, and then the values of any `more` asks; points)"""
     engine = result.engine
     width = len(engine.parameters) + sum(map(engine.groups, values))
+    width += sum(len(ask.linear) for ask in more)
     check_size(len(points), width)
     coefficients = [engine.model.ask_coefficients()] if engine.integrated else []
-    asks = [*coefficients, *map(engine.model.ask, values)]
+    asks = [*coefficients, *map(engine.model.ask, values), *more]
     table = np.empty((width, len(points)))
     theta = result.posterior.theta(points)
     for batch, drawn in joint_draws(result, points, asks, seed):

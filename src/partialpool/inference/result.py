@@ -110,6 +110,20 @@ class Result:
                 posteriors.append(without_sampling(unpooled(self.engine.model, factor)))
         return posteriors
 
+    @cached_property
+    def log_likelihood(self) -> float | None:
+        """At its maximum, which only ml and reml find. That of reml is the restricted one."""
+        engine = self.engine.factored
+        if self.request.method not in ("ml", "reml") or not engine:
+            return None
+        return float(engine.log_likelihood(self.posterior.centre)[0])
+
+    @property
+    def aic(self) -> float | None:
+        if self.log_likelihood is None:
+            return None
+        return 2 * sum(p.free for p in self.engine.parameters) - 2 * self.log_likelihood
+
     def _posteriors(self, pooling: str) -> list[Posterior]:
         if choice("pooling", pooling, POOLINGS) == "partial" or not self.engine.group_values:
             return [self.posterior]

@@ -25,6 +25,8 @@ POINTS_BY_SQUARE = 25  # a polynomial rule takes about this times d² points
 # Seconds for one node:
 TERM = 1e-9  # of one term of a polynomial
 VALUE = 1e-7  # of one value in a table
+NORMAL_CAVITY = 1e-7  # of one left-out row, if it is normal
+CAVITY = 1e-6  # and if it is not
 FITTED_POINT = 4e-4  # what the polynomial rule itself spends on it
 POINT = 1.5e-6  # what importance sampling itself spends on it
 TRIVIAL = 2e-6  # below this, no effort to spare nodes pays

@@ -5,9 +5,12 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
+from partialpool.analysis.trust.pointwise import draws_with_likelihood
+from partialpool.data.user_rows import UserRows
 from partialpool.errors import InputError
 from partialpool.inference.draws import check_size, draw_matrix, draw_points
 from partialpool.inference.result import Result
+from partialpool.spec.syntax import show
 
 _CHAINS = 4
 
@@ -16,7 +19,8 @@ def _safe(name: str) -> str:
     return name.replace("/", "\N{DIVISION SLASH}")  # xarray reads a slash as a path
 
 
-def to_arviz(result: Result, count: int, seed: int) -> Any:
+def to_arviz(result: Result, count: int, seed: int, rows: UserRows | None) -> Any:
+    """With `rows`, it has their log likelihoods too."""
     try:
         from arviz_base import from_dict
     except ImportError:
@@ -35,14 +39,26 @@ def to_arviz(result: Result, count: int, seed: int) -> Any:
     else:  # the chains as they ran
         points = posterior.integral.nodes.points
         groups["sample_stats"] = {"diverging": diverging}
-    values = draw_matrix(result, points, engine.group_values, seed).T.reshape(
-        _CHAINS, len(points) // _CHAINS, -1
-    )
+    by_chain = _CHAINS, len(points) // _CHAINS, -1
+    coords: dict[str, Any] = {}
+    dims = {}
+    if rows is None:
+        values = draw_matrix(result, points, engine.group_values, seed)
+    else:
+        values, logs = draws_with_likelihood(result, points, rows, seed)
+        # The group's variable and dimension must not take the names of the posterior's.
+        taken = {"chain", "draw", "sample", *(f.name for f in engine.data.factors)}
+        dimension = "row number" if "row" in taken else "row"
+        response = _safe(show(result.request.formula.response))
+        if response in (*taken, dimension, *(p.name for p in engine.parameters)):
+            response += " response"
+        groups["log_likelihood"] = {response: logs.reshape(by_chain)}
+        coords[dimension] = rows.places + 1
+        dims[response] = [dimension]
+    values = values.T.reshape(by_chain)
     variables = {
         _safe(p.name): values[..., i] for i, p in enumerate(engine.parameters) if p.known is None
     }
-    coords = {}
-    dims = {}
     start = len(engine.parameters)
     for term in engine.group_values:
         factor = engine.data.factors[term.factor]

@@ -19,6 +19,7 @@ from partialpool.likelihoods import CONJUGATE
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats, Ints, sum_by
 from partialpool.numerics.work import CHUNK, chunks, each
+from partialpool.spec.options import choice
 from partialpool.terms.priors.space import Parameter
 
 FALSE_ALARM = 0.05  # of flagging any group, where all are exchangeable
@@ -218,11 +219,26 @@ def outlier_note(engine: Engine, factor: str, labels: list[str]) -> str:
     )
 
 
-def total(scores: pl.Series) -> tuple[float, float]:
-    """A sum over groups, and its standard error."""
-    values = scores.drop_nulls().to_numpy()
-    error = float(values.std(ddof=1) * math.sqrt(len(values))) if len(values) > 1 else math.nan
-    return float(values.sum()), error
+def total(scores: pl.Series, repeats: Floats | None = None) -> tuple[float, float]:
+    """A sum over groups or rows, and its standard error. Each score may be the sum of some `repeats`."""
+    scored = scores.is_not_null().to_numpy()
+    values = scores.to_numpy()[scored]
+    repeats = np.ones(len(values)) if repeats is None else repeats[scored]
+    count = repeats.sum()
+    if count <= 1:
+        return float(values.sum()), math.nan
+    squares = repeats @ (values / repeats - values.sum() / count) ** 2
+    return float(values.sum()), math.sqrt(squares * count / (count - 1))
+
+
+def leaves_out_rows(by: str, factor: str | None, rows: object) -> bool:
+    """It refuses an option that belongs to the other choice."""
+    by_row = choice("by", by, ("group", "row")) == "row"
+    if by_row and factor is not None:
+        raise InputError("factor says which groups to leave out, so it does not go with by='row'.")
+    if not by_row and rows is not None:
+        raise InputError("rows is for by='row'. Leaving out groups needs only what the fit kept.")
+    return by_row
 
 
 def loo(result: Result, factor: int) -> Diagnosis:

@@ -31,7 +31,7 @@ from partialpool.data.columns.rules import as_count, enforce, rules_for
 from partialpool.data.columns.totals import refuse_totals
 from partialpool.data.columns.weights import informative_rows
 from partialpool.data.labels import MISSING_WORDS, encode, find_labels
-from partialpool.data.read.source import Frame, Origin, Source, collect, place_of
+from partialpool.data.read.source import ROW, Frame, Origin, Source, collect, place_of
 from partialpool.errors import InputError, listing, quoted
 from partialpool.likelihoods.base import Likelihood
 from partialpool.spec.expansion import factor_column
@@ -75,6 +75,8 @@ class Table:
     missing: dict[str, int]  # empty cells by user's column
     left_out: int
     likelihood: Likelihood  # with the response's levels
+    length: int  # of the user's table, with the rows that were left out
+    places: Frame | None  # each row's number in that table, if it has an order
     censored: bool = False
     warnings: tuple[str, ...] = ()
 
@@ -547,6 +549,8 @@ def prepare(
         missing=complete.missing,
         left_out=complete.left_out,
         likelihood=likelihood,
+        length=complete.rows + complete.left_out,
+        places=frame.select(ROW) if frame.implementation.is_polars() else None,
         censored=any_censored,
         warnings=tuple(warnings),
     )

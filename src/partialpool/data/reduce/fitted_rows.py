@@ -18,6 +18,7 @@ from partialpool.data.labels import (
     joined,
     label_warnings,
 )
+from partialpool.data.read.columns import index_of
 from partialpool.data.read.source import Origin, collect, open_source
 from partialpool.data.reduce.collinear import alias_warnings, without_aliases
 from partialpool.data.reduce.compress import (
@@ -31,6 +32,7 @@ from partialpool.data.reduce.compress import (
 )
 from partialpool.data.reduce.memory import bytes_needed, check_memory, usable_bytes
 from partialpool.data.reduce.new_rows import coded, observed
+from partialpool.data.reduce.user_rows import MOST_KEPT, as_user_rows, collected
 from partialpool.data.reduced import Factor, Observed, Reduced, some_rows
 from partialpool.errors import InputError, counted, listing, quoted
 from partialpool.likelihoods.base import Likelihood, Merging
@@ -61,10 +63,20 @@ def _merging(request: Request, table: Table) -> Merging:
 
 
 def reduce(request: Request, data: Any) -> Reduced:
+    source = open_source(data, wanted_columns(request.formula), request.reading)
+    table = prepare(source, request.formula, request.likelihood)
+    reduced = _reduced(request, table)
+    rows = reduced.user_rows
+    if rows is None and isinstance(table.frame, nw.DataFrame) and table.rows <= MOST_KEPT:
+        rows = collected(reduced, table)
+    return (
+        reduced if rows is None else replace(reduced, user_rows=replace(rows, index=index_of(data)))
+    )
+
+
+def _reduced(request: Request, table: Table) -> Reduced:
     """Collects the rows as they are, or the distinct ones, or each cell's sums of squares."""
     formula = request.formula
-    source = open_source(data, wanted_columns(formula), request.reading)
-    table = prepare(source, formula, request.likelihood)
     products = monomials(formula, table.coding)
     merging = _merging(request, table)
     width = len(products) + len(table.labels)
@@ -79,7 +91,10 @@ def reduce(request: Request, data: Any) -> Reduced:
     if need_every_row:
         check_memory(table.rows, width)
     if need_every_row or (prefer_every_row and bytes_needed(table.rows, width) < usable_bytes()):
-        return assemble(request, table, as_rows(collect(table.frame), table, products))
+        rows = as_rows(collect(table.frame), table, products)
+        # Normal rows are not merged here, so keeping them takes little more memory.
+        affordable = merging == "squares" or table.rows <= MOST_KEPT
+        return assemble(request, table, rows, keep=affordable and table.places is not None)
     if merging != "squares":
         return assemble(request, table, as_rows(distinct_rows(table, width), table, products))
 
@@ -92,8 +107,13 @@ def reduce(request: Request, data: Any) -> Reduced:
     return replace(reduced, sampled=coded(reduced, table, sample), ranges=rows.ranges)
 
 
-def assemble(request: Request, table: Table, rows: Rows, compressed: bool = False) -> Reduced:
-    """Codes the labels, lays out the design, and leaves out its collinear columns."""
+def assemble(
+    request: Request, table: Table, rows: Rows, compressed: bool = False, *, keep: bool = False
+) -> Reduced:
+    """Codes the labels, lays out the design, and leaves out its collinear columns.
+
+    With `keep`, the rows are the user's own in order, and the fit holds on to them.
+    """
     formula = request.formula
     likelihood = table.likelihood
     merging = _merging(request, table)
@@ -129,7 +149,8 @@ def assemble(request: Request, table: Table, rows: Rows, compressed: bool = Fals
     ]
     for name, labels in text_levels.items():
         warnings += label_warnings(name, labels)
-    return replace(reduced, text_levels=text_levels, warnings=tuple(warnings))
+    kept = as_user_rows(table, rows, [codes for _, codes in groups], categories) if keep else None
+    return replace(reduced, text_levels=text_levels, warnings=tuple(warnings), user_rows=kept)
 
 
 def _parameter_names(formula: Formula, likelihood: Likelihood, merging: Merging) -> list[str]:

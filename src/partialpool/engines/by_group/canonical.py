@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from partialpool.data.labels import rank_integers
 from partialpool.data.reduced import Linear
 from partialpool.engines.base import Answer
 from partialpool.engines.by_group import concave
@@ -19,6 +20,7 @@ from partialpool.model.glmm import Glmm
 from partialpool.model.mean import Mean
 from partialpool.model.values import Ask
 from partialpool.numerics.arrays import Floats, Ints, normalised, run_starts, sum_by
+from partialpool.numerics.distributions import Conditional, Normal
 from partialpool.numerics.inner_scales import Mixed, choose, student_scales
 from partialpool.numerics.work import CHUNK, chunks, each
 
@@ -139,6 +141,21 @@ class CanonicalRule(Rule):
                 Answer(Mixed(effect, weights), (weights * shrinkage).sum(axis=1), bounds)
             )
         return answers
+
+    def etas(self, population: Population, rows: Linear) -> Conditional:
+        """Each group's effect is found once, since that takes all the group's rows."""
+        groups, places = rank_integers(rows.codes[0])
+        alone = Linear(
+            np.zeros((len(rows.x), len(groups))), (np.ones((1, len(groups))),), (groups,)
+        )
+        effect = self.answers(population, [Ask(alone)])[0].conditional
+        parts = effect.parts if isinstance(effect, Mixed) else effect
+        mean, variance = (values[:, places] for values in parts.moments())
+        precisions = len(mean) // population.nodes
+        fixed = self.fixed(population, Ask(rows))
+        z = rows.z[0][0]
+        normal = Normal(np.repeat(fixed, precisions, axis=0) + z * mean, z * z * variance)
+        return Mixed(normal, effect.weights[..., places]) if isinstance(effect, Mixed) else normal
 
     def draw(self, population: Population, groups: Ints, rng: np.random.Generator) -> Drawn:
         grouped = self.grouped.take(groups)

@@ -1,12 +1,13 @@
 """The engine by group. All that differs between its models is the inner rule."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from partialpool.data.reduced import Linear
 from partialpool.engines.base import Around, Fitted, Given, Tuning
 from partialpool.engines.by_group.no_effects import NoEffectsRule
 from partialpool.engines.by_group.rule import Population, Rule, named_groups
@@ -14,6 +15,7 @@ from partialpool.engines.uncollapsed import Uncollapsed
 from partialpool.model.base import Model
 from partialpool.model.values import Ask, GroupValue
 from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.distributions import Conditional
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.spec.options import PLUG_INS
 
@@ -71,6 +73,9 @@ class ByGroup(Uncollapsed):
 
     def given(self, theta: Floats) -> Given:
         return partial(self.rule.answers, self.population(theta))
+
+    def etas(self, theta: Floats) -> Callable[[Linear], Conditional]:
+        return partial(self.rule.etas, self.population(theta))
 
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
         population = self.population(theta)

@@ -30,8 +30,12 @@ class Marginal:
         self.integrated = prepared.penalised if is_ml else len(prepared.columns) - 1
         priors = (prior for prior in model.coefficient_priors if prior and prior.kind == "normal")
         log_sds = np.log([prior.arguments[1] for prior in priors]).sum()
-        log_jacobian = np.log(np.abs(np.diag(prepared.basis.transform[prepared.basis.free]))).sum()
+        steps = np.abs(np.diag(prepared.basis.transform[prepared.basis.free]))
+        log_jacobian = np.log(steps[: self.integrated]).sum()
+        # Each integral leaves a root of 2 pi, which only a normal prior's own constant cancels.
+        flat = 0 if is_ml else sum(parameter.flat for parameter in model.printed.parameters)
         self.constant = model.measured.log_constant + log_jacobian - log_sds
+        self.constant += flat * np.log(2 * np.pi) / 2
 
     def tune(self, theta: Floats, aim: float) -> float:
         self.memory = Memory(worthwhile=True)  # what it held came from fewer probes
