@@ -27,6 +27,7 @@ TERM = 1e-9  # of one term of a polynomial
 VALUE = 1e-7  # of one value in a table
 NORMAL_CAVITY = 1e-7  # of one left-out row, if it is normal
 CAVITY = 1e-6  # and if it is not
+CAVITY_WITH_TAIL = 4e-6  # the same, with its quantile
 FITTED_POINT = 4e-4  # what the polynomial rule itself spends on it
 POINT = 1.5e-6  # what importance sampling itself spends on it
 TRIVIAL = 2e-6  # below this, no effort to spare nodes pays

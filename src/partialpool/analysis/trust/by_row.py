@@ -14,6 +14,7 @@ from partialpool.likelihoods.outcomes import LEFT, OBSERVED, RIGHT
 from partialpool.numerics.arrays import Floats
 
 _LEAST_CHANCE = 1e-15  # A chance nearer to 1 can't be told from it, so scores end near 8.
+_FAR_OUT = 3.0
 _NAMED = 6  # rows in a note
 
 
@@ -102,4 +103,6 @@ def residuals(result: Result, rows: UserRows) -> Diagnosis:
         residual[rows.censored != OBSERVED] = np.nan
     score = normal_scores(result, rows, left_out)
     table = _table(rows, left_out, fitted=fitted, residual=residual, score=score)
-    return Diagnosis(table, _unreliable_notes(result, table))
+    # A row that is far out is plainly so, whatever the error of its score.
+    doubtful = table.filter(pl.col("score").abs() < _FAR_OUT)
+    return Diagnosis(table.drop("row", "reliable"), _unreliable_notes(result, doubtful))

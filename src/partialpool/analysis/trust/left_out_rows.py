@@ -36,11 +36,13 @@ _FEWEST_DRAWS = 1000
 _HELD = 1 << 23  # rows times nodes, where each block of rows takes a solution of its own
 
 # A row is unreliable if the squared coefficient of variation of its weights passes a limit. A grid
-# reaches far into the tails. Points must keep the error of the mean weight near a tenth.
+# reaches far into the tails. Points miss the tails where the weights are largest, so they bear far less.
+_POINTS_PER_VARIATION = 400
 _GRID_VARIATION = 20.0
 _POINT_VARIATION = 1.0, 10.0
 # It is also unreliable if this share of the weight is on nodes where its cavity is in doubt.
 _DOUBTFUL_SHARE = 0.1
+_TRUNCATED = 10.0  # the most by which a node's log density counts as below the row's average
 _HOPELESS_SHARE = 0.9  # of the weight on nodes with no cavity at all, from which a row has no score
 
 
@@ -70,14 +72,18 @@ def _is_normal(engine: Engine) -> bool:
     return engine.likelihood.merges == "squares" and engine.data.censored is None
 
 
-def _affordable_nodes(result: Result, rows: int) -> int:
+def _affordable_nodes(result: Result, rows: int, only_density: bool) -> int:
     """As many as take a moment, or about as long as the fit's own did."""
     engine = result.engine
     effort = engine.effort
-    value = costs.NORMAL_CAVITY if _is_normal(engine) else costs.CAVITY
+    value = costs.CAVITY if only_density else costs.CAVITY_WITH_TAIL
+    if _is_normal(engine):
+        value = costs.NORMAL_CAVITY
+    # A group's own scale takes about three times as many nodes as are held for its tables.
+    inner_nodes = 3 * effort.inner_nodes - 2
     seconds = max(2 * costs.MOMENT, result.posterior.accuracy.evaluations * effort.node)
     seconds *= max(1, Tolerance().usual / engine.request.tolerance.usual) ** 2
-    return int(seconds / (effort.node + rows * value * effort.inner_nodes))
+    return int(seconds / (effort.node + rows * value * inner_nodes))
 
 
 def _standing_in(result: Result, count: int) -> Nodes:
@@ -97,11 +103,10 @@ def _standing_in(result: Result, count: int) -> Nodes:
     return Nodes(points, np.full(count, 1 / count))
 
 
-def _nodes(result: Result, rows: int) -> tuple[Nodes, float]:
-    """And the variation of their weights up to which a row is reliable."""
+def _nodes(result: Result, count: int) -> tuple[Nodes, float]:
+    """About so many; and the variation of their weights up to which a row is reliable."""
     posterior = result.posterior
     nodes = posterior.integral.nodes.with_weight()
-    count = _affordable_nodes(result, rows)
     if posterior.accuracy.draws:
         count = min(max(count, _FEWEST_DRAWS), len(nodes))
         nodes = Nodes(nodes.points[nodes.spaced(count)], np.full(count, 1 / count))
@@ -109,7 +114,7 @@ def _nodes(result: Result, rows: int) -> tuple[Nodes, float]:
         nodes = _standing_in(result, max(min(count, _MOST_POINTS), nodes.points.shape[1] + 1))
     elif posterior.accuracy.method.endswith("quadrature"):
         return nodes, _GRID_VARIATION
-    return nodes, float(np.clip(len(nodes) / 100, *_POINT_VARIATION))
+    return nodes, float(np.clip(len(nodes) / _POINTS_PER_VARIATION, *_POINT_VARIATION))
 
 
 def _enough_kept(engine: Engine) -> float:
@@ -126,12 +131,16 @@ def _mixed(
 ) -> Floats:
     """The fields of `LeftOutRows`, from the nodes' `weights` (K, M or 1)."""
     usable = (found.kept > LEAST_KEPT) & np.isfinite(found.log_removed)
-    log_weights = np.log(weights)
-    log_ratios = log_weights - found.log_removed
-    lost: Floats | float = 0.0
-    if not usable.all():
-        lost = (weights * ~usable).sum(axis=0)
-        log_ratios = np.where(usable, log_ratios, -np.inf)
+    log_removed = np.where(usable, found.log_removed, -np.inf)
+    lost = (weights * ~usable).sum(axis=0)
+    in_doubt = found.kept < _enough_kept(engine)
+    if not _is_normal(engine):
+        # A cavity that is far from normal can give a node an absurd weight, so those are truncated.
+        best = log_removed.max(axis=0)
+        floor = best + np.log((weights * np.exp(log_removed - best)).sum(axis=0)) - _TRUNCATED
+        in_doubt |= log_removed < floor
+        log_removed = np.maximum(log_removed, floor)
+    log_ratios = np.where(usable, np.log(weights) - log_removed, -np.inf)
     top = log_ratios.max(axis=0)
     shares = np.exp(log_ratios - top)
     mass = shares.sum(axis=0)
@@ -146,9 +155,7 @@ def _mixed(
         log_density = np.logaddexp.reduce(log_terms, axis=0)
     log_density = np.where(lost < _HOPELESS_SHARE, log_density + targets.outcomes.constants, np.nan)
     variation = (shares * shares / np.maximum(weights, 1e-300)).sum(axis=0) - 1
-    doubt = lost
-    if enough := _enough_kept(engine):
-        doubt = doubt + mean_of(1.0 * (found.kept < enough), shares)
+    doubt = lost + mean_of(1.0 * in_doubt, shares)
     reliable = (variation <= limit) & (doubt < _DOUBTFUL_SHARE)
     if found.at_most is None or found.fitted is None or found.predicted is None:
         return np.array([log_density, reliable])
@@ -222,7 +229,7 @@ def _kinds(engine: Engine, rows: UserRows, powers: Floats) -> tuple[Ints, Ints] 
 
 def _left_out(result: Result, rows: UserRows, powers: Floats, only_density: bool) -> Floats:
     engine = result.engine
-    nodes, limit = _nodes(result, len(rows))
+    nodes, limit = _nodes(result, _affordable_nodes(result, len(rows), only_density))
     theta = result.posterior.theta(nodes.points)
     etas = engine.etas(theta)
 

@@ -30,6 +30,7 @@ from partialpool.solvers.weighted import (
 _CANCELLED = 1e-7
 # Among more crossed effects, exact covariances with rows would cost more than they change.
 _MOST_DENSE_FOR_PAIRS = 200
+_FEW_DENSE = 12  # up to which a solve for each sum is as quick as a look at the inverse
 _BATCH_NUMBERS = 4e5  # in the nodes that are solved at once
 _DRAWN_NUMBERS = 4e6  # in the draws that are made at once
 
@@ -74,6 +75,23 @@ class SparseSolver(WeightedSolver):
     def square(self, matrices: Floats) -> Floats:
         """(K, T, T): a view of the dense part."""
         return matrices[:, self.entries - self.dense**2 :].reshape(len(matrices), *[self.dense] * 2)
+
+    def joining(self, effects: Ints) -> Ints | None:
+        """As `pair_entries`, for sums of these effects (Q, M). None if the factor lacks any, as it does for no fitted row."""
+        if effects.min() < 0:
+            return None
+        pattern = self.pattern
+        entries = []
+        for first, second in combinations_with_replacement(effects, 2):
+            places = entries_of(pattern, first, second)
+            column = np.minimum(first, second)
+            sought = np.flatnonzero((column < pattern.sparse) & (first != second))
+            if (places[sought] >= pattern.ends[column[sought]]).any():
+                return None
+            if (pattern.rows[places[sought]] != np.maximum(first, second)[sought]).any():
+                return None
+            entries.append(places)
+        return np.array(entries, np.int64)
 
     def _prior_matrices(self, priors: EffectPriors, nodes: int) -> tuple[Floats, Floats]:
         """The prior precision of the standard effects (K, entries), and its log determinant."""
@@ -154,11 +172,15 @@ class SparseSolution(WeightedSolution):
             lapack.inverse_from_cholesky(square, self.solver.dense, upper=True)
         return square
 
-    def _own_covariances(self) -> Floats:
+    def _selected_inverse(self) -> Floats:
+        """(K, entries): the effects' covariances, wherever the factor has an entry."""
         inverses = np.zeros(self.factors.shape)
         self.solver.square(inverses)[:] = self._dense_covariance
         cholesky.select_inverse(self.solver.pattern, self.factors, inverses)
-        return cholesky.own_covariances(self.solver.pair_entries, self.z, inverses)
+        return inverses
+
+    def _own_covariances(self) -> Floats:
+        return cholesky.own_covariances(self.solver.pair_entries, self.z, self._selected_inverse())
 
     def covariances(self, sums: Slots, others: Slots, pairs: Pairs) -> tuple[Floats, Floats]:
         """The sums' variances, and their covariances with their partners among `others` of fitted levels."""
@@ -167,6 +189,12 @@ class SparseSolution(WeightedSolution):
         return cholesky.covariances(pattern, self.factors, dense, sums, others, pairs)
 
     def variances(self, sums: Slots) -> Floats:
+        """A solve for each sum costs the square of the crossed effects that it meets, which many rows can't afford."""
+        solver = self.solver
+        are_many = len(sums.x) > solver.count and solver.dense > _FEW_DENSE
+        if are_many and (entries := solver.joining(sums.effects)) is not None:
+            covariances = cholesky.own_covariances(entries, sums.z, self._selected_inverse())
+            return np.maximum(np.einsum("ksm,ksm->km", covariances, sums.z), 0)
         zeros = np.zeros(len(sums.x), np.int64)
         no_pairs = Pairs(starts=zeros, ends=zeros, partners=zeros[:0])
         return self.covariances(sums, sums, no_pairs)[0]
