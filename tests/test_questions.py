@@ -11,10 +11,8 @@ from questions import ANSWERS, CASES, META, PLAIN, Case, Written, by_hand, fitte
 import partialpool as pp
 
 pytestmark = pytest.mark.filterwarnings("ignore::partialpool.ExtrapolationWarning")
-NO_ANSWERS = (
-    "accuracy audit draws log_evidence notes plot population report sensitivity summary to_arviz"
-)
-CHECKS = "backtest check"
+NO_ANSWERS = "accuracy aic audit draws log_evidence log_likelihood notes plot population report sensitivity summary to_arviz"
+CHECKS = "backtest check residuals"
 
 
 def each_case(names=CASES):

@@ -202,7 +202,7 @@ def test_a_lazy_fit_asks_for_its_rows(formula):
         lazy.residuals()
     with pytest.raises(pp.InputError, match="not those that were fitted"):
         lazy.residuals(data.with_columns(pl.col("g").reverse()))
-    assert "log_likelihood" not in lazy.to_arviz(8)
+    assert "log_likelihood" not in lazy.to_arviz(40)
     expected = elpd(pp.fit(formula, data))
     assert elpd(lazy, rows=data.reverse())[::-1] == pytest.approx(expected, abs=0.01)
 

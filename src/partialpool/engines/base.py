@@ -18,6 +18,7 @@ from partialpool.model.tails import Tail, scale_tails
 from partialpool.model.values import Ask, GroupValue
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.distributions import Conditional
+from partialpool.numerics.inner_scales import Mixed
 from partialpool.terms.priors.space import Parameter, Space
 
 POINT_ERROR = 3.5  # in SDs, of an interval's end from one of an answer's weighted points
@@ -168,6 +169,23 @@ class Collapsed(ABC):
         )
 
 
+class Etas(NamedTuple):
+    """The cumulants (K, M) of some rows' etas; or (K L, M), if a group's own scale has L inner nodes."""
+
+    mean: Floats
+    variance: Floats
+    third: Floats  # NaN if unknown
+    weights: Floats | None = None  # (K, L, M), of the inner nodes
+
+    @classmethod
+    def of(cls, conditional: Conditional) -> "Etas":
+        if isinstance(conditional, Mixed):
+            return cls.of(conditional.parts)._replace(weights=conditional.weights)
+        mean, variance, third, *_ = *conditional.cumulants(), np.full(1, np.nan)
+        mean, variance, third = np.broadcast_arrays(mean, variance, third)
+        return cls(mean, variance, third)
+
+
 class Fitted(NamedTuple):
     eta: Floats  # (R,)
     parameters: float  # how many are in effect
@@ -188,10 +206,10 @@ class Engine(Collapsed):
     def coefficients_at(self, theta: Floats) -> Floats:
         """At one node: the means of the splines' penalised coefficients, and then of the fixed ones."""
 
-    def etas(self, theta: Floats) -> Callable[[Linear], Conditional]:
-        """Gives the conditionals of many rows' etas, of which only the means and variances count."""
-        given = self.uncorrected().given(theta)
-        return lambda rows: given([Ask(rows)])[0].conditional
+    def etas(self, theta: Floats) -> Callable[[Linear], Etas]:
+        """As `given`, for as many rows as the data have."""
+        given = self.given(theta)
+        return lambda rows: Etas.of(given([Ask(rows)])[0].conditional)
 
     def cost_without(self, factor: int) -> float:
         """Rough seconds for `without`, with all of a factor's groups at one node."""

@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 
 from partialpool.data.reduced import Linear
-from partialpool.engines.base import Answer, Engine, Given
+from partialpool.engines.base import Answer, Engine, Etas, Given
 from partialpool.engines.effort import Effort
 from partialpool.mcmc.joint import Joint
 from partialpool.model.values import Ask
 from partialpool.numerics.arrays import Floats, Ints
-from partialpool.numerics.distributions import Conditional, Exact
+from partialpool.numerics.distributions import Exact
 from partialpool.numerics.links import IDENTITY, LOG
 from partialpool.numerics.work import CHUNK, chunks
 from partialpool.terms.priors.space import Parameter
@@ -50,11 +50,11 @@ class Sampled(Engine):
     def given(self, theta: Floats) -> Given:
         return partial(self._answer, theta)
 
-    def etas(self, theta: Floats) -> Callable[[Linear], Conditional]:
-        def of_rows(rows: Linear) -> Conditional:
+    def etas(self, theta: Floats) -> Callable[[Linear], Etas]:
+        def of_rows(rows: Linear) -> Etas:
             ask = Ask(rows, "response" if self.model.conjugate else "linear")
             (values,) = self.draw(theta, [ask], np.random.default_rng(self.request.seed))
-            return Exact(self.model.link(ask).working(values))
+            return Etas.of(Exact(self.model.link(ask).working(values)))
 
         return of_rows
 

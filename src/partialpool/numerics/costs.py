@@ -25,6 +25,7 @@ POINTS_BY_SQUARE = 25  # a polynomial rule takes about this times d² points
 # Seconds for one node:
 TERM = 1e-9  # of one term of a polynomial
 VALUE = 1e-7  # of one value in a table
+CORRECTED_VALUE = 3e-6  # of one row's marginal in the latent engine
 NORMAL_CAVITY = 1e-7  # of one left-out row, if it is normal
 CAVITY = 1e-6  # and if it is not
 CAVITY_WITH_TAIL = 4e-6  # the same, with its quantile

@@ -3,7 +3,7 @@
 The marginal of a row's eta is its cavity, which the other rows determine, times its own likelihood f.
 The cavity is taken to be normal: the one for which that product has the marginal's mean and variance.
 This is exact for normal rows and for a row that is alone in its group, and it is the cavity of
-expectation propagation (Vehtari and others, 2016).
+expectation propagation (Vehtari and others, 2016). A marginal's skew, where known, then corrects it.
 
 In the marginal's standard score z, the cavity is proportional to exp(-kept z² / 2 - pull z). So `kept`
 is the share of the precision that is left without the row: 1 less its leverage.
@@ -29,6 +29,8 @@ LEAST_KEPT = 1e-9  # Below this, rounding decides the cavity.
 # Three points serve a row whose leverage, and whose variance in squared widths of its likelihood, are below these.
 _LOW_LEVERAGE = 0.15
 _NARROW = 0.3
+_KEPT_FOR_SKEW = 0.25
+_MOST_GAIN = 0.5  # Beyond this, a first-order term is no guide.
 _MOST_STEPS = 12
 _SETTLED = 3e-3  # of the product's mean and variance, before a last step that squares this error
 
@@ -188,8 +190,20 @@ def _site(rule: _Rule, logs: Floats) -> tuple[Floats, Floats]:
     return leverage, pull
 
 
+def _gain_from_skew(skew: Floats, centre: Floats, kept: Floats) -> Floats:
+    """In the log density, to first order, where the marginal has this much more skew than the row gives it.
+
+    The cavity then has the factor 1 + skew He_3(z) / 6, and the density is divided by that factor's mean.
+    A cavity far wider than the marginal would only magnify the error of the skew, which may be NaN.
+    """
+    gain = -skew / 6 * centre * (centre**2 + 3 / kept - 3)
+    return np.where(
+        np.isfinite(gain) & (kept > _KEPT_FOR_SKEW), gain.clip(-_MOST_GAIN, _MOST_GAIN), 0
+    )
+
+
 def _by_rule(
-    rule: _Rule, targets: Targets, mean: Floats, sd: Floats, own: Sequence[Floats]
+    rule: _Rule, targets: Targets, mean: Floats, sd: Floats, skew: Floats, own: Sequence[Floats]
 ) -> Prediction:
     outcomes = targets.outcomes
     z = rule.scores
@@ -203,9 +217,11 @@ def _by_rule(
     log_removed = log_density
     if targets.discounted:
         log_removed = _log_sum(rule, targets.powers * logs + log_cavity)
-    if targets.only_density:
-        return Prediction(log_density, log_removed, kept)
     centre = -pull / kept
+    marginal = np.exp(targets.powers * logs + log_cavity - log_removed)
+    gain = _gain_from_skew(skew - rule.weights @ (z**3 * marginal), centre, kept)
+    if targets.only_density:
+        return Prediction(log_density + gain, log_removed + gain, kept)
     if rule is _TRAPEZOID:
         # The cavity may reach far beyond the rule. So a smooth step between the chances at the
         # rule's ends is integrated in closed form, which leaves only what vanishes at those ends.
@@ -216,18 +232,24 @@ def _by_rule(
         at_most += rule.weights @ (rest * np.exp(log_cavity))
     else:
         at_most = rule.weights @ _at_most(outcomes, mean + sd * (centre + z / np.sqrt(kept)), own)
-    marginal = np.exp(targets.powers * logs + log_cavity - log_removed)
+    # The nearer tail, with the row's own value, gains as the density does.
+    tie = np.exp(log_density + outcomes.constants) if outcomes.likelihood.counts else 0.0
+    lower = at_most * np.exp(gain)
+    upper = (1 - at_most) * np.exp(gain)
+    at_most = np.where(at_most - tie / 2 < 0.5, lower, 1 - upper)
     fitted = rule.weights @ (marginal * outcomes.likelihood.mean(outcomes.size, eta, *own))
     predicted = outcomes.likelihood.mean(outcomes.size, mean + sd * centre, *own)
-    return Prediction(log_density, log_removed, kept, at_most, fitted, predicted)
+    return Prediction(log_density + gain, log_removed + gain, kept, at_most, fitted, predicted)
 
 
 def _stacked(prediction: Prediction) -> Floats:
     return np.array([values for values in prediction if values is not None])
 
 
-def of_any(targets: Targets, mean: Floats, variance: Floats, own: Sequence[Floats]) -> Prediction:
-    """By quadrature, with as few points as each row needs at each node."""
+def of_any(
+    targets: Targets, mean: Floats, variance: Floats, third: Floats, own: Sequence[Floats]
+) -> Prediction:
+    """By quadrature, with as few points as each row needs at each node. `third` is NaN if that cumulant is unknown."""
     shape = mean.shape
 
     def flat(values: Floats) -> Floats:
@@ -237,7 +259,8 @@ def of_any(targets: Targets, mean: Floats, variance: Floats, own: Sequence[Float
     own = [flat(values) for values in own]
     mean = flat(mean)
     sd = flat(np.sqrt(variance))
-    rough = _by_rule(_HERMITE if sd.any() else _POINT, targets, mean, sd, own)
+    skew = flat(third) / sd**3
+    rough = _by_rule(_HERMITE if sd.any() else _POINT, targets, mean, sd, skew, own)
     found = _stacked(rough)
     width = targets.outcomes.likelihood.width(targets.outcomes.size, *own)
     is_easy = (np.abs(1 - rough.kept) < _LOW_LEVERAGE) & (sd**2 < _NARROW * width**2)
@@ -246,5 +269,7 @@ def of_any(targets: Targets, mean: Floats, variance: Floats, own: Sequence[Float
         some = hard[chunk]
         of_some = targets.mapped(partial(np.take, indices=some))
         own_of_some = [values[some] for values in own]
-        found[:, some] = _stacked(_by_rule(_TRAPEZOID, of_some, mean[some], sd[some], own_of_some))
+        found[:, some] = _stacked(
+            _by_rule(_TRAPEZOID, of_some, mean[some], sd[some], skew[some], own_of_some)
+        )
     return Prediction(*found.reshape(-1, *shape))

@@ -6,7 +6,7 @@ A group's own scale, or a sampler's draw of the effects, is reweighted along wit
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,8 +16,9 @@ from partialpool.data.labels import distinct
 from partialpool.data.reduce.user_rows import linear_of, outcomes_of
 from partialpool.data.reduced import Linear
 from partialpool.data.user_rows import UserRows
-from partialpool.engines.base import Engine
+from partialpool.engines.base import Engine, Etas
 from partialpool.engines.by_group.engine import ByGroup
+from partialpool.engines.conjugate.engine import Conjugate
 from partialpool.inference.draws import few_points
 from partialpool.inference.result import Result
 from partialpool.integrate.target import Nodes
@@ -26,7 +27,7 @@ from partialpool.model.base import Model
 from partialpool.model.values import Ask
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats, Index, Ints
-from partialpool.numerics.distributions import Beta, Conditional, Gamma
+from partialpool.numerics.distributions import Beta, Gamma
 from partialpool.numerics.inner_scales import Mixed
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.spec.options import Tolerance
@@ -44,6 +45,9 @@ _POINT_VARIATION = 1.0, 10.0
 _DOUBTFUL_SHARE = 0.1
 _TRUNCATED = 10.0  # the most by which a node's log density counts as below the row's average
 _HOPELESS_SHARE = 0.9  # of the weight on nodes with no cavity at all, from which a row has no score
+
+# It predicts a slice of some rows at each node, and gives the nodes' weights.
+_Predictor: TypeAlias = Callable[[Targets, slice], tuple[Prediction, Floats]]
 
 
 class LeftOutRows(NamedTuple):
@@ -79,6 +83,8 @@ def _affordable_nodes(result: Result, rows: int, only_density: bool) -> int:
     value = costs.CAVITY if only_density else costs.CAVITY_WITH_TAIL
     if _is_normal(engine):
         value = costs.NORMAL_CAVITY
+    if engine.noisy:
+        value += costs.CORRECTED_VALUE
     # A group's own scale takes about three times as many nodes as are held for its tables.
     inner_nodes = 3 * effort.inner_nodes - 2
     seconds = max(2 * costs.MOMENT, result.posterior.accuracy.evaluations * effort.node)
@@ -165,33 +171,34 @@ def _mixed(
     return np.array([log_density, reliable, at_most, fitted, mean_of(found.predicted, shares)])
 
 
-def _columns(posterior: Beta | Gamma, some: slice) -> Beta | Gamma:
-    if isinstance(posterior, Beta):
-        return Beta(posterior.a[:, some], posterior.b[:, some])
-    return Gamma(posterior.shape[:, some], posterior.rate[:, some])
+def _of_conjugate(engine: Conjugate, theta: Floats, weights: Floats, rows: Linear) -> _Predictor:
+    def of_some(targets: Targets, some: slice) -> tuple[Prediction, Floats]:
+        posterior = engine.given(theta)([Ask(rows.take(some), "response")])[0].conditional
+        assert isinstance(posterior, Beta | Gamma)
+        return cavity.of_conjugate(targets, posterior), weights[:, None]
+
+    return of_some
 
 
-def _predictor(
-    engine: Engine, theta: Floats, rows: Linear, conditional: Conditional, weights: Floats
-) -> Callable[[Targets, slice], tuple[Prediction, Floats]]:
-    """A function that predicts some of these rows at each node, and gives the nodes' weights."""
+def _of_etas(
+    engine: Engine, theta: Floats, weights: Floats, rows: Linear, etas: Etas
+) -> _Predictor:
     weights = weights[:, None]
-    if isinstance(conditional, Beta | Gamma):
-        closed = conditional
-        return lambda targets, some: (cavity.of_conjugate(targets, _columns(closed, some)), weights)
-    own: Sequence[Floats] = engine.own_at(theta, rows)
-    if isinstance(conditional, Mixed):  # Each value of a group's own scale is one more node.
-        own = [np.repeat(values, conditional.weights.shape[1], axis=0) for values in own]
-        weights = (weights[:, None] * conditional.weights).reshape(-1, len(rows))
-        conditional = conditional.parts
-    mean, variance = np.broadcast_arrays(*conditional.cumulants()[:2])
+    own = engine.own_at(theta, rows)
+    if etas.weights is not None:  # Each value of a group's own scale is one more node.
+        own = [np.repeat(values, etas.weights.shape[1], axis=0) for values in own]
+        weights = (weights[:, None] * etas.weights).reshape(-1, len(rows))
     if engine.request.own_noise:
-        own = [_own_noise(engine, theta, rows, variance)]
-    predict = cavity.of_normal if _is_normal(engine) else cavity.of_any
+        own = [_own_noise(engine, theta, rows, etas.variance)]
 
     def of_some(targets: Targets, some: slice) -> tuple[Prediction, Floats]:
-        of_own = [of_rows(values, some) for values in own]
-        return predict(targets, mean[:, some], variance[:, some], of_own), of_rows(weights, some)
+        own_of_some = [of_rows(values, some) for values in own]
+        moments = etas.mean[:, some], etas.variance[:, some]
+        if _is_normal(engine):
+            found = cavity.of_normal(targets, *moments, own_of_some)
+        else:
+            found = cavity.of_any(targets, *moments, etas.third[:, some], own_of_some)
+        return found, of_rows(weights, some)
 
     return of_some
 
@@ -236,7 +243,10 @@ def _left_out(result: Result, rows: UserRows, powers: Floats, only_density: bool
     def of_block(block: Index) -> Floats:
         block_rows = rows.take(block)
         linear = linear_of(engine.data, block_rows)
-        predict = _predictor(engine, theta, linear, etas(linear), nodes.weights)
+        if isinstance(engine, Conjugate) and not engine.model.pinned:
+            predict = _of_conjugate(engine, theta, nodes.weights, linear)
+        else:
+            predict = _of_etas(engine, theta, nodes.weights, linear, etas(linear))
         targets = Targets(outcomes_of(engine.data, block_rows), powers[block], only_density)
 
         def of_chunk(some: slice) -> Floats:

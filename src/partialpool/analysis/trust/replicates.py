@@ -68,4 +68,4 @@ def cumulative(y: Floats, weights: Floats, censored: Floats | None = None) -> tu
         from_right = np.append(0, np.cumsum(per_mass_above)[:-1])
         from_left = np.cumsum(per_mass_below[::-1])[::-1]
         masses = seen + masses * (from_right + from_left)
-    return values, np.cumsum(masses)[1:-1]
+    return values, np.cumsum(masses, dtype=float)[1:-1]

@@ -11,7 +11,7 @@ import numpy as np
 
 from partialpool.data.labels import rank_integers
 from partialpool.data.reduced import Linear
-from partialpool.engines.base import Answer
+from partialpool.engines.base import Answer, Etas
 from partialpool.engines.by_group import concave
 from partialpool.engines.by_group.counts import Effect, Grouped
 from partialpool.engines.by_group.rule import Drawn, Population, Rule
@@ -20,7 +20,6 @@ from partialpool.model.glmm import Glmm
 from partialpool.model.mean import Mean
 from partialpool.model.values import Ask
 from partialpool.numerics.arrays import Floats, Ints, normalised, run_starts, sum_by
-from partialpool.numerics.distributions import Conditional, Normal
 from partialpool.numerics.inner_scales import Mixed, choose, student_scales
 from partialpool.numerics.work import CHUNK, chunks, each
 
@@ -142,7 +141,7 @@ class CanonicalRule(Rule):
             )
         return answers
 
-    def etas(self, population: Population, rows: Linear) -> Conditional:
+    def etas(self, population: Population, rows: Linear) -> Etas:
         """Each group's effect is found once, since that takes all the group's rows."""
         groups, places = rank_integers(rows.codes[0])
         alone = Linear(
@@ -150,12 +149,11 @@ class CanonicalRule(Rule):
         )
         effect = self.answers(population, [Ask(alone)])[0].conditional
         parts = effect.parts if isinstance(effect, Mixed) else effect
-        mean, variance = (values[:, places] for values in parts.moments())
-        precisions = len(mean) // population.nodes
-        fixed = self.fixed(population, Ask(rows))
+        mean, variance, third = (values[:, places] for values in parts.cumulants()[:3])
+        fixed = np.repeat(self.fixed(population, Ask(rows)), len(mean) // population.nodes, axis=0)
         z = rows.z[0][0]
-        normal = Normal(np.repeat(fixed, precisions, axis=0) + z * mean, z * z * variance)
-        return Mixed(normal, effect.weights[..., places]) if isinstance(effect, Mixed) else normal
+        etas = fixed + z * mean, z**2 * variance, z**3 * third
+        return Etas(*etas, effect.weights[..., places] if isinstance(effect, Mixed) else None)
 
     def draw(self, population: Population, groups: Ints, rng: np.random.Generator) -> Drawn:
         grouped = self.grouped.take(groups)

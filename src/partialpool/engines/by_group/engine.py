@@ -8,14 +8,13 @@ from functools import partial
 import numpy as np
 
 from partialpool.data.reduced import Linear
-from partialpool.engines.base import Around, Fitted, Given, Tuning
+from partialpool.engines.base import Around, Etas, Fitted, Given, Tuning
 from partialpool.engines.by_group.no_effects import NoEffectsRule
 from partialpool.engines.by_group.rule import Population, Rule, named_groups
 from partialpool.engines.uncollapsed import Uncollapsed
 from partialpool.model.base import Model
 from partialpool.model.values import Ask, GroupValue
 from partialpool.numerics.arrays import Floats, Ints
-from partialpool.numerics.distributions import Conditional
 from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.spec.options import PLUG_INS
 
@@ -74,7 +73,7 @@ class ByGroup(Uncollapsed):
     def given(self, theta: Floats) -> Given:
         return partial(self.rule.answers, self.population(theta))
 
-    def etas(self, theta: Floats) -> Callable[[Linear], Conditional]:
+    def etas(self, theta: Floats) -> Callable[[Linear], Etas]:
         return partial(self.rule.etas, self.population(theta))
 
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:

@@ -10,13 +10,12 @@ import numpy as np
 
 from partialpool.data.labels import distinct, rank_integers
 from partialpool.data.reduced import Linear
-from partialpool.engines.base import Answer
+from partialpool.engines.base import Answer, Etas
 from partialpool.engines.effort import Effort
 from partialpool.model.base import Model
 from partialpool.model.mean import Mean
 from partialpool.model.values import Ask
 from partialpool.numerics.arrays import Floats, Index, Ints
-from partialpool.numerics.distributions import Conditional
 
 _FINEST = 4.0
 
@@ -73,9 +72,8 @@ class Rule(ABC):
             self.log_marginals(population, np.arange(len(self.data.factors[0]))).sum(axis=1)
         )
 
-    def etas(self, population: Population, rows: Linear) -> Conditional:
-        """Of many rows. Only its means and variances count."""
-        return self.answers(population, [Ask(rows)])[0].conditional
+    def etas(self, population: Population, rows: Linear) -> Etas:
+        return Etas.of(self.answers(population, [Ask(rows)])[0].conditional)
 
     def finer(self) -> Self | None:
         if self.fineness >= _FINEST:

@@ -10,11 +10,13 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from partialpool.data.labels import distinct
+from partialpool.data.reduced import Linear
 from partialpool.engines.base import (
     SIMULATION_SHARE,
     Answer,
     Around,
     Engine,
+    Etas,
     Fitted,
     Given,
     Tuning,
@@ -34,6 +36,7 @@ from partialpool.model.pooling import UnpooledGlmm
 from partialpool.model.values import Ask
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.distributions import Normal
 from partialpool.numerics.links import LOG
 from partialpool.numerics.skewed import SCORES, Skewed, mapped
 from partialpool.terms.priors.space import Parameter, Space
@@ -42,6 +45,7 @@ _FEW_HELD = 20  # where no more approximations fit in memory, each ask finds the
 _UNBOUNDED = (
     0.1  # of its vague prior's SD: an unpooled value that is wider has no bound in the data
 )
+_WELL_INFORMED = 15  # rows for each effect
 _NARROW = 0.1  # a span of the hyperparameters' coordinates over which no shape changes
 _NEGLIGIBLE = 0.2  # of the error that the integral may have, for a correction to be left out of it
 
@@ -183,6 +187,14 @@ class Latent(Engine):
             )
             held = dict(batches)
         return partial(self._answers, theta, held)
+
+    def etas(self, theta: Floats) -> Callable[[Linear], Etas]:
+        """Where many rows inform each effect, correcting every row's marginal costs much and changes little."""
+        effects = self.system.solver.count
+        if len(self.data.y) < max(costs.MANY_ROWS, _WELL_INFORMED * effects):
+            return super().etas(theta)
+        given = self.uncorrected().given(theta)
+        return lambda rows: Etas.of(Normal(*given([Ask(rows)])[0].conditional.moments()))
 
     def _answers(
         self, theta: Floats, held: dict[int, Approximation], asks: Sequence[Ask]

@@ -194,7 +194,7 @@ class SparseSolution(WeightedSolution):
         are_many = len(sums.x) > solver.count and solver.dense > _FEW_DENSE
         if are_many and (entries := solver.joining(sums.effects)) is not None:
             covariances = cholesky.own_covariances(entries, sums.z, self._selected_inverse())
-            return np.maximum(np.einsum("ksm,ksm->km", covariances, sums.z), 0)
+            return np.asarray(np.einsum("ksm,ksm->km", covariances, sums.z).clip(0))
         zeros = np.zeros(len(sums.x), np.int64)
         no_pairs = Pairs(starts=zeros, ends=zeros, partners=zeros[:0])
         return self.covariances(sums, sums, no_pairs)[0]
