@@ -19,7 +19,7 @@ from partialpool.data.user_rows import UserRows
 from partialpool.engines.base import Engine, Etas
 from partialpool.engines.by_group.engine import ByGroup
 from partialpool.engines.conjugate.engine import Conjugate
-from partialpool.inference.draws import few_points
+from partialpool.inference.draws import draw_points, few_points
 from partialpool.inference.result import Result
 from partialpool.integrate.target import Nodes
 from partialpool.likelihoods.outcomes import of_rows
@@ -33,6 +33,9 @@ from partialpool.numerics.work import CHUNK, chunks, each
 from partialpool.spec.options import Tolerance
 
 _MOST_POINTS = 1024  # that stand for the posterior, where its own nodes won't do
+_STRATIFIED = 64  # of those, from which a stratified sample does better, as it reaches the tails
+_POOL = 2048  # draws, from which fewer are chosen
+_EXCHANGES = 64  # of a chosen draw for a better one
 _FEWEST_DRAWS = 1000
 _HELD = 1 << 23  # rows times nodes, where each block of rows takes a solution of its own
 
@@ -93,20 +96,32 @@ def _affordable_nodes(result: Result, rows: int, only_density: bool) -> int:
 
 
 def _standing_in(result: Result, count: int) -> Nodes:
-    """Equally weighted points with exactly the posterior's mean and covariance.
+    """Equally weighted draws, of which a few are chosen to have nearly the posterior's mean and covariance.
 
-    Among many rows, one moves the hyperparameters so little that these two moments are all that counts.
+    Among many rows, one moves the hyperparameters so little that these two moments are all that
+    counts. Each draw is the one that leaves the least error in them, given the others.
     """
-    nodes = result.posterior.integral.nodes
-    mean = nodes.weights @ nodes.points
-    centred = nodes.points - mean
-    variances, axes = np.linalg.eigh(centred.T @ (nodes.weights[:, None] * centred))
-    sds = np.sqrt(np.maximum(variances, 1e-30))
-    points = few_points(result, 1 << (count - 1).bit_length())
-    standard = points[np.arange(count) * len(points) // count] @ axes / sds
-    left, _, right = np.linalg.svd(standard - standard.mean(axis=0), full_matrices=False)
-    points = mean + (count**0.5 * left @ right * sds) @ axes.T
-    return Nodes(points, np.full(count, 1 / count))
+    if count >= _STRATIFIED:
+        points = few_points(result, count)
+        return Nodes(points, np.full(len(points), 1 / len(points)))
+    pool = draw_points(result, _POOL, result.request.seed)
+    smooth = result.engine.space.smooth_coordinates(result.posterior.theta(pool)).T
+    standard = np.linalg.qr(smooth - smooth.mean(axis=0))[0] * len(pool) ** 0.5
+    squares = (standard**2).sum(axis=1)
+
+    def overlap(draw: int) -> Floats:
+        """The product of each draw's first and second powers with this one's, less its mean."""
+        products = standard @ standard[draw]
+        return np.asarray(products + (products**2 - squares) / 2)
+
+    errors = squares**2 / 4  # This is each draw's part of the squared error, if it were alone.
+    chosen: list[int] = []
+    for step in range(count + _EXCHANGES):
+        if step >= count:
+            errors -= overlap(chosen.pop(0))
+        chosen.append(int(errors.argmin()))
+        errors += overlap(chosen[-1])
+    return Nodes(pool[chosen], np.full(count, 1 / count))
 
 
 def _nodes(result: Result, count: int) -> tuple[Nodes, float]:
@@ -117,7 +132,7 @@ def _nodes(result: Result, count: int) -> tuple[Nodes, float]:
         count = min(max(count, _FEWEST_DRAWS), len(nodes))
         nodes = Nodes(nodes.points[nodes.spaced(count)], np.full(count, 1 / count))
     elif len(nodes) > max(count, 1) or nodes.weights.min() < 0:
-        nodes = _standing_in(result, max(min(count, _MOST_POINTS), nodes.points.shape[1] + 1))
+        nodes = _standing_in(result, max(min(count, _MOST_POINTS), nodes.points.shape[1] + 2))
     elif posterior.accuracy.method.endswith("quadrature"):
         return nodes, _GRID_VARIATION
     return nodes, float(np.clip(len(nodes) / _POINTS_PER_VARIATION, *_POINT_VARIATION))
