@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Real
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -23,6 +24,7 @@ from partialpool.model.values import GroupValue
 from partialpool.present.plots import curves as of_curves
 from partialpool.present.plots import findings, population, studies
 from partialpool.present.plots import groups as of_groups
+from partialpool.present.plots import residuals as of_rows
 from partialpool.present.plots.effect import effect
 from partialpool.present.plots.life import life
 from partialpool.present.plots.means_by_sd import means_by_sd
@@ -201,6 +203,16 @@ class Plots(HoldsResult):
     ) -> Figure:
         """The probability plot of recorded lives, with a line and band for each population of `life()`."""
         return life(self._result, level, at, ax)
+
+    def residuals(
+        self, x: str | None = None, *, rows: Any = None, ax: Axes | None = None
+    ) -> Figure:
+        """The rows' scores against a normal's quantiles, and against their predictions or the column `x`."""
+        return of_rows.residuals(self._result, x, ax, rows)
+
+    def predictive(self, *, rows: Any = None, ax: Axes | None = None) -> Figure:
+        """Data sets that the fit simulates, against the real one."""
+        return of_rows.predictive(self._result, ax, rows)
 
     def checks(self, *, ax: Axes | None = None) -> Figure:
         """The residuals and the groups' scores behind `check()`."""

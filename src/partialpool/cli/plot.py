@@ -36,6 +36,8 @@ Kind = Literal[
     "curves",
     "life",
     "ranks",
+    "residuals",
+    "predictive",
     "checks",
     "sensitivity",
     "funnel",

@@ -240,7 +240,7 @@ def level_settings(data: Reduced, column: str) -> list[Settings]:
         return []
     levels = np.arange(float(len(data.design.levels[column])))
     settings: list[dict[Node, Floats | float]] = [
-        dict.fromkeys(variables, level) for level in levels
+        dict.fromkeys(variables, float(level)) for level in levels
     ]
     if column in numeric_columns(data):
         real = data.count > 0

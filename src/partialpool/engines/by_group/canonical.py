@@ -9,8 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
+from partialpool.data.labels import rank_integers
 from partialpool.data.reduced import Linear
-from partialpool.engines.base import Answer
+from partialpool.engines.base import Answer, Etas
 from partialpool.engines.by_group import concave
 from partialpool.engines.by_group.counts import Effect, Grouped
 from partialpool.engines.by_group.rule import Drawn, Population, Rule
@@ -139,6 +140,20 @@ class CanonicalRule(Rule):
                 Answer(Mixed(effect, weights), (weights * shrinkage).sum(axis=1), bounds)
             )
         return answers
+
+    def etas(self, population: Population, rows: Linear) -> Etas:
+        """Each group's effect is found once, since that takes all the group's rows."""
+        groups, places = rank_integers(rows.codes[0])
+        alone = Linear(
+            np.zeros((len(rows.x), len(groups))), (np.ones((1, len(groups))),), (groups,)
+        )
+        effect = self.answers(population, [Ask(alone)])[0].conditional
+        parts = effect.parts if isinstance(effect, Mixed) else effect
+        mean, variance, third = (values[:, places] for values in parts.cumulants()[:3])
+        fixed = np.repeat(self.fixed(population, Ask(rows)), len(mean) // population.nodes, axis=0)
+        z = rows.z[0][0]
+        etas = fixed + z * mean, z**2 * variance, z**3 * third
+        return Etas(*etas, effect.weights[..., places] if isinstance(effect, Mixed) else None)
 
     def draw(self, population: Population, groups: Ints, rng: np.random.Generator) -> Drawn:
         grouped = self.grouped.take(groups)

@@ -1,13 +1,14 @@
 """The engine by group. All that differs between its models is the inner rule."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from partialpool.engines.base import Around, Fitted, Given, Tuning
+from partialpool.data.reduced import Linear
+from partialpool.engines.base import Around, Etas, Fitted, Given, Tuning
 from partialpool.engines.by_group.no_effects import NoEffectsRule
 from partialpool.engines.by_group.rule import Population, Rule, named_groups
 from partialpool.engines.uncollapsed import Uncollapsed
@@ -71,6 +72,9 @@ class ByGroup(Uncollapsed):
 
     def given(self, theta: Floats) -> Given:
         return partial(self.rule.answers, self.population(theta))
+
+    def etas(self, theta: Floats) -> Callable[[Linear], Etas]:
+        return partial(self.rule.etas, self.population(theta))
 
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
         population = self.population(theta)

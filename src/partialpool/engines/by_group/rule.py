@@ -9,7 +9,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from partialpool.data.labels import distinct, rank_integers
-from partialpool.engines.base import Answer
+from partialpool.data.reduced import Linear
+from partialpool.engines.base import Answer, Etas
 from partialpool.engines.effort import Effort
 from partialpool.model.base import Model
 from partialpool.model.mean import Mean
@@ -70,6 +71,9 @@ class Rule(ABC):
         return np.asarray(
             self.log_marginals(population, np.arange(len(self.data.factors[0]))).sum(axis=1)
         )
+
+    def etas(self, population: Population, rows: Linear) -> Etas:
+        return Etas.of(self.answers(population, [Ask(rows)])[0].conditional)
 
     def finer(self) -> Self | None:
         if self.fineness >= _FINEST:
