@@ -130,14 +130,15 @@ def draw_matrix(
     points: Floats,
     values: Sequence[GroupValue],
     seed: int,
-    more: Linear | None = None,
+    more: Sequence[Ask] = (),
 ) -> Floats:
-    """(the parameters, each value's groups and any `more` sums; points)"""
+    """(parameters, then each value's groups, and then the values of any `more` asks; points)"""
     engine = result.engine
-    width = len(engine.parameters) + sum(map(engine.groups, values)) + len(more or ())
+    width = len(engine.parameters) + sum(map(engine.groups, values))
+    width += sum(len(ask.linear) for ask in more)
     check_size(len(points), width)
     coefficients = [engine.model.ask_coefficients()] if engine.integrated else []
-    asks = [*coefficients, *map(engine.model.ask, values), *([Ask(more)] if more else [])]
+    asks = [*coefficients, *map(engine.model.ask, values), *more]
     table = np.empty((width, len(points)))
     theta = result.posterior.theta(points)
     for batch, drawn in joint_draws(result, points, asks, seed):
@@ -163,7 +164,7 @@ def draw_table(
     values = engine.group_values if groups else []
     check_size(count, len(engine.parameters) + sum(map(engine.groups, values)))
     table = draw_matrix(
-        result, draw_points(result, count, seed), values, seed, more.linear if more else None
+        result, draw_points(result, count, seed), values, seed, [Ask(more.linear)] if more else []
     )
     names = draw_names(engine, values) + (more.names if more else [])
     return pl.DataFrame(table.T, schema=names, orient="row")

@@ -59,7 +59,9 @@ def _coefficients(result: Result, points: Floats, seed: int | None) -> Floats:
     data = engine.data
     if not (count := len(data.design.penalised) + len(data.linear.x)):
         return np.zeros((len(points), 0))
-    if engine.model.conjugate:
+    if isinstance(engine, Uncollapsed):
+        return engine.coefficients.report(engine.gamma(result.posterior.theta(points))).T
+    if engine.model.conjugate:  # by NUTS
         return engine.report(result.posterior.theta(points))[:count].T
     ask = Ask(sums_of_coefficients(data, np.eye(count)))
     (coefficients,) = all_draws(result, points, [ask], seed)

@@ -18,6 +18,7 @@ from partialpool.inference.result import Result
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.present.plots.style import (
     MARKERS,
+    RAW,
     SERIES,
     canvas,
     entitle,
@@ -29,6 +30,7 @@ from partialpool.present.plots.style import (
 from partialpool.spec.syntax import Name
 
 _POINTS = 1_000  # of the data
+_SHOWN = 0.9  # the least share of them that stands at its own height
 _GRID = 30  # values along a curve
 _QUANTILES = (0.1, 0.5, 0.9)  # of a number, each of which gets a series
 _DODGE = 0.5  # of the space between two categories, over which their series are spread
@@ -60,6 +62,24 @@ def _binned(x: Floats, y: Floats, is_category: bool) -> tuple[Floats, Floats]:
     edges = np.unique(x if is_category else np.quantile(x, np.arange(_BINS) / _BINS))
     _, bins, counts = np.unique(edges.searchsorted(x, "right"), False, True, True)
     return np.bincount(bins, x) / counts, np.bincount(bins, y) / counts
+
+
+def _clip_far_rows(panel: Axes, x: Floats, y: Floats, highest_mean: float) -> None:
+    """A few large counts or amounts would flatten the means, so they are marked at the upper edge."""
+    if not len(y):
+        return
+    top = max(float(np.quantile(y, _SHOWN)), highest_mean)
+    span = top - y.min()
+    if span > 0 and y.max() - top > span:
+        panel.plot(
+            x[y > top],
+            np.full((y > top).sum(), top + 0.03 * span),
+            "^",
+            color=RAW,
+            ms=3.5,
+            label="higher data",
+        )
+        panel.set_ylim(min(y.min(), panel.dataLim.ymin) - 0.04 * span, top + 0.06 * span)
 
 
 def _some_values(data: Reduced, name: str) -> list[object]:
@@ -152,6 +172,8 @@ def effect(result: Result, marginal: Marginal, level: float, ax: Axes | None) ->
             else:
                 panel.fill_between(places, lower[i], upper[i], color=colour, alpha=0.2, lw=0)
                 panel.plot(places, median[i], color=colour, lw=1.8, label=key)
+        if not single_trials:
+            _clip_far_rows(panel, row_places[shown], y[shown], upper.max())
         if is_category:
             texts = [label(text, 20) for text in along.texts]
             crowded = sum(map(len, texts)) + 2 * len(texts) > 40
