@@ -106,7 +106,8 @@ def test_the_answers_of_a_crossed_fit(crossed, tmp_path):
     without = pp.fit("k | trials(n) ~ (1 | a) + (1 | b)", counts())
     assert pp.compare({"without": without, "with": crossed}).table["model"][0] == "with"
     crossed.report(tmp_path / "report.html")
-    assert "expectation propagation" in (tmp_path / "report.html").read_text()
+    assert "expectation propagation" in crossed.accuracy.method
+    assert f"about {crossed.accuracy.error:.2g} posterior" in (tmp_path / "report.html").read_text()
 
 
 def test_a_fit_with_three_sds_can_be_pickled():

@@ -53,9 +53,12 @@ def test_the_formula_decides_what_is_compared(right, expected, visits):
     assert [(found.column, found.by) for found in comparisons(data)] == expected
 
 
-def test_a_trial_gives_the_difference_of_the_arms_means_at_each_visit(visits):
-    told = lead(pp.fit("y ~ visit * arm + (1 | patient)", visits))
-    assert re.findall(r"At visit = (v\d)", told) == ["v0", "v4", "v8"]
+@pytest.mark.parametrize(
+    "right", ["visit * arm + (1 | patient)", "arm * factor(week) + (week | patient)"]
+)
+def test_a_trial_gives_the_difference_of_the_arms_means_at_each_visit(right, visits):
+    told = lead(pp.fit(f"y ~ {right}", visits))
+    assert re.findall(r"At \w+ = v?(\d) it", told) == ["0", "4", "8"]
     means = visits.pivot("arm", index="visit", values="y", aggregate_function="mean")
     shown = numbers("it is # with arm = drug, against # with control", told)
     np.testing.assert_allclose(shown, means.select("drug", "control").to_numpy(), atol=0.1)
@@ -63,7 +66,7 @@ def test_a_trial_gives_the_difference_of_the_arms_means_at_each_visit(visits):
     test = stats.ttest_ind(*(last.filter(arm=arm)["y"] for arm in ("drug", "control")))
     ends = numbers(r"higher by # \(# to #\)", told)[-1, 1:]
     assert ends == pytest.approx(test.confidence_interval(), abs=0.2)
-    assert "no clear difference" in told.partition("At visit = v4")[0]
+    assert "no clear difference" in told.partition("higher by")[0]
 
 
 def test_an_ab_test_is_told_in_percent_with_its_lift():
