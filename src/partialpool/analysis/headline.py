@@ -5,32 +5,29 @@ value of the other: a category sooner than a number, and one that whole groups s
 patient's arm, sooner than one that changes within them, such as the visit.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from partialpool.analysis.answers.averages import Averaged, Over, effect
+from partialpool.analysis.answers.averages import Over, effect
 from partialpool.analysis.answers.means import Marginal
 from partialpool.analysis.lives.life import Wanted
 from partialpool.analysis.lives.recorded import Lives, are_lives
 from partialpool.analysis.question.drawing import shared_points
 from partialpool.analysis.question.held import populations
-from partialpool.analysis.question.population import Population, is_straight
+from partialpool.analysis.question.population import Population
 from partialpool.analysis.question.rows import as_given
 from partialpool.data.reduced import Reduced
 from partialpool.inference.result import Result
 from partialpool.likelihoods.outcomes import RIGHT
 from partialpool.numerics import costs
-from partialpool.numerics.arrays import Floats
 from partialpool.spec.syntax import Name, Node, columns_of
 
 _MOST_LEVELS = 6  # of a predictor, that are told
 _USUAL = (0.05, 0.95)  # the quantiles of a number between which it is compared
 _MOST_GROUPS = 2_000  # for which an effect is found one by one
 _DRAWS = 2_000  # enough for the two digits that a sentence gives
-_FEW_ROWS = 200  # distinct ones, each of which is worked out at every draw
 ENDS = ("lower", "median", "upper")
 
 
@@ -138,27 +135,6 @@ def is_slow(result: Result) -> bool:
     return (effort.draw_nodes or _DRAWS) * effort.node > costs.SECOND
 
 
-@dataclass(frozen=True)
-class _Drawn(Averaged):
-    """Its means, differences and ratios come from one set of draws."""
-
-    draws: Floats  # (draws, 1, levels)
-
-    @classmethod
-    def of(cls, averaged: Averaged, population: Population) -> "_Drawn":
-        strata = averaged.strata
-        transform = averaged.transform
-        if len(strata.rows) <= _FEW_ROWS or is_straight(population.engine, transform):
-            sums = population.averages(strata.rows, strata.stratum, averaged.levels, transform)
-            draws = sums.swapaxes(1, 2)
-        else:
-            (draws,) = averaged._batches()
-        return cls(averaged.result, strata, averaged.levels, transform, draws)
-
-    def _batches(self) -> Iterator[Floats]:
-        yield self.draws
-
-
 def compared(
     result: Result, comparison: Comparison, population: Population, level: float
 ) -> pl.DataFrame:
@@ -168,7 +144,7 @@ def compared(
     """
     likelihood = result.engine.likelihood
     averaged, (*by, axis) = marginal_for(comparison).averaged(result.predictive)
-    averaged = _Drawn.of(averaged, population)
+    averaged = averaged.drawn_once(population)
     size = len(axis.texts)
     others = [i for i in range(len(averaged.levels)) if i % size]
     bases = [i - i % size for i in others]

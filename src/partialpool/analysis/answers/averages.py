@@ -9,7 +9,13 @@ import polars as pl
 
 from partialpool.analysis.question.drawing import summarise_draws, summary_columns
 from partialpool.analysis.question.held import Level, as_they_are, levels_of, refuse_column
-from partialpool.analysis.question.population import is_straight, is_wild, refuse_groups
+from partialpool.analysis.question.population import (
+    Population,
+    is_straight,
+    is_wild,
+    population_averages,
+    refuse_groups,
+)
 from partialpool.analysis.question.quantity import unit_name
 from partialpool.analysis.question.rows import GROUPS, QuestionRows, straight_variables
 from partialpool.analysis.question.scale import Transform, transform_for
@@ -99,6 +105,15 @@ class Averaged:
     strata: Strata
     levels: Sequence[Level]
     transform: Transform | None
+    drawn: Sequence[Floats] | None = None  # batches that several summaries share
+
+    def drawn_once(self, population: Population) -> "Averaged":
+        """For few averages, of rows without their own groups."""
+        strata = self.strata
+        drawn = population_averages(
+            population, strata.rows, strata.stratum, self.levels, self.transform
+        )
+        return replace(self, drawn=list(drawn))
 
     def _summary(self, draws: Floats, level: float) -> Floats:
         wild = is_wild(self.result.engine, self.strata.rows.groups, self.transform)
@@ -106,7 +121,9 @@ class Averaged:
 
     def _batches(self) -> Iterator[Floats]:
         """(draws, strata, levels)"""
-        for batch in draw_averages(self.result, self.strata, self.levels, self.transform):
+        for batch in self.drawn or draw_averages(
+            self.result, self.strata, self.levels, self.transform
+        ):
             yield batch.swapaxes(1, 2)
 
     def summaries(self, level: float) -> dict[str, Floats]:

@@ -228,18 +228,26 @@ def _sample(rows: QuestionRows, places: Ints) -> tuple[QuestionRows, Ints]:
     return replace(rows, weights=weights).take(kept), places[kept]
 
 
+def population_for(
+    result: Result, places: Ints, levels: int, transform: Transform | None
+) -> Population:
+    """With as many draws as suit the averages that `places` sorts some rows into."""
+    lengths = np.bincount(places)
+    straight = is_straight(result.engine, transform)
+    evaluated = len(lengths) if straight else int(lengths.clip(0, _SAMPLE).sum())
+    return Population.to_summarise(result, levels * evaluated)
+
+
 def population_averages(
-    result: Result,
+    population: Population,
     rows: QuestionRows,
     places: Ints,
     levels: Sequence[Level],
     transform: Transform | None,
 ) -> Iterator[Floats]:
     """(draws, levels, averages), for some of the averages at a time."""
-    straight = is_straight(result.engine, transform)
+    straight = is_straight(population.engine, transform)
     lengths = np.bincount(places)
-    evaluated = len(lengths) if straight else int(lengths.clip(0, _SAMPLE).sum())
-    population = Population.to_summarise(result, len(levels) * evaluated)
     count = len(population.theta)
     for chunk in chunks(len(lengths), _HELD / (count * len(levels))):
         span = slice(*np.searchsorted(places, [chunk.start, chunk.stop]))
@@ -253,7 +261,7 @@ def population_averages(
             np.arange(1, _FULL_DRAWS + 1) * count // (_FULL_DRAWS + 1)
         ]
         in_full = population.take(middling).averages(*whole, levels, transform)
-        yield _shifted(result.engine, averages, in_full, averages[middling], transform)
+        yield _shifted(population.engine, averages, in_full, averages[middling], transform)
 
 
 def _shifted(

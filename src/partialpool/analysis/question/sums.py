@@ -16,6 +16,7 @@ from partialpool.analysis.question.held import Level
 from partialpool.analysis.question.population import (
     MOST_DRAWS,
     population_averages,
+    population_for,
     sums_of_coefficients,
 )
 from partialpool.analysis.question.quantity import means_from
@@ -239,7 +240,8 @@ def draw_averages(
 ) -> Iterator[Floats]:
     """(draws, levels, averages), for some of the averages at a time."""
     if strata.rows.groups != "own":
-        yield from population_averages(result, strata.rows, strata.stratum, levels, transform)
+        population = population_for(result, strata.stratum, len(levels), transform)
+        yield from population_averages(population, strata.rows, strata.stratum, levels, transform)
         return
     engine = result.engine
     size = len(levels) * len(strata.rows)

@@ -200,7 +200,8 @@ def sensitivity(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
 
 
 def study(diagnosis: Diagnosis, ax: Axes | None) -> Figure:
-    table = diagnosis.table
+    of_groups = diagnosis.table.filter(diagnosis.table["power"].is_null())
+    table = of_groups if len(of_groups) else diagnosis.table
     by = None if table.columns[2] == "method" else table.columns[2]
     terms = list(table.partition_by("factor", "term", as_dict=True).items())[:4]
     with canvas(ax, 0.7 + 2.6 * len(terms), len(terms), 2) as axes:
