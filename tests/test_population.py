@@ -337,3 +337,47 @@ def test_a_column_that_is_a_category_and_a_number_moves_as_both():
     table = fit.means("week", groups="own")
     for column in ("mean", "sd"):
         assert (table[column] - expected[column]).abs().max() < 0.05 * expected["sd"].min()
+
+
+def test_a_comparison_with_a_label_follows_its_column():
+    fit = pp.fit(
+        'y ~ arm + age + as.numeric(arm == "b"):age + (1 | patient)', trial(), method="reml"
+    )
+    _, arm, _, slope, *_ = fit.population()["mean"]
+    for weights in ("rows", "equal"):
+        difference = fit.means("arm", contrast="base", weights=weights)["mean"][0]
+        assert difference == pytest.approx(arm + slope * trial()["age"].mean())
+
+
+@pytest.mark.parametrize("kinds", [np.tile([0, 1, 2], 200), 1 * (np.arange(600) % 301 == 7)])
+def test_a_sample_of_rows_misses_neither_a_regular_category_nor_a_rare_one(kinds):
+    """Without groups, the rows' own means are those of a typical group, and come from all the rows."""
+    rng = np.random.default_rng(5)
+    rates = np.exp(np.array([1, -2 if kinds.max() > 1 else 5, 1])[kinds])
+    data = {"k": rng.poisson(rates), "day": np.arange(600) // (kinds.max() + 1), "kind": kinds}
+    data["arm"] = np.where(np.arange(600) % 2, "a", "b")
+    fit = pp.fit("k ~ day + arm * factor(kind)", data, family="poisson")
+    sampled, whole = (fit.means("arm", contrast="base", groups=g) for g in ("typical", "own"))
+    assert sampled["sd"][0] == pytest.approx(whole["sd"][0], rel=0.08)
+
+
+def test_known_errors_count_by_their_mean_square():
+    errors = np.tile([0.3, 3], 400)
+    data = {"y": np.random.default_rng(6).normal(0, errors), "s": errors, "g": np.arange(800) // 8}
+    fit = pp.fit("y | se(s) ~ 1 + (1 | g)", data, priors={"sd": 1})
+    assert fit.variance()["mean"][0] == pytest.approx(1 / (1 + np.mean(errors**2)))
+
+
+def test_equal_weights_need_only_the_cells_that_are_asked_for():
+    data = trial().filter((pl.col("arm") == "b") | (pl.col("sex") == "m"))
+    fit = pp.fit("y ~ arm * sex", data, method="ml")
+    cells = data.filter(arm="b").group_by("sex").agg(pl.mean("y"))
+    table = fit.means("arm", at={"arm": ["b"]}, weights="equal")
+    assert table["mean"][0] == pytest.approx(cells["y"].mean())
+
+
+def test_close_values_keep_their_labels_apart_and_a_known_value_meets_its_bound():
+    fit = pp.fit("y ~ age", trial(), priors={"sigma": 1})
+    table = fit.means("age", at={"age": [1e6, 1e6 + 1]}, contrast="base")
+    assert table.select("level", "base").row(0) == ("1000001", "1000000")
+    assert fit.hypothesis("sigma >= 1", "sigma > 1")["probability"].to_list() == [1, 0]

@@ -17,13 +17,13 @@ from partialpool.spec.options import choice, probabilities
 from partialpool.spec.syntax import Call, Chain, Node, columns_of, parse, walk
 
 _EXAMPLE = "'a + 2 * b > 0'"
-_SIGNS = {">": 1, ">=": 1, "<": -1, "<=": -1}
+_SIGNS = {">": (1,), ">=": (0, 1), "<": (-1,), "<=": (-1, 0)}
 _OF_DATA = ("center", "scale")  # the functions of a formula that need a column of data
 
 
 class _Hypothesis(NamedTuple):
     difference: Node  # the left side less the right
-    sign: int  # that the difference has where the hypothesis holds
+    signs: tuple[int, ...]  # that the difference may have where the hypothesis holds
 
 
 def _with_backticks(text: str, names: Sequence[str]) -> str:
@@ -74,7 +74,11 @@ def hypotheses(result: Result, texts: Sequence[str], level: float) -> pl.DataFra
         )
     # A ratio has no mean if what it is divided by may be zero.
     summary = summarise_draws(differences, wanted, wild=True)
-    holds = np.sign(differences) == [each.sign for each in parsed]
+    holds = [np.isin(np.sign(d), each.signs) for d, each in zip(differences.T, parsed, strict=True)]
     return pl.DataFrame(
-        {"hypothesis": list(texts), **summary_columns(summary), "probability": holds.mean(axis=0)}
+        {
+            "hypothesis": list(texts),
+            **summary_columns(summary),
+            "probability": np.mean(holds, axis=1),
+        }
     )

@@ -15,6 +15,7 @@ from partialpool.analysis.answers.averages import KINDS, Averaged, Over, labelle
 from partialpool.analysis.question.held import (
     Level,
     balanced,
+    is_several,
     level_settings,
     read_settings,
     refuse_column,
@@ -26,6 +27,7 @@ from partialpool.analysis.question.sums import Strata
 from partialpool.data.reduced import Reduced
 from partialpool.errors import InputError, listing, quoted
 from partialpool.inference.result import Result
+from partialpool.numerics.arrays import Floats
 from partialpool.spec.options import choice, probabilities
 from partialpool.spec.syntax import Name, columns_of
 
@@ -41,6 +43,12 @@ def _refuse_many(count: int) -> None:
         )
 
 
+def _distinct_texts(values: Floats) -> list[str]:
+    """With six digits, or as many more as tell them apart."""
+    by_digits = ([f"{value:.{digits}g}" for value in values] for digits in range(6, 18))
+    return next(texts for texts in by_digits if len(set(texts)) == len(texts))
+
+
 class Axis(NamedTuple):
     """The values that one predictor is set to."""
 
@@ -54,7 +62,7 @@ class Axis(NamedTuple):
         by_level = level_settings(data, name)
         variable = next(iter(by_level[0])) if by_level else Name(name)
         if given is not None:
-            cells = list(given) if np.ndim(given) else [given]  # type: ignore[arg-type, call-overload]
+            cells = list(given) if is_several(given) else [given]  # type: ignore[call-overload]
             _refuse_many(len(cells))
             read = [read_settings(data, {name: cell}) for cell in cells]
             if not read or variable not in read[0]:
@@ -63,8 +71,14 @@ class Axis(NamedTuple):
         elif by_level:
             values = np.arange(len(by_level))
         elif len(values := seen_values(data, name)) > grid:
+            whole_days = name in design.coding.days and not (values % 1).any()
             values = np.linspace(values[0], values[-1], grid)
+            values = values.round() if whole_days else values
         texts = [design.setting(variable, value).removeprefix(f"{name} = ") for value in values]
+        if not by_level and name not in design.coding.days:
+            texts = _distinct_texts(values)
+        elif len(set(texts)) < len(texts):  # times of one day
+            texts = as_given(design, name, values).cast(pl.String).to_list()
         if by_level:
             return cls(pl.Series(name, texts), texts, [by_level[int(level)] for level in values])
         return cls(as_given(design, name, values), texts, [{variable: value} for value in values])
@@ -93,7 +107,7 @@ class Marginal:
         if not isinstance(at := self.at or {}, Mapping):
             raise InputError("at gives values by name, as in at={'week': [0, 4, 8]}.")
         held = {name: value for name, value in at.items() if name not in names}
-        if several := [name for name, value in held.items() if np.ndim(value)]:  # type: ignore[arg-type]
+        if several := [name for name, value in held.items() if is_several(value)]:
             raise InputError(
                 f"at has several values for {listing(several)}, so name that in by= too."
             )
@@ -101,7 +115,8 @@ class Marginal:
         _refuse_many(math.prod(len(axis.texts) for axis in axes))
         return axes, read_settings(data, held)
 
-    def _rows(self, result: Result, transform: Transform | None) -> QuestionRows:
+    def _rows(self, result: Result, transform: Transform | None, first: Settings) -> QuestionRows:
+        """`first` has the settings of the first mean."""
         engine = result.engine
         data = engine.data
         named = [*self.by, *self.columns, *(self.at or ())]
@@ -116,16 +131,15 @@ class Marginal:
             if set(columns_of(v)) <= set(fixed)
         }
         rows = replace(rows, variables=rows.variables | alike).merged()[0]
-        return balanced(rows, but=named) if equal else rows
+        return balanced(rows, settled=first) if equal else rows
 
     def averaged(self, result: Result) -> tuple[Averaged, list[Axis]]:
         transform = transform_for(result.engine, self.scale)
         axes, held = self._axes(result.engine.data)
-        strata = Strata.of(self._rows(result, transform), ())
-        levels: list[Level] = [
-            partial(QuestionRows.at, settings=ChainMap(*map(dict, (*cell, held))))
-            for cell in product(*(axis.settings for axis in axes))
-        ]
+        cells = product(*(axis.settings for axis in axes))
+        settings = [ChainMap(*map(dict, (*cell, held))) for cell in cells]
+        strata = Strata.of(self._rows(result, transform, settings[0]), ())
+        levels: list[Level] = [partial(QuestionRows.at, settings=each) for each in settings]
         return Averaged(result, strata, levels, transform), axes
 
 

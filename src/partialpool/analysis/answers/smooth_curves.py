@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from partialpool.analysis.question.held import seen_values
-from partialpool.analysis.question.population import sums_of_coefficients
+from partialpool.analysis.question.population import column_moments, sums_of_coefficients
 from partialpool.analysis.question.rows import QuestionRows
 from partialpool.data.reduced import Reduced
 from partialpool.errors import InputError, quoted
@@ -15,7 +15,6 @@ from partialpool.spec.expansion import Smooth
 from partialpool.spec.syntax import Call, Name, columns_of
 
 _POINTS = 21
-_ROWS = 2_000  # over which a curve averages zero
 
 
 def _own_columns(data: Reduced, smooth: Smooth) -> Floats:
@@ -32,9 +31,9 @@ def smooth_curves(data: Reduced) -> NamedSums:
     if not data.design.smooths:
         raise InputError("smooths=True needs a term s(x) in the formula.")
     penalised = len(data.design.penalised)
-    sample = data.observed.sample(_ROWS)
-    blank = QuestionRows.blank(data, len(sample.y), "typical")
-    rows = replace(blank, variables=sample.variables)
+    first_row = data.observed.take(np.zeros(_POINTS, np.int64))
+    rows = replace(QuestionRows.blank(data, _POINTS, "typical"), variables=first_row.variables)
+    centre = column_moments(data)[0][:, None]
     names = []
     by_smooth = []
     for smooth in data.design.formula.smooths:
@@ -46,8 +45,7 @@ def smooth_curves(data: Reduced) -> NamedSums:
         (name,) = inputs
         seen = seen_values(data, name)
         grid = np.linspace(seen[0], seen[-1], _POINTS)
-        on_grid = rows.take(np.zeros(_POINTS, np.int64)).at({Name(name): grid})
-        centre = rows.linear().with_penalised(penalised).mean(axis=1, keepdims=True)
+        on_grid = rows.at({Name(name): grid})
         loadings = (on_grid.linear().with_penalised(penalised) - centre) * _own_columns(
             data, smooth
         )

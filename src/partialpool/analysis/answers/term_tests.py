@@ -12,7 +12,7 @@ import polars as pl
 from scipy.special import chdtrc, fdtrc
 
 from partialpool.analysis.answers.coefficients import parameter_draws
-from partialpool.analysis.question.population import Population
+from partialpool.analysis.question.population import Population, column_moments
 from partialpool.data.design import Column, Design
 from partialpool.errors import InputError
 from partialpool.inference.result import Result
@@ -21,7 +21,6 @@ from partialpool.spec.expansion import factor_column
 from partialpool.spec.syntax import Call, Node, show
 
 _COUNTED = 100  # draws further out, from which their share is good to a tenth of itself
-_ROWS = 2_000  # over which a smooth's curve is measured
 
 
 def _variable_name(variable: Node) -> str:
@@ -68,13 +67,13 @@ def _of_smooth(result: Result, population: Population, label: str, columns: list
     """
     data = result.engine.data
     penalised = len(data.design.penalised)
-    x = data.observed.sample(_ROWS).linear.with_penalised(penalised)[columns]
     coefficients = population.coefficients[:, columns]
-    curves = coefficients @ triangular_root(x - x.mean(axis=1, keepdims=True)).T
+    curves = coefficients @ column_moments(data)[1][:, columns].T
     is_penalised = np.array(columns) < penalised
-    # At the SD that the data favour, the penalised means' squares over its own add up to their freedom.
-    sd = np.median(result.engine.value_of(f"sd({label})", population.theta))
-    freedom = np.square(coefficients[:, is_penalised].mean(axis=0) / (sd + 1e-150)).sum()
+    # A penalised coefficient is free by the share of its prior variance that the data take away.
+    prior_variance = np.mean(result.engine.value_of(f"sd({label})", population.theta) ** 2)
+    left = coefficients[:, is_penalised].var(axis=0) / (prior_variance + 1e-300)
+    freedom = max((1 - left).sum(), 0) if prior_variance else 0
     df = min((~is_penalised).sum() + round(freedom), len(columns))
     widest = np.linalg.eigh(np.atleast_2d(np.cov(curves.T)))[1][:, -df:]
     return np.asarray(curves @ widest)

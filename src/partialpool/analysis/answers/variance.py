@@ -4,6 +4,7 @@ The definitions are those of Nakagawa, Johnson and Schielzeth (2017). A term wit
 its mean variance over the fitted rows (Johnson, 2014).
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -15,15 +16,16 @@ from partialpool.analysis.question.drawing import (
     summarise_draws,
     summary_columns,
 )
-from partialpool.analysis.question.population import Population, summary_points
+from partialpool.analysis.question.population import Population, column_moments, summary_points
 from partialpool.analysis.question.spread import term_variances
-from partialpool.data.reduced import Linear, Reduced
+from partialpool.data.labels import distinct
+from partialpool.data.reduced import Linear
 from partialpool.engines.base import Engine
 from partialpool.errors import InputError
 from partialpool.inference.result import Result
 from partialpool.inference.tables import SUMMARY
 from partialpool.model.values import Ask
-from partialpool.numerics.arrays import Floats, triangular_root
+from partialpool.numerics.arrays import Floats, sum_by, triangular_root
 from partialpool.spec.options import probabilities
 from partialpool.terms.base import Term
 
@@ -31,15 +33,20 @@ _ROWS = 400  # over which a variance is averaged, where it differs from row to r
 _LARGEST = 1e300  # stands for an infinite variance
 
 
-def _some_rows(data: Reduced) -> Linear:
-    """Evenly spaced among the fitted rows, by their weights."""
+def _kinds_of_rows(engine: Engine, most: float = _ROWS) -> tuple[Linear, Floats]:
+    """Rows whose variances may differ, with weights that add up to 1; or a random few, if they are over `most`."""
+    data = engine.data
     observed = data.observed
-    weights = np.ones(len(observed.y)) if observed.repeats is None else observed.repeats
-    if len(weights) <= _ROWS and not np.ptp(weights):
-        return observed.linear
-    order = np.lexsort([weights, *observed.variables.values()])
-    marks = (np.arange(_ROWS) + 0.5) * weights.sum() / _ROWS
-    return observed.linear.take(order[np.searchsorted(weights[order].cumsum(), marks)])
+    rows = observed.linear
+    weights = data.count if observed.weights is None else observed.weights
+    keys = [rows.size + np.zeros(len(rows))]
+    keys += [column for extra in (rows.own, rows.inputs) if extra is not None for column in extra]
+    examples, kinds = distinct([*keys, *(rows.codes if engine.request.own_noise else ())])
+    shares = sum_by(kinds, weights) / weights.sum()
+    if len(examples) <= most:
+        return rows.take(examples), shares
+    marks = (np.arange(_ROWS) + np.random.default_rng(0).uniform(0, 0.999, _ROWS)) / _ROWS
+    return rows.take(examples[np.searchsorted(shares.cumsum(), marks)]), np.full(_ROWS, 1 / _ROWS)
 
 
 def _of_term(engine: Engine, term: Term, theta: Floats) -> Floats:
@@ -58,17 +65,14 @@ def _of_term(engine: Engine, term: Term, theta: Floats) -> Floats:
         rows = data.linear.take(np.zeros(len(z), np.int64)).in_new_groups()
         rows = replace(rows, z=(z,) * len(rows.z))
         return np.asarray(inflation * term_variances(engine, term, theta, rows).sum(axis=1))
-    return np.asarray(
-        term_variances(engine, term, theta, _some_rows(data).in_new_groups()).mean(axis=1)
-    )
+    rows, shares = _kinds_of_rows(engine)
+    return np.asarray(term_variances(engine, term, theta, rows.in_new_groups()) @ shares)
 
 
 def _of_coefficients(population: Population) -> Floats:
     """(K,): the sample variance of the rows' sums of coefficients, with the smooths."""
     data = population.engine.data
-    x = data.linear.with_penalised(len(data.design.penalised))
-    centred = x - np.outer(x @ (data.one * data.row_weights), data.one)
-    root = triangular_root(centred * np.sqrt(data.row_weights))
+    root = column_moments(data)[1]
     squares = np.square(population.coefficients @ root.T).sum(axis=1)
     return np.asarray(squares * data.weight / max(data.weight - 1, 1))
 
@@ -78,7 +82,7 @@ def _of_noise(result: Result, points: Floats) -> Floats:
     engine = result.engine
     data = engine.data
     likelihood = data.likelihood
-    rows = _some_rows(data)
+    rows, shares = _kinds_of_rows(engine, _ROWS if likelihood.own else math.inf)
     size = np.asarray(rows.size)
     mean = data.response_sums[0].sum() / data.weight
     if likelihood.counts:  # A merged row has the sizes of all that it stands for.
@@ -90,7 +94,7 @@ def _of_noise(result: Result, points: Floats) -> Floats:
     else:
         own = engine.own_at(result.posterior.theta(points), rows)
     variances = likelihood.link_variance(size, np.nan_to_num(eta), *own)
-    return np.asarray(np.atleast_2d(variances).mean(axis=1) + np.zeros(len(points)))
+    return np.asarray((variances * shares).sum(axis=-1) + np.zeros(len(points)))
 
 
 def variance_shares(result: Result, level: float) -> pl.DataFrame:

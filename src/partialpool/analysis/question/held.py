@@ -10,7 +10,7 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -44,6 +44,15 @@ def numeric_columns(data: Reduced) -> list[str]:
     return list(dict.fromkeys(name for variable in numeric for name in columns_of(variable)))
 
 
+def _source(data: Reduced, name: str) -> str:
+    """The user's column, from which a comparison such as arm == "b" was made."""
+    return data.design.formula.matches.get(name, (name,))[0]
+
+
+def is_several(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str)
+
+
 def read_settings(data: Reduced, at: Mapping[str, object] | None, but: str = "") -> Settings:
     """A user's `at`, read as the cells of a row to predict would be. It may not set the column `but`."""
     if not at:
@@ -51,10 +60,10 @@ def read_settings(data: Reduced, at: Mapping[str, object] | None, but: str = "")
     formula = data.design.formula
     coding = data.design.coding
     offset = settable_offset(data)
-    if not isinstance(at, Mapping) or any(np.ndim(value) for value in at.values()):  # type: ignore[arg-type]
+    if not isinstance(at, Mapping) or any(map(is_several, at.values())):
         raise InputError("at takes one value for each of the covariates, as in at={'temp': 45}.")
     numeric = [*numeric_columns(data), *(columns_of(offset) if offset else ())]
-    column_of: dict[Node, str] = {Name(n): formula.matches.get(n, (n,))[0] for n in numeric}
+    column_of: dict[Node, str] = {Name(n): _source(data, n) for n in numeric}
     column_of |= coding.categorical
     for name in at:
         choice("a key of at", name, [c for c in dict.fromkeys(column_of.values()) if c != but])
@@ -233,7 +242,8 @@ def seen_values(data: Reduced, column: str) -> Floats:
 def level_settings(data: Reduced, column: str) -> list[Settings]:
     """For each level of a category; none if the column is no category.
 
-    A formula may use the column as a number too, as in factor(week) + (week | patient).
+    A formula may use the column as a number too, as in factor(week) + (week | patient), or compare
+    it with a label, as in I(arm == "b"). Those follow the level.
     """
     variables = [v for v, name in data.design.coding.categorical.items() if name == column]
     if not variables:
@@ -242,17 +252,18 @@ def level_settings(data: Reduced, column: str) -> list[Settings]:
     settings: list[dict[Node, Floats | float]] = [
         dict.fromkeys(variables, float(level)) for level in levels
     ]
-    if column in numeric_columns(data):
-        real = data.count > 0
-        numbers = dict(
-            zip(
-                data.variables[variables[0]][real],
-                data.range_of(Name(column))[0][real],
-                strict=True,
+    real = data.count > 0
+    for name in numeric_columns(data):
+        if _source(data, name) == column:
+            numbers = dict(
+                zip(
+                    data.variables[variables[0]][real],
+                    data.range_of(Name(name))[0][real],
+                    strict=True,
+                )
             )
-        )
-        for level, of_level in zip(levels, settings, strict=True):
-            of_level[Name(column)] = numbers[level]
+            for level, of_level in zip(levels, settings, strict=True):
+                of_level[Name(name)] = numbers[level]
     return list(settings)
 
 
@@ -279,19 +290,20 @@ def as_they_are(rows: QuestionRows) -> QuestionRows:
     return rows
 
 
-def balanced(rows: QuestionRows, but: Sequence[str]) -> QuestionRows:
-    """With equal weight on each combination of the categories, and numbers at their means; `but` for some columns.
+def balanced(rows: QuestionRows, settled: Settings) -> QuestionRows:
+    """With equal weight on each combination of the categories, and numbers at their means; but for the `settled` ones.
 
     As in emmeans, a number that has only two values counts as a category.
     """
     data = rows.data
     choices: list[list[Settings]] = []
-    for name in dict.fromkeys([*data.design.coding.categorical.values(), *numeric_columns(data)]):
-        if name in but:
-            continue
-        if by_level := level_settings(data, name):
+    categories = dict.fromkeys(data.design.coding.categorical.values())
+    for name in categories:
+        by_level = level_settings(data, name)
+        if not settled.keys() & by_level[0].keys():
             choices.append(by_level)
-        else:
+    for name in numeric_columns(data):
+        if Name(name) not in settled and _source(data, name) not in categories:
             values = seen_values(data, name)
             values = values if len(values) == 2 else data.mean_of(Name(name))
             choices.append([{Name(name): value} for value in values])
@@ -301,6 +313,6 @@ def balanced(rows: QuestionRows, but: Sequence[str]) -> QuestionRows:
             f"Equal weights need {count * len(rows):,} combinations of categories and groups, past the "
             f"limit of {_MOST_BALANCED:,}. Use weights='rows', or set some categories with at={{...}}."
         )
-    cells = [ChainMap(*map(dict, cell)) for cell in product(*choices)]
+    cells = [ChainMap(*map(dict, (*cell, settled))) for cell in product(*choices)]
     settings = {v: np.tile([cell[v] for cell in cells], len(rows)) for v in cells[0]}
     return rows.take(np.arange(len(rows)).repeat(count)).at(settings)

@@ -26,7 +26,7 @@ from partialpool.integrate.importance.base_points import even_normals
 from partialpool.model.curve import CurveModel
 from partialpool.model.values import Ask
 from partialpool.numerics import costs
-from partialpool.numerics.arrays import Floats, Index, Ints, sum_by
+from partialpool.numerics.arrays import Floats, Index, Ints, sum_by, triangular_root
 from partialpool.numerics.links import LOG
 from partialpool.numerics.work import CHUNK, chunks, each
 
@@ -36,8 +36,9 @@ Quantity: TypeAlias = Callable[[Linear, Floats, Floats], Floats]
 MOST_DRAWS = 20_000
 _MOST_NEEDED = 100_000  # under a fine tolerance
 _WORK = 1e6  # draws times rows times levels, beyond which the draws are only as many as are needed
-_SAMPLE = 200  # rows of each average at every draw. That moves its SD by a percent or two
-_FULL_DRAWS = 8  # of all the rows, which take the sample's error out of an average's centre
+_SAMPLE = 200  # rows of each average at every draw, at first
+_SAMPLE_ERROR = 0.04  # in posterior SDs, of a draw that is made from a sample
+_FULL_DRAWS = 8  # of all the rows
 _HELD = 2e7  # draws times averages that are held at once
 _PAIRS_OF_GROUPS = 16  # over which a nonlinear mean is averaged at each draw
 
@@ -52,6 +53,13 @@ def sums_of_coefficients(data: Reduced, loadings: Floats) -> Linear:
         codes=(np.zeros(count, np.int64),) * len(data.linear.z),
         penalised=loadings[:penalised] if penalised else None,
     )
+
+
+def column_moments(data: Reduced) -> tuple[Floats, Floats]:
+    """Of the penalised and fixed columns over the user's rows: their means, and an upper root of their covariance."""
+    x = data.linear.with_penalised(len(data.design.penalised))
+    means = x @ (data.one * data.row_weights)
+    return means, triangular_root((x - np.outer(means, data.one)) * np.sqrt(data.row_weights))
 
 
 def _coefficients(result: Result, points: Floats, seed: int | None) -> Floats:
@@ -216,16 +224,49 @@ class Population:
         return totals
 
 
-def _sample(rows: QuestionRows, places: Ints) -> tuple[QuestionRows, Ints]:
-    """Each long average gives way to some of its rows, which are evenly spaced by weight."""
-    is_long = np.bincount(places) > _SAMPLE
+def _sample(rows: QuestionRows, places: Ints, size: int) -> tuple[QuestionRows, Ints]:
+    """Each longer average gives way to `size` of its rows: one at random from each equal share of its weight."""
+    is_long = np.bincount(places) > size
     # Each average's weights add up to 1, so average a lies between a and a + 1 in their running sum.
-    marks = np.flatnonzero(is_long)[:, None] + (np.arange(_SAMPLE) + 0.5) / _SAMPLE
+    offsets = np.random.default_rng(size).uniform(0.001, 0.999, (is_long.sum(), size))
+    marks = np.flatnonzero(is_long)[:, None] + (np.arange(size) + offsets) / size
     chosen = np.searchsorted(rows.weights.cumsum(), marks.ravel())
-    of_sample = sum_by(chosen, np.full(len(chosen), 1 / _SAMPLE), len(rows))
+    of_sample = sum_by(chosen, np.full(len(chosen), 1 / size), len(rows))
     weights = np.where(is_long[places], of_sample, rows.weights)
     kept = np.flatnonzero(weights)
     return replace(rows, weights=weights).take(kept), places[kept]
+
+
+def _spreads(averages: Floats) -> Floats:
+    """Over the draws: of each average, and of its difference from that at the first level."""
+    return np.vstack([averages.std(axis=0), (averages - averages[:, :1]).std(axis=0)])
+
+
+@np.errstate(all="ignore")
+def _from_a_sample(
+    population: Population,
+    rows: QuestionRows,
+    places: Ints,
+    levels: Sequence[Level],
+    transform: Transform | None,
+) -> Floats:
+    """As `population.averages`. A few draws take all the rows, and the others a sample of them.
+
+    The sample's error is nearly the same at all draws, on a scale without bounds, and is taken out.
+    The sample grows until what is left of it is slight.
+    """
+    link = transform or population.engine.likelihood.mean_link
+    few = population.take(slice(_FULL_DRAWS))
+    in_full = link.working(few.averages(rows, places, levels, transform))
+    size = _SAMPLE
+    while True:
+        sample = _sample(rows, places, size)
+        error = in_full - link.working(few.averages(*sample, levels, transform))
+        error = np.nan_to_num(error, posinf=0, neginf=0)
+        if not (_spreads(error) > _SAMPLE_ERROR * _spreads(in_full) + 1e-9).any():
+            averages = population.averages(*sample, levels, transform)
+            return link.value(link.working(averages) + error.mean(axis=0))
+        size *= 3
 
 
 def population_for(
@@ -254,21 +295,5 @@ def population_averages(
         whole = rows.take(span), places[span] - chunk.start
         if straight or lengths[chunk].max() <= _SAMPLE:
             yield population.averages(*whole, levels, transform)
-            continue
-        averages = population.averages(*_sample(*whole), levels, transform)
-        # The sample's error is nearly the same at all draws. Those in the bulk show it best.
-        middling = np.argsort(averages.mean(axis=(1, 2)))[
-            np.arange(1, _FULL_DRAWS + 1) * count // (_FULL_DRAWS + 1)
-        ]
-        in_full = population.take(middling).averages(*whole, levels, transform)
-        yield _shifted(population.engine, averages, in_full, averages[middling], transform)
-
-
-def _shifted(
-    engine: Engine, averages: Floats, in_full: Floats, sampled: Floats, transform: Transform | None
-) -> Floats:
-    """By what some draws `in_full` differ from the same `sampled` ones, on a scale without bounds."""
-    link = transform or engine.likelihood.mean_link
-    with np.errstate(all="ignore"):
-        error = np.nan_to_num(link.working(in_full) - link.working(sampled), posinf=0, neginf=0)
-        return link.value(link.working(averages) + error.mean(axis=0))
+        else:
+            yield _from_a_sample(population, *whole, levels, transform)
