@@ -94,6 +94,8 @@ def adapt(
             history.append((v[:, alive], weights * effective_size(weights)))
             points = np.hstack([x for x, _ in history[-_MEMORY:]])
             pooled = np.concatenate([w for _, w in history[-_MEMORY:]])
+            if effective_size(pooled) < d + 1:  # So few have no spread in some direction.
+                continue
             enough_points = (turn > 1 or size > 4096) and effective_size(pooled) > 3 * d * d
             # On a noisy density, paired flows make the polynomial rule need more points.
             paired = efficiency < 0.7 and enough_points and not target.noisy

@@ -95,7 +95,7 @@ def _cloud_error(target: Target, values: Floats, log_weights: Floats) -> tuple[f
 
     `values` are (r, REPLICATES, n), and `log_weights` (REPLICATES, n).
     """
-    weights = np.exp(log_weights - log_weights.max())
+    weights = np.exp(log_weights - max(log_weights.max(), -1e300))
     totals = weights.sum(axis=1)
     if not totals.all():
         return math.inf, WIDTHS[-1]
@@ -210,7 +210,8 @@ class Sampler:
             error = max(error, least_error)
             seconds = self._seconds(length, target.cost + costs.POINT)
             settled = target.leeway.settles(error, tolerance, seconds)
-            if settled or not self._affords(2 * length, target.cost):
+            hopeless = math.isinf(error) and refits == len(_REFIT_SIZES)
+            if settled or hopeless or not self._affords(2 * length, target.cost):
                 log_density = partial(finite, target.log_density)
                 return Sample(log_density, self.proposal, points, log_weights, width), error
             shortfall = error / (tolerance * target.leeway.factor(seconds(2)))
