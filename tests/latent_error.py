@@ -1,7 +1,7 @@
 """How often the latent engine's true error exceeds the stated one, on random problems.
 
     python tests/latent_error.py small 5000 5210    # all families and layouts, against importance sampling
-    python tests/latent_error.py hard 200 380       # one factor of up to 200 groups, against the exact rule
+    python tests/latent_error.py hard 200 320       # one factor of up to 200 groups, against the exact rule
 
 The numbers are a range of seeds. error.py was tuned on those below 120, and from 1000 to 4209.
 """
