@@ -70,7 +70,7 @@ def group_checks(
         and not (result.posterior.accuracy.draws or engine.simulates)
         and 30 * loo_cost(result, f) < min(seconds, costs.LEAVING_OUT)
     ):
-        chances = loo_table(result, f)["p_value"].fill_null(1).to_numpy()
+        chances = loo_table(result, f, only_suspects=True)["p_value"].fill_null(1).to_numpy()
     wild = np.flatnonzero(chances < threshold(len(factor)))
     labels = factor.labels.gather(wild[np.argsort(chances[wild])]).to_list()
     family_wise = float(min(1, (len(factor) - 1) * chances.min()))

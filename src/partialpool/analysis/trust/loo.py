@@ -23,6 +23,7 @@ from partialpool.spec.options import choice
 from partialpool.terms.priors.space import Parameter
 
 FALSE_ALARM = 0.05  # of flagging any group, where all are exchangeable
+_FARTHEST_GROUPS = 3  # that a check refits in any case, since reweighting may understate them
 
 
 class _LeftOut(Collapsed):
@@ -158,7 +159,15 @@ def loo_cost(result: Result, factor: int) -> float:
     return per_node * len(_nodes(result.posterior))
 
 
-def loo_table(result: Result, factor: int) -> pl.DataFrame:
+def _suspects(p_values: Floats) -> Bools:
+    """The groups that a refit might show to be wild, from their reweighted p-values."""
+    p_values = np.nan_to_num(p_values)
+    farthest = np.sort(p_values)[:_FARTHEST_GROUPS].max()
+    return np.asarray(p_values <= max(farthest, FALSE_ALARM))
+
+
+def loo_table(result: Result, factor: int, *, only_suspects: bool = False) -> pl.DataFrame:
+    """With `only_suspects` it serves to flag groups, and spares the refits of those that are plainly ordinary."""
     if result.engine.model.obstacle:
         raise InputError(
             f"loo needs the groups integrated out, which can't be done when {result.engine.model.obstacle}. Use check()."
@@ -193,6 +202,8 @@ def loo_table(result: Result, factor: int) -> pl.DataFrame:
         | needs_group(engine, factor)
         | any(tail.bound <= 2 for tail in engine.tails)
     )
+    if only_suspects:
+        refit &= _suspects(p_values) | needs_group(engine, factor)
     to_refit = np.flatnonzero(refit)
     refits: Sequence[tuple[float, float]] = each(
         lambda j: _refitted(engine, posterior, factor, j), to_refit.tolist(), threads=False
