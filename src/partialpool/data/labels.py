@@ -102,6 +102,13 @@ def look_up(values: pl.Series, levels: pl.Series) -> Ints:
     return matched["place"].cast(pl.Int64).fill_null(-1).to_numpy()
 
 
+def among(labels: pl.Series, wanted: Sequence[str]) -> list[str]:
+    """Those of the labels that are wanted, in their own order."""
+    if len(labels) < _JOIN_FROM:
+        return [label for label in labels.to_list() if label in wanted]
+    return labels.filter(labels.is_in(wanted)).to_list()
+
+
 def _as_numbers(keys: pl.Series) -> pl.Series:
     """Text that is equal for equal numbers, however many digits they have; else null."""
     keys = keys.replace({"True": "1", "False": "0"})
@@ -234,7 +241,7 @@ def loosely(labels: pl.Series) -> pl.Series:
 
 
 def label_warnings(column: str, levels: pl.Series) -> list[str]:
-    if not (words := levels.filter(levels.is_in(MISSING_WORDS)).to_list()):
+    if not (words := among(levels, MISSING_WORDS)):
         return []
     return [
         f"In {quoted(column)}, {listing(words)} was taken as a label. "

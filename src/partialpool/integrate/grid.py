@@ -163,18 +163,47 @@ class Grid:
         kept = mass.ravel() > _EMPTY
         return Nodes(points[kept], mass.ravel()[kept])
 
-    def summarise(self, function: Function, probabilities: Sequence[float]) -> Floats:
-        points, mass = self.cells
+    def marginal(self, a: int) -> "Grid":
+        """The density of one axis, with the other summed out."""
+        axis = self.axes[a]
+        mass = self.weights.swapaxes(0, a).reshape(len(axis.t), -1).sum(axis=1)
+        return Grid((axis,), np.log(mass + 1e-300) - axis.log_width, self.tolerance)
+
+    def _quantiles(self, values: Floats, probabilities: Sequence[float]) -> Floats:
+        """(r, P), from the values (r, n) in all the cells."""
+        mass = self.cells[1]
         kept = mass > _EMPTY
         quantiles = []
-        for values in function(points).reshape(-1, *mass.shape):
+        for in_cells in values.reshape(-1, *mass.shape):
             with np.errstate(over="ignore", invalid="ignore"):
-                gradient = [np.gradient(values, axis=a)[kept] for a in range(mass.ndim)]
+                gradient = [np.gradient(in_cells, axis=a)[kept] for a in range(mass.ndim)]
                 widths = np.sqrt(np.sum(np.square(gradient), axis=0))
-            quantiles.append(_spread_quantiles(values[kept], widths, mass[kept], probabilities))
-        has_weight = self.weights.ravel() > 0
-        moments = mean_and_sd(function(self.points[has_weight]), self.weights.ravel()[has_weight])
-        return np.hstack([moments, np.reshape(quantiles, (-1, len(probabilities)))])
+            quantiles.append(_spread_quantiles(in_cells[kept], widths, mass[kept], probabilities))
+        return np.reshape(quantiles, (-1, len(probabilities)))
+
+    def summarise(self, function: Function, probabilities: Sequence[float]) -> Floats:
+        """A quantity that depends on one axis needs only that axis's cells, which are far fewer."""
+        with np.errstate(all="ignore"):
+            values = function(self.points)
+        weights = self.weights.ravel()
+        moments = mean_and_sd(values[:, weights > 0], weights[weights > 0])
+        by_node = values.reshape(-1, *self.values.shape)
+        quantiles = np.empty((len(values), len(probabilities)))
+        is_left = np.ones(len(values), dtype=bool)
+        for a, axis in enumerate(self.axes):
+            others = len(weights) // len(axis.t)
+            by_line = by_node.swapaxes(1, a + 1).reshape(len(values), len(axis.t), others)
+            on_axis = is_left & (by_line == by_line[..., :1]).all(axis=(1, 2))
+            if on_axis.any():
+                marginal = self.marginal(a)
+                places = marginal.cells[0][:, 0]
+                line = np.tile(self.points[weights.argmax()], (len(places), 1))
+                line[:, a] = places
+                quantiles[on_axis] = marginal._quantiles(function(line)[on_axis], probabilities)
+                is_left &= ~on_axis
+        if is_left.any():
+            quantiles[is_left] = self._quantiles(function(self.cells[0])[is_left], probabilities)
+        return np.hstack([moments, quantiles])
 
     def draw(self, count: int, rng: np.random.Generator) -> Floats:
         mass = self.cells[1]

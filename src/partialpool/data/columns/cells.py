@@ -43,7 +43,9 @@ def totals(frame: Frame, conditions: Sequence[nw.Expr]) -> list[int]:
     """How many rows meet each condition, in one pass."""
     if not conditions:
         return []
-    flags = {f"f{i}": c.fill_null(False).cast(nw.Int64).sum() for i, c in enumerate(conditions)}
+    if isinstance(frame, nw.LazyFrame):  # Only Polars adds up flags, and only in 32 bits.
+        conditions = [condition.fill_null(False).cast(nw.Int64) for condition in conditions]
+    flags = {f"f{i}": condition.sum() for i, condition in enumerate(conditions)}
     return [int(total or 0) for total in collect(frame.select(**flags)).row(0)]
 
 
@@ -174,6 +176,17 @@ class _Look:
         return self.plain < self.filled
 
 
+def _is_in_words(source: Source, column: SourceColumn) -> bool:
+    """A quick way to know most categories in memory: numbers, dates and durations all have digits."""
+    if not isinstance(source.frame, nw.DataFrame) or source.frame.is_empty():
+        return False
+    cells = source.frame[column.alias].to_polars()
+    first = (cells[0] or "").strip()
+    if first in ("", *MISSING_WORDS) or re.search("[0-9]", first):
+        return False
+    return not cells.str.contains("[0-9]").any()
+
+
 def _look_at(source: Source, text: Sequence[SourceColumn]) -> dict[SourceColumn, _Look]:
     """One pass settles the bare columns. Only the others get a second."""
 
@@ -245,6 +258,7 @@ def find_numeric(
         c.name: c for c in every if c.name in required or not (c.is_text or c.dtype == nw.Boolean)
     }
     text = [c for c in every if c.dtype == nw.String or (c.is_text and c.name in required)]
+    text = [c for c in text if c.name in required or not _is_in_words(source, c)]
     looks = _look_at(source, text)
     text_numbers = [c for c in text if not looks[c].unclear]
     unclear = [c for c in text if looks[c].unclear]

@@ -197,7 +197,9 @@ def open_source(
     source = _open(data, _Choice(wanted, optional), how)
     frame = _in_utc(source.frame)
     if frame.implementation.is_polars():  # Narwhals knows durations, but no times of day
-        native = frame.to_native().with_columns(pl.col(pl.Time).cast(pl.Duration("ns")))
+        native = frame.to_native()
+        if pl.Time in native.collect_schema().dtypes():
+            native = native.with_columns(pl.col(pl.Time).cast(pl.Duration("ns")))
         frame = nw.from_native(native.with_row_index(ROW))
     return replace(source, frame=frame)
 

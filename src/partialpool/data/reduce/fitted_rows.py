@@ -11,6 +11,7 @@ from partialpool.data.columns.cells import refuse_amounts
 from partialpool.data.columns.table import Table, prepare, wanted_columns
 from partialpool.data.design import Design, make_design, monomials
 from partialpool.data.labels import (
+    among,
     as_text,
     encode_keys,
     encode_stated,
@@ -250,7 +251,7 @@ def _encode(formula: Formula, table: Table, name: str, rows: Rows) -> tuple[pl.S
             f"{quoted(name)} holds long ids as floats, which lose their last digits. Read it as integers or text."
         )
     levels, codes = encode_stated(values, stated, table.declared.get(name, ()))
-    if name in table.plain_text and levels.is_in(_DITTO_MARKS).any():
+    if name in table.plain_text and among(levels, _DITTO_MARKS):
         raise InputError(f"{quoted(name)} has ditto marks. Write the label out in every row.")
     if name in table.plain_text and Name(name) in table.coding.categorical:
         refuse_amounts(name, levels)

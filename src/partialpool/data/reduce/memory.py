@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from partialpool.errors import InputError
@@ -14,6 +15,11 @@ _CONTAINER = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memo
 def usable_bytes() -> float:
     if gigabytes := setting("PARTIALPOOL_MEMORY_GB"):
         return gigabytes * 1e9
+    return _machine_bytes()
+
+
+@cache
+def _machine_bytes() -> float:
     if "SC_PHYS_PAGES" not in getattr(os, "sysconf_names", {}):
         return _ASSUMED
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
