@@ -159,7 +159,7 @@ class Integration:
         left = engine.request.tolerance.left_beside(self.engine_error).times(_MARGIN)
         aim = left.usual if engine.noisy else left.finest  # Sweeps always take more than a moment.
         integral = self._integrate(aim, Leeway(left.usual / aim, left.limit / aim))
-        reached = left.limit if integral.worst > left.usual else max(aim, integral.node_error)
+        reached = left.limit if integral.worst > left.usual else max(aim, integral.worst)
         nodes, error = self._table_nodes(integral, min(reached, _MARGIN * left.limit))
         engine.close()
         return _posterior(engine, integral, nodes, math.hypot(error, self.engine_error))

@@ -43,20 +43,21 @@ class Nodes:
 class Leeway(NamedTuple):
     """The factors by which an error may stay above the tolerance, where going on would take long.
 
-    The first holds once halving the error would take more than `costs.MOMENT`. The second holds once
-    coming within the first would take more than `costs.SECOND`.
+    The first holds once meeting the tolerance would take more than `costs.MOMENT`. The second holds
+    once coming within the first would take more than `costs.SECOND`. In the methods, `seconds` gives
+    the work of dividing the error by some factor.
     """
 
     after_a_moment: float = 1.0
     after_a_second: float = 1.0
 
-    def factor(self, seconds: float) -> float:
-        """The factor that is allowed, where halving the error would take these `seconds`."""
-        return self.after_a_moment if seconds > costs.MOMENT else 1.0
+    def aim(self, error: float, tolerance: float, seconds: Callable[[float], float]) -> float:
+        is_near = seconds(error / tolerance) <= costs.MOMENT
+        return tolerance if is_near else tolerance * self.after_a_moment
 
     def settles(self, error: float, tolerance: float, seconds: Callable[[float], float]) -> bool:
-        """Whether to stop here. `seconds` gives the work of dividing the error by some factor."""
-        if error <= tolerance * self.factor(seconds(2)):
+        """Whether to stop here."""
+        if error <= self.aim(error, tolerance, seconds):
             return True
         shortfall = error / (tolerance * self.after_a_moment)
         return error <= tolerance * self.after_a_second and seconds(shortfall) > costs.SECOND

@@ -4,8 +4,9 @@ A cost is in rough seconds, counted from a problem's size and never read from a 
 """
 
 # Seconds that may be spent:
-MOMENT = 0.05  # what the default tolerance spends on going from its usual aim toward its finest
+MOMENT = 0.01  # what the default tolerance spends on going from its usual aim toward its finest
 SECOND = 1.0  # and on going from its limit to its usual aim
+BRIEF = 0.05  # on making an answer a little more exact than it need be
 NOTES = 0.5  # on the checks that go into every fit's notes
 DRAWS = 1.0  # on distinct draws of the hyperparameters
 BATCH = 4e-3  # the least that is worth splitting between threads

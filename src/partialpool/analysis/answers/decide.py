@@ -120,7 +120,7 @@ def _contrast_points(result: Result) -> Floats:
     effort = engine.effort
     if result.posterior.accuracy.draws or effort.draw_nodes or effort.solves_each_ask:
         return shared_points(result, _CONTRAST_DRAWS)
-    enough = max(costs.MOMENT / effort.node, enough_draws(engine, _CONTRAST_DRAWS))
+    enough = max(costs.BRIEF / effort.node, enough_draws(engine, _CONTRAST_DRAWS))
     points = shared_points(result, int(min(enough, _CONTRAST_DRAWS)))
     return points[np.arange(_CONTRAST_DRAWS) * len(points) // _CONTRAST_DRAWS]
 

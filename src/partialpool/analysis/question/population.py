@@ -83,7 +83,7 @@ def summary_points(result: Result, values: int) -> Floats:
     effort = result.engine.effort
     quick = min(_WORK / values, MOST_DRAWS)
     if not effort.draw_nodes and not result.posterior.plugin:
-        quick = min(quick, costs.MOMENT / effort.node)
+        quick = min(quick, costs.BRIEF / effort.node)
     count = max(quick, min(draws_for_tolerance(result.engine), _MOST_NEEDED))
     return draw_points(result, int(count), result.request.seed)
 

@@ -90,7 +90,7 @@ def _affordable_nodes(result: Result, rows: int, only_density: bool) -> int:
         value += costs.CORRECTED_VALUE
     # A group's own scale takes about three times as many nodes as are held for its tables.
     inner_nodes = 3 * effort.inner_nodes - 2
-    seconds = max(2 * costs.MOMENT, result.posterior.accuracy.evaluations * effort.node)
+    seconds = max(2 * costs.BRIEF, result.posterior.accuracy.evaluations * effort.node)
     seconds *= max(1, Tolerance().usual / engine.request.tolerance.usual) ** 2
     return int(seconds / (effort.node + rows * value * inner_nodes))
 

@@ -96,7 +96,7 @@ class CurveRule(Rule):
         each_point = 1.2e-8 * len(self.data.factors[0]) + each_row * len(self.data.y)
         node = passes * self._grid_points * each_point
         points = (POINT_ERROR / (_POINT_SHARE * self.model.request.tolerance.usual)) ** 2
-        draw_nodes = int(np.clip(2 * costs.MOMENT / node, 128, 4096))
+        draw_nodes = int(np.clip(2 * costs.BRIEF / node, 128, 4096))
         return Effort(node, batch=4096, draw_nodes=draw_nodes, points=min(int(points), 1 << 20))
 
     def finer(self) -> Self | None:

@@ -80,7 +80,7 @@ class Latent(Engine):
             solves_each_ask=self.nodes.store.room < _FEW_HELD,
             costly_values=True,
             node_values=int(self.nodes.cost / costs.VALUE) + 10_000,
-            draw_nodes=int(np.clip(5 * costs.MOMENT / self.nodes.cost, *costs.DRAW_NODES)),
+            draw_nodes=int(np.clip(5 * costs.BRIEF / self.nodes.cost, *costs.DRAW_NODES)),
         )
         self._without: dict[int, EvidenceWithout] = {}
 

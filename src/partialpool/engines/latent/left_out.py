@@ -29,7 +29,7 @@ class EvidenceWithout:
         solver = nodes.system.solver
         self.cost = groups * nodes.cost
         self.downdate: LeftOut | None = None
-        may_hold_sites = groups > _FEW_GROUPS or self.cost > costs.MOMENT
+        may_hold_sites = groups > _FEW_GROUPS or self.cost > costs.BRIEF
         if may_hold_sites and solver.terms and isinstance(solver, SparseSolver):
             downdate = LeftOut(solver, self.codes)
             if nodes.cost + downdate.cost < self.cost:

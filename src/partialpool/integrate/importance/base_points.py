@@ -1,4 +1,4 @@
-"""The points that a proposal maps: scrambled Sobol points, mostly normal and partly very wide.
+"""The points that a proposal maps: those of a shifted lattice, mostly normal and partly very wide.
 
 The wide ones keep the weights bounded where the map has missed a tail.
 """
@@ -17,7 +17,18 @@ Base: TypeAlias = tuple[Floats, Floats]  # points (d, K), and their log density 
 
 NORMAL_PER_WIDE = 4
 _WIDTH = 1.1  # of the wide points, which are Student-t with four degrees of freedom
-_BITS = 30
+
+# The generating vector of a lattice sequence, from bench/lattice.py. Its first 2^m points are a
+# lattice for every m, and each later run of 2^m points is that lattice, shifted.
+_BITS = 21
+_GENERATOR = np.array(
+    """
+    1 1482037 1157353 1081873 1245809 68809 485929 2087053 423825 522089 1684857 1040765
+    156509 1656389 2051569 2072765 1481457 17417 659945 1392865 434181 1707517 1894881 1315905
+    1782669 1634257 491125 1401765 1992173 563349 1862081 235909
+    """.split(),
+    dtype=np.int64,
+)
 
 
 def log_normal(z: Floats) -> Floats:
@@ -42,28 +53,25 @@ def log_base(x: Floats) -> Floats:
     )
 
 
-def _mixed(normal: Floats, wide: Floats, chi_squares: Floats) -> Base:
-    """From standard normals (d, copies, n) and (d, copies, n / 4), and chi-square(4) values."""
-    d = len(normal)
-    thickened = _onset(d) * np.sinh(normal / _onset(d))
-    student = wide * (2 * _WIDTH / np.sqrt(chi_squares))
-    x = np.concatenate([thickened, student], axis=2).reshape(d, -1)
-    return x, log_base(x)
+def _mixed(normal: Floats, wide: Floats, chi_squares: Floats) -> tuple[Floats, Floats]:
+    """The two kinds of point, from standard normals (d, n) and (d, m), and m chi-square(4) values."""
+    onset = _onset(len(normal))
+    return onset * np.sinh(normal / onset), wide * (2 * _WIDTH / np.sqrt(chi_squares))
 
 
-@lru_cache(maxsize=8)
-def _sobol(d: int, seed: int, power: int) -> Ints:
-    from scipy.stats import qmc  # slow to import, and small fits never get here
-
-    points = qmc.Sobol(d, bits=_BITS, rng=seed).random_base2(power)
-    return np.ascontiguousarray((points.T * 2**_BITS).astype(np.uint32))
-
-
-def _uniform(d: int, seed: int, stream: int, start: int, stop: int, copies: int) -> Floats:
-    """(d, copies, n): part of a Sobol sequence under independent digital shifts."""
-    sequence = _sobol(d, seed, max(12, (stop - 1).bit_length()))[:, None, start:stop]
-    shifts = np.random.default_rng([seed, stream]).integers(2**_BITS, size=(d, copies, 1))
-    return np.asarray(((sequence ^ shifts) + 0.5) / 2**_BITS)
+def _uniform(d: int, seed: int, stream: int, start: int, stop: int) -> Floats:
+    """(d, n): part of the lattice sequence, under a random shift."""
+    rng = np.random.default_rng([seed, stream])
+    shift = rng.random((d, 1))
+    # Past the generator's axes, a random lattice is nearly as good as a chosen one.
+    further = 2 * rng.integers(1 << (_BITS - 1), size=d) + 1
+    generator = np.append(_GENERATOR, further)[:d]
+    places = np.arange(start, stop)
+    reversed_bits = np.zeros_like(places)
+    for bit in range(stop.bit_length()):
+        reversed_bits |= (places >> bit & 1) << _BITS >> (bit + 1)
+    lattice = np.outer(generator, reversed_bits) % (1 << _BITS) / (1 << _BITS)
+    return np.asarray((lattice + shift) % 1)
 
 
 def even_normals(d: int, start: int, stop: int) -> Floats:
@@ -76,17 +84,21 @@ def even_normals(d: int, start: int, stop: int) -> Floats:
 
 
 @lru_cache(maxsize=32)
-def sobol_base(d: int, seed: int, stream: int, start: int, stop: int, copies: int = 1) -> Base:
-    """For each copy, the normal points from `start` to `stop`, then their share of wide ones."""
-    normal = _uniform(d, seed, 2 * stream, start, stop, copies)
-    wide = _uniform(
-        d + 1, seed, 2 * stream + 1, start // NORMAL_PER_WIDE, stop // NORMAL_PER_WIDE, copies
+def lattice_base(d: int, seed: int, stream: int, start: int, stop: int) -> Base:
+    """The normal points from `start` to `stop`. Each few are followed by their wide one."""
+    uniform = _uniform(d, seed, 2 * stream, start, stop)
+    for_wide = _uniform(
+        d + 1, seed, 2 * stream + 1, start // NORMAL_PER_WIDE, stop // NORMAL_PER_WIDE
     )
-    return _mixed(ndtri(normal), ndtri(wide[1:]), chi_squares=2 * gammaincinv(2, wide[0]))
+    normal, wide = _mixed(ndtri(uniform), ndtri(for_wide[1:]), 2 * gammaincinv(2, for_wide[0]))
+    by_wide_point = np.dstack([normal.reshape(d, -1, NORMAL_PER_WIDE), wide])
+    x = by_wide_point.reshape(d, -1)
+    return x, log_base(x)
 
 
 def random_base(d: int, count: int, rng: np.random.Generator) -> Base:
     wide_count = rng.binomial(count, 1 / (NORMAL_PER_WIDE + 1))
-    normals = rng.standard_normal((d, 1, count))
+    normals = rng.standard_normal((d, count))
     chi_squares = rng.chisquare(4, wide_count)
-    return _mixed(normals[..., wide_count:], normals[..., :wide_count], chi_squares)
+    x = np.hstack(_mixed(normals[:, wide_count:], normals[:, :wide_count], chi_squares))
+    return x, log_base(x)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from partialpool.integrate.importance.base_points import Base, sobol_base
+from partialpool.integrate.importance.base_points import Base, lattice_base
 from partialpool.integrate.importance.flow import Flow, Probit
 from partialpool.integrate.modes import Mode
 from partialpool.integrate.target import Function, Target
@@ -81,7 +81,7 @@ def adapt(
     previous_efficiency = 0.0
     for turn in range(rounds):
         proposal = replace(proposal, flows=tuple(flows))
-        base = sobol_base(d, seed, stream=turn + 1, start=0, stop=size)
+        base = lattice_base(d, seed, stream=turn + 1, start=0, stop=size)
         v, _, log_weights, shares = proposal.weigh(target.evaluate, base)
         alive = np.isfinite(log_weights)
         if not alive.any():  # a stand-in has failed, which its own error will show

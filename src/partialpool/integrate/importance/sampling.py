@@ -1,6 +1,6 @@
-"""Three or more dimensions: adaptive importance sampling on scrambled Sobol points.
+"""Three or more dimensions: adaptive importance sampling on the points of a shifted lattice.
 
-The points come in independent replicates, whose spread gives the error. A *length* is the number
+Each eighth of the points, a *replicate*, is a lattice too, and their spread gives the error. A *length* is the number
 of normal base points that one replicate has for one flow. Its wide points come on top of those.
 """
 
@@ -12,7 +12,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from partialpool.integrate.importance.base_points import NORMAL_PER_WIDE, random_base, sobol_base
+from partialpool.integrate.importance.base_points import NORMAL_PER_WIDE, random_base, lattice_base
 from partialpool.integrate.importance.proposal import Proposal, adapt, effective_size
 from partialpool.integrate.importance.smoothing import WIDTHS, smooth_summaries
 from partialpool.integrate.regression import Regression
@@ -29,15 +29,20 @@ from partialpool.integrate.target import (
 )
 from partialpool.numerics import costs
 from partialpool.numerics.arrays import Floats, normalised
-from partialpool.numerics.work import each
+from partialpool.numerics.work import CHUNK, chunks, each
 
 REPLICATES = 8
-_COVER = 2.3 / math.sqrt(REPLICATES)  # from the SD between replicates to a bound on the error
-_NODE_COVER = 0.65 * _COVER  # the largest of hundreds of noisy estimates is already high
+# From the SD between replicates to a bound on the error. The replicates fill each other's gaps, so
+# their mean is better than that of independent ones, for which this would be 2.3.
+_COVER = 1.7 / math.sqrt(REPLICATES)
+_NODE_COVER = 0.75 * _COVER  # the largest of hundreds of noisy estimates is already high
 _MAX_POINTS = 1 << 21
 _MAX_NUMBERS = 6e7  # points times their dimension
 _GROWTH = 1.8  # the points grow as this power of the factor by which the error falls
-_SHORT = (32, 128, 256, 512)  # the lengths below one block that may be asked for
+_FIRST_LENGTH = 512
+_SHORT_LENGTH = 128  # the first, where points are costly or only the evidence is wanted
+_NODE_LENGTH = 32  # the first, of the points that become nodes
+_NODES_PER_TERM = 6  # of the polynomial that they integrate exactly
 _BLOCK = 1024  # points of each replicate that are generated and evaluated together
 _REFIT = 2.5  # error over its aim, from which a better proposal saves more than it costs
 _REFIT_SIZES = (8192, 16_384, 32_768)  # the points of each new fit. More than the last gain nothing
@@ -46,7 +51,7 @@ _EVEN = 0.5  # the effective share of the points, above which one new fit is eno
 
 @dataclass(frozen=True)
 class Sample:
-    """Weighted points, (REPLICATES, n, ...), and the means to draw more."""
+    """Weighted points (n, d), and the means to draw more."""
 
     log_density: Function
     proposal: Proposal
@@ -61,9 +66,8 @@ class Sample:
         return float(normalised(self.log_weights)[1]) - math.log(count)
 
     def cloud(self) -> Nodes:
-        weights = normalised(self.log_weights.ravel())[0]
-        alive = weights > 0
-        return Nodes(self.points.reshape(len(weights), -1)[alive], weights[alive])
+        weights = normalised(self.log_weights)[0]
+        return Nodes(self.points, weights).with_weight()
 
     def summarise(self, function: Function, probabilities: Sequence[float]) -> Floats:
         cloud = self.cloud()
@@ -74,7 +78,7 @@ class Sample:
     def draw(self, count: int, rng: np.random.Generator) -> Floats:
         """By rejection, under a ceiling that leaves out at most 0.1% of the mass."""
         top = self.log_weights.max()
-        weights = np.sort(np.exp(self.log_weights.ravel() - top))[::-1]
+        weights = np.sort(np.exp(self.log_weights - top))[::-1]
         # With each weight in turn as the ceiling, this much mass would lie above it.
         mass_above = np.cumsum(weights) - weights * np.arange(1, len(weights) + 1)
         ceiling = weights[np.searchsorted(mass_above, 1e-3 * weights.sum()) - 1]
@@ -82,7 +86,7 @@ class Sample:
         accepted: list[Floats] = []
         while (missing := count - sum(map(len, accepted))) > 0:
             tries = min(int(1.1 * missing / acceptance) + 8, 1 << 16)
-            base = random_base(self.points.shape[2], tries, rng)
+            base = random_base(self.points.shape[1], tries, rng)
             _, points, log_weights, _ = self.proposal.weigh(self.log_density, base)
             chance = np.exp(np.minimum(log_weights - top, 50)) / ceiling
             # The points come sorted by flow and by kind, and the last ones may be cut off.
@@ -93,8 +97,10 @@ class Sample:
 def _cloud_error(target: Target, values: Floats, log_weights: Floats) -> tuple[float, float]:
     """The error of the reported quantities and the evidence, and the smoothing that makes it least.
 
-    `values` are (r, REPLICATES, n), and `log_weights` (REPLICATES, n).
+    `values` are (r, n).
     """
+    log_weights = log_weights.reshape(REPLICATES, -1)
+    values = values.reshape(len(values), *log_weights.shape)
     weights = np.exp(log_weights - max(log_weights.max(), -1e300))
     totals = weights.sum(axis=1)
     if not totals.all():
@@ -126,7 +132,7 @@ def _cloud_error(target: Target, values: Floats, log_weights: Floats) -> tuple[f
 
 
 def _effective_share(log_weights: Floats) -> float:
-    return effective_size(normalised(log_weights.ravel())[0]) / log_weights.size
+    return effective_size(normalised(log_weights)[0]) / log_weights.size
 
 
 class Sampler:
@@ -141,48 +147,46 @@ class Sampler:
     def _restart(self, proposal: Proposal) -> None:
         self.proposal = proposal
         self.flows = len(proposal.flows)
-        self.points = np.empty((REPLICATES, 0, self.d))
-        self.log_weights = np.empty((REPLICATES, 0))
+        self.points = np.empty((0, self.d))
+        self.log_weights = np.empty(0)
         self.length = 0
 
     def _size(self, length: int) -> int:
-        """All the points of one replicate."""
-        return self.flows * (length + length // NORMAL_PER_WIDE)
+        """The number of points in all."""
+        return REPLICATES * self.flows * (length + length // NORMAL_PER_WIDE)
 
     def _affords(self, length: int, cost: float) -> bool:
         target = self.target
         brief = target.noisy or (target.approximation and target.leeway.after_a_moment > 1)
         seconds = costs.SAMPLING / 8 if brief else costs.SAMPLING
         most_points = min(_MAX_POINTS, _MAX_NUMBERS / self.d, seconds / cost)
-        return REPLICATES * self._size(length) <= most_points
+        return self._size(length) <= most_points
 
     def _seconds(self, length: int, cost: float) -> Callable[[float], float]:
         """The time that it takes to divide the error at this length by some factor."""
-        return lambda factor: REPLICATES * self._size(length) * cost * max(factor, 0) ** _GROWTH
+        return lambda factor: self._size(length) * cost * max(factor, 0) ** _GROWTH
 
     def _up_to(self, length: int) -> tuple[Floats, Floats]:
-        """Each replicate's first points (REPLICATES, n, d), and their log weights."""
+        """The first points (n, d), and their log weights."""
         if length > self.length:
-            # Short blocks at first, so that every shorter length that is used is a whole prefix.
-            edges = sorted({self.length, length, *_SHORT, *range(_BLOCK, length, _BLOCK)})
-            spans = [(a, b) for a, b in pairwise(edges) if self.length <= a and b <= length]
+            spans = list(pairwise([*range(self.length, length, _BLOCK), length]))
             threads = self.target.cost < costs.THREADED and length - self.length > 4 * _BLOCK
             points, log_weights = zip(*each(self._block, spans, threads=threads), strict=True)
-            self.points = np.concatenate([self.points, *points], axis=1)
-            self.log_weights = np.concatenate([self.log_weights, *log_weights], axis=1)
+            self.points = np.concatenate([self.points, *points])
+            self.log_weights = np.concatenate([self.log_weights, *log_weights])
             self.length = length
         size = self._size(length)
-        return self.points[:, :size], self.log_weights[:, :size]
+        return self.points[:size], self.log_weights[:size]
 
     def _block(self, span: tuple[int, int]) -> tuple[Floats, Floats]:
+        """The flows take turns, so that any shorter length has the first points."""
         start, stop = span
-        base = sobol_base(self.d, self.seed, stream=0, start=start, stop=stop, copies=REPLICATES)
+        base = lattice_base(self.d, self.seed, 0, REPLICATES * start, REPLICATES * stop)
         _, points, log_weights, _ = self.proposal.weigh(self.target.evaluate, base)
-        points = points.reshape(self.flows, REPLICATES, -1, self.d).transpose(1, 2, 0, 3)
-        log_weights = log_weights.reshape(self.flows, REPLICATES, -1).transpose(1, 2, 0)
-        return points.reshape(REPLICATES, -1, self.d), log_weights.reshape(REPLICATES, -1)
+        points = points.reshape(self.flows, -1, self.d).swapaxes(0, 1)
+        return points.reshape(-1, self.d), log_weights.reshape(self.flows, -1).T.ravel()
 
-    def cloud(self, length: int = _SHORT[-1]) -> Nodes:
+    def cloud(self, length: int) -> Nodes:
         """The weighted points up to this length, without an estimate of their error."""
         points, log_weights = self._up_to(length)
         return Sample(self.target.evaluate, self.proposal, points, log_weights, width=0).cloud()
@@ -195,17 +199,18 @@ class Sampler:
             longer = _BLOCK * math.ceil(length / _BLOCK * np.clip(shortfall**_GROWTH, 1.25, 2.5))
         return int(longer) if self._affords(longer, self.target.cost) else 2 * length
 
-    def sample(self, tolerance: float, length: int = _BLOCK) -> tuple[Sample, float]:
+    def sample(self, tolerance: float, length: int = _FIRST_LENGTH) -> tuple[Sample, float]:
         """Grows from `length` until the error, which it also gives, is small enough or too costly."""
         target = self.target
-        values = np.empty((len(target.moments), REPLICATES, 0))  # of the reported quantities
+        values = np.empty((len(target.moments), 0))  # of the reported quantities
         least_error = 0.0
         refits = 0
         while True:
             points, log_weights = self._up_to(length)
             with np.errstate(all="ignore"):
-                fresh = [target.report(np.asfortranarray(p)) for p in points[:, values.shape[2] :]]
-            values = np.concatenate([values, np.stack(fresh, axis=1)], axis=2)
+                fresh = points[values.shape[1] :]
+                parts = (np.asfortranarray(fresh[part]) for part in chunks(len(fresh), CHUNK))
+                values = np.hstack([values, *map(target.report, parts)])
             error, width = _cloud_error(target, values, log_weights)
             error = max(error, least_error)
             seconds = self._seconds(length, target.cost + costs.POINT)
@@ -214,7 +219,7 @@ class Sampler:
             if settled or hopeless or not self._affords(2 * length, target.cost):
                 log_density = partial(finite, target.log_density)
                 return Sample(log_density, self.proposal, points, log_weights, width), error
-            shortfall = error / (tolerance * target.leeway.factor(seconds(2)))
+            shortfall = error / target.leeway.aim(error, tolerance, seconds)
             may_gain = not refits or _effective_share(log_weights) < _EVEN
             if shortfall > _REFIT and may_gain and refits < len(_REFIT_SIZES):
                 size = _REFIT_SIZES[refits]
@@ -242,14 +247,14 @@ class Sampler:
             """The coordinates whose moments are matched, in which no point is far out."""
             return np.asarray(np.tanh((points.T.copy() - centre) / (2.5 * spread)))
 
-        length = _SHORT[1] if target.cost < costs.COSTLY else _SHORT[0]
+        length = _NODE_LENGTH
         while True:
             points, log_weights = self._up_to(length)
             weights = normalised(log_weights)[0]
             alive = weights > 1e-14
             weights = weights[alive]
-            most_terms = 120 if length < _SHORT[-1] else 250
-            terms = 1 + int(min(effective_size(weights) / 12, most_terms))
+            most_terms = 120 if length < _FIRST_LENGTH else 250
+            terms = 1 + int(min(effective_size(weights) / _NODES_PER_TERM, most_terms))
             regression = Regression(bounded(points[alive]), weights, terms, floor=0)
             reference = cloud if self.length <= 16 * length else self.cloud(16 * length)
             node_weights = regression.rule(bounded(reference.points), reference.weights)
@@ -257,7 +262,8 @@ class Sampler:
 
             # The polynomial part of an integrand is integrated as the reference does it. So the
             # error comes from its residuals, and shows in how their sums differ between replicates.
-            in_replicate = np.nonzero(alive)[0] == np.arange(REPLICATES)[:, None]
+            replicates = np.flatnonzero(alive) * REPLICATES // len(alive)
+            in_replicate = replicates == np.arange(REPLICATES)[:, None]
             influence = target.influence(nodes)
             sums = influence @ regression.on_residuals(in_replicate * node_weights).T
             with np.errstate(over="ignore"):  # a far tail's is infinite
@@ -266,7 +272,7 @@ class Sampler:
             settled = self.target.leeway.settles(error, tolerance, seconds)
             if settled or not self._affords(16 * length, target.cost):
                 return nodes, error if math.isfinite(error) else math.inf
-            length = next((n for n in _SHORT if n > length), 2 * length)
+            length = self._next_length(length, error / self.target.leeway.aim(error, tolerance, seconds))
 
 
 def integrate_by_sampling(
@@ -275,7 +281,7 @@ def integrate_by_sampling(
     sampler = Sampler(target, proposal, seed)
     evidence_only = not len(target.moments)
     start_short = target.cost > costs.COSTLY or evidence_only
-    sample, error = sampler.sample(tolerance, _SHORT[1] if start_short else _BLOCK)
+    sample, error = sampler.sample(tolerance, _SHORT_LENGTH if start_short else _FIRST_LENGTH)
     cloud = sample.cloud()
     inherited = INHERITED * min(error, tolerance)
     node_tolerance = math.sqrt((tolerance - spare) ** 2 - inherited**2)

@@ -16,7 +16,7 @@ WIDTHS = (0.675, 0.45, 0.3, 0.2, 0.1, 0.03)  # of the smoothing, in normal score
 def _smoother(probabilities: tuple[float, ...], width: float) -> tuple[Floats, Floats]:
     """Probabilities, and weights that average the quantiles there, exactly for cubics in z.
 
-    A raw quantile is a step function of the points, on which Sobol points converge slowly.
+    A raw quantile is a step function of the points, on which lattice points converge slowly.
     """
     offsets = np.linspace(-3.5, 3.5, 29)
     kernel = np.exp(-0.5 * offsets**2)
