@@ -190,10 +190,15 @@ class Integration:
             table_error = math.hypot(table_error, POINT_ERROR / engine.effort.points**0.5)
         share_left = math.sqrt(max(0.99 - (table_error / tolerance) ** 2, 0))
         share = float(np.clip(share_left, THINNING_SHARE, _MOST_THINNING_SHARE))
-        values = sum(map(engine.groups, engine.group_values)) + engine.effort.node_values
+        values = _table_size(engine)
         nodes, thinning_error = self.probes.thinned(integral.nodes, values, share * tolerance)
         table_error = math.hypot(table_error, thinning_error)
         return nodes.with_weight(), largest_error(integral.error, table_error)
+
+
+def _table_size(engine: Collapsed) -> int:
+    """The work of the groups' table at one node, counted in values."""
+    return sum(map(engine.groups, engine.group_values)) + engine.effort.node_values
 
 
 def integrate_engine(engine: Collapsed) -> Posterior:
@@ -210,9 +215,20 @@ def _posterior(engine: Collapsed, integral: Integral, nodes: Nodes, error: float
     return Posterior(engine, integral, nodes, accuracy, theta, centre)
 
 
-def at_mode(engine: Collapsed) -> Posterior:
-    """One node, with no error estimate. It serves for means where the data all but fix the hyperparameters."""
+def for_means(engine: Collapsed, *, at_mode: bool) -> Posterior:
+    """Nodes that serve for means alone, and so need no judging by any group. No error is estimated.
+
+    The one node `at_mode` will do where the data all but fix the hyperparameters.
+    """
     plain = engine.uncorrected()
-    modes = _modes(target_of(plain, Probes(plain, engine.space.values, [], [], [])))
-    integral = at_point("mode", Point(modes[0].point if modes else np.zeros(0)), math.nan)
-    return _posterior(plain, integral, integral.nodes, math.inf)
+    target = target_of(plain, Probes(plain, engine.space.values, [], [], []))
+    modes = _modes(target)
+    if at_mode or not modes:
+        integral = at_point("mode", Point(modes[0].point if modes else np.zeros(0)), math.nan)
+        return _posterior(plain if at_mode else engine, integral, integral.nodes, math.inf)
+    tolerance = engine.request.tolerance
+    aim = tolerance.usual if engine.noisy else tolerance.finest
+    integral = integrate(target, modes, aim, spare=0, seed=engine.request.seed)
+    probes = Probes.of_tables(plain)
+    nodes, _ = probes.thinned(integral.nodes, _table_size(engine), THINNING_SHARE * aim)
+    return _posterior(engine, integral, nodes.with_weight(), math.inf)

@@ -19,7 +19,7 @@ from partialpool.inference.plugin import plugin_notes
 from partialpool.inference.posterior import (
     MAX_RHAT,
     Posterior,
-    at_mode,
+    for_means,
     integrate_engine,
     with_coefficient_errors,
 )
@@ -94,9 +94,8 @@ class Result:
         many_axes = len(model.space.axes) > 2 and model.data.merging is None
         tolerance = model.request.tolerance.times(16 if many_axes else 4)
         engine = first_engine(replace(model, request=replace(model.request, tolerance=tolerance)))
-        if self.engine.effort.points or (engine.noisy and model.data.rows > costs.MANY_ROWS):
-            return term_means(at_mode(engine), model.group_values)
-        return term_means(integrate_engine(engine), model.group_values)
+        are_fixed = self.engine.effort.points or (engine.noisy and model.data.rows > costs.MANY_ROWS)
+        return term_means(for_means(engine, at_mode=bool(are_fixed)), model.group_values)
 
     @cached_property
     def unpooled(self) -> list[Posterior]:

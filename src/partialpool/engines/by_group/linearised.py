@@ -53,7 +53,7 @@ class Linearised:
         y = residuals + (z * self.effects[:, codes]).sum(axis=0)
         root = np.sqrt(information)
         self.projection = project(z * root, np.vstack([x, y]) * root, codes, weights.shape[1])
-        self.leaves = Leaves(self.projection, None)
+        self.leaves = Leaves(self.projection, parents=None, outer=0)
 
     def _noise(self, population: Population) -> Floats:
         """(K,): sigma, over that at the centre."""
@@ -90,8 +90,8 @@ class Linearised:
     def log_likelihood(self, population: Population) -> Floats:
         noise = self._noise(population)
         weights = self._on_columns(population)
-        gram, log_determinant = self.leaves.eliminate(population.root / noise[:, None, None])
-        squares = np.einsum("ak,abk,bk->k", weights, gram[..., 0], weights)
+        _, gram, log_determinant = self.leaves.eliminate(population.root / noise[:, None, None])
+        squares = np.einsum("ak,kab,bk->k", weights, gram, weights)
         return np.asarray(
             self._beside_squares(population, noise) - (squares / noise**2 + log_determinant) / 2
         )

@@ -1,13 +1,15 @@
 """The hot loop of normal models: sums over the innermost groups, at many nodes.
 
 Those groups are the leaves. Each has the triangle R and the projection C of `projection.py`, and
-Sigma is the covariance of its effects. With P = (I + R Sigma R')^-1, it adds C' P C to its parent's
-Gram matrix. R Sigma R' is linear in Sigma and C' P C in P, so only the small inverse is not a
-matrix product. A symmetric matrix is packed as its lower triangle, row by row.
+Sigma is the covariance of its effects. With P = (I + R Sigma R')^-1, it adds C' P C to a Gram
+matrix: the rows of the outer factors' z to its parent's, and the rest to that of all the data.
+R Sigma R' is linear in Sigma and C' P C in P, so only the small inverse is not a matrix product.
+A symmetric matrix is packed as its lower triangle, row by row.
 """
 
 from functools import cache
-from typing import Any, TypeAlias
+from itertools import chain
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -46,9 +48,8 @@ def _map_from_covariance(r: Floats) -> _Entries:
     ]
 
 
-def _map_to_gram(c: Floats) -> _Entries:
-    """For each entry of P, its coefficients in the packed C' P C."""
-    i, j = _triangle(c.shape[1])
+def _map_to_gram(c: Floats, i: Ints, j: Ints) -> _Entries:
+    """For each entry of P, its coefficients in the entries (i, j) of C' P C."""
     left = c.take(i, axis=1)
     right = c.take(j, axis=1)
     return [
@@ -83,25 +84,44 @@ def _merge_designs(r: Floats, c: Floats) -> tuple[Floats, Floats, Floats | None]
     return r[..., np.repeat(examples, q * m)], np.vstack(roots).T.reshape(q, m, -1), multiplicities
 
 
+class Grams(NamedTuple):
+    """What is left once some levels are integrated out. There are m columns, of which n are [x, y]."""
+
+    by_group: Floats  # (m - n, m, K, J): the rows of the remaining z, in the next level's groups
+    total: Floats  # (K, n, n)
+    log_determinant: Floats  # (K,)
+
+
+class _Maps(NamedTuple):
+    """The linear maps of a chunk of groups."""
+
+    from_covariance: _Entries  # to their R Sigma R'
+    to_total: _Entries  # from their P, as is the next
+    to_parents: _Entries
+
+
 class Leaves:
-    def __init__(self, projection: Projection, parents: Ints | None) -> None:
-        """`parents` has each group's enclosing group. Without them, all add to one Gram matrix."""
+    def __init__(self, projection: Projection, parents: Ints | None, outer: int) -> None:
+        """`parents` has each group's enclosing group. The first `outer` columns are the enclosing factors' z."""
         r = projection.r
         c = projection.c
         residual = projection.residual
         q, self.m = c.shape[:2]
+        self.outer = outer
         self.parents = parents
         self.multiplicities = None
-        # `within` (packed entries, parents) is the residual's Gram matrix, which no node changes.
+        self.parent_entries = np.divmod(np.arange(outer * self.m), self.m)
+        # The residual's share of the Gram matrices is the same at every node.
+        self.within = (residual[outer:] @ residual[outer:].T)[_triangle(self.m - outer)]
+        self.within_parents = np.zeros((0, 1))
         if parents is None:
-            self.within = (residual @ residual.T)[_triangle(self.m)][:, None]
             r, c, self.multiplicities = _merge_designs(r, c)
         else:
             row_parents = parents[projection.residual_codes]
             count = parents.max() + 1
-            pairs = zip(*_triangle(self.m), strict=True)
+            pairs = zip(*self.parent_entries, strict=True)
             sums = [np.bincount(row_parents, residual[a] * residual[b], count) for a, b in pairs]
-            self.within = np.array(sums, dtype=float)
+            self.within_parents = np.array(sums, dtype=float)
             # Once sorted, a chunk of groups adds to a run of consecutive parents.
             order: Index = np.argsort(parents, kind="stable")
             r = r[..., order]
@@ -112,39 +132,51 @@ class Leaves:
         self.groups = r.shape[2]
 
         entries = q * (q + 1) // 2
-        footprint = entries * (entries + len(self.within))  # numbers in one group's linear maps
-        self.chunks = chunks(self.groups, min(CHUNK / q**2, 32 * CHUNK / footprint))
-        self.keeps_maps = footprint * self.groups < _MOST_KEPT_NUMBERS
-        self.maps: dict[int, tuple[_Entries, _Entries]] = {}
-        self.memory = Memory(worthwhile=self.groups > 2000 and self.within.size < 20_000)
-        per_product = 5e-11 if parents is None else 5e-10
-        self.cost = self.groups * (1.2e-9 * q**2.7 + per_product * footprint)
+        # These count the numbers in one group's linear maps.
+        dense = entries * (entries + len(self.within))
+        sparse = entries * len(self.within_parents)
+        self.chunks = chunks(self.groups, min(CHUNK / q**2, 32 * CHUNK / (dense + sparse)))
+        self.keeps_maps = (dense + sparse) * self.groups < _MOST_KEPT_NUMBERS
+        self.maps: dict[int, _Maps] = {}
+        results = self.within.size + self.within_parents.size
+        self.memory = Memory(worthwhile=self.groups > 2000 and results < 20_000)
+        self.cost = self.groups * (1.2e-9 * q**2.7 + 5e-11 * dense + 5e-10 * sparse)
 
-    def _linear_maps(self, groups: slice) -> tuple[_Entries, _Entries]:
-        """From Sigma to these groups' R Sigma R', and from their P to their parents' Gram matrices."""
+    def _linear_maps(self, groups: slice) -> _Maps:
         if (maps := self.maps.get(groups.start)) is None:
-            to_gram = _map_to_gram(self.c[..., groups])
+            c = self.c[..., groups]
+            to_total = _map_to_gram(c[:, self.outer :], *_triangle(self.m - self.outer))
+            to_parents = []
             if self.parents is not None:
                 parents = self.parents[groups] - self.parents[groups.start]
-                to_gram = [[membership(parents, entry) for entry in row] for row in to_gram]
-            maps = _map_from_covariance(self.r[..., groups]), to_gram
+                by_leaf = _map_to_gram(c, *self.parent_entries)
+                to_parents = [[membership(parents, entry) for entry in row] for row in by_leaf]
+            maps = _Maps(_map_from_covariance(self.r[..., groups]), to_total, to_parents)
             if self.keeps_maps:
                 self.maps[groups.start] = maps
         return maps
 
-    def _sums(self, covariance: Floats, groups: slice) -> tuple[Floats, Floats, slice]:
-        """For a chunk of groups: packed Gram matrices by parent, log determinants, and which parents."""
-        from_covariance, to_gram = self._linear_maps(groups)
-        q = len(from_covariance)
-        gram = np.zeros((to_gram[0][0].shape[0], len(covariance)))
+    def _parents_of(self, groups: slice) -> slice:
+        if self.parents is None:
+            return slice(0, 1)
+        return slice(self.parents[groups.start], self.parents[groups.stop - 1] + 1)
+
+    def _sums(self, covariance: Floats, groups: slice) -> tuple[Floats, Floats, Floats]:
+        """What a chunk of groups adds to each result of `_all_sums`, with the nodes last."""
+        maps = self._linear_maps(groups)
+        q = len(maps.from_covariance)
+        parents = self._parents_of(groups)
+        shape = len(self.within_parents), parents.stop - parents.start, len(covariance)
+        by_parent = np.zeros((shape[0] * shape[1], len(covariance)))
+        total = np.zeros((len(self.within), len(covariance)))
         log_determinant = np.empty(len(covariance))
         multiply = np.multiply if q == 1 else np.matmul
         for nodes in chunks(len(covariance), 2 * CHUNK / q / (groups.stop - groups.start)):
             sigma = covariance[nodes]
             if self.parents is None:
-                lower = [[multiply(sigma, entry).T for entry in row] for row in from_covariance]
+                lower = [[multiply(sigma, e).T for e in row] for row in maps.from_covariance]
             else:  # a sparse product wants the nodes next to each other
-                lower = [[multiply(entry.T, sigma.T) for entry in row] for row in from_covariance]
+                lower = [[multiply(e.T, sigma.T) for e in row] for row in maps.from_covariance]
             for row in lower:
                 row[-1] += 1
             determinants = lanes.invert_lower(lower)  # `lower` now holds P
@@ -153,19 +185,16 @@ class Leaves:
                 log_determinant[nodes] = np.einsum("jk->k", logs)
             else:
                 log_determinant[nodes] = self.multiplicities[groups] @ logs
-            for entries, weights in zip(lower, to_gram, strict=True):
-                for entry, weight in zip(entries, weights, strict=True):
-                    gram[:, nodes] += weight @ entry
-        gram = gram.reshape(len(self.within), -1, len(covariance)).swapaxes(1, 2)
-        if self.parents is None:
-            return gram, log_determinant, slice(0, 1)
-        first, last = self.parents[[groups.start, groups.stop - 1]]
-        return gram, log_determinant, slice(first, last + 1)
+            for sums, to_sums in ((total, maps.to_total), (by_parent, maps.to_parents)):
+                for weight, entry in zip(chain(*to_sums), chain(*lower), strict=False):
+                    sums[:, nodes] += weight @ entry
+        return by_parent.reshape(shape), total, log_determinant
 
-    def _all_sums(self, covariance: Floats) -> tuple[Floats, Floats]:
-        """Packed Gram matrices (K, entries, parents) and log determinants, from the packed Sigma."""
+    def _all_sums(self, covariance: Floats) -> tuple[Floats, Floats, Floats]:
+        """From the packed Sigma: the parents' rows (K, entries, parents), the packed total, and the log determinant."""
         count = len(covariance)
-        gram = np.repeat(self.within[:, None], count, axis=1)
+        by_parent = np.repeat(self.within_parents[:, None], count, axis=1)
+        total = np.repeat(self.within[:, None], count, axis=1)
         log_determinant = np.zeros(count)
         tasks = [
             (nodes, groups)
@@ -174,22 +203,25 @@ class Leaves:
         ]
         threads = count * self.groups > 16 * CHUNK
         results = each(lambda task: self._sums(covariance[task[0]], task[1]), tasks, threads)
-        for (nodes, _), (sums, logs, parents) in zip(tasks, results, strict=True):
-            gram[:, nodes, parents] += sums
+        for (nodes, groups), (to_parents, to_total, logs) in zip(tasks, results, strict=True):
+            by_parent[:, nodes, self._parents_of(groups)] += to_parents.swapaxes(1, 2)
+            total[:, nodes] += to_total
             log_determinant[nodes] += logs
-        return gram.swapaxes(0, 1), log_determinant
+        return by_parent.swapaxes(0, 1), total.T, log_determinant
 
-    def eliminate(self, root: Floats) -> tuple[Floats, Floats]:
-        """Gram matrices (m, m, K, parents) and log determinants (K,), from Sigma's root (K, q, q)."""
+    def eliminate(self, root: Floats) -> Grams:
+        """From Sigma's root (K, q, q)."""
         i, j = _triangle(root.shape[1])
         nodes_last = np.ascontiguousarray(root.transpose(1, 2, 0))
         covariance = lanes.product(nodes_last, nodes_last.swapaxes(0, 1))[i, j].T
         is_new = np.ones(len(covariance), bool)  # draws that share a node follow each other
         is_new[1:] = (covariance[1:] != covariance[:-1]).any(axis=1)
         nodes = covariance if is_new.all() else covariance[is_new]
-        packed, logs = self.memory.recall(nodes, lambda k: self._all_sums(nodes[k]))
+        sums = self.memory.recall(nodes, lambda k: self._all_sums(nodes[k]))
         if len(nodes) < len(covariance):
             places = is_new.cumsum() - 1
-            packed = packed[places]
-            logs = logs[places]
-        return packed.swapaxes(0, 1)[_packed_places(self.m)], logs
+            sums = tuple(by_node[places] for by_node in sums)
+        by_parent, packed, logs = sums
+        by_group = by_parent.swapaxes(0, 1).reshape(self.outer, self.m, *by_parent.shape[::2])
+        total = packed.T[_packed_places(self.m - self.outer)].transpose(2, 0, 1)
+        return Grams(by_group, total, logs)

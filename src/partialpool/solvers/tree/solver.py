@@ -2,7 +2,8 @@
 
 Level 0 is the innermost factor, whose groups are the leaves. Each group has a Gram matrix of
 [its own z, z of the levels above, x, y]. Integrating its effects out leaves a Schur complement,
-which is added to its parent's Gram matrix.
+which is added to its parent's Gram matrix. No level needs the part that has only x and y, so that
+part is added up over all groups at once.
 """
 
 from collections.abc import Sequence
@@ -14,10 +15,11 @@ from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Floats, Ints, membership
 from partialpool.solvers.base import Conditionals, EffectPriors, Solution, Solver, Sums
 from partialpool.solvers.one_group import as_lanes, conditional_effect, draw_effects
-from partialpool.solvers.tree.leaves import Leaves
+from partialpool.solvers.tree.leaves import Grams, Leaves
 from partialpool.solvers.tree.projection import Projection
 
 _ROUNDING = 1e-15  # this share more on the diagonal keeps a Schur complement positive
+_BATCH_NUMBERS = 5e5  # in the nodes that are solved at once
 
 
 class TreeSolver(Solver):
@@ -37,34 +39,42 @@ class TreeSolver(Solver):
         self.sizes = sizes
         self.parents = parents
         self.counts = [leaves.c.shape[2], *(int(parent.max()) + 1 for parent in parents)]
-        self.leaf_sums = Leaves(leaves, parents[0] if parents else None)
+        outer = sum(sizes[1:])
+        self.leaf_sums = Leaves(leaves, parents[0] if parents else None, outer)
         self.members = [membership(parent) for parent in parents[1:]]
         m = leaves.c.shape[1]
-        grams = sum(self.counts[1:], 1)  # one for each group above the leaves, and one for all
-        self.cost = 1e-7 + self.leaf_sums.cost + 6e-9 * m**2 * grams
-        self.batch = max(1, int(5e5 / (m**2 * grams)))
+        numbers = m * (m + outer * sum(self.counts[1:]))  # in one node's Gram matrices
+        self.cost = 1e-7 + self.leaf_sums.cost + 6e-9 * numbers
+        self.batch = max(1, int(_BATCH_NUMBERS / numbers))
+
+    def _eliminate(self, level: int, grams: Grams, root: Floats) -> Grams:
+        """Integrates out the effects of one level above the leaves."""
+        q = self.sizes[level]
+        rows = grams.by_group
+        outer = len(rows) - q
+        conditional_root, determinant = lanes.conditional_root(rows[:q, :q], as_lanes(root))
+        explained = lanes.product(conditional_root, rows[:q, q:])  # (q, m, K, J)
+
+        of_columns = explained[:, outer:].transpose(2, 1, 0, 3)
+        of_columns = of_columns.reshape(*grams.total.shape[:2], -1)
+        total = grams.total * (1 + _ROUNDING * np.eye(of_columns.shape[1]))
+        total -= of_columns @ of_columns.swapaxes(1, 2)
+
+        rows = rows[q:, q:] * (1 + _ROUNDING * np.eye(outer, explained.shape[1])[..., None, None])
+        if outer:
+            rows -= lanes.product(explained[:, :outer].swapaxes(0, 1), explained)
+            by_parent = self.members[level - 1] @ rows.reshape(-1, rows.shape[3]).T
+            rows = by_parent.T.reshape(*rows.shape[:3], -1)
+        return Grams(rows, total, grams.log_determinant + np.log(determinant).sum(axis=1))
 
     def solve(self, priors: EffectPriors) -> "TreeSolution":
         roots = [prior.root for prior in priors]
-        gram, log_determinant = self.leaf_sums.eliminate(roots[self.order[0]])
+        grams = self.leaf_sums.eliminate(roots[self.order[0]])
         blocks = []
         for level in range(1, len(self.order)):
-            q = self.sizes[level]
-            root = as_lanes(roots[self.order[level]])
-            blocks.append(gram[:q])
-            conditional_root, determinant = lanes.conditional_root(gram[:q, :q], root)
-            log_determinant += np.log(determinant).sum(axis=1)
-            explained = lanes.product(conditional_root, gram[:q, q:])
-            rounding = _ROUNDING * np.eye(len(gram) - q)[..., None, None]
-            gram = gram[q:, q:] * (1 + rounding) - lanes.product(
-                explained.swapaxes(0, 1), explained
-            )
-            if level < len(self.parents):
-                by_parent = self.members[level - 1] @ gram.reshape(-1, gram.shape[3]).T
-                gram = by_parent.T.reshape(*gram.shape[:3], -1)
-        return TreeSolution(
-            self, roots, blocks, gram.sum(axis=3).transpose(2, 0, 1), log_determinant
-        )
+            blocks.append(grams.by_group[: self.sizes[level]])
+            grams = self._eliminate(level, grams, roots[self.order[level]])
+        return TreeSolution(self, roots, blocks, grams.total, grams.log_determinant)
 
 
 @dataclass
