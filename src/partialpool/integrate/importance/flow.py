@@ -11,6 +11,7 @@ Arrays here are (d, K), so that each axis is contiguous.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,7 +26,8 @@ from partialpool.numerics.special import LOG_ROOT_TWO_PI
 _MATCHED = np.array([-2.0, -0.8, 0.0, 0.8, 2.0])  # normal scores of the quantiles that are matched
 _POWERS = np.linspace(0.85, 2.5, 34)  # how much heavier than normal a tail may be
 _INNER, _OUTER = np.arcsinh(_MATCHED[3:])
-_LEAN = 0.1  # by which a scale's upper tail is lengthened beyond its fit
+_LEAN = 0.15  # by which a scale's upper tail is lengthened beyond its fit
+_SCALE_STEPS = 2  # of the search for the log scales
 _BOUND = 3  # on an axis's value, where it sets the log scales of the later ones
 
 
@@ -127,6 +129,13 @@ def _all_regressors(x: Floats, paired: bool) -> tuple[Floats, list[int]]:
     return np.vstack(blocks), np.cumsum(list(map(len, blocks))).tolist()
 
 
+def _nested_regressions(gram: Floats, products: Floats, counts: Sequence[int]) -> Floats:
+    """(d, T): each response's coefficients on its first few regressors, from their `products` (T, d)."""
+    root = np.linalg.cholesky(gram + 1e-12 * np.diag(gram.diagonal()))
+    is_used = np.arange(len(gram))[:, None] < counts
+    return np.asarray(np.linalg.solve(root.T, np.linalg.solve(root, products) * is_used).T)
+
+
 @dataclass(frozen=True)
 class _Chain:
     """x_i = mean_i + exp(log_scale_i) e_i, where both are regressions on the axes before i."""
@@ -151,7 +160,7 @@ class _Chain:
     def fit(cls, x: Floats, weights: Floats, paired: bool) -> "_Chain":
         """Each mean by weighted least squares, and its log scale from the absolute residuals.
 
-        A second pass weighs the points by the precisions that the first one found.
+        An axis's regressors begin with those of the earlier axes, so one Cholesky root serves all.
         """
         d = len(x)
         for_means, starts = _all_regressors(x, paired)
@@ -163,25 +172,18 @@ class _Chain:
         mean_ridge[0] = 0
         mean_ridge[starts[:-1]] = 0.01 * noise
         scale_ridge = 30 * noise * np.diag(np.arange(d + 1) > 0)
+        gram = (for_means * weights) @ for_means.T + np.diag(mean_ridge)
+        means = _nested_regressions(gram, for_means @ (weights * x).T, starts[:-1])
+        deviations = np.abs(x - means @ for_means)
+
         scale_gram = (for_scales * weights) @ for_scales.T + scale_ridge
-        means = np.zeros((d, len(for_means)))
         log_scales = np.zeros((d, 1 + d))
-        for i in range(d):
-            mean_rows = for_means[: starts[i]]
-            scale_rows = for_scales[: i + 1]
-            precision = np.ones(len(weights))
-            for _ in range(2 if i else 1):  # the first axis's scale is constant
-                weighted = mean_rows * (weights * precision / (weights @ precision))
-                mean_gram = weighted @ mean_rows.T + np.diag(mean_ridge[: len(mean_rows)])
-                coefficients = np.linalg.solve(mean_gram, weighted @ x[i])
-                deviation = np.abs(x[i] - coefficients @ mean_rows) * np.sqrt(precision)
-                typical = weights @ deviation + 1e-12
-                excess = scale_rows @ (weights * (deviation / typical - 1))
-                step = np.linalg.solve(scale_gram[: i + 1, : i + 1], excess)
-                log_scales[i, : i + 1] += np.clip(step, -0.5, 0.5)
-                log_scales[i, 0] += np.log(typical)
-                precision = np.exp(-2 * log_scales[i, : i + 1] @ scale_rows)
-            means[i, : len(mean_rows)] = coefficients
+        for _ in range(_SCALE_STEPS):
+            standard = deviations * np.exp(-log_scales @ for_scales)
+            typical = standard @ weights + 1e-12
+            excess = for_scales @ (weights * (standard / typical[:, None] - 1)).T
+            log_scales += _nested_regressions(scale_gram, excess, range(1, d + 1)).clip(-0.5, 0.5)
+            log_scales[:, 0] += np.log(typical)
         return cls(means, log_scales, paired)
 
     def forward(self, e: Floats) -> tuple[Floats, Floats]:

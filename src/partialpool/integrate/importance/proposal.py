@@ -75,7 +75,7 @@ def adapt(
     Each round takes `size` normal base points, or a number that suits the dimension.
     """
     d = target.dimension
-    size = size or (1024 if d < 8 else 2048 if d < 20 else 4096)
+    size = size or (512 if d < 5 else 1024 if d < 8 else 2048 if d < 20 else 4096)
     flows = list(proposal.flows)
     histories: list[list[tuple[Floats, Floats]]] = [[] for _ in flows]
     previous_efficiency = 0.0

@@ -43,6 +43,8 @@ _FIRST_LENGTH = 512
 _SHORT_LENGTH = 128  # the first, where points are costly or only the evidence is wanted
 _NODE_LENGTH = 32  # the first, of the points that become nodes
 _NODES_PER_TERM = 6  # of the polynomial that they integrate exactly
+_TO_JUDGE_TAILS = 256  # points
+_LONG_TAIL = 2.0  # the upper half of an interval over its lower half
 _BLOCK = 1024  # points of each replicate that are generated and evaluated together
 _REFIT = 2.5  # error over its aim, from which a better proposal saves more than it costs
 _REFIT_SIZES = (8192, 16_384, 32_768)  # the points of each new fit. More than the last gain nothing
@@ -133,6 +135,29 @@ def _cloud_error(target: Target, values: Floats, log_weights: Floats) -> tuple[f
 
 def _effective_share(log_weights: Floats) -> float:
     return effective_size(normalised(log_weights)[0]) / log_weights.size
+
+
+def _matched_quantities(target: Target, cloud: Nodes) -> tuple[Function, int]:
+    """What few nodes must integrate as the cloud does, and how many of the last rows are guides.
+
+    The coordinates are bounded, so that no point is far out. But a value's variance may grow with
+    that of few groups, so the square of each quantity with a long tail is matched too.
+    """
+    centre, spread = np.split(mean_and_sd(cloud.points.T.copy(), cloud.weights), 2, axis=1)
+    some = cloud.points[cloud.spaced(_TO_JUDGE_TAILS)]
+    with np.errstate(all="ignore"):
+        values = target.report(some)
+        low, middle, high = np.quantile(values, [0.025, 0.5, 0.975], axis=1)
+    has_long_tail = (target.moments == 2) & (high - middle > _LONG_TAIL * (middle - low))
+
+    def matched(points: Floats) -> Floats:
+        bounded = np.tanh((points.T.copy() - centre) / (2.5 * spread))
+        if not has_long_tail.any():
+            return np.asarray(bounded)
+        scores = (target.report(points) - middle[:, None])[has_long_tail]
+        return np.vstack([bounded, np.square(scores / (high - low)[has_long_tail, None])])
+
+    return matched, int(has_long_tail.sum())
 
 
 class Sampler:
@@ -241,12 +266,7 @@ class Sampler:
 
         They are judged by the `target`, for which this sampler's own may stand in.
         """
-        centre, spread = np.split(mean_and_sd(cloud.points.T.copy(), cloud.weights), 2, axis=1)
-
-        def bounded(points: Floats) -> Floats:
-            """The coordinates whose moments are matched, in which no point is far out."""
-            return np.asarray(np.tanh((points.T.copy() - centre) / (2.5 * spread)))
-
+        matched, guides = _matched_quantities(target, cloud)
         length = _NODE_LENGTH
         while True:
             points, log_weights = self._up_to(length)
@@ -255,9 +275,9 @@ class Sampler:
             weights = weights[alive]
             most_terms = 120 if length < _FIRST_LENGTH else 250
             terms = 1 + int(min(effective_size(weights) / _NODES_PER_TERM, most_terms))
-            regression = Regression(bounded(points[alive]), weights, terms, floor=0)
+            regression = Regression(matched(points[alive]), weights, terms, floor=0, guides=guides)
             reference = cloud if self.length <= 16 * length else self.cloud(16 * length)
-            node_weights = regression.rule(bounded(reference.points), reference.weights)
+            node_weights = regression.rule(matched(reference.points), reference.weights)
             nodes = Nodes(points[alive], node_weights)
 
             # The polynomial part of an integrand is integrated as the reference does it. So the
