@@ -22,7 +22,7 @@ from partialpool.terms.base import Scaling
 from partialpool.terms.coefficients.glmm import GlmmCoefficients, GlmmDefaults
 from partialpool.terms.collection import Terms, processes
 from partialpool.terms.groups import Groups
-from partialpool.terms.priors.covariance import Centring, covariances, with_inner_noise
+from partialpool.terms.priors.covariance import Centring, covariances, link_noise
 from partialpool.terms.priors.defaults import column_steps, scale_prior
 from partialpool.terms.priors.level import Level
 from partialpool.terms.priors.rough_fit import Rough
@@ -181,11 +181,12 @@ def _terms(request: Request, data: Reduced, level: Level, defaults: GlmmDefaults
         guess, noise_floor = _guess_sd(data, codes, level, rough)
         guesses.append([(guess / spread, noise_floor / spread) for spread in centring.spreads])
     groups = []
-    for f, of_factor in enumerate(with_inner_noise(data, guesses)):
+    for f, of_factor in enumerate(guesses):
         if columns := data.factors[f].effects.columns:
             steps = column_steps(data, columns)
             blocks = covariances(data, f, centrings[f], given, usual, steps, of_factor)
             groups.append(Groups(data, f, centrings[f], blocks))
+    link_noise(data, {term.factor: term.covariances for term in groups}, sigma=None)
     error_of_mean = (rough.information.sum() + level.unit**-2) ** -0.5 if rough else level.unit
     scaling = Scaling(usual, lambda _, levels: _guess_sd(data, levels, level, rough))
     return Terms(

@@ -22,7 +22,7 @@ from partialpool.terms.coefficients.own import OwnParameters
 from partialpool.terms.collection import Terms, processes
 from partialpool.terms.group_noise import GroupNoise
 from partialpool.terms.groups import Groups
-from partialpool.terms.priors.covariance import covariances, with_inner_noise
+from partialpool.terms.priors.covariance import covariances, link_noise
 from partialpool.terms.priors.defaults import scale_prior
 from partialpool.terms.priors.space import Parameter, Scale
 from partialpool.terms.smooth import smooths
@@ -50,8 +50,11 @@ class NormalModel(Model):
             residual_sd = float(np.linalg.norm(prepared.columns[-1])) / math.sqrt(data.weight)
             noise = Scale(noise.parameters[0], noise.prior.known or residual_sd or 1.0)
         own = OwnParameters(data.likelihood.own, [noise] if noise else [])
-        if any(term.varies for term in terms.processes):
+        has_path = any(term.varies for term in terms.processes)
+        if has_path:
             own = own.with_vanishing_noise()
+        blocks = {term.factor: term.covariances for term in terms.groups}
+        link_noise(data, blocks, sigma=None if has_path else noise)
         group_values = group_values_of(data)
         group_noise = GroupNoise(data, request.priors) if request.own_noise else None
         if group_noise:
@@ -144,7 +147,6 @@ def _terms(request: Request, prepared: NormalData, sigma: float) -> Terms:
     given = request.priors
     usual = scale_prior(prepared.spread or sigma)  # every response may be the same
     guesses = [prepared.guess_sds(f, sigma) for f in range(len(data.factors))]
-    guesses = with_inner_noise(data, guesses)
     groups = []
     for f, centring in enumerate(prepared.centrings):
         if len(centring.spreads):

@@ -4,6 +4,7 @@ Its value is a root L of the covariance of the effects on centred predictors.
 """
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, compress
 from typing import TypeAlias
@@ -17,7 +18,7 @@ from partialpool.errors import InputError, listing
 from partialpool.numerics import lanes
 from partialpool.numerics.arrays import Floats
 from partialpool.spec.priors import Prior, Priors, default
-from partialpool.terms.priors.space import Guided, Parameter, Scale
+from partialpool.terms.priors.space import Guided, Parameter, Scale, ValuesOf
 
 # For each SD of a factor: its guess and its noise floor.
 Guesses: TypeAlias = list[tuple[float, float]]
@@ -54,6 +55,9 @@ class Covariance(Guided):
         self.priors_at_zero = priors_at_zero
         self.groups = groups
         self.noise = noise
+        self.sigma: Scale | None = None  # with whose square that noise grows
+        # The blocks of the groups within these, with their loadings on a group's own estimates.
+        self.inner: list[tuple[Covariance, Floats]] = []
         self.q = q = len(scales)
         self.width = q * q
         self.pairs = [(i, j) for j in range(q) for i in range(j + 1, q)]
@@ -64,9 +68,7 @@ class Covariance(Guided):
         self.axes = [axis for scale in scales for axis in scale.axes]
         if self.known_root is None:
             self.axes += ["logit"] * len(self.pairs)
-        self.guides = 0
-        if q > 1 and self.axes:
-            self.guides = len(_NOISE_LEVELS) * (1 + q + len(self.pairs))
+        self.guides = len(_NOISE_LEVELS) * (1 + q + len(self.pairs)) if self.axes else 0
         self.all_free = len(self.axes) == len(self.parameters)
         self.axes_at_zero = priors_at_zero and not self._ridge_at_zero()
 
@@ -159,23 +161,44 @@ class Covariance(Guided):
         sds = np.concatenate([scale.start(stretch, plugin) for scale in self.scales])
         return np.append(sds, np.zeros(len(self.axes) - len(sds)))
 
-    def _root_with_noise(self, values: Floats, noise_level: float) -> Floats:
-        """(q, q, K): the lower root of the covariance of a group's own estimates."""
+    def _covariance(self, values: Floats) -> Floats:
+        """(q, q, K)"""
         root = np.ascontiguousarray(values.T).reshape(self.q, self.q, -1)
-        covariance = lanes.product(root, root.swapaxes(0, 1))
-        return lanes.cholesky(covariance + noise_level * self.noise[..., None])
+        return lanes.product(root, root.swapaxes(0, 1))
 
-    def smooth(self, values: Floats) -> Floats:
-        lower = self._root_with_noise(values, noise_level=1)
+    def _noise_at(self, values_of: ValuesOf) -> Floats:
+        """(q, q, K or 1). The effects of the groups within a group are noise to its own estimates."""
+        noise = self.noise[..., None]
+        if self.sigma:
+            noise = noise * (values_of(self.sigma)[:, 0] / self.sigma.guess) ** 2
+        for block, loadings in self.inner:
+            covariance = block._covariance(values_of(block))
+            noise = noise + np.einsum("ac,bd,cdk->abk", loadings, loadings, covariance)
+        return noise
+
+    def _coordinates(self, values: Floats, noise: Floats) -> Floats:
+        """From the lower root of the covariance of a group's own estimates.
+
+        In a balanced design those are the strata's variances, in which the likelihood is a sum.
+        """
+        lower = lanes.cholesky(self._covariance(values) + noise)
         slopes = [lower[i, j] / lower[j, j] for i, j in self.pairs]
         return np.array([*np.log(np.einsum("aak->ak", lower)), *slopes])
 
-    def guide(self, values: Floats) -> Floats:
+    def smooth(self, values: Floats) -> Floats:
+        return self._coordinates(values, self.noise[..., None])
+
+    def smooth_beside(self, values_of: ValuesOf) -> Floats:
+        return self._coordinates(values_of(self), self._noise_at(values_of))
+
+    def guide(self, values_of: ValuesOf) -> Floats:
         """Groups that are alike give a Wishart likelihood: a log determinant and an inverse."""
         guesses = np.array([scale.guess for scale in self.scales])
+        covariance = self._covariance(values_of(self))
+        noise = self._noise_at(values_of)
         rows = []
         for noise_level in _NOISE_LEVELS:
-            lower = self._root_with_noise(values, noise_level)
+            lower = lanes.cholesky(covariance + noise_level * noise)
             guessed_root = np.linalg.cholesky(np.diag(guesses**2) + noise_level * self.noise)
             inverse = guessed_root.T @ lanes.inverse_triangular(lower)
             precision = lanes.product(inverse.swapaxes(0, 1), inverse)
@@ -239,22 +262,19 @@ def block_names(factor: Factor, block: slice) -> tuple[list[str], list[str]]:
     return sd_names, cor_names
 
 
-def with_inner_noise(data: Reduced, guesses: list[Guesses]) -> list[Guesses]:
-    """Raises the noise floors: the effects of the groups within a group are noise to its own estimate."""
-    raised = []
-    for f, factor in enumerate(data.factors):
-        names = [column.name for column in factor.effects.columns]
-        floors = {name: floor for name, (_, floor) in zip(names, guesses[f], strict=True)}
-        for inner, inner_guesses in zip(data.factors, guesses, strict=True):
-            if f not in inner.enclosing or len(inner) <= len(factor):
-                continue
-            for column, (sd, floor) in zip(inner.effects.columns, inner_guesses, strict=True):
-                if column.name in floors:
-                    error_of_mean = math.hypot(sd, floor) * math.sqrt(len(factor) / len(inner))
-                    floors[column.name] = max(floors[column.name], error_of_mean)
-        sds = [sd for sd, _ in guesses[f]]
-        raised.append(list(zip(sds, floors.values(), strict=True)))
-    return raised
+def link_noise(data: Reduced, blocks: Mapping[int, Sequence[Covariance]], sigma: Scale | None) -> None:
+    """Tells the `blocks` of each factor what else makes noise in its groups' own estimates."""
+    columns = {}
+    for f, of_factor in blocks.items():
+        effects = data.factors[f].effects
+        for block, span in zip(of_factor, effects.blocks, strict=True):
+            columns[block] = f, np.array([column.name for column in effects.columns[span]])
+    for block, (f, names) in columns.items():
+        block.sigma = sigma
+        for inner, (inner_factor, inner_names) in columns.items():
+            if f in data.factors[inner_factor].enclosing:
+                is_same = names[:, None] == inner_names
+                block.inner.append((inner, is_same * math.sqrt(block.groups / inner.groups)))
 
 
 def covariances(

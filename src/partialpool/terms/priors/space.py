@@ -6,9 +6,10 @@ a boundary such as an SD of zero can be reached.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
+from typing import Protocol, TypeAlias
 
 import numpy as np
 from scipy.special import expit, log_expit, logit
@@ -67,13 +68,20 @@ class Block(Protocol):
         """(n, K): coordinates in which the log likelihood is close to a polynomial."""
 
 
+ValuesOf: TypeAlias = Callable[[Block], Floats]
+
+
 class Guided(ABC):
-    """A block that gives the polynomial rule more terms to fit, besides its `smooth` coordinates."""
+    """A block whose smooth coordinates depend on other blocks, and that has more terms for a polynomial."""
 
     guides: int
 
     @abstractmethod
-    def guide(self, values: Floats) -> Floats:
+    def smooth_beside(self, values_of: ValuesOf) -> Floats:
+        """As `smooth`, which takes the other blocks to be as they were guessed."""
+
+    @abstractmethod
+    def guide(self, values_of: ValuesOf) -> Floats:
         """(guides, K): shapes of which the log likelihood is nearly a sum, each times about 1."""
 
 
@@ -182,18 +190,19 @@ class Space:
     def smooth(self, points: Floats) -> Floats:
         """Each block's coordinates, and then their guides."""
         theta = self.decode(points)[0]
-        blocks = zip(self.blocks, self.split(theta), strict=True)
-        guides = [
-            block.guide(values)
-            for block, values in blocks
-            if isinstance(block, Guided) and block.guides
-        ]
+        values_of = partial(self.of, theta=theta)
+        guides = [b.guide(values_of) for b in self.blocks if isinstance(b, Guided) and b.guides]
         return np.vstack([self.smooth_coordinates(theta), *guides])
 
     def smooth_coordinates(self, theta: Floats) -> Floats:
         """(n, K), in which the log likelihood is close to a polynomial."""
-        blocks = zip(self.blocks, self.split(theta), strict=True)
-        return np.vstack([theta.T[:0], *(b.smooth(values) for b, values in blocks if b.axes)])
+        values_of = partial(self.of, theta=theta)
+        coordinates = [
+            b.smooth_beside(values_of) if isinstance(b, Guided) else b.smooth(values_of(b))
+            for b in self.blocks
+            if b.axes
+        ]
+        return np.vstack([theta.T[:0], *coordinates])
 
     def split(self, theta: Floats) -> list[Floats]:
         return [theta[:, place] for place in self.places]
