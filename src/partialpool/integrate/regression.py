@@ -18,6 +18,7 @@ from numpy.polynomial.chebyshev import chebvander
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.work import CHUNK, chunks
 
+_MARGIN = 0.1  # The box is this share wider than the points, for a polynomial holds a little beyond.
 _HIGHEST = 14  # No term has a higher degree on one axis.
 _DECAY = 0.3  # A term's prior SD falls by this factor with each degree and each further axis.
 # The constant and the linear terms are penalised less than the decay alone would have it.
@@ -71,7 +72,7 @@ def _terms(d: int, count: int) -> tuple[Ints, list[tuple[int, int, int]]]:
 
 @dataclass(frozen=True)
 class Basis:
-    """The terms, on the box that holds the fitted points.
+    """The terms, on a box that holds the fitted points with a margin.
 
     Outside the box, a point counts as the nearest one within.
     """
@@ -89,7 +90,7 @@ class Basis:
         low = x.min(axis=1, keepdims=True)
         high = x.max(axis=1, keepdims=True)
         middle = (low + high) / 2
-        half_width = (high - low) / 2 + 1e-12
+        half_width = (1 + _MARGIN) * (high - low) / 2 + 1e-12
         z = (x - middle) / half_width
         weights = weights + _EVEN_SHARE / len(weights)
 

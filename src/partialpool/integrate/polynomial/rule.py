@@ -33,7 +33,6 @@ _CLOSE_FIT_DISCOUNT = 0.65
 _MANY_POINTS = 100
 _CLOUD = 512  # the length of the sample by which a fit is judged
 _LONG_CLOUD = 2048  # the same where the weights are uneven, and the longest that weighs the nodes
-_OUTLYING = 1.02  # half-widths from the box's middle, past which a point may be added to widen it
 
 
 @np.errstate(all="ignore")
@@ -74,7 +73,7 @@ def _jackknife(changes: Floats) -> float:
 def _outliers(cloud: Nodes, z: Floats) -> list[Floats]:
     """The cloud's farthest point beyond each face of the box. `z` (d, K) is -1 to 1 within it."""
     toward_faces = np.vstack([z, -z]) * (cloud.weights > 1e-9)
-    crossed = toward_faces.max(axis=1) > _OUTLYING
+    crossed = toward_faces.max(axis=1) > 1
     return list(cloud.points[np.unique(toward_faces.argmax(axis=1)[crossed])])
 
 
