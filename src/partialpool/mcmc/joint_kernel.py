@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from partialpool.numerics.arrays import Floats, Ints
-from partialpool.numerics.compiled import helper, kernel
+from partialpool.numerics.compiled import allocating_kernel, helper
 from partialpool.numerics.special import LOG_ROOT_TWO_PI
 
 NORMAL, STUDENT, BETA, GAMMA = range(4)  # populations
@@ -359,18 +359,18 @@ def _backward(
     return total if math.isfinite(gradient.sum()) else -np.inf, gradient
 
 
-@kernel
+@allocating_kernel
 def forward(layout: Layout, state: State, point: Floats) -> float:
     return _forward(layout, state, point)
 
 
-@kernel
+@allocating_kernel
 def backward(layout: Layout, state: State, point: Floats, scores: Floats) -> tuple[float, Floats]:
     """For rows that are not normal, and so have no precision."""
     return _backward(layout, state, point, scores, scores[:0])
 
 
-@kernel
+@allocating_kernel
 def with_normal_rows(
     layout: Layout, state: State, rows: Floats, constant: float, point: Floats
 ) -> tuple[float, Floats]:

@@ -1,6 +1,7 @@
 """Compiles hot loops. Importing this loads Numba, so only the models that need it do."""
 
 import pickle
+import sys
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,16 +9,22 @@ from functools import cache, wraps
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import numba
 import numpy as np
-from numba.extending import overload, register_jitable
 
-from partialpool.numerics.arrays import Floats
+from partialpool.numerics.collector import collector_paused
+from partialpool.numerics.work import on_terminal
+
+with collector_paused():
+    import numba
+    from numba.core import event
+    from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Sums may be reordered, which lets loops be vectorised. Infinities and NaN keep their meaning.
 _FAST_MATH = {"reassoc", "contract", "arcp", "nsz"}
+# No kernel is called from C, so none needs a wrapper for that.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 @cache
@@ -39,12 +46,43 @@ def _remove_broken(folder: str) -> None:
                 path.unlink()
 
 
+class _Notice(event.Listener):
+    """Tells a user at a terminal why the first fit is slow. Code from the cache raises no such event."""
+
+    given = False
+
+    def on_start(self, compiling: event.Event) -> None:
+        is_ours = _source_checksum() in compiling.data["dispatcher"].py_func.__qualname__
+        if is_ours and not self.given and on_terminal():
+            self.given = True
+            print("Compiling for this kind of model. That is done only once.", file=sys.stderr)
+
+    def on_end(self, compiling: event.Event) -> None:
+        """There is nothing more to say."""
+
+
+event.register("numba:compile", _Notice())
+
+
 def kernel(function: Function) -> Function:
-    """For Python to call. It is free of the GIL, so `work.each` can run it on threads."""
+    """For Python to call. It is free of the GIL, so `work.each` can run it on threads.
+
+    It can't make an array, so its caller passes in those for results and scratch. Numba then counts no
+    references, and compiles no allocators, which would take longer than most kernels do.
+    """
+    return _compiled(function, allocates=False)
+
+
+def allocating_kernel(function: Function) -> Function:
+    """As `kernel`, but it may make arrays."""
+    return _compiled(function, allocates=True)
+
+
+def _compiled(function: Function, *, allocates: bool) -> Function:
     if numba.config.DISABLE_JIT:  # compiled code overflows and divides by zero without a word
         return np.errstate(all="ignore")(function)
     function.__qualname__ += f"_{_source_checksum()}"  # which names its file in the cache
-    options = {"nogil": True, "fastmath": _FAST_MATH, "error_model": "numpy"}
+    options = _OPTIONS | {"nogil": True, "fastmath": _FAST_MATH, "_nrt": allocates}
     try:
         compiled = numba.njit(cache=True, **options)(function)
     except RuntimeError:  # no folder for the cache is writable
@@ -54,7 +92,10 @@ def kernel(function: Function) -> Function:
     @wraps(function)
     def call(*arguments: Any) -> Any:
         try:
-            return compiled(*arguments)
+            if compiled.overloads:
+                return compiled(*arguments)
+            with collector_paused():
+                return compiled(*arguments)
         except OSError:  # a full disk keeps the code from being cached, but it has been compiled
             return compiled(*arguments)
 
@@ -63,29 +104,11 @@ def kernel(function: Function) -> Function:
 
 def helper(function: Function) -> Function:
     """For kernels to call. It is inlined into them."""
-    jitable = register_jitable(forceinline=True, fastmath=_FAST_MATH, error_model="numpy")
+    jitable = register_jitable(forceinline=True, fastmath=_FAST_MATH, **_OPTIONS)
     return cast(Function, jitable(function))
 
 
 def exact_helper(function: Function) -> Function:
     """As `helper`, for arithmetic whose order matters."""
-    jitable = register_jitable(forceinline=True, fastmath={"contract"}, error_model="numpy")
+    jitable = register_jitable(forceinline=True, fastmath={"contract"}, **_OPTIONS)
     return cast(Function, jitable(function))
-
-
-def borrowed(array: Floats) -> Floats:
-    """The same contiguous memory without a count of references, for an array that Python gave the kernel.
-
-    Numba counts them by atomic operations at each call of a helper, which can cost more than a
-    short helper's own work. An array that the kernel made itself would be freed too early.
-    """
-    return array
-
-
-@overload(borrowed, inline="always", strict=False)  # type: ignore[untyped-decorator]
-def _compile_borrowed(array: Any) -> Callable[[Any], Any] | None:
-    if array.layout != "C":
-        return None
-    pointer = numba.types.CPointer(array.dtype)
-    as_pointer = numba.njit(pointer(pointer))(lambda address: address)
-    return lambda array: numba.carray(as_pointer(array.ctypes), array.shape)

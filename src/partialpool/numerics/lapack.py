@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba.extending import get_cython_function_address
 
-from partialpool.numerics.arrays import Bools, Floats
+from partialpool.numerics.arrays import Bools, Floats, Ints
 from partialpool.numerics.compiled import kernel
 from partialpool.numerics.work import one_blas_thread
 
@@ -19,17 +19,12 @@ _THREADED_FROM = 500
 
 
 @kernel
-def _on_each(routine: Any, stack: Floats, n: int, triangle: int) -> Bools:
-    # Fortran takes every argument by reference, so each number is an array of one.
-    letter = np.full(1, triangle, np.uint8)
-    done = np.empty(len(stack), np.bool_)
-    size = np.full(1, n, np.int32)
-    stride = np.full(1, max(stack.shape[1], 1), np.int32)
-    status = np.zeros(1, np.int32)
+def _on_each(routine: Any, stack: Floats, letter: Ints, numbers: Ints, statuses: Ints) -> None:
+    """Fortran takes every argument by reference. `numbers` has the size, and then the rows' stride."""
     for k in range(len(stack)):
-        routine(letter.ctypes, size.ctypes, stack[k].ctypes, stride.ctypes, status.ctypes)
-        done[k] = status[0] == 0
-    return done
+        routine(
+            letter.ctypes, numbers.ctypes, stack[k].ctypes, numbers[1:].ctypes, statuses[k:].ctypes
+        )
 
 
 def _routine(name: str) -> Callable[..., Bools]:
@@ -40,8 +35,12 @@ def _routine(name: str) -> Callable[..., Bools]:
         """On the leading n rows and columns of each. Says where it succeeded."""
         assert stack[0].flags.c_contiguous
         # LAPACK reads a C-ordered matrix as its transpose, so the triangles swap.
+        letter = np.array([ord("L" if upper else "U")], np.uint8)
+        numbers = np.array([n, max(stack.shape[1], 1)], np.int32)
+        statuses = np.empty(len(stack), np.int32)
         with one_blas_thread(n < _THREADED_FROM):
-            return _on_each(function, stack, n, ord("L" if upper else "U"))
+            _on_each(function, stack, letter, numbers, statuses)
+        return statuses == 0
 
     return call
 

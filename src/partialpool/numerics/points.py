@@ -7,8 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtr
 
-from partialpool.numerics.arrays import Floats, Index, Ints
-from partialpool.numerics.compiled import kernel
+from partialpool.numerics.arrays import Floats, Index, Ints, sum_by
 from partialpool.numerics.distributions import Pooled
 from partialpool.numerics.links import IDENTITY, Link
 
@@ -17,7 +16,6 @@ _RESOLVED = 50  # bins that the wanted quantiles must span, or the histogram is 
 _WIDE = 100.0  # positive values that span more than this factor, as rates may, are binned in logs
 
 
-@kernel
 def _quantiles(
     values: Floats, weights: Floats, places: Ints, shares: Floats, ranges: Floats, wanted: Floats
 ) -> Floats:
@@ -26,23 +24,15 @@ def _quantiles(
     The first and last bins hold the mass outside that range.
     """
     quantiles = np.empty((len(wanted), values.shape[1]))
-    masses = np.empty(_BINS + 2)
-    for m in range(values.shape[1]):
-        low = ranges[0, m]
-        step = (ranges[1, m] - ranges[0, m]) / _BINS + 1e-300
-        masses[:] = 0.0
-        for k in range(len(values)):
-            for i in range(values.shape[2]):
-                place = min(max(0.0, (values[k, m, i] - low) / step + 1), _BINS + 1.0)
-                masses[int(place)] += shares[k] * weights[k, places[m], i]
-        for n, probability in enumerate(wanted):
-            i = 0
-            mass_below = 0.0
-            while i <= _BINS and mass_below + masses[i] < probability:
-                mass_below = mass_below + masses[i]
-                i = i + 1
-            within_bin = min((probability - mass_below) / (abs(masses[i]) + 1e-300), 1.0)
-            quantiles[n, m] = low + step * (i - 1 + within_bin)
+    steps = (ranges[1] - ranges[0]) / _BINS + 1e-300
+    for m, (low, step) in enumerate(zip(ranges[0], steps, strict=True)):
+        bins = np.fmax((values[:, m] - low) / step + 1, 0).clip(max=_BINS + 1).astype(np.int64)
+        masses = sum_by(bins.ravel(), (shares[:, None] * weights[:, places[m]]).ravel(), _BINS + 2)
+        passed = masses.cumsum()
+        # Some nodes' shares may be negative, so the mass can pass a probability more than once.
+        i = np.searchsorted(np.maximum.accumulate(passed[:-1]), wanted)
+        within_bin = (wanted - passed[i] + masses[i]) / (np.abs(masses[i]) + 1e-300)
+        quantiles[:, m] = low + step * (i - 1 + np.minimum(within_bin, 1))
     return quantiles
 
 
@@ -99,20 +89,18 @@ class Points(Pooled):
         return quantiles
 
 
-@kernel
 def resampled(effects: Floats, weights: Floats, nodes: Ints, uniforms: Floats) -> Floats:
-    """(q, draws, J), where draw i is at nodes[i]. `uniforms` are (draws, J).
+    """(q, draws, J), where draw i is at nodes[i].
 
-    `effects` are (q, K, J, n). Their `weights` (K, J, n) are overwritten by their running sums.
+    `effects` are (q, K, J, n), their `weights` (K, J, n), and `uniforms` (draws, J).
     """
-    draws = np.empty((len(effects), *uniforms.shape))
-    for k, j in np.ndindex(weights.shape[:2]):
-        for i in range(1, weights.shape[2]):
-            weights[k, j, i] += weights[k, j, i - 1]
-    for i, j in np.ndindex(uniforms.shape):
-        cumulative = weights[nodes[i], j]
-        place = np.searchsorted(cumulative, uniforms[i, j] * cumulative[-1])
-        chosen = min(place, len(cumulative) - 1)
-        for t in range(len(effects)):
-            draws[t, i, j] = effects[t, nodes[i], j, chosen]
-    return draws
+    _, groups, n = weights.shape
+    cumulative = weights.cumsum(axis=2).ravel()
+    chosen = (nodes[:, None] * groups + np.arange(groups)) * n
+    wanted = uniforms * cumulative[chosen + n - 1]
+    # All the draws are searched for at once, by halving the n points that each may still be.
+    while n > 1:
+        half = n // 2
+        chosen += half * (cumulative[chosen + half - 1] < wanted)
+        n -= half
+    return effects.reshape(len(effects), -1).take(chosen, axis=1)

@@ -38,25 +38,27 @@ def _piece(knots: Floats, i: Any, f: float) -> tuple[float, float]:
     return knots[i] + f * (left + f * (square + f * cube)), left + f * (2 * square + 3 * f * cube)
 
 
-@kernel
 def mapped(knots: Floats, scores: Floats) -> Floats:
     """(n, M), from knots (M, SCORES) and scores (n, M)."""
     out = np.empty(scores.shape)
-    for n, m in np.ndindex(scores.shape):
-        place = scores[n, m] - SCORES[0]
-        i = int(min(max(place, 0.0), len(SCORES) - 2.0))
-        out[n, m] = _piece(knots[m], i, place - i)[0]
+    _map(knots, scores, out)
     return out
 
 
 @kernel
-def _distribution(knots: Floats, columns: Any, x: Floats) -> tuple[Floats, Floats]:
+def _map(knots: Floats, scores: Floats, out: Floats) -> None:
+    for n, m in np.ndindex(scores.shape):
+        place = scores[n, m] - SCORES[0]
+        i = int(min(max(place, 0.0), len(SCORES) - 2.0))
+        out[n, m] = _piece(knots[m], i, place - i)[0]
+
+
+@kernel
+def _distribution(knots: Floats, columns: Any, x: Floats, cdf: Floats, density: Floats) -> None:
     """Inverts the map by a linear guess and two Newton steps, which gives each x its score."""
-    cdf = np.empty(x.shape)
-    density = np.empty(x.shape)
     for k, n in np.ndindex(x.shape):
         curve = knots[k, columns[n]]
-        i = 0
+        i = np.int64(0)  # A literal zero would have the helper compiled twice.
         while i < len(SCORES) - 2 and x[k, n] > curve[i + 1]:
             i += 1
         f = (x[k, n] - curve[i]) / (curve[i + 1] - curve[i] + 1e-300)
@@ -68,7 +70,6 @@ def _distribution(knots: Floats, columns: Any, x: Floats) -> tuple[Floats, Float
         z = min(max(SCORES[i] + f, -38.0), 38.0)
         cdf[k, n] = math.erfc(-z / math.sqrt(2)) / 2
         density[k, n] = math.exp(-z * z / 2) / (math.sqrt(2 * math.pi) * (derivative + 1e-300))
-    return cdf, density
 
 
 @dataclass(frozen=True)
@@ -117,4 +118,7 @@ class Skewed:
 
     def distribution(self, x: Floats, columns: Index) -> tuple[Floats, Floats]:
         places = np.arange(self.knots.shape[1])[columns]
-        return _distribution(self.knots, places, x + np.zeros((len(self.knots), len(places))))
+        x = x + np.zeros((len(self.knots), len(places)))
+        cdf, density = np.empty((2, *x.shape))
+        _distribution(self.knots, places, x, cdf, density)
+        return cdf, density

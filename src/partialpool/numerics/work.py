@@ -4,7 +4,6 @@ import math
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -27,7 +26,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 CHUNK = 1 << 15  # numbers in one temporary array, so that a few of them stay in cache
-QUIET_SECONDS = 2.0
+QUIET_SECONDS = 1.5  # so that the bar is drawn within two
 _WORTH_A_PROCESS = 40  # the fewest items for which a worker process is started
 
 _worker = threading.local()
@@ -136,28 +135,39 @@ def _controller(scipy_loaded: bool) -> ThreadpoolController:
 
 
 class _Bar:
-    """Appears only once the work has taken a while."""
+    """Appears once the work has taken a while. A timer shows it, so no step has to."""
 
     def __init__(self, label: str) -> None:
         self.label = label
-        self.start = time.monotonic()
         self.done = 0
+        self.total: int | None = None
         self.display: Progress | None = None
+        self.timer = threading.Timer(QUIET_SECONDS, self._show)
+        self.timer.start()
+
+    def _show(self) -> None:
+        from rich.console import Console
+        from rich.progress import Progress
+
+        display = Progress(console=Console(stderr=True), transient=True)
+        self.task = display.add_task(self.label, total=self.total, completed=self.done)
+        display.start()
+        self.display = display
 
     def update(self, done: int, total: int | None) -> None:
-        if self.display is None:
-            if time.monotonic() - self.start < QUIET_SECONDS:
-                return
-            from rich.console import Console
-            from rich.progress import Progress
-
-            self.display = Progress(console=Console(stderr=True), transient=True)
-            self.task = self.display.add_task(self.label, total=total)
-            self.display.start()
-        if done < self.done:  # another stage has begun, whose pace is its own
-            self.display.reset(self.task)
+        is_new_stage = done < self.done  # whose pace is its own
         self.done = done
-        self.display.update(self.task, completed=done, total=total)
+        self.total = total
+        if self.display is not None:
+            if is_new_stage:
+                self.display.reset(self.task)
+            self.display.update(self.task, completed=done, total=total)
+
+    def close(self) -> None:
+        self.timer.cancel()
+        self.timer.join()
+        if self.display is not None:
+            self.display.stop()
 
 
 _bar: ContextVar[_Bar | None] = ContextVar("bar", default=None)
@@ -181,10 +191,14 @@ def working(label: str) -> Iterator[None]:
         yield
 
 
+def on_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
 @contextmanager
 def _progress(label: str) -> Iterator[None]:
     """Show the progress of the `each` calls within, if stderr is a terminal."""
-    if _bar.get() is not None or sys.stderr is None or not sys.stderr.isatty():
+    if _bar.get() is not None or not on_terminal():
         yield
         return
     bar = _Bar(label)
@@ -193,8 +207,7 @@ def _progress(label: str) -> Iterator[None]:
         yield
     finally:
         _bar.reset(token)
-        if bar.display is not None:
-            bar.display.stop()
+        bar.close()
 
 
 def advance(done: int = 0, total: int | None = None) -> None:

@@ -44,11 +44,16 @@ class Pairs(NamedTuple):
     partners: Ints
 
 
-@kernel
 def net_of(slots: Slots, values: Floats) -> Floats:
     """(K, M, m): x, less each sum of the `values` (K, E, m) that the effects have."""
+    net = np.empty((len(slots.z), *slots.x.shape))
+    _fill_net(slots, values, net)
+    return net
+
+
+@kernel
+def _fill_net(slots: Slots, values: Floats, net: Floats) -> None:
     effects, z, x = slots
-    net = np.empty((len(z), *x.shape))
     for k in range(len(z)):
         for r in range(len(x)):
             for a in range(x.shape[1]):
@@ -59,14 +64,18 @@ def net_of(slots: Slots, values: Floats) -> Floats:
                     loading = z[k, s, r]
                     for a in range(x.shape[1]):
                         net[k, r, a] -= loading * values[k, effect, a]
-    return net
+
+
+def cross_products(rows: Slots, weights: Floats, count: int) -> Floats:
+    """(K, count, m): of each effect's loadings with x, over the weighted rows."""
+    products = np.zeros((len(rows.z), count, rows.x.shape[1]))
+    _add_products(rows, weights, products)
+    return products
 
 
 @kernel
-def cross_products(rows: Slots, weights: Floats, count: int) -> Floats:
-    """(K, count, m): of each effect's loadings with x, over the weighted rows."""
+def _add_products(rows: Slots, weights: Floats, products: Floats) -> None:
     effects, z, x = rows
-    products = np.zeros((len(z), count, x.shape[1]))
     for k in range(len(z)):
         for s in range(len(effects)):
             for r in range(len(x)):
@@ -74,7 +83,6 @@ def cross_products(rows: Slots, weights: Floats, count: int) -> Floats:
                 loading = weights[k, r] * z[k, s, r]
                 for a in range(x.shape[1]):
                     products[k, effect, a] += loading * x[r, a]
-    return products
 
 
 class WeightedSolver(Solver):

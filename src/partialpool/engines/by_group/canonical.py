@@ -90,7 +90,8 @@ class CanonicalRule(Rule):
         """(K, L, J): each group's weighted integral at each precision."""
         precisions, log_weights = self._precisions(population)
         rows = groups.at(population.gamma, self.fineness)
-        terms = concave.log_integrals(rows, precisions, concave.Workspace.of(rows))
+        terms = np.empty((*precisions.shape, len(rows.events)))
+        concave.log_integrals(rows, precisions, concave.Workspace.of(rows), terms)
         terms += log_weights[..., None]
         return terms
 
@@ -166,12 +167,15 @@ class CanonicalRule(Rule):
         distinct = starts[:-1]
         rows = grouped.at(population.gamma[distinct], self.fineness)
         by_group = precisions[distinct, 0] + np.zeros(len(groups))
-        effects = concave.sample(rows, by_group, starts, rng, concave.Workspace.of(rows))
+        effects = np.empty((starts[-1], len(rows.events)))
+        concave.sample(rows, by_group, starts, rng, concave.Workspace.of(rows), effects)
         return Drawn(effects[None])
 
     def centres(self, population: Population) -> tuple[Floats, float]:
         precision = max(float(population.root[0, 0, 0]), _LEAST_SD) ** -2
-        modes, curvatures = concave.modes(self.grouped.at(population.gamma, 1.0), precision)
+        rows = self.grouped.at(population.gamma, 1.0)
+        modes, curvatures = np.empty((2, len(rows.events)))
+        concave.find_modes(rows, precision, modes, curvatures)
         return modes, float((1 - precision / curvatures).sum())
 
 

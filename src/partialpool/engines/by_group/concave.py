@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from partialpool.numerics.arrays import Floats, Ints
-from partialpool.numerics.compiled import borrowed, helper, kernel
+from partialpool.numerics.compiled import helper, kernel
 from partialpool.numerics.elementary import exp, log
 
 _SDS_APART = 0.9  # the step between nodes, where f is a parabola
@@ -108,20 +108,12 @@ class _Cover(NamedTuple):
 
 
 @helper
-def _borrow(work: Workspace) -> Workspace:
-    u, f, exp_u, product, weights = work
-    return Workspace(
-        borrowed(u), borrowed(f), borrowed(exp_u), borrowed(product), borrowed(weights)
-    )
-
-
-@helper
 def _group(rows: GroupedRows, k: Any, j: Any, precision: Any) -> _Group:
     its_rows = slice(rows.starts[j], rows.starts[j + 1])
-    eta = borrowed(rows.eta[k, its_rows])
-    odds = borrowed(rows.odds[k, its_rows])
-    size = borrowed(rows.size[its_rows])
-    z = borrowed(rows.z[its_rows])
+    eta = rows.eta[k, its_rows]
+    odds = rows.odds[k, its_rows]
+    size = rows.size[its_rows]
+    z = rows.z[its_rows]
     total_eta = steepest = largest_odds = start = 0.0
     for r in range(len(z)):
         total_eta += eta[r]
@@ -264,23 +256,18 @@ def _cover(group: _Group, work: Workspace, fineness: float, tilt: float, cap: fl
 
 
 @kernel
-def log_integrals(rows: GroupedRows, precisions: Floats, work: Workspace) -> Floats:
-    """(K, L, J): the log of the integral of exp f, at each of a node's L precisions."""
-    logs = np.empty((*precisions.shape, len(rows.events)))
-    work = _borrow(work)
+def log_integrals(rows: GroupedRows, precisions: Floats, work: Workspace, logs: Floats) -> None:
+    """Fills `logs` (K, L, J) with the log of the integral of exp f, at each of a node's L precisions."""
     for k, n, j in np.ndindex(logs.shape):
         group = _group(rows, k, j, precisions[k, n])
         logs[k, n, j] = _cover(group, work, rows.fineness, 0.0, 0.0).log_mass
-    return logs
 
 
 @kernel
-def modes(rows: GroupedRows, precision: float) -> Floats:
-    """(2, J): each mode and its curvature, at the first node."""
-    out = np.empty((2, len(rows.events)))
-    for j in range(out.shape[1]):
-        out[0, j], out[1, j] = _mode(_group(rows, np.int64(0), j, precision), _EXACT_MODE)
-    return out
+def find_modes(rows: GroupedRows, precision: float, modes: Floats, curvatures: Floats) -> None:
+    """Fills each group's mode and its curvature, at the first node."""
+    for j in range(len(modes)):
+        modes[j], curvatures[j] = _mode(_group(rows, np.int64(0), j, precision), _EXACT_MODE)
 
 
 @kernel
@@ -293,7 +280,6 @@ def summarise(
     out: Summaries,
 ) -> None:
     """Of u, and of the value link^-1(shift + scale u). `shift` is (K, J)."""
-    work = _borrow(work)
     count = len(work.u)
     middle = len(work.weights) // 2
     bounded = 1.0 * rows.logistic
@@ -349,11 +335,10 @@ def distributions(
     groups: Ints,
     x: Floats,
     work: Workspace,
-) -> tuple[Floats, Floats]:
-    """The CDF and density (K, L, M) of u at x (K, M) in `groups`, from the tail beyond x."""
-    cdf = np.empty((*precisions.shape, len(groups)))
-    density = np.zeros(cdf.shape)
-    work = _borrow(work)
+    cdf: Floats,
+    density: Floats,
+) -> None:
+    """Fills the CDF and density (K, L, M) of u at x (K, M) in `groups`, from the tail beyond x."""
     count = len(work.u)
     for k, n, m in np.ndindex(cdf.shape):
         j = groups[m]
@@ -362,6 +347,7 @@ def distributions(
         above = x[k, m] > known.mode[k, n, j]
         span = (known.high[k, n, j] if above else known.low[k, n, j]) - x[k, m]
         tail = 0.0
+        density[k, n, m] = 0.0
         if (span > 0) == above and abs(span) < np.inf:
             panels = 1 + int(abs(span) / (_PANEL * known.step[k, n, j]))
             start = float(x[k, m])
@@ -375,7 +361,6 @@ def distributions(
                     density[k, n, m] = exp(work.f[count - 1] - log_mass)
             tail *= float(abs(span)) / panels
         cdf[k, n, m] = 1 - tail if above else tail
-    return cdf, density
 
 
 @helper
@@ -395,14 +380,17 @@ def _tangent(
 
 @kernel
 def sample(
-    rows: GroupedRows, precisions: Floats, starts: Ints, rng: np.random.Generator, work: Workspace
-) -> Floats:
-    """(draws, J), by rejection from a flat top between two tangents.
+    rows: GroupedRows,
+    precisions: Floats,
+    starts: Ints,
+    rng: np.random.Generator,
+    work: Workspace,
+    draws: Floats,
+) -> None:
+    """Fills `draws` (draws, J), by rejection from a flat top between two tangents.
 
     Node k, with its `precisions` (K, J), serves the draws from starts[k] up to the next start.
     """
-    draws = np.empty((starts[-1], len(rows.events)))
-    work = _borrow(work)
     for k, j in np.ndindex(precisions.shape):
         group = _group(rows, k, j, precisions[k, j])
         mode, information = _mode(group, _EXACT_MODE)
@@ -423,4 +411,3 @@ def sample(
                 draws[n, j] = u
                 if not -rng.standard_exponential() > _f(group, work, u) - top + depth:
                     break
-    return draws

@@ -179,8 +179,9 @@ class Effect:
             x = x[:: self.precisions.shape[1]]
         u = np.ascontiguousarray((x - self.shift[:, groups]) / scale)
         work = concave.Workspace.of(self.rows)
-        cdf, density = concave.distributions(
-            self.rows, self.precisions, self.summaries, groups, u, work
+        cdf, density = np.empty((2, *self.precisions.shape, len(groups)))
+        concave.distributions(
+            self.rows, self.precisions, self.summaries, groups, u, work, cdf, density
         )
         cdf, density = self._flat(np.where(scale > 0, cdf, 1 - cdf), density / np.abs(scale))
         return cdf, density

@@ -30,9 +30,10 @@ ROUGH = 1e-7  # the share of the squared residual that a draw may leave
 
 
 @kernel
-def _subtract_square(starts: Ints, places: Ints, values: Floats, v: Floats, out: Floats) -> None:
-    """out -= F' F v, in one pass over the sparse rows of F."""
-    image = np.empty(v.shape[1])
+def _subtract_square(
+    starts: Ints, places: Ints, values: Floats, v: Floats, image: Floats, out: Floats
+) -> None:
+    """out -= F' F v, in one pass over the sparse rows of F. `image` is scratch for one row of F v."""
     for row in range(len(starts) - 1):
         entries = range(np.uint64(starts[row]), np.uint64(starts[row + 1]))
         image[:] = 0.0
@@ -203,7 +204,7 @@ def solve_inner(
         else:
             image = v.copy()
             entries = coupling.indptr, coupling.indices, coupling.data
-            _subtract_square(*entries, np.ascontiguousarray(v), image)
+            _subtract_square(*entries, np.ascontiguousarray(v), np.empty(v.shape[1]), image)
         if among_iterated.nnz:
             image = image + among_iterated @ v + among_iterated.T @ v
         return np.asarray(image)

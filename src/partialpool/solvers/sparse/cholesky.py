@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from partialpool.numerics.arrays import Floats, Ints
-from partialpool.numerics.compiled import kernel
+from partialpool.numerics.compiled import helper, kernel
 from partialpool.solvers.weighted import Pairs, Slots
 
 # This factor on the diagonal keeps the matrix positive where an SD is huge.
@@ -82,18 +82,16 @@ def eliminate(pattern: Pattern, matrices: Floats) -> None:
 
 
 @kernel
-def log_determinants(pattern: Pattern, factors: Floats) -> Floats:
-    """(K,), of L L'. The pivots are multiplied for as long as that is safe, since logs are slow."""
-    logs = np.zeros(len(factors))
+def add_log_pivots(diagonals: Ints, factors: Floats, logs: Floats) -> None:
+    """Adds log det L to `logs` (K,). The pivots are multiplied for as long as that is safe, since logs are slow."""
     for k in range(len(factors)):
         product = 1.0
-        for diagonal in pattern.starts:
+        for diagonal in diagonals:
             product *= factors[k, np.uint64(diagonal)]
             if not 1 / _SAFE_PRODUCT < product < _SAFE_PRODUCT:
                 logs[k] += math.log(product)
                 product = 1.0
         logs[k] += math.log(product)
-    return 2 * logs
 
 
 @kernel
@@ -171,9 +169,9 @@ def select_inverse(pattern: Pattern, factors: Floats, inverses: Floats) -> None:
 
 
 @kernel
-def own_covariances(pair_entries: Ints, z: Floats, inverses: Floats) -> Floats:
-    """(K, Q, R): of each row with the effects in its slots."""
-    covariances = np.zeros(z.shape)
+def _add_own_covariances(
+    pair_entries: Ints, z: Floats, inverses: Floats, covariances: Floats
+) -> None:
     for k in range(len(z)):
         pair = 0
         for s in range(z.shape[1]):
@@ -184,10 +182,15 @@ def own_covariances(pair_entries: Ints, z: Floats, inverses: Floats) -> Floats:
                     if t > s:
                         covariances[k, t, r] += entry * z[k, s, r]
                 pair += 1
+
+
+def own_covariances(pair_entries: Ints, z: Floats, inverses: Floats) -> Floats:
+    """(K, Q, R): of each row with the effects in its slots."""
+    covariances = np.zeros(z.shape)
+    _add_own_covariances(pair_entries, z, inverses, covariances)
     return covariances
 
 
-@kernel
 def covariances(
     pattern: Pattern, factors: Floats, dense: Floats, sums: Slots, others: Slots, pairs: Pairs
 ) -> tuple[Floats, Floats]:
@@ -196,38 +199,65 @@ def covariances(
     `dense` (K, T, T) is the upper triangle of the dense effects' covariance. The forward solve for a
     sum reaches only the ancestors of its effects, and the backward one is done only where it is asked for.
     """
+    count = len(pattern.starts)
+    variances = np.zeros((len(sums.z), sums.z.shape[2]))
+    paired = np.zeros((len(sums.z), len(pairs.partners)))
+    scratch = _Scratch(*np.zeros((2, count)), *np.full((5, count), -1))
+    _solve_for_sums(pattern, factors, dense, sums, others, pairs, scratch, variances, paired)
+    return variances, paired
+
+
+class _Scratch(NamedTuple):
+    """For one sum at one node. Each array has an entry for each effect."""
+
+    forward: Floats  # the sum's loadings, solved through the sparse columns
+    backward: Floats  # each effect's covariance with the sum
+    # Each sum at each node has a stamp. An effect's value in `forward`, or in `backward`, counts only
+    # if it has that stamp here, so that nothing needs clearing between sums.
+    reached: Ints
+    solved: Ints
+    ancestors: Ints  # from `top` on: sparse effects, each before its parent
+    path: Ints
+    dense_reached: Ints
+
+
+@helper
+def _with_dense(
+    dense: Floats, k: int, sparse: int, forward: Floats, reached: Ints, effect: Any, count: int
+) -> float:
+    """A dense effect's covariance with the sum, which has reached `count` dense effects."""
+    total = 0.0
+    for n in range(count):
+        low = min(effect, reached[n])
+        high = max(effect, reached[n])
+        total += forward[reached[n]] * dense[k, low - sparse, high - sparse]
+    return total
+
+
+@kernel
+def _solve_for_sums(
+    pattern: Pattern,
+    factors: Floats,
+    dense: Floats,
+    sums: Slots,
+    others: Slots,
+    pairs: Pairs,
+    scratch: _Scratch,
+    variances: Floats,
+    paired: Floats,
+) -> None:
     starts, ends, _, rows, parents, sparse = pattern
     effects = sums.effects
     z = sums.z
     other_effects = others.effects
     other_z = others.z
     pair_starts, pair_ends, partners = pairs
+    forward, backward, reached, solved, ancestors, path, dense_reached = scratch
     count = len(starts)
-    variances = np.zeros((len(z), z.shape[2]))
-    paired = np.zeros((len(z), len(partners)))
-    forward = np.zeros(count)  # the sum's loadings, solved through the sparse columns
-    backward = np.zeros(count)  # each effect's covariance with the sum
-    # Each sum at each node has a stamp. An effect's value in `forward`, or in `backward`, counts only
-    # if it has that stamp here, so that nothing needs clearing between sums.
-    reached = np.full(count, -1)
-    solved = np.full(count, -1)
-    ancestors = np.empty(count, np.int64)  # from `top` on: sparse effects, each before its parent
-    path = np.empty(count, np.int64)
-    dense_reached = np.empty(count - sparse, np.int64)
-
-    def with_dense(k: int, effect: Any, dense_count: int) -> float:
-        """A dense effect's covariance with the sum."""
-        total = 0.0
-        for n in range(dense_count):
-            low = min(effect, dense_reached[n])
-            high = max(effect, dense_reached[n])
-            total += forward[dense_reached[n]] * dense[k, low - sparse, high - sparse]
-        return total
-
     for stamp in range(variances.size):
         k, m = divmod(stamp, z.shape[2])
         top = count
-        dense_count = 0
+        dense_count = np.int64(0)  # A literal zero would have the helper compiled twice.
         variance = 0.0
 
         # Gather the sum's loadings, and the ancestors of its effects.
@@ -269,7 +299,7 @@ def covariances(
                 forward[row] -= factors[k, i] * forward[c]
         for n in range(dense_count):
             c = dense_reached[n]
-            backward[c] = with_dense(k, c, dense_count)
+            backward[c] = _with_dense(dense, k, sparse, forward, dense_reached, c, dense_count)
             solved[c] = stamp
             variance += forward[c] * backward[c]
         variances[k, m] = variance
@@ -290,13 +320,16 @@ def covariances(
                     for i in range(starts[c] + 1, ends[c]):
                         row = np.int64(rows[i])
                         if solved[row] != stamp:
-                            backward[row] = with_dense(k, row, dense_count)
+                            backward[row] = _with_dense(
+                                dense, k, sparse, forward, dense_reached, row, dense_count
+                            )
                             solved[row] = stamp
                         total -= factors[k, i] * backward[row]
                     backward[c] = total / factors[k, starts[c]]
                     solved[c] = stamp
                 if solved[effect] != stamp:
-                    backward[effect] = with_dense(k, effect, dense_count)
+                    backward[effect] = _with_dense(
+                        dense, k, sparse, forward, dense_reached, effect, dense_count
+                    )
                     solved[effect] = stamp
                 paired[k, pair] += other_z[k, s, partners[pair]] * backward[effect]
-    return variances, paired

@@ -13,7 +13,7 @@ import math
 import numpy as np
 
 from partialpool.numerics.arrays import Floats, Ints, runs
-from partialpool.numerics.compiled import helper, kernel
+from partialpool.numerics.compiled import allocating_kernel, helper
 from partialpool.solvers.sparse.solver import SparseSolution, SparseSolver
 from partialpool.solvers.weighted import Pairs, Slots
 
@@ -38,7 +38,7 @@ def _factor(matrix: Floats, size: int, least: float) -> float:
     return logs
 
 
-@kernel
+@allocating_kernel
 def _downdate(
     sizes: Ints,
     covariances: Floats,

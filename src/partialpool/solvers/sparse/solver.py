@@ -117,7 +117,7 @@ class SparseSolver(WeightedSolver):
         logs = np.zeros(nodes)
 
         def put(entries: Ints, values: Floats) -> None:
-            cholesky.set_entries(entries, np.broadcast_to(values, (nodes, len(entries))), matrices)
+            cholesky.set_entries(entries, np.full((nodes, len(entries)), values), matrices)
 
         put(self.pattern.starts, np.ones(1))
         for (t, effect), entries in self.link_entries.items():
@@ -144,7 +144,9 @@ class SparseSolver(WeightedSolver):
         explained = cross_products(Slots(self.row_effects, z, self.x), weights, self.count)
         cholesky.solve_forward(pattern, factors, explained)
         gram = raw_gram - explained.swapaxes(1, 2) @ explained
-        logs = cholesky.log_determinants(pattern, factors) - prior_logs
+        log_pivots = np.zeros(len(factors))
+        cholesky.add_log_pivots(pattern.starts, factors, log_pivots)
+        logs = 2 * log_pivots - prior_logs
         solution = SparseSolution(self, priors, z, factors, explained, gram, logs)
         cancelled = np.einsum("kaa->ka", gram) < _CANCELLED * np.einsum("kaa->ka", raw_gram)
         if len(nodes := np.flatnonzero(cancelled.any(axis=1))):

@@ -109,14 +109,14 @@ def _correlate(
     row_sds: Floats,
     reaches: Floats,
     hermites: Floats,
-) -> tuple[Floats, Floats, Bools]:
-    """Each row's correlation with its group's direction (K, R), its series (3, K, R), and whether it is close.
+    rho: Floats,
+    series: Floats,
+    close: Bools,
+) -> None:
+    """Writes each row's correlation with its group's direction (K, R), its series (3, K, R), and whether it is close.
 
     A close row's series is zero, as it is integrated instead.
     """
-    rho = np.empty(row_sds.shape)
-    close = np.empty(row_sds.shape, np.bool_)
-    series = np.empty((3, *row_sds.shape))
     for k, r in np.ndindex(rho.shape):
         group = np.uint64(codes[r])
         covariance = 0.0
@@ -129,7 +129,6 @@ def _correlate(
         close[k, r] = is_close(terms, abs(rho[k, r]) * reaches[k, r], 1.0)
         for n in range(3):
             series[n, k, r] = 0.0 if close[k, r] else terms[n]
-    return rho, series, close
 
 
 def _integrate(
@@ -186,7 +185,10 @@ def integrate_along(
     row_sds = np.sqrt(ep.variances)
     sds[:, np.bincount(grouping.codes) == 1] = np.inf  # a lone row's site is exact already
     reaches = system.rows.reaches(ep.own, row_sds)
-    rho, series, row_is_close = _correlate(
+    rho = np.empty(row_sds.shape)
+    series = np.empty((3, *row_sds.shape))
+    row_is_close = np.empty(row_sds.shape, bool)
+    _correlate(
         grouping.codes,
         slots.z,
         loadings,
@@ -196,6 +198,9 @@ def integrate_along(
         row_sds,
         reaches,
         ep.hermites,
+        rho,
+        series,
+        row_is_close,
     )
     close = np.flatnonzero(row_is_close)
     close_logs: Floats = np.zeros((len(GRID), 0))

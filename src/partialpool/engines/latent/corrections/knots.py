@@ -65,7 +65,9 @@ def _interpolate(logs: Floats, masses: Floats) -> None:
 def _invert(masses: Floats, knots: Floats) -> None:
     """Fills `knots` (SCORES,) with the quantiles of the fine cells. Each tail is summed from its own end."""
     last = len(GRID) - 1
-    total = masses.sum()
+    total = 0.0
+    for mass in masses:
+        total += mass
     for side in (1, -1):
         cell = 0 if side == 1 else len(masses) - 1
         passed = 0.0
@@ -84,11 +86,10 @@ def _invert(masses: Floats, knots: Floats) -> None:
 
 
 @kernel
-def _quantiles(log_masses: Floats, out: Floats) -> None:
-    """Fills `out` (n, SCORES) with the quantiles of z, from its log masses (n, GRID)."""
-    masses = np.empty((len(GRID) - 1) * _SPLIT)
+def _quantiles(log_masses: Floats, masses: Floats, out: Floats) -> None:
+    """Fills `out` (n, SCORES) with the quantiles of z, from its log masses (n, GRID), of which the largest is 0."""
     for n in range(len(out)):
-        _interpolate(log_masses[n] - log_masses[n].max(), masses)
+        _interpolate(log_masses[n], masses)
         _invert(masses, out[n])
         # A far outer knot goes at least as far as the line through the next two.
         for s in (0, len(SCORES) - 1):
@@ -106,6 +107,9 @@ def standard_knots(tilts: Tilts) -> Floats:
     knots = z + np.column_stack([second, third, fourth, third * third]) @ terms  # Cornish-Fisher
     if len(tilts.strong):
         from_grid = np.empty((len(tilts.strong), len(z)))
-        _quantiles(np.nan_to_num(tilts.log_masses, nan=-1e3), from_grid)
+        log_masses = np.nan_to_num(tilts.log_masses, nan=-1e3)
+        log_masses -= log_masses.max(axis=1, keepdims=True)
+        fine_masses = np.empty((len(GRID) - 1) * _SPLIT)
+        _quantiles(log_masses, fine_masses, from_grid)
         knots[tilts.strong] = from_grid
     return np.asarray(knots - (knots @ WEIGHTS)[:, None])

@@ -16,7 +16,7 @@ from partialpool.engines.latent.corrections.directions import Direction
 from partialpool.engines.latent.corrections.samples import near_levels, sample_rows, strengths
 from partialpool.engines.latent.propagation.sites import Approximation
 from partialpool.numerics.arrays import Bools, Floats, Ints
-from partialpool.numerics.compiled import kernel
+from partialpool.numerics.compiled import allocating_kernel
 from partialpool.solvers.weighted import Pairs
 
 _PAIRS = 1e5  # The rows of a term's levels are sampled, to keep its pairs to about this many.
@@ -77,7 +77,7 @@ class NearPairs(NamedTuple):
         return _changes(self, covariances, loadings, np.sqrt(ep.variances), ep.hermites, along)
 
 
-@kernel
+@allocating_kernel
 def _changes(
     pairs: NearPairs,
     covariances: Floats,

@@ -54,20 +54,36 @@ class _Close(NamedTuple):
     weights: Floats
 
 
-@kernel
 def _partners(samples: LevelSamples, levels: Ints, ranks: Ints, room: int) -> tuple[Pairs, Floats]:
     """Each sum's partners, and their weights.
 
     A sum's near partners run from its start to its end, and its far ones from there to the next start.
     `levels` and `ranks` are from `_levels_of`. A row counts once, for the first term that has it near.
     """
-    starts, rows, weights = samples.sample
-    row_levels = samples.row_levels
     pair_starts = np.empty(levels.shape[1] + 1, np.int64)
     pair_ends = np.empty(levels.shape[1], np.int64)
     partners = np.empty(room, np.int64)
     partner_weights = np.empty(room)
-    visited = np.full(len(starts), -1)
+    visited = np.full(len(samples.sample.starts), -1)
+    pairs = Pairs(pair_starts, pair_ends, partners)
+    count = _list_partners(samples, levels, ranks, visited, pairs, partner_weights)
+    pair_starts[-1] = count
+    return Pairs(pair_starts, pair_ends, partners[:count]), partner_weights[:count]
+
+
+@kernel
+def _list_partners(
+    samples: LevelSamples,
+    levels: Ints,
+    ranks: Ints,
+    visited: Ints,
+    pairs: Pairs,
+    partner_weights: Floats,
+) -> int:
+    """Fills the last two, and counts the partners. `visited` has the last sum that met each level."""
+    starts, rows, weights = samples.sample
+    row_levels = samples.row_levels
+    pair_starts, pair_ends, partners = pairs
     count = 0
     for m in range(levels.shape[1]):
         pair_starts[m] = count
@@ -89,8 +105,7 @@ def _partners(samples: LevelSamples, levels: Ints, ranks: Ints, room: int) -> tu
                         partners[count] = rows[i]
                         partner_weights[count] = weights[i]
                         count += 1
-    pair_starts[-1] = count
-    return Pairs(pair_starts, pair_ends, partners[:count]), partner_weights[:count]
+    return count
 
 
 @kernel
@@ -103,16 +118,16 @@ def _series(
     row_sds: Floats,
     reaches: Floats,
     hermites: Floats,
-) -> tuple[Floats, Bools]:
-    """The series' coefficients (K, M, 3), and which pairs (K, .) are close instead.
+    series: Floats,
+    close: Bools,
+) -> None:
+    """Adds to the series' coefficients (K, M, 3), and marks which pairs (K, .) are close instead.
 
     `covariances` (K, .) are conditional on the coefficients. They are overwritten with the pairs'
     marginal correlations.
     """
     variances, loadings = spread
     partners = pairs.partners
-    series = np.zeros((*variances.shape, 3))
-    close = np.zeros(covariances.shape, np.bool_)
     for k, m in np.ndindex(variances.shape):
         sd = np.sqrt(variances[k, m])
         for pair in range(pairs.starts[m], pairs.starts[m + 1]):
@@ -128,7 +143,6 @@ def _series(
             else:
                 for n in range(3):
                     series[k, m, n] += weights[pair] * terms[n]
-    return series, close
 
 
 def _levels_of(samples: LevelSamples, sums: Sums, has_far: Bools) -> tuple[Ints, Ints]:
@@ -181,10 +195,22 @@ def tilts_of(
         near_pairs = pairs._replace(starts=pairs.starts[:-1])
         rho = ep.normal.solution.row_covariances(slots.take(chunk), near_pairs)
         chunk_spread = Spread(*(np.ascontiguousarray(values[:, chunk]) for values in spread))
+        chunk_series = np.zeros((*chunk_spread.variances.shape, 3))
+        pair_is_close = np.zeros(rho.shape, bool)
         # `rho` holds covariances until this call turns them into correlations.
-        series[:, chunk], pair_is_close = _series(
-            pairs, weights, rho, chunk_spread, ep.normal.row_loadings, row_sds, reaches, ep.hermites
+        _series(
+            pairs,
+            weights,
+            rho,
+            chunk_spread,
+            ep.normal.row_loadings,
+            row_sds,
+            reaches,
+            ep.hermites,
+            chunk_series,
+            pair_is_close,
         )
+        series[:, chunk] = chunk_series
         node, pair = np.nonzero(pair_is_close)
         owners = node * count + chunk.start + np.searchsorted(pairs.starts, pair, "right") - 1
         close.append(_Close(owners, pairs.partners[pair], rho[node, pair], weights[pair]))

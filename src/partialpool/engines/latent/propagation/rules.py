@@ -7,7 +7,6 @@ import numpy as np
 from numpy.polynomial.hermite_e import hermegauss, hermevander
 
 from partialpool.numerics.arrays import Floats, Ints
-from partialpool.numerics.compiled import kernel
 
 # The orders of Gauss-Hermite rules, by the largest SD of eta that each serves, in widths of the
 # row's density. Larger SDs get equal steps, which shorten as the SD grows.
@@ -33,22 +32,17 @@ def _rule(kind: int, light: bool) -> tuple[Floats, Floats]:
     return nodes, weights / weights.sum()
 
 
-@kernel
-def _kinds(limits: Floats, sds: Floats) -> Ints:
-    """How many limits each SD exceeds."""
-    kinds = np.zeros(len(sds), np.int64)
-    for limit in limits:
-        for i in range(len(sds)):
-            kinds[i] += sds[i] > limit
-    return kinds
-
-
 def rules(sds: Floats, *, light: bool = False) -> Iterator[tuple[Ints, Floats, Floats]]:
     """For each rule that is needed: the indices of the `sds` that it serves, its nodes and its weights."""
     limits = [*(_LIGHT_ORDERS if light else _ORDERS), *_STEPPED_LIMITS]
-    kinds = _kinds(np.array(limits), sds)
-    for kind in np.flatnonzero(np.bincount(kinds)):
-        yield np.flatnonzero(kinds == kind), *_rule(int(kind), light)
+    served = np.zeros(len(sds), bool)
+    for kind, limit in enumerate([*limits, np.inf]):
+        within = ~(sds > limit)  # which gives a NaN the first rule
+        if len(indices := np.flatnonzero(within > served)):
+            yield indices, *_rule(kind, light)
+            if within.all():
+                return
+        served = within
 
 
 @cache

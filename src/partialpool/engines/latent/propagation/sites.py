@@ -52,16 +52,14 @@ FOR_ANSWERS = 0.003
 
 
 @kernel
-def _rule_points(means: Floats, sds: Floats, rows: Ints, nodes: Floats) -> Floats:
-    """(nodes, K, rows): the points of each row's rule."""
-    out = np.empty((len(nodes), len(means), len(rows)))
+def _rule_points(means: Floats, sds: Floats, rows: Ints, nodes: Floats, out: Floats) -> None:
+    """Fills `out` (nodes, K, rows) with the points of each row's rule."""
     for k in range(len(means)):
         for i in range(len(rows)):
             mean = means[k, rows[i]]
             sd = sds[k, rows[i]]
             for n in range(len(nodes)):
                 out[n, k, i] = mean + nodes[n] * sd
-    return out
 
 
 @kernel
@@ -99,10 +97,10 @@ def _normalise(
 
 
 @kernel
-def _site_changes(hermites: Floats, variances: Floats, precision: Floats) -> tuple[Floats, Floats]:
-    """The changes to each site's precision, and to its score at eta, that match the row's mean and variance."""
-    change = np.zeros(variances.shape)
-    score = np.zeros(variances.shape)
+def _site_changes(
+    hermites: Floats, variances: Floats, precision: Floats, change: Floats, score: Floats
+) -> None:
+    """Writes the changes to each site's precision, and to its score at eta, that match the row's mean and variance."""
     for k, r in np.ndindex(variances.shape):
         if variances[k, r] > 1e-100:
             mean_shift = hermites[k, 0, r]
@@ -112,15 +110,18 @@ def _site_changes(hermites: Floats, variances: Floats, precision: Floats) -> tup
             # A negative precision would break the solver, so there only the mean is matched.
             change[k, r] = max((1 / variance_ratio - 1) / variances[k, r], -precision[k, r])
             score[k, r] = mean_shift * (1 / sd + change[k, r] * sd)
-    return change, score
 
 
 @kernel
 def _distances(
-    change: Floats, score: Floats, moves: Floats, variances: Floats, unknowns: int
-) -> Floats:
-    """(K,), in SDs: the most that any row would move or narrow, or all of them together."""
-    distances = np.empty(len(change))
+    change: Floats,
+    score: Floats,
+    moves: Floats,
+    variances: Floats,
+    unknowns: int,
+    distances: Floats,
+) -> None:
+    """Fills `distances` (K,), in SDs: the most that any row would move or narrow, or all of them together."""
     for k in range(len(change)):
         largest_square_move = 0.0
         joint_square_move = 0.0
@@ -136,12 +137,10 @@ def _distances(
             joint_square_move += score[k, r] * moves[k, r]
             square_narrowings += narrowing * narrowing
         together = math.sqrt(abs(joint_square_move) + square_narrowings) / 2
-        distances[k] = max(
-            math.sqrt(largest_square_move), largest_narrowing, narrowings / max(unknowns, 1)
-        )
+        largest = max(math.sqrt(largest_square_move), largest_narrowing)
+        distances[k] = max(largest, narrowings / unknowns)
         if not together <= distances[k]:  # Unlike `max`, this keeps a NaN.
             distances[k] = together
-    return distances
 
 
 @dataclass(frozen=True)
@@ -254,7 +253,8 @@ class Propagation:
 
         def integrate(task: tuple[Ints, Floats, Floats]) -> None:
             rows, nodes, sums = task
-            points = _rule_points(etas, sds, rows, nodes)
+            points = np.empty((len(nodes), len(etas), len(rows)))
+            _rule_points(etas, sds, rows, nodes, points)
             logs = self.rows.log_density(points, rows, self.rows.own_at(own, rows))
             logs = np.ascontiguousarray(logs if present is None else logs * present[:, rows])
             _subtract_log_sites(logs, nodes, linear, square, rows, log_scales)
@@ -277,11 +277,14 @@ class Propagation:
 
     def _update(self, ep: Approximation) -> tuple[Floats, Floats, Floats]:
         """The changes to the sites' precisions and scores, and how far they would move, in SDs."""
-        change, score = _site_changes(ep.hermites, ep.variances, ep.precision)
+        change = np.zeros(ep.variances.shape)
+        score = np.zeros(ep.variances.shape)
+        _site_changes(ep.hermites, ep.variances, ep.precision, change, score)
         # Many small changes can add up in a shared effect, which takes a solve to see.
         moves = ep.normal.means(score).etas
-        unknowns = self.solver.count + len(self.prior.shift)
-        distance = _distances(change, score, moves, ep.variances, unknowns)
+        unknowns = max(self.solver.count + len(self.prior.shift), 1)
+        distance = np.empty(len(ep))
+        _distances(change, score, moves, ep.variances, unknowns, distance)
         if self.rows.own.blocks:
             strides = self.rows.reaches(ep.own, np.abs(moves, out=moves))
             # Beside a path, eta's SD may be far more than its row's width. The SD is then the unit.
