@@ -11,6 +11,7 @@ import numpy as np
 from partialpool.numerics.arrays import Floats
 
 STACKED_FROM = 7  # size at which BLAS and LAPACK, one matrix at a time, are faster
+_HALVED_FROM = 40
 
 
 def _stacked(matrix: Floats) -> Floats:
@@ -109,9 +110,23 @@ def cholesky(matrix: Floats) -> Floats:
     return root
 
 
+def inverse_of_lower(stack: Floats) -> Floats:
+    """Of lower triangular matrices (..., n, n). By halves, that takes a quarter of a general inverse's work."""
+    n = stack.shape[-1]
+    if n < _HALVED_FROM:
+        return np.linalg.inv(stack)
+    first = slice(n // 2)
+    last = slice(n // 2, n)
+    inverse = np.zeros(stack.shape)
+    top = inverse[..., first, first] = inverse_of_lower(stack[..., first, first])
+    bottom = inverse[..., last, last] = inverse_of_lower(stack[..., last, last])
+    inverse[..., last, first] = -(bottom @ stack[..., last, first]) @ top
+    return inverse
+
+
 def inverse_triangular(lower: Floats) -> Floats:
     if len(lower) >= 4 * STACKED_FROM and np.isfinite(lower).all():
-        return np.asarray(_unstacked(np.tril(np.linalg.inv(_stacked(lower)))))
+        return _unstacked(np.tril(inverse_of_lower(_stacked(lower))))
     inverse = np.zeros_like(lower)
     for j in range(len(lower)):
         inverse[j, j] = 1 / lower[j, j]

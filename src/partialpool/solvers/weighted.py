@@ -12,6 +12,7 @@ import numpy as np
 
 from partialpool.numerics.arrays import Floats, Ints, consecutive, runs
 from partialpool.numerics.by_node import ByNode, lazy
+from partialpool.numerics.columns import Columns
 from partialpool.numerics.compiled import kernel
 from partialpool.solvers.base import (
     Conditionals,
@@ -97,6 +98,7 @@ class WeightedSolver(Solver):
         self.firsts = firsts
         self.count = sum(term.size for term in terms)
         self.x = np.ascontiguousarray(columns.T)
+        self.columns = Columns.of(columns)
         self.row_effects = self.effects_of([term.rows for term in terms], len(self.x))
         self.slot_terms = np.repeat(
             order, [len(terms[t].rows.levels) * len(terms[t].rows.z) for t in order]
@@ -177,6 +179,20 @@ class WeightedSolution(Solution, ByNode):
     def own_covariances(self) -> Floats:
         """(K, Q, R): of each row with the effects in its slots."""
         return self._own_covariances()
+
+    def net_rows_times(self, matrices: Floats) -> Floats:
+        """(K, R, n): what the effects leave of the rows' columns, times `matrices` (K, m, n)."""
+        columns = self.solver.columns
+        if not len(columns.levels):
+            return net_of(self.rows, self.shifts) @ matrices
+        # A row's level of a large fixed factor acts as one more slot, which spares a dense product.
+        effects = np.vstack([self.solver.row_effects, self.solver.count + columns.codes])
+        values = np.hstack([self.shifts @ matrices, matrices[:, columns.levels]])
+        net = columns.dense.T @ matrices[:, columns.others]
+        for k in range(len(net)):
+            z = np.vstack([self.z[k], -columns.values])
+            _fill_net(Slots(effects, z[None], net[k]), values[k : k + 1], net[k : k + 1])
+        return np.asarray(net)
 
     def means(self, scores: Floats) -> tuple[Floats, Floats]:
         """Of the effects (K, E) and the rows (K, R), where the rows' log densities have these scores at zero."""

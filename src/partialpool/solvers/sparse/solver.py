@@ -133,7 +133,7 @@ class SparseSolver(WeightedSolver):
             weights = np.ones((len(priors[0].root), len(self.x)))
             raw_gram = self._unit_gram[None]
         else:
-            raw_gram = (self.x.T * weights[:, None]) @ self.x
+            raw_gram = self.columns.grams(weights)
         pattern = self.pattern
         z = self.row_loadings(priors, len(weights))
         factors, prior_logs = self._prior_matrices(priors, len(weights))

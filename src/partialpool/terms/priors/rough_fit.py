@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from partialpool.integrate.modes import climb
 from partialpool.integrate.target import finite
 from partialpool.likelihoods.outcomes import Outcomes, of_rows
 from partialpool.numerics.arrays import Floats, Ints, group_grams, sum_by
+from partialpool.numerics.columns import Columns
 from partialpool.terms.priors.space import Space
 
 _STEPS = 60  # of Newton's method, at most
@@ -20,6 +22,15 @@ _NUMBERS = 30_000  # rows times points, in one step for a family's own parameter
 _RIDGE = 1e-10  # keeps a group's own fit finite where its data push it without end
 _UNDETERMINED = 1e6  # a variance above this shows that the ridge, not the rows, holds an estimate
 _ENDLESS = 12  # an undetermined estimate beyond this is taken to be on its way to infinity
+
+
+def _solved(hessian: Floats, gradient: Floats) -> Floats:
+    """Least squares costs many times more than elimination, so it serves only a nearly singular matrix."""
+    with suppress(np.linalg.LinAlgError):
+        pivots = np.diag(np.linalg.cholesky(hessian)) ** 2
+        if (pivots > _RIDGE * np.diag(hessian).max(initial=0)).all():
+            return np.linalg.solve(hessian, gradient)
+    return np.linalg.lstsq(hessian, gradient)[0]
 
 
 @dataclass(frozen=True)
@@ -93,6 +104,7 @@ class RoughModel:
     def _newton(self, gamma: Floats, effects: Floats, variance: float, own_values: Floats) -> Rough:
         """Climbs from this start, with the family's own parameters held at `own_values`."""
         x = self.x
+        columns = Columns.of(x)
         own = list(own_values[:, None])
         codes = np.zeros(x.shape[1], dtype=np.int64) if self.codes is None else self.codes
         least_gain = 0.1 + 1e-5 * x.shape[1] if own else 1e-4
@@ -113,11 +125,11 @@ class RoughModel:
 
             # The effects' block of the Hessian is diagonal, so they are eliminated first.
             effect_precision = sum_by(codes, information) + 1 / variance
-            weighted = x * information
-            cross = np.reshape([sum_by(codes, column) for column in weighted], (-1, len(effects)))
-            hessian = weighted @ x.T + prior_precision - (cross / effect_precision) @ cross.T
+            cross = columns.sums_by(codes, information, len(effects))
+            hessian = columns.grams(information[None])[0] + prior_precision
+            hessian -= (cross / effect_precision) @ cross.T
             net_gradient = gradient - cross @ (effect_gradient / effect_precision)
-            step = np.linalg.lstsq(hessian, net_gradient)[0]
+            step = _solved(hessian, net_gradient)
             effect_step = (effect_gradient - step @ cross) / effect_precision
 
             gain = gradient @ step + effect_gradient @ effect_step

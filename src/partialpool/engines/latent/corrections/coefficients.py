@@ -41,7 +41,8 @@ def skewed_sums(sample: Sample, ep: Approximation, first: Floats, others: Floats
     sums = np.vstack([first, others])
     chosen = [0]
     units, loadings, skews = _whitened(sample, ep, sums)
-    sum_skews = np.abs((units @ loadings) ** 3 @ skews)
+    rho = units @ loadings
+    sum_skews = np.abs((rho * rho * rho) @ skews)
     for i in np.argsort(-sum_skews):
         if sum_skews[i] > _SKEWED and np.abs(units[chosen] @ units[i]).max() < _CORRELATED:
             chosen.append(int(i))
@@ -64,24 +65,31 @@ def pair_shifts(sample: Sample, ep: Approximation, coefficients: Floats) -> Pair
     """
     units, loadings, skews = _whitened(sample, ep, coefficients)
     rho_with_sum = units @ loadings  # (M, n)
-    rho_between = loadings.T @ loadings  # (n, n): of two rows, through the coefficients
-    # A row that stands for several has pairs with those, but none with itself.
-    pair_weights = np.ones(rho_between.shape)
-    np.fill_diagonal(pair_weights, 1 - 1 / sample.weights)
+    square_lengths = np.einsum("pn,pn->n", loadings, loadings)
+    first = skews * rho_with_sum
+    second = first * rho_with_sum
+    third = second * rho_with_sum
 
-    def over_pairs(rho_power: int, between_power: int) -> Floats:
-        of_rows = skews * rho_with_sum**rho_power
-        return np.asarray(
-            (of_rows @ (pair_weights * rho_between**between_power) * of_rows).sum(axis=1)
-        )
+    def with_itself(of_rows: Floats, between_power: int) -> Floats:
+        """A row that stands for several has pairs with those, but none with itself."""
+        return of_rows**2 @ (square_lengths**between_power / sample.weights)
+
+    # Two rows have the correlation rho_between through the coefficients, the product of their loadings.
+    # A sum over pairs factors where that has a power below two. The last sum is a small part of a
+    # correction, so single precision will do.
+    single = loadings.astype(np.float32)
+    squares_between = np.square(single.T @ single)
+    through_sum = third.sum(axis=1) ** 2 - with_itself(third, 0)
+    once_between = np.square(second @ loadings.T).sum(axis=1) - with_itself(second, 1)
+    twice_between = (first.astype(np.float32) @ squares_between * first).sum(axis=1)
+    twice_between -= with_itself(first, 2)
 
     # Given the sum, two rows have the covariance c = rho_between - r, where r is the product of
     # their correlations with the sum. Over all pairs, `tails` adds up the product of their skews
     # times r^2 c, and `variance` the same times r c^2.
-    through_sum = over_pairs(rho_power=3, between_power=0)
-    tails = over_pairs(rho_power=2, between_power=1) - through_sum
-    variance = over_pairs(rho_power=1, between_power=2) - 2 * tails - through_sum
-    applied = np.clip(2 - np.abs(rho_with_sum**3 @ skews) / _MILD_SKEW, 0, 1)
+    tails = once_between - through_sum
+    variance = twice_between - 2 * tails - through_sum
+    applied = np.clip(2 - np.abs(third.sum(axis=1)) / _MILD_SKEW, 0, 1)
     z = SCORES.clip(-_LARGEST_SCORE, _LARGEST_SCORE)
     shifts = np.outer(tails + variance / 2, SCORES / 2) + np.outer(tails, z * (z * z - 3) / 8)
     # The factors are those of `shifts` at a score of 2.

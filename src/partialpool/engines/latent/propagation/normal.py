@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partialpool.numerics import lapack
+from partialpool.numerics import lanes, lapack
 from partialpool.numerics.arrays import Floats
 from partialpool.numerics.by_node import ByNode
 from partialpool.solvers.base import EffectPriors
@@ -70,14 +70,14 @@ class NormalPosterior(ByNode):
         cholesky = solution.gram + prior.precision
         failed = ~lapack.cholesky(cholesky, p) | ~np.isfinite(cholesky).all(axis=(1, 2))
         cholesky[failed] = np.eye(p)
-        axes = np.linalg.inv(np.tril(cholesky)).swapaxes(1, 2)
+        axes = lanes.inverse_of_lower(np.tril(cholesky)).swapaxes(1, 2)
         log_volume = -solution.log_determinant / 2
         if not prior.plugged:
             log_volume += np.log(math.sqrt(2 * math.pi) / np.einsum("kaa->ka", cholesky)).sum(
                 axis=1
             )
         log_volume[failed] = np.nan  # Such a node is so far out that it counts as impossible.
-        row_loadings = net_of(solution.rows, solution.shifts) @ axes
+        row_loadings = solution.net_rows_times(axes)
         return cls(solution, prior, axes, row_loadings, log_volume)
 
     def uncertain(self, loadings: Floats) -> Floats:
