@@ -94,7 +94,9 @@ class Result:
         many_axes = len(model.space.axes) > 2 and model.data.merging is None
         tolerance = model.request.tolerance.times(16 if many_axes else 4)
         engine = first_engine(replace(model, request=replace(model.request, tolerance=tolerance)))
-        are_fixed = self.engine.effort.points or (engine.noisy and model.data.rows > costs.MANY_ROWS)
+        are_fixed = self.engine.effort.points or (
+            engine.noisy and model.data.rows > costs.MANY_ROWS
+        )
         return term_means(for_means(engine, at_mode=bool(are_fixed)), model.group_values)
 
     @cached_property

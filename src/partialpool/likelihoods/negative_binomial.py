@@ -30,14 +30,14 @@ class NegativeBinomial(Events):
             ways = log_multichoose(shape, np.arange(largest + 1))[..., y.astype(np.int64)]
         else:
             ways = log_multichoose(shape, y)
-        eta = np.minimum(eta, 300)
-        odds = (size / shape) * np.exp(eta)
+        log_odds = np.minimum(eta, 300) + np.log((size + 1e-300) / shape)
+        odds = np.exp(log_odds)
         if largest > 1e5:  # the form below would cancel
             return ways - y * log1p(1 / (odds + 1e-300)) - shape * log1p(odds)
         # The plain log is quicker, but its last digits count under a large shape or with only zeros.
         quick = largest > 0 and shape.max() < 1e5
         logs = np.log(1 + odds) if quick else log1p(odds)
-        return np.asarray(ways + y * np.log((size + 1e-300) / shape) + y * eta - (y + shape) * logs)
+        return np.asarray(ways + y * log_odds - (y + shape) * logs)
 
     def derivatives(
         self, y: Floats, size: Floats, eta: Floats, *own: Floats

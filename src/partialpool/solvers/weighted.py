@@ -98,6 +98,8 @@ class WeightedSolver(Solver):
         self.firsts = firsts
         self.count = sum(term.size for term in terms)
         self.x = np.ascontiguousarray(columns.T)
+        self.ones = np.ones((len(self.x), 1))
+        self.zeros = np.zeros((len(self.x), 1))
         self.columns = Columns.of(columns)
         self.row_effects = self.effects_of([term.rows for term in terms], len(self.x))
         self.slot_terms = np.repeat(
@@ -196,9 +198,9 @@ class WeightedSolution(Solution, ByNode):
 
     def means(self, scores: Floats) -> tuple[Floats, Floats]:
         """Of the effects (K, E) and the rows (K, R), where the rows' log densities have these scores at zero."""
-        ones = Slots(self.solver.row_effects, self.z, np.ones((scores.shape[1], 1)))
+        ones = Slots(self.solver.row_effects, self.z, self.solver.ones)
         means = self.times_covariance(cross_products(ones, scores, self.solver.count))
-        return means[..., 0], -net_of(ones._replace(x=0 * ones.x), means)[..., 0]
+        return means[..., 0], net_of(ones._replace(x=self.solver.zeros), -means)[..., 0]
 
     def row_covariances(self, sums: Slots, pairs: Pairs) -> Floats:
         """(K, partners): of sums with fitted rows. A partner that belongs to no sum gets zero.

@@ -292,7 +292,9 @@ class Sampler:
             settled = self.target.leeway.settles(error, tolerance, seconds)
             if settled or not self._affords(16 * length, target.cost):
                 return nodes, error if math.isfinite(error) else math.inf
-            length = self._next_length(length, error / self.target.leeway.aim(error, tolerance, seconds))
+            length = self._next_length(
+                length, error / self.target.leeway.aim(error, tolerance, seconds)
+            )
 
 
 def integrate_by_sampling(

@@ -121,5 +121,7 @@ def added_by(owners: Ints, count: int, values: Floats, weights: Floats | None = 
 def tilted(tilts: Floats) -> Floats:
     """Log masses on GRID, of a standard normal times exp(tilts), with the tilts capped."""
     at_zero = tilts[..., [len(GRID) // 2]]
-    cap = _CAP_CURVATURE * GRID**2 + _CAP_HEIGHT + at_zero.clip(0)
-    return np.asarray(np.minimum(tilts, cap) + LOG_NORMAL)
+    logs: Floats = _CAP_CURVATURE * GRID**2 + _CAP_HEIGHT + at_zero.clip(0)
+    np.minimum(tilts, logs, out=logs)
+    logs += LOG_NORMAL
+    return logs

@@ -88,7 +88,7 @@ class NormalPosterior(ByNode):
         loadings = self.uncertain(self.row_loadings)
         variances = np.einsum("kqr,kqr->kr", self.solution.z, self.solution.own_covariances)
         variances += np.einsum("krp,krp->kr", loadings, loadings)
-        return np.asarray(np.maximum(variances, 1e-200))
+        return np.asarray(np.maximum(variances, 1e-200, out=variances))
 
     def spread(self, sums: Slots, *, with_errors: bool = False) -> Spread:
         """`with_errors`, even plugged-in coefficients are as uncertain as the rows leave them."""
@@ -106,7 +106,8 @@ class NormalPosterior(ByNode):
             standard += (prior_shift @ self.axes)[..., None]
         gamma = self.axes @ standard
         effects = effects - (self.solution.shifts @ gamma)[..., 0]
-        return Means(effects, gamma[..., 0], etas + (self.row_loadings @ standard)[..., 0])
+        etas += (self.row_loadings @ standard)[..., 0]
+        return Means(effects, gamma[..., 0], etas)
 
     def log_prior(self, means: Means) -> Floats:
         """(K,), without the part of the effects' constant that `log_volume` has."""

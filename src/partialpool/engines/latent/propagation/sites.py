@@ -37,7 +37,7 @@ _LEAST_DAMPING = 0.1
 # An SD of this many widths of a row's density is too small to change any result.
 _NEGLIGIBLE_SD = 1e-3
 # Threads repay their overhead only beyond this many chunks of rows.
-_MOST_SERIAL_TASKS = 40
+_MOST_SERIAL_TASKS = 20
 
 # Newton's first step has no earlier density to be checked against, so it moves no eta by more than this.
 _LONGEST_FIRST_STEP = 4.0
@@ -56,29 +56,37 @@ def _rule_points(means: Floats, sds: Floats, rows: Ints, nodes: Floats, out: Flo
     """Fills `out` (nodes, K, rows) with the points of each row's rule."""
     for k in range(len(means)):
         for i in range(len(rows)):
-            mean = means[k, rows[i]]
-            sd = sds[k, rows[i]]
+            mean = means[k, np.uint64(rows[i])]
+            sd = sds[k, np.uint64(rows[i])]
             for n in range(len(nodes)):
                 out[n, k, i] = mean + nodes[n] * sd
 
 
 @kernel
 def _subtract_log_sites(
-    logs: Floats, nodes: Floats, linear: Floats, square: Floats, rows: Ints, maxima: Floats
+    logs: Floats,
+    nodes: Floats,
+    precision: Floats,
+    shift: Floats,
+    etas: Floats,
+    sds: Floats,
+    rows: Ints,
+    maxima: Floats,
 ) -> None:
     """In place: takes each row's log site from its log density, and then the largest that is left.
 
-    That largest goes to `maxima`. At the standard score t, the log site is linear t - square t^2.
+    That largest goes to `maxima`. At the standard score t, the log site is slope t - curvature t^2.
     """
-    for k in range(len(linear)):
+    for k in range(len(etas)):
         for i in range(len(rows)):
-            slope = linear[k, rows[i]]
-            curvature = square[k, rows[i]]
+            r = np.uint64(rows[i])
+            slope = (shift[k, r] - precision[k, r] * etas[k, r]) * sds[k, r]
+            curvature = precision[k, r] * sds[k, r] * sds[k, r] / 2
             largest = -np.inf
             for n in range(len(nodes)):
                 logs[n, k, i] -= (slope - curvature * nodes[n]) * nodes[n]
                 largest = max(largest, logs[n, k, i])
-            maxima[k, rows[i]] = largest
+            maxima[k, r] = largest
             for n in range(len(nodes)):
                 logs[n, k, i] -= largest
 
@@ -87,29 +95,31 @@ def _subtract_log_sites(
 def _normalise(
     sums: Floats, logs: Floats, rows: Ints, hermites: Floats, log_scales: Floats
 ) -> None:
-    """Writes these rows' `hermites` from `sums` (5, K rows), and adds the `logs` of sums[0] to their scales."""
+    """Writes these rows' `hermites` from `sums` (5, K, rows), and adds the `logs` of sums[0] to their scales."""
     for k in range(len(hermites)):
         for i in range(len(rows)):
-            scale = 1 / sums[0, k * len(rows) + i]
-            log_scales[k, rows[i]] += logs[k * len(rows) + i]
-            for n in range(4):
-                hermites[k, n, rows[i]] = sums[n + 1, k * len(rows) + i] * scale
+            log_scales[k, np.uint64(rows[i])] += logs[k, i]
+        for n in range(4):
+            for i in range(len(rows)):
+                hermites[k, n, np.uint64(rows[i])] = sums[n + 1, k, i] / sums[0, k, i]
 
 
 @kernel
 def _site_changes(
-    hermites: Floats, variances: Floats, precision: Floats, change: Floats, score: Floats
+    hermites: Floats, variances: Floats, precision: Floats, changes: Floats, scores: Floats
 ) -> None:
     """Writes the changes to each site's precision, and to its score at eta, that match the row's mean and variance."""
-    for k, r in np.ndindex(variances.shape):
-        if variances[k, r] > 1e-100:
+    for k in range(len(variances)):
+        for r in range(variances.shape[1]):
+            variance = variances[k, r]
             mean_shift = hermites[k, 0, r]
-            sd = math.sqrt(variances[k, r])
             variance_ratio = 1 + hermites[k, 1, r] - mean_shift * mean_shift
             variance_ratio = min(max(variance_ratio, _LEAST_VARIANCE_RATIO), _MOST_VARIANCE_RATIO)
             # A negative precision would break the solver, so there only the mean is matched.
-            change[k, r] = max((1 / variance_ratio - 1) / variances[k, r], -precision[k, r])
-            score[k, r] = mean_shift * (1 / sd + change[k, r] * sd)
+            change = max((1 / variance_ratio - 1) / variance, -precision[k, r])
+            score = mean_shift * (1 + change * variance) / math.sqrt(variance)
+            changes[k, r] = change if variance > 1e-100 else 0.0
+            scores[k, r] = score if variance > 1e-100 else 0.0
 
 
 @kernel
@@ -245,9 +255,6 @@ class Propagation:
         etas = ep.means.etas
         sds = np.sqrt(ep.variances)
         log_scales = ep.log_scales
-        # These give the log site as a polynomial in eta's standard score.
-        linear = (shift - precision * etas) * sds
-        square = precision * ep.variances / 2
         reaches = self.rows.reaches(own, sds if present is None else sds * present)
         spline_rows, penalties = self.rows.penalties(own)
 
@@ -257,14 +264,15 @@ class Propagation:
             _rule_points(etas, sds, rows, nodes, points)
             logs = self.rows.log_density(points, rows, self.rows.own_at(own, rows))
             logs = np.ascontiguousarray(logs if present is None else logs * present[:, rows])
-            _subtract_log_sites(logs, nodes, linear, square, rows, log_scales)
+            _subtract_log_sites(logs, nodes, precision, shift, etas, sds, rows, log_scales)
             totals = sums @ np.exp(logs, out=logs).reshape(len(nodes), -1)
+            totals = totals.reshape(len(sums), len(etas), -1)
             _normalise(totals, np.log(totals[0]), rows, ep.hermites, log_scales)
 
         tasks = [
             (rows[chunk], nodes, hermite_sums(tuple(nodes), tuple(weights)))
             for rows, nodes, weights in rules(reaches[:, : spline_rows.start].max(axis=0))
-            for chunk in chunks(len(rows), CHUNK / (len(nodes) * len(etas)))
+            for chunk in chunks(len(rows), 2 * CHUNK / (len(nodes) * len(etas)))
         ]
         each(integrate, tasks, threads=len(tasks) > _MOST_SERIAL_TASKS)
         # A spline's row is normal, so its site is exact and its scale is its density at eta.
@@ -277,8 +285,8 @@ class Propagation:
 
     def _update(self, ep: Approximation) -> tuple[Floats, Floats, Floats]:
         """The changes to the sites' precisions and scores, and how far they would move, in SDs."""
-        change = np.zeros(ep.variances.shape)
-        score = np.zeros(ep.variances.shape)
+        change = np.empty(ep.variances.shape)
+        score = np.empty(ep.variances.shape)
         _site_changes(ep.hermites, ep.variances, ep.precision, change, score)
         # Many small changes can add up in a shared effect, which takes a solve to see.
         moves = ep.normal.means(score).etas
