@@ -12,6 +12,7 @@ import numpy as np
 
 from partialpool.numerics.arrays import Floats, Ints, consecutive, runs
 from partialpool.numerics.by_node import ByNode, lazy
+from partialpool.numerics.columns import Columns
 from partialpool.numerics.compiled import kernel
 from partialpool.solvers.base import (
     Conditionals,
@@ -44,11 +45,16 @@ class Pairs(NamedTuple):
     partners: Ints
 
 
-@kernel
 def net_of(slots: Slots, values: Floats) -> Floats:
     """(K, M, m): x, less each sum of the `values` (K, E, m) that the effects have."""
+    net = np.empty((len(slots.z), *slots.x.shape))
+    _fill_net(slots, values, net)
+    return net
+
+
+@kernel
+def _fill_net(slots: Slots, values: Floats, net: Floats) -> None:
     effects, z, x = slots
-    net = np.empty((len(z), *x.shape))
     for k in range(len(z)):
         for r in range(len(x)):
             for a in range(x.shape[1]):
@@ -59,14 +65,18 @@ def net_of(slots: Slots, values: Floats) -> Floats:
                     loading = z[k, s, r]
                     for a in range(x.shape[1]):
                         net[k, r, a] -= loading * values[k, effect, a]
-    return net
+
+
+def cross_products(rows: Slots, weights: Floats, count: int) -> Floats:
+    """(K, count, m): of each effect's loadings with x, over the weighted rows."""
+    products = np.zeros((len(rows.z), count, rows.x.shape[1]))
+    _add_products(rows, weights, products)
+    return products
 
 
 @kernel
-def cross_products(rows: Slots, weights: Floats, count: int) -> Floats:
-    """(K, count, m): of each effect's loadings with x, over the weighted rows."""
+def _add_products(rows: Slots, weights: Floats, products: Floats) -> None:
     effects, z, x = rows
-    products = np.zeros((len(z), count, x.shape[1]))
     for k in range(len(z)):
         for s in range(len(effects)):
             for r in range(len(x)):
@@ -74,7 +84,6 @@ def cross_products(rows: Slots, weights: Floats, count: int) -> Floats:
                 loading = weights[k, r] * z[k, s, r]
                 for a in range(x.shape[1]):
                     products[k, effect, a] += loading * x[r, a]
-    return products
 
 
 class WeightedSolver(Solver):
@@ -89,6 +98,9 @@ class WeightedSolver(Solver):
         self.firsts = firsts
         self.count = sum(term.size for term in terms)
         self.x = np.ascontiguousarray(columns.T)
+        self.ones = np.ones((len(self.x), 1))
+        self.zeros = np.zeros((len(self.x), 1))
+        self.columns = Columns.of(columns)
         self.row_effects = self.effects_of([term.rows for term in terms], len(self.x))
         self.slot_terms = np.repeat(
             order, [len(terms[t].rows.levels) * len(terms[t].rows.z) for t in order]
@@ -170,11 +182,25 @@ class WeightedSolution(Solution, ByNode):
         """(K, Q, R): of each row with the effects in its slots."""
         return self._own_covariances()
 
+    def net_rows_times(self, matrices: Floats) -> Floats:
+        """(K, R, n): what the effects leave of the rows' columns, times `matrices` (K, m, n)."""
+        columns = self.solver.columns
+        if not len(columns.levels):
+            return net_of(self.rows, self.shifts) @ matrices
+        # A row's level of a large fixed factor acts as one more slot, which spares a dense product.
+        effects = np.vstack([self.solver.row_effects, self.solver.count + columns.codes])
+        values = np.hstack([self.shifts @ matrices, matrices[:, columns.levels]])
+        net = columns.dense.T @ matrices[:, columns.others]
+        for k in range(len(net)):
+            z = np.vstack([self.z[k], -columns.values])
+            _fill_net(Slots(effects, z[None], net[k]), values[k : k + 1], net[k : k + 1])
+        return np.asarray(net)
+
     def means(self, scores: Floats) -> tuple[Floats, Floats]:
         """Of the effects (K, E) and the rows (K, R), where the rows' log densities have these scores at zero."""
-        ones = Slots(self.solver.row_effects, self.z, np.ones((scores.shape[1], 1)))
+        ones = Slots(self.solver.row_effects, self.z, self.solver.ones)
         means = self.times_covariance(cross_products(ones, scores, self.solver.count))
-        return means[..., 0], -net_of(ones._replace(x=0 * ones.x), means)[..., 0]
+        return means[..., 0], net_of(ones._replace(x=self.solver.zeros), -means)[..., 0]
 
     def row_covariances(self, sums: Slots, pairs: Pairs) -> Floats:
         """(K, partners): of sums with fitted rows. A partner that belongs to no sum gets zero.
