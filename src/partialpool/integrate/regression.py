@@ -18,7 +18,9 @@ from numpy.polynomial.chebyshev import chebvander
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.work import CHUNK, chunks
 
-_MARGIN = 0.1  # The box is this share wider than the points, for a polynomial holds a little beyond.
+_MARGIN = (
+    0.1  # The box is this share wider than the points, for a polynomial holds a little beyond.
+)
 _HIGHEST = 14  # No term has a higher degree on one axis.
 _DECAY = 0.3  # A term's prior SD falls by this factor with each degree and each further axis.
 # The constant and the linear terms are penalised less than the decay alone would have it.

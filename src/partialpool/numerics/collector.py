@@ -13,10 +13,9 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        # This moves them to the oldest generation without a scan, but would undo a program's own freeze.
+        if not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
-            if (
-                not gc.get_freeze_count()
-            ):  # This moves them to the oldest generation without a scan.
-                gc.freeze()
-                gc.unfreeze()
             gc.enable()

@@ -78,7 +78,7 @@ def _disjoint(x: Floats) -> list[tuple[int, Ints]]:
     if np.sort(counts)[:_MANY_LEVELS].sum() > x.shape[1]:
         return []
     taken = np.zeros(x.shape[1], bool)
-    chosen = []
+    chosen: list[tuple[int, Ints]] = []
     for place in np.argsort(counts, kind="stable").tolist():
         rows = np.flatnonzero(nonzero[place])
         if len(rows) and not taken[rows].any():

@@ -46,7 +46,7 @@ def _remove_broken(folder: str) -> None:
                 path.unlink()
 
 
-class _Notice(event.Listener):
+class _Notice(event.Listener):  # type: ignore[misc]
     """Tells a user at a terminal why the first fit is slow. Code from the cache raises no such event."""
 
     given = False

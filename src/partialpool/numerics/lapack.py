@@ -40,7 +40,7 @@ def _routine(name: str) -> Callable[..., Bools]:
         statuses = np.empty(len(stack), np.int32)
         with one_blas_thread(n < _THREADED_FROM):
             _on_each(function, stack, letter, numbers, statuses)
-        return statuses == 0
+        return np.asarray(statuses == 0)
 
     return call
 

@@ -103,4 +103,4 @@ def resampled(effects: Floats, weights: Floats, nodes: Ints, uniforms: Floats) -
         half = n // 2
         chosen += half * (cumulative[chosen + half - 1] < wanted)
         n -= half
-    return effects.reshape(len(effects), -1).take(chosen, axis=1)
+    return np.asarray(effects.reshape(len(effects), -1).take(chosen, axis=1))

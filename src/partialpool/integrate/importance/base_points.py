@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 from scipy.special import gammaincinv, ndtri
 
-from partialpool.numerics.arrays import Floats, Ints
+from partialpool.numerics.arrays import Floats
 from partialpool.numerics.special import LOG_ROOT_TWO_PI
 
 Base: TypeAlias = tuple[Floats, Floats]  # points (d, K), and their log density (K,)
@@ -21,14 +21,12 @@ _WIDTH = 1.1  # of the wide points, which are Student-t with four degrees of fre
 # The generating vector of a lattice sequence, from bench/lattice.py. Its first 2^m points are a
 # lattice for every m, and each later run of 2^m points is that lattice, shifted.
 _BITS = 21
-_GENERATOR = np.array(
-    """
-    1 1482037 1157353 1081873 1245809 68809 485929 2087053 423825 522089 1684857 1040765
-    156509 1656389 2051569 2072765 1481457 17417 659945 1392865 434181 1707517 1894881 1315905
-    1782669 1634257 491125 1401765 1992173 563349 1862081 235909
-    """.split(),
-    dtype=np.int64,
-)
+_GENERATOR = np.array([
+    1, 1482037, 1157353, 1081873, 1245809, 68809, 485929, 2087053,
+    423825, 522089, 1684857, 1040765, 156509, 1656389, 2051569, 2072765,
+    1481457, 17417, 659945, 1392865, 434181, 1707517, 1894881, 1315905,
+    1782669, 1634257, 491125, 1401765, 1992173, 563349, 1862081, 235909,
+])  # fmt: skip
 
 
 def log_normal(z: Floats) -> Floats:

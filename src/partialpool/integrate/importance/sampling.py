@@ -12,7 +12,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from partialpool.integrate.importance.base_points import NORMAL_PER_WIDE, random_base, lattice_base
+from partialpool.integrate.importance.base_points import NORMAL_PER_WIDE, lattice_base, random_base
 from partialpool.integrate.importance.proposal import Proposal, adapt, effective_size
 from partialpool.integrate.importance.smoothing import WIDTHS, smooth_summaries
 from partialpool.integrate.regression import Regression

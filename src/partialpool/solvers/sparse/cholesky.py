@@ -223,7 +223,7 @@ class _Scratch(NamedTuple):
 
 @helper
 def _with_dense(
-    dense: Floats, k: int, sparse: int, forward: Floats, reached: Ints, effect: Any, count: int
+    dense: Floats, k: int, sparse: int, forward: Floats, reached: Ints, effect: Any, count: Any
 ) -> float:
     """A dense effect's covariance with the sum, which has reached `count` dense effects."""
     total = 0.0

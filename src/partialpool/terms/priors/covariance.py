@@ -262,7 +262,9 @@ def block_names(factor: Factor, block: slice) -> tuple[list[str], list[str]]:
     return sd_names, cor_names
 
 
-def link_noise(data: Reduced, blocks: Mapping[int, Sequence[Covariance]], sigma: Scale | None) -> None:
+def link_noise(
+    data: Reduced, blocks: Mapping[int, Sequence[Covariance]], sigma: Scale | None
+) -> None:
     """Tells the `blocks` of each factor what else makes noise in its groups' own estimates."""
     columns = {}
     for f, of_factor in blocks.items():

@@ -72,7 +72,7 @@ def pair_shifts(sample: Sample, ep: Approximation, coefficients: Floats) -> Pair
 
     def with_itself(of_rows: Floats, between_power: int) -> Floats:
         """A row that stands for several has pairs with those, but none with itself."""
-        return of_rows**2 @ (square_lengths**between_power / sample.weights)
+        return np.asarray(of_rows**2 @ (square_lengths**between_power / sample.weights))
 
     # Two rows have the correlation rho_between through the coefficients, the product of their loadings.
     # A sum over pairs factors where that has a power below two. The last sum is a small part of a

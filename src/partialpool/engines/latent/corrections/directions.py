@@ -185,7 +185,7 @@ def integrate_along(
     row_sds = np.sqrt(ep.variances)
     sds[:, np.bincount(grouping.codes) == 1] = np.inf  # a lone row's site is exact already
     reaches = system.rows.reaches(ep.own, row_sds)
-    rho = np.empty(row_sds.shape)
+    rho: Floats = np.empty(row_sds.shape)
     series = np.empty((3, *row_sds.shape))
     row_is_close = np.empty(row_sds.shape, bool)
     _correlate(
