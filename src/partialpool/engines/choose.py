@@ -73,28 +73,42 @@ def _for_glmm(model: Glmm) -> Iterator[Choice]:
     exact_first = _is_quickest_by_group(model)
     if not exact_first:
         yield from _by_solver(Latent(model), "latent engine", "the rows are not normal")
-    affordable = model.coefficients.width <= costs.MOST_HYPERPARAMETERS
-    affordable &= model.canonical or (
-        len(model.data.y) <= costs.MOST_GRID_ROWS and not model.derived
-    )
-    if exact_first or (model.has_one_effect and affordable):
-        engine = ByGroup(model, linear_rule(model))
-        yield Choice(engine, "engine by group", "a group has at most one effect")
+    if exact_first or _is_affordable_by_group(model):
+        reason = (
+            "the intercepts are nested"
+            if model.nested_intercepts
+            else "a group has at most one effect"
+        )
+        yield Choice(ByGroup(model, linear_rule(model)), "engine by group", reason)
+
+
+def _is_affordable_by_group(model: Glmm) -> bool:
+    if model.coefficients.width > costs.MOST_HYPERPARAMETERS:
+        return False
+    if model.nested_intercepts:
+        information = model.most_information(model.nested_intercepts[1])
+        return information <= costs.MOST_NESTED_INFORMATION
+    on_grid = len(model.data.y) <= costs.MOST_GRID_ROWS and not model.derived
+    return model.has_one_effect and (model.canonical or on_grid)
 
 
 def _is_quickest_by_group(model: Glmm) -> bool:
     """That engine has the coefficients as hyperparameters, so it pays only where they are few.
 
-    Many groups make their posterior nearly normal, and a fine tolerance is beyond the latent engine.
+    Many groups make their posterior nearly normal. A fine tolerance is beyond the latent engine, and so
+    are skewed groups.
     """
-    if not model.canonical or not model.has_one_effect:
-        return False
     request = model.request
+    if request.effects_df:
+        return True
+    if not (model.canonical or model.nested_intercepts) or not _is_affordable_by_group(model):
+        return False
     coefficients = model.coefficients.width
-    if request.effects_df or coefficients + len(model.space.axes) <= 2:
+    if coefficients + len(model.space.axes) <= 2 or model.many_groups_are_skewed:
         return True
     fine = request.tolerance.limit < Tolerance().usual / 2 or request.method == "ml"
-    return coefficients <= costs.MOST_EXACT_COEFFICIENTS and (fine or model.many_groups_differ)
+    is_regular = model.many_groups_differ and not model.nested_intercepts
+    return coefficients <= costs.MOST_EXACT_COEFFICIENTS and (fine or is_regular)
 
 
 def _uncollapsed(model: Model) -> Uncollapsed:

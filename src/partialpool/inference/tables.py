@@ -70,6 +70,8 @@ def over_asks(
     for i, (total, _) in enumerate(askers):
         by_length.setdefault(total, []).append(i)
     size = 2 * CHUNK / (len(nodes) * engine.numbers_per_value)
+    # Each chunk repeats the work that a node takes first, which is worth some more memory to spare.
+    size = float(np.clip(engine.effort.node_values, size, 16 * size))
     size = min(size, 8 * CHUNK / max(engine.effort.points, 1))
     tasks = [
         (together, chunk)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.special import polygamma
 
 from partialpool.data.labels import distinct
 from partialpool.data.reduced import Reduced
@@ -29,6 +30,7 @@ from partialpool.terms.priors.rough_fit import Rough
 from partialpool.terms.priors.space import Scale
 from partialpool.terms.smooth import smooths
 
+_FEW_TRIALS = 5  # in a group, whose raw logits then can't spread as far as the true ones may
 _GROUPS_TO_GUESS_BY = 20_000
 
 
@@ -90,6 +92,26 @@ class Glmm(Model):
         single = len(self.data.factors) == len(self.group_values) == 1 and not terms.processes
         return (single or self.pinned) and not terms.smooths
 
+    @cached_property
+    def nested_intercepts(self) -> tuple[int, int] | None:
+        """The outer and the inner factor, if the model is for plain counts and has only their two intercepts."""
+        factors = self.data.factors
+        terms = self.terms
+        are_intercepts = [value.quantity == "response" for value in self.group_values]
+        if self.data.merging != "sums" or are_intercepts != [True, True] or len(factors) != 2:
+            return None
+        if terms.processes or terms.smooths or len(terms.varying) != 2:
+            return None
+        return next(((1 - f, f) for f in (1, 0) if 1 - f in factors[f].enclosing), None)
+
+    def most_information(self, factor: int) -> float:
+        """The greatest precision with which one group's counts can fix its eta."""
+        likelihood = self.likelihood
+        events, size = totals(self.measured, factor)
+        # Even one row's density bends over its own width, which counts as an information of 1.
+        informations = 1 / _raw_variances(events, size, bounded=likelihood.bounded) + 1
+        return float(informations.max() / np.min(likelihood.width(size)) ** 2)
+
     @property
     def obstacle(self) -> str:
         if not self.request.effects_df or (self.canonical and self.has_one_effect):
@@ -100,12 +122,30 @@ class Glmm(Model):
         )
 
     @property
+    def _finest_scale(self) -> tuple[Scale, int] | None:
+        """The first SD of the term with the most groups, and their number, if they are many."""
+        finest = max(self.terms.varying, key=lambda term: term.count, default=None)
+        if finest is None or finest.count < costs.MANY_GROUPS:
+            return None
+        return finest.scales[0], finest.count
+
+    @property
     def many_groups_differ(self) -> bool:
-        """Whether the first factor's do, and by clearly more than noise."""
-        if self.pinned or (groups := len(self.data.factors[0])) < costs.MANY_GROUPS:
+        """Whether they do by clearly more than noise."""
+        if not self._finest_scale:
             return False
-        scale = self.terms.varying[0].scales[0]
+        scale, groups = self._finest_scale
         return scale.guess**2 * math.sqrt(groups) > 4 * scale.noise_floor**2
+
+    @property
+    def many_groups_are_skewed(self) -> bool:
+        """Whether their few rows only bound their widely spread effects from one side."""
+        if not self._finest_scale:
+            return False
+        scale = self._finest_scale[0]
+        # The guess for a nested term includes the variance of the terms around it.
+        others = sum(term.scales[0].guess ** 2 for term in self.terms.varying) - scale.guess**2
+        return scale.guess**2 - others > scale.noise_floor**2 > 1
 
     @cached_property
     def pooled_rows(self) -> tuple[Index, Outcomes]:
@@ -198,6 +238,7 @@ def _guess_sd(data: Reduced, codes: Ints, level: Level, rough: Rough | None) -> 
     """The SD of the groups that have these codes, and its noise floor: by moments, from their raw estimates."""
     likelihood = data.likelihood
     unit = level.unit
+    by_agreement = 0.0
     if rough and not data.merging:
         information = sum_by(codes, rough.information) + 1e-9 / unit**2
         scores = rough.score + rough.information * rough.row_effects
@@ -210,10 +251,30 @@ def _guess_sd(data: Reduced, codes: Ints, level: Level, rough: Rough | None) -> 
         events = events[sample]
         size = size[sample]
         estimates = likelihood.rough(events, size) - level.value
-        variances = 1 / (events + 0.5) + (1 / (size - events + 0.5) if likelihood.bounded else 0)
+        variances = _raw_variances(events, size, bounded=likelihood.bounded)
         variances *= likelihood.width(size) ** 2
+        if likelihood.link == LOGIT and np.median(size) <= _FEW_TRIALS:
+            by_agreement = _logit_variance(events, size)
     noise_floor = float(np.mean(1 / variances) ** -0.5)
     weights = 1 / (variances + unit**2) ** (1 if data.merging else 2)
     excess = np.average(estimates**2 - variances, weights=weights)
     least = min(noise_floor, unit) ** 2 / math.sqrt(codes.max() + 5)
-    return math.sqrt(max(excess, least)), noise_floor
+    return math.sqrt(max(excess, least, by_agreement)), noise_floor
+
+
+def _raw_variances(events: Floats, size: Floats, *, bounded: bool) -> Floats:
+    """Of groups' own logits or log rates. Half an event, and half a failure, keep those finite."""
+    return 1 / (events + 0.5) + (1 / (size - events + 0.5) if bounded else 0)
+
+
+def _logit_variance(events: Floats, trials: Floats) -> float:
+    """That of the beta distribution under which two trials of one group agree as often as these do."""
+    rate = (events.sum() + 0.5) / (trials.sum() + 1)
+    variance = rate * (1 - rate)
+    excess = ((events - trials * rate) ** 2 - trials * variance).sum()
+    # One more pair, of independent trials, keeps the estimate finite where all agree.
+    correlation = excess / (variance * (2 + (trials * (trials - 1)).sum()))
+    if not 0 < correlation < 1:
+        return 0.0
+    shapes = np.array([rate, 1 - rate]) * (1 / correlation - 1)
+    return float(polygamma(1, shapes).sum())

@@ -1,4 +1,4 @@
-"""A row's eta, from the coefficients and the effects of its one group.
+"""A row's eta, from the coefficients and the effects of its groups.
 
 Each of the mean's parameters is a sum of coefficients and effects. A linear mean has one, which is eta itself.
 """
@@ -56,16 +56,15 @@ class LinearMean(Mean):
     coefficients: Coefficients
 
     def __init__(self, coefficients: Coefficients, groups: Sequence[Groups]) -> None:
-        """Only the first of the `groups` may have effects."""
         self.coefficients = coefficients
         self.groups = groups
-        self.z_owners = np.zeros(len(groups[0].scales) if groups else 0, np.int64)
+        self.z_owners = np.zeros(sum(len(term.scales) for term in groups), np.int64)
 
     def fixed(self, gamma: Floats, rows: Linear) -> list[Floats]:
         return [self.coefficients.predict(gamma, rows.x) + rows.offset]
 
     def loadings(self, rows: Linear) -> Floats:
-        return self.groups[0].design(rows).z
+        return np.vstack([term.design(rows).z for term in self.groups])
 
 
 class CurveMean(Mean):

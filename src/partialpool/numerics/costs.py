@@ -49,6 +49,9 @@ DRAW_NODES = 24, 256  # the fewest and most that stand for all draws, where each
 MOST_EXACT_COEFFICIENTS = 5  # with which the exact rule may be tried first
 MOST_HYPERPARAMETERS = 25  # with which it may be tried at all
 MOST_GRID_ROWS = 3_000  # of other families, whose effects are then summed over a grid
+MOST_NESTED_INFORMATION = (
+    100  # of an inner group, with which nested intercepts are summed over a lattice
+)
 FEW_GROUPS = 12  # in some factor, below which a polynomial needs many points for the tail
 MANY_GROUPS = 200  # in every factor, from which the hyperparameters may be nearly normal
 MANY_ROWS = 20_000  # from which, without groups, they are as good as known

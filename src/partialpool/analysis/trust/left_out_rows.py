@@ -235,7 +235,8 @@ def _blocks(engine: Engine, rows: UserRows, nodes: int) -> Sequence[Index]:
     blocks = chunks(len(rows), _HELD / nodes if effort.solves_each_ask else size)
     if not isinstance(engine, ByGroup) or len(blocks) == 1 or not rows.codes:
         return blocks
-    order = np.argsort(rows.codes[0], kind="stable")
+    outermost = np.argmin([len(factor) for factor in engine.data.factors])
+    order = np.argsort(rows.codes[outermost], kind="stable")
     return [order[block] for block in blocks]
 
 

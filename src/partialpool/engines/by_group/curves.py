@@ -12,7 +12,7 @@ from partialpool.engines.base import POINT_ERROR, Answer
 from partialpool.engines.by_group.grid import EXACT, Grid, search
 from partialpool.engines.by_group.linearised import Linearised
 from partialpool.engines.by_group.panel import Panel, SortedRows, in_order
-from partialpool.engines.by_group.rule import Drawn, Population, Rule, named_groups
+from partialpool.engines.by_group.rule import Drawn, Population, Rule
 from partialpool.engines.effort import Effort
 from partialpool.integrate.importance.base_points import even_normals
 from partialpool.model.curve import CurveModel
@@ -154,7 +154,7 @@ class CurveRule(Rule):
 
     def answers(self, population: Population, asks: Sequence[Ask]) -> list[Answer]:
         model = self.model
-        named = np.unique(named_groups(asks).clip(-1))
+        named = np.unique(self.named_groups(asks).clip(-1))
         count = 16 * int(np.clip(self.effort.points / population.nodes / 16, 1, _MOST_POINTS / 16))
         rng = np.random.default_rng([model.request.seed, int(named[0]) + 1])
         effects, weights = self.points(population, named, count, _WIDEN, rng)

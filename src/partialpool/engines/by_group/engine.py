@@ -10,7 +10,7 @@ import numpy as np
 from partialpool.data.reduced import Linear
 from partialpool.engines.base import Around, Etas, Fitted, Given, Tuning
 from partialpool.engines.by_group.no_effects import NoEffectsRule
-from partialpool.engines.by_group.rule import Population, Rule, named_groups
+from partialpool.engines.by_group.rule import Population, Rule
 from partialpool.engines.uncollapsed import Uncollapsed
 from partialpool.model.base import Model
 from partialpool.model.values import Ask, GroupValue
@@ -48,9 +48,11 @@ class ByGroup(Uncollapsed):
         return self.rule.log_likelihood(self.population(theta)) + self.data.log_constant
 
     def group_marginals(self, theta: Floats, factor: int, groups: Ints) -> Floats:
-        # Only a model without effects has more than one factor here.
-        rule = NoEffectsRule(self.model, self.rule.mean, factor) if factor else self.rule
-        marginals = rule.log_marginals(self.population(theta), groups)
+        rule = self.rule
+        if factor >= rule.factors:  # Only a model without effects has more factors than its rule.
+            rule = NoEffectsRule(self.model, rule.mean, factor)
+        codes = groups * rule.factors + factor % rule.factors
+        marginals = rule.log_marginals(self.population(theta), codes)
         return marginals + self.data.group_constants(factor, groups)
 
     def tune(self, around: Around) -> Tuning:
@@ -73,19 +75,23 @@ class ByGroup(Uncollapsed):
     def given(self, theta: Floats) -> Given:
         return partial(self.rule.answers, self.population(theta))
 
+    def roughly_given(self, theta: Floats) -> Given:
+        return partial(self.rule.rough_answers, self.population(theta))
+
     def etas(self, theta: Floats) -> Callable[[Linear], Etas]:
         return partial(self.rule.etas, self.population(theta))
 
     def draw(self, theta: Floats, asks: Sequence[Ask], rng: np.random.Generator) -> list[Floats]:
         population = self.population(theta)
         has_no_groups = self.model.pinned and not self.data.factors
-        groups = np.zeros(0, np.int64) if has_no_groups else named_groups(asks)
+        groups = np.zeros(0, np.int64) if has_no_groups else self.rule.named_groups(asks)
         effects, sigmas = self.rule.draw(population, groups, rng)
 
         def eta_of(ask: Ask, nodes: slice) -> Floats:
             of_rows = None
             if effects is not None:
-                of_rows = effects[:, nodes, np.searchsorted(groups, ask.linear.codes[0]), None]
+                by_factor = np.searchsorted(groups, self.rule.codes(ask.linear))
+                of_rows = np.vstack([effects[:, nodes, places, None] for places in by_factor])
             return self.rule.mean.at(ask.linear, population.gamma[nodes], of_rows)[0][..., 0]
 
         def value(ask: Ask) -> Floats:
@@ -107,8 +113,9 @@ class ByGroup(Uncollapsed):
         rows = replace(self.data.linear, offset=self.data.offset)
         eta = self.rule.fixed(population, Ask(rows))[0]
         coefficients = len(self.coefficients.axes)
-        centres = self.rule.centres(population) if without is None else None
-        if not centres:
+        kept = [f for f in range(self.rule.factors) if f != without]
+        if not kept or not (centres := self.rule.centres(population)):
             return Fitted(eta, coefficients)
         effects, informed = centres
-        return Fitted(eta + effects[rows.codes[0]] * rows.z[0][0], coefficients + informed)
+        of_rows = effects[self.rule.codes(rows)] * np.vstack(rows.z)
+        return Fitted(eta + of_rows[kept].sum(axis=0), coefficients + informed)

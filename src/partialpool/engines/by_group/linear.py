@@ -1,14 +1,14 @@
-"""The rules for a linear mean with at most one effect in each group."""
+"""The rules for a linear mean with at most one effect in each group, and which of them a model takes."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy.special import ndtri
 
 from partialpool.data.labels import rank_integers
 from partialpool.engines.base import Answer
 from partialpool.engines.by_group.canonical import CanonicalRule
 from partialpool.engines.by_group.grid import Grid, search
+from partialpool.engines.by_group.nested import NestedRule
 from partialpool.engines.by_group.no_effects import NoEffectsRule
 from partialpool.engines.by_group.panel import Panel, SortedRows, in_order
 from partialpool.engines.by_group.rule import Drawn, Population, Rule
@@ -18,6 +18,7 @@ from partialpool.model.mean import LinearMean, Mean
 from partialpool.model.values import Ask
 from partialpool.numerics.arrays import Floats, Ints
 from partialpool.numerics.links import IDENTITY, LOG
+from partialpool.numerics.masses import places_of_scores
 from partialpool.numerics.skewed import SCORES, Skewed, mapped
 
 # A grid's points depend on its use: few find the mass, more integrate it, and many give its quantiles.
@@ -28,6 +29,8 @@ _REACH = 7.0  # The first grid spans this many SDs of the population to either s
 
 
 def linear_rule(model: Glmm) -> Rule:
+    if model.nested_intercepts:
+        return NestedRule(model)
     mean = LinearMean(model.coefficients, model.terms.groups)
     if model.pinned:
         return NoEffectsRule(model, mean)
@@ -98,12 +101,6 @@ class OneEffectRule(Rule):
 
 
 def _quantiles(grid: Grid) -> Floats:
-    """(SCORES, U): the standard effect's quantiles, by interpolating its CDF on the probit scale."""
-    masses = np.exp(grid.logs - grid.logs.max(axis=0)) + 1e-30
-    below = masses.cumsum(axis=0) - masses / 2
-    scores = ndtri(np.clip(below / masses.sum(axis=0), 1e-12, 1 - 1e-12))
-    after = np.clip([(scores < score).sum(axis=0) for score in SCORES], 1, len(scores) - 1)
-    low = np.take_along_axis(scores, after - 1, 0)
-    high = np.take_along_axis(scores, after, 0)
-    share = np.clip((SCORES[:, None] - low) / (high - low + 1e-300), 0, 1)
-    return np.asarray(grid.effects[0, 0] + (after - 1 + share) * grid.step)
+    """(SCORES, U), of the standard effect."""
+    masses = np.exp(grid.logs - grid.logs.max(axis=0)).T
+    return np.asarray(grid.effects[0, 0] + places_of_scores(masses).T * grid.step)

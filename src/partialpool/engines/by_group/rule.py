@@ -49,6 +49,7 @@ class Rule(ABC):
 
     effort: Effort
     fineness = 1.0  # by which it has more nodes than usual
+    factors = 1  # that have effects. Their groups take turns in one numbering, which `codes` gives
 
     def __init__(self, model: Model, mean: Mean) -> None:
         self.model = model
@@ -65,6 +66,10 @@ class Rule(ABC):
     @abstractmethod
     def draw(self, population: Population, groups: Ints, rng: np.random.Generator) -> Drawn:
         """One at each node. Equal nodes follow each other."""
+
+    def rough_answers(self, population: Population, asks: Sequence[Ask]) -> list[Answer]:
+        """They need only vary over the nodes as the true ones do."""
+        return self.answers(population, asks)
 
     def log_likelihood(self, population: Population) -> Floats:
         """(K,): the sum over all groups."""
@@ -90,11 +95,14 @@ class Rule(ABC):
         """At one node: each group's one effect, and how many of those the rows inform."""
         return None
 
+    def codes(self, rows: Linear) -> Ints:
+        """(factors, M): the groups whose effects are in these sums."""
+        return np.array([rows.codes[f] * self.factors + f for f in range(self.factors)])
+
+    def named_groups(self, asks: Iterable[Ask]) -> Ints:
+        """The groups that these asks name, in order: new groups come first."""
+        return rank_integers(np.hstack([self.codes(ask.linear) for ask in asks]).ravel())[0]
+
     def fixed(self, population: Population, ask: Ask) -> Floats:
         """(K, M): the asked sums without their effects."""
         return self.mean.at(ask.linear, population.gamma)[0][..., 0]
-
-
-def named_groups(asks: Iterable[Ask]) -> Ints:
-    """The codes of the groups that these asks name, in order: new groups come first."""
-    return rank_integers(np.concatenate([ask.linear.codes[0] for ask in asks]))[0]
