@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import dense
 import dense_effects
+import latent_error
 import numpy as np
 import pytest
 from dense import Counts, Truth
@@ -11,6 +12,7 @@ from scipy import stats
 from scipy.special import expit
 
 import partialpool as pp
+from partialpool.inference.probes import misses
 from partialpool.inference.tables import term_summaries
 
 SD = "sd(Intercept|g)"
@@ -171,3 +173,13 @@ def test_the_estimate_holds_for_groups_that_were_not_probed(kind):
             np.abs(found - expected) / (expected[5] - expected[4]) * 3.29
         ).max() > fit.accuracy.error
     assert over <= ALLOWED
+
+
+def test_a_narrow_ridge_along_the_grids_diagonal_is_not_missed():
+    """A separated coefficient makes one. Its nodes may all lie on the crest, on any axis's coarser grid too."""
+    formula, data, sd = latent_error.problem_and_sd(3)
+    rough, fine = (
+        latent_error.result(latent_error.by_group, formula, data, priors={"sd": sd}, tolerance=aim)
+        for aim in (0.01, 0.001)
+    )
+    assert misses(latent_error.numbers(rough), latent_error.numbers(fine)).max() < 0.01

@@ -56,6 +56,7 @@ def test_a_containers_memory_is_the_limit(monkeypatch, tmp_path):
     monkeypatch.setattr(
         memory, "_CONTAINER", [tmp_path / name for name in ("none", "some", "absent")]
     )
+    monkeypatch.setattr(memory, "_machine_bytes", memory._machine_bytes.__wrapped__)  # uncached
     assert memory.usable_bytes() == 8e8
 
 

@@ -328,16 +328,13 @@ def _errors(target: Target, grid: Grid, nodes: Nodes, kept: Bools) -> Floats:
     )
     heaviest = nodes.points[nodes.weights.argmax()]
     quantiles = _along_axes(target, heaviest, grid.axes, grid.weights)
-    errors = []
-    for a, axis in enumerate(grid.axes):
-        even = (np.indices(kept.shape)[a] % 2 == 0)[kept]
+
+    def change(is_even: Bools, coarse_axes: Sequence[Axis], coarse_mass: Floats) -> float:
+        even = is_even[kept]
         even_share = nodes.weights[even].sum()
         if even_share == 0:
-            errors.append(np.inf)
-            continue
+            return math.inf
         coarse_weights = nodes.weights * even / even_share
-        coarse_axes = [*grid.axes[:a], replace(axis, t=axis.t[::2]), *grid.axes[a + 1 :]]
-        coarse_mass = grid.weights.swapaxes(0, a)[::2].swapaxes(0, a)
         coarse_quantiles = _along_axes(target, heaviest, coarse_axes, coarse_mass)
         moved = np.where(moment_exists, mean_and_sd(values, coarse_weights) - moments, 0)
 
@@ -349,9 +346,20 @@ def _errors(target: Target, grid: Grid, nodes: Nodes, kept: Bools) -> Floats:
             for coarse, fine in zip(coarse_quantiles, quantiles, strict=True)
         ]
         largest = [error.max(initial=0) for error in (of_influence, of_moments, *of_quantiles)]
-        cell_error = (axis.step / grid.split(axis)) ** 2 / 4
-        errors.append(cell_error + max(of_evidence, *largest))
-    return np.nan_to_num(errors, nan=np.inf)
+        return float(max(of_evidence, *largest))
+
+    places = np.indices(kept.shape)
+    errors = np.zeros(len(grid.axes))
+    for a, axis in enumerate(grid.axes):
+        coarse_axes = [*grid.axes[:a], replace(axis, t=axis.t[::2]), *grid.axes[a + 1 :]]
+        coarse_mass = grid.weights.swapaxes(0, a)[::2].swapaxes(0, a)
+        errors[a] = change(places[a] % 2 == 0, coarse_axes, coarse_mass)
+    # A narrow ridge along the diagonal meets even and odd nodes alike, but one colour of a chessboard.
+    is_black = places.sum(axis=0) % 2 == 0
+    if len(errors) == 2 and abs(2 * grid.weights[is_black].sum() - 1) > errors.sum():
+        errors = np.maximum(errors, change(is_black, grid.axes, grid.weights * is_black) / 2)
+    cell_errors = [(axis.step / grid.split(axis)) ** 2 / 4 for axis in grid.axes]
+    return np.nan_to_num(errors + cell_errors, nan=np.inf)
 
 
 def _axis_scale(mode: Mode, a: int) -> float:
