@@ -12,7 +12,6 @@ from scipy import stats
 from scipy.special import expit
 
 import partialpool as pp
-from partialpool.inference.probes import misses
 from partialpool.inference.tables import term_summaries
 
 SD = "sd(Intercept|g)"
@@ -182,4 +181,4 @@ def test_a_narrow_ridge_along_the_grids_diagonal_is_not_missed():
         latent_error.result(latent_error.by_group, formula, data, priors={"sd": sd}, tolerance=aim)
         for aim in (0.01, 0.001)
     )
-    assert misses(latent_error.numbers(rough), latent_error.numbers(fine)).max() < 0.01
+    assert latent_error.misses(latent_error.numbers(rough), latent_error.numbers(fine)).max() < 0.01

@@ -56,7 +56,7 @@ def hard(seed):
             0,
             partial(latent_error.small_errors, 1083),
         ),  # censored lives in 7 groups
-        ("_OF_COEFFICIENTS", 0, hard(3)),  # separation
+        ("_OF_COEFFICIENTS", 0, hard(33)),  # separation
         ("_OF_PAIRS", error._OF_APPLIED_PAIRS, hard(109)),  # rare events
         ("_OF_APPLIED_PAIRS", 0, hard(1)),
         ("_UNSETTLED", 0, hard(108)),
