@@ -95,8 +95,8 @@ def _is_affordable_by_group(model: Glmm) -> bool:
 def _is_quickest_by_group(model: Glmm) -> bool:
     """That engine has the coefficients as hyperparameters, so it pays only where they are few.
 
-    Many groups make their posterior nearly normal. A fine tolerance is beyond the latent engine, and so
-    are skewed groups.
+    Many groups make their posterior nearly normal, unless one is separated. A fine tolerance is beyond
+    the latent engine, and so are skewed groups.
     """
     request = model.request
     if request.effects_df:
@@ -107,7 +107,7 @@ def _is_quickest_by_group(model: Glmm) -> bool:
     if coefficients + len(model.space.axes) <= 2 or model.many_groups_are_skewed:
         return True
     fine = request.tolerance.limit < Tolerance().usual / 2 or request.method == "ml"
-    is_regular = model.many_groups_differ and not model.nested_intercepts
+    is_regular = model.many_groups_differ and not model.nested_intercepts and not model.separated
     return coefficients <= costs.MOST_EXACT_COEFFICIENTS and (fine or is_regular)
 
 

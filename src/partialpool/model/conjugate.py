@@ -19,6 +19,7 @@ from partialpool.model.count_data import (
     count_notes,
     counts_of,
     rate_tails,
+    separated,
     separation_tails,
     totals,
 )
@@ -85,8 +86,8 @@ class ConjugateModel(Model):
 
     @cached_property
     def coefficient_tails(self) -> list[Tail]:
-        separated = separation_tails(self.request, self.data, self.coefficients)
-        return [*separated, *rate_tails(self.likelihood, self.coefficients, self.pinned)]
+        of_separation = separation_tails(self.request, self.data, self.coefficients)
+        return [*of_separation, *rate_tails(self.likelihood, self.coefficients, self.pinned)]
 
     def decay(self, grown: tuple[Scale, ...]) -> float:
         """As the dispersion grows, each group with a count inside its range costs its square."""
@@ -105,7 +106,7 @@ class ConjugateModel(Model):
         return np.full(len(ask.linear), np.inf)
 
     def notes(self) -> list[str]:
-        return [*super().notes(), *count_notes(self.data, self.coefficients)]
+        return [*super().notes(), *count_notes(self.data, separated(self.data, self.coefficients))]
 
 
 def _refuse_other_shapes(request: Request, data: Reduced) -> None:

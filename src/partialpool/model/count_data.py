@@ -126,7 +126,8 @@ def success_notes(data: Reduced) -> list[str]:
     return [f"A success is {name} = {quoted(success)}: every proportion is that of this outcome."]
 
 
-def count_notes(data: Reduced, block: GlmmCoefficients) -> list[str]:
+def count_notes(data: Reduced, names: list[str]) -> list[str]:
+    """The `names` are those of the separated coefficients."""
     (side,) = data.outcomes.sides_by(np.zeros(len(data.y), np.int64))  # of all rows together
     if side != 0 and data.likelihood.counts and not data.likelihood.ordered:
         if side > 0:
@@ -139,7 +140,7 @@ def count_notes(data: Reduced, block: GlmmCoefficients) -> list[str]:
             f"There are {what}, so the data give a limit on one side only. The other end of each "
             "interval, and the estimate, come from the prior."
         ]
-    if names := separated(data, block):
+    if names:
         outcome = "one outcome" if data.censored is None else "censored rows"
         return [
             f"Separation: some values of {listing(names)} go with {outcome} only, so the data limit "

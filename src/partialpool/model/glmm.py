@@ -11,7 +11,7 @@ from partialpool.data.labels import distinct
 from partialpool.data.reduced import Reduced
 from partialpool.likelihoods.outcomes import Outcomes
 from partialpool.model.base import Model, Printed, as_printed
-from partialpool.model.count_data import count_notes, separation_tails, totals
+from partialpool.model.count_data import count_notes, separated, separation_tails, totals
 from partialpool.model.moments import group_bounds, mean_bound
 from partialpool.model.tails import Tail, effects_decay
 from partialpool.model.values import Ask, GroupValue, group_values_of
@@ -157,6 +157,11 @@ class Glmm(Model):
         return examples, Outcomes(self.likelihood, sum_by(kinds, data.y), sum_by(kinds, data.size))
 
     @cached_property
+    def separated(self) -> list[str]:
+        """The coefficients that the data limit on one side only."""
+        return separated(self.data, self.coefficients)
+
+    @cached_property
     def coefficient_tails(self) -> list[Tail]:
         return separation_tails(self.request, self.data, self.coefficients)
 
@@ -208,7 +213,7 @@ class Glmm(Model):
         return np.asarray(np.minimum(bounds, shared))
 
     def notes(self) -> list[str]:
-        return [*super().notes(), *count_notes(self.data, self.coefficients)]
+        return [*super().notes(), *count_notes(self.data, self.separated)]
 
 
 def _terms(request: Request, data: Reduced, level: Level, defaults: GlmmDefaults) -> Terms:
