@@ -270,7 +270,7 @@ class Probes:
         theta = self.theta(nodes.points)
         bounds = moment_bounds(engine, self.theta, nodes.points[nodes.weights.argmax()], asks)
         # Few nodes are one batch, whose answers serve for the rough posteriors as well.
-        are_few = len(nodes) <= min(6 * _ROUGH_NODES, engine.effort.batch)
+        are_few = len(nodes) <= np.clip(engine.effort.batch, _ROUGH_NODES, 6 * _ROUGH_NODES)
         if are_few:
             rough_theta = theta
             weights = nodes.weights
@@ -299,7 +299,10 @@ class Probes:
             return np.vstack(by_ask)
 
         with np.errstate(all="ignore"):
-            influence = np.hstack(self._in_batches(of_batch, len(nodes)))
+            if are_few:
+                influence = of_batch(slice(0, len(nodes)))
+            else:
+                influence = np.hstack(self._in_batches(of_batch, len(nodes)))
         self.sharp_mass = float(np.abs(nodes.weights[sharp]).sum())
         return influence
 

@@ -4,6 +4,7 @@ Those groups are the leaves. Each has the triangle R and the projection C of `pr
 Sigma is the covariance of its effects. With P = (I + R Sigma R')^-1, it adds C' P C to a Gram
 matrix: the rows of the outer factors' z to its parent's, and the rest to that of all the data.
 R Sigma R' is linear in Sigma and C' P C in P, so only the small inverse is not a matrix product.
+With many columns the second map would be too large, and C' P C is formed as it stands.
 A symmetric matrix is packed as its lower triangle, row by row.
 """
 
@@ -25,6 +26,7 @@ _Entries: TypeAlias = list[list[Any]]
 _MOST_DESIGNS = 200  # that are merged
 _SCREENED_GROUPS = 2000  # whose designs are counted first, to give up early where they are many
 _MOST_KEPT_NUMBERS = 8e6  # in the linear maps of all the groups
+_MOST_MAPPED_COLUMNS = 40
 
 _triangle = cache(np.tril_indices)
 
@@ -56,6 +58,18 @@ def _map_to_gram(c: Floats, i: Ints, j: Ints) -> _Entries:
         [left[a] * right[b] + left[b] * right[a] for b in range(a)] + [left[a] * right[a]]
         for a in range(len(c))
     ]
+
+
+def _direct_grams(c: Floats, lower: _Entries) -> Floats:
+    """(packed entries, K): the sum of C' P C over the groups, from P's lower triangle."""
+    q, m, _ = c.shape
+    p = np.array([[lower[max(a, b)][min(a, b)] for b in range(q)] for a in range(q)])
+    side_by_side = c.swapaxes(0, 1).reshape(m, -1)
+    grams = (
+        np.einsum("abj,bmj->maj", at_node, c).reshape(m, -1) @ side_by_side.T
+        for at_node in np.moveaxis(p, 3, 0)
+    )
+    return np.array([gram[_triangle(m)] for gram in grams]).T
 
 
 def _merge_designs(r: Floats, c: Floats) -> tuple[Floats, Floats, Floats | None]:
@@ -132,20 +146,24 @@ class Leaves:
         self.groups = r.shape[2]
 
         entries = q * (q + 1) // 2
+        self.maps_total = self.m - outer <= _MOST_MAPPED_COLUMNS
         # These count the numbers in one group's linear maps.
-        dense = entries * (entries + len(self.within))
+        dense = entries * (entries + len(self.within) * self.maps_total)
         sparse = entries * len(self.within_parents)
         self.chunks = chunks(self.groups, min(CHUNK / q**2, 32 * CHUNK / (dense + sparse)))
         self.keeps_maps = (dense + sparse) * self.groups < _MOST_KEPT_NUMBERS
         self.maps: dict[int, _Maps] = {}
         results = self.within.size + self.within_parents.size
         self.memory = Memory(worthwhile=self.groups > 2000 and results < 20_000)
-        self.cost = self.groups * (1.2e-9 * q**2.7 + 5e-11 * dense + 5e-10 * sparse)
+        products = dense if self.maps_total else q * self.m**2
+        self.cost = self.groups * (1.2e-9 * q**2.7 + 5e-11 * products + 5e-10 * sparse)
 
     def _linear_maps(self, groups: slice) -> _Maps:
         if (maps := self.maps.get(groups.start)) is None:
             c = self.c[..., groups]
-            to_total = _map_to_gram(c[:, self.outer :], *_triangle(self.m - self.outer))
+            to_total = []
+            if self.maps_total:
+                to_total = _map_to_gram(c[:, self.outer :], *_triangle(self.m - self.outer))
             to_parents = []
             if self.parents is not None:
                 parents = self.parents[groups] - self.parents[groups.start]
@@ -185,6 +203,8 @@ class Leaves:
                 log_determinant[nodes] = np.einsum("jk->k", logs)
             else:
                 log_determinant[nodes] = self.multiplicities[groups] @ logs
+            if not self.maps_total:
+                total[:, nodes] = _direct_grams(self.c[:, self.outer :, groups], lower)
             for sums, to_sums in ((total, maps.to_total), (by_parent, maps.to_parents)):
                 for weight, entry in zip(chain(*to_sums), chain(*lower), strict=False):
                     sums[:, nodes] += weight @ entry
