@@ -21,6 +21,7 @@ def sampler_for(log_density):
         starts=np.zeros((1, D)),
         logarithmic=linear,
         logistic=linear,
+        order=np.arange(D),
         report=lambda points: points.T[:1],
         moments=np.full(1, 2),
         floors=np.zeros(1),

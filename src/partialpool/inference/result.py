@@ -88,16 +88,16 @@ class Result:
     def _pooled(self) -> list[Floats]:
         """Each group value's means under complete pooling.
 
-        A looser tolerance will do, since the errors of means are a fraction of the quantiles'.
+        A looser tolerance will do, since the errors of means are a fraction of the quantiles'. The mode
+        will do where an integral would take long, for these means are far better known than any group's.
         """
         model = complete(self.engine.model)
-        many_axes = len(model.space.axes) > 2 and model.data.merging is None
-        tolerance = model.request.tolerance.times(16 if many_axes else 4)
+        tolerance = model.request.tolerance.times(4)
         engine = first_engine(replace(model, request=replace(model.request, tolerance=tolerance)))
-        are_fixed = self.engine.effort.points or (
-            engine.noisy and model.data.rows > costs.MANY_ROWS
-        )
-        return term_means(for_means(engine, at_mode=bool(are_fixed)), model.group_values)
+        many_axes = len(model.space.axes) > 2 and model.data.merging is None
+        many_rows = engine.noisy and model.data.rows > costs.MANY_ROWS
+        at_mode = many_axes or many_rows or self.engine.effort.points > 0
+        return term_means(for_means(engine, at_mode=at_mode), model.group_values)
 
     @cached_property
     def unpooled(self) -> list[Posterior]:

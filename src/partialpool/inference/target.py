@@ -54,6 +54,7 @@ def target_of(engine: Collapsed, probes: Probes) -> Target:
         starts=engine.starts(),
         logarithmic=space.axes == "log",
         logistic=space.axes == "logit",
+        order=space.order,
         report=report,
         moments=np.append(moments[by_value], np.zeros(by_log.sum())),
         floors=np.append(floors[by_value], np.zeros(by_log.sum())),

@@ -54,5 +54,5 @@ def _polynomial_pays(target: Target, modes: list[Mode]) -> bool:
         return len(modes) == 1 and target.cost > (costs.CHEAP if target.regular else costs.STAND_IN)
     break_even = 0.0 if target.regular else costs.TRIVIAL * (target.dimension / 3) ** 2
     if target.heavy:  # a polynomial needs many points for a long tail
-        break_even = max(break_even, costs.CHEAP)
+        break_even = max(break_even, min(costs.FOR_TAILS * target.dimension**3, costs.CHEAP))
     return target.cost > break_even

@@ -10,7 +10,7 @@ import copy
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.polynomial.chebyshev import chebvander
@@ -159,7 +159,14 @@ class Regression:
     """
 
     def __init__(
-        self, x: Floats, weights: Floats, count: int, *, floor: float = 0.05, guides: int = 0
+        self,
+        x: Floats,
+        weights: Floats,
+        count: int,
+        *,
+        floor: float = 0.05,
+        guides: int = 0,
+        adapted_to: Floats | None = None,
     ) -> None:
         self.noise = _NOISE
         self.weights = weights
@@ -168,42 +175,61 @@ class Regression:
         self.degrees = np.pad(degrees, [(0, guides), (0, 0)])
         self.scale = np.sqrt(weights * len(weights) + floor)
         self.terms = self.basis.at(self.basis.scaled(x)) * self.scale
+        self.is_dual = len(self.terms) >= len(weights)
         total = self.degrees.sum(axis=1)
         axes = (self.degrees > 0).sum(axis=1)
         boost = np.select([total == 0, total == 1], [_CONSTANT_BOOST, _LINEAR_BOOST], 1)
         prior_sd = _DECAY ** (total + axes - 1.0) * boost
         prior_sd[self.basis.count :] = 1
         self.first_prior_sd = prior_sd
-        self._solve(prior_sd)
+        self._solve(prior_sd if adapted_to is None else self._adapted_prior(adapted_to))
+
+    @cached_property
+    def _gram(self) -> Floats:
+        return np.asarray(self.terms @ self.terms.T)
+
+    def _inverse(self, prior_sd: Floats) -> Floats:
+        """In the space of the points (the dual form) or that of the terms, whichever is smaller."""
+        if self.is_dual:
+            design = self.terms * prior_sd[:, None]
+            gram = design.T @ design
+        else:
+            gram = self._gram * np.outer(prior_sd, prior_sd)
+        return np.linalg.inv(gram + self.noise * np.eye(len(gram)))
 
     def _solve(self, prior_sd: Floats) -> None:
-        """In the space of the points (the dual form) or that of the terms, whichever is smaller.
+        """A residual over `one_minus_leverage` is the leave-one-out residual.
 
-        A residual over `one_minus_leverage` is the leave-one-out residual. The dual form has both
-        divided by the noise, which cancels.
+        The dual form has both divided by the noise, which cancels.
         """
         self.prior_sd = prior_sd
         design = self.terms * prior_sd[:, None]
-        terms, points = design.shape
-        self.dual = None
-        if terms >= points:
-            self.dual = np.linalg.inv(design.T @ design + self.noise * np.eye(points))
-            self.fit = prior_sd[:, None] * (design @ self.dual)
-            self.one_minus_leverage = self.dual.diagonal()
+        self.inverse = self._inverse(prior_sd)
+        if self.is_dual:
+            self.fit = prior_sd[:, None] * (design @ self.inverse)
+            self.one_minus_leverage = self.inverse.diagonal()
         else:
-            inverse = np.linalg.inv(design @ design.T + self.noise * np.eye(terms))
-            self.fit = prior_sd[:, None] * (inverse @ design)
+            self.fit = prior_sd[:, None] * (self.inverse @ design)
             leverage = np.einsum("tk,tk->k", self.fit, self.terms)
             self.one_minus_leverage = np.maximum(1 - leverage, 1e-6)
 
     def rougher(self, *, adapted: bool) -> "Regression":
-        """With a stronger ridge, and with the prior that `adapt` left or with the first one."""
+        """With a stronger ridge, and with the adapted prior or the first one."""
         other = copy.copy(self)
         other.noise = _ROUGH_NOISE
         other._solve(self.prior_sd if adapted else self.first_prior_sd)
         return other
 
-    def adapt(self, values: Floats) -> None:
+    def _standardised(self, scaled: Floats, prior_sd: Floats) -> tuple[Floats, Floats]:
+        """Each term's coefficient over its prior SD, and its degrees of freedom."""
+        inverse = self._inverse(prior_sd)
+        if not self.is_dual:
+            return inverse @ (prior_sd * (self.terms @ scaled)), 1 - self.noise * inverse.diagonal()
+        design = self.terms * prior_sd[:, None]
+        gain = design @ inverse
+        return gain @ scaled, np.einsum("tk,tk->t", gain, design)
+
+    def _adapted_prior(self, values: Floats) -> Floats:
         """Each set of axes gets the prior SD that its terms bear out (MacKay, 1992).
 
         A set's variance is its terms' sum of squared coefficients over their degrees of freedom.
@@ -211,14 +237,18 @@ class Regression:
         """
         sets = np.unique(self.degrees > 0, axis=0, return_inverse=True)[1]
         curved = self.degrees.sum(axis=1) > 1
+        scaled = (values - values @ self.weights) * self.scale
+        prior_sd = self.first_prior_sd
         for _ in range(_ADAPTATIONS):
-            squares = curved * (self.coefficients(values - values.mean()) / self.prior_sd) ** 2
-            freedom = curved * np.einsum("tk,tk->t", self.fit, self.terms).clip(0)
+            coefficients, freedom = self._standardised(scaled, prior_sd)
+            squares = curved * coefficients**2
+            freedom = curved * freedom.clip(0)
             pooled_variance = squares.sum() / (freedom.sum() + 1e-300) + 1e-300
             set_squares = np.bincount(sets, squares) / pooled_variance + _PRIOR_SQUARES
             set_freedom = np.bincount(sets, freedom) + _PRIOR_FREEDOM
             factors = np.sqrt(set_squares / set_freedom)
-            self._solve(self.prior_sd * np.where(curved, factors[sets], 1))
+            prior_sd = prior_sd * np.where(curved, factors[sets], 1)
+        return np.asarray(prior_sd)
 
     def coefficients(self, values: Floats) -> Floats:
         """(T,). The values' mean goes straight to the constant, so the ridge does not shrink it."""
@@ -247,9 +277,9 @@ class Regression:
 
     def _unexplained(self, scaled: Floats) -> Floats:
         """Ordinary residuals, on the same scale as `one_minus_leverage`."""
-        if self.dual is None:
+        if not self.is_dual:
             return np.asarray(scaled - scaled @ self.fit.T @ self.terms)
-        return np.asarray(scaled @ self.dual)
+        return np.asarray(scaled @ self.inverse)
 
     def residuals(self, values: Floats) -> Floats:
         """Each value (..., K) less its prediction from all the other points."""

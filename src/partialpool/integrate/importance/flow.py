@@ -20,7 +20,7 @@ from scipy.special import expit, ndtr, ndtri
 from partialpool.integrate.importance.base_points import Base, log_base, log_normal
 from partialpool.integrate.modes import Mode
 from partialpool.integrate.target import Target, weighted_quantiles
-from partialpool.numerics.arrays import Bools, Floats
+from partialpool.numerics.arrays import Bools, Floats, Ints
 from partialpool.numerics.special import LOG_ROOT_TWO_PI
 
 _MATCHED = np.array([-2.0, -0.8, 0.0, 0.8, 2.0])  # normal scores of the quantiles that are matched
@@ -210,23 +210,26 @@ class _Chain:
 @dataclass(frozen=True)
 class Flow:
     steps: tuple[_Skew | _Chain, ...]
+    order: Ints  # in which the steps take the axes
 
     @classmethod
     def linear(cls, centre: Floats, root: Floats) -> "Flow":
-        return cls((_Chain.linear(centre, root),))
+        return cls((_Chain.linear(centre, root),), np.arange(len(centre)))
 
     @classmethod
-    def fit(cls, x: Floats, weights: Floats, scales: Bools, paired: bool = False) -> "Flow":
-        """The upper tails of `scales` get more than their share, for most of the error is there.
+    def fit(cls, x: Floats, weights: Floats, target: Target, paired: bool = False) -> "Flow":
+        """The upper tails of scales get more than their share, for most of the error is there.
 
         A `paired` one follows ridges that bend with two axes, and needs more points.
         """
+        x = x[target.order]
+        scales = target.logarithmic[target.order]
         margins = _Skew.fit(x, weights)
         scores = margins.inverse(x)[0]
         chain = _Chain.fit(scores, weights, paired)
         residuals = chain.inverse(scores)[0]
         residual_shape = _Skew.fit(residuals, weights).leaning(_LEAN * scales[:, None])
-        return cls((residual_shape, chain, margins))
+        return cls((residual_shape, chain, margins), target.order)
 
     def forward(self, base: Base) -> tuple[Floats, Floats]:
         """Points, and the log density of the proposal there."""
@@ -234,10 +237,11 @@ class Flow:
         for step in self.steps:
             z, log_jacobian = step.forward(z)
             log_density = log_density - log_jacobian
-        return z, log_density
+        return z[np.argsort(self.order)], log_density
 
     def log_density(self, x: Floats) -> Floats:
         total = np.zeros(x.shape[1])
+        x = x[self.order]
         for step in reversed(self.steps):
             x, log_jacobian = step.inverse(x)
             total -= log_jacobian

@@ -99,7 +99,7 @@ def adapt(
             enough_points = (turn > 1 or size > 4096) and effective_size(pooled) > 3 * d * d
             # On a noisy density, paired flows make the polynomial rule need more points.
             paired = efficiency < 0.7 and enough_points and not target.noisy
-            flows[m] = Flow.fit(points, pooled / pooled.sum(), target.logarithmic, paired=paired)
+            flows[m] = Flow.fit(points, pooled / pooled.sum(), target, paired=paired)
         good = turn >= 1 and efficiency > _GOOD
         stalled = turn >= 3 and efficiency < 1.1 * previous_efficiency
         if good or stalled:

@@ -18,6 +18,7 @@ from partialpool.numerics import costs
 from partialpool.numerics.arrays import Bools, Floats, normalised
 
 RELEVANT = 14.0  # log weight below the best, past which a point is not fitted
+LEAST_GROWTH = 0.3  # the share by which the points grow in a turn, since each pays for a new fit
 _OVERSHOOT = 7.0  # of the polynomial above such a point, at which it is fitted after all
 _FAR = 4.2  # the normal score of the points that hold each axis's tails
 _FALL = 10.0  # of the log density, for each half-width beyond the box of the fitted points
@@ -76,8 +77,7 @@ def best_regression(target: Target, points: Floats, values: Floats, weights: Flo
         return float(np.square(regression.residuals(values)).sum())
 
     terms = min(2 * len(points), 30 * d if target.approximation else 80 * d)
-    best = Regression(smooth, shares, terms, guides=target.guides)
-    best.adapt(values)
+    best = Regression(smooth, shares, terms, guides=target.guides, adapted_to=values)
 
     # A close fit swings most where there is about one point for each term, or where no polynomial
     # can follow the values. A stronger ridge may then do better.
@@ -175,7 +175,7 @@ class FittedPoints:
         """Whether to stop at this error, given that it falls about as fast as the points grow."""
         seconds = self.evaluations * (self.target.cost + costs.FITTED_POINT)
         leeway = remaining(self.target.leeway)
-        return leeway.settles(error, aim, lambda factor: seconds * (factor - 1))
+        return leeway.settles(error, aim, lambda factor: seconds * max(factor - 1, LEAST_GROWTH))
 
 
 def remaining(leeway: Leeway) -> Leeway:

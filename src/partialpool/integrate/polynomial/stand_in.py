@@ -19,7 +19,7 @@ import numpy as np
 
 from partialpool.integrate.importance.proposal import Proposal, adapt
 from partialpool.integrate.modes import Mode
-from partialpool.integrate.polynomial.points import RELEVANT, FittedPoints, remaining
+from partialpool.integrate.polynomial.points import LEAST_GROWTH, RELEVANT, FittedPoints, remaining
 from partialpool.integrate.polynomial.rule import PolynomialRule
 from partialpool.integrate.target import Integral, Target
 from partialpool.numerics import costs
@@ -36,8 +36,7 @@ _NODE_SHARE = 0.92  # of what the tables leave
 _SAMPLED_NODE_SHARE = 0.88
 _RELAXED_SPARE = 0.75  # the tables' share shrinks as the tolerance widens, for part of it is fixed
 
-# Shares by which the points grow in one turn.
-_LEAST_GROWTH = 0.3  # since each turn pays for a new fit
+# Smaller shares by which the points grow in one turn.
 _COSTLY_GROWTH = 0.2  # where another fit costs less than a point too many
 _WIDENING_GROWTH = 0.12  # where the outliers will mend most of the error by widening the box
 _MOSTLY_OUTSIDE = 0.6  # of the error, from which that is so
@@ -53,6 +52,8 @@ class _Plan(NamedTuple):
     can_sample: bool  # whether the density is cheap and smooth enough for another rule to take over
     # Whether the cheap part is nearly all. Points then cost less than the turns that would spare them.
     mostly_cheap: bool
+    # The factor by which the last fit may miss its aim. It is above 1 where sampling would take long.
+    slack: float
 
     @classmethod
     def of(cls, target: Target, tolerance: float, spare: float) -> "_Plan":
@@ -64,6 +65,9 @@ class _Plan(NamedTuple):
             target = replace(target, leeway=remaining(target.leeway))
         is_quick = not many_axes or target.cost > costs.UNSAMPLED
         can_sample = target.cost < costs.UNSAMPLED and not target.noisy
+        sampling_is_slow = (
+            costs.SAMPLED_BY_SQUARE * target.dimension**2 * target.cost > costs.SECOND
+        )
         return cls(
             target,
             tolerance,
@@ -71,6 +75,7 @@ class _Plan(NamedTuple):
             node_aim=_NODE_SHARE * (tolerance - spare),
             can_sample=can_sample,
             mostly_cheap=bool(target.approximation) and many_axes and can_sample,
+            slack=remaining(target.leeway).after_a_second if many_axes and sampling_is_slow else 1,
         )
 
     @property
@@ -108,7 +113,7 @@ def _growth(rule: PolynomialRule, shortfall: float) -> float:
     if rule.target.cost > 10 * costs.UNSAMPLED:
         return _COSTLY_GROWTH
     # This is what the rate of convergence asks for, and a tenth more.
-    return float(np.clip(np.nan_to_num(shortfall, nan=2) ** 0.8 - 0.9, _LEAST_GROWTH, 1))
+    return float(np.clip(np.nan_to_num(shortfall, nan=2) ** 0.8 - 0.9, LEAST_GROWTH, 1))
 
 
 def _add_points(design: FittedPoints, rule: PolynomialRule, turn: int, shortfall: float) -> None:
@@ -148,8 +153,10 @@ def integrate_by_stand_in(
         proposal = rule.proposal
         fits = judged and design.settles(rule.error, plan.fit_aim)
         shortfall = rule.error / plan.fit_aim
+        fits |= last_turn and shortfall <= plan.slack
         out_of_reach = shortfall > attainable or (last_turn and math.isnan(shortfall))
-        seen_enough = turn > 1 or last_turn or (plan.mostly_cheap and shortfall > 2 * attainable)
+        is_plain = turn > 1 or (plan.mostly_cheap and shortfall > 2 * attainable)
+        seen_enough = last_turn or (is_plain and plan.slack == 1)
         if plan.can_sample and not fits and out_of_reach and seen_enough:
             break
 

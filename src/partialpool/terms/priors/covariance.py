@@ -16,7 +16,7 @@ from partialpool.data.design import INTERCEPT
 from partialpool.data.reduced import Factor, Reduced
 from partialpool.errors import InputError, listing
 from partialpool.numerics import lanes
-from partialpool.numerics.arrays import Floats
+from partialpool.numerics.arrays import Floats, consecutive
 from partialpool.spec.priors import Prior, Priors, default
 from partialpool.terms.priors.space import Guided, Parameter, Scale, ValuesOf
 
@@ -105,6 +105,21 @@ class Covariance(Guided):
         """The coordinates of each SD, and those of the partial correlations."""
         *of_sds, of_pairs = np.split(u, np.cumsum([len(s.axes) for s in self.scales]), axis=1)
         return of_sds, of_pairs
+
+    @property
+    def order(self) -> list[int]:
+        """Each SD follows its correlations with the earlier effects.
+
+        The data fix an effect's regression on those, and the stronger a correlation is, the more
+        narrowly that fixes the SD.
+        """
+        of_sds = consecutive([len(scale.axes) for scale in self.scales])
+        of_pairs = range(of_sds[-1].stop, len(self.axes))
+        order = []
+        for row, of_sd in enumerate(of_sds):
+            in_row = [axis for axis, (i, _) in zip(of_pairs, self.pairs, strict=False) if i == row]
+            order += [*reversed(in_row), *range(of_sd.start, of_sd.stop)]
+        return order
 
     def _printed(self, root: Floats) -> Floats:
         """(K, q, q): the root at x = 0, from that at the centre. Only the intercept's row differs."""

@@ -14,7 +14,7 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from scipy.special import expit, log_expit, logit
 
-from partialpool.numerics.arrays import Floats, consecutive
+from partialpool.numerics.arrays import Floats, Ints, consecutive
 from partialpool.spec.priors import Prior
 
 
@@ -75,6 +75,11 @@ class Guided(ABC):
     """A block whose smooth coordinates depend on other blocks, and that has more terms for a polynomial."""
 
     guides: int
+
+    @property
+    @abstractmethod
+    def order(self) -> list[int]:
+        """Of its axes, in which each depends most simply on the earlier ones."""
 
     @abstractmethod
     def smooth_beside(self, values_of: ValuesOf) -> Floats:
@@ -163,6 +168,15 @@ class Space:
         self.coordinates = consecutive([len(block.axes) for block in blocks])  # each one's in u
         self.guides = sum(block.guides for block in blocks if isinstance(block, Guided))
         self.places = consecutive([block.width for block in blocks])  # each one's in theta
+
+    @property
+    def order(self) -> Ints:
+        """Of the axes, in which each depends most simply on the earlier ones."""
+        order = np.arange(len(self.axes))
+        for block, u in zip(self.blocks, self.coordinates, strict=True):
+            if isinstance(block, Guided):
+                order[u] = order[u][block.order]
+        return order
 
     def decode(self, points: Floats) -> tuple[Floats, Floats]:
         points = self.warp.to_blocks(points) if self.warp else points
