@@ -181,10 +181,21 @@ def refuse_fork() -> None:
         )
 
 
+@cache
+def _keep_freed_memory() -> None:
+    """Otherwise each temporary array gets fresh pages, which can take a third of a small fit's time.
+
+    glibc reuses freed blocks up to the largest size that it has yet been given back, to at most 32 MiB.
+    This one is never written to, so it takes no memory.
+    """
+    np.empty(31 << 20, np.uint8)
+
+
 @contextmanager
 def working(label: str) -> Iterator[None]:
     """Around each thing that a user asks for."""
     refuse_fork()
+    _keep_freed_memory()
     if limited := setting("PARTIALPOOL_THREADS"):
         import_module("scipy.linalg")  # so that its BLAS is limited too
     with _blas_threads(thread_count()) if limited else nullcontext(), _progress(label):
