@@ -1,5 +1,7 @@
 """The parts that make integration cheap, each against a closed form or a dense product."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import polars as pl
 import pytest
@@ -7,6 +9,7 @@ from scipy import stats
 
 import partialpool as pp
 from partialpool.integrate.importance.base_points import lattice_base
+from partialpool.integrate.importance.flow import Flow
 from partialpool.numerics.columns import Columns
 
 
@@ -59,3 +62,31 @@ def test_a_balanced_design_is_interpolated_in_its_expected_mean_squares():
     # Each coordinate is one of them, but for an origin and a unit.
     correlations = np.corrcoef(engine.space.smooth(points)[:3], expected)[:3, 3:]
     np.testing.assert_allclose(correlations.max(axis=0), 1, atol=1e-12)
+
+
+def test_a_flow_with_reordered_axes_keeps_each_axis_and_its_own_density():
+    rng = np.random.default_rng(0)
+    means = np.array([-3.0, 0.0, 5.0])
+    x = means[:, None] + rng.normal(size=(3, 4000))
+    target = SimpleNamespace(order=np.array([2, 0, 1]), logarithmic=np.zeros(3, bool))
+    flow = Flow.fit(x, np.full(4000, 1 / 4000), target)
+    points, log_density = flow.forward(lattice_base(3, 0, 0, 0, 1024))
+    np.testing.assert_allclose(np.median(points, axis=1), means, atol=0.1)
+    np.testing.assert_allclose(flow.log_density(points), log_density, atol=1e-8)
+
+
+def test_many_coefficients_beside_nested_slopes_are_those_of_generalised_least_squares():
+    rng = np.random.default_rng(0)
+    inner, level, x = rng.integers(30, size=500), np.arange(500) % 60, rng.normal(size=500)
+    y = rng.normal(size=500)
+    data = pl.DataFrame({"y": y, "x": x, "level": level, "inner": inner, "outer": inner // 6})
+    priors = {"coef": "flat", "sd": 0.7, "cor": 0.4, "sigma": 1.0}
+    formula = "y ~ 0 + factor(level) + (x | inner) + (1 | outer)"
+    found = pp.fit(formula, data, priors=priors).population()[:60]
+    of_inner = (inner[:, None] == inner) * (1 + 0.4 * np.add.outer(x, x) + np.outer(x, x))
+    covariance = np.eye(500) + 0.7**2 * (of_inner + (inner[:, None] // 6 == inner // 6))
+    design = np.eye(60)[level]
+    weighted = np.linalg.solve(covariance, design).T
+    posterior = np.linalg.inv(weighted @ design)
+    np.testing.assert_allclose(found["mean"], posterior @ weighted @ y, atol=1e-8)
+    np.testing.assert_allclose(found["sd"], np.sqrt(posterior.diagonal()), rtol=1e-8)
