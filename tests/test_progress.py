@@ -10,7 +10,7 @@ from helpers import EXAMPLES
 pty = pytest.importorskip("pty")
 
 
-def on_terminal(command, interrupt_at=None, **settings):
+def run_on_terminal(command, interrupt_at=None, **settings):
     """The exit code, and all that stderr showed."""
     terminal, child_end = pty.openpty()
     environment = os.environ | {"TERM": "xterm"} | settings
@@ -35,7 +35,7 @@ def test_long_work_shows_a_bar_and_stops_on_ctrl_c():
     )
     arguments = [EXAMPLES / "twelve_cells.csv", "capacity ~ (cycle + I(cycle^2) | cell)"]
     command = [sys.executable, "-c", script, "fit", *arguments, "--tolerance", "1e-6"]
-    code, shown = on_terminal(command, interrupt_at=b"Fitting")
+    code, shown = run_on_terminal(command, interrupt_at=b"Fitting")
     assert code == 130
     assert b"Fitting" in shown
     assert b"Traceback" not in shown
@@ -48,6 +48,6 @@ def test_a_terminal_is_told_of_a_compile_only_the_first_time(tmp_path):
         "random_places(np.ones((1, 3)), np.ones((1, 1, 3)), np.zeros(1, int), np.random.default_rng())"
     )
     command = [sys.executable, "-c", script]
-    first, second = (on_terminal(command, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2))
+    first, second = (run_on_terminal(command, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2))
     assert first[1].count(b"Compiling") == 1
     assert second == (0, b"")

@@ -95,8 +95,8 @@ def _is_affordable_by_group(model: Glmm) -> bool:
 def _is_quickest_by_group(model: Glmm) -> bool:
     """That engine has the coefficients as hyperparameters, so it pays only where they are few.
 
-    Many groups make their posterior nearly normal, unless one is separated. A fine tolerance is beyond
-    the latent engine, and so are skewed groups.
+    Many groups make the coefficients' posterior nearly normal, unless a coefficient is separated. A fine
+    tolerance is beyond the latent engine, and so are skewed groups.
     """
     request = model.request
     if request.effects_df:
@@ -106,9 +106,12 @@ def _is_quickest_by_group(model: Glmm) -> bool:
     coefficients = model.coefficients.width
     if coefficients + len(model.space.axes) <= 2 or model.many_groups_are_skewed:
         return True
-    fine = request.tolerance.limit < Tolerance().usual / 2 or request.method == "ml"
-    is_regular = model.many_groups_differ and not model.nested_intercepts and not model.separated
-    return coefficients <= costs.MOST_EXACT_COEFFICIENTS and (fine or is_regular)
+    if coefficients > costs.MOST_EXACT_COEFFICIENTS:
+        return False
+    if request.tolerance.limit < Tolerance().usual / 2 or request.method == "ml":
+        return True
+    is_regular = model.many_groups_differ and not model.nested_intercepts
+    return is_regular and not model.separated_names
 
 
 def _uncollapsed(model: Model) -> Uncollapsed:

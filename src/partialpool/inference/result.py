@@ -96,7 +96,8 @@ class Result:
         engine = first_engine(replace(model, request=replace(model.request, tolerance=tolerance)))
         many_axes = len(model.space.axes) > 2 and model.data.merging is None
         many_rows = engine.noisy and model.data.rows > costs.MANY_ROWS
-        at_mode = many_axes or many_rows or self.engine.effort.points > 0
+        is_nonlinear = self.engine.effort.points > 0
+        at_mode = many_axes or many_rows or is_nonlinear
         return term_means(for_means(engine, at_mode=at_mode), model.group_values)
 
     @cached_property

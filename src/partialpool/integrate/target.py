@@ -76,7 +76,7 @@ class Target:
     starts: Floats  # where modes may be, the likeliest first
     logarithmic: Bools  # (d,) axes that are the log of a positive number
     logistic: Bools  # (d,) axes that are the logit of a bounded one
-    order: Ints  # (d,) of the axes, in which each depends most simply on the earlier ones
+    order: Ints  # (d,) the axes, arranged so that each depends most simply on the earlier ones
     report: Function  # -> (r, K): quantities whose means, SDs and quantiles are wanted
     moments: Floats  # (r,) how many of each one's first two moments exist
     floors: Floats  # (r,) the least posterior SD by which each one's error is judged

@@ -126,8 +126,7 @@ def success_notes(data: Reduced) -> list[str]:
     return [f"A success is {name} = {quoted(success)}: every proportion is that of this outcome."]
 
 
-def count_notes(data: Reduced, names: list[str]) -> list[str]:
-    """The `names` are those of the separated coefficients."""
+def count_notes(data: Reduced, separated_names: list[str]) -> list[str]:
     (side,) = data.outcomes.sides_by(np.zeros(len(data.y), np.int64))  # of all rows together
     if side != 0 and data.likelihood.counts and not data.likelihood.ordered:
         if side > 0:
@@ -140,10 +139,11 @@ def count_notes(data: Reduced, names: list[str]) -> list[str]:
             f"There are {what}, so the data give a limit on one side only. The other end of each "
             "interval, and the estimate, come from the prior."
         ]
-    if names:
+    if separated_names:
+        names = listing(separated_names)
         outcome = "one outcome" if data.censored is None else "censored rows"
         return [
-            f"Separation: some values of {listing(names)} go with {outcome} only, so the data limit "
+            f"Separation: some values of {names} go with {outcome} only, so the data limit "
             "the effect on one side. The other end of its interval comes from the prior; state your own."
         ]
     return []

@@ -157,7 +157,7 @@ class Glmm(Model):
         return examples, Outcomes(self.likelihood, sum_by(kinds, data.y), sum_by(kinds, data.size))
 
     @cached_property
-    def separated(self) -> list[str]:
+    def separated_names(self) -> list[str]:
         """The coefficients that the data limit on one side only."""
         return separated(self.data, self.coefficients)
 
@@ -213,7 +213,7 @@ class Glmm(Model):
         return np.asarray(np.minimum(bounds, shared))
 
     def notes(self) -> list[str]:
-        return [*super().notes(), *count_notes(self.data, self.separated)]
+        return [*super().notes(), *count_notes(self.data, self.separated_names)]
 
 
 def _terms(request: Request, data: Reduced, level: Level, defaults: GlmmDefaults) -> Terms:

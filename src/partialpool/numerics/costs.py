@@ -22,7 +22,7 @@ TABLES = (
     50_000  # likelihoods, in whose time costly values may be found at all the nodes that they need
 )
 POINTS_BY_SQUARE = 25  # a polynomial rule takes about this times d² points
-SAMPLED_BY_SQUARE = 1_000  # and importance sampling this
+SAMPLED_BY_SQUARE = 1_000  # importance sampling takes about this times d² points
 
 # Seconds for one node:
 TERM = 1e-9  # of one term of a polynomial
@@ -34,9 +34,8 @@ CAVITY_WITH_TAIL = 4e-6  # the same, with its quantile
 FITTED_POINT = 4e-4  # what the polynomial rule itself spends on it
 POINT = 1.5e-6  # what importance sampling itself spends on it
 TRIVIAL = 2e-6  # below this, no effort to spare nodes pays
-FOR_TAILS = (
-    2e-7  # times d³: above this, a polynomial pays even with the points that long tails need
-)
+# Above this times d³, a polynomial pays even with the many points that long tails need.
+FOR_TAILS = 2e-7
 THREADED = 1e-5  # below this, a batch of nodes is too small to split, so threads take whole batches
 CHEAP = 5e-5  # below this, a second look at every node is affordable
 COSTLY = 1e-4  # above this, searches try less and samples start smaller

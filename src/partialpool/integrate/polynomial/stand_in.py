@@ -65,9 +65,8 @@ class _Plan(NamedTuple):
             target = replace(target, leeway=remaining(target.leeway))
         is_quick = not many_axes or target.cost > costs.UNSAMPLED
         can_sample = target.cost < costs.UNSAMPLED and not target.noisy
-        sampling_is_slow = (
-            costs.SAMPLED_BY_SQUARE * target.dimension**2 * target.cost > costs.SECOND
-        )
+        seconds_to_sample = costs.SAMPLED_BY_SQUARE * target.dimension**2 * target.cost
+        sampling_is_slow = many_axes and seconds_to_sample > costs.SECOND
         return cls(
             target,
             tolerance,
@@ -75,7 +74,7 @@ class _Plan(NamedTuple):
             node_aim=_NODE_SHARE * (tolerance - spare),
             can_sample=can_sample,
             mostly_cheap=bool(target.approximation) and many_axes and can_sample,
-            slack=remaining(target.leeway).after_a_second if many_axes and sampling_is_slow else 1,
+            slack=remaining(target.leeway).after_a_second if sampling_is_slow else 1,
         )
 
     @property
@@ -155,8 +154,9 @@ def integrate_by_stand_in(
         shortfall = rule.error / plan.fit_aim
         fits |= last_turn and shortfall <= plan.slack
         out_of_reach = shortfall > attainable or (last_turn and math.isnan(shortfall))
-        is_plain = turn > 1 or (plan.mostly_cheap and shortfall > 2 * attainable)
-        seen_enough = last_turn or (is_plain and plan.slack == 1)
+        trend_is_clear = turn > 1 or (plan.mostly_cheap and shortfall > 2 * attainable)
+        # A plan with slack keeps its last fit if it can, so it is worth all its turns.
+        seen_enough = last_turn or (trend_is_clear and plan.slack == 1)
         if plan.can_sample and not fits and out_of_reach and seen_enough:
             break
 

@@ -26,7 +26,7 @@ _Entries: TypeAlias = list[list[Any]]
 _MOST_DESIGNS = 200  # that are merged
 _SCREENED_GROUPS = 2000  # whose designs are counted first, to give up early where they are many
 _MOST_KEPT_NUMBERS = 8e6  # in the linear maps of all the groups
-_MOST_MAPPED_COLUMNS = 40
+_MOST_MAPPED_COLUMNS = 40  # The map to the total grows as their square, for each group.
 
 _triangle = cache(np.tril_indices)
 
@@ -63,7 +63,7 @@ def _map_to_gram(c: Floats, i: Ints, j: Ints) -> _Entries:
 def _direct_grams(c: Floats, lower: _Entries) -> Floats:
     """(packed entries, K): the sum of C' P C over the groups, from P's lower triangle."""
     q, m, _ = c.shape
-    p = np.array([[lower[max(a, b)][min(a, b)] for b in range(q)] for a in range(q)])
+    p = np.array(list(chain(*lower)))[_packed_places(q)]
     side_by_side = c.swapaxes(0, 1).reshape(m, -1)
     grams = (
         np.einsum("abj,bmj->maj", at_node, c).reshape(m, -1) @ side_by_side.T
@@ -146,23 +146,23 @@ class Leaves:
         self.groups = r.shape[2]
 
         entries = q * (q + 1) // 2
-        self.maps_total = self.m - outer <= _MOST_MAPPED_COLUMNS
+        self.total_has_map = self.m - outer <= _MOST_MAPPED_COLUMNS
         # These count the numbers in one group's linear maps.
-        dense = entries * (entries + len(self.within) * self.maps_total)
+        dense = entries * (entries + len(self.within) * self.total_has_map)
         sparse = entries * len(self.within_parents)
         self.chunks = chunks(self.groups, min(CHUNK / q**2, 32 * CHUNK / (dense + sparse)))
         self.keeps_maps = (dense + sparse) * self.groups < _MOST_KEPT_NUMBERS
         self.maps: dict[int, _Maps] = {}
         results = self.within.size + self.within_parents.size
         self.memory = Memory(worthwhile=self.groups > 2000 and results < 20_000)
-        products = dense if self.maps_total else q * self.m**2
+        products = dense if self.total_has_map else q * self.m**2
         self.cost = self.groups * (1.2e-9 * q**2.7 + 5e-11 * products + 5e-10 * sparse)
 
     def _linear_maps(self, groups: slice) -> _Maps:
         if (maps := self.maps.get(groups.start)) is None:
             c = self.c[..., groups]
             to_total = []
-            if self.maps_total:
+            if self.total_has_map:
                 to_total = _map_to_gram(c[:, self.outer :], *_triangle(self.m - self.outer))
             to_parents = []
             if self.parents is not None:
@@ -203,7 +203,7 @@ class Leaves:
                 log_determinant[nodes] = np.einsum("jk->k", logs)
             else:
                 log_determinant[nodes] = self.multiplicities[groups] @ logs
-            if not self.maps_total:
+            if not self.total_has_map:
                 total[:, nodes] = _direct_grams(self.c[:, self.outer :, groups], lower)
             for sums, to_sums in ((total, maps.to_total), (by_parent, maps.to_parents)):
                 for weight, entry in zip(chain(*to_sums), chain(*lower), strict=False):

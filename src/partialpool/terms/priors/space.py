@@ -79,7 +79,7 @@ class Guided(ABC):
     @property
     @abstractmethod
     def order(self) -> list[int]:
-        """Of its axes, in which each depends most simply on the earlier ones."""
+        """Its axes, arranged so that each depends most simply on the earlier ones."""
 
     @abstractmethod
     def smooth_beside(self, values_of: ValuesOf) -> Floats:
@@ -171,7 +171,7 @@ class Space:
 
     @property
     def order(self) -> Ints:
-        """Of the axes, in which each depends most simply on the earlier ones."""
+        """The axes, arranged so that each depends most simply on the earlier ones."""
         order = np.arange(len(self.axes))
         for block, u in zip(self.blocks, self.coordinates, strict=True):
             if isinstance(block, Guided):
